@@ -1,0 +1,1 @@
+"""Knowledge-enhanced biomedical encoders from one recipe, on Ray and DeepSpeed."""

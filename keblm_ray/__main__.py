@@ -1,0 +1,3 @@
+from keblm_ray.cli import main
+
+main()

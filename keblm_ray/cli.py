@@ -1,0 +1,153 @@
+"""The `keblm` command. Heavy libraries are imported only inside the command that needs them."""
+
+import json
+import sys
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from keblm_ray.errors import InputError, StageError
+
+if TYPE_CHECKING:
+    from keblm_ray.recipe import Recipe
+    from keblm_ray.run_folder import RunFolder
+
+app = typer.Typer(
+    help="Pretrain knowledge adapters on a frozen encoder, and fuse them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeFile = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as adapters.synonyms.steps=50."),
+]
+Out = Annotated[
+    str | None,
+    typer.Option(metavar="DIR_OR_URI", help="The run's folder. By default runs/RECIPE_NAME."),
+]
+
+
+@app.command()
+def demo(
+    overrides: Overrides = None,
+    out: Annotated[str, typer.Option(metavar="DIR", help="The run's folder.")] = "runs/demo",
+) -> None:
+    """Run the whole pipeline on the Human Phenotype Ontology."""
+    from keblm_ray.demo import demo_recipe
+    from keblm_ray.run_folder import RunFolder
+    from keblm_ray.storage import Location
+
+    _run(demo_recipe(overrides or ()), RunFolder(Location.of(out)))
+
+
+@app.command()
+def run(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
+    """Train every stage that is not yet done. Run again, it resumes."""
+    _run(*_open(recipe, overrides, out))
+
+
+@app.command()
+def prepare(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
+    """Read the sources into Parquet tables, and count their rows."""
+    loaded, folder = _open(recipe, overrides, out)
+    from keblm_ray.plan import plan_tables
+    from keblm_ray.terminal.console import quiet_console
+
+    tables = plan_tables(loaded, folder)
+    folder.open()
+    with quiet_console(folder.log):
+        from keblm_ray import pipeline
+        from keblm_ray.terminal.tables import print_sources
+
+        pipeline.prepare(tables)
+    print_sources(tables)
+
+
+@app.command()
+def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
+    """Show the stages, their steps and their resources. Prepares the data, but trains nothing."""
+    loaded, folder = _open(recipe, overrides, out)
+    from keblm_ray.plan import make_plan
+    from keblm_ray.terminal.console import quiet_console
+
+    planned = make_plan(loaded, folder)
+    folder.open()
+    with quiet_console(folder.log):
+        from keblm_ray import pipeline
+        from keblm_ray.terminal.tables import print_plan
+
+        jobs, capacity = pipeline.preview(planned)
+    print_plan(jobs, capacity)
+    pipeline.check_fit(planned, capacity)
+
+
+@app.command()
+def inspect(
+    format: Annotated[str, typer.Argument(metavar="FORMAT", help="obo or hpoa.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, plain or gzipped.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as 'scopes=[EXACT, NARROW]'."),
+    ] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="T", help="Print this table as JSON Lines.")
+    ] = None,
+) -> None:
+    """Count the rows that one file gives, or print a table. Starts no Ray."""
+    from keblm_ray.parsing import override, validate
+    from keblm_ray.sources import FORMATS
+
+    if (kind := FORMATS.get(format.lower())) is None:
+        raise InputError(f"{format} is none of the formats: {', '.join(FORMATS)}.")
+    if table is not None and table not in kind.tables:
+        raise InputError(f"--table: {format} has no {table}. It has {', '.join(kind.tables)}.")
+    reading = validate(kind, override({"path": path}, settings or ())).read()
+
+    if table is None:
+        print(json.dumps({name: len(rows) for name, rows in reading.tables.items()}, indent=2))
+        for reason, count in reading.dropped.items():
+            print(f"Dropped {count:,}: {reason}.", file=sys.stderr)
+    else:
+        for row in reading.tables[table].to_pylist():
+            print(json.dumps(row))
+
+
+def _open(path: str, overrides: list[str] | None, out: str | None) -> tuple["Recipe", "RunFolder"]:
+    from keblm_ray.recipe import load_recipe
+    from keblm_ray.run_folder import RunFolder
+    from keblm_ray.storage import Location
+
+    file = Location.of(path)
+    recipe = load_recipe(file, overrides or ())
+    if out is None and file.name == "recipe.yaml" and RunFolder(file.parent).is_run:
+        return recipe, RunFolder(file.parent)
+    return recipe, RunFolder(Location.of(out or f"runs/{PurePosixPath(file.name).stem}"))
+
+
+def _run(recipe: "Recipe", folder: "RunFolder") -> None:
+    from keblm_ray.plan import make_plan
+    from keblm_ray.terminal.console import quiet_console
+
+    planned = make_plan(recipe, folder)
+    folder.open()
+    with quiet_console(folder.log) as console:
+        from keblm_ray import pipeline
+        from keblm_ray.terminal.progress import watching
+        from keblm_ray.terminal.tables import print_gains
+
+        with watching(console) as watch:
+            pipeline.run(planned, watch)
+    print_gains(planned)
+
+
+def main() -> None:
+    try:
+        app(prog_name="keblm")
+    except (InputError, StageError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,105 @@
+"""Attention within each text of a batch that has no padding.
+
+Both kinds take queries [R, heads, size] with keys and values [T, heads, size], and return
+[R, heads, size]. Neither drops attention weights: the GPU kernel cannot, and a recipe should train
+the same way everywhere.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from keblm_ray.model.batch import Integers, offsets_of
+from keblm_ray.model.device import is_ampere_or_newer, to_device
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+GROUP_SPREAD = 1.25
+"""A group's longest text is at most this many times its shortest."""
+
+
+def plan_attention(
+    queries: Integers, keys: Integers, head_size: int, device: torch.device
+) -> Attention:
+    """Lay out attention once for all layers. `queries` and `keys` are each text's counts."""
+    if is_ampere_or_newer(device) and torch.is_autocast_enabled("cuda") and head_size % 8 == 0:
+        return VarlenAttention(queries, keys, device)
+    return GroupedAttention(queries, keys, device)
+
+
+class VarlenAttention:
+    """FlashAttention on offsets, for half precision on Ampere or newer GPUs."""
+
+    def __init__(self, queries: Integers, keys: Integers, device: torch.device) -> None:
+        self.query_offsets = to_device(offsets_of(queries), device, torch.int32)
+        self.key_offsets = to_device(offsets_of(keys), device, torch.int32)
+        self.most_queries, self.most_keys = int(queries.max()), int(keys.max())
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        offsets = self.query_offsets, self.key_offsets
+        output = varlen_attn(query, key, value, *offsets, self.most_queries, self.most_keys)
+        assert isinstance(output, Tensor)
+        return output
+
+
+class GroupedAttention:
+    """Pads for attention alone, in groups of texts of about one length."""
+
+    def __init__(self, queries: Integers, keys: Integers, device: torch.device) -> None:
+        bucket = np.floor(np.log(np.maximum(keys, 8)) / np.log(GROUP_SPREAD))
+        groups = [np.flatnonzero(bucket == value) for value in np.unique(bucket)]
+        self.queries = _Padding.of(queries, groups, device)
+        self.keys = _Padding.of(keys, groups, device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        padded = self.queries.pad(query), self.keys.pad(key), self.keys.pad(value)
+        outputs = [
+            scaled_dot_product_attention(q, k, v, attn_mask=real[:, None, None, :])
+            for q, k, v, real in zip(*padded, self.keys.real, strict=True)
+        ]
+        return self.queries.unpad(outputs)
+
+
+@dataclass(frozen=True)
+class _Padding:
+    """The map between packed rows and the slots of all groups, laid end to end."""
+
+    row_of_slot: Tensor
+    slot_of_row: Tensor
+    real: list[Tensor]
+    """For each group, [texts, longest]: which slots hold a row of their own."""
+
+    @classmethod
+    def of(cls, counts: Integers, groups: list[Integers], device: torch.device) -> "_Padding":
+        starts = offsets_of(counts)
+        rows, real = [], []
+        for texts in groups:
+            places = np.arange(counts[texts].max())
+            real.append(places < counts[texts, None])
+            rows.append((starts[texts, None] + places * real[-1]).ravel())
+        row_of_slot = np.concatenate(rows)
+        real_slots = np.flatnonzero(np.concatenate([mask.ravel() for mask in real]))
+        slot_of_row = np.empty_like(real_slots)
+        slot_of_row[row_of_slot[real_slots]] = real_slots
+        return cls(
+            to_device(row_of_slot, device),
+            to_device(slot_of_row, device),
+            [to_device(mask, device, torch.bool) for mask in real],
+        )
+
+    def pad(self, rows: Tensor) -> list[Tensor]:
+        """[rows, heads, size] to [texts, heads, longest, size] for each group."""
+        slots = rows.index_select(0, self.row_of_slot).split([mask.numel() for mask in self.real])
+        return [
+            group.unflatten(0, mask.shape).transpose(1, 2)
+            for group, mask in zip(slots, self.real, strict=True)
+        ]
+
+    def unpad(self, groups: list[Tensor]) -> Tensor:
+        slots = torch.cat([group.transpose(1, 2).flatten(0, 1) for group in groups])
+        return slots.index_select(0, self.slot_of_row)

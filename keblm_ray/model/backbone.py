@@ -1,0 +1,19 @@
+"""What the pipeline knows about a backbone without holding its weights."""
+
+from dataclasses import dataclass
+
+from keblm_ray.model.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    """A name on the Hugging Face Hub, or the absolute path of a folder."""
+    revision: str | None
+    """The hub's commit. A folder has none."""
+    fingerprint: str
+    """Follows the weights, the configuration and the tokenizer, not where they are kept."""
+    hidden_size: int
+    has_head: bool
+    """Whether it was published with its masked-LM head."""
+    tokenizer: Tokenizer

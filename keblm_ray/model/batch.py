@@ -1,0 +1,70 @@
+"""Texts laid end to end, without padding."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """N texts of T tokens in all, and the R tokens whose hidden states the loss reads.
+
+    The arrays stay on the host, so that shapes and offsets never wait for a GPU.
+    """
+
+    ids: Integers
+    """[T] token ids."""
+    lengths: Integers
+    """[N] tokens in each text."""
+    rows: Integers
+    """[R] ascending indices into `ids`, at least one in each text."""
+    labels: Integers
+    """[R] what the objective knows about each row, such as the token that was masked."""
+
+    @classmethod
+    def of_all_tokens(cls, ids: Integers, lengths: Integers) -> "Batch":
+        return cls(ids, lengths, np.arange(len(ids)), np.zeros_like(ids))
+
+    def first_tokens(self, labels: Integers) -> "Batch":
+        """The same texts, of which only the first tokens are read. `labels` is [N]."""
+        return replace(self, rows=self.offsets[:-1], labels=labels)
+
+    @property
+    def offsets(self) -> Integers:
+        """[N + 1] where each text starts, and where the last one ends."""
+        return offsets_of(self.lengths)
+
+    @property
+    def positions(self) -> Integers:
+        """[T] each token's place in its own text."""
+        return places_in(self.lengths)
+
+    @property
+    def rows_per_text(self) -> Integers:
+        return np.diff(np.searchsorted(self.rows, self.offsets))
+
+    def split(self, bounds: Integers) -> list["Batch"]:
+        """The texts from each of `bounds` up to the next."""
+        tokens = self.offsets[bounds]
+        rows = np.searchsorted(self.rows, tokens)
+        return [
+            Batch(self.ids[t0:t1], self.lengths[n0:n1], self.rows[r0:r1] - t0, self.labels[r0:r1])
+            for (n0, n1), (t0, t1), (r0, r1) in zip(
+                pairwise(bounds), pairwise(tokens), pairwise(rows), strict=True
+            )
+        ]
+
+
+def offsets_of(lengths: Integers) -> Integers:
+    """[2, 3] gives [0, 2, 5]."""
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def places_in(lengths: Integers) -> Integers:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)

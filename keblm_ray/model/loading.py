@@ -1,0 +1,160 @@
+"""Opening backbones as they are really published."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import adapters
+import safetensors.torch
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+from keblm_ray.errors import InputError
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.heads import HEAD_MODULES
+from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.settings import fingerprint
+from keblm_ray.storage import Location
+
+# For a hub model without safetensors, transformers 4.57 otherwise asks a hub service to convert it.
+os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
+
+
+def find_backbone(name: str, revision: str | None = None) -> Backbone:
+    """Download the backbone if need be, and check that all of it loads."""
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"backbone: {name} is neither a model folder nor a model that the Hugging Face Hub "
+            f"serves to this machine. {_first_line(error)}"
+        ) from None
+    if config.model_type not in HEAD_MODULES:
+        raise InputError(
+            f"backbone: {name} is a {config.model_type} model. "
+            f"The supported encoders are {', '.join(HEAD_MODULES)}."
+        )
+
+    revision = None if Path(name).is_dir() else config._commit_hash
+    try:
+        tokenizer = load_tokenizer(name, revision)
+        model, missing = _load_weights(name, revision)
+    except Exception as error:  # A damaged file raises whatever its parser does.
+        raise InputError(f"backbone: {name} does not load. {_first_line(error)}") from None
+    if lacking := [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]:
+        raise InputError(f"backbone: {name} lacks {len(lacking)} weights, such as {lacking[0]}.")
+    if tokenizer.mask_token_id is None or len(tokenizer) > config.vocab_size:
+        raise InputError(
+            f"backbone: the tokenizer of {name} needs a mask token, and at most the model's "
+            f"{config.vocab_size:,} tokens. It has {len(tokenizer):,}."
+        )
+
+    return Backbone(
+        name=name,
+        revision=revision,
+        fingerprint=revision or _folder_fingerprint(Path(name)),
+        hidden_size=config.hidden_size,
+        has_head=not any(key.endswith("weight") for key in missing),
+        tokenizer=Tokenizer(
+            definition=tokenizer.backend_tokenizer.to_str(),
+            size=len(tokenizer),
+            mask_id=tokenizer.mask_token_id,
+            special_ids=tuple(tokenizer.all_special_ids),
+            max_length=tokenizer.model_max_length,
+        ),
+    )
+
+
+def load_model(backbone: Backbone) -> PreTrainedModel:
+    """The frozen backbone with its masked-LM head, ready to take adapters.
+
+    `AutoAdapterModel` would be shorter, but in adapters 1.3 it loses the head's output bias.
+    """
+    model, _ = _load_weights(backbone.name, backbone.revision)
+    adapters.init(model)
+    return model.requires_grad_(False)
+
+
+def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerFast:
+    """The backbone's tokenizer, with the two settings that older checkpoints leave out."""
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    # BERT's tokenizer lower-cases unless told otherwise, which is wrong for a cased vocabulary
+    # that comes as a bare vocab.txt.
+    stated = "do_lower_case" in get_tokenizer_config(name, revision=revision)
+    if getattr(tokenizer, "do_lower_case", False) and not stated and _is_cased(tokenizer):
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False, do_lower_case=False
+        )
+    config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    tokenizer.model_max_length = config.max_position_embeddings - first_position(config)
+    return tokenizer
+
+
+def export_backbone(folder: Path, target: Path) -> None:
+    """Copy a backbone's configuration and weights, the weights as safetensors."""
+    published = sorted(folder.glob("model*.safetensors*"))
+    for file in [folder / "config.json", *published]:
+        shutil.copyfile(file, target / file.name)
+    if not published:
+        weights = {
+            name: weight.contiguous().clone()  # safetensors takes no tied weights.
+            for file in folder.glob("pytorch_model*.bin")
+            for name, weight in torch.load(file, map_location="cpu", weights_only=True).items()
+        }
+        safetensors.torch.save_file(weights, target / "model.safetensors", {"format": "pt"})
+
+
+def first_position(config: PretrainedConfig) -> int:
+    """RoBERTa counts positions from just after its padding id."""
+    return config.pad_token_id + 1 if config.model_type in ("roberta", "xlm-roberta") else 0
+
+
+def _load_weights(name: str, revision: str | None) -> tuple[PreTrainedModel, list[str]]:
+    with torch.random.fork_rng(devices=[]), _without_warnings():
+        torch.default_generator.manual_seed(0)  # A missing head starts alike in every stage.
+        model, report = AutoModelForMaskedLM.from_pretrained(
+            name,
+            revision=revision,
+            dtype=torch.float32,
+            weights_only=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    return model, report["missing_keys"]
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """transformers lists unused and missing weights at length. We check them ourselves."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _is_cased(tokenizer: PreTrainedTokenizerFast) -> bool:
+    words = [word for word in tokenizer.get_vocab() if word.isalpha()]
+    return sum(word != word.lower() for word in words) > 0.01 * len(words)
+
+
+def _folder_fingerprint(folder: Path) -> str:
+    suffixes = (".json", ".txt", ".model", ".safetensors", ".bin")
+    files = sorted(file for file in folder.iterdir() if file.suffix in suffixes and file.is_file())
+    return fingerprint({file.name: Location.of(file).digest() for file in files})
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,87 @@
+"""What an objective gives the pipeline."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor, nn
+
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.objectives.holdout import Holdout
+from keblm_ray.objectives.training import Training
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from keblm_ray.model.encoder import Encoder
+
+Tables = dict[str, pa.Table]
+
+HELD_OUT_TOKENS = 16_384
+"""A held-out batch stays under this even if all its texts have `max_length` tokens."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One row for each example. The objective chooses the columns."""
+
+    train: pa.Table
+    held_out: pa.Table
+    lookup: Tables = field(default_factory=dict)
+    """Tables that any batch may need, such as the names to draw negatives from."""
+    dropped: dict[str, int] = field(default_factory=dict)
+    """How many rows of the sources gave no example, by reason."""
+
+
+class Objective(Training):
+    """A stage's settings, and what they mean. Methods are in the order in which they run."""
+
+    table: ClassVar[str]
+    """The table that it learns from. Each of its sources must have it."""
+    metric: ClassVar[str]
+
+    sources: list[str] | None = None
+    """By default, all that have its table."""
+    held_out: Holdout = Holdout()
+
+    @abstractmethod
+    def examples(self, rows: pa.Table, concepts: pa.Table) -> Examples:
+        """Turn the sources' rows of `table` into examples. Runs once, in a Ray task."""
+
+    @abstractmethod
+    def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
+        """What the examples say, with nothing masked or false. Replay reads these."""
+
+    @abstractmethod
+    def encode(
+        self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
+    ) -> Batch:
+        """A step's batch, with the same number of texts for each example. Runs in Ray Data."""
+
+    def encode_held_out(
+        self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer
+    ) -> list[Batch]:
+        """The batches for `score`. They are the same at every call, so that scores compare."""
+        rng = np.random.default_rng(0)
+        return [self.encode(part, lookup, tokenizer, rng) for part in self.parts(examples)]
+
+    def parts(self, examples: pa.Table, texts_each: int = 1) -> list[pa.Table]:
+        """`examples` in slices that are small enough to be a held-out batch."""
+        size = max(1, HELD_OUT_TOKENS // (self.max_length * texts_each))
+        return [examples.slice(start, size) for start in range(0, len(examples), size)]
+
+    def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
+        """What reads the hidden states. Its parameters that require gradients train."""
+        return nn.Identity()
+
+    @abstractmethod
+    def loss(self, encoder: "Encoder", head: nn.Module, batch: Batch) -> Tensor:
+        """The mean loss of a part of a step's batch. The loop weighs parts by their `rows`."""
+
+    @abstractmethod
+    def score(self, encoder: "Encoder", head: nn.Module, batches: list[Batch]) -> float:
+        """The held-out `metric`."""

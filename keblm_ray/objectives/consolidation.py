@@ -1,0 +1,76 @@
+"""Consolidation: the fusion learns from masked documents, and by replaying each adapter.
+
+Masked LM alone gives the fusion no reason to use the synonym adapter, whose gain is then mostly
+lost. On a replay step the fused model reads one adapter's own training texts, and learns to give
+the hidden states which that adapter gives alone. That needs no head, negatives or gathering, so it
+serves any objective. `replay: 0` is the KEBLM paper's method.
+"""
+
+import math
+from fractions import Fraction
+from typing import TYPE_CHECKING, Self
+
+import pyarrow as pa
+from pydantic import PositiveFloat, model_validator
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.device import full_precision
+from keblm_ray.model.heads import copy_masked_lm_head
+from keblm_ray.objectives.base import Examples
+from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.objectives.training import Count, Length, Share
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class Consolidation(MaskedLM):
+    table = "documents"
+    metric = "document_loss"
+    tiny_lr = 1e-3
+
+    batch_size: Count = 32
+    max_length: Length = 512
+    replay: Share = 0.5
+    """The share of steps that replay an adapter. `epochs` counts only the others."""
+    replay_batch_size: Count | None = None
+    """Texts in a replay step. By default `batch_size`."""
+    replay_examples: Count = 100_000
+    """How many of each adapter's examples replay draws on."""
+    replay_weight: PositiveFloat = 10
+
+    @model_validator(mode="after")
+    def _every_worker_gets_replay_texts(self) -> Self:
+        if self.replay_batch_size and self.replay_batch_size < self.batch_size:
+            raise ValueError(f"replay_batch_size must be at least batch_size, {self.batch_size}")
+        return self
+
+    def examples(self, rows: pa.Table, concepts: pa.Table) -> Examples:
+        # By text, not by id: the same text often stands under several ids.
+        held = self.held_out.choose(rows["text"])
+        return Examples(rows.filter(~held), rows.filter(held))
+
+    def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
+        return copy_masked_lm_head(model, trainable=True)
+
+    def steps_for_epochs(self, examples: int) -> int:
+        return math.ceil(super().steps_for_epochs(examples) / (1 - self._exact_replay))
+
+    def replays_before(self, step: int) -> int:
+        """Replay steps are spread evenly, as a function of the step number alone."""
+        return math.floor(step * self._exact_replay)
+
+    def teacher_at(self, step: int, adapters: int) -> int | None:
+        """The index of the adapter that `step` replays, or None if it reads documents."""
+        replays = self.replays_before(step)
+        return replays % adapters if self.replays_before(step + 1) > replays else None
+
+    def replay_loss(self, fused: Tensor, teacher: Tensor) -> Tensor:
+        """Both are the last hidden states of all tokens, [T, d]."""
+        return self.replay_weight * mse_loss(full_precision(fused), full_precision(teacher))
+
+    @property
+    def _exact_replay(self) -> Fraction:
+        return Fraction(str(self.replay))

@@ -1,0 +1,63 @@
+"""Masked language modelling on a column of text: descriptions and consolidation share it."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.device import full_precision, to_device
+from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.objectives.base import Objective, Tables
+
+if TYPE_CHECKING:
+    from keblm_ray.model.encoder import Encoder
+
+
+class MaskedLM(Objective):
+    mask_share: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """The share of each text's tokens to predict."""
+
+    def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
+        return examples["text"].to_pylist()
+
+    def encode(
+        self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
+    ) -> Batch:
+        batch = tokenizer(self.texts(examples, lookup), self.max_length)
+        return mask(batch, self.mask_share, tokenizer, rng)
+
+    def loss(self, encoder: "Encoder", head: nn.Module, batch: Batch) -> Tensor:
+        logits = full_precision(head(encoder(batch)))  # [masked tokens, vocabulary]
+        return cross_entropy(logits, to_device(batch.labels, logits.device))
+
+    def score(self, encoder: "Encoder", head: nn.Module, batches: list[Batch]) -> float:
+        losses = [self.loss(encoder, head, batch).item() for batch in batches]
+        return float(np.average(losses, weights=[len(batch.rows) for batch in batches]))
+
+
+def mask(batch: Batch, share: float, tokenizer: Tokenizer, rng: np.random.Generator) -> Batch:
+    """Choose `share` of each text's ordinary tokens, and at least one token, to be predicted.
+
+    Of those, 80% become the mask token, 10% a random ordinary token, and 10% stay as they are.
+    """
+    is_special = np.zeros(tokenizer.size, bool)
+    is_special[list(tokenizer.special_ids)] = True
+    special = is_special[batch.ids]
+    text = np.repeat(np.arange(len(batch.lengths)), batch.lengths)
+
+    # One sort shuffles the tokens within every text, and puts its special tokens last.
+    shuffled = np.argsort(2 * text + special + rng.random(len(text)))
+    ordinary = np.bincount(text, weights=~special)
+    wanted = np.maximum(1, np.floor(share * ordinary + rng.random(len(ordinary))))
+    rows = np.sort(shuffled[batch.positions < wanted[text]])
+
+    labels, fate = batch.ids[rows], rng.random(len(rows))
+    random_tokens = rng.choice(np.flatnonzero(~is_special), len(rows))
+    ids = batch.ids.copy()
+    ids[rows] = np.select([fate < 0.8, fate < 0.9], [tokenizer.mask_id, random_tokens], labels)
+    return replace(batch, ids=ids, rows=rows, labels=labels)

@@ -1,0 +1,106 @@
+"""Relations: a true triple, in words, should outscore false ones by a margin."""
+
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.device import full_precision, to_device
+from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.objectives.base import Examples, Objective, Tables
+from keblm_ray.objectives.graph import Graph
+from keblm_ray.objectives.training import Count, Length
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from keblm_ray.model.encoder import Encoder
+
+
+class Relations(Objective):
+    table = "triples"
+    metric = "relation_mrr"
+
+    objective: Literal["relations"] = "relations"
+    batch_size: Count = 32
+    max_length: Length = 128
+    negatives: Count = 8
+    """False triples for each true one, drawn afresh at every visit."""
+    held_out_negatives: Count = 15
+    """False triples that a held-out one is ranked among."""
+    margin: PositiveFloat = 1
+
+    def examples(self, rows: pa.Table, concepts: pa.Table) -> Examples:
+        graph, triples, nameless = Graph.build(rows, concepts)
+        held = self.held_out.choose(graph.pairs(triples))
+        dropped = {
+            "a concept has no name": nameless,
+            "reads the same as another triple": len(rows) - nameless - len(triples),
+        }
+        train, held_out = Graph.table(triples[~held]), Graph.table(triples[held])
+        return Examples(train, held_out, graph.lookup, dropped)
+
+    def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
+        return Graph(**lookup).words(Graph.indices(examples))
+
+    def encode(
+        self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
+    ) -> Batch:
+        """Each triple, then its negatives. A label of 0 marks one that could not be made false."""
+        graph, triples = Graph(**lookup), Graph.indices(examples)
+        candidates = np.repeat(triples, 1 + self.negatives, axis=0)
+        usable = np.ones(len(candidates), np.int64)
+        negative = np.arange(len(candidates)) % (1 + self.negatives) > 0
+        candidates[negative], usable[negative] = graph.corrupt(candidates[negative], rng)
+        return tokenizer(graph.words(candidates), self.max_length).first_tokens(usable)
+
+    def encode_held_out(
+        self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer
+    ) -> list[Batch]:
+        rng, ranking = np.random.default_rng(0), self._ranking
+        parts = self.parts(examples, texts_each=1 + ranking.negatives)
+        return [ranking.encode(part, lookup, tokenizer, rng) for part in parts]
+
+    def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
+        # No bias: it would cancel in every difference of scores.
+        return nn.Linear(backbone.hidden_size, 1, bias=False)
+
+    def loss(self, encoder: "Encoder", head: nn.Module, batch: Batch) -> Tensor:
+        return margin_loss(*self._scores(encoder, head, batch), self.margin)
+
+    def score(self, encoder: "Encoder", head: nn.Module, batches: list[Batch]) -> float:
+        scores = (self._ranking._scores(encoder, head, batch) for batch in batches)
+        return torch.cat([reciprocal_ranks(*each) for each in scores]).mean().item()
+
+    def _scores(
+        self, encoder: "Encoder", head: nn.Module, batch: Batch
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        first_tokens = full_precision(encoder(batch))
+        with torch.autocast(first_tokens.device.type, enabled=False):
+            scores = head(first_tokens).view(-1, 1 + self.negatives)
+        usable = to_device(batch.labels, scores.device).view_as(scores)
+        return scores[:, :1], scores[:, 1:], usable[:, 1:]
+
+    @property
+    def _ranking(self) -> "Relations":
+        return self.model_copy(update={"negatives": self.held_out_negatives})
+
+
+def margin_loss(true: Tensor, false: Tensor, usable: Tensor, margin: float) -> Tensor:
+    """The KEBLM paper's equation 1, (1/B) Σᵢ max(0, λ − f(x) + f(x̃ᵢ)), averaged over triples.
+
+    true: [triples, 1]. false, usable: [triples, B].
+    """
+    hinges = (margin - true + false).relu() * usable
+    return (hinges.sum(1) / usable.sum(1).clamp(min=1)).mean()
+
+
+def reciprocal_ranks(true: Tensor, false: Tensor, usable: Tensor) -> Tensor:
+    """[triples]. A tie costs half a place, so that constant scores do not come first."""
+    ahead = ((false > true) + 0.5 * (false == true)) * usable
+    return 1 / (1 + ahead.sum(1))

@@ -1,0 +1,73 @@
+"""The recipe keys that every stage takes."""
+
+import math
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from keblm_ray.model.device import Precision
+from keblm_ray.settings import Settings
+
+Count = Annotated[int, Field(gt=0, strict=True)]
+Length = Annotated[int, Field(ge=3, strict=True)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+EXECUTION_KEYS = {"workers", "micro_batch_size", "zero", "checkpoint_every", "log_every"}
+"""They say how the work is spread and watched, not what is learned, so no fingerprint has them."""
+
+
+class Training(Settings):
+    tiny_lr: ClassVar[float] = 2e-3
+    """The default `lr` for a backbone of width 128."""
+
+    epochs: PositiveFloat = 1
+    """Passes over the examples."""
+    steps: Count | None = None
+    """Optimizer steps. Overrides `epochs`."""
+    batch_size: Count
+    """Examples in a step, over all workers."""
+    max_length: Length
+    """Tokens at which a text is cut, or the backbone's limit if that is lower."""
+    lr: PositiveFloat | None = None
+    """AdamW's peak learning rate. By default it follows the backbone's width."""
+    warmup: Share = 0.06
+    """The share of steps over which the rate rises. It then falls linearly to zero."""
+    weight_decay: NonNegativeFloat = 0
+    clip: NonNegativeFloat = 1
+    """The largest norm of a step's gradient, or 0 for no clipping."""
+    dropout: Share | None = None
+    """Replaces the backbone's own rates."""
+    precision: Precision = "auto"
+
+    workers: Count | None = None
+    """By default one on CPUs, and an even share of the GPUs."""
+    micro_batch_size: Count | None = None
+    """The most examples in one worker's forward pass. Gradients accumulate over the rest."""
+    zero: Literal[0, 1, 2] = 1
+    """DeepSpeed's ZeRO stage."""
+    checkpoint_every: Count = 1000
+    log_every: Count = 10
+    """Steps between looks at the loss. Each makes the workers wait for their GPUs."""
+
+    def default_lr(self, hidden_size: int) -> float:
+        """A rate that suits BERT-tiny wrecks BERT-base, which gets a fifteenth of it."""
+        return float(f"{self.tiny_lr * (128 / hidden_size) ** 1.5:.2g}")
+
+    def total_steps(self, examples: int) -> int:
+        return self.steps or self.steps_for_epochs(examples)
+
+    def steps_for_epochs(self, examples: int) -> int:
+        return math.ceil(self.epochs * examples / self.batch_size)
+
+    def lr_at(self, step: int, steps: int) -> float:
+        """The rate of step number `step`, counted from 0. No step has a rate of zero."""
+        assert self.lr is not None, "the plan fills in the default"
+        rising = round(self.warmup * steps)
+        if step < rising:
+            return self.lr * (step + 1) / rising
+        return self.lr * (steps - step) / (steps - rising)
+
+    def accumulation(self, workers: int) -> int:
+        """Forward passes that each worker makes in a step."""
+        per_worker = self.batch_size // workers
+        return math.ceil(per_worker / (self.micro_batch_size or per_worker))

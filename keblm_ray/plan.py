@@ -1,0 +1,125 @@
+"""From a recipe to its stages, each named by a fingerprint of what determines its result.
+
+    a file's bytes and its format's settings  →  tables
+    tables and an objective's own settings    →  examples
+    examples, backbone and training settings  →  an adapter
+    the same, and all the adapters            →  consolidation
+
+So a change redoes what lies after it, and nothing else. Nothing here starts Ray.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from keblm_ray.data.examples import ExampleStore
+from keblm_ray.data.tables import SourceTables
+from keblm_ray.errors import InputError
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.objectives.base import Objective
+from keblm_ray.objectives.training import EXECUTION_KEYS, Training
+from keblm_ray.recipe import CONSOLIDATE, Recipe, key_of
+from keblm_ray.run_folder import RunFolder
+from keblm_ray.settings import fingerprint
+from keblm_ray.stage import Stage
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    """With every default filled in that does not depend on the cluster."""
+    run: RunFolder
+    tables: dict[str, SourceTables]
+    consolidation: Stage
+
+    @property
+    def adapters(self) -> tuple[Stage, ...]:
+        return self.consolidation.adapters
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (*self.adapters, self.consolidation)
+
+    def steps(self, stage: Stage) -> int:
+        """Known once the stage's examples are prepared. Refuses a stage that has too few."""
+        objective, counts = stage.objective, ExampleStore(stage.examples).counts()
+        key, sources = key_of(stage.name), ", ".join(self.recipe.sources_of(stage.name))
+        if not counts.train or not counts.held_out:
+            dropped = "".join(f" Dropped: {n:,} ({why})." for why, n in counts.dropped.items())
+            raise InputError(
+                f"{key}: the {objective.table} of {sources} give {counts.train:,} examples to "
+                f"train on and {counts.held_out:,} to hold out, and it needs both.{dropped}"
+            )
+        if counts.train < objective.batch_size:
+            raise InputError(
+                f"{key}.batch_size: {objective.batch_size:,} is more than the {counts.train:,} "
+                f"training examples that {sources} can give. Lower it."
+            )
+        return objective.total_steps(counts.train)
+
+
+def plan_tables(recipe: Recipe, run: RunFolder) -> dict[str, SourceTables]:
+    tables = {}
+    for name, source in recipe.sources.items():
+        try:
+            digest = source.file.digest()
+        except (InputError, OSError) as error:
+            raise InputError(f"sources.{name}.path: {error}") from None
+        identity = fingerprint(source.model_dump(mode="json", exclude={"path"}), digest)
+        tables[name] = SourceTables(source, digest, run.tables(identity))
+    return tables
+
+
+def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
+    tables = plan_tables(recipe, run)
+    if run.root.is_local and Path(recipe.backbone).is_relative_to(run.model.path):
+        raise InputError(f"backbone: it lies in {run.model}, which this run replaces.")
+    # Imported only now, so that a wrong key or path is reported without waiting for transformers.
+    from keblm_ray.model.loading import find_backbone
+
+    backbone = find_backbone(recipe.backbone, recipe.revision)
+    recipe = _resolve(recipe, backbone)
+
+    def stage(name: str, adapters: tuple[Stage, ...] = ()) -> Stage:
+        objective = recipe.stages[name]
+        examples = fingerprint(
+            objective.model_dump(mode="json", exclude={"sources", *Training.model_fields}),
+            sorted(tables[source].folder.name for source in recipe.sources_of(name)),
+            sorted(tables[source].folder.name for source in recipe.namers_of(name)),
+        )
+        unused = {"sources", *EXECUTION_KEYS, "epochs" if objective.steps else "steps"}
+        identity = fingerprint(
+            name,
+            objective.model_dump(mode="json", exclude=unused),
+            examples,
+            [backbone.fingerprint, recipe.seed, recipe.reduction_factor],
+            [adapter.fingerprint for adapter in adapters],
+        )
+        return Stage(
+            name=name,
+            objective=objective,
+            backbone=backbone,
+            seed=recipe.seed,
+            reduction_factor=recipe.reduction_factor,
+            fingerprint=identity,
+            examples=run.examples(examples),
+            folder=run.stage(name, identity),
+            adapters=adapters,
+        )
+
+    adapters = tuple(stage(name) for name in sorted(recipe.adapters))
+    return Plan(recipe, run, tables, stage(CONSOLIDATE, adapters))
+
+
+def _resolve(recipe: Recipe, backbone: Backbone) -> Recipe:
+    def resolved(name: str) -> Objective:
+        objective = recipe.stages[name]
+        lr = objective.lr or objective.default_lr(backbone.hidden_size)
+        return objective.model_copy(update={"lr": lr, "sources": recipe.sources_of(name)})
+
+    return recipe.model_copy(
+        update={
+            "revision": backbone.revision,
+            "adapters": {name: resolved(name) for name in recipe.adapters},
+            CONSOLIDATE: resolved(CONSOLIDATE),
+        }
+    )

@@ -1,0 +1,19 @@
+"""The base of every part of a recipe, and the fingerprints that identify results."""
+
+import hashlib
+import json
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Settings(BaseModel):
+    """Typed, immutable keys. An unknown key is an error, and a field's docstring describes it."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+def fingerprint(*parts: object) -> str:
+    """A short name for JSON values that is the same in every process and on every machine."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,110 @@
+"""Ontologies in the OBO format. Obsolete terms are left out, and imports are not fetched."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator
+
+from keblm_ray.errors import InputError
+from keblm_ray.sources.base import Source
+from keblm_ray.sources.lines import line_error
+from keblm_ray.sources.obo_syntax import Stanza, read_stanzas
+from keblm_ray.sources.tables import Reading, TableBuilder
+from keblm_ray.storage import Location
+
+Scope = Literal["EXACT", "NARROW", "BROAD", "RELATED"]
+Scopes = Annotated[
+    list[Annotated[Scope, BeforeValidator(lambda scope: str(scope).upper())]],
+    AfterValidator(lambda scopes: sorted(set(scopes))),
+]
+
+
+class Obo(Source):
+    tables = ("concepts", "names", "descriptions", "triples", "documents")
+
+    format: Literal["obo"] = "obo"
+    scopes: Scopes = ["EXACT"]
+    """The synonyms that count as names."""
+
+    def read(self) -> Reading:
+        header, *stanzas = read_stanzas(self.file)
+        terms = _by_id(self.file, stanzas, "term")
+        if not terms:
+            raise InputError(f"{self.file} has no [Term] stanza. Is it an OBO file?")
+        relations = _by_id(self.file, stanzas, "typedef")
+        obsolete = {id for id, term in terms.items() if term.first("is_obsolete").lower() == "true"}
+
+        builder = TableBuilder(self.tables)
+        for id, term in terms.items():
+            if id in obsolete:
+                builder.drop("obsolete term")
+                continue
+            if not (name := term.first("name")):
+                builder.drop("term without a name")
+                continue
+
+            namespace = term.first("namespace") or header.first("default-namespace")
+            builder.add("concepts", id, name, (namespace,) if namespace else ())
+            builder.add("names", id, name)
+            for synonym, scope in _synonyms(term):
+                if scope not in self.scopes:
+                    builder.drop(f"{scope} synonym")
+                else:
+                    _add_text(builder, "names", id, synonym)
+            for clause in term.all("def"):
+                _add_text(builder, "descriptions", id, clause.quoted()[0])
+            for clause in term.all("comment"):
+                _add_text(builder, "documents", id, clause.text())
+            for relation, tail in _links(term, relations):
+                if tail in obsolete:
+                    builder.drop("link to an obsolete term")
+                else:
+                    builder.add("triples", id, relation, tail)
+        return builder.finish()
+
+
+def _by_id(file: Location, stanzas: list[Stanza], kind: str) -> dict[str, Stanza]:
+    """The stanzas of one kind. Those with the same id describe one thing, and are merged."""
+    merged: dict[str, Stanza] = {}
+    for stanza in stanzas:
+        if stanza.kind != kind:
+            continue
+        if len(stanza.all("id")) != 1 or not (id := stanza.first("id")):
+            raise line_error(file, stanza.line, "a stanza needs exactly one id")
+        if (first := merged.setdefault(id, stanza)) is not stanza:
+            for tag, clauses in stanza.clauses.items():
+                first.clauses.setdefault(tag, []).extend(clauses)
+    return merged
+
+
+def _synonyms(term: Stanza) -> Iterator[tuple[str, str]]:
+    """Each synonym and its scope, which is RELATED where the file gives none."""
+    scopes = get_args(Scope)
+    for clause in term.all("synonym"):
+        synonym, rest = clause.quoted()
+        rest = rest.upper()
+        yield synonym, next((scope for scope in scopes if rest.startswith(scope)), "RELATED")
+    for scope in scopes:  # As OBO 1.0 wrote them.
+        for clause in term.all(f"{scope.lower()}_synonym"):
+            yield clause.quoted()[0], scope
+
+
+def _links(term: Stanza, relations: dict[str, Stanza]) -> Iterator[tuple[str, str]]:
+    """Each relation in words, and the id that it points to."""
+    for clause in term.all("is_a"):
+        if len(words := clause.text().split()) != 1:
+            raise clause.error("expected `is_a: ID`")
+        yield "is a", words[0]
+    for clause in term.all("relationship"):
+        if len(words := clause.text().split()) != 2:
+            raise clause.error("expected `relationship: RELATION ID`")
+        relation, tail = words
+        name = relations[relation].first("name") if relation in relations else ""
+        yield (name or relation).replace("_", " "), tail
+
+
+def _add_text(builder: TableBuilder, table: str, id: str, text: str) -> None:
+    if text:
+        builder.add(table, id, text)
+    else:
+        builder.drop(f"empty text for {table}")

@@ -1,0 +1,94 @@
+"""One stage of a run: all that its data tasks and its workers need to know, and what they store."""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.objectives.base import Objective
+from keblm_ray.storage import Location, Record
+
+Scores = dict[str, float]
+
+
+class Figures(BaseModel):
+    """What `summary.json` says about a finished stage."""
+
+    started: float
+    """The Unix time of the first training step, across restarts."""
+    finished: float
+    steps: int
+    examples: int
+    tokens: int
+    before: Scores
+    after: Scores
+
+
+class StageResult(Figures, Record):
+    pass
+
+
+class Progress(Record):
+    """How far a stage has come. A checkpoint holds one too."""
+
+    started: float
+    step: int = 0
+    examples: int = 0
+    tokens: int = 0
+    loss: float | None = None
+    """The mean since the last report."""
+    tokens_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    objective: Objective
+    backbone: Backbone
+    seed: int
+    reduction_factor: int
+    fingerprint: str
+    examples: Location
+    """The folder of its prepared examples."""
+    folder: Location
+    """Named by the fingerprint, so that other settings never resume or replace what is in it."""
+    adapters: tuple["Stage", ...] = ()
+    """For consolidation, the stages whose adapters it fuses."""
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    @property
+    def weights(self) -> Location:
+        """The trained adapter or fusion, in the format of `adapters`."""
+        return self.folder / "weights"
+
+    @property
+    def head_file(self) -> Location:
+        """There only if the head trained."""
+        return self.folder / "head.safetensors"
+
+    @property
+    def checkpoint_file(self) -> Location:
+        return self.folder / "checkpoint.safetensors"
+
+    @property
+    def progress_file(self) -> Location:
+        return self.folder / "progress.json"
+
+    @property
+    def result_file(self) -> Location:
+        return self.folder / "result.json"
+
+    @property
+    def is_done(self) -> bool:
+        return self.result_file.exists()
+
+    def result(self) -> StageResult:
+        return StageResult.read(self.result_file)
+
+    def metric_key(self, adapter: "Stage") -> str:
+        """What consolidation calls an adapter's metric. A shared one gets the adapter's name."""
+        metric = adapter.objective.metric
+        shared = sum(other.objective.metric == metric for other in self.adapters) > 1
+        return f"{metric}/{adapter.name}" if shared else metric

@@ -1,0 +1,171 @@
+"""Files and folders on any pyarrow file system, and the versioned records kept in them."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+import pyarrow.parquet as pq
+from pydantic import BaseModel, ValidationError
+
+from keblm_ray.errors import InputError
+
+FORMAT = 1
+"""The version of everything that a run stores."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path on a file system. A file that is written through it appears whole or not at all."""
+
+    filesystem: pafs.FileSystem
+    path: str
+    scheme: str = ""
+
+    @classmethod
+    def of(cls, path_or_uri: str | Path, base: Path = Path()) -> "Location":
+        """Open a URI, or a local path that starts at `base` if it is relative."""
+        text = str(path_or_uri)
+        if "://" not in text:
+            return cls(pafs.LocalFileSystem(), str((base / Path(text).expanduser()).resolve()))
+        try:
+            filesystem, path = pafs.FileSystem.from_uri(text)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{text}: {error}") from None
+        scheme = "" if filesystem.type_name == "local" else text.partition("://")[0] + "://"
+        return cls(filesystem, path.rstrip("/"), scheme)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.filesystem, f"{self.path}/{name}", self.scheme)
+
+    def __str__(self) -> str:
+        return self.scheme + self.path
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.filesystem, self.path.rpartition("/")[0], self.scheme)
+
+    @property
+    def is_local(self) -> bool:
+        return not self.scheme
+
+    def exists(self) -> bool:
+        return self.filesystem.get_file_info(self.path).type != pafs.FileType.NotFound
+
+    def is_file(self) -> bool:
+        return self.filesystem.get_file_info(self.path).is_file
+
+    def files(self) -> list[str]:
+        """The relative paths of all files below this folder."""
+        selector = pafs.FileSelector(self.path, recursive=True, allow_not_found=True)
+        found = self.filesystem.get_file_info(selector)
+        return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
+
+    def digest(self) -> str:
+        """The SHA-256 of the file's bytes."""
+        digest = hashlib.sha256()
+        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
+    def read_bytes(self) -> bytes:
+        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+            return stream.read()
+
+    def write_bytes(self, content: bytes) -> None:
+        with self._writing() as stream:
+            stream.write(content)
+
+    def open_table(self) -> pq.ParquetFile:
+        return pq.ParquetFile(self.path, filesystem=self.filesystem)
+
+    def read_table(self) -> pa.Table:
+        with self.open_table() as file:
+            return file.read()
+
+    def write_table(self, table: pa.Table, row_group_size: int | None = None) -> None:
+        with self._writing() as stream:
+            pq.write_table(table, stream, row_group_size=row_group_size, compression="zstd")
+
+    def copy_to(self, target: "Location") -> None:
+        """Copy the files below this folder into another, on any file system."""
+        for name in self.files():
+            (target / name).write_bytes((self / name).read_bytes())
+
+    def delete(self) -> None:
+        if self.is_file():
+            self.filesystem.delete_file(self.path)
+        elif self.exists():
+            self.filesystem.delete_dir(self.path)
+
+    @contextmanager
+    def downloaded(self) -> Iterator[Path]:
+        """A local copy of this folder, for libraries that read only local paths."""
+        with TemporaryDirectory(prefix="keblm-") as folder:
+            self.copy_to(Location.of(folder))
+            yield Path(folder)
+
+    @contextmanager
+    def uploading(self) -> Iterator[Path]:
+        """An empty local folder whose files are copied here at the end."""
+        with TemporaryDirectory(prefix="keblm-") as folder:
+            yield Path(folder)
+            Location.of(folder).copy_to(self)
+
+    @contextmanager
+    def _writing(self) -> Iterator[pa.NativeFile]:
+        draft = self.parent / f"{self.name}.{uuid.uuid4().hex}.partial"
+        self.filesystem.create_dir(self.parent.path)
+        try:
+            with self.filesystem.open_output_stream(draft.path, compression=None) as stream:
+                yield stream
+            self.filesystem.move(draft.path, self.path)
+        except BaseException:
+            draft.delete()
+            raise
+
+
+class Record(BaseModel):
+    """A small JSON file with a format version.
+
+    A folder's record is written after its other files, so a folder counts as whole exactly when
+    its record is there. Unlike renaming a folder, that also works on object stores.
+    """
+
+    format: int = FORMAT
+
+    def write(self, file: Location) -> None:
+        file.write_bytes(self.model_dump_json(indent=2).encode() + b"\n")
+
+    @classmethod
+    def find(cls, file: Location) -> Self | None:
+        return cls.read(file) if file.exists() else None
+
+    @classmethod
+    def read(cls, file: Location) -> Self:
+        return cls.parse(file.read_bytes(), file)
+
+    @classmethod
+    def parse(cls, content: str | bytes, file: Location) -> Self:
+        try:
+            fields = json.loads(content)
+            if fields["format"] > FORMAT:
+                raise InputError(
+                    f"{file} has format {fields['format']}, and this keblm-ray reads formats up "
+                    f"to {FORMAT}. Upgrade keblm-ray."
+                )
+            return cls.model_validate(fields)
+        except (ValueError, TypeError, KeyError, ValidationError):
+            raise InputError(f"{file} is damaged, or was not written by keblm-ray.") from None

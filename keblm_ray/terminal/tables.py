@@ -1,0 +1,78 @@
+"""The tables that the commands end with."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from keblm_ray.data.examples import ExampleStore
+from keblm_ray.data.tables import SourceTables
+from keblm_ray.metrics import gains, show
+from keblm_ray.pipeline import Job
+from keblm_ray.plan import Plan
+from keblm_ray.train.checkpoint import first_step
+from keblm_ray.train.resources import Capacity
+
+
+def print_gains(plan: Plan) -> None:
+    fused = plan.consolidation
+    alone = {
+        fused.metric_key(adapter): adapter.result().after[adapter.objective.metric]
+        for adapter in plan.adapters
+    }
+    table = _table(["held-out metric"], ["backbone", "adapter alone", "enhanced model", "change"])
+    for gain in gains(fused.result()):
+        adapter = show(gain.metric, alone[gain.metric]) if gain.metric in alone else ""
+        change = Text(gain.change, "green" if gain.is_better else "red")
+        table.add_row(gain.metric, gain.before, adapter, gain.after, change)
+    _print(table)
+    print(f"\nThe model is in {plan.run.model}")
+
+
+def print_sources(tables: dict[str, SourceTables]) -> None:
+    table = _table(["source", "table"], ["rows"])
+    for source, each in tables.items():
+        counts = each.counts()
+        for name, rows in counts.rows.items():
+            table.add_row(source, name, f"{rows:,}")
+        for reason, rows in counts.dropped.items():
+            table.add_row(source, f"dropped: {reason}", f"{rows:,}", style="dim")
+    _print(table)
+
+
+def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
+    table = _table(["stage", "to do"], ["examples", "held out", "steps", "lr", "workers"])
+    dropped = []
+    for job in jobs:
+        stage, counts = job.stage, ExampleStore(job.stage.examples).counts()
+        start = first_step(stage.checkpoint_file)
+        table.add_row(
+            stage.name,
+            "reuse" if job.state == "reused" else f"resume at {start:,}" if start else "train",
+            *(f"{count:,}" for count in (counts.train, counts.held_out, job.steps)),
+            f"{stage.objective.lr:g}",
+            str(job.group),
+        )
+        dropped += [f"{stage.name} drops {n:,} rows: {why}." for why, n in counts.dropped.items()]
+    _print(table)
+
+    asked = sum(job.group.workers for job in jobs[:-1] if job.state != "reused")
+    print("", *dropped, f"The cluster has {capacity}.", sep="\n")
+    if asked:
+        outcome = "they train at once" if asked <= capacity.workers else "they do not fit at once"
+        print(f"The adapters ask for {asked} in all, so {outcome}.")
+
+
+def _table(words: list[str], numbers: list[str]) -> Table:
+    columns = [Column(header, overflow="fold") for header in words]
+    columns += [Column(header, justify="right", overflow="fold") for header in numbers]
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def _print(table: Table) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200  # A log has no margin to fold at.
+    console.print(table)

@@ -1,0 +1,1 @@
+"""The one worker loop, what it trains, and the Ray Train groups that run it."""

@@ -1,0 +1,73 @@
+"""Joining the cluster that `RAY_ADDRESS` names, or starting a private Ray on this machine."""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+
+from keblm_ray.errors import InputError
+from keblm_ray.train.resources import Node
+
+_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
+
+
+@contextmanager
+def connected() -> Iterator[list[Node]]:
+    """Yields the live nodes. A connection that the caller has made is used, and left open."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            address = os.environ.get("RAY_ADDRESS") or "local"
+            stack.enter_context(_private() if address == "local" else _joined(address))
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        yield [Node(each.get("CPU", 0), int(each.get("GPU", 0))) for each in resources]
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    try:
+        context = ray.init(address)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"RAY_ADDRESS is {address}, but Ray cannot join it: {error}") from None
+    with context:
+        yield
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    """A Ray that stays on the loopback address and contacts nothing outside.
+
+    Even with usage statistics off, Ray 2.61 finds its address with a socket towards 8.8.8.8, unless
+    it is in its single-machine mode, and queries the clouds' metadata addresses, unless its home
+    folder has a `ray_bootstrap_config.yaml`. Tasks and workers get the real home folder back.
+    """
+    environment = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_TOKEN": _TOKEN,
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # A process for each group, of no use here.
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    with (
+        TemporaryDirectory(prefix="keblm-") as home,
+        patch.dict(os.environ, environment),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        runtime_env = {"env_vars": {"HOME": str(Path.home())}}
+        with patch.dict(os.environ, HOME=home):
+            context = ray.init(
+                "local",
+                # One CPU is kept for Ray Data, so a single core must count as two.
+                num_cpus=2 if ray._private.utils.get_num_cpus() < 2 else None,
+                include_dashboard=False,
+                runtime_env=runtime_env,
+            )
+        with context:
+            yield

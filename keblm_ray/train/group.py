@@ -1,0 +1,73 @@
+"""One stage on its own Ray Train worker group."""
+
+import uuid
+from dataclasses import dataclass
+
+import ray
+import ray.train
+import ray.train.torch
+import torch
+from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchTrainer
+
+from keblm_ray.data.batches import held_out_batches
+from keblm_ray.data.stream import DealInTurn, Stream
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.stage import Stage
+from keblm_ray.train.checkpoint import first_step
+from keblm_ray.train.resources import Group
+
+
+@dataclass(frozen=True)
+class _Worker:
+    stream: Stream
+    held_out: ray.ObjectRef
+    threads: int
+
+    def run(self) -> None:
+        # Only workers need transformers and DeepSpeed, and DeepSpeed must look for its
+        # accelerator on the machine that it runs on.
+        from keblm_ray.train.loop import train
+
+        torch.set_num_threads(self.threads)
+        data = self.stream.read(ray.train.get_dataset_shard("train"))
+        held_out = ray.get(self.held_out) if ray.train.get_context().get_world_rank() == 0 else {}
+        train(self.stream.stage, self.stream.stop, data, held_out, ray.train.torch.get_device())
+
+
+def run_group(stage: Stage, steps: int, group: Group) -> None:
+    """Returns when the stage's result is stored. Groups run at once from several threads."""
+    stream = Stream(stage, first_step(stage.checkpoint_file), steps, group.workers)
+    # Not a second dataset: one that is read only now and then can stall the first.
+    held_out = ray.remote(held_out_batches).remote(stage)
+    scratch = stage.folder / "ray"
+    trainer = TorchTrainer(
+        _Worker(stream, held_out, group.threads).run,
+        datasets={"train": stream.dataset()},
+        dataset_config=DealInTurn(),
+        scaling_config=ScalingConfig(
+            num_workers=group.workers, use_gpu=group.use_gpu, resources_per_worker=group.per_worker
+        ),
+        # A new name each time: we resume from our own checkpoint, not from Ray Train's state.
+        run_config=RunConfig(
+            name=f"{stage.name}-{uuid.uuid4().hex[:8]}",
+            storage_path=scratch.path,
+            storage_filesystem=scratch.filesystem,
+        ),
+    )
+    try:
+        trainer.fit()
+    except TrainingFailedError as error:
+        raise StageError(_cause(error)) from error
+    finally:
+        scratch.delete()
+
+
+def _cause(error: TrainingFailedError) -> str:
+    """Our own message if a worker raised one, since the others may only have lost their peer."""
+    failures = list(getattr(error, "worker_failures", {}).values()) or [error]
+    for failure in failures:
+        if isinstance(failure, StageError | InputError):
+            return str(failure)
+    last_line = str(failures[0]).strip().rpartition("\n")[2]
+    return f"{type(failures[0]).__name__}: {last_line}"

@@ -1,0 +1,181 @@
+"""What the loop trains: one adapter, or the fusion. Neither needs Ray or DeepSpeed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import safetensors.torch
+import torch
+from adapters import SeqBnConfig
+from adapters.composition import Fuse
+from torch import Tensor, nn
+
+from keblm_ray.data.batches import Part
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.device import autocast
+from keblm_ray.model.encoder import Route, fastest_encoder
+from keblm_ray.model.fusion import fusion_penalty
+from keblm_ray.model.loading import load_model
+from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.stage import Scores, Stage
+
+HeldOut = dict[str, list[Batch]]
+
+
+class Learner(ABC):
+    """A frozen backbone, the stage's new modules and its head, all as they are before training."""
+
+    def __init__(self, stage: Stage, device: torch.device) -> None:
+        self.stage, self.device = stage, device
+        self.model = load_model(stage.backbone)
+        torch.manual_seed(stage.seed)
+        self.head = stage.objective.head(self.model, stage.backbone)
+        self.route = self._add_modules()
+        # Routes are chosen for each call, so none may be active by default.
+        self.model.set_active_adapters(None)
+        # The library leaves the model's own head trainable. Ours is a copy.
+        for name, module in self.model.named_children():
+            if name != self.model.base_model_prefix:
+                module.requires_grad_(False)
+
+        self.modules = nn.ModuleDict({"model": self.model, "head": self.head})
+        self.modules.to(device).train()
+        if stage.objective.dropout is not None:
+            _set_dropout(self.modules, stage.objective.dropout)
+        self.encoder = fastest_encoder(self.model, self.route)
+
+    @property
+    def weights(self) -> dict[str, nn.Parameter]:
+        """Exactly what trains."""
+        return _trainable(self.modules)
+
+    def loss(self, part: Part) -> Tensor:
+        """The part's mean loss."""
+        with autocast(self.device, self.stage.objective.precision):
+            return self._loss(part)
+
+    def before(self, held_out: HeldOut) -> Scores:
+        """The bare backbone's scores. Call it before the head has trained."""
+        return {self.stage.objective.metric: self._score(self.stage, None, self.head, held_out)}
+
+    def after(self, held_out: HeldOut) -> Scores:
+        score = self._score(self.stage, self.route, self.head, held_out)
+        return {self.stage.objective.metric: score}
+
+    def save(self) -> None:
+        with self.stage.weights.uploading() as folder:
+            self._save_modules(str(folder))
+        if head := {name: p.detach().cpu().clone() for name, p in _trainable(self.head).items()}:
+            self.stage.head_file.write_bytes(safetensors.torch.save(head))
+
+    @abstractmethod
+    def _add_modules(self) -> Route:
+        """Add what the stage trains to the model, and freeze the rest."""
+
+    @abstractmethod
+    def _save_modules(self, folder: str) -> None: ...
+
+    def _loss(self, part: Part) -> Tensor:
+        return self.stage.objective.loss(self.encoder, self.head, part.batch)
+
+    def _score(self, stage: Stage, route: Route, head: nn.Module, held_out: HeldOut) -> float:
+        encoder = fastest_encoder(self.model, route)
+        with _evaluating(self.model, head), autocast(self.device, self.stage.objective.precision):
+            return stage.objective.score(encoder, head, held_out[stage.name])
+
+
+class AdapterLearner(Learner):
+    def _add_modules(self) -> Route:
+        config = SeqBnConfig(reduction_factor=self.stage.reduction_factor)
+        self.model.add_adapter(self.stage.name, config)
+        self.model.train_adapter(self.stage.name)
+        return self.stage.name
+
+    def _save_modules(self, folder: str) -> None:
+        self.model.save_adapter(folder, self.stage.name, with_head=False, use_safetensors=True)
+
+
+class FusionLearner(Learner):
+    def before(self, held_out: HeldOut) -> Scores:
+        """Each adapter has already measured the backbone on its own metric."""
+        inherited = {
+            self.stage.metric_key(adapter): adapter.result().before[adapter.objective.metric]
+            for adapter in self.stage.adapters
+        }
+        return inherited | super().before(held_out)
+
+    def after(self, held_out: HeldOut) -> Scores:
+        """Each adapter's metric through the fusion, with that adapter's own head."""
+        fused = {
+            self.stage.metric_key(adapter): self._score(
+                adapter, self.route, self._head_of(adapter), held_out
+            )
+            for adapter in self.stage.adapters
+        }
+        return fused | super().after(held_out)
+
+    def _add_modules(self) -> Route:
+        for adapter in self.stage.adapters:
+            with adapter.weights.downloaded() as folder:
+                self.model.load_adapter(str(folder), with_head=False, use_safetensors=True)
+        fusion = Fuse(*(adapter.name for adapter in self.stage.adapters))
+        self.model.add_adapter_fusion(fusion, "dynamic")
+        self.model.train_adapter_fusion(fusion)
+        self._values = [
+            weight
+            for name, weight in _trainable(self.model).items()
+            if name.endswith("value.weight")
+        ]
+        return fusion
+
+    def _save_modules(self, folder: str) -> None:
+        self.model.save_adapter_fusion(folder, self.route, use_safetensors=True)
+
+    def _loss(self, part: Part) -> Tensor:
+        penalty = fusion_penalty(self._values)
+        if part.teacher is None:
+            return super()._loss(part) + penalty
+        with _evaluating(self.model):
+            teacher = fastest_encoder(self.model, self.stage.adapters[part.teacher].name)(
+                part.batch
+            )
+        assert isinstance(self.stage.objective, Consolidation)
+        return self.stage.objective.replay_loss(self.encoder(part.batch), teacher) + penalty
+
+    def _head_of(self, adapter: Stage) -> nn.Module:
+        head = adapter.objective.head(self.model, adapter.backbone).to(self.device)
+        if _trainable(head):
+            load_weights(_trainable(head), safetensors.torch.load(adapter.head_file.read_bytes()))
+        return head
+
+
+def make_learner(stage: Stage, device: torch.device) -> Learner:
+    return (FusionLearner if stage.adapters else AdapterLearner)(stage, device)
+
+
+@torch.no_grad()
+def load_weights(weights: dict[str, nn.Parameter], stored: dict[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        weight.copy_(stored[name])
+
+
+def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+@contextmanager
+def _evaluating(*modules: nn.Module) -> Iterator[None]:
+    for module in modules:
+        module.eval()
+    with torch.no_grad():
+        yield
+    for module in modules:
+        module.train()
+
+
+def _set_dropout(modules: nn.Module, rate: float) -> None:
+    for module in modules.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = rate
+        elif hasattr(module, "dropout_prob"):  # Where SDPA's attention keeps its rate.
+            module.dropout_prob = rate

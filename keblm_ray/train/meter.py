@@ -1,0 +1,59 @@
+"""Adds up what the workers did, stops on a loss that is not finite, and tells the driver."""
+
+import math
+import time
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from keblm_ray.data.batches import Part
+from keblm_ray.errors import StageError
+from keblm_ray.stage import Progress
+from keblm_ray.storage import Location
+
+SECONDS_BETWEEN_WRITES = 1.0
+
+
+class Meter:
+    def __init__(self, progress: Progress, file: Location) -> None:
+        self.progress, self.file = progress, file
+        self._losses: list[Tensor] = []
+        self._examples = self._tokens = 0
+        self._read_at, self._written_at = time.monotonic(), -math.inf
+
+    def add(self, parts: list[Part], loss: Tensor) -> None:
+        """Note one step. The loss stays on its device until `read`."""
+        self._losses.append(loss)
+        self._examples += sum(part.examples for part in parts)
+        self._tokens += sum(len(part.batch.ids) for part in parts)
+
+    def read(self) -> Progress:
+        """Sum over the workers, all of which must call it, and all of which raise together."""
+        own = torch.stack(self._losses).double()
+        sums = torch.cat([own, own.new_tensor([self._examples, self._tokens])])
+        dist.all_reduce(sums)
+        *losses, examples, tokens = sums.tolist()
+        for step, loss in enumerate(losses, start=self.progress.step + 1):
+            if not math.isfinite(loss):
+                raise StageError(f"the loss is {loss} at step {step}. A lower lr usually helps.")
+
+        now = time.monotonic()
+        self.progress = Progress(
+            started=self.progress.started,
+            step=self.progress.step + len(losses),
+            examples=self.progress.examples + int(examples),
+            tokens=self.progress.tokens + int(tokens),
+            loss=sum(losses) / len(losses),
+            tokens_per_second=tokens / (now - self._read_at),
+        )
+        self._losses, self._examples, self._tokens, self._read_at = [], 0, 0, now
+        if now - self._written_at >= SECONDS_BETWEEN_WRITES:
+            self.write()
+        return self.progress
+
+    def write(self) -> None:
+        """A file, because `ray.train.report` makes the workers wait for the controller's poll."""
+        if dist.get_rank() == 0:
+            self.progress.write(self.file)
+        self._written_at = time.monotonic()
