@@ -147,18 +147,15 @@ def _jobs(plan: Plan, capacity: Capacity) -> list[Job]:
     missing = {s.examples.name: s for s in plan.stages if not ExampleStore(s.examples).is_done}
     if missing:
         log.info("Building examples for %s.", ", ".join(stage.name for stage in missing.values()))
-        build_all(_example_builder(plan, stage) for stage in missing.values())
+        build_all(
+            partial(ExampleStore(stage.examples).build, stage.objective, *plan.inputs_of(stage))
+            for stage in missing.values()
+        )
     groups = _groups(plan, capacity)
     return [
         Job(stage, plan.steps(stage), groups[stage.name], "reused" if stage.is_done else "waiting")
         for stage in plan.stages
     ]
-
-
-def _example_builder(plan: Plan, stage: Stage) -> Callable[[], None]:
-    sources = [plan.tables[name] for name in plan.recipe.sources_of(stage.name)]
-    namers = [plan.tables[name] for name in plan.recipe.namers_of(stage.name)]
-    return partial(ExampleStore(stage.examples).build, stage.objective, sources, namers)
 
 
 def _groups(plan: Plan, capacity: Capacity) -> dict[str, Group]:

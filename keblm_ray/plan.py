@@ -16,7 +16,7 @@ from keblm_ray.data.tables import SourceTables
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.base import Objective
-from keblm_ray.objectives.training import EXECUTION_KEYS, Training
+from keblm_ray.objectives.training import EXECUTION_KEYS
 from keblm_ray.recipe import CONSOLIDATE, Recipe, key_of
 from keblm_ray.run_folder import RunFolder
 from keblm_ray.settings import fingerprint
@@ -38,6 +38,11 @@ class Plan:
     @property
     def stages(self) -> tuple[Stage, ...]:
         return (*self.adapters, self.consolidation)
+
+    def inputs_of(self, stage: Stage) -> tuple[list[SourceTables], list[SourceTables]]:
+        """The tables that the stage learns from, and those that only name its concepts."""
+        sources, namers = self.recipe.sources_of(stage.name), self.recipe.namers_of(stage.name)
+        return [self.tables[name] for name in sources], [self.tables[name] for name in namers]
 
     def steps(self, stage: Stage) -> int:
         """Known once the stage's examples are prepared. Refuses a stage that has too few."""
@@ -82,7 +87,7 @@ def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
     def stage(name: str, adapters: tuple[Stage, ...] = ()) -> Stage:
         objective = recipe.stages[name]
         examples = fingerprint(
-            objective.model_dump(mode="json", exclude={"sources", *Training.model_fields}),
+            objective.model_dump(mode="json", include=objective.example_keys()),
             sorted(tables[source].folder.name for source in recipe.sources_of(name)),
             sorted(tables[source].folder.name for source in recipe.namers_of(name)),
         )

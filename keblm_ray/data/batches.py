@@ -13,23 +13,10 @@ import numpy as np
 
 from keblm_ray.data.examples import ROW_GROUP, ExampleStore
 from keblm_ray.data.order import Order
-from keblm_ray.model.batch import Batch
+from keblm_ray.model.batch import Batch, Part
 from keblm_ray.objectives.base import Tables
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.stage import Stage
-
-
-@dataclass(frozen=True)
-class Part:
-    """What one worker puts through one forward pass."""
-
-    step: int
-    batch: Batch
-    examples: int
-    share: float
-    """Its share of the rows that the step's loss is a mean over, across all workers."""
-    teacher: int | None = None
-    """On a replay step, the index of the adapter to match."""
 
 
 @dataclass(frozen=True)

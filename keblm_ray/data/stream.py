@@ -3,17 +3,16 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import ray.data
-from ray.data import DataIterator, Dataset, ExecutionOptions, ExecutionResources
-from ray.train import DataConfig
 
-from keblm_ray.data.batches import Part, make_steps
-from keblm_ray.model.batch import Batch, offsets_of
-from keblm_ray.stage import Stage
+from keblm_ray.model.batch import Batch, Part, offsets_of
+
+if TYPE_CHECKING:
+    from keblm_ray.stage import Stage
 
 EXAMPLES_PER_TASK = 4096
 BYTES_AHEAD_PER_WORKER = 128 << 20
@@ -28,41 +27,57 @@ class Stream:
     on. The result is cut into one block for each worker, and Ray deals equal blocks in turn.
     """
 
-    stage: Stage
+    stage: ray.ObjectRef
+    """By reference, so that Ray's coordinator, which unpickles this, need not import torch."""
     start: int
     stop: int
     workers: int
+    accumulation: int
+    steps_per_task: int
 
-    @property
-    def accumulation(self) -> int:
-        return self.stage.objective.accumulation(self.workers)
+    @classmethod
+    def of(cls, stage: "Stage", start: int, stop: int, workers: int) -> "Stream":
+        settings = stage.objective
+        steps_per_task = max(1, min(EXAMPLES_PER_TASK // settings.batch_size, stop - start))
+        accumulation = settings.accumulation(workers)
+        return cls(ray.put(stage), start, stop, workers, accumulation, steps_per_task)
 
-    @property
-    def steps_per_task(self) -> int:
-        wanted = EXAMPLES_PER_TASK // self.stage.objective.batch_size
-        return max(1, min(wanted, self.stop - self.start))
-
-    def dataset(self) -> Dataset:
-        tasks = max(1, -((self.start - self.stop) // self.steps_per_task))
-        dataset = ray.data.range(tasks, override_num_blocks=tasks)
-        dataset = dataset.map_batches(self.tokenize, batch_size=None, batch_format="pyarrow")
-        return dataset.repartition(
-            target_num_rows_per_block=self.steps_per_task * self.accumulation, strict=True
+    def shards(self) -> list[ray.data.DataIterator]:
+        """One for each worker to `read`."""
+        tasks = len(range(self.start, self.stop, self.steps_per_task))
+        dataset = (
+            ray.data.range(tasks, override_num_blocks=tasks)
+            .map_batches(self.tokenize, batch_size=None, batch_format="pyarrow")
+            .repartition(
+                target_num_rows_per_block=self.steps_per_task * self.accumulation, strict=True
+            )
         )
+        dataset.context.enable_progress_bars = False
+        dataset.context.execution_options = ray.data.ExecutionOptions(
+            preserve_order=True,
+            resource_limits=ray.data.ExecutionResources.for_limits(
+                object_store_memory=BYTES_AHEAD_PER_WORKER * self.workers
+            ),
+        )
+        # Not `equal=True`, which Ray Train's own split uses: it deals the last blocks out of turn.
+        return dataset.streaming_split(self.workers)
 
     def tokenize(self, tasks: pa.Table) -> Iterator[pa.Table]:
+        from keblm_ray.data.batches import make_steps
+
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A task has asked for one CPU.
+        stage = ray.get(self.stage)
         for task in tasks["id"].to_pylist():
             # The last task runs past `stop`, which keeps all blocks the same size.
             start = self.start + task * self.steps_per_task
-            steps = make_steps(self.stage, start, start + self.steps_per_task)
+            steps = make_steps(stage, start, start + self.steps_per_task)
             parts = [step.split(self.workers * self.accumulation) for step in steps]
-            by_worker = (
-                step[rank :: self.workers] for rank in range(self.workers) for step in parts
+            ranks = range(self.workers)
+            yield _to_table(
+                [p for rank in ranks for step in parts for p in step[rank :: len(ranks)]]
             )
-            yield _to_table([part for own in by_worker for part in own])
 
-    def read(self, shard: DataIterator) -> Iterator[list[Part]]:
+    def read(self, shard: ray.data.DataIterator) -> Iterator[list[Part]]:
         """In a worker: its parts of each step."""
         blocks = shard.iter_batches(batch_size=None, batch_format="pyarrow")
         parts = (part for block in blocks for part in _from_table(block))
@@ -71,22 +86,8 @@ class Stream:
             if any(part.step != number for part in own):
                 raise RuntimeError(f"Ray Data delivered step {own[0].step} in place of {number}.")
             yield own
-
-
-class DealInTurn(DataConfig):
-    """Gives block i to worker i mod n. Ray's default holds blocks back to even out the last rows."""
-
-    def configure(
-        self, datasets: dict[str, Dataset], world_size: int, *args: Any, **kwargs: Any
-    ) -> list[dict[str, DataIterator]]:
-        [(name, dataset)] = datasets.items()
-        dataset.context.execution_options = ExecutionOptions(
-            preserve_order=True,
-            resource_limits=ExecutionResources.for_limits(
-                object_store_memory=BYTES_AHEAD_PER_WORKER * world_size
-            ),
-        )
-        return [{name: shard} for shard in dataset.streaming_split(world_size)]
+        for _ in blocks:  # Ray Data gives up its share of the cluster only at the end.
+            pass
 
 
 def _to_table(parts: list[Part]) -> pa.Table:

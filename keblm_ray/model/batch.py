@@ -59,6 +59,19 @@ class Batch:
         ]
 
 
+@dataclass(frozen=True)
+class Part:
+    """What one worker puts through one forward pass."""
+
+    step: int
+    batch: Batch
+    examples: int
+    share: float
+    """Its share of the rows that the step's loss is a mean over, across all workers."""
+    teacher: int | None = None
+    """On a replay step, the index of the adapter to match."""
+
+
 def offsets_of(lengths: Integers) -> Integers:
     """[2, 3] gives [0, 2, 5]."""
     return np.concatenate([[0], np.cumsum(lengths)])

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 HEAD_MODULES = {
     "albert": ("predictions",),
     "bert": ("cls",),
-    "deberta": ("cls",),
     "deberta-v2": ("cls",),
     "distilbert": ("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
     "electra": ("generator_predictions", "generator_lm_head"),

@@ -1,6 +1,7 @@
 """What an objective gives the pipeline."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
@@ -17,9 +18,9 @@ from keblm_ray.objectives.training import Training
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from keblm_ray.model.encoder import Encoder
-
 Tables = dict[str, pa.Table]
+Forward = Callable[[Batch], Tensor]
+"""Gives the last hidden states at a batch's `rows`: [R, d]."""
 
 HELD_OUT_TOKENS = 16_384
 """A held-out batch stays under this even if all its texts have `max_length` tokens."""
@@ -47,6 +48,11 @@ class Objective(Training):
     sources: list[str] | None = None
     """By default, all that have its table."""
     held_out: Holdout = Holdout()
+
+    @classmethod
+    def example_keys(cls) -> set[str]:
+        """The settings that `examples` may read. Changing another does not rebuild them."""
+        return set(cls.model_fields) - {"sources", *Training.model_fields}
 
     @abstractmethod
     def examples(self, rows: pa.Table, concepts: pa.Table) -> Examples:
@@ -79,9 +85,9 @@ class Objective(Training):
         return nn.Identity()
 
     @abstractmethod
-    def loss(self, encoder: "Encoder", head: nn.Module, batch: Batch) -> Tensor:
+    def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         """The mean loss of a part of a step's batch. The loop weighs parts by their `rows`."""
 
     @abstractmethod
-    def score(self, encoder: "Encoder", head: nn.Module, batches: list[Batch]) -> float:
+    def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         """The held-out `metric`."""

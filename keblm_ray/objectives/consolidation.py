@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
-from pydantic import PositiveFloat, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
@@ -33,6 +33,9 @@ class Consolidation(MaskedLM):
 
     batch_size: Count = 32
     max_length: Length = 512
+    clip: NonNegativeFloat = 0
+    """Off, because it levels the large gradients of the adapter that the fusion is farthest from.
+    The fusion then settles on the other adapters, and loses that one's gain despite replay."""
     replay: Share = 0.5
     """The share of steps that replay an adapter. `epochs` counts only the others."""
     replay_batch_size: Count | None = None
@@ -46,6 +49,10 @@ class Consolidation(MaskedLM):
         if self.replay_batch_size and self.replay_batch_size < self.batch_size:
             raise ValueError(f"replay_batch_size must be at least batch_size, {self.batch_size}")
         return self
+
+    @classmethod
+    def example_keys(cls) -> set[str]:
+        return {"held_out"}
 
     def examples(self, rows: pa.Table, concepts: pa.Table) -> Examples:
         # By text, not by id: the same text often stands under several ids.

@@ -1,7 +1,7 @@
 """Masked language modelling on a column of text: descriptions and consolidation share it."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,7 @@ from torch.nn.functional import cross_entropy
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Objective, Tables
-
-if TYPE_CHECKING:
-    from keblm_ray.model.encoder import Encoder
+from keblm_ray.objectives.base import Forward, Objective, Tables
 
 
 class MaskedLM(Objective):
@@ -31,12 +28,12 @@ class MaskedLM(Objective):
         batch = tokenizer(self.texts(examples, lookup), self.max_length)
         return mask(batch, self.mask_share, tokenizer, rng)
 
-    def loss(self, encoder: "Encoder", head: nn.Module, batch: Batch) -> Tensor:
-        logits = full_precision(head(encoder(batch)))  # [masked tokens, vocabulary]
+    def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
+        logits = full_precision(head(forward(batch)))  # [masked tokens, vocabulary]
         return cross_entropy(logits, to_device(batch.labels, logits.device))
 
-    def score(self, encoder: "Encoder", head: nn.Module, batches: list[Batch]) -> float:
-        losses = [self.loss(encoder, head, batch).item() for batch in batches]
+    def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
+        losses = [self.loss(forward, head, batch).item() for batch in batches]
         return float(np.average(losses, weights=[len(batch.rows) for batch in batches]))
 
 

@@ -12,14 +12,12 @@ from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Objective, Tables
+from keblm_ray.objectives.base import Examples, Forward, Objective, Tables
 from keblm_ray.objectives.graph import Graph
 from keblm_ray.objectives.training import Count, Length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
-    from keblm_ray.model.encoder import Encoder
 
 
 class Relations(Objective):
@@ -70,17 +68,17 @@ class Relations(Objective):
         # No bias: it would cancel in every difference of scores.
         return nn.Linear(backbone.hidden_size, 1, bias=False)
 
-    def loss(self, encoder: "Encoder", head: nn.Module, batch: Batch) -> Tensor:
-        return margin_loss(*self._scores(encoder, head, batch), self.margin)
+    def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
+        return margin_loss(*self._scores(forward, head, batch), self.margin)
 
-    def score(self, encoder: "Encoder", head: nn.Module, batches: list[Batch]) -> float:
-        scores = (self._ranking._scores(encoder, head, batch) for batch in batches)
+    def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
+        scores = (self._ranking._scores(forward, head, batch) for batch in batches)
         return torch.cat([reciprocal_ranks(*each) for each in scores]).mean().item()
 
     def _scores(
-        self, encoder: "Encoder", head: nn.Module, batch: Batch
+        self, forward: Forward, head: nn.Module, batch: Batch
     ) -> tuple[Tensor, Tensor, Tensor]:
-        first_tokens = full_precision(encoder(batch))
+        first_tokens = full_precision(forward(batch))
         with torch.autocast(first_tokens.device.type, enabled=False):
             scores = head(first_tokens).view(-1, 1 + self.negatives)
         usable = to_device(batch.labels, scores.device).view_as(scores)

@@ -1,6 +1,6 @@
 """Synonyms: names of one concept should have close vectors. This is SapBERT's procedure."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +14,9 @@ from torch.nn.functional import normalize, pad
 from keblm_ray.model.batch import Batch, Integers, offsets_of, places_in
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Objective, Tables
+from keblm_ray.objectives.base import Examples, Forward, Objective, Tables
 from keblm_ray.objectives.holdout import hashes
 from keblm_ray.objectives.training import Count, Length
-
-if TYPE_CHECKING:
-    from keblm_ray.model.encoder import Encoder
 
 
 class Synonyms(Objective):
@@ -113,8 +110,8 @@ class Synonyms(Objective):
             for part in self.parts(names)
         ]
 
-    def loss(self, encoder: "Encoder", head: nn.Module, batch: Batch) -> Tensor:
-        vectors = full_precision(encoder(batch))
+    def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
+        vectors = full_precision(forward(batch))
         labels = to_device(batch.labels, vectors.device)
         with torch.autocast(vectors.device.type, enabled=False):
             return self.multi_similarity(_gather(vectors), _gather(labels))
@@ -139,8 +136,8 @@ class Synonyms(Objective):
         push = _log_one_plus_sum_exp(self.beta * (S - self.base), negative) / self.beta
         return (pull + push).mean()
 
-    def score(self, encoder: "Encoder", head: nn.Module, batches: list[Batch]) -> float:
-        vectors = normalize(full_precision(torch.cat([encoder(batch) for batch in batches])))
+    def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
+        vectors = normalize(full_precision(torch.cat([forward(batch) for batch in batches])))
         labels = to_device(np.concatenate([batch.labels for batch in batches]), vectors.device)
         candidates, queries = vectors[labels < 0], vectors[labels >= 0]
         with torch.autocast(vectors.device.type, enabled=False):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.base import Source
@@ -23,7 +23,7 @@ class Obo(Source):
     tables = ("concepts", "names", "descriptions", "triples", "documents")
 
     format: Literal["obo"] = "obo"
-    scopes: Scopes = ["EXACT"]
+    scopes: Scopes = Field(default=["EXACT"])
     """The synonyms that count as names."""
 
     def read(self) -> Reading:

@@ -11,6 +11,8 @@ from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
+from ray.train.v2.api import data_parallel_trainer
+from ray.train.v2.api.callback import RayTrainCallback
 
 from keblm_ray.errors import InputError
 from keblm_ray.train.resources import Node
@@ -50,6 +52,7 @@ def _private() -> Iterator[None]:
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_enable_metrics_collection": "0",
         "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # A process for each group, of no use here.
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -58,6 +61,9 @@ def _private() -> Iterator[None]:
         TemporaryDirectory(prefix="keblm-") as home,
         patch.dict(os.environ, environment),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Another process for each group, which fills the log with its failures to reach the
+        # dashboard. It cleans up after a dead driver, and a private Ray dies with its driver.
+        patch.object(data_parallel_trainer, "PlacementGroupCleanerCallback", RayTrainCallback),
     ):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         runtime_env = {"env_vars": {"HOME": str(Path.home())}}
@@ -68,6 +74,8 @@ def _private() -> Iterator[None]:
                 num_cpus=2 if ray._private.utils.get_num_cpus() < 2 else None,
                 include_dashboard=False,
                 runtime_env=runtime_env,
+                # A process that has imported torch is worth keeping between tasks.
+                _system_config={"idle_worker_killing_time_threshold_ms": 600_000},
             )
         with context:
             yield

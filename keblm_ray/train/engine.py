@@ -9,7 +9,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from torch import Tensor, nn
 
-from keblm_ray.data.batches import Part
+from keblm_ray.model.batch import Part
 from keblm_ray.train.learners import Learner
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -27,7 +27,7 @@ class _Trainable(nn.Module):
 
 
 class Engine:
-    """AdamW on float32 weights, across the current process group. bf16 is the learner's autocast."""
+    """AdamW on float32 weights, over the current process group. The learner autocasts to bf16."""
 
     def __init__(self, learner: Learner) -> None:
         self.learner, self.weights = learner, learner.weights
@@ -60,7 +60,9 @@ class Engine:
         for group in self.adam.param_groups:
             group["lr"] = lr
         losses = [self._pass(partial(self._weighted_loss, part)) for part in parts]
-        return torch.stack(losses).sum() / (self.workers * self.accumulation)
+        loss = torch.stack(losses).sum() / (self.workers * self.accumulation)
+        # ZeRO skips a step whose gradient is not finite. That must not pass for training.
+        return loss if self.deepspeed.was_step_applied() else loss * torch.nan
 
     def _weighted_loss(self, part: Part) -> Tensor:
         # DeepSpeed takes the plain mean over workers and passes. With unequal numbers of masked

@@ -7,11 +7,12 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from ray.data import DataIterator
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
 
 from keblm_ray.data.batches import held_out_batches
-from keblm_ray.data.stream import DealInTurn, Stream
+from keblm_ray.data.stream import Stream
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.stage import Stage
 from keblm_ray.train.checkpoint import first_step
@@ -21,6 +22,7 @@ from keblm_ray.train.resources import Group
 @dataclass(frozen=True)
 class _Worker:
     stream: Stream
+    shards: list[DataIterator]
     held_out: ray.ObjectRef
     threads: int
 
@@ -30,21 +32,20 @@ class _Worker:
         from keblm_ray.train.loop import train
 
         torch.set_num_threads(self.threads)
-        data = self.stream.read(ray.train.get_dataset_shard("train"))
-        held_out = ray.get(self.held_out) if ray.train.get_context().get_world_rank() == 0 else {}
-        train(self.stream.stage, self.stream.stop, data, held_out, ray.train.torch.get_device())
+        rank, stream = ray.train.get_context().get_world_rank(), self.stream
+        held_out = ray.get(self.held_out) if rank == 0 else {}
+        data, device = stream.read(self.shards[rank]), ray.train.torch.get_device()
+        train(ray.get(stream.stage), stream.stop, data, held_out, device)
 
 
 def run_group(stage: Stage, steps: int, group: Group) -> None:
     """Returns when the stage's result is stored. Groups run at once from several threads."""
-    stream = Stream(stage, first_step(stage.checkpoint_file), steps, group.workers)
+    stream = Stream.of(stage, first_step(stage.checkpoint_file), steps, group.workers)
     # Not a second dataset: one that is read only now and then can stall the first.
-    held_out = ray.remote(held_out_batches).remote(stage)
+    held_out = ray.remote(held_out_batches).remote(stream.stage)
     scratch = stage.folder / "ray"
     trainer = TorchTrainer(
-        _Worker(stream, held_out, group.threads).run,
-        datasets={"train": stream.dataset()},
-        dataset_config=DealInTurn(),
+        _Worker(stream, stream.shards(), held_out, group.threads).run,
         scaling_config=ScalingConfig(
             num_workers=group.workers, use_gpu=group.use_gpu, resources_per_worker=group.per_worker
         ),

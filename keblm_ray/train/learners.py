@@ -10,8 +10,8 @@ from adapters import SeqBnConfig
 from adapters.composition import Fuse
 from torch import Tensor, nn
 
-from keblm_ray.data.batches import Part
-from keblm_ray.model.batch import Batch
+from keblm_ray.errors import StageError
+from keblm_ray.model.batch import Batch, Part
 from keblm_ray.model.device import autocast
 from keblm_ray.model.encoder import Route, fastest_encoder
 from keblm_ray.model.fusion import fusion_penalty
@@ -79,7 +79,12 @@ class Learner(ABC):
         return self.stage.objective.loss(self.encoder, self.head, part.batch)
 
     def _score(self, stage: Stage, route: Route, head: nn.Module, held_out: HeldOut) -> float:
-        encoder = fastest_encoder(self.model, route)
+        def encoder(batch: Batch) -> Tensor:
+            hidden = fastest_encoder(self.model, route)(batch)
+            if not hidden.isfinite().all():  # A ranking would make a plausible score of these.
+                raise StageError("its outputs on held-out data are not finite. Try a lower lr.")
+            return hidden
+
         with _evaluating(self.model, head), autocast(self.device, self.stage.objective.precision):
             return stage.objective.score(encoder, head, held_out[stage.name])
 

@@ -1,6 +1,5 @@
 """The one worker loop. Every worker of every stage runs it."""
 
-import math
 import time
 from collections.abc import Iterator
 from itertools import chain
@@ -8,8 +7,7 @@ from itertools import chain
 import torch
 import torch.distributed as dist
 
-from keblm_ray.data.batches import Part
-from keblm_ray.errors import StageError
+from keblm_ray.model.batch import Part
 from keblm_ray.stage import Progress, Stage, StageResult
 from keblm_ray.train.checkpoint import Checkpoint
 from keblm_ray.train.engine import Engine
@@ -56,9 +54,6 @@ def train(
 
     if rank == 0:
         after = learner.after(held_out)
-        weights_are_finite = all(weight.isfinite().all() for weight in engine.weights.values())
-        if not (weights_are_finite and all(map(math.isfinite, after.values()))):
-            raise StageError("its last step left values that are not finite. Try a lower lr.")
         learner.save()
         totals = meter.progress.model_dump(include={"started", "examples", "tokens"})
         result = StageResult(**totals, finished=finished, steps=steps, before=before, after=after)

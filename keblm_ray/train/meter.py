@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keblm_ray.data.batches import Part
 from keblm_ray.errors import StageError
+from keblm_ray.model.batch import Part
 from keblm_ray.stage import Progress
 from keblm_ray.storage import Location
 
@@ -36,7 +36,9 @@ class Meter:
         *losses, examples, tokens = sums.tolist()
         for step, loss in enumerate(losses, start=self.progress.step + 1):
             if not math.isfinite(loss):
-                raise StageError(f"the loss is {loss} at step {step}. A lower lr usually helps.")
+                raise StageError(
+                    f"the loss or its gradient is not finite at step {step}. Try a lower lr."
+                )
 
         now = time.monotonic()
         self.progress = Progress(

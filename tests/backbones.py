@@ -1,0 +1,66 @@
+"""Tiny random backbones, saved as the real ones are published."""
+
+import string
+
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+
+from tests.ontology import WORDS
+
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+CHARACTERS = string.ascii_lowercase + string.digits
+VOCABULARY = [
+    *SPECIAL,
+    *CHARACTERS,
+    *(f"##{character}" for character in CHARACTERS),
+    *string.punctuation,
+    *WORDS,
+    *["is", "has", "phenotype", "syndrome", "of", "the"],
+]
+POSITIONS = 48
+
+
+def make_config(model_type, vocab_size):
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "intermediate_size": 48,
+    }
+    if model_type == "distilbert":
+        sizes = {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}
+    if model_type in ("albert", "electra"):
+        sizes["embedding_size"] = 16
+    return transformers.AutoConfig.for_model(
+        model_type,
+        vocab_size=vocab_size,
+        max_position_embeddings=POSITIONS,
+        initializer_range=0.1,
+        **sizes,
+    )
+
+
+def save_backbone(folder, model_type="bert", *, head=True, safetensors=True, vocabulary=VOCABULARY):
+    """A BERT comes as the old ones do: a bare vocab.txt, and no tokenizer configuration."""
+    folder.mkdir(parents=True)
+    if "roberta" in model_type:
+        bpe = ByteLevelBPETokenizer()
+        special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+        bpe.train_from_iterator([" ".join(WORDS)] * 2, 400, special_tokens=special)
+        tokenizer = transformers.RobertaTokenizerFast(*bpe.save_model(str(folder)))
+    else:
+        (folder / "vocab.txt").write_text("\n".join(vocabulary) + "\n")
+        tokenizer = transformers.BertTokenizerFast(str(folder / "vocab.txt"))
+    if model_type != "bert":
+        tokenizer.save_pretrained(folder)
+
+    torch.manual_seed(0)
+    kind = transformers.AutoModelForMaskedLM if head else transformers.AutoModel
+    model = kind.from_config(make_config(model_type, len(tokenizer)))
+    with torch.no_grad():  # Biases of zero and norms of one would hide mistakes.
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder, safe_serialization=safetensors)
+    return folder

@@ -1,0 +1,32 @@
+import os
+
+# Tests make their own backbones, and a Ray of their own, on the CPU.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("RAY_ADDRESS", None)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import pytest
+import torch
+
+from tests.project import Project
+
+torch.set_num_threads(1)  # The models are so small that more threads only wait for each other.
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project.create(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared_project(tmp_path_factory):
+    """Gives one project for each architecture, for tests that change none of its files."""
+    projects = {}
+
+    def get(model_type="bert"):
+        if model_type not in projects:
+            projects[model_type] = Project.create(tmp_path_factory.mktemp(model_type), model_type)
+        return projects[model_type]
+
+    return get

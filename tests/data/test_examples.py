@@ -1,0 +1,39 @@
+import random
+
+import numpy as np
+
+from keblm_ray.data import examples
+from keblm_ray.data.examples import ExampleStore
+from tests.ontology import write_ontology
+
+
+def contents(stage):
+    store = ExampleStore(stage.examples)
+    return store.train(np.arange(store.counts().train)), store.held_out(), store.lookup()
+
+
+def test_the_order_of_a_file_leaves_no_trace(project):
+    first = project.prepared()
+    write_ontology(project.folder, shuffle=random.Random(0).shuffle)
+    second = project.prepared("adapters.relations.sources=[diseases, terms]")
+    for one, other in zip(first.stages, second.stages, strict=True):
+        assert one.examples != other.examples
+        assert contents(one) == contents(other)
+
+
+def test_rows_are_found_across_row_groups(project, monkeypatch):
+    monkeypatch.setattr(examples, "ROW_GROUP", 16)
+    store = ExampleStore(project.stage("synonyms").examples)
+    everything = (store.folder / "train.parquet").read_table()
+    for seed in range(10):
+        rows = np.random.default_rng(seed).integers(len(everything), size=8)
+        assert store.train(rows) == everything.take(rows)
+
+
+def test_annotations_alone_take_their_names_from_the_ontology(project):
+    stage = project.stage("relations", "adapters.relations.sources=[diseases]")
+    train, held_out, lookup = contents(stage)
+    texts = stage.objective.texts(train, lookup) + stage.objective.texts(held_out, lookup)
+    assert len(texts) == 48 * 3
+    assert all(" has phenotype " in text for text in texts)
+    assert "kidney syndrome 0 has phenotype Hypoplastic renal" in texts

@@ -1,0 +1,20 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from keblm_ray.data.order import Order
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_epoch_has_every_example_once_however_it_is_cut(seed):
+    rng = np.random.default_rng(seed)
+    examples = int(rng.integers(20, 300))
+    order = Order(examples, row_group=int(rng.integers(1, 64)), seed=seed)
+    whole = order.rows(0, 3 * examples)
+
+    epochs = whole.reshape(3, examples)
+    assert (np.sort(epochs) == np.arange(examples)).all()
+    assert len({tuple(epoch) for epoch in epochs}) == 3
+    cuts = sorted({0, 3 * examples, *rng.integers(3 * examples, size=9)})
+    assert np.array_equal(np.concatenate([order.rows(*cut) for cut in pairwise(cuts)]), whole)

@@ -1,0 +1,124 @@
+"""A user's folder with a recipe, and ways to run it with and without Ray."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from keblm_ray.data.batches import make_steps
+from keblm_ray.data.examples import ExampleStore
+from keblm_ray.plan import make_plan
+from keblm_ray.recipe import load_recipe
+from keblm_ray.run_folder import RunFolder
+from keblm_ray.stage import StageResult
+from keblm_ray.storage import Location
+from keblm_ray.train.learners import make_learner
+from tests.backbones import save_backbone
+from tests.ontology import write_ontology
+
+CPU = torch.device("cpu")
+RECIPE = """\
+backbone: backbone
+sources:
+  terms: {format: obo, path: terms.obo}
+  diseases: {format: hpoa, path: diseases.hpoa}
+adapters:
+  descriptions: &common
+    objective: descriptions
+    sources: [terms]
+    batch_size: 16
+    steps: 60
+    lr: 1e-2
+    held_out: {share: 0.2}
+  relations: {<<: *common, objective: relations, sources: [terms, diseases], negatives: 3}
+  synonyms: {<<: *common, objective: synonyms}
+consolidate: {batch_size: 16, steps: 60, lr: 3e-3, held_out: {share: 0.2}}
+"""
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+
+    @classmethod
+    def create(cls, folder, model_type="bert", **backbone):
+        save_backbone(folder / "backbone", model_type, **backbone)
+        write_ontology(folder)
+        (folder / "recipe.yaml").write_text(RECIPE)
+        return cls(folder)
+
+    @property
+    def out(self):
+        return self.folder / "runs" / "recipe"
+
+    def recipe(self, *overrides):
+        return load_recipe(Location.of(self.folder / "recipe.yaml"), overrides)
+
+    def plan(self, *overrides):
+        return make_plan(self.recipe(*overrides), RunFolder(Location.of(self.out)))
+
+    def prepared(self, *overrides):
+        """A plan whose tables and examples are built, in this process."""
+        plan = self.plan(*overrides)
+        for tables in plan.tables.values():
+            if not tables.is_done:
+                tables.build()
+        for stage in plan.stages:
+            if not (store := ExampleStore(stage.examples)).is_done:
+                store.build(stage.objective, *plan.inputs_of(stage))
+        return plan
+
+    def stage(self, name, *overrides):
+        """A stage that is ready to train. Consolidation gets random adapters to fuse."""
+        plan = self.prepared(*overrides)
+        if name == "consolidate":
+            for seed, adapter in enumerate(plan.adapters):
+                if not adapter.is_done:
+                    _finish_at_random(adapter, seed)
+        return next(stage for stage in plan.stages if stage.name == name)
+
+    def keblm(self, *arguments, status=0, **environment):
+        done = subprocess.run(
+            [sys.executable, "-m", "keblm_ray", *arguments],
+            cwd=self.folder,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def summary(self):
+        return json.loads((self.out / "summary.json").read_text())["stages"]
+
+
+def everywhere(setting):
+    """Overrides that give all four stages a setting."""
+    adapters = ("descriptions", "relations", "synonyms")
+    return [f"consolidate.{setting}", *(f"adapters.{name}.{setting}" for name in adapters)]
+
+
+def whole_batches(stage, start, stop):
+    return [step.split(1)[0] for step in make_steps(stage, start, stop)]
+
+
+def scramble(learner, seed=0):
+    """Move the weights far from their start, where the fusion's V is I and biases are zero."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in learner.weights.values():
+            weight += 0.1 * torch.randn(weight.shape, generator=generator)
+    return learner
+
+
+def _finish_at_random(adapter, seed):
+    scramble(make_learner(adapter, CPU), seed).save()
+    scores = {adapter.objective.metric: 0.0}
+    figures = {"started": 0, "finished": 0, "steps": 0, "examples": 0, "tokens": 0}
+    StageResult(**figures, before=scores, after=scores).write(adapter.result_file)

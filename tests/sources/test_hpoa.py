@@ -1,0 +1,90 @@
+import csv
+import io
+import random
+
+import pytest
+
+from keblm_ray.errors import InputError
+from keblm_ray.sources.hpoa import Hpoa
+from tests.ontology import HPOA_HEADER, annotation
+
+ROWS = [
+    annotation("OMIM:1", "Cyst, type 1", "HP:1", frequency="1/2"),
+    annotation("OMIM:1", "Cyst, type 1", "HP:1", frequency="0.5%"),
+    annotation("OMIM:1", "CYST, TYPE 1", "HP:2", aspect="I"),
+    annotation("OMIM:1", "Cyst, type 1", "HP:3", qualifier="NOT"),
+    annotation("007", "NA", "HP:4", frequency="0/12"),
+    annotation("007", "NA", "HP:5", frequency="0%"),
+    annotation("007", "NA", "HP:6", frequency="HP:0040285"),
+    annotation("ORPHA:2", 'The "2" form; late', "HP:7", frequency="10/10", aspect="C"),
+]
+CLEAN = "\n".join(['#description: "HPO, annotated"', HPOA_HEADER, *ROWS]) + "\n"
+
+
+def read(tmp_path, content):
+    (tmp_path / "x.hpoa").write_bytes(content.encode())
+    return Hpoa(path=str(tmp_path / "x.hpoa")).read()
+
+
+def test_every_table(tmp_path):
+    reading = read(tmp_path, CLEAN)
+    rows = {name: [tuple(r.values()) for r in t.to_pylist()] for name, t in reading.tables.items()}
+    assert rows["triples"] == [
+        ("OMIM:1", "has phenotype", "HP:1"),
+        ("OMIM:1", "has mode of inheritance", "HP:2"),
+        ("ORPHA:2", "has clinical course", "HP:7"),
+    ]
+    assert rows["concepts"] == [
+        ("OMIM:1", "CYST, TYPE 1", ["disease"]),
+        ("007", "NA", ["disease"]),
+        ("ORPHA:2", 'The "2" form; late', ["disease"]),
+    ]
+    assert rows["names"][:2] == [("OMIM:1", "CYST, TYPE 1"), ("OMIM:1", "Cyst, type 1")]
+    assert reading.dropped == {
+        "repeated row of triples": 1,
+        "negated with NOT": 1,
+        "frequency of zero": 3,
+    }
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_spreadsheets_saving_gives_the_same_tables(tmp_path, seed):
+    rng = random.Random(seed)
+    header = rng.choice([str.upper, str.title, lambda h: h.replace("_", " ")])(HPOA_HEADER)
+    order = rng.sample(range(12), 12)
+    rows = [[line.split("\t")[column] for column in order] for line in [header, *ROWS]]
+    for blank in ([], [""] * 12):
+        rows.insert(rng.randrange(len(rows)), blank)
+    writer = csv.writer(
+        saved := io.StringIO(),
+        delimiter=rng.choice("\t,;|"),
+        quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+        lineterminator=rng.choice(["\n", "\r\n"]),
+    )
+    writer.writerows([["Annotations, by disease"], *rows])
+    assert read(tmp_path, rng.choice(["", "\ufeff"]) + saved.getvalue()) == read(tmp_path, CLEAN)
+
+
+def test_the_header_of_older_releases(tmp_path):
+    old = CLEAN.replace("database_id\tdisease_name", "#DatabaseID\tDiseaseName")
+    assert read(tmp_path, old) == read(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("qualifier", "other"), "no header with qualifier"),
+        (CLEAN.replace("evidence", "Aspect"), "line 2: two columns are called aspect"),
+        (CLEAN + "OMIM:9\tcut", "line 11: 2 cells, but the header has 12"),
+        (CLEAN + ROWS[0] + "\tmore", "line 11: 13 cells"),
+        (CLEAN + annotation("OMIM:9", "a", "HP:1", aspect="Z"), "line 11: the aspect is none of"),
+        (CLEAN + annotation("OMIM:9", "a", "HP:1", "MAYBE"), "line 11: the qualifier"),
+        (CLEAN + annotation("OMIM:9", "a", ""), "line 11: .* is empty"),
+        (CLEAN.replace("\tNA\t", '\t"NA\t', 1), "line 7: .*quot"),
+        (HPOA_HEADER, "no annotations"),
+    ],
+    ids=range(9),
+)
+def test_bad_files_are_refused(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)

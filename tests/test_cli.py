@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import ray
+
+from keblm_ray.cli import main
+
+
+@pytest.fixture
+def keblm(project, monkeypatch, capfd):
+    """Runs the command in this process, where starting Ray is a failure."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(ray, "init", lambda *args, **kwargs: pytest.fail("Ray was started"))
+
+    def run(*arguments, status):
+        monkeypatch.setattr(sys, "argv", ["keblm", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert stop.value.code == status
+        return capfd.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("command", ["run", "plan"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.yaml"], "missing.yaml does not exist"),
+        (["recipe.yaml", "adapters.synonyms.stpes=1"], "adapters.synonyms.stpes"),
+        (["recipe.yaml", "sources.terms.path=gone.obo"], "sources.terms.path: "),
+        (["recipe.yaml", "sources.terms.path=backbone"], "is a folder"),
+        (["recipe.yaml", "backbone=no/such-model"], "backbone: no/such-model is neither"),
+        (["recipe.yaml", "backbone=./a/b/c"], "backbone: ./a/b/c is neither"),
+        (["recipe.yaml", "adapters.descriptions.sources=[diseases]"], "descriptions table"),
+        (["recipe.yaml", "--out", "."], "would overwrite its recipe.yaml"),
+        (["recipe.yaml", "--out", "terms.obo"], "--out: cannot write"),
+    ],
+)
+def test_a_mistake_is_one_message_before_ray_starts(keblm, project, command, arguments, message):
+    out, err = keblm(command, *arguments, status=2)
+    [line] = err.splitlines()
+    assert message in line
+    assert not out
+    assert not (project.folder / "runs").exists()
+
+
+def test_inspect_counts_rows(keblm):
+    out, _ = keblm("inspect", "obo", "terms.obo", status=0)
+    counts = {"concepts": 156, "names": 444, "descriptions": 144, "triples": 144, "documents": 144}
+    assert json.loads(out) == counts
+    out, err = keblm("inspect", "obo", "terms.obo", "scopes=[]", status=0)
+    assert json.loads(out)["names"] == 156
+    assert err == "Dropped 288: EXACT synonym.\n"
+
+
+def test_inspect_prints_the_rows_that_a_run_stores(keblm, project):
+    out, _ = keblm("inspect", "hpoa", "diseases.hpoa", "--table", "triples", status=0)
+    stored = project.prepared().tables["diseases"].read("triples")
+    assert [json.loads(line) for line in out.splitlines()] == stored.to_pylist()
+    assert len(stored) == 144
+
+
+def test_inspect_names_what_there_is(keblm):
+    assert "hpoa, obo" in keblm("inspect", "owl", "terms.obo", status=2).err
+    assert "triples" in keblm("inspect", "hpoa", "x", "--table", "documents", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("keblm_ray.cli", ["torch", "pyarrow", "ray"]),
+        ("keblm_ray.sources", ["torch", "ray"]),
+        ("keblm_ray.data.stream", ["torch"]),
+        ("keblm_ray.pipeline", ["transformers", "deepspeed"]),
+        ("keblm_ray.train.learners", ["ray", "deepspeed"]),
+    ],
+)
+def test_heavy_libraries_stay_out(module, unwanted):
+    program = f"import sys, {module}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert module in imported
+    assert not set(unwanted) & set(imported)

@@ -1,0 +1,116 @@
+import pytest
+import torch
+
+from keblm_ray.data.batches import make_steps
+from keblm_ray.train.engine import MOMENTS, Engine
+from keblm_ray.train.learners import make_learner
+from tests.project import CPU, Project, scramble, whole_batches
+from tests.train.workers import CASES, LR, STEPS, own_parts, stage_of
+
+
+def plain_torch(stage):
+    """One process, one pass over each whole batch, and no DeepSpeed."""
+    learner, settings = scramble(make_learner(stage, CPU)), stage.objective
+    adam = torch.optim.AdamW(learner.weights.values(), LR, weight_decay=settings.weight_decay)
+    losses = []
+    for part in whole_batches(stage, 0, STEPS):
+        adam.zero_grad(set_to_none=False)
+        losses.append(learner.loss(part))
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(learner.weights.values(), settings.clip or torch.inf)
+        adam.step()
+    return learner, adam, torch.stack(losses).detach()
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "{}-zero{}-{}".format(*case))
+def test_two_workers_equal_plain_torch_on_the_whole_batch(two_workers, case):
+    stage = stage_of(two_workers, case)
+    if case[0] in ("descriptions", "consolidate"):
+        halves = [step.split(2) for step in make_steps(stage, 0, STEPS) if step.teacher is None]
+        assert any(len(one.batch.rows) != len(other.batch.rows) for one, other in halves)
+    start = flat(scramble(make_learner(stage, CPU)).weights.values())
+    learner, adam, losses = plain_torch(stage)
+    tolerance = 0.1 if "bf16" in case[2] else 2e-4
+
+    def assert_near(actual, expected, tolerance=tolerance):
+        assert (actual - expected).norm() <= tolerance * expected.norm()
+
+    for rank in range(2):
+        stepped = torch.load(two_workers.folder / f"stepped-{rank}.pt", weights_only=True)[case]
+        assert_near(stepped["losses"], losses, tolerance / 10)
+        # Adam's update hides a gradient's scale, and its moments show it.
+        for moment in MOMENTS:
+            actual = flat(stepped[f"{moment}/{name}"] for name in learner.weights)
+            assert_near(actual, flat(adam.state[w][moment] for w in learner.weights.values()))
+        # The fusion's k₀ has a gradient of rounding errors here, which Adam makes full steps of.
+        sound = flat(adam.state[w]["exp_avg_sq"] for w in learner.weights.values()) > 1e-12
+        moved = flat(stepped[name] for name in learner.weights) - start
+        assert_near(moved[sound], (flat(learner.weights.values()) - start)[sound], 3 * tolerance)
+
+
+def in_layers(module, *names):
+    return {
+        f"model.bert.encoder.layer.{layer}.output.{module}.{name}"
+        for layer in range(2)
+        for name in names
+    }
+
+
+def adapter(name):
+    weights = "adapter_down.0.weight", "adapter_down.0.bias", "adapter_up.weight", "adapter_up.bias"
+    return in_layers(f"adapters.{name}", *weights)
+
+
+FUSION = in_layers(
+    "adapter_fusion_layer.descriptions,relations,synonyms",
+    *("query.weight", "query.bias", "key.weight", "key.bias", "value.weight"),
+)
+HEAD = {
+    f"head.cls.predictions.{name}"
+    for name in (
+        "bias",
+        *("transform.dense.weight", "transform.dense.bias"),
+        *("transform.LayerNorm.weight", "transform.LayerNorm.bias"),
+    )
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "has_head", "expected"),
+    [
+        ("descriptions", True, adapter("descriptions")),
+        ("descriptions", False, adapter("descriptions") | HEAD),
+        ("relations", True, adapter("relations") | {"head.weight"}),
+        ("synonyms", True, adapter("synonyms")),
+        ("consolidate", True, FUSION | HEAD),
+        ("consolidate", False, FUSION | HEAD),
+    ],
+)
+@pytest.mark.usefixtures("one_worker")
+def test_exactly_the_stages_own_weights_change(tmp_path, name, has_head, expected):
+    key = name if name == "consolidate" else f"adapters.{name}"
+    stage = Project.create(tmp_path, head=has_head).stage(name, f"{key}.weight_decay=0.1")
+    learner = make_learner(stage, CPU)
+    before = {key: weight.clone() for key, weight in learner.modules.named_parameters()}
+    engine = Engine(learner)
+    for parts in own_parts(stage, 0, 4):
+        engine.step(parts, LR)
+
+    after = dict(learner.modules.named_parameters())
+    assert set(learner.weights) == expected
+    assert {key for key in after if not torch.equal(after[key], before[key])} == expected
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2])
+@pytest.mark.usefixtures("one_worker")
+def test_a_gradient_that_is_not_finite_shows_in_the_loss(shared_project, zero):
+    stage = shared_project().stage("relations", f"adapters.relations.zero={zero}")
+    learner = make_learner(stage, CPU)
+    learner.head.weight.register_hook(lambda gradient: gradient * torch.inf)
+    engine = Engine(learner)
+    assert [engine.step(parts, LR) for parts in own_parts(stage, 0, 2)][-1].isnan()

@@ -1,0 +1,64 @@
+import re
+
+import pytest
+import torch
+from adapters import AdapterSetup
+
+from keblm_ray.model.encoder import PaddedEncoder
+from keblm_ray.model.heads import HEAD_MODULES
+from keblm_ray.train.learners import make_learner
+from tests.project import CPU, scramble, whole_batches
+
+
+def test_consolidation_adds_the_librarys_regulariser(shared_project):
+    stage = shared_project().stage("consolidate", "consolidate.dropout=0")
+    learner = scramble(make_learner(stage, CPU))
+    [part] = whole_batches(stage, 0, 1)
+    penalty = learner.model.base_model.get_fusion_regularization_loss()
+    masked_lm = stage.objective.loss(learner.encoder, learner.head, part.batch)
+    assert penalty > 0.1
+    torch.testing.assert_close(learner.loss(part), masked_lm + penalty)
+
+
+def test_replay_matches_the_adapter_alone_over_real_tokens(shared_project):
+    stage = shared_project().stage("consolidate", "consolidate.dropout=0")
+    learner = scramble(make_learner(stage, CPU))
+    part = whole_batches(stage, 0, 4)[3]
+    texts = torch.tensor(part.batch.ids).split([*part.batch.lengths])
+
+    def hidden(setup):
+        with AdapterSetup(setup):
+            return torch.cat([learner.model.bert(ids[None]).last_hidden_state[0] for ids in texts])
+
+    error = (hidden(learner.route) - hidden("relations")).square().mean()
+    penalty = learner.model.base_model.get_fusion_regularization_loss()
+    torch.testing.assert_close(learner.loss(part), 10 * error + penalty)
+
+
+def test_the_teacher_has_no_dropout_and_no_gradients(shared_project, monkeypatch):
+    stage = shared_project().stage("consolidate", "consolidate.dropout=0.5")
+    learner, seen = make_learner(stage, CPU), []
+    monkeypatch.setattr(type(stage.objective), "replay_loss", lambda _, *x: seen.append(x) or 0)
+    for part in whole_batches(stage, 1, 2) * 2:
+        learner.loss(part)
+    (fused, teacher), (fused_again, teacher_again) = seen
+    assert torch.equal(teacher, teacher_again)
+    assert not teacher.requires_grad
+    assert not torch.equal(fused, fused_again)
+
+
+@pytest.mark.parametrize("model_type", ["albert", "deberta-v2", "distilbert", "electra"])
+@pytest.mark.parametrize("name", ["descriptions", "consolidate"])
+def test_other_architectures_train_through_the_library(shared_project, model_type, name):
+    stage = shared_project(model_type).stage(name)
+    learner = scramble(make_learner(stage, CPU))
+    assert isinstance(learner.encoder, PaddedEncoder)
+    sum(map(learner.loss, whole_batches(stage, 0, 2))).backward()
+
+    head = "|".join(HEAD_MODULES[model_type])
+    allowed = (
+        r".*\.adapters\.descriptions\." if name == "descriptions" else rf".*fusion|head\.({head})"
+    )
+    for key, weight in learner.weights.items():
+        assert re.match(allowed, key)
+        assert weight.grad.any()

@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from keblm_ray.data.batches import held_out_batches
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.storage import Location
+from keblm_ray.train.checkpoint import checkpoint_progress, first_step
+from keblm_ray.train.loop import train
+from tests.project import CPU, Project, whole_batches
+from tests.train.workers import own_parts, resumable
+
+pytestmark = pytest.mark.usefixtures("one_worker")
+
+
+def finish(stage, steps):
+    data = own_parts(stage, first_step(stage.checkpoint_file), steps)
+    train(stage, steps, data, held_out_batches(stage), CPU)
+    [weights] = [name for name in stage.weights.files() if name.endswith(".safetensors")]
+    return load_file((stage.weights / weights).path) | load_file(stage.head_file.path)
+
+
+def interrupt(stage, steps, at):
+    def data():
+        yield from own_parts(stage, 0, at)
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        train(stage, steps, data(), held_out_batches(stage), CPU)
+
+
+def elsewhere(stage, folder):
+    return replace(stage, folder=Location.of(folder))
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2])
+def test_resuming_is_bit_exact_with_dropout_and_accumulation(shared_project, tmp_path, zero):
+    settings = f"zero={zero}", "checkpoint_every=4", "micro_batch_size=8", "dropout=0.1"
+    stage = shared_project().stage("consolidate", *(f"consolidate.{each}" for each in settings))
+    straight, stopped = elsewhere(stage, tmp_path / "a"), elsewhere(stage, tmp_path / "b")
+    interrupt(stopped, 20, at=11)
+    assert not stopped.is_done
+    progress = checkpoint_progress(stopped.checkpoint_file)
+    assert progress.step == 8
+
+    torch.testing.assert_close(finish(stopped, 20), finish(straight, 20), rtol=0, atol=0)
+    times = {"started", "finished"}
+    assert stopped.result().model_dump(exclude=times) == straight.result().model_dump(exclude=times)
+    assert stopped.result().started == progress.started
+    assert stopped.result().examples == 20 * 16
+    assert stopped.result().tokens == sum(len(p.batch.ids) for p in whole_batches(stage, 0, 20))
+    assert not stopped.checkpoint_file.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zero", [0, 1, 2])
+def test_one_worker_resumes_what_two_began(two_workers, tmp_path, zero):
+    stage = resumable(two_workers, zero)
+    assert first_step(stage.checkpoint_file) == 6
+    resumed, straight = finish(stage, 10), finish(elsewhere(stage, tmp_path), 10)
+    for name in straight:
+        if not name.endswith("key.bias"):  # Without dropout, its gradient is rounding errors.
+            torch.testing.assert_close(resumed[name], straight[name], rtol=0, atol=5e-5)
+
+
+def test_a_loss_that_is_not_finite_stops_the_stage_and_is_never_stored(project):
+    settings = "lr=1e30", "warmup=0", "checkpoint_every=2"
+    stage = project.stage("relations", *(f"adapters.relations.{each}" for each in settings))
+    with pytest.raises(StageError, match="not finite at step 2"):
+        finish(stage, 50)
+    assert stage.folder.files() == ["progress.json"]
+
+    with pytest.raises(StageError, match="outputs on held-out data are not finite"):
+        finish(stage, 1)
+    assert not stage.is_done
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(project):
+    stage = project.stage("relations")
+    stage.checkpoint_file.write_bytes(b"not a checkpoint")
+    with pytest.raises(InputError, match=r"checkpoint\.safetensors is damaged"):
+        first_step(stage.checkpoint_file)
+    assert stage.checkpoint_file.exists()
+
+
+def test_each_adapter_is_scored_through_the_fusion_with_its_own_head(tmp_path):
+    """The fusion of one adapter starts as that adapter, so the two must score alike."""
+    project = Project.create(tmp_path, head=False)
+    recipe = "adapters={d: {objective: descriptions, lr: 1e-2}}", "consolidate.lr=1e-9"
+    finish(adapter := project.stage("d", *recipe), 30)
+    finish(fused := project.stage("consolidate", *recipe), 1)
+
+    alone = adapter.result()
+    assert alone.after["description_loss"] < alone.before["description_loss"] - 1
+    assert fused.result().before["description_loss"] == alone.before["description_loss"]
+    after = fused.result().after["description_loss"]
+    assert after == pytest.approx(alone.after["description_loss"], abs=1e-3)

@@ -1,0 +1,108 @@
+"""Run as `python -m tests.train.workers PROJECT RANK WORKERS`: real DeepSpeed, without Ray."""
+
+import itertools
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from keblm_ray.data.batches import held_out_batches, make_steps
+from keblm_ray.train.engine import Engine
+from keblm_ray.train.learners import make_learner
+from keblm_ray.train.loop import train
+from tests.project import CPU, Project, everywhere, scramble
+
+LR, STEPS = 1e-3, 4
+# Each is a stage, its ZeRO stage, and further settings.
+CASES = [
+    *itertools.product(
+        ["descriptions", "relations", "consolidate"], [0, 1, 2], ["micro_batch_size=3"]
+    ),
+    *itertools.product(["synonyms", "descriptions"], [0, 1, 2], ["clip=0"]),
+    *itertools.product(["consolidate"], [0, 1, 2], ["precision=bf16"]),
+    ("synonyms", 1, "clip=0.01"),
+    ("consolidate", 2, "clip=0.5"),
+    ("descriptions", 2, "weight_decay=0.1"),
+]
+
+
+def stage_of(project, case):
+    name, zero, setting = case
+    key = name if name == "consolidate" else f"adapters.{name}"
+    return project.stage(name, *everywhere("dropout=0"), f"{key}.zero={zero}", f"{key}.{setting}")
+
+
+def own_parts(stage, start, stop):
+    rank, workers = dist.get_rank(), dist.get_world_size()
+    for step in make_steps(stage, start, stop):
+        yield step.split(workers * stage.objective.accumulation(workers))[rank::workers]
+
+
+@contextmanager
+def joined(store, rank, workers):
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(workers)}
+    with patch.dict(os.environ, place, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=workers)
+        yield
+
+
+def step_all_cases(project):
+
+    results = {}
+    for case in CASES:
+        stage = stage_of(project, case)
+        engine = Engine(scramble(make_learner(stage, CPU)))
+        losses = torch.stack([engine.step(parts, LR) for parts in own_parts(stage, 0, STEPS)])
+        dist.all_reduce(losses)
+        results[case] = {
+            "losses": losses,
+            **engine.learner.modules.state_dict(),
+            **engine.moments(),
+        }
+    torch.save(results, project.folder / f"stepped-{dist.get_rank()}.pt")
+
+
+def interrupt_all_zero_stages(project):
+    """Leaves a checkpoint of step 6 for each ZeRO stage, and loses step 7."""
+
+    for zero in range(3):
+        stage = resumable(project, zero)
+
+        def failing(stage=stage):
+            yield from own_parts(stage, 0, 7)
+            raise InterruptedError
+
+        try:
+            train(stage, 10, failing(), held_out_batches(stage), CPU)
+        except InterruptedError:
+            dist.barrier()
+
+
+def resumable(project, zero):
+    settings = f"zero={zero}", "dropout=0", "checkpoint_every=3", f"warmup=0.{1 + zero}"
+    return project.stage("consolidate", *(f"consolidate.{each}" for each in settings))
+
+
+def start(project, workers):
+    command = [sys.executable, "-m", "tests.train.workers", str(project.folder)]
+    root = Path(__file__).parents[2]
+    started = [subprocess.Popen([*command, str(r), str(workers)], cwd=root) for r in range(workers)]
+    try:
+        assert [process.wait(timeout=400) for process in started] == [0] * workers
+    finally:
+        for process in started:
+            process.kill()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    project = Project(Path(sys.argv[1]))
+    with joined(project.folder / "rendezvous", int(sys.argv[2]), int(sys.argv[3])):
+        step_all_cases(project)
+        interrupt_all_zero_stages(project)
+    dist.destroy_process_group()
