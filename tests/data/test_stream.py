@@ -1,0 +1,37 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from keblm_ray.data import stream as stream_module
+from keblm_ray.data.batches import make_steps
+from keblm_ray.data.stream import Stream
+from keblm_ray.train.cluster import connected
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    with connected():
+        yield
+
+
+def plain(parts):
+    return [
+        (part.step, part.examples, part.share, part.teacher, *map(list, vars(part.batch).values()))
+        for part in parts
+    ]
+
+
+@pytest.mark.parametrize(("workers", "start", "stop"), [(1, 0, 5), (2, 7, 40), (4, 0, 23)])
+def test_each_worker_gets_its_parts_of_each_step(shared_project, monkeypatch, workers, start, stop):
+    monkeypatch.setattr(stream_module, "EXAMPLES_PER_TASK", 48)  # Three steps in a task.
+    stage = shared_project().stage("consolidate", "consolidate.micro_batch_size=3")
+    stream = Stream.of(stage, start, stop, workers)
+    with ThreadPoolExecutor(workers) as pool:
+        delivered = list(pool.map(lambda shard: list(stream.read(shard)), stream.shards()))
+
+    steps = [step.split(workers * stream.accumulation) for step in make_steps(stage, start, stop)]
+    for rank, own in enumerate(delivered):
+        assert list(map(plain, own)) == [plain(parts[rank::workers]) for parts in steps]
+    assert max(part.examples for parts in steps for part in parts) <= 3
