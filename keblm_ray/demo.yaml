@@ -4,13 +4,33 @@ backbone: google/bert_uncased_L-2_H-128_A-2
 sources:
   hpo: {format: obo, path: hp.obo}
   annotations: {format: hpoa, path: phenotype.hpoa}
-# A few hundred steps overfit nothing, so dropout is off and the rates are high.
 adapters:
   descriptions:
-    {objective: descriptions, sources: [hpo], steps: 200, batch_size: 32, lr: 6e-3, dropout: 0}
+    objective: descriptions
+    sources: [hpo]
+    batch_size: 32
+    steps: 200
+    # In a few hundred steps, higher rates than the default and no dropout score better.
+    lr: 6e-3
+    dropout: 0
   relations:
-    {objective: relations, sources: [hpo, annotations], steps: 300, batch_size: 16, lr: 6e-3, dropout: 0}
+    objective: relations
+    sources: [hpo, annotations]
+    batch_size: 16
+    steps: 300
+    lr: 6e-3
+    dropout: 0
   synonyms:
-    {objective: synonyms, sources: [hpo], steps: 600, batch_size: 128, lr: 8e-3, dropout: 0}
+    objective: synonyms
+    sources: [hpo]
+    batch_size: 128
+    steps: 600
+    lr: 8e-3
+    dropout: 0
 consolidate:
-  {sources: [hpo], steps: 300, batch_size: 8, replay_batch_size: 96, max_length: 128, lr: 2e-3, dropout: 0}
+  sources: [hpo]
+  batch_size: 24
+  replay_batch_size: 64
+  steps: 360
+  max_length: 128
+  dropout: 0

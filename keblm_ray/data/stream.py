@@ -1,5 +1,6 @@
 """Ray Data's part: tasks make a stage's batches ahead of time, and each worker gets its own."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,7 +39,8 @@ class Stream:
     @classmethod
     def of(cls, stage: "Stage", start: int, stop: int, workers: int) -> "Stream":
         settings = stage.objective
-        steps_per_task = max(1, min(EXAMPLES_PER_TASK // settings.batch_size, stop - start))
+        tasks = math.ceil((stop - start) / max(1, EXAMPLES_PER_TASK // settings.batch_size))
+        steps_per_task = math.ceil((stop - start) / tasks)
         accumulation = settings.accumulation(workers)
         return cls(ray.put(stage), start, stop, workers, accumulation, steps_per_task)
 
@@ -68,7 +70,7 @@ class Stream:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A task has asked for one CPU.
         stage = ray.get(self.stage)
         for task in tasks["id"].to_pylist():
-            # The last task runs past `stop`, which keeps all blocks the same size.
+            # The last task may run past `stop`, which keeps all blocks the same size.
             start = self.start + task * self.steps_per_task
             steps = make_steps(stage, start, start + self.steps_per_task)
             parts = [step.split(self.workers * self.accumulation) for step in steps]
