@@ -118,7 +118,8 @@ def _path(error: ErrorDetails, fields: object) -> list[str]:
 
 
 def _suggestion(key: str) -> str:
-    known, kinds = set(), [Settings]
+    known: set[str] = set()
+    kinds = [Settings]
     while kinds:
         kind = kinds.pop()
         known.update(kind.model_fields)

@@ -151,6 +151,9 @@ def _jobs(plan: Plan, capacity: Capacity) -> list[Job]:
             partial(ExampleStore(stage.examples).build, stage.objective, *plan.inputs_of(stage))
             for stage in missing.values()
         )
+    for stage in missing.values():
+        for reason, rows in ExampleStore(stage.examples).counts().dropped.items():
+            log.debug("%s drops %d rows: %s.", stage.name, rows, reason)
     groups = _groups(plan, capacity)
     return [
         Job(stage, plan.steps(stage), groups[stage.name], "reused" if stage.is_done else "waiting")

@@ -112,7 +112,20 @@ def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
         )
 
     adapters = tuple(stage(name) for name in sorted(recipe.adapters))
-    return Plan(recipe, run, tables, stage(CONSOLIDATE, adapters))
+    consolidation = stage(CONSOLIDATE, adapters)
+    _check_fused_adapters_remain(consolidation)
+    return Plan(recipe, run, tables, consolidation)
+
+
+def _check_fused_adapters_remain(consolidation: Stage) -> None:
+    """Trained again, perhaps on other hardware, an adapter is not the one that the fusion knows."""
+    if consolidation.is_done or consolidation.checkpoint_file.exists():
+        for adapter in consolidation.adapters:
+            if not adapter.is_done:
+                raise InputError(
+                    f"{adapter.folder} is gone, and the fusion was trained on it. Put it back, or "
+                    f"delete {consolidation.folder} too, to train both again."
+                )
 
 
 def _resolve(recipe: Recipe, backbone: Backbone) -> Recipe:

@@ -124,6 +124,7 @@ def load_recipe(file: Location, overrides: Sequence[str] = (), base: Path | None
         name: source.model_copy(update={"path": source.path_from(base)})
         for name, source in recipe.sources.items()
     }
-    folder = (base / Path(recipe.backbone).expanduser()).resolve()
-    backbone = str(folder) if folder.is_dir() else recipe.backbone
+    # transformers would also find it in the working folder, which the workers do not share.
+    folders = ((start / Path(recipe.backbone).expanduser()).resolve() for start in (base, Path()))
+    backbone = next((str(folder) for folder in folders if folder.is_dir()), recipe.backbone)
     return recipe.model_copy(update={"sources": sources, "backbone": backbone})

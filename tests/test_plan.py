@@ -70,7 +70,7 @@ def test_too_few_examples_are_refused(project):
 
 def test_an_ontology_of_bare_names_is_refused_for_every_objective(project):
     (project.folder / "terms.obo").write_text("[Term]\nid: X:1\nname: a\n")
-    plan = project.prepared()
+    plan = project.prepared("adapters.relations.sources=[terms]")
     for stage in plan.stages:
         with pytest.raises(InputError, match=f"{stage.name}: .* 0 examples to train on"):
             plan.steps(stage)
@@ -80,3 +80,13 @@ def test_a_backbone_inside_the_model_folder_is_refused(project):
     shutil.copytree(project.folder / "backbone", project.out / "model" / "backbone")
     with pytest.raises(InputError, match="which this run replaces"):
         project.plan("backbone=runs/recipe/model/backbone")
+
+
+def test_a_fusion_is_not_reused_with_an_adapter_that_was_trained_again(project):
+    fused = project.stage("consolidate")
+    fused.checkpoint_file.write_bytes(b"")
+    fused.adapters[0].folder.delete()
+    with pytest.raises(InputError, match="is gone, and the fusion was trained on it"):
+        project.plan()
+    fused.folder.delete()
+    assert not project.plan().adapters[0].is_done

@@ -35,6 +35,12 @@ def test_relative_paths_start_at_the_recipe(tmp_path):
     assert recipe.sources["diseases"].path == "s3://bucket/x.hpoa"
 
 
+def test_a_backbone_in_the_working_folder_gets_its_whole_path(tmp_path, monkeypatch):
+    (tmp_path / "here" / "backbone").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    assert load(tmp_path).backbone == str(tmp_path / "here" / "backbone")
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from keblm_ray.data.tables import SourceTables
+from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Integers
 from keblm_ray.objectives.base import Objective, Tables
 from keblm_ray.sources.tables import SCHEMAS
@@ -36,6 +38,9 @@ class ExampleStore:
     ) -> None:
         """`sources` give the objective's table. They and `namers` give the concepts."""
         concepts = _combine([*sources, *namers], "concepts")
+        if objective.table == "triples":
+            for source in sources:
+                _check_named(source, concepts["concept_id"])
         _, first = np.unique(concepts["concept_id"].to_numpy(), return_index=True)
         examples = objective.examples(_combine(sources, objective.table), concepts.take(first))
 
@@ -68,6 +73,17 @@ class ExampleStore:
     def lookup(self) -> Tables:
         files = {name: self.folder / f"lookup-{name}.parquet" for name in self.counts().lookup}
         return {name: file.read_table().combine_chunks() for name, file in files.items()}
+
+
+def _check_named(source: SourceTables, named: pa.Array) -> None:
+    """A few triples may point outside the sources. If all do, an ontology is missing."""
+    triples = source.read("triples")
+    heads, tails = (pc.is_in(triples[end], named) for end in ("head_id", "tail_id"))
+    if len(triples) and not pc.any(pc.and_(heads, tails)).as_py():
+        raise InputError(
+            f"{source.source.path}: no triple has a name for both of its concepts. Add the "
+            "ontology that names them to the stage's sources."
+        )
 
 
 def _combine(sources: Sequence[SourceTables], name: str) -> pa.Table:

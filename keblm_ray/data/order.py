@@ -30,7 +30,7 @@ class Order:
         places = epoch * self.examples + offsets_of(sizes)
         stretches = []
         for group in np.flatnonzero((places[1:] > start) & (places[:-1] < stop)):
-            rng = np.random.default_rng([self.seed, epoch, 1 + group])
+            rng = np.random.default_rng([self.seed, epoch, 1 + int(group)])
             rows = firsts[group] + rng.permutation(sizes[group])
             stretches.append(rows[max(0, start - places[group]) : stop - places[group]])
         return stretches

@@ -5,7 +5,7 @@ Both kinds take queries [R, heads, size] with keys and values [T, heads, size], 
 the same way everywhere.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,7 +75,7 @@ class _Padding:
     """For each group, [texts, longest]: which slots hold a row of their own."""
 
     @classmethod
-    def of(cls, counts: Integers, groups: list[Integers], device: torch.device) -> "_Padding":
+    def of(cls, counts: Integers, groups: Sequence[Integers], device: torch.device) -> "_Padding":
         starts = offsets_of(counts)
         rows, real = [], []
         for texts in groups:

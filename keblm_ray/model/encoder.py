@@ -11,7 +11,7 @@ which gives the library's outputs and gradients with three savings:
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from keblm_ray.model.device import to_device
 from keblm_ray.model.fusion import FoldedFusion
 from keblm_ray.model.loading import first_position
 
-Route = str | Fuse | None
+Route: TypeAlias = str | Fuse | None
 """An adapter's name, a fusion, or the bare backbone."""
 
 

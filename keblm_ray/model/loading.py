@@ -49,6 +49,13 @@ def find_backbone(name: str, revision: str | None = None) -> Backbone:
     revision = None if Path(name).is_dir() else config._commit_hash
     try:
         tokenizer = load_tokenizer(name, revision)
+        definition = tokenizer.backend_tokenizer.to_str()
+    except Exception as error:
+        raise InputError(
+            f"backbone: {name} has no fast tokenizer that loads. It needs a tokenizer.json, or the "
+            f"vocabulary files that transformers makes one from. {_first_line(error)}"
+        ) from None
+    try:
         model, missing = _load_weights(name, revision)
     except Exception as error:  # A damaged file raises whatever its parser does.
         raise InputError(f"backbone: {name} does not load. {_first_line(error)}") from None
@@ -67,7 +74,7 @@ def find_backbone(name: str, revision: str | None = None) -> Backbone:
         hidden_size=config.hidden_size,
         has_head=not any(key.endswith("weight") for key in missing),
         tokenizer=Tokenizer(
-            definition=tokenizer.backend_tokenizer.to_str(),
+            definition=definition,
             size=len(tokenizer),
             mask_id=tokenizer.mask_token_id,
             special_ids=tuple(tokenizer.all_special_ids),
@@ -104,7 +111,9 @@ def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerFast:
 def export_backbone(folder: Path, target: Path) -> None:
     """Copy a backbone's configuration and weights, the weights as safetensors."""
     published = sorted(folder.glob("model*.safetensors*"))
-    for file in [folder / "config.json", *published]:
+    # Not a copy: an old config.json has no `model_type`, which was read off the folder's name.
+    AutoConfig.from_pretrained(folder, trust_remote_code=False).save_pretrained(target)
+    for file in published:
         shutil.copyfile(file, target / file.name)
     if not published:
         weights = {

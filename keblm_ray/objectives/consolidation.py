@@ -39,7 +39,7 @@ class Consolidation(MaskedLM):
     replay: Share = 0.5
     """The share of steps that replay an adapter. `epochs` counts only the others."""
     replay_batch_size: Count | None = None
-    """Texts in a replay step. By default `batch_size`."""
+    """Texts in a replay step, over as many passes as any other step. By default `batch_size`."""
     replay_examples: Count = 100_000
     """How many of each adapter's examples replay draws on."""
     replay_weight: PositiveFloat = 10

@@ -1,5 +1,6 @@
 """One stage on its own Ray Train worker group."""
 
+import os
 import uuid
 from dataclasses import dataclass
 
@@ -24,18 +25,19 @@ class _Worker:
     stream: Stream
     shards: list[DataIterator]
     held_out: ray.ObjectRef
-    threads: int
+    group: Group
 
     def run(self) -> None:
-        # Only workers need transformers and DeepSpeed, and DeepSpeed must look for its
-        # accelerator on the machine that it runs on.
+        device = ray.train.torch.get_device() if self.group.use_gpu else torch.device("cpu")
+        # Left alone, DeepSpeed takes any GPU that it sees, and numbers it by the local rank.
+        os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
+        # Imported only now: DeepSpeed reads those once, and only workers need transformers.
         from keblm_ray.train.loop import train
 
-        torch.set_num_threads(self.threads)
+        torch.set_num_threads(self.group.threads)
         rank, stream = ray.train.get_context().get_world_rank(), self.stream
         held_out = ray.get(self.held_out) if rank == 0 else {}
-        data, device = stream.read(self.shards[rank]), ray.train.torch.get_device()
-        train(ray.get(stream.stage), stream.stop, data, held_out, device)
+        train(ray.get(stream.stage), stream.stop, stream.read(self.shards[rank]), held_out, device)
 
 
 def run_group(stage: Stage, steps: int, group: Group) -> None:
@@ -45,7 +47,7 @@ def run_group(stage: Stage, steps: int, group: Group) -> None:
     held_out = ray.remote(held_out_batches).remote(stream.stage)
     scratch = stage.folder / "ray"
     trainer = TorchTrainer(
-        _Worker(stream, stream.shards(), held_out, group.threads).run,
+        _Worker(stream, stream.shards(), held_out, group).run,
         scaling_config=ScalingConfig(
             num_workers=group.workers, use_gpu=group.use_gpu, resources_per_worker=group.per_worker
         ),

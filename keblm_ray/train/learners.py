@@ -183,4 +183,4 @@ def _set_dropout(modules: nn.Module, rate: float) -> None:
         if isinstance(module, nn.Dropout):
             module.p = rate
         elif hasattr(module, "dropout_prob"):  # Where SDPA's attention keeps its rate.
-            module.dropout_prob = rate
+            module.dropout_prob = rate  # type: ignore[assignment]

@@ -1,9 +1,11 @@
 import random
 
 import numpy as np
+import pytest
 
 from keblm_ray.data import examples
 from keblm_ray.data.examples import ExampleStore
+from keblm_ray.errors import InputError
 from tests.ontology import write_ontology
 
 
@@ -37,3 +39,10 @@ def test_annotations_alone_take_their_names_from_the_ontology(project):
     assert len(texts) == 48 * 3
     assert all(" has phenotype " in text for text in texts)
     assert "kidney syndrome 0 has phenotype Hypoplastic renal" in texts
+
+
+def test_annotations_beside_another_ontology_are_not_silently_dropped(project):
+    (project.folder / "other.obo").write_text("[Term]\nid: Y:1\nname: other\n")
+    other = "sources.other={format: obo, path: other.obo}"
+    with pytest.raises(InputError, match=r"diseases\.hpoa: no triple has a name"):
+        project.prepared(other, "adapters.relations.sources=[other, diseases]")

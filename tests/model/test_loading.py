@@ -8,7 +8,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, GPT2Config
 from keblm_ray.errors import InputError
 from keblm_ray.model.encoder import fastest_encoder
 from keblm_ray.model.heads import HEAD_MODULES, copy_masked_lm_head
-from keblm_ray.model.loading import find_backbone, load_model
+from keblm_ray.model.loading import export_backbone, find_backbone, load_model
 from tests.backbones import POSITIONS, VOCABULARY, save_backbone
 
 
@@ -72,6 +72,21 @@ def test_a_special_tokens_spelling_stays_text(shared_project):
     assert tokens(backbone, "[SEP]") == ["[", "s", "##e", "##p", "]"]
 
 
+def test_an_exported_backbone_states_its_type(tmp_path):
+    """Old checkpoints leave it to the folder's name, which the model folder does not keep."""
+    folder = save_backbone(tmp_path / "biobert")
+    config = json.loads((folder / "config.json").read_text())
+    del config["model_type"]
+    (folder / "config.json").write_text(json.dumps(config))
+    (target := tmp_path / "exported").mkdir()
+    export_backbone(folder, target)
+    assert json.loads((target / "config.json").read_text())["model_type"] == "bert"
+
+
+def slow_tokenizer(folder):
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+
+
 def more_layers(folder):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
@@ -81,9 +96,10 @@ def more_layers(folder):
     ("damage", "message"),
     [
         (lambda folder: (folder / "config.json").unlink(), "neither a model folder"),
-        (lambda folder: (folder / "vocab.txt").unlink(), "does not load"),
+        (lambda folder: (folder / "vocab.txt").unlink(), "no fast tokenizer"),
         (lambda folder: (folder / "model.safetensors").write_text("cut"), "does not load"),
         (lambda folder: GPT2Config().save_pretrained(folder), "is a gpt2 model"),
+        (slow_tokenizer, "no fast tokenizer"),
         (more_layers, "lacks 16 weights"),
     ],
 )
