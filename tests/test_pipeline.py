@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 ADAPTERS = ["descriptions", "relations", "synonyms"]
 # Long enough for the groups to meet, however unevenly they start.
 FIRST_RUN = [*(f"adapters.{name}.steps=600" for name in ADAPTERS), "adapters.synonyms.workers=2"]
+FIRST_RUN.append("adapters.relations.dropout=0")  # A random backbone's faint signal drowns in it.
 
 
 @pytest.fixture(scope="module")
