@@ -88,7 +88,7 @@ def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> No
 
 @app.command()
 def inspect(
-    format: Annotated[str, typer.Argument(metavar="FORMAT", help="obo or hpoa.")],
+    format: Annotated[str, typer.Argument(metavar="FORMAT", help="obo, hpoa or pubmed.")],
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, plain or gzipped.")],
     settings: Annotated[
         list[str] | None,

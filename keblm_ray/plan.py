@@ -16,7 +16,7 @@ from keblm_ray.data.tables import SourceTables
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.base import Objective
-from keblm_ray.objectives.training import EXECUTION_KEYS
+from keblm_ray.objectives.training import Execution
 from keblm_ray.recipe import CONSOLIDATE, Recipe, key_of
 from keblm_ray.run_folder import RunFolder
 from keblm_ray.settings import fingerprint
@@ -82,6 +82,7 @@ def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
     from keblm_ray.model.loading import find_backbone
 
     backbone = find_backbone(recipe.backbone, recipe.revision)
+    _check_speed_settings(recipe, backbone)
     recipe = _resolve(recipe, backbone)
 
     def stage(name: str, adapters: tuple[Stage, ...] = ()) -> Stage:
@@ -91,7 +92,7 @@ def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
             sorted(tables[source].folder.name for source in recipe.sources_of(name)),
             sorted(tables[source].folder.name for source in recipe.namers_of(name)),
         )
-        unused = {"sources", *EXECUTION_KEYS, "epochs" if objective.steps else "steps"}
+        unused = {"sources", *Execution.model_fields, "epochs" if objective.steps else "steps"}
         identity = fingerprint(
             name,
             objective.model_dump(mode="json", exclude=unused),
@@ -117,6 +118,16 @@ def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
     return Plan(recipe, run, tables, consolidation)
 
 
+def _check_speed_settings(recipe: Recipe, backbone: Backbone) -> None:
+    for name, objective in recipe.stages.items():
+        for key in ("compile", "activation_checkpointing"):
+            if getattr(objective, key) and not backbone.padding_free:
+                raise InputError(
+                    f"{key_of(name)}.{key}: this is only for BERT and RoBERTa, and "
+                    f"{backbone.name} is another architecture."
+                )
+
+
 def _check_fused_adapters_remain(consolidation: Stage) -> None:
     """Trained again, perhaps on other hardware, an adapter is not the one that the fusion knows."""
     if consolidation.is_done or consolidation.checkpoint_file.exists():
@@ -131,7 +142,7 @@ def _check_fused_adapters_remain(consolidation: Stage) -> None:
 def _resolve(recipe: Recipe, backbone: Backbone) -> Recipe:
     def resolved(name: str) -> Objective:
         objective = recipe.stages[name]
-        lr = objective.lr or objective.default_lr(backbone.hidden_size)
+        lr = objective.lr or objective.default_lr(backbone.shape.width)
         return objective.model_copy(update={"lr": lr, "sources": recipe.sources_of(name)})
 
     return recipe.model_copy(

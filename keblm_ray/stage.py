@@ -20,6 +20,9 @@ class Figures(BaseModel):
     steps: int
     examples: int
     tokens: int
+    tokens_per_second: float
+    data_wait: float
+    """The share of the training time in which a worker waited for its batch."""
     before: Scores
     after: Scores
 
@@ -35,9 +38,18 @@ class Progress(Record):
     step: int = 0
     examples: int = 0
     tokens: int = 0
+    seconds: float = 0
+    """Spent on these steps, without start-up or the time between restarts."""
+    seconds_waited: float = 0
+    """Of those, how many the average worker waited for its batches."""
     loss: float | None = None
     """The mean since the last report."""
     tokens_per_second: float | None = None
+    """Since the last report."""
+
+    @property
+    def data_wait(self) -> float:
+        return self.seconds_waited / self.seconds if self.seconds else 0
 
 
 @dataclass(frozen=True)

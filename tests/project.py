@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -108,6 +108,10 @@ def whole_batches(stage, start, stop):
     return [step.split(1)[0] for step in make_steps(stage, start, stop)]
 
 
+def on_the_librarys_path(stage):
+    return replace(stage, backbone=replace(stage.backbone, padding_free=False))
+
+
 def scramble(learner, seed=0):
     """Move the weights far from their start, where the fusion's V is I and biases are zero."""
     generator = torch.Generator().manual_seed(seed)
@@ -121,4 +125,5 @@ def _finish_at_random(adapter, seed):
     scramble(make_learner(adapter, CPU), seed).save()
     scores = {adapter.objective.metric: 0.0}
     figures = {"started": 0, "finished": 0, "steps": 0, "examples": 0, "tokens": 0}
+    figures |= {"tokens_per_second": 0, "data_wait": 0}
     StageResult(**figures, before=scores, after=scores).write(adapter.result_file)

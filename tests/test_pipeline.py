@@ -65,6 +65,8 @@ def test_the_summary_counts_all_workers(first_run):
         "steps",
         "examples",
         "tokens",
+        "tokens_per_second",
+        "data_wait",
         "before",
         "after",
     ]
@@ -90,14 +92,15 @@ def test_stock_adapters_reload_the_model_in_a_fresh_process(finished):
     [batch] = batches
     learner = make_learner(stage, CPU)
     learner.model.load_adapter_fusion(stage.weights.path, use_safetensors=True, set_active=False)
-    learner.modules.eval()
     torch.save(torch.tensor(batch.ids).split([*batch.lengths]), finished.out / "in.pt")
     shutil.rmtree(finished.folder / "backbone")  # The model folder must be enough.
 
     script, page = ROOT / "tests/stock_reload.py", ROOT / "docs/model.md"
     subprocess.run([sys.executable, script, page, "in.pt", "out.pt"], cwd=finished.out, check=True)
     stock = torch.load(finished.out / "out.pt", weights_only=True)
-    torch.testing.assert_close(stock["hidden"][batch.rows], learner.encoder(batch))
+    torch.testing.assert_close(
+        stock["hidden"][batch.rows], learner.encoder.inference(learner.route)(batch)
+    )
     assert stock["ids"] == stage.backbone.tokenizer(["Enlarged renal"], 9).ids.tolist()
     # The worker computed this score from the weights that it held in memory.
     loss = torch.nn.functional.cross_entropy(

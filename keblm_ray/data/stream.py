@@ -35,21 +35,27 @@ class Stream:
     workers: int
     accumulation: int
     steps_per_task: int
+    tasks_at_once: int
 
     @classmethod
     def of(cls, stage: "Stage", start: int, stop: int, workers: int) -> "Stream":
         settings = stage.objective
         tasks = math.ceil((stop - start) / max(1, EXAMPLES_PER_TASK // settings.batch_size))
         steps_per_task = math.ceil((stop - start) / tasks)
-        accumulation = settings.accumulation(workers)
-        return cls(ray.put(stage), start, stop, workers, accumulation, steps_per_task)
+        accumulation, at_once = settings.accumulation(workers), settings.tasks_for(workers)
+        return cls(ray.put(stage), start, stop, workers, accumulation, steps_per_task, at_once)
 
     def shards(self) -> list[ray.data.DataIterator]:
         """One for each worker to `read`."""
         tasks = len(range(self.start, self.stop, self.steps_per_task))
         dataset = (
             ray.data.range(tasks, override_num_blocks=tasks)
-            .map_batches(self.tokenize, batch_size=None, batch_format="pyarrow")
+            .map_batches(
+                self.tokenize,
+                batch_size=None,
+                batch_format="pyarrow",
+                compute=ray.data.TaskPoolStrategy(size=self.tasks_at_once),
+            )
             .repartition(
                 target_num_rows_per_block=self.steps_per_task * self.accumulation, strict=True
             )

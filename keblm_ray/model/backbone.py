@@ -6,6 +6,15 @@ from keblm_ray.model.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    inner: int
+    """The width inside a feed-forward block."""
+    vocabulary: int
+
+
+@dataclass(frozen=True)
 class Backbone:
     name: str
     """A name on the Hugging Face Hub, or the absolute path of a folder."""
@@ -13,7 +22,9 @@ class Backbone:
     """The hub's commit. A folder has none."""
     fingerprint: str
     """Follows the weights, the configuration and the tokenizer, not where they are kept."""
-    hidden_size: int
+    shape: Shape
+    padding_free: bool
+    """Whether our own forward pass serves its architecture."""
     has_head: bool
     """Whether it was published with its masked-LM head."""
     tokenizer: Tokenizer

@@ -1,10 +1,15 @@
 """Texts laid end to end, without padding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Integers = NDArray[np.integer]
 
@@ -57,6 +62,10 @@ class Batch:
                 pairwise(bounds), pairwise(tokens), pairwise(rows), strict=True
             )
         ]
+
+
+Forward = Callable[[Batch], "Tensor"]
+"""Gives the last hidden states at a batch's `rows`: [R, d]."""
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Precision = Literal["auto", "bf16", "fp32"]
 
 
 def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A copy that a GPU receives without making the host wait."""
+    """A copy that a GPU receives from pinned memory, without making the host wait."""
     tensor = torch.tensor(array, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -19,10 +19,25 @@ def is_ampere_or_newer(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+def uses_bf16(device: torch.device, precision: Precision) -> bool:
     """`auto` is bf16 on a GPU that has it, and fp32 elsewhere: most CPUs only emulate bf16."""
-    bf16 = is_ampere_or_newer(device) if precision == "auto" else precision == "bf16"
-    return torch.autocast(device.type, torch.bfloat16, enabled=bf16)
+    return is_ampere_or_newer(device) if precision == "auto" else precision == "bf16"
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device, precision))
+
+
+def for_products(tensor: Tensor) -> Tensor:
+    """Rounded once, as autocast would round it for each matrix product that reads it."""
+    return tensor.bfloat16() if torch.is_autocast_enabled(tensor.device.type) else tensor
+
+
+def hold_in_bf16(frozen: nn.Module) -> None:
+    """Round the matrices once. Autocast would give the same values, at every pass."""
+    for module in frozen.modules():
+        if isinstance(module, nn.Linear):
+            module.bfloat16()
 
 
 def full_precision(tensor: Tensor) -> Tensor:

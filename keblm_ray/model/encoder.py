@@ -9,9 +9,10 @@ which gives the library's outputs and gradients with three savings:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -19,12 +20,14 @@ from adapters import AdapterSetup
 from adapters.composition import Fuse
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from keblm_ray.model.attention import Attention, plan_attention
-from keblm_ray.model.batch import Batch
+from keblm_ray.model.attention import plan_attention
+from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import to_device
 from keblm_ray.model.fusion import FoldedFusion
+from keblm_ray.model.layer import Bottleneck, Knowledge, Layer
 from keblm_ray.model.loading import first_position
 
 Route: TypeAlias = str | Fuse | None
@@ -32,104 +35,108 @@ Route: TypeAlias = str | Fuse | None
 
 
 class Encoder(ABC):
-    def __init__(self, model: PreTrainedModel, route: Route) -> None:
-        self.model = model.base_model
-        self.route = route
+    """A frozen backbone, on its device. Each forward pass gives the states at a batch's `rows`."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.device = model.base_model, model.device
 
     @abstractmethod
-    def __call__(self, batch: Batch) -> Tensor:
-        """The last hidden states at `batch.rows`: [R, d]."""
+    def training(self, route: Route) -> Forward:
+        """With dropout and gradients."""
 
-
-def fastest_encoder(model: PreTrainedModel, route: Route) -> Encoder:
-    config = model.config
-    is_bert = (
-        config.model_type in ("bert", "roberta", "xlm-roberta")
-        and config.position_embedding_type == "absolute"
-        and not config.is_decoder
-    )
-    return PackedEncoder(model, route) if is_bert else PaddedEncoder(model, route)
+    @abstractmethod
+    def inference(self, route: Route) -> Forward:
+        """With neither, for weights that no longer change."""
 
 
 class PaddedEncoder(Encoder):
     """The library's own forward pass, for any architecture."""
 
-    def __call__(self, batch: Batch) -> Tensor:
-        device = self.model.device
+    def training(self, route: Route) -> Forward:
+        return partial(self._forward, route, True)
+
+    def inference(self, route: Route) -> Forward:
+        return torch.no_grad()(partial(self._forward, route, False))
+
+    def _forward(self, route: Route, training: bool, batch: Batch) -> Tensor:
+        self.model.train(training)
         real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
         ids = np.full(real.shape, self.model.config.pad_token_id or 0)
         ids[real] = batch.ids
-        with AdapterSetup(self.route) if self.route is not None else nullcontext():
-            output = self.model(to_device(ids, device), attention_mask=to_device(real, device))
-        slots = to_device(np.flatnonzero(real)[batch.rows], device)
+        with AdapterSetup(route) if route is not None else nullcontext():
+            output = self.model(
+                to_device(ids, self.device), attention_mask=to_device(real, self.device)
+            )
+        slots = to_device(np.flatnonzero(real)[batch.rows], self.device)
         return output.last_hidden_state.flatten(0, 1).index_select(0, slots)
 
 
 class PackedEncoder(Encoder):
-    """The padding-free forward pass of BERT and RoBERTa."""
+    """The padding-free forward pass of BERT and RoBERTa.
 
-    def __call__(self, batch: Batch) -> Tensor:
-        config, device = self.model.config, self.model.device
-        head_size = config.hidden_size // config.num_attention_heads
-        *layers, last = self.model.encoder.layer
+    `compile` and `recompute` apply to training. The second keeps only each layer's input, and
+    computes the rest again in the backward pass.
+    """
 
-        x = self._embed(batch)
-        attention = plan_attention(batch.lengths, batch.lengths, head_size, device)
-        for layer in layers:
-            x = _layer(layer, x, x, attention, self._knowledge(layer))
+    def __init__(
+        self, model: PreTrainedModel, compile: bool = False, recompute: bool = False
+    ) -> None:
+        super().__init__(model)
+        self.compile, self.recompute = compile, recompute
 
-        read = x
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return [Layer.of(module) for module in self.model.encoder.layer]
+
+    def training(self, route: Route) -> Forward:
+        return lambda batch: self._forward(self._knowledge(route, True), True, batch)
+
+    @torch.no_grad()
+    def inference(self, route: Route) -> Forward:
+        return torch.no_grad()(partial(self._forward, self._knowledge(route, False), False))
+
+    def _forward(
+        self, knowledge: Sequence[Knowledge | None], training: bool, batch: Batch
+    ) -> Tensor:
+        # BERT has one rate for all of its hidden states.
+        dropout = self.model.embeddings.dropout.p if training else 0.0
+        run = partial(Layer.__call__, dropout=dropout, compiled=training and self.compile)
+        if training and self.recompute:
+            run = partial(checkpoint, run, use_reentrant=False)
+
+        x = F.dropout(self._embed(batch), dropout)
+        head_size = x.shape[1] // self.layers[0].heads
+        attention = plan_attention(batch.lengths, batch.lengths, head_size, self.device)
+        for layer, known in zip(self.layers[:-1], knowledge[:-1], strict=True):
+            x = run(layer, x, None, attention, known)
+
+        rows = None
         if len(batch.rows) < len(batch.ids):
-            read = x.index_select(0, to_device(batch.rows, device))
-            attention = plan_attention(batch.rows_per_text, batch.lengths, head_size, device)
-        return _layer(last, read, x, attention, self._knowledge(last))
+            rows = to_device(batch.rows, self.device)
+            attention = plan_attention(batch.rows_per_text, batch.lengths, head_size, self.device)
+        return run(self.layers[-1], x, rows, attention, knowledge[-1])
 
     def _embed(self, batch: Batch) -> Tensor:
-        embeddings, device = self.model.embeddings, self.model.device
+        embeddings = self.model.embeddings
         positions = batch.positions + first_position(self.model.config)
-        x = (
-            embeddings.word_embeddings(to_device(batch.ids, device))
+        return embeddings.LayerNorm(
+            embeddings.word_embeddings(to_device(batch.ids, self.device))
             + embeddings.token_type_embeddings.weight[0]
-            + embeddings.position_embeddings(to_device(positions, device))
+            + embeddings.position_embeddings(to_device(positions, self.device))
         )
-        return embeddings.dropout(embeddings.LayerNorm(x))
 
-    def _knowledge(self, layer: Any) -> Callable[[Tensor], Tensor] | None:
-        """What the route adds to this layer's output."""
-        adapters = layer.output.adapters
-        if isinstance(self.route, Fuse):
-            fusion = layer.output.adapter_fusion_layer[self.route.name]
-            return FoldedFusion.of(fusion, [adapters[name] for name in self.route])
-        if self.route is not None:
-            adapter = adapters[self.route]
-            return lambda h: adapter.adapter_up(adapter.adapter_down(h))
-        return None
-
-
-def _layer(
-    layer: Any,
-    read: Tensor,
-    x: Tensor,
-    attention: Attention,
-    knowledge: Callable[[Tensor], Tensor] | None,
-) -> Tensor:
-    """One layer's output at the rows `read` [R, d], which attend to their texts in `x` [T, d]."""
-    projections, merge, output = layer.attention.self, layer.attention.output, layer.output
-    heads = (projections.num_attention_heads, -1)
-    context = attention(
-        _linear(projections.query, read).unflatten(1, heads),
-        _linear(projections.key, x).unflatten(1, heads),
-        _linear(projections.value, x).unflatten(1, heads),
-    )
-    a = merge.LayerNorm(read + merge.dropout(_linear(merge.dense, context.flatten(1))))
-
-    inner = layer.intermediate.intermediate_act_fn(_linear(layer.intermediate.dense, a))
-    residual = a + output.dropout(_linear(output.dense, inner))
-    h = output.LayerNorm(residual)
-    # Pfeiffer adapters read the layer's usual output, and share its LayerNorm.
-    return h if knowledge is None else output.LayerNorm(residual + knowledge(h))
-
-
-def _linear(module: torch.nn.Linear, x: Tensor) -> Tensor:
-    """Skips the LoRA wrapper that the library puts around each of the backbone's matrices."""
-    return F.linear(x, module.weight, module.bias)
+    def _knowledge(self, route: Route, training: bool) -> Sequence[Knowledge | None]:
+        """What the route adds to each layer's output."""
+        outputs = [layer.output for layer in self.model.encoder.layer]
+        if route is None:
+            return [None] * len(outputs)
+        if isinstance(route, str):
+            return [Bottleneck.of(output.adapters[route]) for output in outputs]
+        return [
+            FoldedFusion.of(
+                output.adapter_fusion_layer[route.name],
+                [Bottleneck.of(output.adapters[name]) for name in route],
+                training,
+            )
+            for output in outputs
+        ]

@@ -4,7 +4,9 @@ from collections import OrderedDict
 from copy import deepcopy
 from typing import TYPE_CHECKING
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,3 +36,24 @@ def copy_masked_lm_head(model: "PreTrainedModel", trainable: bool) -> nn.Module:
     for parameter in head.parameters():
         parameter.requires_grad_(trainable and parameter is not decoder)
     return head
+
+
+def hold_decoder_in_bf16(head: nn.Module, model: "PreTrainedModel") -> None:
+    """If `head` reads the model's frozen decoder, give it a copy that is quicker to multiply."""
+    for name, module in list(head.named_modules()):
+        if isinstance(module, nn.Linear) and module.weight is model.get_output_embeddings().weight:
+            head.set_submodule(name, _AlignedDecoder(module))
+
+
+class _AlignedDecoder(nn.Module):
+    """Tensor cores are slower on 30,522 outputs than on a multiple of 64. The extra ones are −∞."""
+
+    weight: Tensor
+
+    def __init__(self, decoder: nn.Linear) -> None:
+        super().__init__()
+        self.extra, self.bias = -decoder.out_features % 64, decoder.bias
+        self.register_buffer("weight", pad(decoder.weight.bfloat16(), (0, 0, 0, self.extra)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, pad(self.bias, (0, self.extra), value=-torch.inf))

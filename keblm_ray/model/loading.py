@@ -21,7 +21,7 @@ from transformers import (
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.backbone import Backbone, Shape
 from keblm_ray.model.heads import HEAD_MODULES
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.settings import fingerprint
@@ -71,7 +71,13 @@ def find_backbone(name: str, revision: str | None = None) -> Backbone:
         name=name,
         revision=revision,
         fingerprint=revision or _folder_fingerprint(Path(name)),
-        hidden_size=config.hidden_size,
+        shape=Shape(
+            layers=config.num_hidden_layers,
+            width=config.hidden_size,
+            inner=getattr(config, "intermediate_size", None) or config.hidden_dim,  # DistilBERT's.
+            vocabulary=config.vocab_size,
+        ),
+        padding_free=_is_bert(config),
         has_head=not any(key.endswith("weight") for key in missing),
         tokenizer=Tokenizer(
             definition=definition,
@@ -127,6 +133,14 @@ def export_backbone(folder: Path, target: Path) -> None:
 def first_position(config: PretrainedConfig) -> int:
     """RoBERTa counts positions from just after its padding id."""
     return config.pad_token_id + 1 if config.model_type in ("roberta", "xlm-roberta") else 0
+
+
+def _is_bert(config: PretrainedConfig) -> bool:
+    return (
+        config.model_type in ("bert", "roberta", "xlm-roberta")
+        and config.position_embedding_type == "absolute"
+        and not config.is_decoder
+    )
 
 
 def _load_weights(name: str, revision: str | None) -> tuple[PreTrainedModel, list[str]]:

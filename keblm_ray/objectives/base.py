@@ -1,7 +1,6 @@
 """What an objective gives the pipeline."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
@@ -9,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor, nn
 
-from keblm_ray.model.backbone import Backbone
-from keblm_ray.model.batch import Batch
+from keblm_ray.model.backbone import Backbone, Shape
+from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.holdout import Holdout
 from keblm_ray.objectives.training import Training
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Tables = dict[str, pa.Table]
-Forward = Callable[[Batch], Tensor]
-"""Gives the last hidden states at a batch's `rows`: [R, d]."""
 
 HELD_OUT_TOKENS = 16_384
 """A held-out batch stays under this even if all its texts have `max_length` tokens."""
@@ -83,6 +80,10 @@ class Objective(Training):
     def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
         """What reads the hidden states. Its parameters that require gradients train."""
         return nn.Identity()
+
+    def head_size(self, shape: Shape) -> int:
+        """The head's multiply-adds for each row, if they are enough to count."""
+        return 0
 
     @abstractmethod
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:

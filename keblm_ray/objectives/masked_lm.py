@@ -9,10 +9,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from keblm_ray.model.batch import Batch
+from keblm_ray.model.backbone import Shape
+from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Forward, Objective, Tables
+from keblm_ray.objectives.base import Objective, Tables
 
 
 class MaskedLM(Objective):
@@ -27,6 +28,9 @@ class MaskedLM(Objective):
     ) -> Batch:
         batch = tokenizer(self.texts(examples, lookup), self.max_length)
         return mask(batch, self.mask_share, tokenizer, rng)
+
+    def head_size(self, shape: Shape) -> int:
+        return shape.width * (shape.width + shape.vocabulary)
 
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         logits = full_precision(head(forward(batch)))  # [masked tokens, vocabulary]

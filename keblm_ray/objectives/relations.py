@@ -9,10 +9,10 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from keblm_ray.model.backbone import Backbone
-from keblm_ray.model.batch import Batch
+from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Forward, Objective, Tables
+from keblm_ray.objectives.base import Examples, Objective, Tables
 from keblm_ray.objectives.graph import Graph
 from keblm_ray.objectives.training import Count, Length
 
@@ -66,7 +66,7 @@ class Relations(Objective):
 
     def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
         # No bias: it would cancel in every difference of scores.
-        return nn.Linear(backbone.hidden_size, 1, bias=False)
+        return nn.Linear(backbone.shape.width, 1, bias=False)
 
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         return margin_loss(*self._scores(forward, head, batch), self.margin)

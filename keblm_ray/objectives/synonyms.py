@@ -11,10 +11,10 @@ from pydantic import NonNegativeFloat, PositiveFloat, field_validator
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from keblm_ray.model.batch import Batch, Integers, offsets_of, places_in
+from keblm_ray.model.batch import Batch, Forward, Integers, offsets_of, places_in
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Forward, Objective, Tables
+from keblm_ray.objectives.base import Examples, Objective, Tables
 from keblm_ray.objectives.holdout import hashes
 from keblm_ray.objectives.training import Count, Length
 

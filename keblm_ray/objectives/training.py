@@ -12,11 +12,31 @@ Count = Annotated[int, Field(gt=0, strict=True)]
 Length = Annotated[int, Field(ge=3, strict=True)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
-EXECUTION_KEYS = {"workers", "micro_batch_size", "zero", "checkpoint_every", "log_every"}
-"""They say how the work is spread and watched, not what is learned, so no fingerprint has them."""
+
+class Execution(Settings):
+    """How the work is spread and watched, not what is learned. No fingerprint has these keys."""
+
+    workers: Count | None = None
+    """By default one on CPUs. GPUs are shared out so that the adapters finish together."""
+    micro_batch_size: Count | None = None
+    """The most examples in one worker's forward pass. Gradients accumulate over the rest."""
+    data_tasks: Count | None = None
+    """The most Ray Data tasks that tokenize at once, each on one CPU. By default two a worker."""
+    zero: Literal[0, 1, 2] = 1
+    """DeepSpeed's ZeRO stage."""
+    compile: bool = False
+    """Run each layer through `torch.compile`, which delays the first step."""
+    activation_checkpointing: bool = False
+    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    checkpoint_every: Count = 1000
+    log_every: Count = 10
+    """Steps between looks at the loss. Each makes the workers wait for their GPUs."""
+
+    def tasks_for(self, workers: int) -> int:
+        return self.data_tasks or 2 * workers
 
 
-class Training(Settings):
+class Training(Execution):
     tiny_lr: ClassVar[float] = 2e-3
     """The default `lr` for a backbone of width 128."""
 
@@ -39,19 +59,9 @@ class Training(Settings):
     """Replaces the backbone's own rates."""
     precision: Precision = "auto"
 
-    workers: Count | None = None
-    """By default one on CPUs, and an even share of the GPUs."""
-    micro_batch_size: Count | None = None
-    """The most examples in one worker's forward pass. Gradients accumulate over the rest."""
-    zero: Literal[0, 1, 2] = 1
-    """DeepSpeed's ZeRO stage."""
-    checkpoint_every: Count = 1000
-    log_every: Count = 10
-    """Steps between looks at the loss. Each makes the workers wait for their GPUs."""
-
-    def default_lr(self, hidden_size: int) -> float:
+    def default_lr(self, width: int) -> float:
         """A rate that suits BERT-tiny wrecks BERT-base, which gets a fifteenth of it."""
-        return float(f"{self.tiny_lr * (128 / hidden_size) ** 1.5:.2g}")
+        return float(f"{self.tiny_lr * (128 / width) ** 1.5:.2g}")
 
     def total_steps(self, examples: int) -> int:
         return self.steps or self.steps_for_epochs(examples)

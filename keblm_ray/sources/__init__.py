@@ -7,8 +7,9 @@ from pydantic import Field
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.hpoa import Hpoa
 from keblm_ray.sources.obo import Obo
+from keblm_ray.sources.pubmed import Pubmed
 
-FORMATS: dict[str, type[Source]] = {"hpoa": Hpoa, "obo": Obo}
+FORMATS: dict[str, type[Source]] = {"hpoa": Hpoa, "obo": Obo, "pubmed": Pubmed}
 
 if TYPE_CHECKING:
     AnySource = Source

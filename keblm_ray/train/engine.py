@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from torch import Tensor, nn
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from keblm_ray.model.batch import Part
 from keblm_ray.train.learners import Learner
@@ -37,6 +38,7 @@ class Engine:
 
         weights = list(self.weights.values())
         self.adam = torch.optim.AdamW(weights, weight_decay=settings.weight_decay, fused=True)
+        self.adam.register_step_pre_hook(lambda *_: self._clip(settings.clip))
         # On a CPU, DeepSpeed 0.20 otherwise spends 30 s compiling a shared-memory all-reduce, and
         # fails where there is no C++ compiler.
         deepspeed.ops.__compatible_ops__ = {}
@@ -46,9 +48,13 @@ class Engine:
             config={
                 "train_micro_batch_size_per_gpu": 1,  # Only DeepSpeed's own logs use it.
                 "gradient_accumulation_steps": self.accumulation,
-                "gradient_clipping": settings.clip,
+                # DeepSpeed's clipping, its check of the gradient and its timer each make the host
+                # wait for the GPU at every step. `_clip` does the first two without waiting.
+                "gradient_clipping": 0,
+                "timers": {"throughput": {"enabled": False}},
                 "zero_optimization": {
                     "stage": self.zero,
+                    "compute_grad_norm": self.zero == 0,  # ZeRO 0 has none, and refuses False.
                     # The default allocates 2 GB, however few weights train.
                     "reduce_bucket_size": min(sum(map(torch.numel, weights)), 50_000_000),
                 },
@@ -56,13 +62,26 @@ class Engine:
         )
 
     def step(self, parts: Sequence[Part], lr: float) -> Tensor:
-        """One update. Returns this worker's share of the step's loss: the shares add up to it."""
+        """One update. Returns this worker's share of the step's loss: the shares add up to it.
+
+        The loss is NaN if the gradient was not finite. Nothing here makes the host wait for a GPU.
+        """
         for group in self.adam.param_groups:
             group["lr"] = lr
         losses = [self._pass(partial(self._weighted_loss, part)) for part in parts]
         loss = torch.stack(losses).sum() / (self.workers * self.accumulation)
-        # ZeRO skips a step whose gradient is not finite. That must not pass for training.
-        return loss if self.deepspeed.was_step_applied() else loss * torch.nan
+        return loss.where(self._gradient_norm.isfinite(), torch.nan)
+
+    def _clip(self, limit: float) -> None:
+        """Runs just before Adam, when ZeRO has given each worker its slice of the gradient."""
+        [group] = self.adam.param_groups
+        norm = get_total_norm([each.grad for each in group["params"] if each.grad is not None])
+        if self.zero and self.workers > 1:
+            dist.all_reduce(norm.square_())
+            norm.sqrt_()
+        if limit:
+            clip_grads_with_norm_(group["params"], limit, norm)
+        self._gradient_norm = norm
 
     def _weighted_loss(self, part: Part) -> Tensor:
         # DeepSpeed takes the plain mean over workers and passes. With unequal numbers of masked

@@ -1,8 +1,6 @@
 """What the loop trains: one adapter, or the fusion. Neither needs Ray or DeepSpeed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import safetensors.torch
 import torch
@@ -12,9 +10,10 @@ from torch import Tensor, nn
 
 from keblm_ray.errors import StageError
 from keblm_ray.model.batch import Batch, Part
-from keblm_ray.model.device import autocast
-from keblm_ray.model.encoder import Route, fastest_encoder
+from keblm_ray.model.device import autocast, hold_in_bf16, uses_bf16
+from keblm_ray.model.encoder import Encoder, PackedEncoder, PaddedEncoder, Route
 from keblm_ray.model.fusion import fusion_penalty
+from keblm_ray.model.heads import hold_decoder_in_bf16
 from keblm_ray.model.loading import load_model
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.stage import Scores, Stage
@@ -28,8 +27,10 @@ class Learner(ABC):
     def __init__(self, stage: Stage, device: torch.device) -> None:
         self.stage, self.device = stage, device
         self.model = load_model(stage.backbone)
-        torch.manual_seed(stage.seed)
-        self.head = stage.objective.head(self.model, stage.backbone)
+        self.bf16 = uses_bf16(device, stage.objective.precision)
+        if self.bf16:
+            hold_in_bf16(self.model.base_model)
+        self.head = self._initial_head(stage)
         self.route = self._add_modules()
         # Routes are chosen for each call, so none may be active by default.
         self.model.set_active_adapters(None)
@@ -42,7 +43,8 @@ class Learner(ABC):
         self.modules.to(device).train()
         if stage.objective.dropout is not None:
             _set_dropout(self.modules, stage.objective.dropout)
-        self.encoder = fastest_encoder(self.model, self.route)
+        self.encoder = self._fastest_encoder()
+        self.forward = self.encoder.training(self.route)
 
     @property
     def weights(self) -> dict[str, nn.Parameter]:
@@ -55,8 +57,9 @@ class Learner(ABC):
             return self._loss(part)
 
     def before(self, held_out: HeldOut) -> Scores:
-        """The bare backbone's scores. Call it before the head has trained."""
-        return {self.stage.objective.metric: self._score(self.stage, None, self.head, held_out)}
+        """The bare backbone's scores, with the head as it was before training."""
+        score = self._score(self.stage, None, self._initial_head(self.stage), held_out)
+        return {self.stage.objective.metric: score}
 
     def after(self, held_out: HeldOut) -> Scores:
         score = self._score(self.stage, self.route, self.head, held_out)
@@ -75,18 +78,32 @@ class Learner(ABC):
     @abstractmethod
     def _save_modules(self, folder: str) -> None: ...
 
+    def _initial_head(self, stage: Stage) -> nn.Module:
+        torch.manual_seed(stage.seed)
+        head = stage.objective.head(self.model, stage.backbone)
+        if self.bf16:
+            hold_decoder_in_bf16(head, self.model)
+        return head.to(self.device)
+
+    def _fastest_encoder(self) -> Encoder:
+        if not self.stage.backbone.padding_free:
+            return PaddedEncoder(self.model)
+        settings = self.stage.objective
+        return PackedEncoder(self.model, settings.compile, settings.activation_checkpointing)
+
     def _loss(self, part: Part) -> Tensor:
-        return self.stage.objective.loss(self.encoder, self.head, part.batch)
+        return self.stage.objective.loss(self.forward, self.head, part.batch)
 
     def _score(self, stage: Stage, route: Route, head: nn.Module, held_out: HeldOut) -> float:
-        def encoder(batch: Batch) -> Tensor:
-            hidden = fastest_encoder(self.model, route)(batch)
+        def checked(batch: Batch) -> Tensor:
+            hidden = forward(batch)
             if not hidden.isfinite().all():  # A ranking would make a plausible score of these.
                 raise StageError("its outputs on held-out data are not finite. Try a lower lr.")
             return hidden
 
-        with _evaluating(self.model, head), autocast(self.device, self.stage.objective.precision):
-            return stage.objective.score(encoder, head, held_out[stage.name])
+        with torch.no_grad(), autocast(self.device, self.stage.objective.precision):
+            forward = self.encoder.inference(route)
+            return stage.objective.score(checked, head, held_out[stage.name])
 
 
 class AdapterLearner(Learner):
@@ -140,15 +157,12 @@ class FusionLearner(Learner):
         penalty = fusion_penalty(self._values)
         if part.teacher is None:
             return super()._loss(part) + penalty
-        with _evaluating(self.model):
-            teacher = fastest_encoder(self.model, self.stage.adapters[part.teacher].name)(
-                part.batch
-            )
+        teacher = self.encoder.inference(self.stage.adapters[part.teacher].name)(part.batch)
         assert isinstance(self.stage.objective, Consolidation)
-        return self.stage.objective.replay_loss(self.encoder(part.batch), teacher) + penalty
+        return self.stage.objective.replay_loss(self.forward(part.batch), teacher) + penalty
 
     def _head_of(self, adapter: Stage) -> nn.Module:
-        head = adapter.objective.head(self.model, adapter.backbone).to(self.device)
+        head = self._initial_head(adapter)
         if _trainable(head):
             load_weights(_trainable(head), safetensors.torch.load(adapter.head_file.read_bytes()))
         return head
@@ -166,16 +180,6 @@ def load_weights(weights: dict[str, nn.Parameter], stored: dict[str, Tensor]) ->
 
 def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-
-
-@contextmanager
-def _evaluating(*modules: nn.Module) -> Iterator[None]:
-    for module in modules:
-        module.eval()
-    with torch.no_grad():
-        yield
-    for module in modules:
-        module.train()
 
 
 def _set_dropout(modules: nn.Module, rate: float) -> None:

@@ -24,8 +24,6 @@ def train(
     """
     settings, rank = stage.objective, dist.get_rank()
     learner = make_learner(stage, device)
-    before = learner.before(held_out) if rank == 0 else {}
-
     checkpoint = Checkpoint.read(stage.checkpoint_file) if stage.checkpoint_file.exists() else None
     if checkpoint:
         load_weights(learner.weights, checkpoint.tensors)
@@ -38,7 +36,7 @@ def train(
         checkpoint.progress if checkpoint else Progress(started=time.time()), stage.progress_file
     )
     meter.write()
-    for step, parts in enumerate(data, start=meter.progress.step):
+    for step, parts in enumerate(meter.timing(data), start=meter.progress.step):
         torch.manual_seed(hash((stage.seed, step, rank)))  # So dropout, too, survives a restart.
         meter.add(parts, engine.step(parts, settings.lr_at(step, steps)))
 
@@ -53,9 +51,17 @@ def train(
     meter.write()
 
     if rank == 0:
-        after = learner.after(held_out)
+        # The backbone is scored only now, so that no first step, and no restart, waits for it.
+        progress = meter.progress
+        result = StageResult(
+            **progress.model_dump(include={"started", "examples", "tokens"}),
+            finished=finished,
+            steps=steps,
+            tokens_per_second=progress.tokens / progress.seconds,
+            data_wait=progress.data_wait,
+            before=learner.before(held_out),
+            after=learner.after(held_out),
+        )
         learner.save()
-        totals = meter.progress.model_dump(include={"started", "examples", "tokens"})
-        result = StageResult(**totals, finished=finished, steps=steps, before=before, after=after)
         result.write(stage.result_file)
         stage.checkpoint_file.delete()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,16 @@ class Meter:
         self.progress, self.file = progress, file
         self._losses: list[Tensor] = []
         self._examples = self._tokens = 0
+        self._waited = 0.0
         self._read_at, self._written_at = time.monotonic(), -math.inf
+
+    def timing(self, data: Iterator[list[Part]]) -> Iterator[list[Part]]:
+        """`data`, noting how long each step's parts take to come."""
+        asked = time.monotonic()
+        for parts in data:
+            self._waited += time.monotonic() - asked
+            yield parts
+            asked = time.monotonic()
 
     def add(self, parts: list[Part], loss: Tensor) -> None:
         """Note one step. The loss stays on its device until `read`."""
@@ -31,9 +41,9 @@ class Meter:
     def read(self) -> Progress:
         """Sum over the workers, all of which must call it, and all of which raise together."""
         own = torch.stack(self._losses).double()
-        sums = torch.cat([own, own.new_tensor([self._examples, self._tokens])])
+        sums = torch.cat([own, own.new_tensor([self._examples, self._tokens, self._waited])])
         dist.all_reduce(sums)
-        *losses, examples, tokens = sums.tolist()
+        *losses, examples, tokens, waited = sums.tolist()
         for step, loss in enumerate(losses, start=self.progress.step + 1):
             if not math.isfinite(loss):
                 raise StageError(
@@ -46,10 +56,13 @@ class Meter:
             step=self.progress.step + len(losses),
             examples=self.progress.examples + int(examples),
             tokens=self.progress.tokens + int(tokens),
+            seconds=self.progress.seconds + now - self._read_at,
+            seconds_waited=self.progress.seconds_waited + waited / dist.get_world_size(),
             loss=sum(losses) / len(losses),
             tokens_per_second=tokens / (now - self._read_at),
         )
-        self._losses, self._examples, self._tokens, self._read_at = [], 0, 0, now
+        self._losses, self._examples, self._tokens, self._waited = [], 0, 0, 0.0
+        self._read_at = now
         if now - self._written_at >= SECONDS_BETWEEN_WRITES:
             self.write()
         return self.progress

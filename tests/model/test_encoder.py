@@ -5,21 +5,20 @@ import pytest
 import torch
 
 from keblm_ray.model.encoder import PackedEncoder, PaddedEncoder
-from keblm_ray.train import learners
 from keblm_ray.train.learners import make_learner
-from tests.project import CPU, everywhere, scramble, whole_batches
+from tests.project import CPU, everywhere, on_the_librarys_path, scramble, whole_batches
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
 FAST = ["bert", "roberta", "xlm-roberta"]
 
 
-def both_paths(stage, monkeypatch):
+def both_paths(stage):
     fast = scramble(make_learner(stage, CPU))
     assert isinstance(fast.encoder, PackedEncoder)
     fast.modules.double()
     yield fast
-    monkeypatch.setattr(learners, "fastest_encoder", PaddedEncoder)  # Replay's teacher, too.
-    stock = scramble(make_learner(stage, CPU))
+    stock = scramble(make_learner(on_the_librarys_path(stage), CPU))
+    assert isinstance(stock.encoder, PaddedEncoder)
     stock.modules.double()
     yield stock
 
@@ -29,50 +28,50 @@ def outcome(learner, part):
     gradients = torch.autograd.grad(loss, list(learner.weights.values()), materialize_grads=True)
     assert max(gradient.abs().max() for gradient in gradients) > 1e-4
     return {
-        "hidden": learner.encoder(part.batch),
+        "hidden": learner.forward(part.batch),
         "loss": loss,
         **dict(zip(learner.weights, gradients, strict=True)),
     }
 
 
-def assert_paths_agree(stage, steps, monkeypatch):
+def assert_paths_agree(stage, steps):
     parts = whole_batches(stage, 0, steps)
-    paths = both_paths(stage, monkeypatch)
+    paths = both_paths(stage)
     fast, stock = ([outcome(learner, part) for part in parts] for learner in paths)
     torch.testing.assert_close(fast, stock, **EXACT)
 
 
 @pytest.mark.parametrize("model_type", FAST)
 @pytest.mark.parametrize("name", ["descriptions", "relations", "synonyms"])
-def test_adapter_stages_match_the_library(shared_project, model_type, name, monkeypatch):
+def test_adapter_stages_match_the_library(shared_project, model_type, name):
     stage = shared_project(model_type).stage(name, *everywhere("dropout=0"))
-    assert_paths_agree(stage, 2, monkeypatch)
+    assert_paths_agree(stage, 2)
 
 
 @pytest.mark.parametrize("model_type", FAST[:2])
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
-def test_consolidation_matches_the_library(shared_project, model_type, count, monkeypatch):
+def test_consolidation_matches_the_library(shared_project, model_type, count):
     objectives = ["synonyms", "relations", "descriptions", "synonyms"][:count]
     adapters = ", ".join(f"a{i}: {{objective: {kind}}}" for i, kind in enumerate(objectives))
     overrides = f"adapters={{{adapters}}}", "consolidate.dropout=0"
     stage = shared_project(model_type).stage("consolidate", *overrides)
     assert {part.teacher for part in whole_batches(stage, 0, 2 * count)} == {None, *range(count)}
-    assert_paths_agree(stage, 2 * count, monkeypatch)
+    assert_paths_agree(stage, 2 * count)
 
 
-def test_fusion_dropout_matches_the_library(shared_project, monkeypatch):
+def test_fusion_dropout_matches_the_library(shared_project):
     """With dropout on the scores, k₀ no longer cancels in the softmax."""
     stage = shared_project().stage("consolidate", "consolidate.dropout=0")
     batch = stage.backbone.tokenizer(["enlarged renal is a big kidney"], 32)  # So no padding.
     outputs = []
-    for learner in both_paths(stage, monkeypatch):
+    for learner in both_paths(stage):
         for layer in learner.model.bert.encoder.layer:
             [fusion] = layer.output.adapter_fusion_layer.values()
             fusion.dropout.p = 0.5
         torch.manual_seed(0)
-        outputs.append(learner.encoder(batch))
+        outputs.append(learner.forward(batch))
     torch.testing.assert_close(*outputs, **EXACT)
-    assert not torch.allclose(outputs[0], learner.encoder(batch))
+    assert not torch.allclose(outputs[0], learner.forward(batch))
 
 
 @pytest.mark.parametrize("model_type", FAST[:2])
@@ -87,7 +86,9 @@ def test_bare_backbone_matches_each_text_alone(shared_project, model_type, seed)
         model.base_model(torch.tensor(ids)[None]).last_hidden_state[0]
         for ids in np.split(batch.ids, batch.offsets[1:-1])
     ]
-    torch.testing.assert_close(PackedEncoder(model, None)(batch), torch.cat(alone), **EXACT)
+    torch.testing.assert_close(
+        PackedEncoder(model).inference(None)(batch), torch.cat(alone), **EXACT
+    )
 
 
 @pytest.mark.parametrize("name", ["descriptions", "relations", "synonyms", "consolidate"])

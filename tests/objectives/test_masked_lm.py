@@ -4,7 +4,6 @@ import torch
 from transformers import AutoModelForMaskedLM
 
 from keblm_ray.data.examples import ExampleStore
-from keblm_ray.model.encoder import PackedEncoder
 from keblm_ray.objectives.masked_lm import mask
 from keblm_ray.train.learners import make_learner
 from tests.ontology import WORDS
@@ -32,7 +31,7 @@ def test_loss_and_score_are_the_published_models(stage):
         return published(ids, attention_mask=ids != 0, labels=labels).loss.item()
 
     learner = make_learner(stage, CPU)
-    loss = stage.objective.loss(PackedEncoder(learner.model, None), learner.head, parts[0].batch)
+    loss = stage.objective.loss(learner.encoder.inference(None), learner.head, parts[0].batch)
     assert loss.item() == pytest.approx(published_loss(parts[0].batch))
     unequal = [parts[0].batch, parts[1].batch.split(np.array([0, 3]))[0]]
     score = learner.before({"descriptions": unequal})["description_loss"]

@@ -15,7 +15,7 @@ def test_consolidation_adds_the_librarys_regulariser(shared_project):
     learner = scramble(make_learner(stage, CPU))
     [part] = whole_batches(stage, 0, 1)
     penalty = learner.model.base_model.get_fusion_regularization_loss()
-    masked_lm = stage.objective.loss(learner.encoder, learner.head, part.batch)
+    masked_lm = stage.objective.loss(learner.forward, learner.head, part.batch)
     assert penalty > 0.1
     torch.testing.assert_close(learner.loss(part), masked_lm + penalty)
 

@@ -46,7 +46,7 @@ def test_resuming_is_bit_exact_with_dropout_and_accumulation(shared_project, tmp
     assert progress.step == 8
 
     torch.testing.assert_close(finish(stopped, 20), finish(straight, 20), rtol=0, atol=0)
-    times = {"started", "finished"}
+    times = {"started", "finished", "tokens_per_second", "data_wait"}
     assert stopped.result().model_dump(exclude=times) == straight.result().model_dump(exclude=times)
     assert stopped.result().started == progress.started
     assert stopped.result().examples == 20 * 16

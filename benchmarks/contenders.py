@@ -1,0 +1,87 @@
+"""The stages that the step benchmark times, and one step of each: ours, and the library's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.backbones import save_random_bert
+from benchmarks.measure import bytes_held
+from benchmarks.stock import Stock
+from keblm_ray.model.batch import Batch, Part
+from keblm_ray.model.device import autocast
+from keblm_ray.model.loading import find_backbone
+from keblm_ray.objectives.base import Objective
+from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.recipe import CONSOLIDATE, OBJECTIVES
+from keblm_ray.stage import Stage
+from keblm_ray.storage import Location
+from keblm_ray.train.learners import Learner, make_learner
+
+ADAPTERS = ("descriptions", "relations", "synonyms")
+
+
+@dataclass(frozen=True)
+class Contender:
+    step: Callable[[Batch], Tensor]
+    bytes_held: Callable[[], int]
+    """Between steps: the weights, and the optimizer's state."""
+
+    def run(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            self.step(batch)
+
+
+def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stage]:
+    """The three adapters and their consolidation, with default settings and no data."""
+    backbone = find_backbone(save_random_bert(folder / "backbone", size))
+
+    def stage(name: str, kind: type[Objective]) -> Stage:
+        own = Location.of(folder / name)
+        return Stage(name, kind.model_validate(settings), backbone, 0, 4, name, own, own)
+
+    adapters = {name: stage(name, OBJECTIVES[name]) for name in ADAPTERS}
+    for adapter in adapters.values():
+        make_learner(adapter, torch.device("cpu")).save()
+    fused = replace(stage(CONSOLIDATE, Consolidation), adapters=tuple(adapters.values()))
+    return {CONSOLIDATE: fused, **adapters}
+
+
+def whole(batch: Batch) -> Part:
+    return Part(step=0, batch=batch, examples=len(batch.lengths), share=1)
+
+
+def training(learner: Learner | Stock) -> Contender:
+    """Forward, backward, clipping where the stage clips, and fused AdamW."""
+    weights = [weight for weight in learner.modules.parameters() if weight.requires_grad]
+    adam, clip = torch.optim.AdamW(weights, lr=1e-5, fused=True), learner.stage.objective.clip
+
+    def step(batch: Batch) -> Tensor:
+        loss = learner.loss(whole(batch))
+        loss.backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(weights, clip)
+        adam.step()
+        adam.zero_grad()
+        return loss.detach()
+
+    def held() -> int:
+        moments = [moment for state in adam.state.values() for moment in state.values()]
+        return bytes_held([*learner.modules.state_dict().values(), *moments])
+
+    return Contender(step, held)
+
+
+def inference(learner: Learner | Stock) -> Contender:
+    """Each text's vector, through the fusion."""
+    precision = autocast(learner.device, learner.stage.objective.precision)
+    held = bytes_held(learner.model.base_model.state_dict().values())
+    if isinstance(learner, Stock):
+        learner.modules.eval()
+        forward: Callable[[Batch], Tensor] = learner.first_tokens
+    else:
+        with precision:
+            forward = learner.encoder.inference(learner.route)
+    return Contender(torch.no_grad()(precision(forward)), lambda: held)

@@ -1,0 +1,48 @@
+"""The real text that the benchmarks read: the Human Phenotype Ontology, and PubMed."""
+
+from pathlib import Path
+
+from keblm_ray.data.examples import ExampleStore
+from keblm_ray.errors import InputError
+from keblm_ray.parsing import override, validate
+from keblm_ray.plan import Plan, make_plan
+from keblm_ray.recipe import Recipe
+from keblm_ray.run_folder import RunFolder
+from keblm_ray.storage import Location
+
+TOKENIZER = "google/bert_uncased_L-2_H-128_A-2"
+"""The smallest download that has BERT-base's vocabulary."""
+FILES = {
+    "obo": "hpo/hp.obo.gz",
+    "hpoa": "hpo/phenotype.hpoa.gz",
+    "pubmed": "pubmed/pubmed21n1298.xml.gz",
+}
+DATA_HELP = f"a folder with {', '.join(FILES.values())}"
+
+
+def prepared_plan(data: Path, out: Path, backbone: str = TOKENIZER, *overrides: str) -> Plan:
+    """The three adapters and consolidation, with their examples built in this process."""
+    fields = {
+        "backbone": backbone,
+        "sources": {
+            format: {"format": format, "path": str((data / file).resolve())}
+            for format, file in FILES.items()
+        },
+        "adapters": {
+            name: {"objective": name} for name in ("descriptions", "relations", "synonyms")
+        },
+        "consolidate": {"sources": ["pubmed"], "replay": 0},
+    }
+    run = RunFolder(Location.of(out))
+    try:
+        plan = make_plan(validate(Recipe, override(fields, overrides)), run)
+    except InputError as error:
+        raise SystemExit(f"Error: {error}") from None
+    run.open()
+    for tables in plan.tables.values():
+        if not tables.is_done:
+            tables.build()
+    for stage in plan.stages:
+        if not (store := ExampleStore(stage.examples)).is_done:
+            store.build(stage.objective, *plan.inputs_of(stage))
+    return plan

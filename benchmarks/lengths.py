@@ -1,0 +1,57 @@
+"""How many tokens real examples have. `python -m benchmarks.lengths DATA` stores their histograms.
+
+An example is one text, a pair of names, or a triple with its negatives. The texts of one example
+are of about one length, which matters to a baseline that groups by length. So a histogram counts
+examples by their longest text and by the mean of their others.
+"""
+
+import json
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from benchmarks.corpus import prepared_plan
+from keblm_ray.data.batches import make_steps
+from keblm_ray.model.batch import Integers
+
+HISTOGRAMS = Path(__file__).with_name("lengths.json")
+SAMPLE = 8192
+
+Lengths = dict[str, Integers]
+"""For each stage, [examples, texts in an example]."""
+
+
+def real_lengths(data: Path) -> Lengths:
+    lengths = {}
+    with TemporaryDirectory() as folder:
+        for stage in prepared_plan(data, Path(folder)).stages:
+            steps = make_steps(stage, 0, SAMPLE // stage.objective.batch_size)
+            texts = np.concatenate([step.batch.lengths for step in steps])
+            lengths[stage.name] = texts.reshape(SAMPLE, -1)
+    return lengths
+
+
+def stored_lengths() -> Lengths:
+    lengths = {}
+    for name, histogram in json.loads(HISTOGRAMS.read_text()).items():
+        longest, others, examples = np.array(histogram["longest, others, examples"]).T
+        texts = np.stack([longest, *[others] * (histogram["texts"] - 1)], axis=1)
+        lengths[name] = texts.repeat(examples, axis=0)
+    return lengths
+
+
+def histogram(lengths: Integers) -> dict[str, object]:
+    texts, longest = lengths.shape[1], lengths.max(axis=1)
+    others = np.rint((lengths.sum(axis=1) - longest) / max(1, texts - 1)).astype(int)
+    kinds, examples = np.unique(np.stack([longest, others], axis=1), axis=0, return_counts=True)
+    return {"texts": texts, "longest, others, examples": np.c_[kinds, examples].tolist()}
+
+
+if __name__ == "__main__":
+    lines = [
+        f'"{name}": {json.dumps(histogram(lengths), separators=(",", ":"))}'
+        for name, lengths in real_lengths(Path(sys.argv[1])).items()
+    ]
+    HISTOGRAMS.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,0 +1,136 @@
+"""Whole training steps, and inference, against stock `adapters`. Prints JSON Lines."""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+from benchmarks import contenders, measure
+from benchmarks.backbones import SIZES
+from benchmarks.contenders import random_stages, whole
+from benchmarks.corpus import DATA_HELP
+from benchmarks.lengths import Lengths, real_lengths, stored_lengths
+from benchmarks.stock import Stock
+from benchmarks.workloads import Workload, slots, tokens
+from keblm_ray.cost import inference_work, training_work
+from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.stage import Stage
+from keblm_ray.train.learners import make_learner
+
+STAGES = ("consolidate", "descriptions", "synonyms", "relations", "inference")
+BATCH_SIZES = {
+    "cpu": {"consolidate": 16, "descriptions": 64, "synonyms": 128, "relations": 16},
+    "cuda": {"consolidate": 64, "descriptions": 512, "synonyms": 1024, "relations": 128},
+}
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def workload_of(name: str, stage: Stage, lengths: Lengths, options: argparse.Namespace) -> Workload:
+    def of(kind: str, masked: bool) -> Workload:
+        size, steps = BATCH_SIZES[options.device.type][kind], options.repeats * options.steps
+        return Workload.of(lengths[kind], size, steps, stage.backbone.tokenizer, masked)
+
+    if name == "inference":
+        return of("synonyms", masked=False) + of("consolidate", masked=False)
+    return of(name, masked=isinstance(stage.objective, MaskedLM))
+
+
+def compare(name: str, stage: Stage, workload: Workload, options: argparse.Namespace) -> dict:
+    device, repeats = options.device, options.repeats
+    contender = contenders.inference if name == "inference" else contenders.training
+    ours, stock = contender(make_learner(stage, device)), contender(Stock(stage, device))
+    entries = {
+        "ours": (ours, workload.drawn),
+        "stock": (stock, workload.drawn),
+        "grouped": (stock, workload.grouped),
+    }
+
+    memory = {}
+    for key, (each, batches) in entries.items():
+        smallest, *_, largest = sorted(batches, key=tokens if key == "ours" else slots)
+        each.run([smallest])  # Warms up, compiles, and makes the optimizer's state.
+        memory[key] = each.bytes_held() + measure.peak_bytes(partial(each.run, [largest]), device)
+
+    times: dict[str, list[float]] = {key: [] for key in entries}
+    for repeat in range(repeats):
+        for key in np.roll(list(entries), repeat):
+            each, batches = entries[key]
+            times[key].append(measure.seconds(partial(each.run, batches[repeat::repeats]), device))
+
+    seconds = {key: sum(each) for key, each in times.items()}
+    real = tokens(*workload.drawn)
+    rates = {
+        key: [tokens(*batches[i::repeats]) / times[key][i] for i in range(repeats)]
+        for key, (_, batches) in entries.items()
+    }
+    flop = sum(
+        (inference_work(stage, b) if name == "inference" else training_work(stage, whole(b))).flop
+        for b in workload.drawn
+    )
+    product_rate = measure.product_rate(device, DTYPES[options.precision])
+    line = {
+        "stage": name,
+        "tokens_per_second": round(real / seconds["ours"]),
+        "vs_stock": round(seconds["stock"] / seconds["ours"], 2),
+        "vs_grouped": round(seconds["grouped"] / seconds["ours"], 2),
+        "spread": {key: round(np.ptp(each) / np.median(each), 3) for key, each in rates.items()},
+        "peak_memory_mb": {key: round(size / 1e6) for key, size in memory.items()},
+        "memory_vs_stock": round(memory["ours"] / memory["stock"], 2),
+        "matmul_share": round(flop / seconds["ours"] / product_rate, 2),
+        "matmul_gflops": round(product_rate / 1e9),
+        "mflop_per_token": round(flop / real / 1e6, 1),
+        "real_tokens": {
+            "stock": round(real / slots(*workload.drawn), 2),
+            "grouped": round(real / slots(*workload.grouped), 2),
+        },
+    }
+    if options.profile:
+        line["profile"] = measure.operator_shares(
+            partial(ours.run, workload.drawn[::repeats]), device
+        )
+    return line
+
+
+def parse_options() -> argparse.Namespace:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    parser = argparse.ArgumentParser("python -m benchmarks.step", description=__doc__)
+    parser.add_argument("--data", type=Path, help=f"{DATA_HELP}; by default, stored lengths")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument("--size", choices=SIZES, default="base", help="of the random BERT")
+    parser.add_argument("--precision", choices=DTYPES, default=measure.fastest_precision(device))
+    parser.add_argument("--repeats", type=int, choices=range(2, 100), metavar="N", default=4)
+    parser.add_argument(
+        "--steps",
+        type=int,
+        choices=range(1, 1000),
+        metavar="N",
+        default=3 if device.type == "cpu" else 12,
+        help="in each repeat",
+    )
+    parser.add_argument("--compile", action="store_true", help="our layers, as the setting does")
+    parser.add_argument("--activation-checkpointing", action="store_true", help="likewise")
+    parser.add_argument("--profile", action="store_true", help="add our slowest operators")
+    return parser.parse_args(namespace=argparse.Namespace(device=device))
+
+
+def main() -> None:
+    options = parse_options()
+    lengths = real_lengths(options.data) if options.data else stored_lengths()
+    settings = {
+        key: getattr(options, key) for key in ("precision", "compile", "activation_checkpointing")
+    }
+    machine = {"device": measure.device_name(options.device), "size": options.size, **settings}
+    with TemporaryDirectory() as folder:
+        stages = random_stages(Path(folder), options.size, **settings)
+        for name in options.stages:
+            stage = stages["consolidate" if name == "inference" else name]
+            line = compare(name, stage, workload_of(name, stage, lengths, options), options)
+            print(json.dumps(line | machine), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The baseline: `adapters` as its own examples use it, with SDPA and padded batches."""
+
+import adapters
+import numpy as np
+import torch
+from adapters import SeqBnConfig
+from adapters.composition import Fuse
+from torch import Tensor, nn
+from transformers import AutoModelForMaskedLM
+
+from keblm_ray.model.batch import Batch, Part
+from keblm_ray.model.device import autocast, to_device
+from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.stage import Stage
+
+
+class Stock:
+    """Trains what the stage's `Learner` trains. The losses on first tokens are the same code."""
+
+    def __init__(self, stage: Stage, device: torch.device) -> None:
+        self.stage, self.device = stage, device
+        self.model = AutoModelForMaskedLM.from_pretrained(
+            stage.backbone.name, attn_implementation="sdpa"
+        )
+        adapters.init(self.model)
+        names = [each.name for each in stage.adapters or [stage]]
+        for name in names:
+            self.model.add_adapter(name, SeqBnConfig(reduction_factor=stage.reduction_factor))
+        if stage.adapters:
+            self.model.add_adapter_fusion(Fuse(*names), "dynamic")
+            self.model.train_adapter_fusion(Fuse(*names))
+        else:
+            self.model.train_adapter(stage.name)
+            self.model.cls.requires_grad_(False)
+
+        self.is_masked = isinstance(stage.objective, MaskedLM)
+        self.head = (
+            nn.Identity() if self.is_masked else stage.objective.head(self.model, stage.backbone)
+        )
+        self.modules = nn.ModuleDict({"model": self.model, "head": self.head}).to(device).train()
+
+    def loss(self, part: Part) -> Tensor:
+        batch, objective = part.batch, self.stage.objective
+        with autocast(self.device, objective.precision):
+            if not self.is_masked:
+                return objective.loss(self.first_tokens, self.head, batch)
+            labels = np.full(len(batch.ids), -100)
+            labels[batch.rows] = batch.labels
+            loss = self.model(**self._inputs(batch), labels=self._padded(batch, labels, -100)).loss
+        if self.stage.adapters:
+            loss = loss + self.model.base_model.get_fusion_regularization_loss()
+        return loss
+
+    def first_tokens(self, batch: Batch) -> Tensor:
+        return self.model.base_model(**self._inputs(batch)).last_hidden_state[:, 0]
+
+    def _inputs(self, batch: Batch) -> dict[str, Tensor]:
+        return {
+            "input_ids": self._padded(batch, batch.ids, 0),
+            "attention_mask": self._padded(batch, np.ones_like(batch.ids), 0),
+        }
+
+    def _padded(self, batch: Batch, values: np.ndarray, padding: int) -> Tensor:
+        real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
+        padded = np.full(real.shape, padding)
+        padded[real] = values
+        return to_device(padded, self.device)

@@ -1,0 +1,52 @@
+"""Batches of random tokens with real lengths."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.backbones import SPECIAL
+from keblm_ray.model.batch import Batch, Integers
+from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.objectives.masked_lm import mask
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The same examples, batched in two ways."""
+
+    drawn: list[Batch]
+    grouped: list[Batch]
+    """Sorted by length over the whole workload."""
+
+    @classmethod
+    def of(
+        cls, lengths: Integers, batch_size: int, steps: int, tokenizer: Tokenizer, masked: bool
+    ) -> "Workload":
+        """`lengths` is [examples, texts in an example]. Unless `masked`, first tokens are read."""
+        rng = np.random.default_rng(0)
+
+        def batch(examples: Integers) -> Batch:
+            ids = rng.integers(len(SPECIAL), tokenizer.size, examples.sum())
+            texts = Batch.of_all_tokens(ids, examples.ravel())
+            if masked:
+                return mask(texts, 0.15, tokenizer, rng)
+            # A pair's label is its concept, and a triple's says that it is usable.
+            count, each = examples.shape
+            labels = np.arange(count) if each == 2 else np.ones(count, int)
+            return texts.first_tokens(labels.repeat(each))
+
+        drawn = rng.choice(lengths, batch_size * steps)
+        grouped = drawn[np.argsort(drawn.max(axis=1), kind="stable")]
+        return cls(*([batch(each) for each in np.split(pool, steps)] for pool in (drawn, grouped)))
+
+    def __add__(self, other: "Workload") -> "Workload":
+        return Workload(self.drawn + other.drawn, self.grouped + other.grouped)
+
+
+def tokens(*batches: Batch) -> int:
+    return sum(len(batch.ids) for batch in batches)
+
+
+def slots(*batches: Batch) -> int:
+    """Tokens with their padding."""
+    return sum(len(batch.lengths) * int(batch.lengths.max()) for batch in batches)
