@@ -1,5 +1,6 @@
 """The stages that the step benchmark times, and one step of each: ours, and the library's."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.backbones import save_random_bert
-from benchmarks.measure import bytes_held
+from benchmarks.measure import bytes_held, peak_bytes
 from benchmarks.stock import Stock
 from keblm_ray.model.batch import Batch, Part
 from keblm_ray.model.device import autocast
@@ -21,6 +22,8 @@ from keblm_ray.storage import Location
 from keblm_ray.train.learners import Learner, make_learner
 
 ADAPTERS = ("descriptions", "relations", "synonyms")
+
+logging.getLogger("adapters").setLevel(logging.ERROR)  # "None are activated", at every set-up.
 
 
 @dataclass(frozen=True)
@@ -84,4 +87,5 @@ def inference(learner: Learner | Stock) -> Contender:
     else:
         with precision:
             forward = learner.encoder.inference(learner.route)
+            held += peak_bytes(lambda: learner.encoder.inference(learner.route), learner.device)
     return Contender(torch.no_grad()(precision(forward)), lambda: held)

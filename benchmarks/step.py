@@ -23,7 +23,7 @@ from keblm_ray.train.learners import make_learner
 
 STAGES = ("consolidate", "descriptions", "synonyms", "relations", "inference")
 BATCH_SIZES = {
-    "cpu": {"consolidate": 16, "descriptions": 64, "synonyms": 128, "relations": 16},
+    "cpu": {"consolidate": 8, "descriptions": 32, "synonyms": 64, "relations": 8},
     "cuda": {"consolidate": 64, "descriptions": 512, "synonyms": 1024, "relations": 128},
 }
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -102,7 +102,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--size", choices=SIZES, default="base", help="of the random BERT")
     parser.add_argument("--precision", choices=DTYPES, default=measure.fastest_precision(device))
-    parser.add_argument("--repeats", type=int, choices=range(2, 100), metavar="N", default=4)
+    parser.add_argument("--repeats", type=int, choices=range(2, 100), metavar="N", default=3)
     parser.add_argument(
         "--steps",
         type=int,

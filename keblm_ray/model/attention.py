@@ -19,8 +19,8 @@ from keblm_ray.model.device import is_ampere_or_newer, to_device
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-GROUP_SPREAD = 1.25
-"""A group's longest text is at most this many times its shortest."""
+GROUP_SPREAD = 8
+"""The texts of a group differ by fewer tokens than this."""
 
 
 def plan_attention(
@@ -51,7 +51,7 @@ class GroupedAttention:
     """Pads for attention alone, in groups of texts of about one length."""
 
     def __init__(self, queries: Integers, keys: Integers, device: torch.device) -> None:
-        bucket = np.floor(np.log(np.maximum(keys, 8)) / np.log(GROUP_SPREAD))
+        bucket = (keys - 1) // GROUP_SPREAD
         groups = [np.flatnonzero(bucket == value) for value in np.unique(bucket)]
         self.queries = _Padding.of(queries, groups, device)
         self.keys = _Padding.of(keys, groups, device)

@@ -1,5 +1,6 @@
 """One layer of a frozen BERT, on tokens that have no padding between them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +14,10 @@ from keblm_ray.model.attention import Attention
 
 Knowledge = Callable[[Tensor], Tensor]
 """What an adapter or the fusion adds to a layer's output: [R, d] to [R, d]."""
+
+CPU_ROWS = 1024
+"""The most rows that a CPU takes through a layer at once. Larger tensors leave its cache, and
+malloc maps their pages afresh each time."""
 
 
 @dataclass(frozen=True)
@@ -99,18 +104,37 @@ class Layer:
             keys_and_values, x = self.qkv[width:](x), x.index_select(0, rows)
             projections = self.qkv[:width](x), *keys_and_values.chunk(2, dim=1)
         context = attention(*(each.unflatten(1, (self.heads, -1)) for each in projections))
-        finish = _finish_compiled if compiled else Layer.finish
-        return finish(self, x, context.flatten(1), knowledge, dropout)
+        context = context.flatten(1)
+        if compiled:
+            return _finish_compiled(self, x, context, knowledge, dropout)
+        if x.is_cpu and (count := math.ceil(len(x) / CPU_ROWS)) > 1:
+            blocks = zip(x.chunk(count), context.chunk(count), strict=True)
+            return torch.cat([self.finish(*block, knowledge, dropout) for block in blocks])
+        return self.finish(x, context, knowledge, dropout)
 
     def finish(
         self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
     ) -> Tensor:
         """All that follows attention. It treats each row alone, so one graph serves any batch."""
-        a = self.attention_norm(x + F.dropout(self.merge(context), dropout))
-        residual = a + F.dropout(self.narrow(self.activation(self.widen(a))), dropout)
+        a = self.attention_norm(add_dropped(x, self.merge(context), dropout))
+        residual = add_dropped(a, self.narrow(self.activation(self.widen(a))), dropout)
         h = self.norm(residual)
         # Pfeiffer adapters read the layer's usual output, and share its LayerNorm.
         return h if knowledge is None else self.norm(residual + knowledge(h))
+
+
+def add_dropped(x: Tensor, y: Tensor, rate: float) -> Tensor:
+    """x + dropout(y).
+
+    On a CPU, torch draws a double for each element, on one thread: a twentieth of a step. Here one
+    draw serves four elements, and the rate is rounded down to a multiple of 1/65,536.
+    """
+    if not rate or not y.is_cpu or torch.compiler.is_compiling():
+        return x + F.dropout(y, rate)
+    draws = torch.empty(math.ceil(y.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+    dropped = int(rate * 2**16)
+    keep = draws.view(torch.int16)[: y.numel()].view_as(y) >= dropped - 2**15
+    return torch.addcmul(x, y, keep, value=2**16 / (2**16 - dropped))
 
 
 def _finish_compiled(
