@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint format
+.PHONY: install demo test gpu-check lint format
 
 install: .venv/installed
 
@@ -15,6 +15,12 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+gpu-check: install
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
+	$(BIN)/python -m pytest -m cuda tests/test_devices.py
+	$(BIN)/python -m benchmarks.step --profile
+	$(BIN)/python -m benchmarks.step --profile --compile
 
 lint: install
 	$(BIN)/ruff check .

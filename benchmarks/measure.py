@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -11,6 +12,10 @@ from torch.profiler import ProfilerActivity, profile
 from keblm_ray.model.device import is_ampere_or_newer
 
 Action = Callable[[], object]
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def device_name(device: torch.device) -> str:
@@ -73,14 +78,24 @@ def operator_shares(action: Action, device: torch.device) -> dict[str, float]:
 
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP a second of large matrix products: the best of several tries and two layouts."""
-    size, products = (8192, 10) if device.type == "cuda" else (2048, 2)
-    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
-    best = min(
-        seconds(lambda b=b: [a @ b for _ in range(products)], device)  # type: ignore[misc]
-        for b in [b, b.T] * 5
-    )
-    return 2 * size**3 * products / best
+    """FLOP a second of large matrix products: the best of several shapes, layouts and tries.
+
+    On some CPUs a square of a power of two is much slower than BERT's own shapes.
+    """
+    scale, products = (8, 10) if device.type == "cuda" else (1, 2)
+    rates = []
+    for rows, inner, columns in [(1024, 1024, 1024), (2400, 768, 768), (2400, 3072, 768)]:
+        a = torch.randn(rows * scale, inner * scale, device=device, dtype=dtype)
+        b = torch.randn(inner * scale, columns * scale, device=device, dtype=dtype)
+        for layout in [b, b.T.contiguous().T] * 5:
+            taken = seconds(partial(_multiply, a, layout, products), device)
+            rates.append(2 * a.numel() * b.shape[1] * products / taken)
+    return max(rates)
+
+
+def _multiply(a: Tensor, b: Tensor, times: int) -> None:
+    for _ in range(times):
+        torch.mm(a, b)
 
 
 def _finish(device: torch.device) -> None:

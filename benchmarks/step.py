@@ -15,17 +15,13 @@ from benchmarks.contenders import random_stages, whole
 from benchmarks.corpus import DATA_HELP
 from benchmarks.lengths import Lengths, real_lengths, stored_lengths
 from benchmarks.stock import Stock
-from benchmarks.workloads import Workload, slots, tokens
+from benchmarks.workloads import BATCH_SIZES, Workload, slots, tokens
 from keblm_ray.cost import inference_work, training_work
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.stage import Stage
 from keblm_ray.train.learners import make_learner
 
 STAGES = ("consolidate", "descriptions", "synonyms", "relations", "inference")
-BATCH_SIZES = {
-    "cpu": {"consolidate": 8, "descriptions": 32, "synonyms": 64, "relations": 8},
-    "cuda": {"consolidate": 64, "descriptions": 512, "synonyms": 1024, "relations": 128},
-}
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
@@ -96,7 +92,7 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
 
 
 def parse_options() -> argparse.Namespace:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = measure.best_device()
     parser = argparse.ArgumentParser("python -m benchmarks.step", description=__doc__)
     parser.add_argument("--data", type=Path, help=f"{DATA_HELP}; by default, stored lengths")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)

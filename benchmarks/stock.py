@@ -29,6 +29,7 @@ class Stock:
         if stage.adapters:
             self.model.add_adapter_fusion(Fuse(*names), "dynamic")
             self.model.train_adapter_fusion(Fuse(*names))
+            self.model.cls.predictions.bias.requires_grad_(True)
         else:
             self.model.train_adapter(stage.name)
             self.model.cls.requires_grad_(False)

@@ -9,6 +9,11 @@ from keblm_ray.model.batch import Batch, Integers
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.masked_lm import mask
 
+BATCH_SIZES = {
+    "cpu": {"consolidate": 8, "descriptions": 32, "synonyms": 64, "relations": 8},
+    "cuda": {"consolidate": 64, "descriptions": 512, "synonyms": 1024, "relations": 128},
+}
+
 
 @dataclass(frozen=True)
 class Workload:

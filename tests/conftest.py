@@ -1,9 +1,9 @@
 import os
 
-# Tests make their own backbones, and a Ray of their own, on the CPU.
+# Tests make their own backbones and a Ray of their own. Only those marked `cuda` use a GPU.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import pytest

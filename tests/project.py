@@ -23,6 +23,7 @@ from tests.ontology import write_ontology
 CPU = torch.device("cpu")
 RECIPE = """\
 backbone: backbone
+device: cpu
 sources:
   terms: {format: obo, path: terms.obo}
   diseases: {format: hpoa, path: diseases.hpoa}

@@ -28,6 +28,8 @@ def redone(before, after):
         (["reduction_factor=2"], ALL),
         (everywhere("workers=2") + everywhere("zero=2") + ["cpus_per_worker=1"], set()),
         (everywhere("log_every=1") + everywhere("checkpoint_every=7"), set()),
+        (everywhere("compile=true") + everywhere("activation_checkpointing=true"), set()),
+        (everywhere("data_tasks=9"), set()),
         (["consolidate.micro_batch_size=4", "consolidate.epochs=9"], set()),
         (["adapters.relations.sources=[diseases, terms]", "sources.terms.scopes=[exact]"], set()),
     ],
@@ -74,6 +76,12 @@ def test_an_ontology_of_bare_names_is_refused_for_every_objective(project):
     for stage in plan.stages:
         with pytest.raises(InputError, match=f"{stage.name}: .* 0 examples to train on"):
             plan.steps(stage)
+
+
+@pytest.mark.parametrize("key", ["compile", "activation_checkpointing"])
+def test_a_speed_setting_is_refused_where_it_would_do_nothing(shared_project, key):
+    with pytest.raises(InputError, match=f"consolidate.{key}: this is only for BERT"):
+        shared_project("albert").plan(f"consolidate.{key}=true")
 
 
 def test_a_backbone_inside_the_model_folder_is_refused(project):

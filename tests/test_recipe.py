@@ -87,7 +87,7 @@ def test_annotations_need_an_ontology(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (RECIPE + "backbone: other\n", "line 16: backbone is repeated"),
+        (RECIPE + "backbone: other\n", "line 17: backbone is repeated"),
         ("backbone: b\n\tseed: 1", "line 2"),
         ("backbone: !!python/object/apply:os.getcwd []", "line 1: could not determine"),
         ("", "should hold `key: value` lines"),

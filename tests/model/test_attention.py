@@ -28,3 +28,12 @@ def test_offsets_for_the_gpu_kernel():
     assert attention.key_offsets.tolist() == [0, 3, 10, 12]
     assert attention.key_offsets.dtype == attention.query_offsets.dtype == torch.int32
     assert (attention.most_queries, attention.most_keys) == (2, 7)
+
+
+def test_the_gpu_kernel_takes_our_arguments():
+    """On the meta device, torch works out the shapes and computes nothing."""
+    meta = torch.device("meta")
+    q, k, v = (torch.empty(rows, 2, 8, device=meta, requires_grad=True) for rows in (4, 12, 12))
+    output = VarlenAttention(np.array([1, 2, 1]), np.array([3, 7, 2]), meta)(q, k, v)
+    output.sum().backward()
+    assert (output.shape, k.grad.shape) == (q.shape, k.shape)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from keblm_ray.model import layer as layer_module
 from keblm_ray.model.encoder import PackedEncoder, PaddedEncoder
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, everywhere, on_the_librarys_path, scramble, whole_batches
@@ -57,6 +58,12 @@ def test_consolidation_matches_the_library(shared_project, model_type, count):
     stage = shared_project(model_type).stage("consolidate", *overrides)
     assert {part.teacher for part in whole_batches(stage, 0, 2 * count)} == {None, *range(count)}
     assert_paths_agree(stage, 2 * count)
+
+
+@pytest.mark.parametrize("name", ["synonyms", "consolidate"])
+def test_blocks_of_rows_match_the_library(shared_project, monkeypatch, name):
+    monkeypatch.setattr(layer_module, "CPU_ROWS", 7)
+    assert_paths_agree(shared_project().stage(name, *everywhere("dropout=0")), 2)
 
 
 def test_fusion_dropout_matches_the_library(shared_project):

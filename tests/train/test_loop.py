@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 import pytest
@@ -6,9 +7,11 @@ from safetensors.torch import load_file
 
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import InputError, StageError
+from keblm_ray.stage import Progress
 from keblm_ray.storage import Location
 from keblm_ray.train.checkpoint import checkpoint_progress, first_step
 from keblm_ray.train.loop import train
+from keblm_ray.train.meter import Meter
 from tests.project import CPU, Project, whole_batches
 from tests.train.workers import own_parts, resumable
 
@@ -75,6 +78,26 @@ def test_a_loss_that_is_not_finite_stops_the_stage_and_is_never_stored(project):
     with pytest.raises(StageError, match="outputs on held-out data are not finite"):
         finish(stage, 1)
     assert not stage.is_done
+
+
+def test_the_meter_tells_waiting_from_working(shared_project, tmp_path, monkeypatch):
+    stage, clock = shared_project().stage("synonyms"), [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+
+    def data():
+        for parts in own_parts(stage, 0, 4):
+            clock[0] += 1
+            yield parts
+
+    earlier = Progress(started=0, seconds=24, seconds_waited=4)
+    meter = Meter(earlier, Location.of(tmp_path / "progress.json"))
+    for parts in meter.timing(data()):
+        clock[0] += 3
+        meter.add(parts, torch.ones(()))
+    progress = meter.read()
+    assert (progress.seconds, progress.seconds_waited, progress.data_wait) == (40, 8, 0.2)
+    tokens = sum(len(part.batch.ids) for part in whole_batches(stage, 0, 4))
+    assert progress.tokens_per_second == tokens / 16
 
 
 def test_a_damaged_checkpoint_is_named_and_kept(project):

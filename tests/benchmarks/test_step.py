@@ -1,0 +1,77 @@
+"""That the step benchmark runs and is fair. No test asserts a speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.contenders import random_stages, whole
+from benchmarks.lengths import stored_lengths
+from benchmarks.measure import peak_bytes
+from benchmarks.stock import Stock
+from benchmarks.workloads import Workload, slots
+from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.train.learners import make_learner
+from tests.project import CPU, scramble
+
+TRAINING = ["consolidate", "descriptions", "synonyms", "relations"]
+
+
+@pytest.fixture(scope="module")
+def stages(tmp_path_factory):
+    return random_stages(tmp_path_factory.mktemp("stages"), "tiny", dropout=0)
+
+
+def workload(stage, batch_size, steps):
+    lengths, masked = stored_lengths()[stage.name], isinstance(stage.objective, MaskedLM)
+    return Workload.of(lengths, batch_size, steps, stage.backbone.tokenizer, masked)
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_the_baseline_trains_the_same_weights_on_the_same_loss(stages, name):
+    ours, stock = scramble(make_learner(stages[name], CPU)), Stock(stages[name], CPU)
+    state = ours.modules.state_dict()
+    state |= {key.replace("head.", "model."): state[key] for key in state if "head.cls" in key}
+    stock.modules.load_state_dict({key: state[key] for key in stock.modules.state_dict()})
+    stock.modules.eval()
+
+    part = whole(workload(stages[name], 4, 1).drawn[0])
+    torch.testing.assert_close(stock.loss(part), ours.loss(part))
+    trained = [weight.numel() for weight in stock.modules.parameters() if weight.requires_grad]
+    assert sorted(trained) == sorted(weight.numel() for weight in ours.weights.values())
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_grouping_keeps_the_lengths_and_pads_less(stages, name):
+    each = workload(stages[name], 16, 8)
+    drawn, grouped = (
+        np.concatenate([b.lengths for b in way]) for way in (each.drawn, each.grouped)
+    )
+    assert sorted(drawn) == sorted(grouped)
+    assert slots(*each.grouped) < 0.85 * slots(*each.drawn)
+
+
+def test_peak_memory_is_the_most_at_one_time():
+    def action():
+        for size in (1000, 3000, 2000):
+            torch.empty(size, dtype=torch.uint8)
+
+    assert peak_bytes(action, CPU) == 3000
+
+
+@pytest.mark.slow
+def test_the_command_needs_no_ray_and_no_download():
+    program = "import sys; sys.modules['ray'] = None; import benchmarks.step as s; s.main()"
+    options = ["--size", "tiny", "--repeats", "2", "--steps", "1", "--precision", "fp32"]
+    out = subprocess.check_output(
+        [sys.executable, "-c", program, *options], cwd=Path(__file__).parents[2]
+    )
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert [line["stage"] for line in lines] == [*TRAINING, "inference"]
+    for line in lines:
+        assert min(line[key] for key in ("tokens_per_second", "vs_stock", "vs_grouped")) > 0
+        assert set(line["peak_memory_mb"]) == set(line["spread"]) == {"ours", "stock", "grouped"}
