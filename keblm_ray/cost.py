@@ -9,9 +9,13 @@ from typing import Self
 
 import numpy as np
 
+from keblm_ray.data.batches import make_steps
 from keblm_ray.model.backbone import Shape
 from keblm_ray.model.batch import Batch, Part
 from keblm_ray.stage import Stage
+
+SAMPLED_STEPS = 24
+"""By default, whole rounds of replay for up to four adapters."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,13 @@ class Work:
 
     def __mul__(self, times: float) -> "Work":
         return Work(self.tokens * times, self.flop * times)
+
+
+def stage_work(stage: Stage, start: int, stop: int) -> Work:
+    """Steps `start` up to `stop`, estimated from the first of them."""
+    sample = make_steps(stage, start, min(stop, start + SAMPLED_STEPS))
+    steps = [training_work(stage, *step.split(1)) for step in sample]
+    return sum(steps, Work()) * ((stop - start) / len(steps))
 
 
 def training_work(stage: Stage, part: Part) -> Work:

@@ -2,59 +2,25 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
+from keblm_ray.cost import Work, stage_work
 from keblm_ray.data.examples import ExampleStore
-from keblm_ray.data.prepare import build_all
+from keblm_ray.data.prepare import in_tasks
 from keblm_ray.data.tables import SourceTables
 from keblm_ray.errors import StageError
+from keblm_ray.job import Job, Watcher
 from keblm_ray.objectives.descriptions import Descriptions
 from keblm_ray.plan import Plan
 from keblm_ray.publish import publish_model
 from keblm_ray.run_folder import Summary
-from keblm_ray.stage import Progress, Stage
+from keblm_ray.train.checkpoint import first_step
 from keblm_ray.train.cluster import connected
 from keblm_ray.train.group import run_group
-from keblm_ray.train.resources import Capacity, Group, Node, Queue
+from keblm_ray.train.resources import Capacity, Node, Queue
 
 log = logging.getLogger(__name__)
-
-State = Literal["waiting", "queued", "starting", "training", "scoring", "done", "reused", "failed"]
-
-
-@dataclass
-class Job:
-    """A stage with its length and its workers, and where it stands."""
-
-    stage: Stage
-    steps: int
-    group: Group
-    state: State
-    progress: Progress | None = None
-    error: Exception | None = None
-
-    def refresh(self) -> None:
-        """Read what the workers have reported."""
-        if self.state not in ("waiting", "queued", "reused"):
-            self.progress = Progress.find(self.stage.progress_file)
-
-    @property
-    def step(self) -> int:
-        if self.state in ("done", "reused"):
-            return self.steps
-        return self.progress.step if self.progress else 0
-
-    @property
-    def phase(self) -> State:
-        if self.state != "starting" or self.progress is None:
-            return self.state
-        return "training" if self.progress.step < self.steps else "scoring"
-
-
-Watcher = Callable[[Sequence[Job]], None]
 
 
 def prepare(tables: dict[str, SourceTables]) -> None:
@@ -63,14 +29,14 @@ def prepare(tables: dict[str, SourceTables]) -> None:
     if missing:
         with connected():
             log.info("Reading %s.", ", ".join(n for n, each in tables.items() if not each.is_done))
-            build_all(each.build for each in missing.values())
+            in_tasks(each.build for each in missing.values())
 
 
 def preview(plan: Plan) -> tuple[list[Job], Capacity]:
     """What `run` would do. Prepares the data, since only that gives the rows and steps."""
     with connected() as nodes:
         capacity = _capacity(plan, nodes)
-        return _jobs(plan, capacity), capacity
+        return _jobs(plan, capacity, estimate=True), capacity
 
 
 def run(plan: Plan, watch: Watcher = lambda jobs: None) -> Summary:
@@ -86,15 +52,14 @@ def run(plan: Plan, watch: Watcher = lambda jobs: None) -> Summary:
 
 
 def check_fit(plan: Plan, capacity: Capacity) -> None:
-    groups = _groups(plan, capacity)
     for stage in plan.stages:
         if not stage.is_done:
-            capacity.check(stage.name, groups[stage.name])
+            capacity.check(stage.name, stage.objective.workers or 1)
 
 
 def _train(plan: Plan, capacity: Capacity, watch: Watcher) -> None:
     check_fit(plan, capacity)
-    *adapters, consolidation = jobs = _jobs(plan, capacity)
+    *adapters, consolidation = jobs = _jobs(plan, capacity, estimate=capacity.use_gpu)
     plan.run.write_recipe(plan.recipe)
     if not plan.consolidation.backbone.has_head:
         heads = [s.name for s in plan.stages if isinstance(s.objective, Descriptions) or s.adapters]
@@ -142,32 +107,49 @@ def _run(job: Job, queue: Queue) -> None:
         job.state, job.error = "failed", error
 
 
-def _jobs(plan: Plan, capacity: Capacity) -> list[Job]:
+def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[Job]:
     prepare(plan.tables)
+    _build_examples(plan)
+    steps = {stage.name: plan.steps(stage) for stage in plan.stages}
+    work = _work_left(plan, steps) if estimate else {}
+    # Adapters that are done leave their share of the cluster to the others.
+    groups = (
+        capacity.groups(plan.adapters, work)
+        | capacity.groups([stage for stage in plan.adapters if not stage.is_done], work)
+        | capacity.groups([plan.consolidation], work)
+    )
+    return [
+        Job(
+            stage,
+            steps[stage.name],
+            groups[stage.name],
+            state="reused" if stage.is_done else "waiting",
+            work=work.get(stage.name),
+        )
+        for stage in plan.stages
+    ]
+
+
+def _build_examples(plan: Plan) -> None:
     missing = {s.examples.name: s for s in plan.stages if not ExampleStore(s.examples).is_done}
     if missing:
         log.info("Building examples for %s.", ", ".join(stage.name for stage in missing.values()))
-        build_all(
+        in_tasks(
             partial(ExampleStore(stage.examples).build, stage.objective, *plan.inputs_of(stage))
             for stage in missing.values()
         )
     for stage in missing.values():
         for reason, rows in ExampleStore(stage.examples).counts().dropped.items():
             log.debug("%s drops %d rows: %s.", stage.name, rows, reason)
-    groups = _groups(plan, capacity)
-    return [
-        Job(stage, plan.steps(stage), groups[stage.name], "reused" if stage.is_done else "waiting")
+
+
+def _work_left(plan: Plan, steps: dict[str, int]) -> dict[str, Work]:
+    left = {
+        stage.name: partial(stage_work, stage, first_step(stage.checkpoint_file), steps[stage.name])
         for stage in plan.stages
-    ]
-
-
-def _groups(plan: Plan, capacity: Capacity) -> dict[str, Group]:
-    """Adapters that are done leave their share of the cluster to the others."""
-    return (
-        capacity.groups(plan.adapters)
-        | capacity.groups([stage for stage in plan.adapters if not stage.is_done])
-        | capacity.groups([plan.consolidation])
-    )
+        if not stage.is_done
+    }
+    return dict(zip(left, in_tasks(left.values()), strict=True))
 
 
 def _capacity(plan: Plan, nodes: list[Node]) -> Capacity:

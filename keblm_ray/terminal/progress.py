@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from keblm_ray.pipeline import Job, Watcher
+from keblm_ray.job import Job, Watcher
 
 SECONDS_BETWEEN_LINES = 30
 COLOURS = {"training": "cyan", "done": "green", "reused": "green", "failed": "red"}

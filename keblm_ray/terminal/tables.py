@@ -1,6 +1,7 @@
 """The tables that the commands end with."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 
 from rich import box
 from rich.console import Console
@@ -9,9 +10,10 @@ from rich.text import Text
 
 from keblm_ray.data.examples import ExampleStore
 from keblm_ray.data.tables import SourceTables
+from keblm_ray.job import Job
 from keblm_ray.metrics import gains, show
-from keblm_ray.pipeline import Job
 from keblm_ray.plan import Plan
+from keblm_ray.recipe import key_of
 from keblm_ray.train.checkpoint import first_step
 from keblm_ray.train.resources import Capacity
 
@@ -43,7 +45,9 @@ def print_sources(tables: dict[str, SourceTables]) -> None:
 
 
 def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
-    table = _table(["stage", "to do"], ["examples", "held out", "steps", "lr", "workers"])
+    table = _table(
+        ["stage", "to do"], ["examples", "held out", "steps", "tokens", "FLOP", "lr", "workers"]
+    )
     dropped = []
     for job in jobs:
         stage, counts = job.stage, ExampleStore(job.stage.examples).counts()
@@ -52,6 +56,7 @@ def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
             stage.name,
             "reuse" if job.state == "reused" else f"resume at {start:,}" if start else "train",
             *(f"{count:,}" for count in (counts.train, counts.held_out, job.steps)),
+            *(map(_short, astuple(job.work)) if job.work else ("", "")),
             f"{stage.objective.lr:g}",
             str(job.group),
         )
@@ -63,6 +68,27 @@ def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
     if asked:
         outcome = "they train at once" if asked <= capacity.workers else "they do not fit at once"
         print(f"The adapters ask for {asked} in all, so {outcome}.")
+    if capacity.use_gpu:
+        for at_once in (jobs[:-1], jobs[-1:]):
+            _print_idle_gpus([job for job in at_once if job.work], capacity.gpus)
+
+
+def _print_idle_gpus(jobs: list[Job], gpus: int) -> None:
+    if jobs and (idle := gpus - sum(job.group.workers for job in jobs)) > 0:
+        last = max(jobs, key=lambda job: job.work.flop / job.group.workers if job.work else 0)
+        key, workers = key_of(last.stage.name), last.group.workers + idle
+        unset = f", and leave {key}.workers unset" if last.stage.objective.workers else ""
+        print(
+            f"{idle} GPU would be idle while {last.stage.name} trains. To use them, make "
+            f"{key}.batch_size a multiple of {workers}{unset}."
+        )
+
+
+def _short(number: float) -> str:
+    """1234567 is 1.23M."""
+    rounded = float(f"{number:.3g}")
+    thousands = min(6, (len(f"{rounded:.0f}") - 1) // 3)
+    return f"{rounded / 1000**thousands:g}{' kMGTPE'[thousands]}".strip()
 
 
 def _table(words: list[str], numbers: list[str]) -> Table:

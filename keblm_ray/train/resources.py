@@ -6,11 +6,12 @@ take the last CPU, after which no batch is ever tokenized.
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from keblm_ray.cost import Work
 from keblm_ray.errors import InputError
 from keblm_ray.stage import Stage
 
@@ -60,6 +61,10 @@ class Capacity:
         return self.gpus > 0 if self.device == "auto" else self.device == "cuda"
 
     @property
+    def per_worker(self) -> dict[str, float]:
+        return {"GPU": 1.0} if self.use_gpu else {"CPU": self.cpus_per_worker}
+
+    @property
     def workers(self) -> int:
         """How many can run at once."""
         if self.use_gpu:
@@ -76,33 +81,28 @@ class Capacity:
             f"of {self.cpus_per_worker:g} CPU"
         )
 
-    def groups(self, stages: Sequence[Stage]) -> dict[str, Group]:
+    def groups(self, stages: Sequence[Stage], work: Mapping[str, Work]) -> dict[str, Group]:
         """A group for each of some stages that run at the same time."""
-        asked = sum(stage.objective.workers or 0 for stage in stages)
-        undecided = sum(stage.objective.workers is None for stage in stages)
-        share = max(1, (self.gpus - asked) // max(1, undecided)) if self.use_gpu else 1
-        workers = {
-            stage.name: stage.objective.workers or _divisor(stage.objective.batch_size, share)
-            for stage in stages
-        }
+        workers = {stage.name: stage.objective.workers or 1 for stage in stages}
+        if self.use_gpu:
+            workers = _share_gpus(self.gpus, stages, work)
         at_once = max(1, min(sum(workers.values()), self.workers))
         threads = max(1, int(min(self.cpus / at_once, max(node.cpus for node in self.nodes))))
-        per_worker = {"GPU": 1.0} if self.use_gpu else {"CPU": self.cpus_per_worker}
         return {
-            name: Group(count, per_worker, 1 if self.use_gpu else threads)
+            name: Group(count, self.per_worker, 1 if self.use_gpu else threads)
             for name, count in workers.items()
         }
 
-    def check(self, name: str, group: Group) -> None:
+    def check(self, name: str, workers: int) -> None:
         """Refuse a group that could not start even if it had the cluster to itself."""
         if self.cpus < 1:
             raise InputError(f"Ray Data needs 1 CPU, but the cluster has {self.cpus:g}.")
-        if group.workers > self.workers:
-            [(kind, amount)] = group.per_worker.items()
+        if workers > self.workers:
+            [(kind, amount)] = self.per_worker.items()
             other = "set device=cpu" if self.use_gpu else "cpus_per_worker"
             raise InputError(
-                f"{name} can never start: it asks for {group} = {group.workers * amount:g} {kind}, "
-                f"and there are {self}. Lower its workers, or {other}."
+                f"{name} can never start: it asks for {workers} × {amount:g} {kind} = "
+                f"{workers * amount:g} {kind}, and there are {self}. Lower its workers, or {other}."
             )
 
 
@@ -126,5 +126,18 @@ class Queue:
                 self._changed.notify_all()
 
 
-def _divisor(number: int, most: int) -> int:
-    return next(n for n in range(most, 0, -1) if number % n == 0)
+def _share_gpus(gpus: int, stages: Sequence[Stage], work: Mapping[str, Work]) -> dict[str, int]:
+    """Give the stage that would end last its next number of workers, for as long as that fits.
+
+    A count must divide the batch, so GPUs may be left over. They could not end the run sooner.
+    """
+    workers = {stage.name: stage.objective.workers or 1 for stage in stages}
+    undecided = [each for each in stages if each.name in work and not each.objective.workers]
+    while undecided:
+        last = max(undecided, key=lambda stage: work[stage.name].flop / workers[stage.name])
+        own, free = workers[last.name], gpus - sum(workers.values())
+        counts = [n for n in range(own + 1, own + free + 1) if last.objective.batch_size % n == 0]
+        if not counts:
+            break
+        workers[last.name] = counts[0]
+    return workers
