@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keblm_ray.errors import InputError, StageError
+from keblm_ray.startup import collect_garbage_rarely
 
 if TYPE_CHECKING:
     from keblm_ray.recipe import Recipe
@@ -146,6 +147,7 @@ def _run(recipe: "Recipe", folder: "RunFolder") -> None:
 
 
 def main() -> None:
+    collect_garbage_rarely()
     try:
         app(prog_name="keblm")
     except (InputError, StageError) as error:

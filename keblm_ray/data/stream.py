@@ -15,7 +15,9 @@ from keblm_ray.model.batch import Batch, Part, offsets_of
 if TYPE_CHECKING:
     from keblm_ray.stage import Stage
 
-EXAMPLES_PER_TASK = 4096
+TOKENS_PER_TASK = 4_000_000
+"""If all texts had `max_length`. Ray Data spends a tenth of a second on a task of any size."""
+MAX_STEPS_PER_TASK = 256
 BYTES_AHEAD_PER_WORKER = 128 << 20
 ARRAYS = {"ids": np.int32, "lengths": np.int32, "rows": np.int32, "labels": np.int64}
 
@@ -40,7 +42,8 @@ class Stream:
     @classmethod
     def of(cls, stage: "Stage", start: int, stop: int, workers: int) -> "Stream":
         settings = stage.objective
-        tasks = math.ceil((stop - start) / max(1, EXAMPLES_PER_TASK // settings.batch_size))
+        most = math.ceil(TOKENS_PER_TASK / (settings.batch_size * settings.max_length))
+        tasks = math.ceil((stop - start) / min(most, MAX_STEPS_PER_TASK))
         steps_per_task = math.ceil((stop - start) / tasks)
         accumulation, at_once = settings.accumulation(workers), settings.tasks_for(workers)
         return cls(ray.put(stage), start, stop, workers, accumulation, steps_per_task, at_once)

@@ -66,7 +66,10 @@ def _private() -> Iterator[None]:
         patch.object(data_parallel_trainer, "PlacementGroupCleanerCallback", RayTrainCallback),
     ):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        runtime_env = {"env_vars": {"HOME": str(Path.home())}}
+        runtime_env = {
+            "env_vars": {"HOME": str(Path.home())},
+            "worker_process_setup_hook": "keblm_ray.startup.collect_garbage_rarely",
+        }
         with patch.dict(os.environ, HOME=home):
             context = ray.init(
                 "local",

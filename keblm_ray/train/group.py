@@ -2,7 +2,10 @@
 
 import os
 import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import ray
 import ray.train
@@ -11,13 +14,25 @@ import torch
 from ray.data import DataIterator
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.callbacks import DatasetsCallback
+from ray.train.v2.api.callback import RayTrainCallback
 
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.stream import Stream
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.stage import Stage
+from keblm_ray.startup import collect_garbage_rarely
 from keblm_ray.train.checkpoint import first_step
 from keblm_ray.train.resources import Group
+
+Item = TypeVar("Item")
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[RayTrainCallback]:
+        """Ray 2.61 starts a process to hand out a group's datasets, even if it was given none."""
+        callbacks = super()._create_default_callbacks()
+        return [each for each in callbacks if not isinstance(each, DatasetsCallback)]
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,9 @@ class _Worker:
     group: Group
 
     def run(self) -> None:
+        collect_garbage_rarely()
+        rank, stream = ray.train.get_context().get_world_rank(), self.stream
+        data = _started(stream.read(self.shards[rank]))
         device = ray.train.torch.get_device() if self.group.use_gpu else torch.device("cpu")
         # Left alone, DeepSpeed takes any GPU that it sees, and numbers it by the local rank.
         os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
@@ -35,9 +53,8 @@ class _Worker:
         from keblm_ray.train.loop import train
 
         torch.set_num_threads(self.group.threads)
-        rank, stream = ray.train.get_context().get_world_rank(), self.stream
         held_out = ray.get(self.held_out) if rank == 0 else {}
-        train(ray.get(stream.stage), stream.stop, stream.read(self.shards[rank]), held_out, device)
+        train(ray.get(stream.stage), stream.stop, data, held_out, device)
 
 
 def run_group(stage: Stage, steps: int, group: Group) -> None:
@@ -46,7 +63,7 @@ def run_group(stage: Stage, steps: int, group: Group) -> None:
     # Not a second dataset: one that is read only now and then can stall the first.
     held_out = ray.remote(held_out_batches).remote(stream.stage)
     scratch = stage.folder / "ray"
-    trainer = TorchTrainer(
+    trainer = _Trainer(
         _Worker(stream, stream.shards(), held_out, group).run,
         scaling_config=ScalingConfig(
             num_workers=group.workers, use_gpu=group.use_gpu, resources_per_worker=group.per_worker
@@ -64,6 +81,17 @@ def run_group(stage: Stage, steps: int, group: Group) -> None:
         raise StageError(_cause(error)) from error
     finally:
         scratch.delete()
+
+
+def _started(items: Iterator[Item]) -> Iterator[Item]:
+    """Asks for the first item now, so that Ray Data starts up while the model loads."""
+    first = ThreadPoolExecutor(1).submit(next, items)
+
+    def all_items() -> Iterator[Item]:
+        yield first.result()
+        yield from items
+
+    return all_items()
 
 
 def _cause(error: TrainingFailedError) -> str:

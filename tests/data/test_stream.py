@@ -25,7 +25,7 @@ def plain(parts):
 
 @pytest.mark.parametrize(("workers", "start", "stop"), [(1, 0, 5), (2, 7, 40), (4, 0, 23)])
 def test_each_worker_gets_its_parts_of_each_step(shared_project, monkeypatch, workers, start, stop):
-    monkeypatch.setattr(stream_module, "EXAMPLES_PER_TASK", 48)  # Three steps in a task.
+    monkeypatch.setattr(stream_module, "MAX_STEPS_PER_TASK", 3)
     stage = shared_project().stage("consolidate", "consolidate.micro_batch_size=3")
     stream = Stream.of(stage, start, stop, workers)
     with ThreadPoolExecutor(workers) as pool:

@@ -1,0 +1,116 @@
+"""The input pipeline alone, against the tokenizer alone on the same texts. Prints JSON Lines.
+
+Rates are for a second of one core. The pipeline pays for every process of Ray and for the consumer.
+"""
+
+import argparse
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+import tokenizers
+
+from benchmarks.corpus import DATA_HELP, TOKENIZER, prepared_plan
+from keblm_ray.cost import stage_work
+from keblm_ray.data.batches import make_steps
+from keblm_ray.data.examples import ExampleStore
+from keblm_ray.data.stream import Stream
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.tokenizer import Tokenizer, _word_cache
+from keblm_ray.recipe import key_of
+from keblm_ray.stage import Stage
+from keblm_ray.train.cluster import connected
+
+BATCH_SIZES = {"consolidate": 256, "descriptions": 2048, "synonyms": 256, "relations": 128}
+"""Over all workers, as on a node with eight GPUs."""
+
+
+def cpu_seconds() -> float:
+    """Of this process and all that it has started."""
+    children = psutil.Process().children(recursive=True)
+    times = [child.as_dict(["cpu_times"])["cpu_times"] for child in children if child.is_running()]
+    return time.process_time() + sum(each.user + each.system for each in times if each)
+
+
+def rate(count_tokens: Callable[[], int]) -> float:
+    start = cpu_seconds()
+    return count_tokens() / (cpu_seconds() - start)
+
+
+def texts_of(stage: Stage, steps: int) -> list[list[str]]:
+    """What the pipeline hands to its tokenizer."""
+    calls = []
+
+    class Recorder(Tokenizer):
+        def __call__(self, texts: list[str], max_length: int) -> Batch:
+            calls.append(texts)
+            return super().__call__(texts, max_length)
+
+    backbone = replace(stage.backbone, tokenizer=Recorder(**vars(stage.backbone.tokenizer)))
+    list(make_steps(replace(stage, backbone=backbone), 0, steps))
+    return calls
+
+
+def tokenize(backend: tokenizers.Tokenizer, calls: list[list[str]]) -> int:
+    """The library's quickest call. Its ids are counted, but not even read."""
+    return sum(sum(map(len, backend.encode_batch_fast(texts))) for texts in calls)
+
+
+def stream(stage: Stage, steps: int) -> int:
+    source = Stream.of(stage, 0, steps, workers=1)
+    [shard] = source.shards()
+    return sum(len(part.batch.ids) for parts in source.read(shard) for part in parts)
+
+
+def first_pass(stage: Stage) -> int:
+    """One epoch in this process, with no word known beforehand."""
+    _word_cache.cache_clear()
+    steps = ExampleStore(stage.examples).counts().train // stage.objective.batch_size
+    return sum(len(step.batch.ids) for step in make_steps(stage, 0, min(steps, 200)))
+
+
+def compare(stage: Stage, options: argparse.Namespace) -> dict[str, object]:
+    steps = math.ceil(options.tokens / stage_work(stage, 0, 1).tokens)
+    backend = tokenizers.Tokenizer.from_str(stage.backbone.tokenizer.definition)
+    backend.enable_truncation(stage.objective.max_length)
+    calls = texts_of(stage, math.ceil(steps / 40))
+    actions = partial(tokenize, backend, calls), partial(stream, stage, steps)
+    alone, ours = np.transpose([list(map(rate, actions)) for _ in range(options.repeats)])
+    return {
+        "stage": stage.name,
+        "tokens_per_core_second": round(median(ours)),
+        "tokenizer_alone": round(median(alone)),
+        "vs_tokenizer": round(median(ours / alone), 2),
+        "repeats": np.round(ours / alone, 2).tolist(),
+        "first_pass_without_ray": round(rate(partial(first_pass, stage))),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.inputs", description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help=DATA_HELP)
+    parser.add_argument("--tokens", type=int, default=30_000_000, help="in each repeat")
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=3)
+    options = parser.parse_args()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+    sizes = [f"{key_of(name)}.batch_size={size}" for name, size in BATCH_SIZES.items()]
+    with TemporaryDirectory() as folder:
+        plan = prepared_plan(options.data, Path(folder), TOKENIZER, *sizes)
+        with connected():
+            stream(plan.adapters[0], 32)  # Ray's processes start, and import torch.
+            for stage in plan.stages:
+                print(json.dumps(compare(stage, options)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
