@@ -1,6 +1,6 @@
 """The input pipeline alone, against the tokenizer alone on the same texts. Prints JSON Lines.
 
-Rates are for a second of one core. The pipeline pays for every process of Ray and for the consumer.
+Rates are for a second of one core. The pipeline pays for all that the machine does meanwhile.
 """
 
 import argparse
@@ -34,16 +34,15 @@ BATCH_SIZES = {"consolidate": 256, "descriptions": 2048, "synonyms": 256, "relat
 """Over all workers, as on a node with eight GPUs."""
 
 
-def cpu_seconds() -> float:
-    """Of this process and all that it has started."""
-    children = psutil.Process().children(recursive=True)
-    times = [child.as_dict(["cpu_times"])["cpu_times"] for child in children if child.is_running()]
-    return time.process_time() + sum(each.user + each.system for each in times if each)
+def machine_seconds() -> float:
+    """Of all cores. Adding up Ray's processes would miss those that have ended."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
 
 
-def rate(count_tokens: Callable[[], int]) -> float:
-    start = cpu_seconds()
-    return count_tokens() / (cpu_seconds() - start)
+def rate(count_tokens: Callable[[], int], clock: Callable[[], float] = time.process_time) -> float:
+    start = clock()
+    return count_tokens() / (clock() - start)
 
 
 def texts_of(stage: Stage, steps: int) -> list[list[str]]:
@@ -83,8 +82,15 @@ def compare(stage: Stage, options: argparse.Namespace) -> dict[str, object]:
     backend = tokenizers.Tokenizer.from_str(stage.backbone.tokenizer.definition)
     backend.enable_truncation(stage.objective.max_length)
     calls = texts_of(stage, math.ceil(steps / 40))
-    actions = partial(tokenize, backend, calls), partial(stream, stage, steps)
-    alone, ours = np.transpose([list(map(rate, actions)) for _ in range(options.repeats)])
+    alone, ours = np.transpose(
+        [
+            (
+                rate(partial(tokenize, backend, calls)),
+                rate(partial(stream, stage, steps), machine_seconds),
+            )
+            for _ in range(options.repeats)
+        ]
+    )
     return {
         "stage": stage.name,
         "tokens_per_core_second": round(median(ours)),
