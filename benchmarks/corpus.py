@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from keblm_ray.data.examples import ExampleStore
+from keblm_ray.data.phases import run_builds
 from keblm_ray.errors import InputError
 from keblm_ray.parsing import override, validate
-from keblm_ray.plan import Plan, make_plan
+from keblm_ray.plan import Plan, make_plan, table_builds
 from keblm_ray.recipe import Recipe
 from keblm_ray.run_folder import RunFolder
 from keblm_ray.storage import Location
@@ -39,10 +39,6 @@ def prepared_plan(data: Path, out: Path, backbone: str = TOKENIZER, *overrides: 
     except InputError as error:
         raise SystemExit(f"Error: {error}") from None
     run.open()
-    for tables in plan.tables.values():
-        if not tables.is_done:
-            tables.build()
-    for stage in plan.stages:
-        if not (store := ExampleStore(stage.examples)).is_done:
-            store.build(stage.objective, *plan.inputs_of(stage))
+    run_builds(table_builds(plan.tables).values())
+    run_builds(plan.example_builds().values())
     return plan

@@ -89,8 +89,8 @@ def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> No
 
 @app.command()
 def inspect(
-    format: Annotated[str, typer.Argument(metavar="FORMAT", help="obo, hpoa or pubmed.")],
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, plain or gzipped.")],
+    format: Annotated[str, typer.Argument(metavar="FORMAT", help="Such as umls, pubmed or obo.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a glob.")],
     settings: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Such as 'scopes=[EXACT, NARROW]'."),
@@ -99,7 +99,7 @@ def inspect(
         str | None, typer.Option(metavar="T", help="Print this table as JSON Lines.")
     ] = None,
 ) -> None:
-    """Count the rows that one file gives, or print a table. Starts no Ray."""
+    """Count the rows that one source gives, or print a table. Starts no Ray."""
     from keblm_ray.parsing import override, validate
     from keblm_ray.sources import FORMATS
 
@@ -111,11 +111,15 @@ def inspect(
 
     if table is None:
         print(json.dumps({name: len(rows) for name, rows in reading.tables.items()}, indent=2))
-        for reason, count in reading.dropped.items():
+        print(f"Read {reading.tally.records:,} records.", file=sys.stderr)
+        for reason, count in sorted(reading.tally.dropped.items()):
             print(f"Dropped {count:,}: {reason}.", file=sys.stderr)
     else:
-        for row in reading.tables[table].to_pylist():
-            print(json.dumps(row))
+        for batch in reading.tables[table].to_batches(4096):
+            for row in batch.to_pylist():
+                print(json.dumps(row))
+    for problem in reading.tally.skipped:
+        print(f"Skipped a file. {problem}", file=sys.stderr)
 
 
 def _open(path: str, overrides: list[str] | None, out: str | None) -> tuple["Recipe", "RunFolder"]:

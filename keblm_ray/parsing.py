@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
@@ -74,9 +75,10 @@ def _with(fields: object, path: list[str], value: object, key: str) -> dict[str,
     return fields
 
 
-def validate(kind: type[S], fields: dict[str, Any]) -> S:
+def validate(kind: type[S], fields: dict[str, Any], base: Path = Path()) -> S:
+    """Relative paths start at `base`."""
     try:
-        return kind.model_validate(fields)
+        return kind.model_validate(fields, context=base)
     except ValidationError as failure:
         # A misspelt key is also a missing one, and the misspelling says more.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")

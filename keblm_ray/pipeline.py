@@ -2,18 +2,21 @@
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
 from keblm_ray.cost import Work, stage_work
 from keblm_ray.data.examples import ExampleStore
-from keblm_ray.data.prepare import in_tasks
+from keblm_ray.data.phases import run_builds
 from keblm_ray.data.tables import SourceTables
+from keblm_ray.data.tasks import in_tasks
 from keblm_ray.errors import StageError
 from keblm_ray.job import Job, Watcher
 from keblm_ray.objectives.descriptions import Descriptions
-from keblm_ray.plan import Plan
+from keblm_ray.plan import Plan, table_builds
 from keblm_ray.publish import publish_model
+from keblm_ray.recipe import key_of
 from keblm_ray.run_folder import Summary
 from keblm_ray.train.checkpoint import first_step
 from keblm_ray.train.cluster import connected
@@ -25,11 +28,13 @@ log = logging.getLogger(__name__)
 
 def prepare(tables: dict[str, SourceTables]) -> None:
     """Parse the sources that are new or changed."""
-    missing = {each.folder.name: each for each in tables.values() if not each.is_done}
-    if missing:
+    if builds := table_builds(tables):
         with connected():
-            log.info("Reading %s.", ", ".join(n for n, each in tables.items() if not each.is_done))
-            in_tasks(each.build for each in missing.values())
+            log.info("Reading %s.", ", ".join(builds))
+            run_builds(builds.values(), in_tasks)
+    for name, each in tables.items():
+        for problem in each.counts().tally.skipped:
+            log.warning("%s skips a file. %s", name, problem)
 
 
 def preview(plan: Plan) -> tuple[list[Job], Capacity]:
@@ -131,16 +136,17 @@ def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[Job]:
 
 
 def _build_examples(plan: Plan) -> None:
-    missing = {s.examples.name: s for s in plan.stages if not ExampleStore(s.examples).is_done}
-    if missing:
-        log.info("Building examples for %s.", ", ".join(stage.name for stage in missing.values()))
-        in_tasks(
-            partial(ExampleStore(stage.examples).build, stage.objective, *plan.inputs_of(stage))
-            for stage in missing.values()
-        )
-    for stage in missing.values():
-        for reason, rows in ExampleStore(stage.examples).counts().dropped.items():
-            log.debug("%s drops %d rows: %s.", stage.name, rows, reason)
+    if builds := plan.example_builds():
+        log.info("Building examples for %s.", ", ".join(builds))
+        run_builds(builds.values(), in_tasks)
+    dropped = {f"sources.{name}": each.counts().tally.dropped for name, each in plan.tables.items()}
+    for stage in plan.stages:
+        dropped[key_of(stage.name)] = Counter(ExampleStore(stage.examples).counts().dropped)
+    for key, reasons in dropped.items():
+        for reason, rows in reasons.items():
+            log.debug("%s drops %d rows: %s.", key, rows, reason)
+    if builds and (total := sum(reasons.total() for reasons in dropped.values())):
+        log.info(f"Left out {total:,} rows. {plan.run.log.name} has the reasons.")
 
 
 def _work_left(plan: Plan, steps: dict[str, int]) -> dict[str, Work]:

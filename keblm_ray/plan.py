@@ -1,6 +1,7 @@
 """From a recipe to its stages, each named by a fingerprint of what determines its result.
 
-    a file's bytes and its format's settings  →  tables
+    a file's bytes and its format's settings  →  raw rows
+    the raw rows of all a source's files      →  tables
     tables and an objective's own settings    →  examples
     examples, backbone and training settings  →  an adapter
     the same, and all the adapters            →  consolidation
@@ -8,11 +9,14 @@
 So a change redoes what lies after it, and nothing else. Nothing here starts Ray.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from keblm_ray.data.building import build_examples
 from keblm_ray.data.examples import ExampleStore
-from keblm_ray.data.tables import SourceTables
+from keblm_ray.data.phases import Build
+from keblm_ray.data.tables import Skipped, SourceTables
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.base import Objective
@@ -20,6 +24,8 @@ from keblm_ray.objectives.training import Execution
 from keblm_ray.recipe import CONSOLIDATE, Recipe, key_of
 from keblm_ray.run_folder import RunFolder
 from keblm_ray.settings import fingerprint
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.files import signature
 from keblm_ray.stage import Stage
 
 
@@ -39,10 +45,18 @@ class Plan:
     def stages(self) -> tuple[Stage, ...]:
         return (*self.adapters, self.consolidation)
 
-    def inputs_of(self, stage: Stage) -> tuple[list[SourceTables], list[SourceTables]]:
-        """The tables that the stage learns from, and those that only name its concepts."""
-        sources, namers = self.recipe.sources_of(stage.name), self.recipe.namers_of(stage.name)
-        return [self.tables[name] for name in sources], [self.tables[name] for name in namers]
+    def example_builds(self) -> dict[str, Build]:
+        """For the stages that lack their examples, once the tables are there."""
+        missing = {s.examples.name: s for s in self.stages if not ExampleStore(s.examples).is_done}
+        return {
+            stage.name: build_examples(
+                ExampleStore(stage.examples),
+                stage.objective,
+                [self.tables[name] for name in self.recipe.sources_of(stage.name)],
+                [self.tables[name] for name in self.recipe.namers_of(stage.name)],
+            )
+            for stage in missing.values()
+        }
 
     def steps(self, stage: Stage) -> int:
         """Known once the stage's examples are prepared. Refuses a stage that has too few."""
@@ -66,12 +80,37 @@ def plan_tables(recipe: Recipe, run: RunFolder) -> dict[str, SourceTables]:
     tables = {}
     for name, source in recipe.sources.items():
         try:
-            digest = source.file.digest()
+            tables[name] = _tables_of(source, run)
         except (InputError, OSError) as error:
             raise InputError(f"sources.{name}.path: {error}") from None
-        identity = fingerprint(source.model_dump(mode="json", exclude={"path"}), digest)
-        tables[name] = SourceTables(source, digest, run.tables(identity))
     return tables
+
+
+def table_builds(tables: dict[str, SourceTables]) -> dict[str, Build]:
+    """For the sources that are new or changed."""
+    missing = {each.folder.name: name for name, each in tables.items() if not each.is_done}
+    return {name: tables[name].build() for name in missing.values()}
+
+
+def _tables_of(source: Source, run: RunFolder) -> SourceTables:
+    settings = source.model_dump(mode="json", exclude={"path", "namespace", "skip_bad_files"})
+    inputs = source.inputs()
+    if any(run.holds(file) for input in inputs for file in input):
+        raise InputError(f"it takes in files that the run stores in {run.root}. Narrow it.")
+
+    def fingerprint_of(input: Input) -> str:
+        content = fingerprint(settings, *map(signature, input))
+        skipped = source.skip_bad_files and Skipped.find(Skipped.file(run.parsed(content)))
+        # A download that mends a file may leave its signature as it was.
+        if skipped and skipped != (now := Skipped.now(input)):
+            return fingerprint(content, now.changed)
+        return content
+
+    with ThreadPoolExecutor(16) as pool:  # An object store is slow to answer.
+        parsed = list(pool.map(fingerprint_of, inputs))
+    identity = fingerprint(parsed, source.namespace, source.skip_bad_files)
+    folders = map(run.parsed, parsed)
+    return SourceTables(source, list(zip(inputs, folders, strict=True)), run.tables(identity))
 
 
 def make_plan(recipe: Recipe, run: RunFolder) -> Plan:

@@ -1,7 +1,7 @@
 """Assembling `model/` from the finished stages. It loads with stock `adapters`."""
 
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel
 
@@ -49,8 +49,11 @@ model.eval()
 
 class SourceEntry(BaseModel):
     format: str
-    file: str
-    sha256: str
+    path: str
+    """Its last part only."""
+    files: int
+    fingerprint: str
+    """Of the files' content and the format's settings."""
 
 
 class AdapterEntry(BaseModel):
@@ -110,7 +113,10 @@ def _manifest(plan: Plan) -> Manifest:
         },
         sources={
             name: SourceEntry(
-                format=each.source.format, file=each.source.file.name, sha256=each.sha256
+                format=each.source.format,
+                path=PurePosixPath(each.source.path.partition("?")[0]).name,
+                files=len(each.files),
+                fingerprint=each.folder.name,
             )
             for name, each in plan.tables.items()
             if name in used

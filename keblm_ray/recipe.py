@@ -1,6 +1,5 @@
-"""The typed recipe. All that can be checked without opening a file is checked here."""
+"""The typed recipe. All that can be checked without reading the data is checked here."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self, Union
@@ -8,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self, Union
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 from torch import nn
 
+from keblm_ray.errors import InputError
 from keblm_ray.objectives import adapter_objectives
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.training import Count
 from keblm_ray.parsing import override, read_yaml, validate
-from keblm_ray.settings import Settings
+from keblm_ray.settings import Name, Settings
 from keblm_ray.sources import FORMATS, AnySource
 from keblm_ray.storage import Location
 
@@ -26,12 +26,6 @@ else:
     AnyObjective = Annotated[Union[*OBJECTIVES.values()], Field(discriminator="objective")]
 
 
-def _plain_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
-        raise ValueError("a name has up to 64 letters, digits, _ and -, since it names a folder")
-    return name
-
-
 def _free_name(name: str) -> str:
     # `adapters` keeps adapters in a ModuleDict, whose keys cannot also be its attributes.
     if name.lower() in (CONSOLIDATE, "joint") or hasattr(nn.ModuleDict(), name):
@@ -39,7 +33,6 @@ def _free_name(name: str) -> str:
     return name
 
 
-Name = Annotated[str, AfterValidator(_plain_name)]
 AdapterName = Annotated[Name, AfterValidator(_free_name)]
 
 
@@ -68,20 +61,30 @@ class Recipe(Settings):
         objective = self.stages[stage]
         if objective.sources is not None:
             return list(dict.fromkeys(objective.sources))
-        return [name for name, source in self.sources.items() if objective.table in source.tables]
+        return [name for name in self.sources if self._has(name, objective.accepts)]
 
     def namers_of(self, stage: str) -> list[str]:
-        """Further sources, which only name the concepts that the stage's triples point to."""
-        if self.stages[stage].table != "triples":
+        """Further sources, which only name the concepts that the stage's own sources mention."""
+        if self.stages[stage].table in ("names", "documents"):
             return []
         own = [self.sources[name] for name in self.sources_of(stage)]
-        formats = {source.names_from for source in own} - {source.format for source in own}
-        return [name for name, source in self.sources.items() if source.format in formats]
+        unnamed = {source.namespace for source in own if source.needs_names}
+        unnamed -= {source.namespace for source in own if source.gives_names}
+        return [
+            name
+            for name, source in self.sources.items()
+            if source.namespace in unnamed and source.gives_names
+        ]
 
     @model_validator(mode="after")
     def _stages_can_run(self) -> Self:
+        for name, source in self.sources.items():
+            try:
+                _ = source.provides  # Some formats look at their files to know.
+            except (InputError, OSError) as error:
+                raise InputError(f"sources.{name}.path: {error}") from None
         for stage, objective in self.stages.items():
-            self._check_sources(stage, objective.table)
+            self._check_sources(stage, objective)
             if objective.batch_size % (objective.workers or 1):
                 raise ValueError(
                     f"{key_of(stage)}.workers: {objective.workers} workers cannot share a "
@@ -89,26 +92,33 @@ class Recipe(Settings):
                 )
         return self
 
-    def _check_sources(self, stage: str, table: str) -> None:
-        key = f"{key_of(stage)}.sources"
-        able = ", ".join(name for name, format in FORMATS.items() if table in format.tables)
+    def _check_sources(self, stage: str, objective: Objective) -> None:
+        key, table = f"{key_of(stage)}.sources", " or ".join(objective.accepts)
+        able = ", ".join(name for name, kind in FORMATS.items() if objective.table in kind.tables)
         if not self.sources_of(stage):
             raise ValueError(f"{key}: it needs a source with a {table} table (formats: {able})")
         for name in self.sources_of(stage):
             if name not in self.sources:
                 raise ValueError(f"{key}: {name} is none of the sources: {', '.join(self.sources)}")
             source = self.sources[name]
-            if table not in source.tables:
+            if not self._has(name, objective.accepts):
+                can_generate = table == "descriptions" and "triples" in source.provides
                 raise ValueError(
-                    f"{key}: it needs a {table} table, but {name} is in the {source.format} "
-                    f"format, which has none (formats that do: {able})"
+                    f"{key}: it needs a {table} table, but {name} has only "
+                    f"{', '.join(source.provides)}"
+                    + ". Set per_concept to make descriptions from triples"
+                    * can_generate
                 )
-            formats = {None, *(other.format for other in self.sources.values())}
-            if table == "triples" and source.names_from not in formats:
+            named = {other.namespace for other in self.sources.values() if other.gives_names}
+            has_triples = "triples" in objective.reads and "triples" in source.provides
+            if has_triples and source.needs_names and source.namespace not in named:
                 raise ValueError(
-                    f"{key}: {name} takes names for its ids from a source in the "
-                    f"{source.names_from} format, and the recipe has none"
+                    f"{key}: {name} takes names for its ids from another source with the "
+                    f"namespace {source.namespace}, and the recipe has none"
                 )
+
+    def _has(self, source: str, tables: Sequence[str]) -> bool:
+        return not set(tables).isdisjoint(self.sources[source].provides)
 
 
 def key_of(stage: str) -> str:
@@ -118,13 +128,9 @@ def key_of(stage: str) -> str:
 
 def load_recipe(file: Location, overrides: Sequence[str] = (), base: Path | None = None) -> Recipe:
     """Read and check a recipe. Its relative paths start at `base`, by default its own folder."""
-    recipe = validate(Recipe, override(read_yaml(file), overrides))
     base = base or (Path(file.path).parent if file.is_local else Path())
-    sources = {
-        name: source.model_copy(update={"path": source.path_from(base)})
-        for name, source in recipe.sources.items()
-    }
+    recipe = validate(Recipe, override(read_yaml(file), overrides), base)
     # transformers would also find it in the working folder, which the workers do not share.
     folders = ((start / Path(recipe.backbone).expanduser()).resolve() for start in (base, Path()))
     backbone = next((str(folder) for folder in folders if folder.is_dir()), recipe.backbone)
-    return recipe.model_copy(update={"sources": sources, "backbone": backbone})
+    return recipe.model_copy(update={"backbone": backbone})

@@ -9,7 +9,8 @@ from keblm_ray.recipe import Recipe
 from keblm_ray.stage import Figures, Stage
 from keblm_ray.storage import Location, Record
 
-ENTRIES = ("recipe.yaml", "summary.json", "run.log", "model", "tables", "examples", "stages")
+FOLDERS = ("model", "parsed", "tables", "examples", "stages")
+ENTRIES = ("recipe.yaml", "summary.json", "run.log", *FOLDERS)
 
 
 class Summary(Record):
@@ -31,6 +32,12 @@ class RunFolder:
     @property
     def is_run(self) -> bool:
         return (self.root / "run.json").exists()
+
+    def holds(self, file: Location) -> bool:
+        return str(file).startswith(tuple(f"{self.root / folder}/" for folder in FOLDERS))
+
+    def parsed(self, fingerprint: str) -> Location:
+        return self.root / "parsed" / fingerprint
 
     def tables(self, fingerprint: str) -> Location:
         return self.root / "tables" / fingerprint

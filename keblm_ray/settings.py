@@ -2,8 +2,19 @@
 
 import hashlib
 import json
+import re
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+
+def _plain_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+        raise ValueError("a name has up to 64 letters, digits, _ and -, since it may name a folder")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_plain_name)]
 
 
 class Settings(BaseModel):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +34,10 @@ class Location:
         """Open a URI, or a local path that starts at `base` if it is relative."""
         text = str(path_or_uri)
         if "://" not in text:
-            return cls(pafs.LocalFileSystem(), str((base / Path(text).expanduser()).resolve()))
+            local = base / Path(text).expanduser()
+            # A link to a file keeps its name, which says what kind of file it is.
+            local = local.parent.resolve() / local.name if local.is_file() else local.resolve()
+            return cls(pafs.LocalFileSystem(), str(local))
         try:
             filesystem, path = pafs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError) as error:
@@ -95,9 +98,31 @@ class Location:
         with self.open_table() as file:
             return file.read()
 
-    def write_table(self, table: pa.Table, row_group_size: int | None = None) -> None:
+    def count_rows(self) -> int:
+        with self.open_table() as file:
+            return file.metadata.num_rows
+
+    def write_table(
+        self, table: pa.Table, row_group: int | None = None, statistics: Sequence[str] = ()
+    ) -> None:
+        """As Parquet, with each row group's range of values in the columns `statistics`."""
         with self._writing() as stream:
-            pq.write_table(table, stream, row_group_size=row_group_size, compression="zstd")
+            pq.write_table(
+                table,
+                stream,
+                row_group_size=row_group,
+                compression="zstd",
+                write_statistics=list(statistics),
+            )
+
+    def write_mappable(self, table: pa.Table) -> None:
+        with self._writing() as stream, pa.ipc.new_file(stream, table.schema) as writer:
+            writer.write_table(table.combine_chunks())
+
+    def map_table(self) -> pa.Table:
+        """On a disk, all processes share one copy, and only the pages that they touch."""
+        source = pa.memory_map(self.path) if self.is_local else pa.py_buffer(self.read_bytes())
+        return pa.ipc.open_file(source).read_all()
 
     def copy_to(self, target: "Location") -> None:
         """Copy the files below this folder into another, on any file system."""

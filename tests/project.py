@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from keblm_ray.data.batches import make_steps
-from keblm_ray.data.examples import ExampleStore
-from keblm_ray.plan import make_plan
+from keblm_ray.data.phases import run_builds
+from keblm_ray.plan import make_plan, table_builds
 from keblm_ray.recipe import load_recipe
 from keblm_ray.run_folder import RunFolder
 from keblm_ray.stage import StageResult
@@ -65,12 +65,8 @@ class Project:
     def prepared(self, *overrides):
         """A plan whose tables and examples are built, in this process."""
         plan = self.plan(*overrides)
-        for tables in plan.tables.values():
-            if not tables.is_done:
-                tables.build()
-        for stage in plan.stages:
-            if not (store := ExampleStore(stage.examples)).is_done:
-                store.build(stage.objective, *plan.inputs_of(stage))
+        run_builds(table_builds(plan.tables).values())
+        run_builds(plan.example_builds().values())
         return plan
 
     def stage(self, name, *overrides):
@@ -118,7 +114,7 @@ def scramble(learner, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in learner.weights.values():
-            weight += 0.1 * torch.randn(weight.shape, generator=generator)
+            weight += 0.1 * torch.randn(weight.shape, generator=generator).to(weight.device)
     return learner
 
 

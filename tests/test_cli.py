@@ -6,6 +6,7 @@ import pytest
 import ray
 
 from keblm_ray.cli import main
+from keblm_ray.data.shards import Keys
 
 
 @pytest.fixture
@@ -31,7 +32,9 @@ def keblm(project, monkeypatch, capfd):
         (["missing.yaml"], "missing.yaml does not exist"),
         (["recipe.yaml", "adapters.synonyms.stpes=1"], "adapters.synonyms.stpes"),
         (["recipe.yaml", "sources.terms.path=gone.obo"], "sources.terms.path: "),
-        (["recipe.yaml", "sources.terms.path=backbone"], "is a folder"),
+        (["recipe.yaml", "sources.terms.path=backbone"], "has no file whose name fits"),
+        (["recipe.yaml", "sources.u={format: umls, path: gone}"], "sources.u.path: "),
+        (["recipe.yaml", "sources.t={format: table, path: terms.obo}"], "columns of no table"),
         (["recipe.yaml", "backbone=no/such-model"], "backbone: no/such-model is neither"),
         (["recipe.yaml", "backbone=./a/b/c"], "backbone: ./a/b/c is neither"),
         (["recipe.yaml", "adapters.descriptions.sources=[diseases]"], "descriptions table"),
@@ -53,18 +56,20 @@ def test_inspect_counts_rows(keblm):
     assert json.loads(out) == counts
     out, err = keblm("inspect", "obo", "terms.obo", "scopes=[]", status=0)
     assert json.loads(out)["names"] == 156
-    assert err == "Dropped 288: EXACT synonym.\n"
+    assert err == "Read 156 records.\nDropped 288: EXACT synonym.\n"
 
 
 def test_inspect_prints_the_rows_that_a_run_stores(keblm, project):
     out, _ = keblm("inspect", "hpoa", "diseases.hpoa", "--table", "triples", status=0)
-    stored = project.prepared().tables["diseases"].read("triples")
-    assert [json.loads(line) for line in out.splitlines()] == stored.to_pylist()
+    stored = (
+        project.prepared().tables["diseases"].shards()["triples"].read(Keys()).drop_columns("key")
+    )
+    assert sorted(out.splitlines()) == sorted(map(json.dumps, stored.to_pylist()))
     assert len(stored) == 144
 
 
 def test_inspect_names_what_there_is(keblm):
-    assert "hpoa, obo" in keblm("inspect", "owl", "terms.obo", status=2).err
+    assert "hpoa, msi, obo" in keblm("inspect", "owl", "terms.obo", status=2).err
     assert "triples" in keblm("inspect", "hpoa", "x", "--table", "documents", status=2).err
 
 

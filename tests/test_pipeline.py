@@ -24,7 +24,8 @@ ROOT = Path(__file__).parents[1]
 ADAPTERS = ["descriptions", "relations", "synonyms"]
 # Long enough for the groups to meet, however unevenly they start.
 FIRST_RUN = [*(f"adapters.{name}.steps=600" for name in ADAPTERS), "adapters.synonyms.workers=2"]
-FIRST_RUN.append("adapters.relations.dropout=0")  # A random backbone's faint signal drowns in it.
+# A random backbone's faint signal drowns in dropout.
+FIRST_RUN += ["adapters.relations.dropout=0", "adapters.synonyms.dropout=0"]
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +81,11 @@ def test_the_terminal_has_our_lines_and_the_log_has_rays(first_run):
     top1 = [project.summary()["consolidate"][when]["synonym_top1"] for when in ("before", "after")]
     assert re.search(r"synonym_top1 +{:.1%} +\S+ +{:.1%}".format(*top1), done.stdout)
     for line in done.stderr.splitlines():
-        assert line.split()[0] in ("Reading", "Building", "consolidate", *ADAPTERS)
+        assert line.split()[0] in ("Reading", "Building", "Left", "consolidate", *ADAPTERS)
     log = (project.out / "run.log").read_text()
     assert "Started a local Ray instance" in log
+    assert "Left out 12 rows" in done.stderr
+    assert "synonyms drops 12 rows: the concept's only name" in log
     assert "kidney" not in log
 
 
@@ -188,6 +191,7 @@ def test_prepare_then_a_request_that_can_never_fit(project):
     prepared = project.keblm("prepare", "recipe.yaml", "--out", f"file://{project.out}")
     assert re.search(r"diseases +triples +144", prepared.stdout)
     assert sorted(entry.name for entry in project.out.iterdir()) == [
+        "parsed",
         "run.json",
         "run.log",
         "tables",

@@ -80,7 +80,9 @@ def test_a_mistake_is_one_line_that_names_the_key(tmp_path, override, message):
 
 def test_annotations_need_an_ontology(tmp_path):
     overrides = "sources={d: {format: hpoa, path: x}}", "adapters={r: {objective: relations}}"
-    with pytest.raises(InputError, match="d takes names for its ids from a source in the obo"):
+    with pytest.raises(
+        InputError, match="d takes names for its ids from another source with the namespace obo"
+    ):
         load(tmp_path, *overrides)
 
 

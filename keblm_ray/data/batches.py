@@ -14,8 +14,8 @@ import numpy as np
 from keblm_ray.data.examples import ROW_GROUP, ExampleStore
 from keblm_ray.data.order import Order
 from keblm_ray.model.batch import Batch, Part
-from keblm_ray.objectives.base import Tables
 from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.sources.tables import Tables
 from keblm_ray.stage import Stage
 
 

@@ -1,38 +1,121 @@
-"""A source's tables, parsed once and kept as Parquet."""
+"""A source's tables: each input is parsed once, and then each range of ids is settled."""
 
 from dataclasses import dataclass
+from functools import partial
 
-import pyarrow as pa
-
-from keblm_ray.sources.base import Source
+from keblm_ray.data.phases import Build
+from keblm_ray.data.shards import KEY, Keys, Shard, Shards, ShardWriter
+from keblm_ray.errors import InputError
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.tables import Tally
 from keblm_ray.storage import Location, Record
 
 
+class Written(Record):
+    """A folder's shards, and what was read and dropped on the way to them."""
+
+    shards: dict[str, list[Shard]]
+    tally: Tally
+
+    @staticmethod
+    def file(folder: Location) -> Location:
+        return folder / "shards.json"
+
+    @classmethod
+    def gather(cls, folders: list[Location]) -> tuple[dict[str, Shards], Tally]:
+        records = [cls.read(cls.file(folder)) for folder in folders]
+        tables = {
+            name: Shards.of(zip(folders, (r.shards.get(name, []) for r in records), strict=True))
+            for name in dict.fromkeys(name for record in records for name in record.shards)
+        }
+        return tables, sum((record.tally for record in records), Tally())
+
+
+class Skipped(Record):
+    """Marks the folder of an input that could not be read."""
+
+    changed: list[int | None]
+    """When each of its files had last been changed."""
+
+    @classmethod
+    def now(cls, input: Input) -> "Skipped":
+        return cls(changed=[file.filesystem.get_file_info(file.path).mtime_ns for file in input])
+
+    @staticmethod
+    def file(folder: Location) -> Location:
+        return folder / "skipped.json"
+
+
 class TableCounts(Record):
+    partitions: int
     rows: dict[str, int]
-    dropped: dict[str, int]
+    tally: Tally
 
 
 @dataclass(frozen=True)
 class SourceTables:
     source: Source
-    sha256: str
-    """Of the source's file."""
+    inputs: list[tuple[Input, Location]]
+    """Each with the folder of its raw rows, which is named by its content alone."""
     folder: Location
 
     @property
     def is_done(self) -> bool:
         return (self.folder / "counts.json").exists()
 
-    def build(self) -> None:
-        reading = self.source.read()
-        for name, table in reading.tables.items():
-            (self.folder / f"{name}.parquet").write_table(table)
-        rows = {name: len(table) for name, table in reading.tables.items()}
-        TableCounts(rows=rows, dropped=reading.dropped).write(self.folder / "counts.json")
+    @property
+    def files(self) -> list[Location]:
+        return [file for input, _ in self.inputs for file in input]
+
+    def build(self) -> Build:
+        unparsed = {folder.name: (input, folder) for input, folder in self.inputs}.values()
+        yield [partial(_parse, self.source, *each) for each in unparsed if not self._has(each[1])]
+
+        raw, parsed = Written.gather([folder for _, folder in self.inputs])
+        if len(parsed.skipped) == len(self.inputs):
+            raise InputError(f"Every file of {self.source.path} is bad. {parsed.skipped[0]}")
+        ranges = Keys.partitions(sum(each.size for each in raw.values()))
+        folders = self._partitions(len(ranges))
+        yield [
+            partial(_settle, self.source, raw, keys, folder)
+            for keys, folder in zip(ranges, folders, strict=True)
+            if not Written.file(folder).exists()
+        ]
+
+        tables, settled = Written.gather(folders)
+        rows = {name: tables[name].rows for name in self.source.tables}
+        counts = TableCounts(partitions=len(ranges), rows=rows, tally=parsed + settled)
+        counts.write(self.folder / "counts.json")
 
     def counts(self) -> TableCounts:
         return TableCounts.read(self.folder / "counts.json")
 
-    def read(self, table: str) -> pa.Table:
-        return (self.folder / f"{table}.parquet").read_table()
+    def shards(self) -> dict[str, Shards]:
+        return Written.gather(self._partitions(self.counts().partitions))[0]
+
+    def _has(self, parsed: Location) -> bool:
+        written = Written.find(Written.file(parsed))
+        return written is not None and (self.source.skip_bad_files or not written.tally.skipped)
+
+    def _partitions(self, count: int) -> list[Location]:
+        return [self.folder / f"{index:05}-of-{count:05}" for index in range(count)]
+
+
+def _parse(source: Source, input: Input, folder: Location) -> None:
+    writer = ShardWriter(folder)
+    tally = source.stream(input, writer.add)
+    if tally.skipped:
+        Skipped.now(input).write(Skipped.file(folder))
+    Written(shards={} if tally.skipped else writer.flush(), tally=tally).write(Written.file(folder))
+
+
+def _settle(source: Source, raw: dict[str, Shards], keys: Keys, folder: Location) -> None:
+    rows = {
+        name: raw.get(name, Shards(())).read(keys, schema).drop_columns(KEY)
+        for name, schema in source.raw.items()
+    }
+    tally, writer = Tally(), ShardWriter(folder)
+    tables = source.settle(rows, tally)
+    for name in source.tables:
+        writer.add(name, tables[name])
+    Written(shards=writer.flush(), tally=tally).write(Written.file(folder))

@@ -1,6 +1,7 @@
 """What an objective gives the pipeline."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
@@ -11,35 +12,46 @@ from torch import Tensor, nn
 from keblm_ray.model.backbone import Backbone, Shape
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.holdout import Holdout
 from keblm_ray.objectives.training import Training
+from keblm_ray.sources.tables import Tables, Tally
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
-Tables = dict[str, pa.Table]
 
 HELD_OUT_TOKENS = 16_384
 """A held-out batch stays under this even if all its texts have `max_length` tokens."""
 
 
 @dataclass(frozen=True)
+class Partition:
+    """All that the stage's sources say about some of their ids."""
+
+    tables: Tables
+    """Those that the objective `reads`. Ids start with their namespace."""
+    concepts: Concepts
+    """Of all partitions."""
+    sizes: dict[str, int]
+    """Each table's rows in all partitions."""
+    is_whole: bool
+
+
+@dataclass(frozen=True)
 class Examples:
-    """One row for each example. The objective chooses the columns."""
+    """One row for each example. The objective chooses the columns. Equal rows are kept once."""
 
     train: pa.Table
     held_out: pa.Table
-    lookup: Tables = field(default_factory=dict)
-    """Tables that any batch may need, such as the names to draw negatives from."""
-    dropped: dict[str, int] = field(default_factory=dict)
-    """How many rows of the sources gave no example, by reason."""
+    tally: Tally = field(default_factory=Tally)
+    """Which rows of the sources gave no example."""
 
 
 class Objective(Training):
     """A stage's settings, and what they mean. Methods are in the order in which they run."""
 
     table: ClassVar[str]
-    """The table that it learns from. Each of its sources must have it."""
+    """The table that it learns from."""
     metric: ClassVar[str]
 
     sources: list[str] | None = None
@@ -51,9 +63,31 @@ class Objective(Training):
         """The settings that `examples` may read. Changing another does not rebuild them."""
         return set(cls.model_fields) - {"sources", *Training.model_fields}
 
+    @property
+    def accepts(self) -> tuple[str, ...]:
+        """Each of its sources must have one of these tables."""
+        return (self.table,)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.accepts
+
+    @property
+    def bytes_per_concept(self) -> int:
+        """If its examples are much larger than what it reads. Partitions are then made smaller."""
+        return 0
+
     @abstractmethod
-    def examples(self, rows: pa.Table, concepts: pa.Table) -> Examples:
-        """Turn the sources' rows of `table` into examples. Runs once, in a Ray task."""
+    def examples(self, partition: Partition) -> Examples:
+        """Runs in a Ray task for each partition."""
+
+    def hold_out(self, keys: pa.ChunkedArray, partition: Partition, table: str) -> np.ndarray:
+        """Which of `keys` are held out, where each row of `table` has such a key."""
+        return self.held_out.choose(keys, partition.sizes[table], at_least_one=partition.is_whole)
+
+    def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
+        """Tables that any batch may need, such as the names to draw negatives from. Runs once."""
+        return {}
 
     @abstractmethod
     def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:

@@ -10,7 +10,6 @@ import math
 from fractions import Fraction
 from typing import TYPE_CHECKING, Self
 
-import pyarrow as pa
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
@@ -18,7 +17,7 @@ from torch.nn.functional import mse_loss
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.device import full_precision
 from keblm_ray.model.heads import copy_masked_lm_head
-from keblm_ray.objectives.base import Examples
+from keblm_ray.objectives.base import Examples, Partition
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.objectives.training import Count, Length, Share
 
@@ -54,9 +53,10 @@ class Consolidation(MaskedLM):
     def example_keys(cls) -> set[str]:
         return {"held_out"}
 
-    def examples(self, rows: pa.Table, concepts: pa.Table) -> Examples:
+    def examples(self, partition: Partition) -> Examples:
+        rows = partition.tables["documents"].select(["text"])
         # By text, not by id: the same text often stands under several ids.
-        held = self.held_out.choose(rows["text"])
+        held = self.hold_out(rows["text"], partition, "documents")
         return Examples(rows.filter(~held), rows.filter(held))
 
     def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:

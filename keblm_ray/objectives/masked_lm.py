@@ -13,7 +13,8 @@ from keblm_ray.model.backbone import Shape
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Objective, Tables
+from keblm_ray.objectives.base import Objective
+from keblm_ray.sources.tables import Tables
 
 
 class MaskedLM(Objective):

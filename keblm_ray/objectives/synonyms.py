@@ -1,5 +1,6 @@
 """Synonyms: names of one concept should have close vectors. This is SapBERT's procedure."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -11,12 +12,14 @@ from pydantic import NonNegativeFloat, PositiveFloat, field_validator
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
+from keblm_ray.hashing import hashes
 from keblm_ray.model.batch import Batch, Forward, Integers, offsets_of, places_in
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Objective, Tables
-from keblm_ray.objectives.holdout import hashes
+from keblm_ray.objectives.base import Examples, Objective, Partition
+from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.training import Count, Length
+from keblm_ray.sources.tables import Tables, Tally
 
 
 class Synonyms(Objective):
@@ -41,25 +44,20 @@ class Synonyms(Objective):
         if size is not None:
             raise ValueError("this loss compares all of a batch at once; use more workers instead")
 
-    def examples(self, rows: pa.Table, concepts: pa.Table) -> Examples:
+    @property
+    def bytes_per_concept(self) -> int:
+        return 6 * self.pairs_per_concept  # UMLS has few concepts with that many pairs.
+
+    def examples(self, partition: Partition) -> Examples:
+        rows, tally = partition.tables["names"], Tally()
         names = pa.table({"concept_id": rows["concept_id"], "name": pc.utf8_lower(rows["name"])})
-        distinct = names.group_by(names.column_names).aggregate([])
-        distinct = distinct.sort_by([("concept_id", "ascending"), ("name", "ascending")])
-        _, concept, counts = np.unique(
-            hashes(distinct["concept_id"]), return_inverse=True, return_counts=True
-        )
-        paired = distinct.filter(counts[concept] > 1)
-        held = self.held_out.choose(paired["concept_id"], among=concepts["concept_id"])
-        queries = _queries(paired.filter(held), concepts)
-        return Examples(
-            train=self._pairs(paired.filter(~held)),
-            held_out=queries,
-            lookup={"candidates": self._candidates(queries, concepts)},
-            dropped={
-                "differs from another name only in case": len(names) - len(distinct),
-                "the concept's only name": len(distinct) - len(paired),
-            },
-        )
+        names = tally.distinct(names, "differs from another name only in case")
+        names = names.sort_by([("concept_id", "ascending"), ("name", "ascending")])
+        counts = pc.value_counts(names["concept_id"]).field("counts").to_numpy()
+        names = tally.keep(names, np.repeat(counts > 1, counts), "the concept's only name")
+        held = self.hold_out(names["concept_id"], partition, "concepts")
+        queries = _queries(names.filter(held), partition.concepts)
+        return Examples(self._pairs(names.filter(~held)), queries, tally)
 
     def _pairs(self, names: pa.Table) -> pa.Table:
         """`names` is sorted by concept."""
@@ -74,12 +72,12 @@ class Synonyms(Objective):
             }
         )
 
-    def _candidates(self, queries: pa.Table, concepts: pa.Table) -> pa.Table:
+    def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
         """The right answers, and other preferred names up to the cap."""
-        names = pc.unique(pc.utf8_lower(concepts["name"]))
-        is_answer = pc.is_in(names, queries["preferred"]).to_numpy(zero_copy_only=False)
-        order = np.lexsort((hashes(names), ~is_answer))
-        return pa.table({"name": names.take(order[: max(self.candidates, is_answer.sum())])})
+        names = pc.unique(pc.utf8_lower(concepts.ids["name"]))
+        is_answer = pc.is_in(names, held_out["preferred"]).to_numpy(zero_copy_only=False)
+        order = np.lexsort((hashes(names), ~is_answer))[: max(self.candidates, is_answer.sum())]
+        return {"candidates": pa.table({"name": names.take(order)})}
 
     def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
         pairs = zip(examples["first"].to_pylist(), examples["second"].to_pylist(), strict=True)
@@ -163,9 +161,9 @@ def sample_pairs(counts: Integers, limit: int, seeds: Integers) -> tuple[Integer
     return run_start + first, run_start + second
 
 
-def _queries(names: pa.Table, concepts: pa.Table) -> pa.Table:
+def _queries(names: pa.Table, concepts: Concepts) -> pa.Table:
     """The held-out concepts' other names, each with the preferred name that it should find."""
-    preferred = concepts["name"].take(pc.index_in(names["concept_id"], concepts["concept_id"]))
+    preferred = concepts.find(names["concept_id"])["name"]
     names = names.append_column("preferred", pc.utf8_lower(preferred))
     return names.filter(pc.field("name") != pc.field("preferred"))
 

@@ -5,11 +5,19 @@ from typing import TYPE_CHECKING, Annotated, Union
 from pydantic import Field
 
 from keblm_ray.sources.base import Source
+from keblm_ray.sources.chebi20 import Chebi20
+from keblm_ray.sources.ctd import Ctd
 from keblm_ray.sources.hpoa import Hpoa
+from keblm_ray.sources.msi import Msi
 from keblm_ray.sources.obo import Obo
 from keblm_ray.sources.pubmed import Pubmed
+from keblm_ray.sources.table import Table
+from keblm_ray.sources.umls import Umls
 
-FORMATS: dict[str, type[Source]] = {"hpoa": Hpoa, "obo": Obo, "pubmed": Pubmed}
+FORMATS: dict[str, type[Source]] = {
+    kind.model_fields["format"].default: kind
+    for kind in (Chebi20, Ctd, Hpoa, Msi, Obo, Pubmed, Table, Umls)
+}
 
 if TYPE_CHECKING:
     AnySource = Source

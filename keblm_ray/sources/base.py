@@ -1,39 +1,101 @@
 """What every input format provides."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import pyarrow as pa
+from pydantic import ValidationInfo, field_validator
+
 from keblm_ray.errors import InputError
-from keblm_ray.settings import Settings
-from keblm_ray.sources.tables import Reading
+from keblm_ray.settings import Name, Settings
+from keblm_ray.sources.files import find_files
+from keblm_ray.sources.tables import RAW, RawRows, Tables, Tally, settle
 from keblm_ray.storage import Location
+
+Input = tuple[Location, ...]
+"""What one task parses: a file, or the parts of a file that was split."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    tables: Tables
+    tally: Tally
 
 
 class Source(Settings):
-    """One entry under a recipe's `sources`: a format's settings, and its reader."""
+    """One entry under a recipe's `sources`: a format's settings, and its reader.
+
+    Reading has two steps. `parse` streams one input into raw rows, knowing no other input. `settle`
+    then makes the tables from all inputs' rows, and can do so for any subset of the ids.
+    """
 
     tables: ClassVar[tuple[str, ...]]
     """The tables that this format can fill."""
-    names_from: ClassVar[str | None] = None
-    """The format that names the concepts which this one mentions only by id."""
+    file_names: ClassVar[str]
+    """A pattern for the files to take from a folder or a glob, without any `.gz`."""
+    raw: ClassVar[dict[str, pa.Schema]] = RAW
 
     format: str
     path: str
-    """A local path or a URI. A name that ends in `.gz` is decompressed."""
+    """A file, a folder or a glob, local or as a URI."""
+    namespace: Name
+    """An id is one concept in all the sources with the same namespace, and in no others."""
+    skip_bad_files: bool = False
+    """Leave out, and list, a file that is malformed or cut short. By default it is an error."""
 
-    def path_from(self, base: Path) -> str:
-        """`path` as every process can open it, whatever its working folder."""
-        return self.path if "://" in self.path else str(Location.of(self.path, base))
+    @field_validator("path")
+    @classmethod
+    def _from_any_folder(cls, path: str, info: ValidationInfo) -> str:
+        """As every process can open it. The context is the folder where relative paths start."""
+        return path if "://" in path else str(Location.of(path, info.context or Path()))
 
     @property
-    def file(self) -> Location:
-        file = Location.of(self.path)
-        if not file.is_file():
-            problem = "is a folder, not a file" if file.exists() else "does not exist"
-            raise InputError(f"{file} {problem}.")
-        return file
+    def provides(self) -> tuple[str, ...]:
+        """The tables that these files fill."""
+        return self.tables
+
+    @property
+    def needs_names(self) -> bool:
+        """Whether it mentions concepts that another source of its namespace has to name."""
+        return False
+
+    @property
+    def gives_names(self) -> bool:
+        return "concepts" in self.provides and not self.needs_names
+
+    def inputs(self) -> list[Input]:
+        return [(file,) for file in find_files(self.path, self.file_names)]
 
     @abstractmethod
+    def parse(self, input: Input, rows: RawRows) -> None:
+        """Give `rows` what the input holds, or raise an `InputError` that names the line."""
+
+    def settle(self, raw: Tables, tally: Tally) -> Tables:
+        return settle(raw, tally)
+
+    def stream(self, input: Input, sink: Callable[[str, pa.Table], None]) -> Tally:
+        """Parse into `sink`. If the tally says that the input is skipped, discard what it got."""
+        rows = RawRows(self.raw, sink)
+        try:
+            self.parse(input, rows)
+        except InputError as error:
+            if not self.skip_bad_files:
+                raise
+            return Tally(skipped=[str(error)])
+        rows.flush()
+        return rows.tally
+
     def read(self) -> Reading:
-        """Parse the file, or raise an `InputError` that names the line."""
+        """The whole source in memory, as a single partition."""
+        tally, batches = Tally(), [(name, each.empty_table()) for name, each in self.raw.items()]
+        for input in self.inputs():
+            before = len(batches)
+            tally += (own := self.stream(input, lambda *batch: batches.append(batch)))
+            if own.skipped:
+                del batches[before:]
+        raw = {name: pa.concat_tables(t for of, t in batches if of == name) for name in self.raw}
+        tables = self.settle(raw, tally)
+        return Reading({name: tables[name] for name in self.tables}, tally)

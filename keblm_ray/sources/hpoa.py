@@ -4,10 +4,11 @@ import re
 from typing import Literal
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.base import Source
-from keblm_ray.sources.delimited import read_rows
+from keblm_ray.settings import Name
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.delimited import Sheet
 from keblm_ray.sources.lines import line_error
-from keblm_ray.sources.tables import Reading, TableBuilder
+from keblm_ray.sources.tables import PREFERRED, RawRows
 
 COLUMNS = ("database_id", "disease_name", "qualifier", "hpo_id", "frequency", "aspect")
 RELATIONS = {
@@ -23,14 +24,19 @@ NEVER = re.compile(r"0+([.,]0*)?\s*(/\s*\d+|%)?|HP:0040285|excluded", re.IGNOREC
 
 class Hpoa(Source):
     tables = ("concepts", "names", "triples")
-    names_from = "obo"
+    file_names = r".*\.hpoa"
 
     format: Literal["hpoa"] = "hpoa"
+    namespace: Name = "obo"
 
-    def read(self) -> Reading:
-        file, builder = self.file, TableBuilder(self.tables)
+    @property
+    def needs_names(self) -> bool:
+        return True
+
+    def parse(self, input: Input, rows: RawRows) -> None:
+        [file] = input
         names: dict[str, set[str]] = {}
-        for number, cells in read_rows(file, COLUMNS):
+        for number, cells in Sheet(file, COLUMNS).rows(COLUMNS, comments=True):
             disease, name, qualifier, term, frequency, aspect = cells
             if not (disease and name and term):
                 raise line_error(file, number, "database_id, disease_name or hpo_id is empty")
@@ -39,19 +45,19 @@ class Hpoa(Source):
             if aspect.upper() not in RELATIONS:
                 raise line_error(file, number, f"the aspect is none of {', '.join(RELATIONS)}")
 
+            rows.tally.records += 1
             names.setdefault(disease, set()).add(name)
             if qualifier:
-                builder.drop("negated with NOT")
+                rows.tally.drop("negated with NOT")
             elif NEVER.fullmatch(frequency):
-                builder.drop("frequency of zero")
+                rows.tally.drop("frequency of zero")
             else:
-                builder.add("triples", disease, RELATIONS[aspect.upper()], term)
+                rows.add("triples", disease, RELATIONS[aspect.upper()], term)
 
         if not names:
             raise InputError(f"{file} has a header, but no annotations.")
         for disease, spellings in names.items():
+            rows.add("types", disease, "disease")
             # The file marks no spelling as preferred, and the order of its rows must not matter.
-            builder.add("concepts", disease, min(spellings), ("disease",))
             for name in sorted(spellings):
-                builder.add("names", disease, name)
-        return builder.finish()
+                rows.add("names", disease, name, PREFERRED)

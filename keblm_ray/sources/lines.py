@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 
 from keblm_ray.errors import InputError
+from keblm_ray.sources.files import open_plain
 from keblm_ray.storage import Location
 
 MAX_LINE = 1_000_000
@@ -14,8 +15,7 @@ def read_lines(file: Location) -> Iterator[str]:
     """Yield each line with its ending. Errors name the place, and never quote the text."""
     number = 0
     try:
-        stream = file.filesystem.open_input_stream(file.path, compression="detect")
-        with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+        with io.TextIOWrapper(open_plain(file), encoding="utf-8-sig") as text:
             while line := text.readline(MAX_LINE + 1):
                 number += 1
                 if len(line) > MAX_LINE:

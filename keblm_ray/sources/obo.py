@@ -6,10 +6,11 @@ from typing import Annotated, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.base import Source
+from keblm_ray.settings import Name
+from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.lines import line_error
 from keblm_ray.sources.obo_syntax import Stanza, read_stanzas
-from keblm_ray.sources.tables import Reading, TableBuilder
+from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
 from keblm_ray.storage import Location
 
 Scope = Literal["EXACT", "NARROW", "BROAD", "RELATED"]
@@ -21,46 +22,48 @@ Scopes = Annotated[
 
 class Obo(Source):
     tables = ("concepts", "names", "descriptions", "triples", "documents")
+    file_names = r".*\.obo"
 
     format: Literal["obo"] = "obo"
+    namespace: Name = "obo"
     scopes: Scopes = Field(default=["EXACT"])
     """The synonyms that count as names."""
 
-    def read(self) -> Reading:
-        header, *stanzas = read_stanzas(self.file)
-        terms = _by_id(self.file, stanzas, "term")
+    def parse(self, input: Input, rows: RawRows) -> None:
+        [file] = input
+        header, *stanzas = read_stanzas(file)  # Whole: a stanza may refer to any later one.
+        terms = _by_id(file, stanzas, "term")
         if not terms:
-            raise InputError(f"{self.file} has no [Term] stanza. Is it an OBO file?")
-        relations = _by_id(self.file, stanzas, "typedef")
+            raise InputError(f"{file} has no [Term] stanza. Is it an OBO file?")
+        relations = _by_id(file, stanzas, "typedef")
         obsolete = {id for id, term in terms.items() if term.first("is_obsolete").lower() == "true"}
 
-        builder = TableBuilder(self.tables)
+        rows.tally.records += len(terms)
         for id, term in terms.items():
             if id in obsolete:
-                builder.drop("obsolete term")
+                rows.tally.drop("obsolete term")
                 continue
             if not (name := term.first("name")):
-                builder.drop("term without a name")
+                rows.tally.drop("term without a name")
                 continue
 
-            namespace = term.first("namespace") or header.first("default-namespace")
-            builder.add("concepts", id, name, (namespace,) if namespace else ())
-            builder.add("names", id, name)
+            rows.add("names", id, name, PREFERRED)
+            if type := term.first("namespace") or header.first("default-namespace"):
+                rows.add("types", id, type)
             for synonym, scope in _synonyms(term):
                 if scope not in self.scopes:
-                    builder.drop(f"{scope} synonym")
+                    rows.tally.drop(f"{scope} synonym")
                 else:
-                    _add_text(builder, "names", id, synonym)
+                    rows.add_text("names", id, synonym, SYNONYM)
             for clause in term.all("def"):
-                _add_text(builder, "descriptions", id, clause.quoted()[0])
+                rows.add_text("descriptions", id, clause.quoted()[0])
             for clause in term.all("comment"):
-                _add_text(builder, "documents", id, clause.text())
+                rows.add_text("documents", id, clause.text())
             for relation, tail in _links(term, relations):
                 if tail in obsolete:
-                    builder.drop("link to an obsolete term")
+                    rows.tally.drop("link to an obsolete term")
                 else:
-                    builder.add("triples", id, relation, tail)
-        return builder.finish()
+                    rows.add("triples", id, relation, tail)
 
 
 def _by_id(file: Location, stanzas: list[Stanza], kind: str) -> dict[str, Stanza]:
@@ -101,10 +104,3 @@ def _links(term: Stanza, relations: dict[str, Stanza]) -> Iterator[tuple[str, st
         relation, tail = words
         name = relations[relation].first("name") if relation in relations else ""
         yield (name or relation).replace("_", " "), tail
-
-
-def _add_text(builder: TableBuilder, table: str, id: str, text: str) -> None:
-    if text:
-        builder.add(table, id, text)
-    else:
-        builder.drop(f"empty text for {table}")

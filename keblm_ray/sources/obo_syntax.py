@@ -17,7 +17,7 @@ from keblm_ray.storage import Location
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"(.*)')
 # A "!" starts a comment only after a space: real names and comments leave others unescaped.
 _BEFORE_COMMENT = re.compile(r"(?:[^\\!]|\\.?|(?<=\S)!)*+")
-_MODIFIERS = re.compile(r'\s\{[\w:.-]++\s*+=(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\}$')
+_MODIFIERS = re.compile(r'\s\{[\w:.-]++\s*+=(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\}\s*+(?:!.*)?$')
 _STANZA = re.compile(r"\[(\w+)\]\s*(?:!.*)?")
 _ESCAPE = re.compile(r"\\(.)")
 _ESCAPED = {"n": " ", "t": " ", "W": " "}
@@ -33,9 +33,9 @@ class Clause:
 
     def text(self) -> str:
         """An unquoted value, without its trailing `{modifiers}` and `! comment`."""
-        match = _BEFORE_COMMENT.match(self.value)
+        match = _BEFORE_COMMENT.match(_MODIFIERS.sub("", self.value))
         assert match
-        return _unescape(_MODIFIERS.sub("", match[0].rstrip()))
+        return _unescape(match[0].rstrip())
 
     def quoted(self) -> tuple[str, str]:
         """The quoted text that the value starts with, and the rest."""

@@ -3,71 +3,104 @@
 from collections.abc import Iterator
 from typing import Literal
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from lxml import etree
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.base import Source
+from keblm_ray.settings import Name
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.files import open_plain
 from keblm_ray.sources.lines import line_error
-from keblm_ray.sources.tables import Reading, TableBuilder
+from keblm_ray.sources.tables import SCHEMAS, RawRows, Tables, Tally, first_of_each
 from keblm_ray.storage import Location
 
 ROOTS = ("PubmedArticleSet", "PubmedBookArticleSet", "MedlineCitationSet")
 RECORDS = ("MedlineCitation", "BookDocument")
 DELETIONS = ("DeleteCitation", "DeleteDocument")
+DELETED = -1
+"""In place of a version."""
+
+BLOCK = 64 << 10
+MAX_RECORD = 32 << 20
+"""Bytes. A citation with five thousand authors has a few million."""
 
 
 class Pubmed(Source):
     tables = ("documents",)
+    file_names = r".*\.xml"
+    raw = {"citations": SCHEMAS["documents"].append(pa.field("version", pa.int32()))}  # noqa: RUF012
 
     format: Literal["pubmed"] = "pubmed"
+    namespace: Name = "pubmed"
 
-    def read(self) -> Reading:
-        file, builder = self.file, TableBuilder(self.tables)
-        latest: dict[str, tuple[int, str | None]] = {}
+    def parse(self, input: Input, rows: RawRows) -> None:
+        [file] = input
         for entry in _entries(file):
             if entry.tag in DELETIONS:
                 for pmid in entry.iterchildren("PMID"):
-                    if latest.pop(_text(file, pmid), None):
-                        builder.drop("deleted")
-                continue
-            id, version = _identity(file, entry)
-            if id in latest:
-                builder.drop("another version is later")
-            if version >= latest.get(id, (0, None))[0]:
-                latest[id] = version, _document(file, entry)
-
-        for id, (_, text) in latest.items():
-            if text:
-                builder.add("documents", id, text)
+                    rows.add("citations", _text(file, pmid), None, DELETED)
             else:
-                builder.drop("no abstract")
-        return builder.finish()
+                id, version = _identity(file, entry)
+                rows.tally.records += 1
+                # Even without an abstract, it replaces an earlier version that had one.
+                rows.add("citations", id, _document(file, entry), version)
+
+    def settle(self, raw: Tables, tally: Tally) -> Tables:
+        """Of what follows a PMID's last deletion, the last of its highest version."""
+        entries = raw["citations"]
+        place, version = np.arange(len(entries)), entries["version"].to_numpy()
+        pmid = pc.index_in(entries["doc_id"], entries["doc_id"].unique()).to_numpy()
+        deleted_at = np.full(len(entries), -1)
+        np.maximum.at(deleted_at, pmid[version == DELETED], place[version == DELETED])
+
+        events = pa.table({"place": place, "pmid": pmid, "version": version})
+        events = events.filter(version != DELETED)
+        live = tally.keep(events, (place > deleted_at[pmid])[version != DELETED], "deleted")
+        newest_first = live.sort_by([("version", "descending"), ("place", "descending")])
+        latest = first_of_each(newest_first, ["pmid"])
+        tally.drop("another version is later", len(live) - len(latest))
+        documents = entries.drop_columns("version").take(np.sort(latest["place"].to_numpy()))
+        return {"documents": tally.keep(documents, documents["text"].is_valid(), "no abstract")}
 
 
 def _entries(file: Location) -> Iterator[etree._Element]:
-    """Each record and each list of deletions. Only one is in memory at a time."""
+    """Each record and each list of deletions. Only a few are in memory at a time."""
+    # Not `collect_ids=False`: with it, lxml 6.2 loads the DTD whatever `load_dtd` says.
+    parser = etree.XMLPullParser(
+        tag=RECORDS + DELETIONS,
+        load_dtd=False,
+        resolve_entities=False,
+        no_network=True,
+        remove_comments=True,
+        remove_pis=True,
+    )
+    pending = line = 0
     try:
-        with file.filesystem.open_input_stream(file.path, compression="detect") as stream:
-            parser = etree.iterparse(
-                stream,
-                tag=RECORDS + DELETIONS,
-                load_dtd=False,
-                resolve_entities=False,
-                no_network=True,
-                remove_comments=True,
-                remove_pis=True,
-            )
-            for _, entry in parser:
-                yield entry
-                for passed in (entry, entry.getparent()):
-                    while passed is not None and passed.getprevious() is not None:
-                        del passed.getparent()[0]
+        with open_plain(file) as stream:
+            while block := stream.read(BLOCK):
+                parser.feed(block)
+                pending += len(block)
+                for _, entry in parser.read_events():
+                    pending, line = 0, entry.sourceline
+                    yield entry
+                    for passed in (entry, entry.getparent()):
+                        while passed is not None and passed.getprevious() is not None:
+                            del passed.getparent()[0]
+                if pending > MAX_RECORD:
+                    raise InputError(
+                        f"{file} is not PubMed's XML: {MAX_RECORD >> 20} MB of it hold no "
+                        "whole citation."
+                    )
+        root = parser.close()
     except etree.XMLSyntaxError as error:
-        problem = "the XML is malformed or cut short"  # lxml's own message may quote the text.
+        # lxml's own message may quote the text.
+        problem = "the XML is malformed, cut short, nested over 256 deep, or has a text of 10 MB"
         raise line_error(file, max(error.lineno or 0, 1), problem) from None
     except OSError as error:
-        raise InputError(f"{file} cannot be read to its end: {error}") from None
-    if parser.root.tag not in ROOTS:
+        raise InputError(f"{file} cannot be read past line {line}: {error}") from None
+    if root.tag not in ROOTS:
         raise InputError(f"{file} is not PubMed's XML: its root is none of {', '.join(ROOTS)}.")
 
 
@@ -75,7 +108,7 @@ def _identity(file: Location, record: etree._Element) -> tuple[str, int]:
     pmid = record.find("PMID")
     if pmid is None or not (id := _text(file, pmid)):
         raise line_error(file, record.sourceline, "a record has no PMID")
-    if not (version := pmid.get("Version", "1")).isdecimal():
+    if not (version := pmid.get("Version", "1")).isdecimal() or len(version) > 9:
         raise line_error(file, pmid.sourceline, "the PMID's Version is not a number")
     return id, int(version)
 

@@ -34,12 +34,14 @@ def print_gains(plan: Plan) -> None:
 
 
 def print_sources(tables: dict[str, SourceTables]) -> None:
-    table = _table(["source", "table"], ["rows"])
+    table = _table(["source", ""], ["rows"])
     for source, each in tables.items():
-        counts = each.counts()
-        for name, rows in counts.rows.items():
-            table.add_row(source, name, f"{rows:,}")
-        for reason, rows in counts.dropped.items():
+        counts, files = each.counts(), len(each.files)
+        read = f"read from {files:,} file{'s' * (files > 1)}"
+        table.add_row(source, read, f"{counts.tally.records:,}")
+        for name in each.source.provides:
+            table.add_row(source, name, f"{counts.rows[name]:,}")
+        for reason, rows in sorted(counts.tally.dropped.items()):
             table.add_row(source, f"dropped: {reason}", f"{rows:,}", style="dim")
     _print(table)
 
@@ -71,6 +73,20 @@ def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
     if capacity.use_gpu:
         for at_once in (jobs[:-1], jobs[-1:]):
             _print_idle_gpus([job for job in at_once if job.work], capacity.gpus)
+        if asked <= capacity.gpus:
+            _print_turns([job for job in jobs[:-1] if job.work], capacity.gpus)
+
+
+def _print_turns(jobs: list[Job], gpus: int) -> None:
+    """One adapter may have so much of the work that no split lets them end together."""
+    flop = {job.stage.name: job.work.flop for job in jobs if job.work}
+    if len(jobs) > 1 and all(job.stage.objective.batch_size % gpus == 0 for job in jobs):
+        at_once = max(flop[job.stage.name] / job.group.workers for job in jobs)
+        if (saving := 1 - sum(flop.values()) / gpus / at_once) > 0.15:
+            print(
+                f"With workers: {gpus} on each, the adapters would take turns, and end up to "
+                f"{saving:.0%} sooner."
+            )
 
 
 def _print_idle_gpus(jobs: list[Job], gpus: int) -> None:

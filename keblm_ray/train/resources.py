@@ -129,7 +129,7 @@ class Queue:
 def _share_gpus(gpus: int, stages: Sequence[Stage], work: Mapping[str, Work]) -> dict[str, int]:
     """Give the stage that would end last its next number of workers, for as long as that fits.
 
-    A count must divide the batch, so GPUs may be left over. They could not end the run sooner.
+    A count must divide the batch, so GPUs may be left over. No other split would end sooner.
     """
     workers = {stage.name: stage.objective.workers or 1 for stage in stages}
     undecided = [each for each in stages if each.name in work and not each.objective.workers]

@@ -1,9 +1,10 @@
 import random
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
-from keblm_ray.data import examples
+from keblm_ray.data import examples, shards
 from keblm_ray.data.examples import ExampleStore
 from keblm_ray.errors import InputError
 from tests.ontology import write_ontology
@@ -23,10 +24,13 @@ def test_the_order_of_a_file_leaves_no_trace(project):
         assert contents(one) == contents(other)
 
 
-def test_rows_are_found_across_row_groups(project, monkeypatch):
+def test_rows_are_found_across_files_and_row_groups(project, monkeypatch):
     monkeypatch.setattr(examples, "ROW_GROUP", 16)
+    monkeypatch.setattr(shards, "PARTITION_BYTES", 4000)
     store = ExampleStore(project.stage("synonyms").examples)
-    everything = (store.folder / "train.parquet").read_table()
+    files = range(len(store.counts().files))
+    assert len(files) > 3
+    everything = pa.concat_tables(store.train_file(index).read_table() for index in files)
     for seed in range(10):
         rows = np.random.default_rng(seed).integers(len(everything), size=8)
         assert store.train(rows) == everything.take(rows)

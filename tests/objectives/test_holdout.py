@@ -1,34 +1,25 @@
 import pyarrow as pa
 import pytest
 
-from keblm_ray.objectives.holdout import Holdout, hashes
+from keblm_ray.objectives.holdout import Holdout
 
 KEYS = [f"HP:{number:07}" for number in range(10_000)]
 
 
-def chosen(holdout, keys, among=None):
-    keys = pa.array(keys)
-    return set(keys.filter(holdout.choose(keys, among and pa.array(among))).to_pylist())
-
-
-def test_the_hash_never_changes():
-    """The value is `printf HP:0000001 | b2sum -l 64`."""
-    digest = int.from_bytes(bytes.fromhex("9f7d99286fecd648"), "little")
-    assert hashes(pa.array(["HP:0000001"])).tolist() == [digest >> 1]
+def chosen(holdout, keys, among=10_000, **options):
+    keys = pa.chunked_array([keys])
+    return set(keys.filter(holdout.choose(keys, among, **options)).to_pylist())
 
 
 def test_share_and_limit():
     assert len(chosen(Holdout(), KEYS)) == pytest.approx(500, abs=60)
-    assert len(chosen(Holdout(limit=70), KEYS * 2)) == 70
-    assert chosen(Holdout(limit=70), KEYS) < chosen(Holdout(), KEYS)
-    assert len(chosen(Holdout(share=1e-9), KEYS)) == 1
+    assert len(chosen(Holdout(limit=100), KEYS * 2)) == pytest.approx(100, abs=25)
+    assert chosen(Holdout(limit=100), KEYS) < chosen(Holdout(limit=100), KEYS, among=5000)
+    assert not chosen(Holdout(share=1e-9), KEYS)
+    assert len(chosen(Holdout(share=1e-9), KEYS, at_least_one=True)) == 1
 
 
 def test_only_the_seed_changes_the_choice():
-    assert chosen(Holdout(limit=70), KEYS) == chosen(Holdout(limit=70), KEYS[::-1])
+    parts = (chosen(Holdout(limit=70), KEYS[start::3]) for start in range(3))
+    assert chosen(Holdout(limit=70), KEYS[::-1]) == set().union(*parts)
     assert len(chosen(Holdout(seed=1), KEYS) & chosen(Holdout(), KEYS)) < 60
-
-
-def test_objectives_with_different_examples_agree_on_concepts():
-    everything = chosen(Holdout(limit=70), KEYS)
-    assert chosen(Holdout(limit=70), KEYS[::3], among=KEYS) == everything & set(KEYS[::3])

@@ -6,11 +6,12 @@ from sklearn.metrics import label_ranking_average_precision_score
 
 from keblm_ray.objectives.graph import Graph
 from keblm_ray.objectives.relations import Relations, margin_loss, reciprocal_ranks
-from keblm_ray.sources.tables import SCHEMAS
+from tests.objectives.partitions import examples_of
 
 
-def table(name, rows):
-    return pa.table(list(zip(*rows, strict=True)), schema=SCHEMAS[name])
+def graph_of(concepts, triples):
+    examples, lookup = examples_of(Relations(), concepts, triples=triples)
+    return Graph(**lookup), pa.concat_tables([examples.train, examples.held_out])
 
 
 def test_loss_is_torchs_margin_ranking_loss():
@@ -42,18 +43,17 @@ def test_constant_scores_rank_in_the_middle():
 def test_negatives_are_false_and_keep_their_types(seed):
     rng = np.random.default_rng(seed)
     kinds = [[], ["drug"], ["drug", "ion"], ["protein"]]
-    types = {f"c{i}": kinds[rng.integers(4)] for i in range(40)}
-    true = {(h, r, t) for h, t in rng.choice(list(types), (500, 2)) for r in rng.choice([*"xy"], 1)}
-    concepts = table("concepts", [(id, id, kind) for id, kind in types.items()])
-    graph, triples, _ = Graph.build(table("triples", true), concepts)
+    types = {f"kb/c{i}": kinds[rng.integers(4)] for i in range(40)}
+    true = {(h, r, t) for h, t in rng.choice(list(types), (300, 2)) for r in rng.choice([*"xy"], 1)}
+    graph, triples = graph_of([(id, id, kind) for id, kind in types.items()], true)
     assert {tuple(text.split()) for text in graph.words(triples)} == true
 
-    corrupted, is_false = graph.corrupt(triples, rng)
-    assert is_false.all()
+    corrupted, failed = graph.corrupt(triples, np.ones(len(triples), bool), rng)
+    assert not failed.any()
     heads_changed = 0
     for before, after in zip(graph.words(triples), graph.words(corrupted), strict=True):
         (h, r, t), (new_h, new_r, new_t) = before.split(), after.split()
-        assert (new_h, new_r, new_t) not in true
+        assert not {(new_h, new_r, new_t), (new_t, new_r, new_h)} & true
         assert (types[new_h], new_r, types[new_t]) == (types[h], r, types[t])
         assert (new_h != h) + (new_t != t) == 1
         heads_changed += new_h != h
@@ -61,9 +61,11 @@ def test_negatives_are_false_and_keep_their_types(seed):
 
 
 def test_a_negative_that_cannot_be_false_is_marked():
-    concepts = table("concepts", [("a", "a", ["drug"]), ("b", "b", ["protein"])])
-    graph, triples, _ = Graph.build(table("triples", [("a", "binds", "b")]), concepts)
-    assert graph.corrupt(triples, np.random.default_rng(0))[1].tolist() == [False]
+    graph, triples = graph_of([("a", "a", ["drug"]), ("b", "b", ["ion"])], [("a", "binds", "b")])
+    _, failed = graph.corrupt(
+        triples.take([0, 0]), np.array([False, True]), np.random.default_rng(0)
+    )
+    assert failed.tolist() == [False, True]
 
 
 def test_a_held_out_pair_is_not_trained_on_in_any_wording():
@@ -80,13 +82,12 @@ def test_a_held_out_pair_is_not_trained_on_in_any_wording():
         ]
     ]
     objective = Relations()
-    rows = table("triples", [*triples, ("A:0", "causes", "unknown")])
-    examples = objective.examples(rows, table("concepts", concepts))
+    examples, lookup = examples_of(objective, concepts, triples=[*triples, ("A:0", "is", "other")])
 
     def pairs(part):
-        return {frozenset(t.lower().split()[::2]) for t in objective.texts(part, examples.lookup)}
+        return {frozenset(t.lower().split()[::2]) for t in objective.texts(part, lookup)}
 
     assert len(pairs(examples.held_out)) > 10
     assert not pairs(examples.held_out) & pairs(examples.train)
-    assert len(examples.train) + len(examples.held_out) == 2 * 435
-    assert examples.dropped == {"a concept has no name": 1, "reads the same as another triple": 435}
+    assert len(examples.train) + len(examples.held_out) == 3 * 435
+    assert examples.tally.dropped == {"a concept has no name": 1}

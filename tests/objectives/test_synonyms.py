@@ -1,13 +1,13 @@
 import itertools
 
 import numpy as np
-import pyarrow as pa
 import pytest
 import torch
 from pytorch_metric_learning.losses import MultiSimilarityLoss
 from pytorch_metric_learning.miners import MultiSimilarityMiner
 
 from keblm_ray.objectives.synonyms import Synonyms, sample_pairs
+from tests.objectives.partitions import examples_of
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -50,29 +50,28 @@ def test_pairs_are_all_of_a_concepts_or_a_sample(seed):
             assert len(own) == 50
 
 
-def tables(names):
-    rows = [{"concept_id": id, "name": name} for id, each in names.items() for name in each]
-    concepts = pa.table({"concept_id": list(names), "name": [each[0] for each in names.values()]})
-    return pa.Table.from_pylist(rows), concepts
+def examples_for(objective, names):
+    rows = [(id, name) for id, each in names.items() for name in each]
+    return examples_of(objective, [(id, each[0], []) for id, each in names.items()], names=rows)
 
 
 def test_names_are_lower_cased_and_distinct():
     names = {f"C{i}": [f"Big {i}", f"BIG {i}", f"large {i}"] for i in range(40)} | {"D": ["one"]}
-    examples = Synonyms().examples(*tables(names))
+    examples, _ = examples_for(Synonyms(), names)
     for row in examples.train.to_pylist():
         number = row["concept_id"][1:]
         assert (row["first"], row["second"]) == (f"big {number}", f"large {number}")
     assert len(examples.train) + len(examples.held_out) == 40
-    assert sorted(examples.dropped.values()) == [1, 40]
+    assert sorted(examples.tally.dropped.values()) == [1, 40]
 
 
 def test_top1_searches_the_preferred_names(shared_project):
     names = {f"C{i}": [f"{i} big", f"{i} large"] for i in range(100)}
     objective = Synonyms(held_out={"share": 0.5, "limit": 8}, candidates=30)
-    examples = objective.examples(*tables(names))
-    assert len(examples.lookup["candidates"]) == 30
+    examples, lookup = examples_for(objective, names)
+    assert len(lookup["candidates"]) == 30
     tokenizer = shared_project().plan().consolidation.backbone.tokenizer
-    batches = objective.encode_held_out(examples.held_out, examples.lookup, tokenizer)
+    batches = objective.encode_held_out(examples.held_out, lookup, tokenizer)
 
     wrong = {int(name.split()[0]) for name in examples.held_out["name"].to_pylist()[:2]}
     numbers = {
@@ -87,4 +86,4 @@ def test_top1_searches_the_preferred_names(shared_project):
         vectors[:, list(wrong)] -= vectors[:, -1:]  # Two queries point away from their answers.
         return vectors
 
-    assert objective.score(encoder, None, batches) == 6 / 8
+    assert objective.score(encoder, None, batches) == 1 - 2 / len(examples.held_out)

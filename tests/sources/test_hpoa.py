@@ -1,5 +1,3 @@
-import csv
-import io
 import random
 
 import pytest
@@ -7,6 +5,7 @@ import pytest
 from keblm_ray.errors import InputError
 from keblm_ray.sources.hpoa import Hpoa
 from tests.ontology import HPOA_HEADER, annotation
+from tests.sources.readings import rows_of, saved_by_a_spreadsheet
 
 ROWS = [
     annotation("OMIM:1", "Cyst, type 1", "HP:1", frequency="1/2"),
@@ -28,7 +27,7 @@ def read(tmp_path, content):
 
 def test_every_table(tmp_path):
     reading = read(tmp_path, CLEAN)
-    rows = {name: [tuple(r.values()) for r in t.to_pylist()] for name, t in reading.tables.items()}
+    rows = rows_of(reading)
     assert rows["triples"] == [
         ("OMIM:1", "has phenotype", "HP:1"),
         ("OMIM:1", "has mode of inheritance", "HP:2"),
@@ -40,7 +39,7 @@ def test_every_table(tmp_path):
         ("ORPHA:2", 'The "2" form; late', ["disease"]),
     ]
     assert rows["names"][:2] == [("OMIM:1", "CYST, TYPE 1"), ("OMIM:1", "Cyst, type 1")]
-    assert reading.dropped == {
+    assert reading.tally.dropped == {
         "repeated row of triples": 1,
         "negated with NOT": 1,
         "frequency of zero": 3,
@@ -49,20 +48,9 @@ def test_every_table(tmp_path):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_spreadsheets_saving_gives_the_same_tables(tmp_path, seed):
-    rng = random.Random(seed)
-    header = rng.choice([str.upper, str.title, lambda h: h.replace("_", " ")])(HPOA_HEADER)
-    order = rng.sample(range(12), 12)
-    rows = [[line.split("\t")[column] for column in order] for line in [header, *ROWS]]
-    for blank in ([], [""] * 12):
-        rows.insert(rng.randrange(len(rows)), blank)
-    writer = csv.writer(
-        saved := io.StringIO(),
-        delimiter=rng.choice("\t,;|"),
-        quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-        lineterminator=rng.choice(["\n", "\r\n"]),
-    )
-    writer.writerows([["Annotations, by disease"], *rows])
-    assert read(tmp_path, rng.choice(["", "\ufeff"]) + saved.getvalue()) == read(tmp_path, CLEAN)
+    header, *rows = (line.split("\t") for line in [HPOA_HEADER, *ROWS])
+    saved = saved_by_a_spreadsheet(random.Random(seed), header, rows).decode()
+    assert read(tmp_path, saved) == read(tmp_path, CLEAN)
 
 
 def test_the_header_of_older_releases(tmp_path):

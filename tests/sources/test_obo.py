@@ -26,7 +26,7 @@ synonym: "Sjögren's cyst" EXACT []
 synonym: "cyst" BROAD []
 synonym: "sac" []
 exact_synonym: "007" []
-is_a: X:1 {is_inferred="true"} ! Kidney anomaly
+is_a: X:1 {is_inferred="true", comment="see ! this"} ! Kidney anomaly
 is_a: X:3
 relationship: BFO:50 X:1 ! Kidney anomaly
 relationship: develops_from Y:9
@@ -69,7 +69,7 @@ def test_every_table(tmp_path):
         ],
         "documents": [("X:2", "Rare! See {braces} too.")],
     }
-    assert reading.dropped == {
+    assert reading.tally.dropped == {
         "repeated row of names": 1,
         "BROAD synonym": 1,
         "RELATED synonym": 1,

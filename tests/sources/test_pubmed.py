@@ -6,7 +6,9 @@ from xml.sax.saxutils import escape
 import pytest
 
 from keblm_ray.errors import InputError
+from keblm_ray.sources import pubmed
 from keblm_ray.sources.pubmed import Pubmed
+from tests.sources.readings import rows_of
 
 
 def citation(pmid, title="A title.", *abstract, version=1, rest=""):
@@ -31,7 +33,7 @@ def read(tmp_path, content, name="x.xml"):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     reading = Pubmed(path=str(tmp_path / name)).read()
     rows = reading.tables["documents"].to_pylist()
-    return {row["doc_id"]: row["text"] for row in rows}, reading.dropped
+    return {row["doc_id"]: row["text"] for row in rows}, reading.tally.dropped
 
 
 def test_a_document_is_the_title_and_the_whole_abstract(tmp_path):
@@ -61,6 +63,38 @@ def test_the_latest_version_wins_and_a_deletion_removes(tmp_path):
     )
     dropped = {"another version is later": 2, "deleted": 1}
     assert read(tmp_path, content) == ({"1": "Second.", "2": "Revised."}, dropped)
+
+
+def test_later_files_win_whatever_their_folder(tmp_path):
+    files = {
+        "updates/n1.xml": [article(n, "", "Old.") for n in (1, 2, 3, 4)]
+        + [article(5, "", "Two.", version=2)],
+        "baseline/n2.xml": [
+            article(1, "", "New."),
+            "<DeleteCitation><PMID>2</PMID><PMID>3</PMID></DeleteCitation>",
+        ],
+        "updates/n3.xml": [
+            article(3, "", "Back."),
+            article(4, "Lost its abstract."),
+            article(5, "", "One."),
+        ],
+    }
+    for name, entries in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(articles(*entries))
+        (tmp_path / f"{name}.md5").write_text("not XML")
+    reading = Pubmed(path=str(tmp_path)).read()
+    assert sorted(rows_of(reading)["documents"]) == [("1", "New."), ("3", "Back."), ("5", "Two.")]
+    assert reading.tally.records == 3 + reading.tally.dropped.total() == 9
+
+
+def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(pubmed, "MAX_RECORD", 1 << 20)
+    assert (
+        len(read(tmp_path, articles(*(article(n, "", "x" * 900) for n in range(2000))))[0]) == 2000
+    )
+    with pytest.raises(InputError, match="1 MB of it hold no whole citation"):
+        read(tmp_path, articles(article(1, "", "<i>x</i>" * 200_000)))
 
 
 def test_books_and_the_older_root(tmp_path):
@@ -109,11 +143,12 @@ def test_no_dtd_and_no_entity_is_loaded(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (articles(article(1), article(2, "kidney"))[:-150], "line 5: the XML is malformed or cut"),
+        (articles(article(1), article(2, "kidney"))[:-150], "line 5: the XML is malformed, cut"),
         (articles(article(1, "kidney <i>")), "line 4: the XML is malformed"),
         (articles(article("", "kidney")), "line 4: a record has no PMID"),
         (articles(article(1, version="kidney")), "line 4: the PMID's Version is not a number"),
         (articles(root="html"), "is not PubMed's XML"),
+        (articles(article(1, "<i>" * 300 + "</i>" * 300)), "nested over 256 deep"),
         ("", "line 1: the XML is malformed"),
     ],
 )

@@ -1,0 +1,116 @@
+"""Files of invented words, shaped as UMLS and PubMed are, of any size.
+
+python -m benchmarks.generate umls FOLDER CONCEPTS
+python -m benchmarks.generate pubmed FOLDER ABSTRACTS
+"""
+
+import gzip
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keblm_ray.model.batch import Integers, offsets_of, places_in
+
+COMMON = "the of and in to a with for was were is that by on as from patients cells study results"
+STEMS = "cardio neuro hepa renal gastro cyto myo osteo derma lymph micro poly hyper anti gene acid"
+ENDINGS = "s al ic ine osis itis oma ase ation ology"
+RELATIONS = ["isa", "inverse_isa", "may_treat", "has_finding_site", "part_of", "", "", ""]
+TYPES = ["Disease or Syndrome", "Organic Chemical", "Finding", "Gene or Genome", "Eukaryote"]
+CONCEPTS_AT_ONCE = 50_000
+ABSTRACTS_IN_A_FILE = 25_000
+
+
+def write_umls(folder: Path, concepts: int) -> None:
+    """Sorted by concept. A concept has 3.75 English names and 7 relations, unevenly."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    files = {kind: (folder / f"MR{kind}.RRF").open("wb") for kind in ("CONSO", "DEF", "REL", "STY")}
+    for start in range(0, concepts, CONCEPTS_AT_ONCE):
+        own = np.arange(start, min(concepts, start + CONCEPTS_AT_ONCE))
+        counts = rng.geometric(1 / 4.7, len(own))
+        ids, is_first = _ids(own.repeat(counts)), places_in(counts) == 0
+        language = np.where(is_first | (rng.random(len(ids)) < 0.74), "ENG", "SPA")
+        atoms = pc.binary_join_element_wise(ids, pa.array(places_in(counts)).cast("str"), "-")
+        names = _texts(rng.integers(1, 7, len(ids)), rng)
+        status = np.where(is_first, "P", "S")
+        _write(files["CONSO"], ids, "|", language, "|", status, "|L0000001|PF|S0000001|Y|", atoms,
+               "||M0000001|D000001|MSH|ET|D000001|", names, "|0|N|256|\n")  # fmt: skip
+
+        ids = _ids(own[rng.random(len(own)) < 0.1])
+        texts = _texts(rng.integers(8, 60, len(ids)), rng)
+        _write(files["DEF"], ids, "|", ids, "-0|AT00000001||MSH|<p>", texts, "</p>|N||\n")
+        _write(files["STY"], _ids(own), "|T047|B2.2|", rng.choice(TYPES, len(own)), "|AT01|256|\n")
+
+        # The first concept of a row is the triple's tail. A few heads have very many tails.
+        ids = _ids(own.repeat(rng.geometric(1 / 7, len(own))))
+        heads = _ids((concepts * rng.random(len(ids)) ** 2).astype(int))
+        relations = rng.choice(RELATIONS, len(ids))
+        _write(files["REL"], ids, "|A0000001|AUI|RO|", heads, "|A0000002|AUI|", relations,
+               "|R000000001||MSH|MSH|||N||\n")  # fmt: skip
+    for file in files.values():
+        file.close()
+
+
+def write_pubmed(folder: Path, abstracts: int) -> None:
+    """In the order of their PMIDs. Real records have several times as much markup."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    author = "<Author><LastName>Name</LastName><Initials>N</Initials></Author>"
+    for number, start in enumerate(range(0, abstracts, ABSTRACTS_IN_A_FILE), start=1):
+        count = min(ABSTRACTS_IN_A_FILE, abstracts - start)
+        title, first, second = (_texts(rng.integers(8, n, count), rng) for n in (20, 160, 160))
+        with gzip.open(folder / f"pubmed00n{number:04}.xml.gz", "wb", compresslevel=1) as file:
+            file.write(b'<?xml version="1.0" encoding="utf-8"?>\n<PubmedArticleSet>\n')
+            _write(
+                file,
+                '<PubmedArticle><MedlineCitation><PMID Version="1">',
+                np.arange(start + 1, start + count + 1).astype(str),
+                "</PMID><Article><ArticleTitle>", title,
+                '.</ArticleTitle><Abstract><AbstractText Label="METHODS">', first,
+                '.</AbstractText><AbstractText Label="RESULTS">', second,
+                f" <i>in vitro</i>.</AbstractText></Abstract><AuthorList>{author * 4}</AuthorList>"
+                "</Article></MedlineCitation><PubmedData/></PubmedArticle>\n",
+            )  # fmt: skip
+            file.write(b"</PubmedArticleSet>\n")
+
+
+WRITERS: dict[str, Callable[[Path, int], None]] = {"umls": write_umls, "pubmed": write_pubmed}
+
+
+@cache
+def _vocabulary() -> pa.Array:
+    """A million words, the shortest first."""
+    stems, endings = STEMS.split(), ENDINGS.split()
+    words = [stem + ending for ending in ["", *endings] for stem in stems]
+    words += [stem + word for word in words for stem in stems]
+    return pa.array([*COMMON.split(), *words, *(f"{w}{n}" for n in range(333) for w in words)])
+
+
+def _texts(lengths: Integers, rng: np.random.Generator) -> pa.Array:
+    """Word frequencies follow Zipf's law, so there are ever new words, as in a real corpus."""
+    ranks = (rng.random(lengths.sum()) ** -4).clip(max=1e15).astype(np.int64) - 1
+    words = _vocabulary().take(ranks % len(_vocabulary()))
+    return pc.binary_join(pa.ListArray.from_arrays(offsets_of(lengths), words), " ")
+
+
+def _ids(numbers: Integers) -> pa.Array:
+    return pc.binary_join_element_wise("C", pc.utf8_lpad(pa.array(numbers).cast("str"), 7, "0"), "")
+
+
+def _write(file: BinaryIO | gzip.GzipFile, *pieces: str | np.ndarray | pa.Array) -> None:
+    columns = (
+        pa.array(each, pa.string()) if isinstance(each, np.ndarray) else each for each in pieces
+    )
+    file.write("".join(pc.binary_join_element_wise(*columns, "").to_pylist()).encode())
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 4 or sys.argv[1] not in WRITERS or not sys.argv[3].isdecimal():
+        sys.exit(__doc__)
+    WRITERS[sys.argv[1]](Path(sys.argv[2]), int(sys.argv[3]))

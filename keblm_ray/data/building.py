@@ -1,0 +1,168 @@
+"""From the sources' tables to a stage's examples, in four phases.
+
+1. One task indexes the concepts, so that any later task can name any id.
+2. A task for each range of ids makes their examples, and keys each by a hash of its content.
+3. A task for each range of those keys sorts them, which shuffles them and shows the repeats.
+4. One task gathers the held-out set, and the objective's lookups.
+
+The result depends on the rows alone: not on their order, their files or the number of tasks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keblm_ray.data import examples
+from keblm_ray.data.examples import ExampleCounts, ExampleStore
+from keblm_ray.data.phases import Build
+from keblm_ray.data.shards import KEY, Keys, Shards, ShardWriter
+from keblm_ray.data.tables import SourceTables, Written
+from keblm_ray.errors import InputError
+from keblm_ray.hashing import row_hashes
+from keblm_ray.objectives.base import Objective, Partition
+from keblm_ray.objectives.concepts import Concepts
+from keblm_ray.sources.tables import SCHEMAS, Tally
+from keblm_ray.storage import Location
+
+IDS = ("concept_id", "head_id", "tail_id")
+
+
+@dataclass(frozen=True)
+class _Source:
+    """What a task needs of a source's tables."""
+
+    path: str
+    namespace: str
+    tables: dict[str, Shards]
+
+    @classmethod
+    def of(cls, tables: SourceTables, wanted: Sequence[str]) -> "_Source":
+        shards = tables.shards()
+        own = {name: shards.get(name, Shards(())) for name in SCHEMAS}
+        own |= {name: Shards(()) for name in SCHEMAS if name not in ("concepts", *wanted)}
+        return cls(tables.source.path, tables.source.namespace, own)
+
+    def read(self, name: str, keys: Keys) -> pa.Table:
+        """With ids that are unique across namespaces."""
+        table = self.tables[name].read(keys, SCHEMAS[name]).drop_columns(KEY)
+        for index, column in enumerate(table.column_names):
+            if column in IDS:
+                ids = pc.binary_join_element_wise(self.namespace, table[column], "/")
+                table = table.set_column(index, column, ids)
+        return table
+
+
+@dataclass(frozen=True)
+class _Builder:
+    objective: Objective
+    sources: list[_Source]
+    store: ExampleStore
+
+    @property
+    def scratch(self) -> Location:
+        return self.store.folder / "scratch"
+
+    def index(self) -> None:
+        # A few rows of a user's own add to an ontology, and must not rename its concepts.
+        largest_first = sorted(self.sources, key=lambda each: -each.tables["concepts"].rows)
+        concepts = Concepts.of(pa.concat_tables(s.read("concepts", Keys()) for s in largest_first))
+        for source in self.sources:
+            _check_named(source, concepts)
+        (self.scratch / "nodes.arrow").write_mappable(concepts.nodes)
+        (self.scratch / "ids.arrow").write_mappable(concepts.ids)
+
+    def make(self, keys: Keys, folder: Location) -> None:
+        concepts, writer = self._concepts(), ShardWriter(folder)
+        sizes = {name: sum(each.tables[name].rows for each in self.sources) for name in SCHEMAS}
+        # Descriptions may come without any names, as ChEBI-20's do.
+        nameless = [each.tables for each in self.sources if not each.tables["concepts"].rows]
+        sizes["concepts"] = max(len(concepts.ids), sum(t["descriptions"].rows for t in nameless))
+        tables = {name: self._read(name, keys) for name in self.objective.reads}
+
+        made = self.objective.examples(Partition(tables, concepts, sizes, keys == Keys()))
+        writer.add("train", made.train, row_hashes(made.train))
+        writer.add("held_out", made.held_out, row_hashes(made.held_out))
+        Written(shards=writer.flush(), tally=made.tally).write(Written.file(folder))
+
+    def shuffle(self, train: Shards, keys: Keys, index: int) -> None:
+        self.store.train_file(index).write_table(_in_order(train.read(keys)), examples.ROW_GROUP)
+
+    def finish(self, made: dict[str, Shards], tally: Tally, files: int) -> None:
+        held_out = _in_order(made["held_out"].read(Keys()))
+        self.store.held_out_file.write_table(held_out)
+        train = (self.store.train_file(index).read_table() for index in range(files))
+        lookup = self.objective.lookup(self._concepts(), train, held_out)
+        for name, table in lookup.items():
+            self.store.lookup_file(name).write_mappable(table)
+
+        rows = [self.store.train_file(index).count_rows() for index in range(files)]
+        repeats = sum(each.rows for each in made.values()) - sum(rows) - len(held_out)
+        tally.drop("reads the same as another example", repeats)
+        counts = ExampleCounts(
+            files=rows, held_out=len(held_out), lookup=list(lookup), dropped=tally.dropped
+        )
+        counts.write(self.store.counts_file)
+        self.scratch.delete()
+
+    def _concepts(self) -> Concepts:
+        return Concepts(*((self.scratch / f"{n}.arrow").map_table() for n in ("ids", "nodes")))
+
+    def _read(self, name: str, keys: Keys) -> pa.Table:
+        """Sorted, so that the order of sources, files and lines leaves no trace."""
+        table = pa.concat_tables(each.read(name, keys) for each in self.sources)
+        return table.sort_by([(column, "ascending") for column in table.column_names])
+
+
+def build_examples(
+    store: ExampleStore,
+    objective: Objective,
+    sources: Sequence[SourceTables],
+    namers: Sequence[SourceTables],
+) -> Build:
+    """`sources` give the tables that the objective reads. `namers` give only concepts and names."""
+    inputs = [
+        _Source.of(each, objective.reads if each in sources else ["names"])
+        for each in sorted([*sources, *namers], key=lambda each: each.folder.name)
+    ]
+    builder = _Builder(objective, inputs, store)
+    yield [] if (builder.scratch / "ids.arrow").exists() else [builder.index]
+
+    size = sum(each.tables[name].size for each in inputs for name in objective.reads)
+    size += objective.bytes_per_concept * sum(each.tables["concepts"].rows for each in inputs)
+    ranges = Keys.partitions(size)
+    folders = [builder.scratch / f"{i:05}-of-{len(ranges):05}" for i in range(len(ranges))]
+    yield [
+        partial(builder.make, keys, folder)
+        for keys, folder in zip(ranges, folders, strict=True)
+        if not Written.file(folder).exists()
+    ]
+
+    made, tally = Written.gather(folders)
+    ranges = Keys.partitions(made["train"].size)
+    yield [
+        partial(builder.shuffle, made["train"], keys, index)
+        for index, keys in enumerate(ranges)
+        if not store.train_file(index).exists()
+    ]
+    yield [partial(builder.finish, made, tally, len(ranges))]
+
+
+def _in_order(table: pa.Table) -> pa.Table:
+    """One row for each key, in the order of the keys."""
+    _, first = np.unique(table[KEY].to_numpy(), return_index=True)
+    return table.drop_columns(KEY).take(first)
+
+
+def _check_named(source: _Source, concepts: Concepts) -> None:
+    """A few triples may point outside the sources. If all in a sample do, a source is missing."""
+    triples = source.read("triples", Keys.partitions(source.tables["triples"].size)[0])
+    heads, tails = (concepts.find(triples[end])["name"].is_valid() for end in IDS[1:])
+    if len(triples) and not pc.any(pc.and_(heads, tails)).as_py():
+        raise InputError(
+            f"{source.path}: no triple has a name for both of its concepts. Add the source that "
+            f"names them, with the namespace {source.namespace}."
+        )

@@ -1,0 +1,73 @@
+"""From a source's `path` to its files, and from a file to a signature of its content."""
+
+import hashlib
+import re
+from pathlib import PurePosixPath
+
+import pyarrow as pa
+from fsspec.utils import glob_translate
+
+from keblm_ray.errors import InputError
+from keblm_ray.storage import Location
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+HASHED_WHOLE = 64 << 20
+END = 64 << 10
+
+
+def find_files(path: str, names: str) -> list[Location]:
+    """The file at `path`, or those of a folder or a glob whose names match the pattern `names`.
+
+    A folder is searched to any depth. Files are in the order of their names, whatever their folder.
+    """
+    target = Location.of(path)
+    if target.is_file():
+        return [target]
+    if target.exists():
+        found = [target / name for name in target.files() if "/." not in f"/{name}"]
+    elif not (found := _glob(target)):
+        raise InputError(f"{target} does not exist.")
+    # Mirrors keep checksums and notes beside their data.
+    wanted = [file for file in found if re.fullmatch(names, plain_name(file), re.IGNORECASE)]
+    if not wanted:
+        raise InputError(f"{target} has no file whose name fits this format: {names}")
+    return sorted(wanted, key=lambda file: (file.name, file.path))
+
+
+def plain_name(file: Location) -> str:
+    """`x.xml.gz` is `x.xml`."""
+    name = PurePosixPath(file.name)
+    return name.stem if name.suffix.lower() in COMPRESSIONS else file.name
+
+
+def open_plain(file: Location) -> pa.NativeFile:
+    return file.filesystem.open_input_stream(file.path, compression=_compression(file))
+
+
+def signature(file: Location) -> str:
+    """Changes when the content does, and takes no longer for a corpus than for an ontology.
+
+    A small file is hashed whole. A gzip file ends with a checksum of its content, so its size and
+    its two ends are enough. For any other large file, the time of its last change counts too.
+    """
+    info, is_gzip = file.filesystem.get_file_info(file.path), _compression(file) == "gzip"
+    if info.size <= (END if is_gzip else HASHED_WHOLE):
+        return file.digest()
+    with file.filesystem.open_input_file(file.path) as stream:
+        ends = stream.read_at(END, 0) + stream.read_at(END, info.size - END)
+    facts = f"{info.size} {None if is_gzip else info.mtime_ns}"
+    return hashlib.sha256(facts.encode() + ends).hexdigest()
+
+
+def _compression(file: Location) -> str | None:
+    return COMPRESSIONS.get(PurePosixPath(file.name).suffix.lower())
+
+
+def _glob(pattern: Location) -> list[Location]:
+    root = pattern
+    while re.search(r"[*?\[]", root.path) and not root.exists():
+        root = root.parent
+    if root == pattern or root.is_file():
+        return []
+    matches = re.compile(glob_translate(pattern.path[len(root.path) + 1 :])).match
+    return [root / name for name in root.files() if matches(name) and "/." not in f"/{name}"]

@@ -1,0 +1,263 @@
+"""From generated UMLS and PubMed files to batches, in partitions of a few kilobytes."""
+
+import gzip
+import re
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from benchmarks import generate
+from keblm_ray.data import examples, shards
+from keblm_ray.data.examples import ExampleStore
+from keblm_ray.data.order import Order
+from keblm_ray.data.phases import run_builds
+from keblm_ray.data.shards import Keys
+from keblm_ray.errors import InputError
+from keblm_ray.plan import table_builds
+from keblm_ray.sources.files import signature
+from keblm_ray.storage import Location
+from tests.sources.test_pubmed import article, articles
+
+RECIPE = """\
+backbone: backbone
+sources:
+  umls: {format: umls, path: umls}
+  pubmed: {format: pubmed, path: pubmed}
+  terms: {format: obo, path: terms.obo}
+adapters:
+  descriptions: {objective: descriptions, per_concept: 6, held_out: {limit: 20}}
+  relations: {objective: relations, sources: [umls], held_out: {limit: 20}}
+  synonyms: {objective: synonyms, sources: [umls], held_out: {limit: 20}}
+"""
+
+
+@pytest.fixture
+def corpus(project, monkeypatch):
+    monkeypatch.setattr(generate, "ABSTRACTS_IN_A_FILE", 100)
+    generate.write_umls(project.folder / "umls", 600)
+    generate.write_pubmed(project.folder / "pubmed", 400)
+    (project.folder / "recipe.yaml").write_text(RECIPE)
+    return project
+
+
+@pytest.fixture
+def small_partitions(monkeypatch):
+    monkeypatch.setattr(shards, "PARTITION_BYTES", 60_000)
+    monkeypatch.setattr(shards, "ROW_GROUP_BYTES", 4000)
+    monkeypatch.setattr(examples, "ROW_GROUP", 64)
+
+
+def contents(plan):
+    stores = {stage.name: ExampleStore(stage.examples) for stage in plan.stages}
+    return {
+        name: (s.train(np.arange(s.counts().train)), s.held_out(), s.lookup(), s.counts().dropped)
+        for name, s in stores.items()
+    }
+
+
+def jobs_of(project, *overrides, stop_after=None):
+    """Prepares, and counts the jobs by kind."""
+    plan, done = project.plan(*overrides), Counter()
+
+    def run(jobs):
+        for job in jobs:
+            if done.total() == stop_after:
+                raise InterruptedError
+            job()
+            done[getattr(job, "func", job).__name__.strip("_")] += 1
+
+    run_builds(table_builds(plan.tables).values(), run)
+    run_builds(plan.example_builds().values(), run)
+    return done
+
+
+def test_many_partitions_give_what_one_gives(corpus, request):
+    whole = contents(corpus.prepared())
+    shutil.rmtree(corpus.out)
+    request.getfixturevalue("small_partitions")
+    plan = corpus.prepared()
+    assert contents(plan) == whole
+    assert all(len(ExampleStore(stage.examples).counts().files) > 1 for stage in plan.stages)
+
+    for tables in (plan.tables["umls"], plan.tables["pubmed"]):
+        reading, counts = tables.source.read(), tables.counts()
+        assert counts.partitions > 3
+        assert counts.tally == reading.tally
+        for name, table in reading.tables.items():
+            stored = tables.shards()[name].read(Keys()).drop_columns("key")
+            assert sorted(map(str, stored.to_pylist())) == sorted(map(str, table.to_pylist()))
+
+
+@pytest.mark.usefixtures("small_partitions")
+def test_a_batch_shows_neither_the_order_of_the_files_nor_of_the_sources(corpus):
+    plan = corpus.prepared("consolidate.sources=[pubmed]")
+    documents = plan.tables["pubmed"].source.read().tables["documents"]
+    places = {text: n for n, text in enumerate(documents["text"].to_pylist())}
+
+    def batches(stage):
+        store = ExampleStore(stage.examples)
+        order = Order(store.counts().train, examples.ROW_GROUP, seed=0)
+        return [store.train(order.rows(start, start + 64)) for start in range(0, 320, 64)]
+
+    for batch in batches(plan.consolidation):
+        own = [places[text] for text in batch["text"].to_pylist()]
+        assert {place // 100 for place in own} == {0, 1, 2, 3}
+        assert abs(np.corrcoef(own, range(64))[0, 1]) < 0.4
+    for stage in (plan.adapters[0], plan.adapters[2]):
+        for batch in batches(stage):
+            ids = batch["concept_id"].to_pylist()
+            numbers = [int(id.removeprefix("umls/C")) for id in ids if id.startswith("umls/")]
+            assert len(set(ids)) > 45
+            assert np.std(numbers) == pytest.approx(600 / 12**0.5, rel=0.25)
+            assert stage.name == "synonyms" or 0 < len(ids) - len(numbers) < 16
+
+
+@pytest.mark.usefixtures("small_partitions")
+@pytest.mark.parametrize("share", [0.03, 0.2, 0.4, 0.7, 0.99])
+def test_an_interrupted_preparation_does_only_the_jobs_that_are_left(corpus, share):
+    total, expected = jobs_of(corpus).total(), contents(corpus.plan())
+    shutil.rmtree(corpus.out)
+    with pytest.raises(InterruptedError):
+        jobs_of(corpus, stop_after=int(share * total))
+    assert jobs_of(corpus).total() == total - int(share * total)
+    assert contents(corpus.plan()) == expected
+    assert not jobs_of(corpus)
+    assert not list(corpus.out.rglob("scratch"))
+
+
+def test_an_update_file_is_the_only_one_that_is_parsed(corpus):
+    assert jobs_of(corpus)["parse"] == 4 + 4 + 1
+    update = articles(
+        article(1, "Revised.", "Text."), "<DeleteCitation><PMID>2</PMID></DeleteCitation>"
+    )
+    (corpus.folder / "pubmed" / "pubmed00n0005.xml.gz").write_bytes(gzip.compress(update.encode()))
+    assert jobs_of(corpus) == dict.fromkeys(
+        ["parse", "settle", "index", "make", "shuffle", "finish"], 1
+    )
+    documents = corpus.plan().tables["pubmed"].shards()["documents"].read(Keys()).to_pydict()
+    texts = dict(zip(documents["doc_id"], documents["text"], strict=True))
+    assert (len(texts), texts["1"], "2" in texts) == (399, "Revised. Text.", False)
+
+
+@pytest.mark.usefixtures("small_partitions")
+def test_a_bad_file_is_an_error_or_else_is_skipped_whole_and_listed(corpus, monkeypatch):
+    monkeypatch.setattr("keblm_ray.sources.tables.BATCH", 10)
+    file = corpus.folder / "pubmed" / "pubmed00n0002.xml.gz"
+    file.write_bytes(file.read_bytes()[:-2000])
+    with pytest.raises(InputError, match=r"pubmed00n0002\.xml\.gz"):
+        corpus.prepared()
+
+    tables = corpus.prepared("sources.pubmed.skip_bad_files=true").tables["pubmed"]
+    counts = tables.counts()
+    assert (counts.rows, counts.tally.records) == ({"documents": 300}, 300)
+    assert [str(file) in problem for problem in counts.tally.skipped] == [True]
+    assert tables.source.read().tally == counts.tally
+    with pytest.raises(InputError, match=r"pubmed00n0002\.xml\.gz"):
+        corpus.prepared()
+
+
+def test_a_skipped_file_is_read_once_it_is_mended(corpus):
+    """Its size and its ends are the same, as after a second download."""
+    generate.ABSTRACTS_IN_A_FILE = 2000  # The fixture restores it.
+    generate.write_pubmed(corpus.folder / "pubmed", 2000)
+    file = corpus.folder / "pubmed" / "pubmed00n0001.xml.gz"
+    whole, middle = file.read_bytes(), file.stat().st_size // 2
+    file.write_bytes(whole[:middle] + bytes(100) + whole[middle + 100 :])
+    skip, damaged = "sources.pubmed.skip_bad_files=true", signature(Location.of(file))
+    first = corpus.prepared(skip)
+    assert first.tables["pubmed"].counts().rows == {"documents": 300}
+    assert not jobs_of(corpus, skip)
+
+    file.write_bytes(whole)
+    assert signature(Location.of(file)) == damaged
+    assert jobs_of(corpus, skip)["parse"] == 1
+    second = corpus.plan(skip)
+    assert second.tables["pubmed"].counts().rows == {"documents": 2000}
+    assert second.consolidation.fingerprint != first.consolidation.fingerprint
+    assert not jobs_of(corpus, skip)
+
+
+@pytest.mark.usefixtures("small_partitions")
+def test_generated_descriptions_give_away_nothing_that_another_stage_holds_out(corpus):
+    """Although the others hold out their whole share, as they would of a small source."""
+    ids = [f"C{number:07}" for number in range(600)]
+    rows = (f"{id}|ENG|{ts}|L|PF|S|Y|A||||MSH|ET|D|{id}{ts}|0|N||\n" for id in ids for ts in "PS")
+    (corpus.folder / "umls" / "MRCONSO.RRF").write_text("".join(rows))
+    limits = [f"adapters.{name}.held_out.limit=1000" for name in ("relations", "synonyms")]
+    plan = corpus.prepared("adapters.descriptions.per_concept=500", *limits)
+    found, relations = contents(plan), plan.adapters[1].objective
+    said = [
+        re.findall(r"(C\d{7})([PS])", text) for text in found["descriptions"][0]["text"].to_pylist()
+    ]
+
+    pairs = {frozenset([words[0][0], words[-1][0]]) for words in said if words}
+    train, held_out = (
+        {
+            frozenset(re.findall(r"C\d{7}", text))
+            for text in relations.texts(table, found["relations"][2])
+        }
+        for table in found["relations"][:2]
+    )
+    assert len(held_out) > 10
+    assert not pairs & held_out
+    assert len(pairs & train) > 0.9 * len(train)
+    synonyms = {words[0][0] for words in said if words and words[0][1] == "S"}
+    queries = {name[:8].upper() for name in found["synonyms"][1]["name"].to_pylist()}
+    assert len(queries) > 10
+    assert not synonyms & queries
+    assert len(synonyms) > 500
+
+
+def test_a_few_rows_of_a_users_own_add_names_and_rename_nothing(project):
+    ours = "sources.ours={format: table, path: ours.csv, namespace: obo}"
+    before = contents(project.prepared())
+    added = [f"adapters.{name}.sources=[ours, terms]" for name in ("descriptions", "synonyms")]
+    (project.folder / "ours.csv").write_text("concept_id,name,text\nXP:000000,A big one,Ours.\n")
+    after = contents(project.prepared(ours, *added))
+
+    def texts(found):
+        return {text for table in found["descriptions"][:2] for text in table["text"].to_pylist()}
+
+    assert texts(after) == texts(before) | {"Enlarged renal: Ours."}
+    assert "a big one" in str([table.to_pylist() for table in after["synonyms"][:2]])
+
+
+@pytest.mark.parametrize(("namespace", "is_named"), [("table", False), ("pubchem", True)])
+def test_ids_join_only_within_a_namespace(project, namespace, is_named):
+    text = "The molecule is a thing that has quite a few words said about it"
+    (project.folder / "m.tsv").write_text(
+        "CID\tdescription\n" + "".join(f"{n}\t{text} {n}\n" for n in range(40))
+    )
+    (project.folder / "g.csv").write_text("concept_id,name,text\n7,GENE7,A gene.\n")
+    sources = (
+        "sources.m={format: chebi20, path: m.tsv}",
+        f"sources.g={{format: table, path: g.csv, namespace: {namespace}}}",
+    )
+    plan = project.prepared(*sources, "adapters.descriptions.sources=[m, g]")
+    texts = [t for table in contents(plan)["descriptions"][:2] for t in table["text"].to_pylist()]
+    assert len(texts) == 41
+    assert (f"GENE7: {text} 7" in texts) == is_named
+
+
+def test_a_users_triples_take_their_names_from_another_file(project):
+    (project.folder / "n.csv").write_text(
+        "concept_id,name\n" + "".join(f"{n},n{n}\n" for n in range(30))
+    )
+    (project.folder / "t.csv").write_text(
+        "head_id,relation,tail_id\n" + "".join(f"{n},precedes,{n + 1}\n" for n in range(30))
+    )
+    sources = [f"sources.{name}={{format: table, path: {name}.csv}}" for name in "tn"]
+    with pytest.raises(InputError, match="t takes names for its ids from another source"):
+        project.plan(sources[0], "adapters.relations.sources=[t]")
+
+    plan = project.prepared(*sources, "adapters.relations.sources=[t]")
+    train, held_out, lookup, dropped = contents(plan)["relations"]
+    texts = {
+        text
+        for each in (train, held_out)
+        for text in plan.adapters[1].objective.texts(each, lookup)
+    }
+    assert texts == {f"n{n} precedes n{n + 1}" for n in range(29)}
+    assert dropped == {"a concept has no name": 1}

@@ -1,0 +1,25 @@
+"""The recipes that we ship."""
+
+from pathlib import Path
+
+from benchmarks.generate import write_umls
+from keblm_ray.recipe import load_recipe
+from keblm_ray.storage import Location
+
+JOBS = Path(__file__).parents[1] / "jobs"
+
+
+def test_the_papers_recipe(tmp_path):
+    write_umls(tmp_path, 50)
+    overrides = [f"sources.umls.path={tmp_path}", "backbone=allenai/scibert_scivocab_uncased"]
+    recipe = load_recipe(Location.of(JOBS / "paper.yaml"), overrides)
+    assert (recipe.consolidate.replay, recipe.reduction_factor) == (0, 4)
+    assert recipe.adapters["descriptions"].batch_size % 6 == recipe.consolidate.batch_size % 8 == 0
+
+
+def test_the_open_recipe_uses_each_of_its_sources():
+    recipe = load_recipe(Location.of(JOBS / "open-data.yaml"))
+    assert {name for stage in recipe.stages for name in recipe.sources_of(stage)} == set(
+        recipe.sources
+    )
+    assert "umls" not in {source.format for source in recipe.sources.values()}
