@@ -22,12 +22,23 @@ from tests.project import everywhere, on_the_librarys_path, scramble, whole_batc
 
 STAGES = ["descriptions", "relations", "synonyms", "consolidate"]
 LR = 1e-4
+CHECKPOINTING = "activation_checkpointing=true"
 GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=GPU)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def backend(device, monkeypatch):
+    torch.compiler.reset()
+    # Inductor needs a C++ compiler on a CPU, and takes minutes there.
+    counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+    compiled = torch.compile(layer.Layer.finish, fullgraph=True, backend=counter)
+    monkeypatch.setattr(layer, "_compiled", lambda: compiled)
+    return counter
 
 
 def stage_with(project, name, *settings):
@@ -75,12 +86,17 @@ def test_bf16_is_as_near_to_the_librarys_fp32_as_the_librarys_bf16(shared_projec
         stage_with(shared_project(), name, "dropout=0", f"precision={precision}")
         for precision in ("fp32", "bf16")
     )
-    exact, library, ours = (
-        losses_and_gradients(learner_on(device, stage))
-        for stage in (on_the_librarys_path(fp32), on_the_librarys_path(bf16), bf16)
-    )
-    assert 0 < error(ours[0], exact[0]) < 0.02
-    assert error(ours[1], exact[1]) < min(0.3, 2 * error(library[1], exact[1]))
+    stages, errors = (on_the_librarys_path(fp32), on_the_librarys_path(bf16), bf16), []
+    # Rounding can tip a hinge or a mined pair, on either path. The least error is rounding's own.
+    for seed in range(5):
+        exact, library, ours = (
+            losses_and_gradients(scramble(make_learner(stage, device), seed)) for stage in stages
+        )
+        assert 0 < error(ours[0], exact[0]) < 0.02
+        errors.append([error(each[1], exact[1]) for each in (ours, library)])
+    ours, library = np.transpose(errors)
+    assert ours.min() < 2 * library.min()
+    assert np.median(ours) < 0.15
 
 
 @pytest.mark.parametrize("name", ["synonyms", "consolidate"])
@@ -118,17 +134,9 @@ def test_activation_checkpointing_saves_less_and_changes_nothing(shared_project,
 
 
 @pytest.mark.parametrize("name", ["descriptions", "consolidate"])
-@pytest.mark.parametrize("setting", ["precision=fp32", "activation_checkpointing=true"])
-def test_two_graphs_serve_all_layers_and_batches(
-    shared_project, device, monkeypatch, name, setting
-):
+@pytest.mark.parametrize("setting", ["precision=fp32", "precision=bf16", CHECKPOINTING])
+def test_two_graphs_serve_all_layers_and_batches(shared_project, device, backend, name, setting):
     """One is the first layer's, whose input needs no gradient. A graph break would raise."""
-    torch.compiler.reset()
-    # Inductor needs a C++ compiler on a CPU, and takes minutes there.
-    backend = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
-    compiled = torch.compile(layer.Layer.finish, fullgraph=True, backend=backend)
-    monkeypatch.setattr(layer, "_compiled", lambda: compiled)
-
     settings = "dropout=0", "precision=fp32", setting
     plain, fast = (
         stage_with(shared_project(), name, *settings, f"compile={each}")
@@ -136,8 +144,18 @@ def test_two_graphs_serve_all_layers_and_batches(
     )
     assert len({len(part.batch.rows) for part in whole_batches(fast, 0, 8)}) > 2
     outcomes = [losses_and_gradients(learner_on(device, stage), 8) for stage in (fast, plain)]
-    assert max(map(error, *outcomes)) < 1e-4
+    assert max(map(error, *outcomes)) < (0.03 if "bf16" in setting else 1e-4)
     assert backend.frame_count == 2
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_compiled_layer_drops_the_same_units_when_it_is_recomputed(shared_project, device):
+    settings = "dropout=0.3", "precision=bf16", "compile=true"
+    outcomes = [
+        losses_and_gradients(learner_on(device, stage_with(shared_project(), "descriptions", *own)))
+        for own in (settings, (*settings, CHECKPOINTING))
+    ]
+    assert max(map(error, *outcomes)) < 0.03
 
 
 class NoWaiting(TorchDispatchMode):
