@@ -91,13 +91,19 @@ def compare(stage: Stage, options: argparse.Namespace) -> dict[str, object]:
             for _ in range(options.repeats)
         ]
     )
+    # Streaming repeats the corpus, and so knows every word. Adding a first pass to its cost counts
+    # some work twice, and bounds the rate on text that is all new.
+    first = rate(partial(first_pass, stage))
+    cold = 1 / (1 / median(ours) + 1 / first)
     return {
         "stage": stage.name,
         "tokens_per_core_second": round(median(ours)),
         "tokenizer_alone": round(median(alone)),
         "vs_tokenizer": round(median(ours / alone), 2),
         "repeats": np.round(ours / alone, 2).tolist(),
-        "first_pass_without_ray": round(rate(partial(first_pass, stage))),
+        "first_pass_without_ray": round(first),
+        "cold_at_least": round(cold),
+        "cold_vs_tokenizer": round(cold / median(alone), 2),
     }
 
 

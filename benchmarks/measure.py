@@ -1,9 +1,12 @@
 """Time, memory and the machine's rate of matrix products, on a CPU or a GPU."""
 
+import multiprocessing
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import accumulate
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from keblm_ray.model.device import is_ampere_or_newer
 
 Action = Callable[[], object]
+Result = TypeVar("Result")
 
 
 def best_device() -> torch.device:
@@ -38,6 +42,12 @@ def seconds(action: Action, device: torch.device) -> float:
     action()
     _finish(device)
     return time.perf_counter() - start
+
+
+def afresh(function: Callable[..., Result], *arguments: object) -> Result:
+    """In a new process, whose caches and heap owe nothing to what ran before."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def bytes_held(tensors: Iterable[Tensor]) -> int:

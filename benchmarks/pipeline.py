@@ -23,7 +23,7 @@ from keblm_ray.plan import Plan
 from keblm_ray.stage import Stage
 from keblm_ray.train.learners import make_learner
 
-STEPS = {"cpu": (12, 4), "cuda": (1000, 500)}
+STEPS = {"cpu": (16, 6), "cuda": (1000, 500)}
 """Of the adapter, and of consolidation."""
 
 
@@ -43,7 +43,7 @@ def real_job(plan: Plan) -> dict[str, dict[str, float]]:
 
 
 def bare_loop(stage: Stage, device: torch.device) -> float:
-    """Tokens a second without Ray and DeepSpeed. As in the job, the first step counts."""
+    """Tokens a second without Ray and DeepSpeed. As in the job, the cold first step counts."""
     batches = [step.batch for step in make_steps(stage, 0, stage.result().steps)]
     loop = contenders.training(make_learner(stage, device))
     return tokens(*batches) / measure.seconds(partial(loop.run, batches), device)
@@ -71,7 +71,7 @@ def main() -> None:
         plan = prepared_plan(options.data, Path(folder), options.backbone, *overrides)
         plan.run.write_recipe(plan.recipe)
         repeats = [
-            (real_job(plan), {stage.name: bare_loop(stage, device) for stage in plan.stages})
+            (real_job(plan), {s.name: measure.afresh(bare_loop, s, device) for s in plan.stages})
             for _ in range(options.repeats)
         ]
 

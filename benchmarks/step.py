@@ -48,7 +48,8 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
     memory = {}
     for key, (each, batches) in entries.items():
         smallest, *_, largest = sorted(batches, key=tokens if key == "ours" else slots)
-        each.run([smallest])  # Warms up, compiles, and makes the optimizer's state.
+        # Compiles, and makes the optimizer's state. A GPU also plans its kernels for each shape.
+        each.run(batches if device.type == "cuda" else [smallest])
         memory[key] = each.bytes_held() + measure.peak_bytes(partial(each.run, [largest]), device)
 
     times: dict[str, list[float]] = {key: [] for key in entries}
@@ -57,7 +58,7 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
             each, batches = entries[key]
             times[key].append(measure.seconds(partial(each.run, batches[repeat::repeats]), device))
 
-    seconds = {key: sum(each) for key, each in times.items()}
+    rate = {key: tokens(*batches) / sum(times[key]) for key, (_, batches) in entries.items()}
     real = tokens(*workload.drawn)
     rates = {
         key: [tokens(*batches[i::repeats]) / times[key][i] for i in range(repeats)]
@@ -70,18 +71,18 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
     product_rate = measure.product_rate(device, DTYPES[options.precision])
     line = {
         "stage": name,
-        "tokens_per_second": round(real / seconds["ours"]),
-        "vs_stock": round(seconds["stock"] / seconds["ours"], 2),
-        "vs_grouped": round(seconds["grouped"] / seconds["ours"], 2),
+        "tokens_per_second": round(rate["ours"]),
+        "vs_stock": round(rate["ours"] / rate["stock"], 2),
+        "vs_grouped": round(rate["ours"] / rate["grouped"], 2),
         "spread": {key: round(np.ptp(each) / np.median(each), 3) for key, each in rates.items()},
         "peak_memory_mb": {key: round(size / 1e6) for key, size in memory.items()},
         "memory_vs_stock": round(memory["ours"] / memory["stock"], 2),
-        "matmul_share": round(flop / seconds["ours"] / product_rate, 2),
+        "matmul_share": round(flop / sum(times["ours"]) / product_rate, 2),
         "matmul_gflops": round(product_rate / 1e9),
         "mflop_per_token": round(flop / real / 1e6, 1),
         "real_tokens": {
             "stock": round(real / slots(*workload.drawn), 2),
-            "grouped": round(real / slots(*workload.grouped), 2),
+            "grouped": round(tokens(*workload.grouped) / slots(*workload.grouped), 2),
         },
     }
     if options.profile:

@@ -13,15 +13,17 @@ BATCH_SIZES = {
     "cpu": {"consolidate": 8, "descriptions": 32, "synonyms": 64, "relations": 8},
     "cuda": {"consolidate": 64, "descriptions": 512, "synonyms": 1024, "relations": 128},
 }
+POOL = 50
+"""Batches, as `group_by_length` sorts in transformers. Fewer would pad the baseline more."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The same examples, batched in two ways."""
+    """One pool of examples, batched in two ways, and as many batches of each."""
 
     drawn: list[Batch]
     grouped: list[Batch]
-    """Sorted by length over the whole workload."""
+    """From evenly spaced places in the pool, once that is sorted by length."""
 
     @classmethod
     def of(
@@ -40,9 +42,11 @@ class Workload:
             labels = np.arange(count) if each == 2 else np.ones(count, int)
             return texts.first_tokens(labels.repeat(each))
 
-        drawn = rng.choice(lengths, batch_size * steps)
-        grouped = drawn[np.argsort(drawn.max(axis=1), kind="stable")]
-        return cls(*([batch(each) for each in np.split(pool, steps)] for pool in (drawn, grouped)))
+        count = max(steps, POOL)
+        pool = rng.choice(lengths, batch_size * count)
+        ways = pool, pool[np.argsort(pool.max(axis=1), kind="stable")]
+        places = (2 * np.arange(steps) + 1) * count // (2 * steps)
+        return cls(*([batch(np.split(way, count)[at]) for at in places] for way in ways))
 
     def __add__(self, other: "Workload") -> "Workload":
         return Workload(self.drawn + other.drawn, self.grouped + other.grouped)

@@ -13,7 +13,7 @@ from benchmarks.contenders import random_stages, whole
 from benchmarks.lengths import stored_lengths
 from benchmarks.measure import peak_bytes
 from benchmarks.stock import Stock
-from benchmarks.workloads import Workload, slots
+from benchmarks.workloads import POOL, Workload, slots, tokens
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, scramble
@@ -47,12 +47,16 @@ def test_the_baseline_trains_the_same_weights_on_the_same_loss(stages, name):
 
 @pytest.mark.parametrize("name", TRAINING)
 def test_grouping_keeps_the_lengths_and_pads_less(stages, name):
-    each = workload(stages[name], 16, 8)
+    each = workload(stages[name], 16, POOL)
     drawn, grouped = (
         np.concatenate([b.lengths for b in way]) for way in (each.drawn, each.grouped)
     )
     assert sorted(drawn) == sorted(grouped)
     assert slots(*each.grouped) < 0.85 * slots(*each.drawn)
+
+    few = workload(stages[name], 16, 9).grouped
+    assert tokens(*few) / 9 == pytest.approx(tokens(*each.grouped) / POOL, rel=0.1)
+    assert tokens(*few) / slots(*few) > 0.97 * tokens(*each.grouped) / slots(*each.grouped)
 
 
 def test_peak_memory_is_the_most_at_one_time():
