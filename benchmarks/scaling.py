@@ -1,0 +1,99 @@
+"""Preparing and streaming generated files, in a process whose memory the parent watches."""
+
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from benchmarks.generate import write_pubmed, write_umls
+
+OBJECT_STORE = 512 << 20
+BATCH_SIZES = {"descriptions": 2048, "relations": 128, "synonyms": 256, "consolidate": 256}
+
+
+def measure(
+    stages: list[str], concepts: int, per_concept: int, abstracts: int
+) -> dict[str, object]:
+    """Prepares all of `stages`, and streams one epoch of the first."""
+    with TemporaryDirectory() as folder:
+        with _process() as pool:
+            pool.submit(write_umls, Path(folder, "umls"), concepts).result()
+            pool.submit(write_pubmed, Path(folder, "pubmed"), abstracts).result()
+        with _process() as pool:
+            job, peak = pool.submit(_prepare_and_stream, Path(folder), stages, per_concept), 0
+            while wait([job], timeout=0.5).not_done:
+                peak = max(peak, _memory())
+            return job.result() | {"peak_memory_mb": round(peak / 1e6)}
+
+
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _memory() -> int:
+    """Of all that this process has started, with shared pages counted once."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with (
+            suppress(psutil.Error, FileNotFoundError),
+            Path(f"/proc/{child.pid}/smaps_rollup").open() as file,
+        ):
+            total += sum(int(line.split()[1]) << 10 for line in file if line.startswith("Pss:"))
+    return total
+
+
+def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> dict[str, object]:
+    os.environ["RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"] = str(OBJECT_STORE)
+    os.dup2(2, 1)  # Standard output is for the results.
+    # Imported only now, because Ray reads that variable once.
+    import ray
+
+    from benchmarks.corpus import TOKENIZER
+    from benchmarks.inputs import stream
+    from keblm_ray import pipeline
+    from keblm_ray.data.examples import ExampleStore
+    from keblm_ray.data.phases import run_builds
+    from keblm_ray.data.tasks import in_tasks
+    from keblm_ray.plan import make_plan
+    from keblm_ray.recipe import Recipe
+    from keblm_ray.run_folder import RunFolder
+    from keblm_ray.storage import Location
+    from keblm_ray.train.cluster import connected
+
+    *adapters, consolidate = ({"objective": k, "batch_size": n} for k, n in BATCH_SIZES.items())
+    adapters[0]["per_concept"] = per_concept
+    recipe = {
+        "backbone": TOKENIZER,
+        "sources": {
+            kind: {"format": kind, "path": str(folder / kind)} for kind in ("umls", "pubmed")
+        },
+        "adapters": {each["objective"]: each for each in adapters},
+        "consolidate": {"batch_size": consolidate["batch_size"], "replay": 0},
+    }
+    plan = make_plan(Recipe.model_validate(recipe), RunFolder(Location.of(folder / "run")))
+    stage = next(each for each in plan.stages if each.name == stages[0])
+    with connected():
+        assert ray.cluster_resources()["object_store_memory"] <= OBJECT_STORE
+        # A fixed cost would flatter the ratio, so Ray's processes import torch before the clock.
+        in_tasks([stage.objective.example_keys] * 2 * int(ray.cluster_resources()["CPU"]))
+        start = time.perf_counter()
+        pipeline.prepare(plan.tables)
+        run_builds([b for name, b in plan.example_builds().items() if name in stages], in_tasks)
+        prepared = time.perf_counter()
+        tokens = stream(stage, plan.steps(stage))
+        streamed = time.perf_counter()
+
+    wanted = [each for each in plan.stages if each.name in stages]
+    return {
+        "rows": {k: n for each in plan.tables.values() for k, n in each.counts().rows.items()},
+        "examples": {each.name: ExampleStore(each.examples).counts().train for each in wanted},
+        "prepare_seconds": round(prepared - start, 1),
+        "stream_seconds": round(streamed - prepared, 1),
+        "tokens": tokens,
+        "tokens_per_second": round(tokens / (streamed - prepared)),
+    }
