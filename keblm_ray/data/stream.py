@@ -90,7 +90,8 @@ class Stream:
 
     def read(self, shard: ray.data.DataIterator) -> Iterator[list[Part]]:
         """In a worker: its parts of each step."""
-        blocks = shard.iter_batches(batch_size=None, batch_format="pyarrow")
+        # Without `iter`, each loop over the blocks would run the whole dataset anew.
+        blocks = iter(shard.iter_batches(batch_size=None, batch_format="pyarrow"))
         parts = (part for block in blocks for part in _from_table(block))
         for number in range(self.start, self.stop):
             own = [next(parts) for _ in range(self.accumulation)]

@@ -35,3 +35,16 @@ def test_each_worker_gets_its_parts_of_each_step(shared_project, monkeypatch, wo
     for rank, own in enumerate(delivered):
         assert list(map(plain, own)) == [plain(parts[rank::workers]) for parts in steps]
     assert max(part.examples for parts in steps for part in parts) <= 3
+
+
+def test_each_step_is_tokenized_once(shared_project, monkeypatch, tmp_path):
+    class Noting(Stream):
+        def tokenize(self, tasks):
+            with (tmp_path / "tasks").open("a") as file:
+                file.writelines(f"{task}\n" for task in tasks["id"].to_pylist())
+            yield from super().tokenize(tasks)
+
+    monkeypatch.setattr(stream_module, "MAX_STEPS_PER_TASK", 3)
+    stream = Noting.of(shared_project().stage("synonyms"), 0, 12, workers=1)
+    assert len(list(stream.read(*stream.shards()))) == 12
+    assert sorted((tmp_path / "tasks").read_text().split()) == ["0", "1", "2", "3"]
