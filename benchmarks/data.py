@@ -13,9 +13,11 @@ from keblm_ray.sources.pubmed import Pubmed
 
 UPDATE_FILE = "pubmed/pubmed21n1298.xml.gz"
 PARTS = ("parse", "descriptions", "abstracts", "umls")
-CONCEPTS_FOR_A_MILLION = 43_000
+CONCEPTS_FOR_A_MILLION = 52_500
 """Generated concepts that give about a million descriptions, at 32 for each at most."""
 FEW = 1000
+LONGEST_LABEL = 80
+"""pubmed_parser puts the label of a section, which we leave out, on a line of its own."""
 
 
 def parse(file: Path, repeats: int) -> dict[str, object]:
@@ -40,15 +42,17 @@ def parse(file: Path, repeats: int) -> dict[str, object]:
         "abstracts": len(texts),
         "only_ours": len(texts.keys() - abstracts.keys()),
         "only_theirs": len(abstracts.keys() - texts.keys()),
-        "other_text": sum(not _holds(texts[id], abstracts[id]) for id in texts.keys() & abstracts),
+        "text_lacking": sum(
+            not _holds(texts[id], abstracts[id]) for id in texts.keys() & abstracts
+        ),
     }
 
 
 def _holds(text: str, abstract: str) -> bool:
-    """pubmed_parser puts a section's label on a line of its own, and has no title."""
-    sections = ("".join(line.split()) for line in abstract.splitlines() if not line.isupper())
-    joined = "".join(text.split())
-    return all(section in joined for section in sections if len(section) > 80)
+    """Whether all of `abstract` is in `text`, in order. pubmed_parser leaves out nested markup."""
+    sections = [line for line in abstract.splitlines() if len(line) > LONGEST_LABEL]
+    rest = iter(text)
+    return all(character in rest for character in "".join("".join(sections).split()))
 
 
 def tenfold(stage: str, concepts: int, abstracts: int) -> Iterator[dict[str, Any]]:
@@ -70,7 +74,7 @@ def tenfold(stage: str, concepts: int, abstracts: int) -> Iterator[dict[str, Any
 
 def lines_of(part: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if part == "parse":
-        yield parse(options.data / UPDATE_FILE, repeats=3)
+        yield parse(options.data / UPDATE_FILE, repeats=5)
     elif part == "descriptions":
         yield from tenfold("descriptions", round(CONCEPTS_FOR_A_MILLION * options.scale), 0)
     elif part == "abstracts":

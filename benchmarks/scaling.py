@@ -26,7 +26,7 @@ def measure(
             pool.submit(write_pubmed, Path(folder, "pubmed"), abstracts).result()
         with _process() as pool:
             job, peak = pool.submit(_prepare_and_stream, Path(folder), stages, per_concept), 0
-            while wait([job], timeout=0.5).not_done:
+            while wait([job], timeout=1).not_done:
                 peak = max(peak, _memory())
             return job.result() | {"peak_memory_mb": round(peak / 1e6)}
 
@@ -40,7 +40,7 @@ def _memory() -> int:
     total = 0
     for child in psutil.Process().children(recursive=True):
         with (
-            suppress(psutil.Error, FileNotFoundError),
+            suppress(FileNotFoundError, ProcessLookupError),
             Path(f"/proc/{child.pid}/smaps_rollup").open() as file,
         ):
             total += sum(int(line.split()[1]) << 10 for line in file if line.startswith("Pss:"))
