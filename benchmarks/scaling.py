@@ -77,12 +77,13 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
     }
     plan = make_plan(Recipe.model_validate(recipe), RunFolder(Location.of(folder / "run")))
     stage = next(each for each in plan.stages if each.name == stages[0])
+    plan.run.open()
     with connected():
         assert ray.cluster_resources()["object_store_memory"] <= OBJECT_STORE
         # A fixed cost would flatter the ratio, so Ray's processes import torch before the clock.
         in_tasks([stage.objective.example_keys] * 2 * int(ray.cluster_resources()["CPU"]))
         start = time.perf_counter()
-        pipeline.prepare(plan.tables)
+        pipeline.prepare(plan.tables, plan.run)
         run_builds([b for name, b in plan.example_builds().items() if name in stages], in_tasks)
         prepared = time.perf_counter()
         tokens = stream(stage, plan.steps(stage))

@@ -1,7 +1,10 @@
 """The `keblm` command. Heavy libraries are imported only inside the command that needs them."""
 
 import json
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +14,8 @@ from keblm_ray.errors import InputError, StageError
 from keblm_ray.startup import collect_garbage_rarely
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from keblm_ray.recipe import Recipe
     from keblm_ray.run_folder import RunFolder
 
@@ -57,15 +62,13 @@ def prepare(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) ->
     """Read the sources into Parquet tables, and count their rows."""
     loaded, folder = _open(recipe, overrides, out)
     from keblm_ray.plan import plan_tables
-    from keblm_ray.terminal.console import quiet_console
 
     tables = plan_tables(loaded, folder)
-    folder.open()
-    with quiet_console(folder.log):
+    with _driving(folder):
         from keblm_ray import pipeline
         from keblm_ray.terminal.tables import print_sources
 
-        pipeline.prepare(tables)
+        pipeline.prepare(tables, folder)
     print_sources(tables)
 
 
@@ -74,17 +77,25 @@ def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> No
     """Show the stages, their steps and their resources. Prepares the data, but trains nothing."""
     loaded, folder = _open(recipe, overrides, out)
     from keblm_ray.plan import make_plan
-    from keblm_ray.terminal.console import quiet_console
 
     planned = make_plan(loaded, folder)
-    folder.open()
-    with quiet_console(folder.log):
+    with _driving(folder):
         from keblm_ray import pipeline
         from keblm_ray.terminal.tables import print_plan
 
         jobs, capacity = pipeline.preview(planned)
     print_plan(jobs, capacity)
     pipeline.check_fit(planned, capacity)
+
+
+@app.command()
+def status(run: Annotated[str, typer.Argument(metavar="RUN", help="What --out was.")]) -> None:
+    """Show where a run stands, and whether its driver is alive. Works from any machine."""
+    from keblm_ray.status import read_status
+    from keblm_ray.storage import Location
+    from keblm_ray.terminal.status import print_status
+
+    print_status(read_status(Location.of(run)))
 
 
 @app.command()
@@ -134,13 +145,21 @@ def _open(path: str, overrides: list[str] | None, out: str | None) -> tuple["Rec
     return recipe, RunFolder(Location.of(out or f"runs/{PurePosixPath(file.name).stem}"))
 
 
-def _run(recipe: "Recipe", folder: "RunFolder") -> None:
-    from keblm_ray.plan import make_plan
+@contextmanager
+def _driving(folder: "RunFolder") -> Iterator["Console"]:
+    from keblm_ray.claim import claimed
     from keblm_ray.terminal.console import quiet_console
 
-    planned = make_plan(recipe, folder)
     folder.open()
-    with quiet_console(folder.log) as console:
+    with claimed(folder.root), quiet_console(folder.log) as console:
+        yield console
+
+
+def _run(recipe: "Recipe", folder: "RunFolder") -> None:
+    from keblm_ray.plan import make_plan
+
+    planned = make_plan(recipe, folder)
+    with _driving(folder) as console:
         from keblm_ray import pipeline
         from keblm_ray.terminal.progress import watching
         from keblm_ray.terminal.tables import print_gains
@@ -152,8 +171,10 @@ def _run(recipe: "Recipe", folder: "RunFolder") -> None:
 
 def main() -> None:
     collect_garbage_rarely()
+    # `ray job stop` sends this. Like Ctrl-C, it should give up the claim on its way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="keblm")
-    except (InputError, StageError) as error:
+    except (InputError, StageError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

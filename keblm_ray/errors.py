@@ -1,4 +1,4 @@
-"""The two failures that reach the user as a message instead of a traceback."""
+"""The failures that reach the user as a message instead of a traceback."""
 
 
 class InputError(Exception):
@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class StageError(Exception):
     """A stage could not finish. What other stages finished is kept."""
+
+
+class StoreError(StageError):
+    """A disk or an object store has gone on refusing a write."""

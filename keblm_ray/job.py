@@ -1,18 +1,16 @@
 """A stage as the driver sees it during a run."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from keblm_ray.cost import Work
 from keblm_ray.recipe import key_of
 from keblm_ray.stage import Progress, Stage
+from keblm_ray.status import StageStatus, State
 from keblm_ray.train.resources import Group
 
 log = logging.getLogger(__name__)
-
-State = Literal["waiting", "queued", "starting", "training", "scoring", "done", "reused", "failed"]
 
 HIGH_DATA_WAIT = 0.1
 SECONDS_WORTH_A_WARNING = 5
@@ -25,43 +23,71 @@ class Job:
     stage: Stage
     steps: int
     group: Group
+    """As planned, and then as it last started."""
     state: State
     work: Work | None = None
     """Of the steps that are left, where it has been estimated."""
+    resumed: Progress = field(default_factory=lambda: Progress(started=0))
+    """Where the current attempt began."""
     progress: Progress | None = None
-    error: Exception | None = None
-    warned: bool = False
+    """What the current attempt has reported."""
+    waits_for: str | None = None
+    restarts: int = 0
+    last_error: str | None = None
+    _warnings: set[str] = field(default_factory=set)
 
     def refresh(self) -> None:
         """Read what the workers have reported."""
-        if self.state not in ("waiting", "queued", "reused"):
+        if self.state in ("starting", "done"):
             self.progress = Progress.find(self.stage.progress_file)
-        if self.progress and not self.warned:
-            self._warn_if_starved(self.progress)
+        if progress := self.progress:
+            self._warn_if_starved(progress)
+            if self.group.use_gpu and progress.device == "cpu":
+                self._warn("device", "holds GPUs that torch cannot see, and trains on CPUs.")
 
     @property
-    def step(self) -> int:
-        if self.state in ("done", "reused"):
-            return self.steps
-        return self.progress.step if self.progress else 0
+    def seconds_left(self) -> float | None:
+        """At the pace of the current attempt, whose workers may not be the last one's."""
+        now, start = self.progress, self.resumed
+        if self.state != "starting" or now is None or now.step <= start.step:
+            return None
+        return (self.steps - now.step) * (now.seconds - start.seconds) / (now.step - start.step)
 
-    @property
-    def phase(self) -> State:
-        if self.state != "starting" or self.progress is None:
-            return self.state
-        return "training" if self.progress.step < self.steps else "scoring"
+    def status(self) -> StageStatus:
+        state, progress = self.state, self.progress
+        if state == "starting" and progress:
+            state = "training" if progress.step < self.steps else "scoring"
+        progress = progress or self.resumed
+        return StageStatus(
+            fingerprint=self.stage.fingerprint,
+            state=state,
+            step=self.steps if state in ("done", "reused") else progress.step,
+            steps=self.steps,
+            workers=str(self.group),
+            waits_for=self.waits_for if state == "queued" else None,
+            loss=progress.loss,
+            tokens_per_second=progress.tokens_per_second if state == "training" else None,
+            seconds_left=self.seconds_left,
+            restarts=self.restarts,
+            last_error=self.last_error,
+        )
 
     def _warn_if_starved(self, progress: Progress) -> None:
         if (
             progress.data_wait > HIGH_DATA_WAIT
             and progress.seconds_waited > SECONDS_WORTH_A_WARNING
         ):
-            name, tasks = self.stage.name, self.stage.objective.tasks_for(self.group.workers)
-            log.warning(
-                f"{name} has waited for data {progress.data_wait:.0%} of the time. Raise "
-                f"{key_of(name)}.data_tasks from {tasks}, and leave a CPU free for each task."
+            key, tasks = key_of(self.stage.name), self.stage.objective.tasks_for(self.group.workers)
+            self._warn(
+                "data",
+                f"has waited for data {progress.data_wait:.0%} of the time. Raise "
+                f"{key}.data_tasks from {tasks}, and leave a CPU free for each task.",
             )
-            self.warned = True
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            log.warning("%s %s", self.stage.name, message)
 
 
-Watcher = Callable[[Sequence[Job]], None]
+Watcher = Callable[[dict[str, StageStatus]], None]

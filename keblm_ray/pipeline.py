@@ -1,9 +1,9 @@
 """The stage graph: what runs, what is reused, and what runs at once."""
 
 import logging
-import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from keblm_ray.cost import Work, stage_work
@@ -14,106 +14,123 @@ from keblm_ray.data.tasks import in_tasks
 from keblm_ray.errors import StageError
 from keblm_ray.job import Job, Watcher
 from keblm_ray.objectives.descriptions import Descriptions
+from keblm_ray.periodic import attempt
 from keblm_ray.plan import Plan, table_builds
 from keblm_ray.publish import publish_model
 from keblm_ray.recipe import key_of
-from keblm_ray.run_folder import Summary
+from keblm_ray.run_folder import RunFolder, Summary
+from keblm_ray.stage import Stage
+from keblm_ray.status import StageStatus, keeping_status
+from keblm_ray.supervisor import Supervisor
 from keblm_ray.train.checkpoint import first_step
 from keblm_ray.train.cluster import connected
-from keblm_ray.train.group import run_group
-from keblm_ray.train.resources import Capacity, Node, Queue
+from keblm_ray.train.nodes import Cluster
+from keblm_ray.train.resources import Capacity
 
 log = logging.getLogger(__name__)
 
 
-def prepare(tables: dict[str, SourceTables]) -> None:
+def prepare(tables: dict[str, SourceTables], folder: RunFolder) -> None:
     """Parse the sources that are new or changed."""
-    if builds := table_builds(tables):
-        with connected():
-            log.info("Reading %s.", ", ".join(builds))
-            run_builds(builds.values(), in_tasks)
-    for name, each in tables.items():
-        for problem in each.counts().tally.skipped:
-            log.warning("%s skips a file. %s", name, problem)
+    if all(each.is_done for each in tables.values()):
+        _prepare(tables)
+    else:
+        with _connected(tables, folder):
+            _prepare(tables)
 
 
 def preview(plan: Plan) -> tuple[list[Job], Capacity]:
     """What `run` would do. Prepares the data, since only that gives the rows and steps."""
-    with connected() as nodes:
-        capacity = _capacity(plan, nodes)
+    with _connected(plan.tables, plan.run) as cluster:
+        capacity = _capacity(plan, cluster)
         return _jobs(plan, capacity, estimate=True), capacity
 
 
-def run(plan: Plan, watch: Watcher = lambda jobs: None) -> Summary:
+def run(plan: Plan, watch: Watcher = lambda stages: None) -> Summary:
     """Train every stage that is not yet done, and assemble the model."""
-    if all(stage.is_done for stage in plan.stages):
-        log.info("Nothing to train: every stage is already done.")
-        plan.run.write_recipe(plan.recipe)
-    else:
-        with connected() as nodes:
-            _train(plan, _capacity(plan, nodes), watch)
-    publish_model(plan)
-    return plan.run.write_summary(plan.stages)
+    with keeping_status(plan.run.root) as status:
+
+        def report(stages: dict[str, StageStatus]) -> None:
+            status.stages = stages
+            watch(stages)
+
+        if all(stage.is_done for stage in plan.stages):
+            log.info("Nothing to train: every stage is already done.")
+            plan.run.write_recipe(plan.recipe)
+            status.stages = {s.name: _as_reused(s, status.stages) for s in plan.stages}
+        else:
+            with _connected(plan.tables, plan.run) as cluster:
+                _train(plan, cluster, status.stages, report)
+        publish_model(plan)
+        return plan.run.write_summary(plan.stages)
 
 
 def check_fit(plan: Plan, capacity: Capacity) -> None:
     for stage in plan.stages:
         if not stage.is_done:
-            capacity.check(stage.name, stage.objective.workers or 1)
+            capacity.check(stage.name, stage.objective.fewest_workers)
 
 
-def _train(plan: Plan, capacity: Capacity, watch: Watcher) -> None:
+@contextmanager
+def _connected(tables: dict[str, SourceTables], folder: RunFolder) -> Iterator[Cluster]:
+    unread = {f"sources.{name}.path": t.files[0] for name, t in tables.items() if not t.is_done}
+    with connected() as cluster:
+        cluster.require({"--out": folder.mark, **unread})
+        yield cluster
+
+
+def _prepare(tables: dict[str, SourceTables]) -> None:
+    if builds := table_builds(tables):
+        log.info("Reading %s.", ", ".join(builds))
+        run_builds(builds.values(), in_tasks)
+    for name, each in tables.items():
+        for problem in each.counts().tally.skipped:
+            log.warning("%s skips a file. %s", name, problem)
+
+
+def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch: Watcher) -> None:
+    capacity, backbone = _capacity(plan, cluster), plan.consolidation.backbone
     check_fit(plan, capacity)
-    *adapters, consolidation = jobs = _jobs(plan, capacity, estimate=capacity.use_gpu)
+    has_range = any(isinstance(stage.objective.workers, tuple) for stage in plan.stages)
+    *adapters, consolidation = jobs = _jobs(plan, capacity, capacity.use_gpu or has_range)
+    for job in jobs:
+        if (last := earlier.get(job.stage.name)) and last.fingerprint == job.stage.fingerprint:
+            job.restarts, job.last_error = last.restarts, last.last_error
     plan.run.write_recipe(plan.recipe)
-    if not plan.consolidation.backbone.has_head:
+    if not cluster.is_private:
+        from keblm_ray.model.shipping import share_backbone
+
+        share_backbone(backbone)
+    if not backbone.has_head:
         heads = [s.name for s in plan.stages if isinstance(s.objective, Descriptions) or s.adapters]
         log.info(
             "The backbone has no masked-LM head, so a new one trains in: %s.", ", ".join(heads)
         )
 
-    def tick() -> None:
-        for job in jobs:
-            job.refresh()
-        watch(jobs)
-
-    queue = Queue(capacity.workers)
+    supervisor = Supervisor(cluster, capacity)
     for phase in (adapters, [consolidation]):
         plan.run.write_summary(plan.stages)
-        _run_at_once([job for job in phase if job.state == "waiting"], queue, tick)
-        if failed := [job for job in phase if job.error]:
-            plan.run.write_summary(plan.stages)
-            causes = "\n".join(f"{job.stage.name} failed: {job.error}" for job in failed)
+        supervisor.run_at_once(
+            [job for job in phase if job.state == "waiting"],
+            tick=lambda: watch({job.stage.name: job.status() for job in jobs}),
+        )
+        if failed := [job for job in phase if job.state not in ("done", "reused")]:
+            attempt(lambda: plan.run.write_summary(plan.stages, patient=False))
+            causes = "\n".join(f"{job.stage.name} failed: {job.last_error}" for job in failed)
             raise StageError(f"{causes}\nFinished stages are kept. The log is {plan.run.log}.")
 
 
-def _run_at_once(jobs: list[Job], queue: Queue, tick: Callable[[], None]) -> None:
-    # Daemons, so that Ctrl-C does not wait for training to end.
-    threads = [threading.Thread(target=_run, args=(job, queue), daemon=True) for job in jobs]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        while thread.is_alive():
-            thread.join(timeout=0.5)
-            tick()
-    tick()
-
-
-def _run(job: Job, queue: Queue) -> None:
-    try:
-        job.state = "queued"
-        with queue.turn(job.group.workers):
-            job.stage.progress_file.delete()  # An earlier attempt's.
-            job.state = "starting"
-            run_group(job.stage, job.steps, job.group)
-        job.state = "done"
-    except Exception as error:  # The other groups go on, and `_train` reports it.
-        log.debug("%s failed", job.stage.name, exc_info=True)
-        job.state, job.error = "failed", error
+def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
+    last, steps = earlier.get(stage.name), stage.result().steps
+    if last and last.fingerprint == stage.fingerprint and last.state == "done":
+        return last
+    return StageStatus(
+        fingerprint=stage.fingerprint, state="reused", step=steps, steps=steps, workers=""
+    )
 
 
 def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[Job]:
-    prepare(plan.tables)
+    _prepare(plan.tables)
     _build_examples(plan)
     steps = {stage.name: plan.steps(stage) for stage in plan.stages}
     work = _work_left(plan, steps) if estimate else {}
@@ -158,5 +175,6 @@ def _work_left(plan: Plan, steps: dict[str, int]) -> dict[str, Work]:
     return dict(zip(left, in_tasks(left.values()), strict=True))
 
 
-def _capacity(plan: Plan, nodes: list[Node]) -> Capacity:
-    return Capacity(nodes, plan.recipe.device, plan.recipe.cpus_per_worker)
+def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
+    recipe = plan.recipe
+    return Capacity(cluster.largest(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)

@@ -10,7 +10,7 @@ So a change redoes what lies after it, and nothing else. Nothing here starts Ray
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keblm_ray.data.building import build_examples
@@ -119,8 +119,14 @@ def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
         raise InputError(f"backbone: it lies in {run.model}, which this run replaces.")
     # Imported only now, so that a wrong key or path is reported without waiting for transformers.
     from keblm_ray.model.loading import find_backbone
+    from keblm_ray.model.shipping import fetch_backbone
 
-    backbone = find_backbone(recipe.backbone, recipe.revision)
+    if "://" in recipe.backbone:
+        backbone = fetch_backbone(recipe.backbone)
+    else:
+        backbone = find_backbone(recipe.backbone, recipe.revision)
+    if backbone.revision is None:
+        backbone = replace(backbone, copy=run.backbone(backbone.fingerprint))
     _check_speed_settings(recipe, backbone)
     recipe = _resolve(recipe, backbone)
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from keblm_ray.metrics import gains
 from keblm_ray.plan import Plan
-from keblm_ray.storage import Record
+from keblm_ray.storage import Location, Record
 
 ENTRIES = ("manifest.json", "README.md", "adapters", "fusion", "heads", "tokenizer", "backbone")
 
@@ -72,15 +72,26 @@ class Manifest(Record):
 
 
 def publish_model(plan: Plan) -> None:
-    """The manifest goes first and comes last, so a folder that has one is whole."""
+    """An earlier model stays until the new one is all stored. Then its files are moved in.
+
+    The manifest goes first and comes last, so a folder that has one is whole.
+    """
+    model, draft, manifest = plan.run.model, plan.run.root / "model.next", _manifest(plan)
+    draft.delete()
+    if Manifest.find(model / "manifest.json") == manifest:
+        return
+    _assemble(plan, manifest, draft)
+    for entry in ENTRIES:
+        (model / entry).delete()
+    for name in sorted(draft.files(), key=lambda name: name == "manifest.json"):
+        (draft / name).move_to(model / name)
+    draft.delete()
+
+
+def _assemble(plan: Plan, manifest: Manifest, folder: Location) -> None:
     from keblm_ray.model.loading import export_backbone, load_tokenizer
 
-    folder, backbone, manifest = plan.run.model, plan.consolidation.backbone, _manifest(plan)
-    if Manifest.find(folder / "manifest.json") == manifest:
-        return
-    for entry in ENTRIES:
-        (folder / entry).delete()
-
+    backbone = plan.consolidation.backbone
     for stage in plan.stages:
         stage.weights.copy_to(folder / ("fusion" if stage.adapters else f"adapters/{stage.name}"))
         if stage.head_file.exists():

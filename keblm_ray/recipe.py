@@ -38,7 +38,7 @@ AdapterName = Annotated[Name, AfterValidator(_free_name)]
 
 class Recipe(Settings):
     backbone: Annotated[str, Field(min_length=1)]
-    """A name on the Hugging Face Hub, or a folder."""
+    """A name on the Hugging Face Hub, a folder, or a folder's URI."""
     revision: str | None = None
     """The hub's branch, tag or commit. A run's own `recipe.yaml` has the commit that it used."""
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)]
@@ -85,9 +85,10 @@ class Recipe(Settings):
                 raise InputError(f"sources.{name}.path: {error}") from None
         for stage, objective in self.stages.items():
             self._check_sources(stage, objective)
-            if objective.batch_size % (objective.workers or 1):
+            if not objective.worker_counts(objective.batch_size):
+                workers = " to ".join(map(str, dict.fromkeys(objective.worker_range)))
                 raise ValueError(
-                    f"{key_of(stage)}.workers: {objective.workers} workers cannot share a "
+                    f"{key_of(stage)}.workers: {workers} workers cannot share a "
                     f"batch_size of {objective.batch_size} evenly"
                 )
         return self

@@ -9,8 +9,8 @@ from keblm_ray.recipe import Recipe
 from keblm_ray.stage import Figures, Stage
 from keblm_ray.storage import Location, Record
 
-FOLDERS = ("model", "parsed", "tables", "examples", "stages")
-ENTRIES = ("recipe.yaml", "summary.json", "run.log", *FOLDERS)
+FOLDERS = ("model", "model.next", "parsed", "tables", "examples", "stages", "backbones", "drivers")
+ENTRIES = ("recipe.yaml", "summary.json", "status.json", "run.log", *FOLDERS)
 
 
 class Summary(Record):
@@ -30,8 +30,12 @@ class RunFolder:
         return self.root / "run.log"
 
     @property
+    def mark(self) -> Location:
+        return self.root / "run.json"
+
+    @property
     def is_run(self) -> bool:
-        return (self.root / "run.json").exists()
+        return self.mark.exists()
 
     def holds(self, file: Location) -> bool:
         return str(file).startswith(tuple(f"{self.root / folder}/" for folder in FOLDERS))
@@ -45,20 +49,23 @@ class RunFolder:
     def examples(self, fingerprint: str) -> Location:
         return self.root / "examples" / fingerprint
 
+    def backbone(self, fingerprint: str) -> Location:
+        return self.root / "backbones" / fingerprint
+
     def stage(self, name: str, fingerprint: str) -> Location:
         return self.root / "stages" / name / fingerprint
 
     def open(self) -> None:
         """Make the folder a run's, unless that would overwrite something of the user's."""
         try:
-            if Record.find(self.root / "run.json"):
+            if self.is_run and Record.read(self.mark):
                 return
             if taken := [entry for entry in ENTRIES if (self.root / entry).exists()]:
                 raise InputError(
                     f"{self.root} is not a run's folder, and a run would overwrite its "
                     f"{taken[0]}. Choose another --out."
                 )
-            Record().write(self.root / "run.json")
+            Record().write(self.mark, patient=False)
         except OSError as error:
             raise InputError(f"--out: cannot write to {self.root}: {error}") from None
 
@@ -66,7 +73,7 @@ class RunFolder:
         text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
         (self.root / "recipe.yaml").write_bytes(text.encode())
 
-    def write_summary(self, stages: tuple[Stage, ...]) -> Summary:
+    def write_summary(self, stages: tuple[Stage, ...], patient: bool = True) -> Summary:
         summary = Summary(stages={stage.name: stage.result() for stage in stages if stage.is_done})
-        summary.write(self.root / "summary.json")
+        summary.write(self.root / "summary.json", patient)
         return summary

@@ -46,6 +46,7 @@ class Progress(Record):
     """The mean since the last report."""
     tokens_per_second: float | None = None
     """Since the last report."""
+    device: str | None = None
 
     @property
     def data_wait(self) -> float:
@@ -87,6 +88,11 @@ class Stage:
     @property
     def progress_file(self) -> Location:
         return self.folder / "progress.json"
+
+    @property
+    def pause_file(self) -> Location:
+        """The driver's request to stop at a checkpoint."""
+        return self.folder / "pause"
 
     @property
     def result_file(self) -> Location:

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import logging
+import os
+import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,15 +18,21 @@ import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 from pydantic import BaseModel, ValidationError
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import InputError, StoreError
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 """The version of everything that a run stores."""
+DRAFT = ".partial"
 
 
 @dataclass(frozen=True)
 class Location:
-    """A path on a file system. A file that is written through it appears whole or not at all."""
+    """A path on a file system. A file that is written through it appears whole or not at all.
+
+    A write that the store refuses is tried again, unless it is not `patient`.
+    """
 
     filesystem: pafs.FileSystem
     path: str
@@ -71,9 +80,11 @@ class Location:
 
     def files(self) -> list[str]:
         """The relative paths of all files below this folder."""
-        selector = pafs.FileSelector(self.path, recursive=True, allow_not_found=True)
-        found = self.filesystem.get_file_info(selector)
-        return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
+        return [name for name in self._entries() if not name.endswith(DRAFT)]
+
+    def drafts(self) -> list["Location"]:
+        """What was being written below this folder when its writer was killed."""
+        return [self / name for name in self._entries() if name.endswith(DRAFT)]
 
     def digest(self) -> str:
         """The SHA-256 of the file's bytes."""
@@ -87,9 +98,8 @@ class Location:
         with self.filesystem.open_input_stream(self.path, compression=None) as stream:
             return stream.read()
 
-    def write_bytes(self, content: bytes) -> None:
-        with self._writing() as stream:
-            stream.write(content)
+    def write_bytes(self, content: bytes, patient: bool = True) -> None:
+        self._write(lambda stream: stream.write(content), patient)
 
     def open_table(self) -> pq.ParquetFile:
         return pq.ParquetFile(self.path, filesystem=self.filesystem)
@@ -106,18 +116,15 @@ class Location:
         self, table: pa.Table, row_group: int | None = None, statistics: Sequence[str] = ()
     ) -> None:
         """As Parquet, with each row group's range of values in the columns `statistics`."""
-        with self._writing() as stream:
-            pq.write_table(
-                table,
-                stream,
-                row_group_size=row_group,
-                compression="zstd",
-                write_statistics=list(statistics),
-            )
+        options = {"row_group_size": row_group, "write_statistics": list(statistics)}
+        self._write(lambda stream: pq.write_table(table, stream, compression="zstd", **options))
 
     def write_mappable(self, table: pa.Table) -> None:
-        with self._writing() as stream, pa.ipc.new_file(stream, table.schema) as writer:
-            writer.write_table(table.combine_chunks())
+        def fill(stream: pa.NativeFile) -> None:
+            with pa.ipc.new_file(stream, table.schema) as writer:
+                writer.write_table(table.combine_chunks())
+
+        self._write(fill)
 
     def map_table(self) -> pa.Table:
         """On a disk, all processes share one copy, and only the pages that they touch."""
@@ -129,11 +136,23 @@ class Location:
         for name in self.files():
             (target / name).write_bytes((self / name).read_bytes())
 
-    def delete(self) -> None:
-        if self.is_file():
-            self.filesystem.delete_file(self.path)
-        elif self.exists():
-            self.filesystem.delete_dir(self.path)
+    def move_to(self, target: "Location") -> None:
+        """A file, within its file system."""
+
+        def move() -> None:
+            self.filesystem.create_dir(target.parent.path)
+            self.filesystem.move(self.path, target.path)
+
+        target._change(move, patient=True)
+
+    def delete(self, patient: bool = True) -> None:
+        def delete() -> None:
+            if self.is_file():
+                self.filesystem.delete_file(self.path)
+            elif self.exists():
+                self.filesystem.delete_dir(self.path)
+
+        self._change(delete, patient)
 
     @contextmanager
     def downloaded(self) -> Iterator[Path]:
@@ -149,17 +168,51 @@ class Location:
             yield Path(folder)
             Location.of(folder).copy_to(self)
 
-    @contextmanager
-    def _writing(self) -> Iterator[pa.NativeFile]:
-        draft = self.parent / f"{self.name}.{uuid.uuid4().hex}.partial"
-        self.filesystem.create_dir(self.parent.path)
-        try:
-            with self.filesystem.open_output_stream(draft.path, compression=None) as stream:
-                yield stream
-            self.filesystem.move(draft.path, self.path)
-        except BaseException:
-            draft.delete()
-            raise
+    def _entries(self) -> list[str]:
+        selector = pafs.FileSelector(self.path, recursive=True, allow_not_found=True)
+        found = self.filesystem.get_file_info(selector)
+        return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
+
+    def _write(self, fill: Callable[[pa.NativeFile], object], patient: bool = True) -> None:
+        draft = self.parent / f"{uuid.uuid4().hex}{DRAFT}"
+
+        def write() -> None:
+            try:
+                self.filesystem.create_dir(self.parent.path)
+                with self.filesystem.open_output_stream(draft.path, compression=None) as stream:
+                    fill(stream)
+                self.filesystem.move(draft.path, self.path)
+            except BaseException:
+                with suppress(OSError):
+                    draft.delete(patient=False)
+                raise
+
+        self._change(write, patient)
+
+    def _change(self, change: Callable[[], None], patient: bool) -> None:
+        seconds = float(os.environ.get("KEBLM_STORE_SECONDS", 120))
+        deadline, pause = time.monotonic() + seconds, 0.5
+        while True:
+            try:
+                return change()
+            except OSError as error:
+                if not patient:
+                    raise
+                if time.monotonic() >= deadline:
+                    raise StoreError(
+                        f"{self} could not be written in {seconds:g} s of trying: {error}"
+                    ) from None
+                if pause < 1:
+                    log.warning("Cannot write %s, and will try again: %s", self, error)
+            time.sleep(pause)
+            pause = min(2 * pause, 10)
+
+
+def is_store_fault(error: BaseException | None) -> bool:
+    """Whether an object store failed, which pyarrow tells from a damaged file only in words."""
+    return isinstance(error, OSError) and any(
+        mark in str(error) for mark in ("AWS Error", "google::cloud::Status", "Azure Error")
+    )
 
 
 class Record(BaseModel):
@@ -171,16 +224,26 @@ class Record(BaseModel):
 
     format: int = FORMAT
 
-    def write(self, file: Location) -> None:
-        file.write_bytes(self.model_dump_json(indent=2).encode() + b"\n")
+    def write(self, file: Location, patient: bool = True) -> None:
+        file.write_bytes(self.model_dump_json(indent=2).encode() + b"\n", patient)
 
     @classmethod
     def find(cls, file: Location) -> Self | None:
-        return cls.read(file) if file.exists() else None
+        try:
+            return cls.read(file)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     @classmethod
     def read(cls, file: Location) -> Self:
-        return cls.parse(file.read_bytes(), file)
+        content = file.read_bytes()
+        while True:
+            try:
+                return cls.parse(content, file)
+            except InputError:
+                # pyarrow asks an object's size first, and so cuts one that is replaced meanwhile.
+                if content == (content := file.read_bytes()):
+                    raise
 
     @classmethod
     def parse(cls, content: str | bytes, file: Location) -> Self:

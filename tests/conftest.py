@@ -30,3 +30,12 @@ def shared_project(tmp_path_factory):
         return projects[model_type]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def one_worker(tmp_path_factory):
+    """Makes this process a group of one. It lasts, because DeepSpeed remembers its groups."""
+    from tests.train.workers import joined
+
+    with joined(tmp_path_factory.mktemp("group") / "rendezvous", 0, 1):
+        yield

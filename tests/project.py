@@ -2,8 +2,10 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -75,7 +77,7 @@ class Project:
         if name == "consolidate":
             for seed, adapter in enumerate(plan.adapters):
                 if not adapter.is_done:
-                    _finish_at_random(adapter, seed)
+                    finish_at_random(adapter, seed)
         return next(stage for stage in plan.stages if stage.name == name)
 
     def keblm(self, *arguments, status=0, **environment):
@@ -118,7 +120,18 @@ def scramble(learner, seed=0):
     return learner
 
 
-def _finish_at_random(adapter, seed):
+@contextmanager
+def full_disk(size):
+    """The kernel refuses this process the rest of any file, after `size` bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def finish_at_random(adapter, seed):
     scramble(make_learner(adapter, CPU), seed).save()
     scores = {adapter.objective.metric: 0.0}
     figures = {"started": 0, "finished": 0, "steps": 0, "examples": 0, "tokens": 0}

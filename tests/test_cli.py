@@ -38,6 +38,9 @@ def keblm(project, monkeypatch, capfd):
         (["recipe.yaml", "backbone=no/such-model"], "backbone: no/such-model is neither"),
         (["recipe.yaml", "backbone=./a/b/c"], "backbone: ./a/b/c is neither"),
         (["recipe.yaml", "adapters.descriptions.sources=[diseases]"], "descriptions table"),
+        (["recipe.yaml", "consolidate.workers=[4, 2]"], "consolidate.workers: it should be"),
+        (["recipe.yaml", "consolidate.workers=[5, 7]"], "5 to 7 workers cannot share"),
+        (["recipe.yaml", "consolidate.zero=3"], "consolidate.zero: it should be 0, 1 or 2"),
         (["recipe.yaml", "--out", "."], "would overwrite its recipe.yaml"),
         (["recipe.yaml", "--out", "terms.obo"], "--out: cannot write"),
     ],
@@ -77,6 +80,8 @@ def test_inspect_names_what_there_is(keblm):
     ("module", "unwanted"),
     [
         ("keblm_ray.cli", ["torch", "pyarrow", "ray"]),
+        ("keblm_ray.terminal.status", ["torch", "ray"]),
+        ("keblm_ray.train.nodes", ["torch"]),
         ("keblm_ray.sources", ["torch", "ray"]),
         ("keblm_ray.data.stream", ["torch"]),
         ("keblm_ray.pipeline", ["transformers", "deepspeed"]),

@@ -132,6 +132,7 @@ def test_a_finished_run_trains_nothing_and_needs_no_ray(first_run):
     assert json.loads((project.out / "model/manifest.json").read_text())["format"] == 1
 
 
+@pytest.mark.cluster
 def test_changed_and_added_adapters_queue_and_one_may_fail(finished):
     """There is room for one worker. The added adapter diverges, and is then put right."""
     before = finished.summary()
@@ -143,7 +144,7 @@ def test_changed_and_added_adapters_queue_and_one_may_fail(finished):
     assert re.search(
         r"more failed: the loss or its gradient is not finite at step \d", failed.stderr
     )
-    assert re.search(r"queued +needs 1 ×", failed.stderr)
+    assert re.search(r"queued +waits for 1 ×", failed.stderr)
     kept = finished.summary()
     assert list(kept) == ADAPTERS
     assert kept["relations"]["steps"] == 30
@@ -160,6 +161,7 @@ def test_changed_and_added_adapters_queue_and_one_may_fail(finished):
     assert len(list((finished.out / "model" / "adapters").iterdir())) == 4
 
 
+@pytest.mark.cluster
 def test_ctrl_c_leaves_nothing_running_and_the_command_resumes(finished):
     arguments = ["run", "recipe.yaml", *FIRST_RUN, "consolidate.steps=500"]
     arguments.append("consolidate.checkpoint_every=50")
@@ -191,6 +193,7 @@ def test_prepare_then_a_request_that_can_never_fit(project):
     prepared = project.keblm("prepare", "recipe.yaml", "--out", f"file://{project.out}")
     assert re.search(r"diseases +triples +144", prepared.stdout)
     assert sorted(entry.name for entry in project.out.iterdir()) == [
+        "drivers",
         "parsed",
         "run.json",
         "run.log",

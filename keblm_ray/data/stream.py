@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -47,6 +48,19 @@ class Stream:
         steps_per_task = math.ceil((stop - start) / tasks)
         accumulation, at_once = settings.accumulation(workers), settings.tasks_for(workers)
         return cls(ray.put(stage), start, stop, workers, accumulation, steps_per_task, at_once)
+
+    @contextmanager
+    def flowing(self) -> Iterator[list[ray.data.DataIterator]]:
+        """The shards. After a fault, Ray 2.61 would keep their coordinator, and what it holds."""
+        shards = self.shards()
+        try:
+            yield shards
+        finally:
+            if ray.is_initialized():
+                coordinator = shards[0]._coord_actor
+                with suppress(ray.exceptions.RayError):
+                    ray.get(coordinator.shutdown_executor.remote(), timeout=5)
+                ray.kill(coordinator)
 
     def shards(self) -> list[ray.data.DataIterator]:
         """One for each worker to `read`."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.storage import Location
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,9 @@ class Backbone:
     has_head: bool
     """Whether it was published with its masked-LM head."""
     tokenizer: Tokenizer
+    copy: Location | None = None
+    """Where a cluster's workers find a backbone that is a folder."""
+
+    @property
+    def is_copied(self) -> bool:
+        return self.copy is not None and (self.copy / "copy.json").exists()

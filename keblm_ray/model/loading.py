@@ -30,6 +30,9 @@ from keblm_ray.storage import Location
 # For a hub model without safetensors, transformers 4.57 otherwise asks a hub service to convert it.
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
 
+SUFFIXES = (".json", ".txt", ".model", ".safetensors", ".bin")
+"""Of the files that make up a backbone."""
+
 
 def find_backbone(name: str, revision: str | None = None) -> Backbone:
     """Download the backbone if need be, and check that all of it loads."""
@@ -94,7 +97,11 @@ def load_model(backbone: Backbone) -> PreTrainedModel:
 
     `AutoAdapterModel` would be shorter, but in adapters 1.3 it loses the head's output bias.
     """
-    model, _ = _load_weights(backbone.name, backbone.revision)
+    if backbone.copy and backbone.is_copied:
+        with backbone.copy.downloaded() as folder:
+            model, _ = _load_weights(str(folder), None)
+    else:
+        model, _ = _load_weights(backbone.name, backbone.revision)
     adapters.init(model)
     return model.requires_grad_(False)
 
@@ -174,8 +181,7 @@ def _is_cased(tokenizer: PreTrainedTokenizerFast) -> bool:
 
 
 def _folder_fingerprint(folder: Path) -> str:
-    suffixes = (".json", ".txt", ".model", ".safetensors", ".bin")
-    files = sorted(file for file in folder.iterdir() if file.suffix in suffixes and file.is_file())
+    files = sorted(file for file in folder.iterdir() if file.suffix in SUFFIXES and file.is_file())
     return fingerprint({file.name: Location.of(file).digest() for file in files})
 
 

@@ -1,9 +1,10 @@
 """The recipe keys that every stage takes."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
 from keblm_ray.model.device import Precision
 from keblm_ray.settings import Settings
@@ -13,11 +14,25 @@ Length = Annotated[int, Field(ge=3, strict=True)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
+def _count_or_range(workers: object) -> object:
+    bounds: Sequence[Any] = workers if isinstance(workers, list | tuple) else [workers] * 2
+    if (
+        len(bounds) != 2
+        or not all(type(n) is int for n in bounds)
+        or not 0 < bounds[0] <= bounds[1]
+    ):
+        raise ValueError("it should be a whole number above 0, or a range such as [2, 8]")
+    return workers
+
+
+Workers = Annotated[int | tuple[int, int], BeforeValidator(_count_or_range)]
+
+
 class Execution(Settings):
     """How the work is spread and watched, not what is learned. No fingerprint has these keys."""
 
-    workers: Count | None = None
-    """By default one on CPUs. GPUs are shared out so that the adapters finish together."""
+    workers: Workers | None = None
+    """A number, or the fewest and the most. By default one on CPUs, and any number on GPUs."""
     micro_batch_size: Count | None = None
     """The most examples in one worker's forward pass. Gradients accumulate over the rest."""
     data_tasks: Count | None = None
@@ -29,6 +44,11 @@ class Execution(Settings):
     activation_checkpointing: bool = False
     """Keep only each layer's input, and compute the rest again in the backward pass."""
     checkpoint_every: Count = 1000
+    """Steps between checkpoints, at most."""
+    checkpoint_minutes: PositiveFloat = 5
+    """Minutes between checkpoints, at most, give or take `log_every` steps."""
+    max_restarts: Annotated[int, Field(ge=0, strict=True)] = 3
+    """Restarts in a row from one checkpoint, with no node lost, before the stage is given up."""
     log_every: Count = 10
     """Steps between looks at the loss. Each makes the workers wait for their GPUs."""
 
@@ -76,6 +96,21 @@ class Training(Execution):
         if step < rising:
             return self.lr * (step + 1) / rising
         return self.lr * (steps - step) / (steps - rising)
+
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        if isinstance(self.workers, tuple):
+            return self.workers
+        return self.workers or 1, self.workers or self.batch_size
+
+    def worker_counts(self, room: int) -> list[int]:
+        """The numbers of workers, up to `room`, that the stage can train with."""
+        fewest, most = self.worker_range
+        return [n for n in range(fewest, min(most, room) + 1) if self.batch_size % n == 0]
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.worker_counts(self.batch_size)[0]
 
     def accumulation(self, workers: int) -> int:
         """Forward passes that each worker makes in a step."""

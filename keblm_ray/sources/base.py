@@ -13,7 +13,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.settings import Name, Settings
 from keblm_ray.sources.files import find_files
 from keblm_ray.sources.tables import RAW, RawRows, Tables, Tally, settle
-from keblm_ray.storage import Location
+from keblm_ray.storage import Location, is_store_fault
 
 Input = tuple[Location, ...]
 """What one task parses: a file, or the parts of a file that was split."""
@@ -82,6 +82,8 @@ class Source(Settings):
         try:
             self.parse(input, rows)
         except InputError as error:
+            if is_store_fault(error.__context__):  # The file may be sound.
+                raise OSError(str(error)) from None
             if not self.skip_bad_files:
                 raise
             return Tally(skipped=[str(error)])

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 from rich.console import Console
 
+from keblm_ray.periodic import attempt, repeating
 from keblm_ray.storage import Location
 
 
@@ -57,19 +58,17 @@ def _redirected(file: Path) -> Iterator[None]:
 
 @contextmanager
 def _local_copy(log: Location) -> Iterator[Path]:
-    """An object store cannot be appended to, so its log is stored at the end."""
+    """An object store cannot be appended to, so its log is stored whole, again and again."""
     if log.is_local:
         yield Path(log.path)
         return
     with TemporaryDirectory(prefix="keblm-") as folder:
         copy = Path(folder, log.name)
         copy.write_bytes(log.read_bytes() if log.exists() else b"")
-        try:
+        with repeating(lambda: log.write_bytes(copy.read_bytes(), patient=False), 30):
             yield copy
-        finally:
-            log.write_bytes(copy.read_bytes())
 
 
 def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        attempt(stream.flush)  # The log's disk may be full.

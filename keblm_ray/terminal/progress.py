@@ -1,7 +1,7 @@
 """One live row for each stage. Without a terminal, a plain line whenever there is news."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -10,7 +10,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from keblm_ray.job import Job, Watcher
+from keblm_ray.job import Watcher
+from keblm_ray.status import StageStatus
+from keblm_ray.terminal.status import duration
 
 SECONDS_BETWEEN_LINES = 30
 COLOURS = {"training": "cyan", "done": "green", "reused": "green", "failed": "red"}
@@ -24,17 +26,17 @@ def watching(console: Console) -> Iterator[Watcher]:
     with Live(
         console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
     ) as live:
-        yield lambda jobs: live.update(_rows(jobs), refresh=True)
+        yield lambda stages: live.update(_rows(stages), refresh=True)
 
 
-def _rows(jobs: Sequence[Job]) -> Table:
+def _rows(stages: dict[str, StageStatus]) -> Table:
     table = Table.grid(padding=(0, 2))
-    for job in jobs:
+    for name, stage in stages.items():
         table.add_row(
-            job.stage.name,
-            Text(job.phase.ljust(8), COLOURS.get(job.phase, "dim")),
-            ProgressBar(job.steps, job.step, width=12),
-            Text(_figures(job), no_wrap=True),
+            name,
+            Text(stage.state.ljust(8), COLOURS.get(stage.state, "dim")),
+            ProgressBar(stage.steps, stage.step, width=12),
+            Text(_figures(stage)),
         )
     return table
 
@@ -44,22 +46,25 @@ class _Lines:
         self.console = console
         self.last: dict[str, tuple[str, float]] = {}
 
-    def __call__(self, jobs: Sequence[Job]) -> None:
-        now, width = time.monotonic(), max(len(job.stage.name) for job in jobs)
-        for job in jobs:
-            name, phase = job.stage.name, job.phase
+    def __call__(self, stages: dict[str, StageStatus]) -> None:
+        now, width = time.monotonic(), max(map(len, stages))
+        for name, stage in stages.items():
             shown, at = self.last.get(name, ("waiting", now))
-            if phase != shown or (phase == "training" and now - at >= SECONDS_BETWEEN_LINES):
-                self.console.print(f"{name:{width}}  {phase:8}  {_figures(job)}", soft_wrap=True)
-                self.last[name] = phase, now
+            is_due = stage.state in ("training", "queued") and now - at >= SECONDS_BETWEEN_LINES
+            if stage.state != shown or is_due:
+                line = f"{name:{width}}  {stage.state:8}  {_figures(stage)}"
+                self.console.print(line, soft_wrap=True)
+                self.last[name] = stage.state, now
 
 
-def _figures(job: Job) -> str:
-    if job.phase in ("queued", "starting"):
-        return f"needs {job.group}" if job.phase == "queued" else f"on {job.group}"
-    text = f"{job.step:,}/{job.steps:,}"
-    if job.progress and job.progress.loss is not None:
-        text += f"  loss {job.progress.loss:.3f}"
-        if job.phase == "training":
-            text += f"  {job.progress.tokens_per_second:,.0f} tokens/s"
+def _figures(stage: StageStatus) -> str:
+    if stage.state == "queued":
+        return f"waits for {stage.waits_for or stage.workers}"
+    if stage.state == "starting":
+        return f"on {stage.workers}" + f", from step {stage.step:,}" * (stage.step > 0)
+    text = f"{stage.step:,}/{stage.steps:,}"
+    if stage.loss is not None:
+        text += f"  loss {stage.loss:.3f}"
+    if stage.tokens_per_second and stage.seconds_left is not None:
+        text += f"  {stage.tokens_per_second:,.0f} tokens/s  {duration(stage.seconds_left)} left"
     return text

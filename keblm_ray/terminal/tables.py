@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import astuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from keblm_ray.data.examples import ExampleStore
@@ -14,6 +11,7 @@ from keblm_ray.job import Job
 from keblm_ray.metrics import gains, show
 from keblm_ray.plan import Plan
 from keblm_ray.recipe import key_of
+from keblm_ray.terminal.layout import new_table, print_table
 from keblm_ray.train.checkpoint import first_step
 from keblm_ray.train.resources import Capacity
 
@@ -24,17 +22,19 @@ def print_gains(plan: Plan) -> None:
         fused.metric_key(adapter): adapter.result().after[adapter.objective.metric]
         for adapter in plan.adapters
     }
-    table = _table(["held-out metric"], ["backbone", "adapter alone", "enhanced model", "change"])
+    table = new_table(
+        ["held-out metric"], ["backbone", "adapter alone", "enhanced model", "change"]
+    )
     for gain in gains(fused.result()):
         adapter = show(gain.metric, alone[gain.metric]) if gain.metric in alone else ""
         change = Text(gain.change, "green" if gain.is_better else "red")
         table.add_row(gain.metric, gain.before, adapter, gain.after, change)
-    _print(table)
+    print_table(table)
     print(f"\nThe model is in {plan.run.model}")
 
 
 def print_sources(tables: dict[str, SourceTables]) -> None:
-    table = _table(["source", ""], ["rows"])
+    table = new_table(["source", ""], ["rows"])
     for source, each in tables.items():
         counts, files = each.counts(), len(each.files)
         read = f"read from {files:,} file{'s' * (files > 1)}"
@@ -43,11 +43,11 @@ def print_sources(tables: dict[str, SourceTables]) -> None:
             table.add_row(source, name, f"{counts.rows[name]:,}")
         for reason, rows in sorted(counts.tally.dropped.items()):
             table.add_row(source, f"dropped: {reason}", f"{rows:,}", style="dim")
-    _print(table)
+    print_table(table)
 
 
 def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
-    table = _table(
+    table = new_table(
         ["stage", "to do"], ["examples", "held out", "steps", "tokens", "FLOP", "lr", "workers"]
     )
     dropped = []
@@ -63,10 +63,10 @@ def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
             str(job.group),
         )
         dropped += [f"{stage.name} drops {n:,} rows: {why}." for why, n in counts.dropped.items()]
-    _print(table)
+    print_table(table)
 
     asked = sum(job.group.workers for job in jobs[:-1] if job.state != "reused")
-    print("", *dropped, f"The cluster has {capacity}.", sep="\n")
+    print("", *dropped, f"The cluster {capacity.verb} {capacity}.", sep="\n")
     if asked:
         outcome = "they train at once" if asked <= capacity.workers else "they do not fit at once"
         print(f"The adapters ask for {asked} in all, so {outcome}.")
@@ -105,16 +105,3 @@ def _short(number: float) -> str:
     rounded = float(f"{number:.3g}")
     thousands = min(6, (len(f"{rounded:.0f}") - 1) // 3)
     return f"{rounded / 1000**thousands:g}{' kMGTPE'[thousands]}".strip()
-
-
-def _table(words: list[str], numbers: list[str]) -> Table:
-    columns = [Column(header, overflow="fold") for header in words]
-    columns += [Column(header, justify="right", overflow="fold") for header in numbers]
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-
-
-def _print(table: Table) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 200  # A log has no margin to fold at.
-    console.print(table)

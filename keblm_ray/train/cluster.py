@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,20 +17,24 @@ from ray.train.v2.api import data_parallel_trainer
 from ray.train.v2.api.callback import RayTrainCallback
 
 from keblm_ray.errors import InputError
-from keblm_ray.train.resources import Node
+from keblm_ray.train.nodes import Cluster
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
 
 
 @contextmanager
-def connected() -> Iterator[list[Node]]:
-    """Yields the live nodes. A connection that the caller has made is used, and left open."""
+def connected() -> Iterator[Cluster]:
+    """A connection that the caller has made is used, and left open."""
+    address = "caller's" if ray.is_initialized() else os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
+        # It costs a process for each group, and reacts only to notices that we do not use.
+        stack.enter_context(patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"))
         if not ray.is_initialized():
-            address = os.environ.get("RAY_ADDRESS") or "local"
+            on_sigterm = signal.getsignal(signal.SIGTERM)
             stack.enter_context(_private() if address == "local" else _joined(address))
-        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield [Node(each.get("CPU", 0), int(each.get("GPU", 0))) for each in resources]
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there.
+        yield Cluster(is_private=address == "local")
 
 
 @contextmanager
@@ -54,7 +60,6 @@ def _private() -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_enable_metrics_collection": "0",
         "RAY_AUTH_TOKEN": _TOKEN,
-        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # A process for each group, of no use here.
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     with (

@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import ray
@@ -12,20 +12,43 @@ import ray.train
 import ray.train.torch
 import torch
 from ray.data import DataIterator
-from ray.train import RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchTrainer
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _TorchBackend
 from ray.train.v2._internal.callbacks import DatasetsCallback
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.train.v2.api.callback import RayTrainCallback
 
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.stream import Stream
 from keblm_ray.errors import InputError, StageError
+from keblm_ray.periodic import attempt
 from keblm_ray.stage import Stage
 from keblm_ray.startup import collect_garbage_rarely
-from keblm_ray.train.checkpoint import first_step
 from keblm_ray.train.resources import Group
 
 Item = TypeVar("Item")
+
+
+class NoRoomError(Exception):
+    """Ray did not find room for the workers after all. Nothing was started."""
+
+
+class WorkerLostError(Exception):
+    pass
+
+
+class _Backend(_TorchBackend):
+    def on_start(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
+        """A node may declare GPUs that it lacks, as those of `cluster/local.yaml` do."""
+        if not all(worker_group.execute(lambda: torch.cuda.is_available())):
+            backend_config = replace(backend_config, backend="gloo")
+        super().on_start(worker_group, backend_config)
+
+
+class _Config(TorchConfig):
+    backend_cls = _Backend
 
 
 class _Trainer(TorchTrainer):
@@ -46,7 +69,8 @@ class _Worker:
         collect_garbage_rarely()
         rank, stream = ray.train.get_context().get_world_rank(), self.stream
         data = _started(stream.read(self.shards[rank]))
-        device = ray.train.torch.get_device() if self.group.use_gpu else torch.device("cpu")
+        has_gpu = torch.distributed.get_backend() == "nccl"
+        device = ray.train.torch.get_device() if has_gpu else torch.device("cpu")
         # Left alone, DeepSpeed takes any GPU that it sees, and numbers it by the local rank.
         os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
         # Imported only now: DeepSpeed reads those once, and only workers need transformers.
@@ -57,30 +81,45 @@ class _Worker:
         train(ray.get(stream.stage), stream.stop, data, held_out, device)
 
 
-def run_group(stage: Stage, steps: int, group: Group) -> None:
-    """Returns when the stage's result is stored. Groups run at once from several threads."""
-    stream = Stream.of(stage, first_step(stage.checkpoint_file), steps, group.workers)
+def run_group(stage: Stage, start: int, steps: int, group: Group) -> None:
+    """One attempt, from the checkpoint of step `start`. Groups run at once from several threads."""
+    stream = Stream.of(stage, start, steps, group.workers)
     # Not a second dataset: one that is read only now and then can stall the first.
     held_out = ray.remote(held_out_batches).remote(stream.stage)
     scratch = stage.folder / "ray"
-    trainer = _Trainer(
-        _Worker(stream, stream.shards(), held_out, group).run,
-        scaling_config=ScalingConfig(
-            num_workers=group.workers, use_gpu=group.use_gpu, resources_per_worker=group.per_worker
-        ),
-        # A new name each time: we resume from our own checkpoint, not from Ray Train's state.
-        run_config=RunConfig(
-            name=f"{stage.name}-{uuid.uuid4().hex[:8]}",
-            storage_path=scratch.path,
-            storage_filesystem=scratch.filesystem,
-        ),
-    )
-    try:
-        trainer.fit()
-    except TrainingFailedError as error:
-        raise StageError(_cause(error)) from error
-    finally:
-        scratch.delete()
+    (scratch / "writable").write_bytes(b"")  # Ray Train would not wait for a store that refuses.
+    with stream.flowing() as shards:
+        trainer = _Trainer(
+            _Worker(stream, shards, held_out, group).run,
+            torch_config=_Config(),
+            scaling_config=ScalingConfig(
+                num_workers=group.workers,
+                use_gpu=group.use_gpu,
+                resources_per_worker=group.per_worker,
+                placement_strategy="PACK",
+            ),
+            # A new name, and no retries: the supervisor restarts, from our own checkpoint.
+            run_config=RunConfig(
+                name=f"{stage.name}-{uuid.uuid4().hex[:8]}",
+                storage_path=scratch.path,
+                storage_filesystem=scratch.filesystem,
+                failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+            ),
+        )
+        try:
+            trainer.fit()
+        except TrainingFailedError as error:
+            raise _cause(error) from error
+        finally:
+            attempt(lambda: scratch.delete(patient=False))
+
+
+def describe(error: BaseException) -> str:
+    """In one line. The log has the rest."""
+    if isinstance(error, StageError | InputError | WorkerLostError):
+        return str(error)
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {last_line}"
 
 
 def _started(items: Iterator[Item]) -> Iterator[Item]:
@@ -94,11 +133,21 @@ def _started(items: Iterator[Item]) -> Iterator[Item]:
     return all_items()
 
 
-def _cause(error: TrainingFailedError) -> str:
-    """Our own message if a worker raised one, since the others may only have lost their peer."""
-    failures = list(getattr(error, "worker_failures", {}).values()) or [error]
+def _cause(error: TrainingFailedError) -> Exception:
+    """The first cause, since the other workers may only have lost their peer."""
+    failures = [*getattr(error, "worker_failures", {}).values()]
+    failures += [getattr(error, "controller_failure", error)]
     for failure in failures:
         if isinstance(failure, StageError | InputError):
-            return str(failure)
-    last_line = str(failures[0]).strip().rpartition("\n")[2]
-    return f"{type(failures[0]).__name__}: {last_line}"
+            return failure
+    for failure in failures:
+        if isinstance(failure, WorkerGroupStartupTimeoutError):
+            return NoRoomError()
+        if isinstance(
+            death := getattr(failure, "health_check_failure", None), ray.exceptions.RayError
+        ):
+            is_memory = isinstance(death, ray.exceptions.OutOfMemoryError)
+            return WorkerLostError(
+                "a worker's node ran out of memory." if is_memory else "a worker or its node died."
+            )
+    return failures[0]

@@ -1,4 +1,4 @@
-"""Adds up what the workers did, stops on a loss that is not finite, and tells the driver."""
+"""Adds up what the workers did, and stops on a loss that is not finite."""
 
 import math
 import time
@@ -11,18 +11,15 @@ from torch import Tensor
 from keblm_ray.errors import StageError
 from keblm_ray.model.batch import Part
 from keblm_ray.stage import Progress
-from keblm_ray.storage import Location
-
-SECONDS_BETWEEN_WRITES = 1.0
 
 
 class Meter:
-    def __init__(self, progress: Progress, file: Location) -> None:
-        self.progress, self.file = progress, file
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
         self._losses: list[Tensor] = []
         self._examples = self._tokens = 0
         self._waited = 0.0
-        self._read_at, self._written_at = time.monotonic(), -math.inf
+        self._read_at = time.monotonic()
 
     def timing(self, data: Iterator[list[Part]]) -> Iterator[list[Part]]:
         """`data`, noting how long each step's parts take to come."""
@@ -60,15 +57,8 @@ class Meter:
             seconds_waited=self.progress.seconds_waited + waited / dist.get_world_size(),
             loss=sum(losses) / len(losses),
             tokens_per_second=tokens / (now - self._read_at),
+            device=self.progress.device,
         )
         self._losses, self._examples, self._tokens, self._waited = [], 0, 0, 0.0
         self._read_at = now
-        if now - self._written_at >= SECONDS_BETWEEN_WRITES:
-            self.write()
         return self.progress
-
-    def write(self) -> None:
-        """A file, because `ray.train.report` makes the workers wait for the controller's poll."""
-        if dist.get_rank() == 0:
-            self.progress.write(self.file)
-        self._written_at = time.monotonic()

@@ -1,27 +1,19 @@
-"""How many workers a cluster can hold, and a queue for the groups that do not fit at once.
+"""How many workers a cluster can hold, and how many each stage should get.
 
-Ray would queue groups itself, but it waits for ever for one that can never fit, and it lets workers
-take the last CPU, after which no batch is ever tokenized.
+Ray would wait for ever for a group that can never fit, so we do the arithmetic first.
 """
 
 import math
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from keblm_ray.cost import Work
 from keblm_ray.errors import InputError
 from keblm_ray.stage import Stage
+from keblm_ray.train.nodes import Node
 
 Device = Literal["auto", "cpu", "cuda"]
-
-
-@dataclass(frozen=True)
-class Node:
-    cpus: float
-    gpus: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +39,12 @@ class Capacity:
     nodes: Sequence[Node]
     device: Device
     cpus_per_worker: float
+    autoscales: bool = False
+    """If so, the nodes are those of the cluster at its largest."""
+
+    @property
+    def verb(self) -> str:
+        return "can grow to" if self.autoscales else "has"
 
     @property
     def gpus(self) -> int:
@@ -83,9 +81,9 @@ class Capacity:
 
     def groups(self, stages: Sequence[Stage], work: Mapping[str, Work]) -> dict[str, Group]:
         """A group for each of some stages that run at the same time."""
-        workers = {stage.name: stage.objective.workers or 1 for stage in stages}
-        if self.use_gpu:
-            workers = _share_gpus(self.gpus, stages, work)
+        if not self.use_gpu:  # More workers on the same cores gain nothing, unless asked for.
+            work = {s.name: work[s.name] for s in stages if s.objective.workers and s.name in work}
+        workers = _share(self.workers, stages, work)
         at_once = max(1, min(sum(workers.values()), self.workers))
         threads = max(1, int(min(self.cpus / at_once, max(node.cpus for node in self.nodes))))
         return {
@@ -96,48 +94,32 @@ class Capacity:
     def check(self, name: str, workers: int) -> None:
         """Refuse a group that could not start even if it had the cluster to itself."""
         if self.cpus < 1:
-            raise InputError(f"Ray Data needs 1 CPU, but the cluster has {self.cpus:g}.")
+            raise InputError(f"Ray Data needs 1 CPU, but the cluster {self.verb} {self.cpus:g}.")
         if workers > self.workers:
             [(kind, amount)] = self.per_worker.items()
             other = "set device=cpu" if self.use_gpu else "cpus_per_worker"
             raise InputError(
                 f"{name} can never start: it asks for {workers} × {amount:g} {kind} = "
-                f"{workers * amount:g} {kind}, and there are {self}. Lower its workers, or {other}."
+                f"{workers * amount:g} {kind}, and the cluster {self.verb} {self}. "
+                f"Lower its workers, or {other}."
             )
 
 
-class Queue:
-    """Lets a group in when there is room for all of its workers."""
-
-    def __init__(self, workers: int) -> None:
-        self._free = workers
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def turn(self, workers: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._free >= workers)
-            self._free -= workers
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._free += workers
-                self._changed.notify_all()
-
-
-def _share_gpus(gpus: int, stages: Sequence[Stage], work: Mapping[str, Work]) -> dict[str, int]:
+def _share(room: int, stages: Sequence[Stage], work: Mapping[str, Work]) -> dict[str, int]:
     """Give the stage that would end last its next number of workers, for as long as that fits.
 
-    A count must divide the batch, so GPUs may be left over. No other split would end sooner.
+    A count must divide the batch, so room may be left over. No other split would end sooner.
     """
-    workers = {stage.name: stage.objective.workers or 1 for stage in stages}
-    undecided = [each for each in stages if each.name in work and not each.objective.workers]
+    workers = {stage.name: stage.objective.fewest_workers for stage in stages}
+    undecided = [stage for stage in stages if stage.name in work]
     while undecided:
         last = max(undecided, key=lambda stage: work[stage.name].flop / workers[stage.name])
-        own, free = workers[last.name], gpus - sum(workers.values())
-        counts = [n for n in range(own + 1, own + free + 1) if last.objective.batch_size % n == 0]
-        if not counts:
+        own, free = workers[last.name], room - sum(workers.values())
+        more = [n for n in last.objective.worker_counts(last.objective.batch_size) if n > own]
+        if not more:
+            undecided = [stage for stage in undecided if stage is not last]
+        elif more[0] > own + free:
             break
-        workers[last.name] = counts[0]
+        else:
+            workers[last.name] = more[0]
     return workers

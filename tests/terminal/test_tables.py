@@ -5,7 +5,8 @@ import pytest
 from keblm_ray.cost import Work
 from keblm_ray.job import Job
 from keblm_ray.terminal.tables import print_plan
-from keblm_ray.train.resources import Capacity, Node
+from keblm_ray.train.nodes import Node
+from keblm_ray.train.resources import Capacity
 
 
 @pytest.mark.parametrize(("batch_size", "gpus"), [(16, 4), (18, 6)])

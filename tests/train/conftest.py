@@ -5,13 +5,6 @@ from tests.train import workers
 
 
 @pytest.fixture(scope="session")
-def one_worker(tmp_path_factory):
-    """Makes this process a group of one. It lasts, because DeepSpeed remembers its groups."""
-    with workers.joined(tmp_path_factory.mktemp("group") / "rendezvous", 0, 1):
-        yield
-
-
-@pytest.fixture(scope="session")
 def two_workers(tmp_path_factory):
     """A project in which two DeepSpeed processes have done all that `workers.py` lists."""
     project = Project.create(tmp_path_factory.mktemp("two_workers"))

@@ -4,15 +4,16 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from keblm_ray.data.batches import held_out_batches
-from keblm_ray.errors import InputError, StageError
+from keblm_ray.errors import InputError, StageError, StoreError
 from keblm_ray.stage import Progress
 from keblm_ray.storage import Location
 from keblm_ray.train.checkpoint import checkpoint_progress, first_step
 from keblm_ray.train.loop import train
 from keblm_ray.train.meter import Meter
-from tests.project import CPU, Project, whole_batches
+from tests.project import CPU, Project, full_disk, whole_batches
 from tests.train.workers import own_parts, resumable
 
 pytestmark = pytest.mark.usefixtures("one_worker")
@@ -73,14 +74,14 @@ def test_a_loss_that_is_not_finite_stops_the_stage_and_is_never_stored(project):
     stage = project.stage("relations", *(f"adapters.relations.{each}" for each in settings))
     with pytest.raises(StageError, match="not finite at step 2"):
         finish(stage, 50)
-    assert stage.folder.files() == ["progress.json"]
+    assert not stage.checkpoint_file.exists()
 
     with pytest.raises(StageError, match="outputs on held-out data are not finite"):
         finish(stage, 1)
     assert not stage.is_done
 
 
-def test_the_meter_tells_waiting_from_working(shared_project, tmp_path, monkeypatch):
+def test_the_meter_tells_waiting_from_working(shared_project, monkeypatch):
     stage, clock = shared_project().stage("synonyms"), [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
 
@@ -90,7 +91,7 @@ def test_the_meter_tells_waiting_from_working(shared_project, tmp_path, monkeypa
             yield parts
 
     earlier = Progress(started=0, seconds=24, seconds_waited=4)
-    meter = Meter(earlier, Location.of(tmp_path / "progress.json"))
+    meter = Meter(earlier)
     for parts in meter.timing(data()):
         clock[0] += 3
         meter.add(parts, torch.ones(()))
@@ -98,6 +99,45 @@ def test_the_meter_tells_waiting_from_working(shared_project, tmp_path, monkeypa
     assert (progress.seconds, progress.seconds_waited, progress.data_wait) == (40, 8, 0.2)
     tokens = sum(len(part.batch.ids) for part in whole_batches(stage, 0, 4))
     assert progress.tokens_per_second == tokens / 16
+
+
+def test_checkpoints_also_come_by_time(project):
+    stage = project.stage("relations", "adapters.relations.checkpoint_minutes=1e-9")
+    interrupt(stage, 50, at=25)
+    assert first_step(stage.checkpoint_file) == 20
+
+
+def test_a_stage_that_is_asked_to_pause_loses_no_step(project):
+    stage = project.stage("relations")
+    stage.pause_file.write_bytes(b"")
+    train(stage, 50, data := own_parts(stage, 0, 50), held_out_batches(stage), CPU)
+    assert first_step(stage.checkpoint_file) == next(data)[0].step == 10
+    assert not stage.is_done
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(project, monkeypatch):
+    monkeypatch.setenv("KEBLM_STORE_SECONDS", "0.1")
+    stage = project.stage("relations", "adapters.relations.checkpoint_every=4")
+    interrupt(stage, 20, at=5)
+    stored = stage.checkpoint_file.read_bytes()
+    with full_disk(len(stored) // 2), pytest.raises(StoreError, match=r"safetensors could not be"):
+        finish(stage, 20)
+    assert (stage.checkpoint_file.read_bytes(), stage.folder.drafts()) == (stored, [])
+    finish(stage, 20)
+    assert stage.result().examples == 20 * 16
+
+
+def test_tensorboard_shows_each_step_once_after_a_restart(project):
+    settings = "checkpoint_every=4", "log_every=1"
+    stage = project.stage("relations", *(f"adapters.relations.{each}" for each in settings))
+    interrupt(stage, 12, at=7)
+    finish(stage, 12)
+    curves = EventAccumulator(stage.folder.path).Reload()
+    rates = {point.step - 1: point.value for point in curves.Scalars("train/lr")}
+    assert [point.step for point in curves.Scalars("train/loss")] == list(range(1, 13))
+    assert rates == pytest.approx({n: stage.objective.lr_at(n, 12) for n in range(12)})
+    scores = [each["relation_mrr"] for each in (stage.result().before, stage.result().after)]
+    assert [p.value for p in curves.Scalars("held_out/relation_mrr")] == pytest.approx(scores)
 
 
 def test_a_damaged_checkpoint_is_named_and_kept(project):

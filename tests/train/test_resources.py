@@ -1,7 +1,6 @@
 import itertools
 import operator
 import random
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +8,8 @@ import pytest
 from keblm_ray.cost import Work
 from keblm_ray.errors import InputError
 from keblm_ray.objectives.descriptions import Descriptions
-from keblm_ray.train.resources import Capacity, Node, Queue
+from keblm_ray.train.nodes import Node
+from keblm_ray.train.resources import Capacity
 
 LAPTOP = Capacity([Node(2, 0)], "auto", 0.25)
 CLUSTER = Capacity([Node(4, 0), Node(96, 8)], "auto", 0.25)
@@ -86,19 +86,6 @@ def test_what_can_never_fit_is_refused(capacity, workers, arithmetic):
         capacity.check("a0", workers)
 
 
-def test_a_group_waits_until_a_failed_one_has_made_room():
-    queue, entered = Queue(4), threading.Event()
-
-    def second():
-        with queue.turn(2):
-            entered.set()
-
-    def first():
-        with queue.turn(3), queue.turn(1):
-            threading.Thread(target=second, daemon=True).start()
-            assert not entered.wait(0.2)
-            raise InterruptedError
-
-    with pytest.raises(InterruptedError):
-        first()
-    assert entered.wait(30)
+def test_a_range_bounds_a_stages_share():
+    assert [g.workers for g in groups(CLUSTER, [1, 2], [3, 9], None, flop=[99, 1, 9])] == [2, 4, 2]
+    assert [g.workers for g in groups(LAPTOP, [1, 8], None)] == [2, 1]

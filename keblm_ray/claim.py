@@ -1,0 +1,85 @@
+"""One driver at a time for each run, on any file system.
+
+A driver keeps a file of its own in `drivers/`, and renews it. It writes first and looks for others
+afterwards, so of two that start together, at least one sees the other. Machines need not agree on
+the time: a claim has expired when a newcomer has watched it stay the same.
+"""
+
+import _thread
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import Field
+
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.periodic import attempt, repeating
+from keblm_ray.storage import Location, Record
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_RENEWALS = 3.0
+SECONDS_TO_EXPIRE = 30.0
+
+
+class Claim(Record):
+    driver: str = Field(default_factory=lambda: f"process {os.getpid()} on {socket.gethostname()}")
+    renewed: float = Field(default_factory=time.time)
+
+
+@contextmanager
+def claimed(run: Location) -> Iterator[None]:
+    """Refuses a live run. A driver that was taken for dead, and is not, stops when it notices."""
+    own, lost = run / "drivers" / f"{uuid.uuid4().hex}.json", threading.Event()
+
+    def renew() -> None:
+        if own.exists():
+            Claim().write(own, patient=False)
+        elif not lost.is_set():
+            lost.set()
+            if threading.current_thread() is not threading.main_thread():
+                _thread.interrupt_main()
+
+    _outwait_others(own)
+    Claim().write(own)
+    try:
+        if others := _others(own):
+            raise _refusal(run, others)
+        with repeating(renew, SECONDS_BETWEEN_RENEWALS):
+            yield
+    except KeyboardInterrupt:
+        if lost.is_set():
+            raise StageError(f"Another driver has taken over {run}, so this one stops.") from None
+        raise
+    finally:
+        attempt(lambda: own.delete(patient=False))
+
+
+def _outwait_others(own: Location) -> None:
+    if not (first := _others(own)):
+        return
+    log.warning(f"Waiting up to {SECONDS_TO_EXPIRE:g} s to see if the last driver is still alive.")
+    deadline = time.monotonic() + SECONDS_TO_EXPIRE
+    while (now := _others(own)) and time.monotonic() < deadline:
+        if live := {name: claim for name, claim in now.items() if claim != first.get(name)}:
+            raise _refusal(own.parent.parent, live)
+        time.sleep(SECONDS_BETWEEN_RENEWALS / 3)
+    for name in first:
+        (own.parent / name).delete()
+
+
+def _others(own: Location) -> dict[str, Claim]:
+    claims = {
+        name: Claim.find(own.parent / name) for name in own.parent.files() if name != own.name
+    }
+    return {name: claim for name, claim in claims.items() if claim}
+
+
+def _refusal(run: Location, claims: dict[str, Claim]) -> InputError:
+    drivers = ", ".join(claim.driver for claim in claims.values())
+    return InputError(f"{run} already has a driver: {drivers}. `keblm status` shows its progress.")

@@ -1,0 +1,37 @@
+"""Bringing a backbone that is not on the hub to the driver, and from there to every node."""
+
+import atexit
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from keblm_ray.errors import InputError
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.loading import SUFFIXES, export_backbone, find_backbone
+from keblm_ray.storage import Location, Record
+
+
+def fetch_backbone(uri: str) -> Backbone:
+    """The libraries read only local folders. This one lasts as long as the process."""
+    source, scratch = Location.of(uri), TemporaryDirectory(prefix="keblm-")
+    atexit.register(scratch.cleanup)
+    folder = Location.of(scratch.name) / source.name
+    try:
+        names = [name for name in source.files() if "/" not in name and name.endswith(SUFFIXES)]
+        if "config.json" not in names:
+            raise InputError(f"backbone: {source} is not a model folder: it has no config.json.")
+        for name in names:
+            (folder / name).write_bytes((source / name).read_bytes())
+    except OSError as error:
+        raise InputError(f"backbone: {source} cannot be read: {error}") from None
+    try:
+        return find_backbone(folder.path)
+    except InputError as error:
+        raise InputError(str(error).replace(folder.path, str(source))) from None
+
+
+def share_backbone(backbone: Backbone) -> None:
+    """Store the copy that workers then load, in place of a folder that only the driver has."""
+    if backbone.copy and not backbone.is_copied:
+        with backbone.copy.uploading() as local:
+            export_backbone(Path(backbone.name), local)
+        Record().write(backbone.copy / "copy.json")

@@ -1,0 +1,79 @@
+"""`status.json`: where a run stands, as its driver last knew it. Reading it needs no Ray."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from keblm_ray.claim import SECONDS_BETWEEN_RENEWALS, SECONDS_TO_EXPIRE, Claim
+from keblm_ray.errors import InputError
+from keblm_ray.periodic import repeating
+from keblm_ray.storage import Location
+
+State = Literal["waiting", "queued", "starting", "training", "scoring", "done", "reused", "failed"]
+
+
+class StageStatus(BaseModel):
+    fingerprint: str
+    state: State
+    step: int
+    steps: int
+    workers: str
+    """Those that it has, or has asked for."""
+    waits_for: str | None = None
+    loss: float | None = None
+    tokens_per_second: float | None = None
+    seconds_left: float | None = None
+    restarts: int = 0
+    last_error: str | None = None
+
+
+class Status(Claim):
+    outcome: Literal["finished", "failed", "stopped"] | None = None
+    """None while the driver runs, and if it was killed."""
+    error: str | None = None
+    stages: dict[str, StageStatus] = Field(default_factory=dict)
+
+    @property
+    def age(self) -> float:
+        return time.time() - self.renewed
+
+    @property
+    def is_alive(self) -> bool:
+        return self.outcome is None and self.age < SECONDS_TO_EXPIRE
+
+
+def read_status(run: Location) -> Status:
+    if status := Status.find(run / "status.json"):
+        return status
+    if (run / "run.json").exists():
+        raise InputError(f"`keblm run` has not yet been started on {run}.")
+    raise InputError(f"{run} is not a run's folder. Give what --out was.")
+
+
+@contextmanager
+def keeping_status(run: Location) -> Iterator[Status]:
+    """A status for the driver to change. It starts with the stages as the last driver left them."""
+    file = run / "status.json"
+    earlier = Status.find(file)
+    status = Status(stages=earlier.stages if earlier else {})
+    for stage in status.stages.values():
+        if stage.state not in ("done", "reused"):
+            stage.state = "waiting"
+
+    def renew() -> None:
+        status.renewed = time.time()
+        status.write(file, patient=False)
+
+    with repeating(renew, SECONDS_BETWEEN_RENEWALS):
+        try:
+            yield status
+        except Exception as error:
+            status.outcome, status.error = "failed", str(error)
+            raise
+        except BaseException:
+            status.outcome = "stopped"
+            raise
+        status.outcome = "finished"

@@ -1,0 +1,148 @@
+"""Seeing stages through to their end, whatever happens to their workers and nodes.
+
+Each attempt is a new Ray Train group with a new stream, which starts at the stage's checkpoint.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.job import Job
+from keblm_ray.periodic import attempt
+from keblm_ray.stage import Progress
+from keblm_ray.train.checkpoint import checkpoint_progress
+from keblm_ray.train.group import NoRoomError, describe, run_group
+from keblm_ray.train.nodes import Cluster
+from keblm_ray.train.resources import Capacity
+from keblm_ray.train.room import Room
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LOOKS = 0.5
+SECONDS_MORE_AFTER_EACH_FAILURE = 15
+SECONDS_WORTH_A_RESTART = 60
+"""What more workers must save, for a running stage to stop and take them."""
+
+
+class Supervisor:
+    def __init__(self, cluster: Cluster, capacity: Capacity) -> None:
+        self.cluster, self.capacity = cluster, capacity
+        self.room = Room(capacity.workers)
+        self._stopping = threading.Event()
+        self._pausing: set[str] = set()
+
+    def run_at_once(self, jobs: list[Job], tick: Callable[[], None]) -> None:
+        """Returns when each job is done or has failed for good."""
+        # Daemons, so that Ctrl-C does not wait for training to end.
+        threads = [threading.Thread(target=self._run, args=[job], daemon=True) for job in jobs]
+        try:
+            self._look(jobs)
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive():
+                    thread.join(SECONDS_BETWEEN_LOOKS)
+                    self._look(jobs)
+                    tick()
+        except BaseException:
+            self._stopping.set()  # Ray is about to go, and that is no fault to restart after.
+            raise
+        self._look(jobs)
+        tick()
+
+    def _look(self, jobs: list[Job]) -> None:
+        live = replace(self.capacity, nodes=self.cluster.look())
+        if self.capacity.use_gpu:
+            self.room.update(live.gpus, self.cluster.free_gpus())
+        else:
+            self.room.update(replace(live, device="cpu").workers)
+        self.cluster.ask_for([self.capacity.per_worker] * self.room.missing)
+        for job in jobs:
+            attempt(job.refresh)
+            attempt(partial(self._grow, job))
+
+    def _grow(self, job: Job) -> None:
+        name, left = job.stage.name, job.seconds_left
+        if left is None or name in self._pausing or not (workers := self.room.could_grow(name)):
+            return
+        if left * (1 - job.group.workers / workers) > SECONDS_WORTH_A_RESTART:
+            job.stage.pause_file.write_bytes(b"", patient=False)
+            self._pausing.add(name)
+            log.info("%s stops at a checkpoint, to go on with %d workers.", name, workers)
+
+    def _run(self, job: Job) -> None:
+        settings, name = job.stage.objective, job.stage.name
+        with self.room.wanting(name, settings.worker_counts(job.group.workers)):
+            failures, standing = 0, None
+            while job.state != "done":
+                try:
+                    self._attempt(job)
+                except NoRoomError:
+                    log.info("%s did not get its workers in time, and asks again.", name)
+                except Exception as error:  # The other groups go on.
+                    if self._stopping.is_set():
+                        return
+                    log.debug("%s failed", name, exc_info=True)
+                    job.last_error = describe(error)
+                    with suppress(OSError, InputError):
+                        _rewind(job)
+                    # A newer checkpoint or a lost node shows that it is not one fault again.
+                    before, standing = standing, (job.resumed.step, self.cluster.nodes_lost)
+                    failures = failures + 1 if standing == before else 1
+                    if (
+                        isinstance(error, StageError | InputError)
+                        or failures > settings.max_restarts
+                    ):
+                        job.state = "failed"
+                        return
+                    job.restarts += 1
+                    log.warning(
+                        f"{name} restarts from step {job.resumed.step:,}, after {job.last_error}"
+                    )
+                    job.state, job.waits_for = "queued", "its restart"
+                    self._stopping.wait(SECONDS_MORE_AFTER_EACH_FAILURE * (failures - 1))
+
+    def _attempt(self, job: Job) -> None:
+        """Ends when the stage is done, or has paused to take more workers."""
+        stage = job.stage
+        if stage.is_done:
+            job.state = "done"
+            return
+        job.state = "queued"
+        _rewind(job)
+        try:
+            job.group = replace(job.group, workers=self._wait_for_room(job))
+            for file in (stage.progress_file, stage.pause_file, *stage.folder.drafts()):
+                file.delete()  # An earlier attempt's.
+            self._pausing.discard(stage.name)
+            job.state, job.progress = "starting", None
+            run_group(stage, job.resumed.step, job.steps, job.group)
+        finally:
+            self.room.leave(stage.name)
+
+    def _wait_for_room(self, job: Job) -> int:
+        while not self._stopping.is_set():
+            if workers := self.room.enter(job.stage.name):
+                return workers
+            wanted = replace(job.group, workers=self.room.counts(job.stage.name)[-1])
+            job.waits_for = f"{wanted}: {self._shortage()}"
+            self._stopping.wait(SECONDS_BETWEEN_LOOKS)
+        raise InterruptedError
+
+    def _shortage(self) -> str:
+        free = f"there is room for {self.room.free}"
+        if self.room.live >= self.capacity.workers:
+            return f"{free} until other work ends"
+        if self.cluster.autoscales:
+            return f"{free}, and the autoscaler is asked for more"
+        return f"{free} until a lost node is replaced"
+
+
+def _rewind(job: Job) -> None:
+    file = job.stage.checkpoint_file
+    job.progress = None
+    job.resumed = checkpoint_progress(file) if file.exists() else Progress(started=0)

@@ -1,0 +1,55 @@
+"""What `keblm status` prints."""
+
+from datetime import timedelta
+
+from keblm_ray.status import Status
+from keblm_ray.terminal.layout import new_table, print_table
+
+
+def print_status(status: Status) -> None:
+    print(_driver(status))
+    if status.stages:
+        table = new_table(
+            ["stage", "state", "workers"], ["step", "loss", "tokens/s", "time left", "restarts"]
+        )
+        for name, stage in status.stages.items():
+            is_cut_off = not status.is_alive and stage.state not in ("done", "reused", "failed")
+            rate, left = (
+                (None, None) if is_cut_off else (stage.tokens_per_second, stage.seconds_left)
+            )
+            table.add_row(
+                name,
+                "unfinished" if is_cut_off else stage.state,
+                stage.workers,
+                f"{stage.step:,}/{stage.steps:,}",
+                "" if stage.loss is None else f"{stage.loss:.3f}",
+                "" if rate is None else f"{rate:,.0f}",
+                "" if left is None else duration(left),
+                str(stage.restarts),
+            )
+        print()
+        print_table(table)
+    for name, stage in status.stages.items():
+        if stage.state == "queued" and stage.waits_for and status.is_alive:
+            print(f"{name} waits for {stage.waits_for}.")
+        if stage.last_error:
+            print(f"The last error of {name}: {stage.last_error}")
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=max(0, round(seconds))))
+
+
+def _driver(status: Status) -> str:
+    driver, ago = f"The driver, {status.driver},", f"{duration(status.age)} ago"
+    match status.outcome:
+        case "finished":
+            return f"The run finished {ago}."
+        case "failed":
+            return f"The run failed {ago}. {status.error}"
+        case "stopped":
+            return f"{driver} was stopped {ago}. The same command resumes."
+    if not status.is_alive:
+        return f"{driver} is gone: it last reported {ago}. The same command resumes."
+    is_preparing = all(s.state in ("waiting", "done", "reused") for s in status.stages.values())
+    return f"{driver} is alive{', and no stage is training yet' * is_preparing}."

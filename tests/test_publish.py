@@ -1,0 +1,52 @@
+from unittest.mock import patch
+
+import pytest
+
+from keblm_ray.errors import InputError, StoreError
+from keblm_ray.model.loading import load_model
+from keblm_ray.model.shipping import share_backbone
+from keblm_ray.publish import publish_model
+from keblm_ray.storage import Location
+from tests.project import Project, finish_at_random, full_disk
+
+
+def finished(project, *overrides):
+    finish_at_random(project.stage("consolidate", *overrides), 0)
+    return project.plan(*overrides)
+
+
+def test_a_model_stays_whole_when_the_disk_fills_under_the_next(project, monkeypatch):
+    monkeypatch.setenv("KEBLM_STORE_SECONDS", "0")
+    publish_model(plan := finished(project))
+    model = plan.run.model
+    before = {name: (model / name).digest() for name in model.files()}
+    later = finished(project, "consolidate.steps=7")
+    with full_disk(2000), pytest.raises(StoreError):
+        publish_model(later)
+    assert {name: (model / name).digest() for name in model.files()} == before
+
+    with patch.object(Location, "move_to", side_effect=InterruptedError), pytest.raises(OSError):  # noqa: PT011
+        publish_model(later)
+    assert not (model / "manifest.json").exists()
+    publish_model(later)
+    assert model.files() == list(before)
+    assert later.consolidation.fingerprint in (model / "manifest.json").read_bytes().decode()
+
+
+@pytest.mark.parametrize("safetensors", [True, False])
+def test_a_worker_loads_the_runs_copy_of_a_folder_that_it_lacks(tmp_path, safetensors):
+    project = Project.create(tmp_path, safetensors=safetensors)
+    backbone = project.plan().consolidation.backbone
+    expected = load_model(backbone).state_dict()
+    share_backbone(backbone)
+    Location.of(tmp_path / "backbone").delete()
+    actual = load_model(backbone).state_dict()
+    assert actual.keys() == expected.keys()
+    assert all(actual[name].equal(expected[name]) for name in expected)
+
+
+def test_a_backbone_at_a_uri_is_the_same_backbone(project):
+    by_uri = project.plan(f"backbone=file://{project.folder}/backbone")
+    assert by_uri.consolidation.fingerprint == project.plan().consolidation.fingerprint
+    with pytest.raises(InputError, match=r"gone is not a model folder: it has no config\.json"):
+        project.plan(f"backbone=file://{project.folder}/gone")
