@@ -1,20 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu-check lint format
+.PHONY: install demo test test-cluster gpu-check lint format
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[demo,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[demo,dev]"
 	touch $@
 
 demo: install
 	@$(BIN)/keblm demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-cluster: install
+	$(BIN)/pytest -m "" tests/cluster tests/test_pipeline.py
 
 gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'

@@ -1,0 +1,57 @@
+# kubectl apply -f cluster/rayjob.yaml    For KubeRay 1.6 or later. Replace each YOUR_… first.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: keblm
+spec:
+  entrypoint: >-
+    keblm run keblm-ray/jobs/paper.yaml --out s3://YOUR_BUCKET/runs/paper
+    sources.umls.path=s3://YOUR_BUCKET/umls/META sources.pubchem.path=s3://YOUR_BUCKET/pubchem
+    sources.msi.path=s3://YOUR_BUCKET/msi sources.pubmed.path=s3://YOUR_BUCKET/pubmed
+  backoffLimit: 2 # If the head is lost, a new cluster resumes the run.
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: 2.61.0
+    authOptions: {mode: token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
+    headGroupSpec: # Runs the driver. Without CPUs, it gets no tasks and no workers.
+      serviceType: ClusterIP
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          containers:
+            - name: ray
+              image: &image YOUR_REGISTRY/keblm-ray:0.1.0
+              envFrom: &credentials [{secretRef: {name: YOUR_STORE_SECRET}}]
+              env: # With this and KubeRay's RAY_CLUSTER_NAME, the driver reads the groups below.
+                - name: RAY_CLUSTER_NAMESPACE
+                  valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+              resources: {limits: {cpu: "8", memory: 32Gi}}
+    workerGroupSpecs:
+      - groupName: data # Prepares and tokenizes.
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray
+                image: *image
+                envFrom: *credentials
+                resources: {limits: {cpu: "30", memory: 110Gi}}
+      - groupName: gpu # Without CPUs, or the autoscaler would rent it to parse files.
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 1
+        rayStartParams: {num-cpus: "0"}
+        template:
+          spec:
+            nodeSelector: {YOUR_SPOT_LABEL: YOUR_SPOT_VALUE}
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: ray
+                image: *image
+                envFrom: *credentials
+                resources: {limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}}
