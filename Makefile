@@ -14,7 +14,8 @@ demo: install
 	@$(BIN)/keblm demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "slow and not cluster"
 
 test-cluster: install
 	$(BIN)/pytest -m "" tests/cluster tests/test_pipeline.py

@@ -8,12 +8,13 @@ the time: a claim has expired when a newcomer has watched it stay the same.
 import _thread
 import logging
 import os
+import signal
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from pydantic import Field
 
@@ -42,22 +43,21 @@ def claimed(run: Location) -> Iterator[None]:
             Claim().write(own, patient=False)
         elif not lost.is_set():
             lost.set()
-            if threading.current_thread() is not threading.main_thread():
-                _thread.interrupt_main()
+            _thread.interrupt_main(signal.SIGUSR1)  # SIGINT is ignored in a background job.
+
+    def stop(*_: object) -> None:
+        raise StageError(f"Another driver has taken over {run}, so this one stops.")
 
     _outwait_others(own)
     Claim().write(own)
-    try:
+    with ExitStack() as stack:
+        stack.callback(attempt, lambda: own.delete(patient=False))
         if others := _others(own):
             raise _refusal(run, others)
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, stop))
         with repeating(renew, SECONDS_BETWEEN_RENEWALS):
             yield
-    except KeyboardInterrupt:
-        if lost.is_set():
-            raise StageError(f"Another driver has taken over {run}, so this one stops.") from None
-        raise
-    finally:
-        attempt(lambda: own.delete(patient=False))
 
 
 def _outwait_others(own: Location) -> None:

@@ -5,6 +5,7 @@ Each attempt is a new Ray Train group with a new stream, which starts at the sta
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from keblm_ray.job import Job
 from keblm_ray.periodic import attempt
 from keblm_ray.stage import Progress
 from keblm_ray.train.checkpoint import checkpoint_progress
-from keblm_ray.train.group import NoRoomError, describe, run_group
+from keblm_ray.train.group import NoRoomError, abort_groups, describe, run_group
 from keblm_ray.train.nodes import Cluster
 from keblm_ray.train.resources import Capacity
 from keblm_ray.train.room import Room
@@ -23,6 +24,7 @@ from keblm_ray.train.room import Room
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LOOKS = 0.5
+SECONDS_TO_STOP = 20
 SECONDS_MORE_AFTER_EACH_FAILURE = 15
 SECONDS_WORTH_A_RESTART = 60
 """What more workers must save, for a running stage to stop and take them."""
@@ -49,10 +51,19 @@ class Supervisor:
                     self._look(jobs)
                     tick()
         except BaseException:
-            self._stopping.set()  # Ray is about to go, and that is no fault to restart after.
+            self._stop(threads)
             raise
         self._look(jobs)
         tick()
+
+    def _stop(self, threads: list[threading.Thread]) -> None:
+        """A thread that is still inside Ray 2.61 when that shuts down ends the process at once."""
+        self._stopping.set()
+        deadline = time.monotonic() + SECONDS_TO_STOP
+        for thread in threads:
+            while thread.is_alive() and time.monotonic() < deadline:
+                abort_groups()
+                thread.join(SECONDS_BETWEEN_LOOKS)
 
     def _look(self, jobs: list[Job]) -> None:
         live = replace(self.capacity, nodes=self.cluster.look())

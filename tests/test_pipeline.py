@@ -167,7 +167,10 @@ def test_ctrl_c_leaves_nothing_running_and_the_command_resumes(finished):
     arguments.append("consolidate.checkpoint_every=50")
     stage = finished.stage("consolidate", *arguments[2:])
     with subprocess.Popen(
-        [sys.executable, "-m", "keblm_ray", *arguments], cwd=finished.folder
+        [sys.executable, "-m", "keblm_ray", *arguments],
+        cwd=finished.folder,
+        # A shell makes a background job, such as these tests may be, ignore SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         try:
             deadline = time.monotonic() + 400
@@ -179,6 +182,8 @@ def test_ctrl_c_leaves_nothing_running_and_the_command_resumes(finished):
         finally:
             run.send_signal(signal.SIGINT)
     assert run.returncode == 130
+    assert json.loads((finished.out / "status.json").read_text())["outcome"] == "stopped"
+    assert not list((finished.out / "drivers").iterdir())
     _, alive = psutil.wait_procs(children, timeout=30)
     assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
     progress = checkpoint_progress(stage.checkpoint_file)

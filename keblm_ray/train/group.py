@@ -114,6 +114,14 @@ def run_group(stage: Stage, start: int, steps: int, group: Group) -> None:
             attempt(lambda: scratch.delete(patient=False))
 
 
+def abort_groups() -> None:
+    """Makes every `run_group` of this driver fail. Ray Train keeps its controllers to itself."""
+    job = ray.get_runtime_context().get_job_id()
+    for id, actor in ray._private.state.actors().items():
+        if (actor["JobID"], actor["ActorClassName"]) == (job, "TrainController"):
+            ray._private.worker.global_worker.core_worker.kill_actor(ray.ActorID.from_hex(id), True)
+
+
 def describe(error: BaseException) -> str:
     """In one line. The log has the rest."""
     if isinstance(error, StageError | InputError | WorkerLostError):
