@@ -19,7 +19,7 @@ from contextlib import ExitStack, contextmanager
 from pydantic import Field
 
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.periodic import attempt, repeating
+from keblm_ray.periodic import repeating
 from keblm_ray.storage import Location, Record
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def claimed(run: Location) -> Iterator[None]:
     _outwait_others(own)
     Claim().write(own)
     with ExitStack() as stack:
-        stack.callback(attempt, lambda: own.delete(patient=False))
+        stack.callback(own.discard)
         if others := _others(own):
             raise _refusal(run, others)
         if threading.current_thread() is threading.main_thread():

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from keblm_ray.cost import Work
 from keblm_ray.recipe import key_of
 from keblm_ray.stage import Progress, Stage
-from keblm_ray.status import StageStatus, State
+from keblm_ray.status import DONE, StageStatus, State
+from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.resources import Group
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,18 @@ class Job:
 
     def refresh(self) -> None:
         """Read what the workers have reported."""
-        if self.state in ("starting", "done"):
+        is_read = self.progress is not None and self.progress.step == self.steps
+        if self.state in ("starting", "done") and not is_read:
             self.progress = Progress.find(self.stage.progress_file)
         if progress := self.progress:
             self._warn_if_starved(progress)
             if self.group.use_gpu and progress.device == "cpu":
                 self._warn("device", "holds GPUs that torch cannot see, and trains on CPUs.")
+
+    def rewind(self) -> None:
+        """Back to the checkpoint, where the next attempt begins."""
+        self.progress = None
+        self.resumed = checkpoint_progress(self.stage.checkpoint_file)
 
     @property
     def seconds_left(self) -> float | None:
@@ -61,7 +68,7 @@ class Job:
         return StageStatus(
             fingerprint=self.stage.fingerprint,
             state=state,
-            step=self.steps if state in ("done", "reused") else progress.step,
+            step=self.steps if state in DONE else progress.step,
             steps=self.steps,
             workers=str(self.group),
             waits_for=self.waits_for if state == "queued" else None,

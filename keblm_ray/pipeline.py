@@ -20,9 +20,9 @@ from keblm_ray.publish import publish_model
 from keblm_ray.recipe import key_of
 from keblm_ray.run_folder import RunFolder, Summary
 from keblm_ray.stage import Stage
-from keblm_ray.status import StageStatus, keeping_status
+from keblm_ray.status import DONE, StageStatus, keeping_status
 from keblm_ray.supervisor import Supervisor
-from keblm_ray.train.checkpoint import first_step
+from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.cluster import connected
 from keblm_ray.train.nodes import Cluster
 from keblm_ray.train.resources import Capacity
@@ -114,7 +114,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
             [job for job in phase if job.state == "waiting"],
             tick=lambda: watch({job.stage.name: job.status() for job in jobs}),
         )
-        if failed := [job for job in phase if job.state not in ("done", "reused")]:
+        if failed := [job for job in phase if job.state not in DONE]:
             attempt(lambda: plan.run.write_summary(plan.stages, patient=False))
             causes = "\n".join(f"{job.stage.name} failed: {job.last_error}" for job in failed)
             raise StageError(f"{causes}\nFinished stages are kept. The log is {plan.run.log}.")
@@ -168,7 +168,9 @@ def _build_examples(plan: Plan) -> None:
 
 def _work_left(plan: Plan, steps: dict[str, int]) -> dict[str, Work]:
     left = {
-        stage.name: partial(stage_work, stage, first_step(stage.checkpoint_file), steps[stage.name])
+        stage.name: partial(
+            stage_work, stage, checkpoint_progress(stage.checkpoint_file).step, steps[stage.name]
+        )
         for stage in plan.stages
         if not stage.is_done
     }

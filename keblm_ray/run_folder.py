@@ -58,7 +58,7 @@ class RunFolder:
     def open(self) -> None:
         """Make the folder a run's, unless that would overwrite something of the user's."""
         try:
-            if self.is_run and Record.read(self.mark):
+            if Record.find(self.mark):
                 return
             if taken := [entry for entry in ENTRIES if (self.root / entry).exists()]:
                 raise InputError(

@@ -13,6 +13,7 @@ from keblm_ray.periodic import repeating
 from keblm_ray.storage import Location
 
 State = Literal["waiting", "queued", "starting", "training", "scoring", "done", "reused", "failed"]
+DONE: tuple[State, ...] = ("done", "reused")
 
 
 class StageStatus(BaseModel):
@@ -60,7 +61,7 @@ def keeping_status(run: Location) -> Iterator[Status]:
     earlier = Status.find(file)
     status = Status(stages=earlier.stages if earlier else {})
     for stage in status.stages.values():
-        if stage.state not in ("done", "reused"):
+        if stage.state not in DONE:
             stage.state = "waiting"
 
     def renew() -> None:

@@ -154,6 +154,11 @@ class Location:
 
         self._change(delete, patient)
 
+    def discard(self) -> None:
+        """Delete what does no harm if the store will not let it go."""
+        with suppress(OSError):
+            self.delete(patient=False)
+
     @contextmanager
     def downloaded(self) -> Iterator[Path]:
         """A local copy of this folder, for libraries that read only local paths."""
@@ -183,8 +188,7 @@ class Location:
                     fill(stream)
                 self.filesystem.move(draft.path, self.path)
             except BaseException:
-                with suppress(OSError):
-                    draft.delete(patient=False)
+                draft.discard()
                 raise
 
         self._change(write, patient)

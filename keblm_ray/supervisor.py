@@ -4,8 +4,10 @@ Each attempt is a new Ray Train group with a new stream, which starts at the sta
 """
 
 import logging
+import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,8 +16,6 @@ from functools import partial
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.job import Job
 from keblm_ray.periodic import attempt
-from keblm_ray.stage import Progress
-from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.group import NoRoomError, abort_groups, describe, run_group
 from keblm_ray.train.nodes import Cluster
 from keblm_ray.train.resources import Capacity
@@ -28,6 +28,9 @@ SECONDS_TO_STOP = 20
 SECONDS_MORE_AFTER_EACH_FAILURE = 15
 SECONDS_WORTH_A_RESTART = 60
 """What more workers must save, for a running stage to stop and take them."""
+
+_Failures = Counter[tuple[int, int]]
+"""By checkpoint and nodes lost so far. If either is new, it is not the same fault again."""
 
 
 class Supervisor:
@@ -66,11 +69,8 @@ class Supervisor:
                 thread.join(SECONDS_BETWEEN_LOOKS)
 
     def _look(self, jobs: list[Job]) -> None:
-        live = replace(self.capacity, nodes=self.cluster.look())
-        if self.capacity.use_gpu:
-            self.room.update(live.gpus, self.cluster.free_gpus())
-        else:
-            self.room.update(replace(live, device="cpu").workers)
+        live = self.capacity.on(self.cluster.look())
+        self.room.update(live.workers, self.cluster.free_gpus() if live.use_gpu else math.inf)
         self.cluster.ask_for([self.capacity.per_worker] * self.room.missing)
         for job in jobs:
             attempt(job.refresh)
@@ -86,36 +86,32 @@ class Supervisor:
             log.info("%s stops at a checkpoint, to go on with %d workers.", name, workers)
 
     def _run(self, job: Job) -> None:
-        settings, name = job.stage.objective, job.stage.name
-        with self.room.wanting(name, settings.worker_counts(job.group.workers)):
-            failures, standing = 0, None
-            while job.state != "done":
+        name, failures = job.stage.name, _Failures()
+        with self.room.wanting(name, job.stage.objective.worker_counts(job.group.workers)):
+            while job.state not in ("done", "failed") and not self._stopping.is_set():
                 try:
                     self._attempt(job)
                 except NoRoomError:
                     log.info("%s did not get its workers in time, and asks again.", name)
                 except Exception as error:  # The other groups go on.
-                    if self._stopping.is_set():
-                        return
-                    log.debug("%s failed", name, exc_info=True)
-                    job.last_error = describe(error)
-                    with suppress(OSError, InputError):
-                        _rewind(job)
-                    # A newer checkpoint or a lost node shows that it is not one fault again.
-                    before, standing = standing, (job.resumed.step, self.cluster.nodes_lost)
-                    failures = failures + 1 if standing == before else 1
-                    if (
-                        isinstance(error, StageError | InputError)
-                        or failures > settings.max_restarts
-                    ):
-                        job.state = "failed"
-                        return
-                    job.restarts += 1
-                    log.warning(
-                        f"{name} restarts from step {job.resumed.step:,}, after {job.last_error}"
-                    )
-                    job.state, job.waits_for = "queued", "its restart"
-                    self._stopping.wait(SECONDS_MORE_AFTER_EACH_FAILURE * (failures - 1))
+                    if not self._stopping.is_set():
+                        self._restart_or_give_up(job, error, failures)
+
+    def _restart_or_give_up(self, job: Job, error: Exception, failures: _Failures) -> None:
+        name = job.stage.name
+        log.debug("%s failed", name, exc_info=error)
+        job.last_error = describe(error)
+        with suppress(OSError, InputError):
+            job.rewind()
+        standing = (job.resumed.step, self.cluster.nodes_lost)
+        times = failures[standing] = failures[standing] + 1
+        if isinstance(error, StageError | InputError) or times > job.stage.objective.max_restarts:
+            job.state = "failed"
+            return
+        job.restarts += 1
+        log.warning(f"{name} restarts from step {job.resumed.step:,}, after {job.last_error}")
+        job.state, job.waits_for = "queued", "its restart"
+        self._stopping.wait(SECONDS_MORE_AFTER_EACH_FAILURE * (times - 1))
 
     def _attempt(self, job: Job) -> None:
         """Ends when the stage is done, or has paused to take more workers."""
@@ -124,13 +120,13 @@ class Supervisor:
             job.state = "done"
             return
         job.state = "queued"
-        _rewind(job)
+        job.rewind()
         try:
             job.group = replace(job.group, workers=self._wait_for_room(job))
             for file in (stage.progress_file, stage.pause_file, *stage.folder.drafts()):
                 file.delete()  # An earlier attempt's.
             self._pausing.discard(stage.name)
-            job.state, job.progress = "starting", None
+            job.state = "starting"
             run_group(stage, job.resumed.step, job.steps, job.group)
         finally:
             self.room.leave(stage.name)
@@ -151,9 +147,3 @@ class Supervisor:
         if self.cluster.autoscales:
             return f"{free}, and the autoscaler is asked for more"
         return f"{free} until a lost node is replaced"
-
-
-def _rewind(job: Job) -> None:
-    file = job.stage.checkpoint_file
-    job.progress = None
-    job.resumed = checkpoint_progress(file) if file.exists() else Progress(started=0)

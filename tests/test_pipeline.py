@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ import yaml
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.learners import make_learner
+from tests.cluster.machines import is_running, until
 from tests.project import CPU, Project, whole_batches
 
 pytestmark = pytest.mark.slow
@@ -161,37 +162,38 @@ def test_changed_and_added_adapters_queue_and_one_may_fail(finished):
     assert len(list((finished.out / "model" / "adapters").iterdir())) == 4
 
 
-@pytest.mark.cluster
-def test_ctrl_c_leaves_nothing_running_and_the_command_resumes(finished):
-    arguments = ["run", "recipe.yaml", *FIRST_RUN, "consolidate.steps=500"]
-    arguments.append("consolidate.checkpoint_every=50")
-    stage = finished.stage("consolidate", *arguments[2:])
+def interrupt(project, arguments, number, when):
     with subprocess.Popen(
         [sys.executable, "-m", "keblm_ray", *arguments],
-        cwd=finished.folder,
+        cwd=project.folder,
         # A shell makes a background job, such as these tests may be, ignore SIGINT.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         try:
-            deadline = time.monotonic() + 400
-            while not stage.checkpoint_file.exists():
-                assert run.poll() is None
-                assert time.monotonic() < deadline
-                time.sleep(0.1)
+            until(lambda: run.poll() is not None or when())
             children = psutil.Process(run.pid).children(recursive=True)
         finally:
-            run.send_signal(signal.SIGINT)
-    assert run.returncode == 130
-    assert json.loads((finished.out / "status.json").read_text())["outcome"] == "stopped"
-    assert not list((finished.out / "drivers").iterdir())
-    _, alive = psutil.wait_procs(children, timeout=30)
-    assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
-    progress = checkpoint_progress(stage.checkpoint_file)
+            run.send_signal(number)
+    assert run.returncode == 128 + number
+    assert json.loads((project.out / "status.json").read_text())["outcome"] == "stopped"
+    assert not list((project.out / "drivers").iterdir())
+    until(lambda: not any(map(is_running, children)), 30)
 
+
+@pytest.mark.cluster
+def test_ctrl_c_and_sigterm_leave_nothing_running_and_the_command_resumes(finished):
+    arguments = ["run", "recipe.yaml", *FIRST_RUN, "consolidate.steps=700"]
+    arguments.append("consolidate.checkpoint_every=50")
+    stage = finished.stage("consolidate", *arguments[2:])
+    saved = partial(checkpoint_progress, stage.checkpoint_file)
+
+    interrupt(finished, arguments, signal.SIGINT, when=lambda: saved().step)
+    first = saved()
+    interrupt(finished, arguments, signal.SIGTERM, when=lambda: saved().step > first.step)
     finished.keblm(*arguments)
     fused = finished.summary()["consolidate"]
-    assert fused["started"] == progress.started
-    assert fused["tokens"] == sum(len(part.batch.ids) for part in whole_batches(stage, 0, 500))
+    assert fused["started"] == first.started
+    assert fused["tokens"] == sum(len(part.batch.ids) for part in whole_batches(stage, 0, 700))
 
 
 def test_prepare_then_a_request_that_can_never_fit(project):

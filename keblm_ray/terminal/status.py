@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from keblm_ray.status import Status
+from keblm_ray.status import DONE, Status
 from keblm_ray.terminal.layout import new_table, print_table
 
 
@@ -13,7 +13,7 @@ def print_status(status: Status) -> None:
             ["stage", "state", "workers"], ["step", "loss", "tokens/s", "time left", "restarts"]
         )
         for name, stage in status.stages.items():
-            is_cut_off = not status.is_alive and stage.state not in ("done", "reused", "failed")
+            is_cut_off = not status.is_alive and stage.state not in (*DONE, "failed")
             rate, left = (
                 (None, None) if is_cut_off else (stage.tokens_per_second, stage.seconds_left)
             )
@@ -51,5 +51,5 @@ def _driver(status: Status) -> str:
             return f"{driver} was stopped {ago}. The same command resumes."
     if not status.is_alive:
         return f"{driver} is gone: it last reported {ago}. The same command resumes."
-    is_preparing = all(s.state in ("waiting", "done", "reused") for s in status.stages.values())
+    is_preparing = all(s.state in ("waiting", *DONE) for s in status.stages.values())
     return f"{driver} is alive{', and no stage is training yet' * is_preparing}."

@@ -12,7 +12,7 @@ from keblm_ray.metrics import gains, show
 from keblm_ray.plan import Plan
 from keblm_ray.recipe import key_of
 from keblm_ray.terminal.layout import new_table, print_table
-from keblm_ray.train.checkpoint import first_step
+from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.resources import Capacity
 
 
@@ -53,7 +53,7 @@ def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
     dropped = []
     for job in jobs:
         stage, counts = job.stage, ExampleStore(job.stage.examples).counts()
-        start = first_step(stage.checkpoint_file)
+        start = checkpoint_progress(stage.checkpoint_file).step
         table.add_row(
             stage.name,
             "reuse" if job.state == "reused" else f"resume at {start:,}" if start else "train",

@@ -31,15 +31,15 @@ class Checkpoint:
 
 
 def checkpoint_progress(file: Location) -> Progress:
-    """Reads only the header: its length in eight bytes, then that much JSON."""
+    """Where a stage with this checkpoint file, or none, goes on.
+
+    Reads only the header: its length in eight bytes, then that much JSON.
+    """
+    if not file.exists():
+        return Progress(started=0)
     with file.filesystem.open_input_file(file.path) as stream:
         header = stream.read(min(int.from_bytes(stream.read(8), "little"), stream.size()))
     try:
         return Progress.parse(json.loads(header)["__metadata__"]["progress"], file)
     except (ValueError, KeyError):
         raise InputError(f"{file} is damaged. Delete it to start that stage again.") from None
-
-
-def first_step(file: Location) -> int:
-    """Where a stage with this checkpoint file, or none, goes on."""
-    return checkpoint_progress(file).step if file.exists() else 0

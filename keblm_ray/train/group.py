@@ -23,7 +23,6 @@ from ray.train.v2.api.callback import RayTrainCallback
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.stream import Stream
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.periodic import attempt
 from keblm_ray.stage import Stage
 from keblm_ray.startup import collect_garbage_rarely
 from keblm_ray.train.resources import Group
@@ -111,7 +110,7 @@ def run_group(stage: Stage, start: int, steps: int, group: Group) -> None:
         except TrainingFailedError as error:
             raise _cause(error) from error
         finally:
-            attempt(lambda: scratch.delete(patient=False))
+            scratch.discard()
 
 
 def abort_groups() -> None:

@@ -83,4 +83,4 @@ def _finish(learner: Learner, progress: Progress, held_out: HeldOut, reporter: R
     reporter.plot(progress.step, "held_out", result.after)
     learner.save()
     result.write(learner.stage.result_file)
-    attempt(lambda: learner.stage.checkpoint_file.delete(patient=False))
+    learner.stage.checkpoint_file.discard()

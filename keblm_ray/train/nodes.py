@@ -46,7 +46,7 @@ class Cluster:
 
     def largest(self) -> list[Node]:
         """The nodes that there are once an autoscaler has added all that it may."""
-        live = list(_live().values())
+        live = list(_nodes()[0].values())
         if self._config is None:
             return list(map(Node.of, live))
         heads = [resources for resources in live if HEAD in resources]
@@ -54,14 +54,13 @@ class Cluster:
 
     def look(self) -> list[Node]:
         """The nodes that are up. A new one must reach the files that `require` named."""
-        self.nodes_lost = sum(not node["Alive"] for node in ray.nodes())
-        live = _live()
+        live, self.nodes_lost = _nodes()
         for id in live.keys() - self._checked if self._paths else ():
             there = NodeAffinitySchedulingStrategy(id, soft=False)
             probe = ray.remote(num_cpus=0, scheduling_strategy=there)(_first_missing)
-            with suppress(ray.exceptions.RayError):  # It has just gone.
+            with suppress(ray.exceptions.RayError):  # It has gone, or is asked at the next look.
                 self._refuse(ray.get(probe.remote(self._paths)))
-            self._checked.add(id)
+                self._checked.add(id)
         return list(map(Node.of, live.values()))
 
     def free_gpus(self) -> int:
@@ -102,8 +101,11 @@ class Cluster:
             )
 
 
-def _live() -> dict[str, Resources]:
-    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+def _nodes() -> tuple[dict[str, Resources], int]:
+    """Those that are up, by id, and how many have gone."""
+    nodes = ray.nodes()
+    live = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
+    return live, len(nodes) - len(live)
 
 
 def _first_missing(paths: dict[str, str]) -> str | None:

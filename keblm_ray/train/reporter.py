@@ -51,7 +51,8 @@ class Reporter:
     def store_curves(self) -> None:
         """The new events, in a file of their own: an object store cannot append."""
         with self._lock, TemporaryDirectory(prefix="keblm-") as folder:
-            if not (events := self._events[:]):
+            events = self._events[:]
+            if not any(event.HasField("summary") for event in events):
                 return
             with closing(RecordWriter(local := f"{folder}/events")) as writer:
                 for event in (Event(wall_time=time.time(), file_version="brain.Event:2"), *events):
@@ -62,7 +63,7 @@ class Reporter:
             del self._events[: len(events)]
 
     def _exchange(self) -> None:
+        self.is_asked_to_pause = self.stage.pause_file.exists()
         if (progress := self.progress) is not self._reported:
             progress.write(self.stage.progress_file, patient=False)
             self._reported = progress
-        self.is_asked_to_pause = self.stage.pause_file.exists()

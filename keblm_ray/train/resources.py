@@ -5,7 +5,7 @@ Ray would wait for ever for a group that can never fit, so we do the arithmetic 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from keblm_ray.cost import Work
@@ -69,6 +69,10 @@ class Capacity:
             return self.gpus
         spare = (max(0, node.cpus - 1) for node in self.nodes)
         return sum(math.floor(round(cpus / self.cpus_per_worker, 6)) for cpus in spare)
+
+    def on(self, nodes: Sequence[Node]) -> "Capacity":
+        """With the same kind of worker, whether or not these nodes have GPUs."""
+        return replace(self, nodes=nodes, device="cuda" if self.use_gpu else "cpu")
 
     def __str__(self) -> str:
         if self.use_gpu:

@@ -19,7 +19,7 @@ def held_at(run, gate, workers):
     return run.until(lambda: len(gate.pids()) == workers and gate.pids())
 
 
-def test_a_job_scales_from_zero_outlives_a_worker_and_scales_back(autoscaled):
+def test_a_job_scales_from_zero_outlives_a_worker_and_scales_back(autoscaled, record_property):
     run, ledger, cluster = autoscaled, autoscaled.ledger, autoscaled.cluster
     assert cluster.gpus() == 0
     assert requests.get(f"http://127.0.0.1:{cluster.dashboard}/api/jobs/").status_code == 401
@@ -37,12 +37,14 @@ def test_a_job_scales_from_zero_outlives_a_worker_and_scales_back(autoscaled):
     )
 
     psutil.Process(victim).kill()
+    killed = time.time()
     hit.open()
     run.until(lambda: run.status().stages["descriptions"].restarts)
     spared.open()
     log = run.ends(0)
 
     assert ledger.history("descriptions") == [(0, 2), (10, 2)]
+    record_property("restart_seconds", ledger.attempts("descriptions")[1].began - killed)
     assert ledger.history("synonyms") == [(0, 1)]
     assert all(len(attempt.nodes) == 1 for attempt in ledger.attempts("descriptions"))
     run.assert_as_without_faults("descriptions")
@@ -61,16 +63,18 @@ def test_a_job_scales_from_zero_outlives_a_worker_and_scales_back(autoscaled):
     assert not cluster.training()
 
 
-def test_a_lost_node_is_replaced_and_consolidation_takes_all_gpus(autoscaled):
+def test_a_lost_node_is_replaced_and_consolidation_takes_all_gpus(autoscaled, record_property):
     run, ledger = autoscaled, autoscaled.ledger
     gate = ledger.hold("descriptions", 25)
     run.submit(*stages(descriptions=2, consolidate="null"))
     run.cluster.remove_node_of(held_at(run, gate, 2)[0])
+    removed = time.time()
     gate.open()
     run.ends(0)
 
     assert ledger.history("descriptions") == [(0, 2), (20, 2)]
     first, second = ledger.attempts("descriptions")
+    record_property("restart_seconds", second.began - removed)
     assert first.nodes.isdisjoint(second.nodes)
     assert ledger.history("consolidate") == [(0, 4)]
     run.assert_as_without_faults("descriptions")

@@ -10,7 +10,7 @@ from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import InputError, StageError, StoreError
 from keblm_ray.stage import Progress
 from keblm_ray.storage import Location
-from keblm_ray.train.checkpoint import checkpoint_progress, first_step
+from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
 from keblm_ray.train.meter import Meter
 from tests.project import CPU, Project, full_disk, whole_batches
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("one_worker")
 
 
 def finish(stage, steps):
-    data = own_parts(stage, first_step(stage.checkpoint_file), steps)
+    data = own_parts(stage, checkpoint_progress(stage.checkpoint_file).step, steps)
     train(stage, steps, data, held_out_batches(stage), CPU)
     [weights] = [name for name in stage.weights.files() if name.endswith(".safetensors")]
     return load_file((stage.weights / weights).path) | load_file(stage.head_file.path)
@@ -62,7 +62,7 @@ def test_resuming_is_bit_exact_with_dropout_and_accumulation(shared_project, tmp
 @pytest.mark.parametrize("zero", [0, 1, 2])
 def test_one_worker_resumes_what_two_began(two_workers, tmp_path, zero):
     stage = resumable(two_workers, zero)
-    assert first_step(stage.checkpoint_file) == 6
+    assert checkpoint_progress(stage.checkpoint_file).step == 6
     resumed, straight = finish(stage, 10), finish(elsewhere(stage, tmp_path), 10)
     for name in straight:
         if not name.endswith("key.bias"):  # Without dropout, its gradient is rounding errors.
@@ -104,14 +104,14 @@ def test_the_meter_tells_waiting_from_working(shared_project, monkeypatch):
 def test_checkpoints_also_come_by_time(project):
     stage = project.stage("relations", "adapters.relations.checkpoint_minutes=1e-9")
     interrupt(stage, 50, at=25)
-    assert first_step(stage.checkpoint_file) == 20
+    assert checkpoint_progress(stage.checkpoint_file).step == 20
 
 
 def test_a_stage_that_is_asked_to_pause_loses_no_step(project):
     stage = project.stage("relations")
     stage.pause_file.write_bytes(b"")
     train(stage, 50, data := own_parts(stage, 0, 50), held_out_batches(stage), CPU)
-    assert first_step(stage.checkpoint_file) == next(data)[0].step == 10
+    assert checkpoint_progress(stage.checkpoint_file).step == next(data)[0].step == 10
     assert not stage.is_done
 
 
@@ -144,7 +144,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(project):
     stage = project.stage("relations")
     stage.checkpoint_file.write_bytes(b"not a checkpoint")
     with pytest.raises(InputError, match=r"checkpoint\.safetensors is damaged"):
-        first_step(stage.checkpoint_file)
+        checkpoint_progress(stage.checkpoint_file)
     assert stage.checkpoint_file.exists()
 
 
