@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from pydantic import Field
@@ -31,6 +31,22 @@ SECONDS_TO_EXPIRE = 30.0
 class Claim(Record):
     driver: str = Field(default_factory=lambda: f"process {os.getpid()} on {socket.gethostname()}")
     renewed: float = Field(default_factory=time.time)
+
+
+def mark_as_ours(mark: Location, entries: Sequence[str], owner: str) -> None:
+    """Take the mark's folder, unless writing `entries` would overwrite something of the user's."""
+    root = mark.parent
+    try:
+        if Record.find(mark):
+            return
+        if taken := [entry for entry in entries if (root / entry).exists()]:
+            raise InputError(
+                f"{root} is not {owner}'s folder, and {owner} would overwrite its {taken[0]}. "
+                "Choose another --out."
+            )
+        Record().write(mark, patient=False)
+    except OSError as error:
+        raise InputError(f"--out: cannot write to {root}: {error}") from None
 
 
 @contextmanager

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from keblm_ray.run_folder import RunFolder
 
 app = typer.Typer(
-    help="Pretrain knowledge adapters on a frozen encoder, and fuse them.",
+    help="Pretrain knowledge adapters on a frozen encoder, fuse them, and measure the gain.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -36,6 +36,15 @@ Out = Annotated[
     str | None,
     typer.Option(metavar="DIR_OR_URI", help="The run's folder. By default runs/RECIPE_NAME."),
 ]
+TaskFile = Annotated[str, typer.Argument(metavar="TASK", help="A YAML file, as in jobs/tasks.")]
+TaskOverrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as epochs=3, or the grid 'seed=[0, 1]'."),
+]
+Model = Annotated[
+    str, typer.Option(metavar="M", help="A run, a model folder, or a Hugging Face encoder.")
+]
+TaskOut = Annotated[str, typer.Option(metavar="DIR_OR_URI", help="Where the results go.")]
 
 
 @app.command()
@@ -131,6 +140,53 @@ def inspect(
                 print(json.dumps(row))
     for problem in reading.tally.skipped:
         print(f"Skipped a file. {problem}", file=sys.stderr)
+
+
+@app.command()
+def finetune(
+    task: TaskFile,
+    model: Model,
+    out: TaskOut,
+    overrides: TaskOverrides = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="DIR", help="An earlier --out, to test the gain over it.")
+    ] = None,
+) -> None:
+    """Train on a downstream task, select on dev, and score test. Run again, it resumes."""
+    from keblm_ray import downstream
+    from keblm_ray.storage import Location
+    from keblm_ray.terminal.results import print_results
+
+    file, other = Location.of(task), Location.of(baseline) if baseline else None
+    print_results(downstream.finetune(file, overrides or (), model, Location.of(out), other))
+    print(f"The model is in {Location.of(out) / 'model'}.", file=sys.stderr)
+
+
+@app.command()
+def evaluate(task: TaskFile, model: Model, overrides: TaskOverrides = None) -> None:
+    """Print a model's dev and test scores as JSON. Linking needs no fine-tuning first."""
+    from keblm_ray import downstream
+    from keblm_ray.storage import Location
+
+    scores, notes = downstream.evaluate(Location.of(task), overrides or (), model)
+    for note in notes:
+        print(note, file=sys.stderr)
+    print(json.dumps(scores, indent=2))
+
+
+@app.command()
+def ablate(
+    task: TaskFile,
+    run: Annotated[str, typer.Option("--run", metavar="RUN", help="A finished run, or its model.")],
+    out: TaskOut,
+    overrides: TaskOverrides = None,
+) -> None:
+    """Fine-tune a run's model with each of its parts left out, against its backbone."""
+    from keblm_ray import downstream
+    from keblm_ray.storage import Location
+    from keblm_ray.terminal.results import print_ablation
+
+    print_ablation(downstream.ablate(Location.of(task), overrides or (), run, Location.of(out)))
 
 
 def _open(path: str, overrides: list[str] | None, out: str | None) -> tuple["Recipe", "RunFolder"]:

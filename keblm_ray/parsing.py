@@ -114,7 +114,8 @@ def _path(error: ErrorDetails, fields: object) -> list[str]:
         if part != "[key]":
             path.append(str(part))
         fields = fields.get(part) if isinstance(fields, dict) else None
-        if len(path) == 2 and isinstance(fields, dict) and path[0] in ("sources", "adapters"):
+        is_entry = len(path) == 2 and path[0] in ("sources", "adapters")
+        if (is_entry and isinstance(fields, dict)) or path[-1:] == ["dictionary"]:
             next(parts, None)
     return path
 

@@ -1,15 +1,11 @@
 """Assembling `model/` from the finished stages. It loads with stock `adapters`."""
 
-from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 
-from pydantic import BaseModel
-
 from keblm_ray.metrics import gains
+from keblm_ray.model.manifest import AdapterEntry, Manifest, SourceEntry, holds, replacing
 from keblm_ray.plan import Plan
-from keblm_ray.storage import Location, Record
-
-ENTRIES = ("manifest.json", "README.md", "adapters", "fusion", "heads", "tokenizer", "backbone")
+from keblm_ray.storage import Location
 
 CARD = """\
 ---
@@ -47,45 +43,10 @@ model.eval()
 """
 
 
-class SourceEntry(BaseModel):
-    format: str
-    path: str
-    """Its last part only."""
-    files: int
-    fingerprint: str
-    """Of the files' content and the format's settings."""
-
-
-class AdapterEntry(BaseModel):
-    objective: str
-    sources: list[str]
-
-
-class Manifest(Record):
-    fingerprint: str
-    keblm_ray: str
-    backbone: str
-    revision: str | None
-    """The backbone's commit on the hub, or None if the backbone is in `backbone/`."""
-    adapters: dict[str, AdapterEntry]
-    sources: dict[str, SourceEntry]
-
-
 def publish_model(plan: Plan) -> None:
-    """An earlier model stays until the new one is all stored. Then its files are moved in.
-
-    The manifest goes first and comes last, so a folder that has one is whole.
-    """
-    model, draft, manifest = plan.run.model, plan.run.root / "model.next", _manifest(plan)
-    draft.delete()
-    if Manifest.find(model / "manifest.json") == manifest:
-        return
-    _assemble(plan, manifest, draft)
-    for entry in ENTRIES:
-        (model / entry).delete()
-    for name in sorted(draft.files(), key=lambda name: name == "manifest.json"):
-        (draft / name).move_to(model / name)
-    draft.delete()
+    if not holds(plan.run.model, manifest := _manifest(plan)):
+        with replacing(plan.run.model, manifest) as draft:
+            _assemble(plan, manifest, draft)
 
 
 def _assemble(plan: Plan, manifest: Manifest, folder: Location) -> None:
@@ -104,7 +65,6 @@ def _assemble(plan: Plan, manifest: Manifest, folder: Location) -> None:
             export_backbone(Path(backbone.name), local)
             tokenizer.save_pretrained(local)
     (folder / "README.md").write_bytes(_card(plan, manifest).encode())
-    manifest.write(folder / "manifest.json")
 
 
 def _manifest(plan: Plan) -> Manifest:
@@ -116,7 +76,6 @@ def _manifest(plan: Plan) -> Manifest:
     }
     return Manifest(
         fingerprint=plan.consolidation.fingerprint,
-        keblm_ray=version("keblm-ray"),
         backbone=backbone.name if backbone.revision else Path(backbone.name).name,
         revision=backbone.revision,
         adapters={

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from keblm_ray.errors import InputError
+from keblm_ray.claim import mark_as_ours
 from keblm_ray.recipe import Recipe
 from keblm_ray.stage import Figures, Stage
 from keblm_ray.storage import Location, Record
@@ -56,18 +56,7 @@ class RunFolder:
         return self.root / "stages" / name / fingerprint
 
     def open(self) -> None:
-        """Make the folder a run's, unless that would overwrite something of the user's."""
-        try:
-            if Record.find(self.mark):
-                return
-            if taken := [entry for entry in ENTRIES if (self.root / entry).exists()]:
-                raise InputError(
-                    f"{self.root} is not a run's folder, and a run would overwrite its "
-                    f"{taken[0]}. Choose another --out."
-                )
-            Record().write(self.mark, patient=False)
-        except OSError as error:
-            raise InputError(f"--out: cannot write to {self.root}: {error}") from None
+        mark_as_ours(self.mark, ENTRIES, "a run")
 
     def write_recipe(self, recipe: Recipe) -> None:
         text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

@@ -29,6 +29,8 @@ class Batch:
     """[R] ascending indices into `ids`, at least one in each text."""
     labels: Integers
     """[R] what the objective knows about each row, such as the token that was masked."""
+    segments: Integers | None = None
+    """[T] BERT's token types, where a text is a pair. Otherwise all are 0."""
 
     @classmethod
     def of_all_tokens(cls, ids: Integers, lengths: Integers) -> "Batch":
@@ -57,11 +59,22 @@ class Batch:
         tokens = self.offsets[bounds]
         rows = np.searchsorted(self.rows, tokens)
         return [
-            Batch(self.ids[t0:t1], self.lengths[n0:n1], self.rows[r0:r1] - t0, self.labels[r0:r1])
+            Batch(
+                self.ids[t0:t1],
+                self.lengths[n0:n1],
+                self.rows[r0:r1] - t0,
+                self.labels[r0:r1],
+                None if self.segments is None else self.segments[t0:t1],
+            )
             for (n0, n1), (t0, t1), (r0, r1) in zip(
                 pairwise(bounds), pairwise(tokens), pairwise(rows), strict=True
             )
         ]
+
+    def in_parts(self, tokens: int) -> list["Batch"]:
+        """Each has fewer than `tokens` tokens before its last text."""
+        _, starts = np.unique(self.offsets[:-1] // tokens, return_index=True)
+        return self.split(np.append(starts, len(self.lengths)))
 
 
 Forward = Callable[[Batch], "Tensor"]

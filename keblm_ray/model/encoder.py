@@ -11,7 +11,7 @@ which gives the library's outputs and gradients with three savings:
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -24,7 +24,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from keblm_ray.model.attention import plan_attention
-from keblm_ray.model.batch import Batch, Forward
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.device import to_device
 from keblm_ray.model.fusion import FoldedFusion
 from keblm_ray.model.layer import Bottleneck, Knowledge, Layer
@@ -35,7 +36,7 @@ Route: TypeAlias = str | Fuse | None
 
 
 class Encoder(ABC):
-    """A frozen backbone, on its device. Each forward pass gives the states at a batch's `rows`."""
+    """A backbone, on its device. Each forward pass gives the states at a batch's `rows`."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.device = model.base_model, model.device
@@ -46,7 +47,11 @@ class Encoder(ABC):
 
     @abstractmethod
     def inference(self, route: Route) -> Forward:
-        """With neither, for weights that no longer change."""
+        """With neither, for as long as the weights do not change."""
+
+    def _segments(self, batch: Batch) -> Integers | None:
+        """DistilBERT has no token types, though its tokenizer gives them."""
+        return batch.segments if getattr(self.model.config, "type_vocab_size", 0) > 1 else None
 
 
 class PaddedEncoder(Encoder):
@@ -61,12 +66,20 @@ class PaddedEncoder(Encoder):
     def _forward(self, route: Route, training: bool, batch: Batch) -> Tensor:
         self.model.train(training)
         real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
-        ids = np.full(real.shape, self.model.config.pad_token_id or 0)
-        ids[real] = batch.ids
+
+        def padded(values: Integers, filler: int) -> Tensor:
+            slots = np.full(real.shape, filler)
+            slots[real] = values
+            return to_device(slots, self.device)
+
+        inputs = {
+            "input_ids": padded(batch.ids, self.model.config.pad_token_id or 0),
+            "attention_mask": to_device(real, self.device),
+        }
+        if (segments := self._segments(batch)) is not None:
+            inputs["token_type_ids"] = padded(segments, 0)
         with AdapterSetup(route) if route is not None else nullcontext():
-            output = self.model(
-                to_device(ids, self.device), attention_mask=to_device(real, self.device)
-            )
+            output = self.model(**inputs)
         slots = to_device(np.flatnonzero(real)[batch.rows], self.device)
         return output.last_hidden_state.flatten(0, 1).index_select(0, slots)
 
@@ -83,10 +96,14 @@ class PackedEncoder(Encoder):
     ) -> None:
         super().__init__(model)
         self.compile, self.recompute = compile, recompute
+        self._layers: list[Layer] = []
 
-    @cached_property
+    @property
     def layers(self) -> list[Layer]:
-        return [Layer.of(module) for module in self.model.encoder.layer]
+        """A backbone that trains has its fused matrices made again for each pass."""
+        if not self._layers or self._layers[0].merge.weight.requires_grad:
+            self._layers = [Layer.of(module) for module in self.model.encoder.layer]
+        return self._layers
 
     def training(self, route: Route) -> Forward:
         return lambda batch: self._forward(self._knowledge(route, True), True, batch)
@@ -104,24 +121,25 @@ class PackedEncoder(Encoder):
         if training and self.recompute:
             run = partial(checkpoint, run, use_reentrant=False)
 
-        x = F.dropout(self._embed(batch), dropout)
-        head_size = x.shape[1] // self.layers[0].heads
+        x, layers = F.dropout(self._embed(batch), dropout), self.layers
+        head_size = x.shape[1] // layers[0].heads
         attention = plan_attention(batch.lengths, batch.lengths, head_size, self.device)
-        for layer, known in zip(self.layers[:-1], knowledge[:-1], strict=True):
+        for layer, known in zip(layers[:-1], knowledge[:-1], strict=True):
             x = run(layer, x, None, attention, known)
 
         rows = None
         if len(batch.rows) < len(batch.ids):
             rows = to_device(batch.rows, self.device)
             attention = plan_attention(batch.rows_per_text, batch.lengths, head_size, self.device)
-        return run(self.layers[-1], x, rows, attention, knowledge[-1])
+        return run(layers[-1], x, rows, attention, knowledge[-1])
 
     def _embed(self, batch: Batch) -> Tensor:
         embeddings = self.model.embeddings
         positions = batch.positions + first_position(self.model.config)
+        segments, types = self._segments(batch), embeddings.token_type_embeddings
         return embeddings.LayerNorm(
             embeddings.word_embeddings(to_device(batch.ids, self.device))
-            + embeddings.token_type_embeddings.weight[0]
+            + (types.weight[0] if segments is None else types(to_device(segments, self.device)))
             + embeddings.position_embeddings(to_device(positions, self.device))
         )
 
@@ -140,3 +158,11 @@ class PackedEncoder(Encoder):
             )
             for output in outputs
         ]
+
+
+def fastest_encoder(
+    model: PreTrainedModel, backbone: Backbone, compile: bool = False, recompute: bool = False
+) -> Encoder:
+    if backbone.padding_free:
+        return PackedEncoder(model, compile, recompute)
+    return PaddedEncoder(model)

@@ -1,4 +1,4 @@
-"""One layer of a frozen BERT, on tokens that have no padding between them."""
+"""One layer of BERT, on tokens that have no padding between them."""
 
 import math
 from collections.abc import Callable
@@ -33,10 +33,11 @@ class Linear:
 
     @classmethod
     def fused(cls, *modules: nn.Linear) -> "Linear":
-        """One product for several. The modules become views of it, so no weight is held twice."""
+        """One product for several. Frozen modules become views of it, so none is held twice."""
         weight = torch.cat([module.weight for module in modules])
         for module, view in zip(modules, weight.chunk(len(modules)), strict=True):
-            module.weight.data = view
+            if not module.weight.requires_grad:
+                module.weight.data = view
         return cls(weight, torch.cat([module.bias for module in modules]))
 
     def __getitem__(self, outputs: slice) -> "Linear":

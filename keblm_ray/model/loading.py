@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 import transformers
 from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForMaskedLM,
     AutoTokenizer,
@@ -34,8 +35,11 @@ SUFFIXES = (".json", ".txt", ".model", ".safetensors", ".bin")
 """Of the files that make up a backbone."""
 
 
-def find_backbone(name: str, revision: str | None = None) -> Backbone:
-    """Download the backbone if need be, and check that all of it loads."""
+def find_backbone(name: str, revision: str | None = None, plain: bool = False) -> Backbone:
+    """Download the backbone if need be, and check that all of it loads.
+
+    One that is used `plain`, without adapters, may have any architecture with a masked-LM head.
+    """
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -43,7 +47,8 @@ def find_backbone(name: str, revision: str | None = None) -> Backbone:
             f"backbone: {name} is neither a model folder nor a model that the Hugging Face Hub "
             f"serves to this machine. {_first_line(error)}"
         ) from None
-    if config.model_type not in HEAD_MODULES:
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+    if config.model_type not in HEAD_MODULES and not (plain and is_encoder):
         raise InputError(
             f"backbone: {name} is a {config.model_type} model. "
             f"The supported encoders are {', '.join(HEAD_MODULES)}."
@@ -102,7 +107,8 @@ def load_model(backbone: Backbone) -> PreTrainedModel:
             model, _ = _load_weights(str(folder), None)
     else:
         model, _ = _load_weights(backbone.name, backbone.revision)
-    adapters.init(model)
+    if model.config.model_type in HEAD_MODULES:
+        adapters.init(model)
     return model.requires_grad_(False)
 
 
@@ -138,8 +144,9 @@ def export_backbone(folder: Path, target: Path) -> None:
 
 
 def first_position(config: PretrainedConfig) -> int:
-    """RoBERTa counts positions from just after its padding id."""
-    return config.pad_token_id + 1 if config.model_type in ("roberta", "xlm-roberta") else 0
+    """RoBERTa and its kin count positions from just after the padding id."""
+    kin = ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet")
+    return config.pad_token_id + 1 if config.model_type in kin else 0
 
 
 def _is_bert(config: PretrainedConfig) -> bool:

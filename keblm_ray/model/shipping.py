@@ -10,7 +10,7 @@ from keblm_ray.model.loading import SUFFIXES, export_backbone, find_backbone
 from keblm_ray.storage import Location, Record
 
 
-def fetch_backbone(uri: str) -> Backbone:
+def fetch_backbone(uri: str, plain: bool = False) -> Backbone:
     """The libraries read only local folders. This one lasts as long as the process."""
     source, scratch = Location.of(uri), TemporaryDirectory(prefix="keblm-")
     atexit.register(scratch.cleanup)
@@ -24,7 +24,7 @@ def fetch_backbone(uri: str) -> Backbone:
     except OSError as error:
         raise InputError(f"backbone: {source} cannot be read: {error}") from None
     try:
-        return find_backbone(folder.path)
+        return find_backbone(folder.path, plain=plain)
     except InputError as error:
         raise InputError(str(error).replace(folder.path, str(source))) from None
 

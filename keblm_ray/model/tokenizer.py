@@ -1,8 +1,9 @@
 """A backbone's tokenizer in a form that Ray Data's tasks use without importing transformers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, groupby
 
 import numpy as np
 import tokenizers
@@ -30,6 +31,40 @@ class Tokenizer:
         lengths = np.fromiter(map(len, ids), np.int32, len(ids))
         flat = np.fromiter(chain.from_iterable(ids), np.int32, lengths.sum())
         return Batch.of_all_tokens(flat, lengths)
+
+    def pieces(self, texts: list[str]) -> list[list[int]]:
+        """Each text's tokens, uncut and without special ones."""
+        backend = _backend(self.definition, None)
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def room(self, max_length: int, parts: int) -> int:
+        """The tokens that are left for a text of one or two parts, beside the special ones."""
+        special = sum(len(run) for run, _ in _template(self.definition, parts) if run)
+        return min(max_length, self.max_length) - special
+
+    def frame(self, texts: Sequence[Sequence[list[int]]]) -> Batch:
+        """Put the special tokens around each text, which is one list of `pieces`, or a pair."""
+        ids: list[int] = []
+        segments, lengths = [], []
+        for text in texts:
+            parts, start = iter(text), len(ids)
+            for special, segment in _template(self.definition, len(text)):
+                ids += (run := special or next(parts))
+                segments += [segment] * len(run)
+            lengths.append(len(ids) - start)
+        batch = Batch.of_all_tokens(np.array(ids), np.array(lengths))
+        return replace(batch, segments=np.array(segments))
+
+
+@lru_cache(maxsize=8)
+def _template(definition: str, parts: int) -> list[tuple[list[int] | None, int]]:
+    """Runs of special tokens, with None where a part goes, and the token type of each."""
+    sample = _backend(definition, None).encode(*["a"] * parts)
+    tokens = zip(sample.ids, sample.special_tokens_mask, sample.type_ids, strict=True)
+    return [
+        ([id for id, _, _ in run] if is_special else None, segment)
+        for (is_special, segment), run in groupby(tokens, key=lambda token: token[1:])
+    ]
 
 
 @lru_cache(maxsize=4)

@@ -19,10 +19,38 @@ from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Examples, Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.training import Count, Length
+from keblm_ray.settings import Settings
 from keblm_ray.sources.tables import Tables, Tally
 
 
-class Synonyms(Objective):
+class MultiSimilarity(Settings):
+    alpha: PositiveFloat = 2
+    beta: PositiveFloat = 50
+    base: float = 0.5
+    epsilon: NonNegativeFloat = 0.2
+
+    def multi_similarity(self, vectors: Tensor, labels: Tensor) -> Tensor:
+        """The multi-similarity loss with its miner. vectors: [n, d]. labels: [n].
+
+        With cosines S, each anchor's loss over its hard positives and hard negatives is
+        (1/α) log(1 + Σ exp(−α(S − base))) + (1/β) log(1 + Σ exp(β(S − base))).
+        """
+        unit = normalize(vectors)
+        S = unit @ unit.T
+        negative = labels[:, None] != labels
+        positive = ~negative & ~torch.eye(len(S), dtype=torch.bool, device=S.device)
+
+        nearest_negative = S.detach().where(negative, -torch.inf).amax(1, keepdim=True)
+        farthest_positive = S.detach().where(positive, torch.inf).amin(1, keepdim=True)
+        positive = positive & (S - self.epsilon < nearest_negative)
+        negative = negative & (S + self.epsilon > farthest_positive)
+
+        pull = _log_one_plus_sum_exp(-self.alpha * (S - self.base), positive) / self.alpha
+        push = _log_one_plus_sum_exp(self.beta * (S - self.base), negative) / self.beta
+        return (pull + push).mean()
+
+
+class Synonyms(MultiSimilarity, Objective):
     table = "names"
     metric = "synonym_top1"
 
@@ -33,10 +61,6 @@ class Synonyms(Objective):
     pairs_per_concept: Count = 50
     candidates: Count = 50_000
     """The most preferred names that a held-out synonym is searched among."""
-    alpha: PositiveFloat = 2
-    beta: PositiveFloat = 50
-    base: float = 0.5
-    epsilon: NonNegativeFloat = 0.2
 
     @field_validator("micro_batch_size")
     @classmethod
@@ -113,26 +137,6 @@ class Synonyms(Objective):
         labels = to_device(batch.labels, vectors.device)
         with torch.autocast(vectors.device.type, enabled=False):
             return self.multi_similarity(_gather(vectors), _gather(labels))
-
-    def multi_similarity(self, vectors: Tensor, labels: Tensor) -> Tensor:
-        """The multi-similarity loss with its miner. vectors: [n, d]. labels: [n].
-
-        With cosines S, each anchor's loss over its hard positives and hard negatives is
-        (1/α) log(1 + Σ exp(−α(S − base))) + (1/β) log(1 + Σ exp(β(S − base))).
-        """
-        unit = normalize(vectors)
-        S = unit @ unit.T
-        negative = labels[:, None] != labels
-        positive = ~negative & ~torch.eye(len(S), dtype=torch.bool, device=S.device)
-
-        nearest_negative = S.detach().where(negative, -torch.inf).amax(1, keepdim=True)
-        farthest_positive = S.detach().where(positive, torch.inf).amin(1, keepdim=True)
-        positive = positive & (S - self.epsilon < nearest_negative)
-        negative = negative & (S + self.epsilon > farthest_positive)
-
-        pull = _log_one_plus_sum_exp(-self.alpha * (S - self.base), positive) / self.alpha
-        push = _log_one_plus_sum_exp(self.beta * (S - self.base), negative) / self.beta
-        return (pull + push).mean()
 
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         vectors = normalize(full_precision(torch.cat([forward(batch) for batch in batches])))

@@ -1,4 +1,4 @@
-"""The recipe keys that every stage takes."""
+"""The recipe keys that every stage takes. Fine-tuning shares those of `Optimization`."""
 
 import math
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class Execution(Settings):
         return self.data_tasks or 2 * workers
 
 
-class Training(Execution):
+class Optimization(Settings):
     tiny_lr: ClassVar[float] = 2e-3
     """The default `lr` for a backbone of width 128."""
 
@@ -97,6 +97,8 @@ class Training(Execution):
             return self.lr * (step + 1) / rising
         return self.lr * (steps - step) / (steps - rising)
 
+
+class Training(Optimization, Execution):
     @property
     def worker_range(self) -> tuple[int, int]:
         if isinstance(self.workers, tuple):

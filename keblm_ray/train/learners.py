@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from keblm_ray.errors import StageError
 from keblm_ray.model.batch import Batch, Part
 from keblm_ray.model.device import autocast, hold_in_bf16, uses_bf16
-from keblm_ray.model.encoder import Encoder, PackedEncoder, PaddedEncoder, Route
+from keblm_ray.model.encoder import Route, fastest_encoder
 from keblm_ray.model.fusion import fusion_penalty
 from keblm_ray.model.heads import hold_decoder_in_bf16
 from keblm_ray.model.loading import load_model
+from keblm_ray.model.parameters import copy_weights, load_weights, set_dropout, trainable
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.stage import Scores, Stage
 
@@ -41,15 +42,18 @@ class Learner(ABC):
 
         self.modules = nn.ModuleDict({"model": self.model, "head": self.head})
         self.modules.to(device).train()
-        if stage.objective.dropout is not None:
-            _set_dropout(self.modules, stage.objective.dropout)
-        self.encoder = self._fastest_encoder()
+        settings = stage.objective
+        if settings.dropout is not None:
+            set_dropout(self.modules, settings.dropout)
+        self.encoder = fastest_encoder(
+            self.model, stage.backbone, settings.compile, settings.activation_checkpointing
+        )
         self.forward = self.encoder.training(self.route)
 
     @property
     def weights(self) -> dict[str, nn.Parameter]:
         """Exactly what trains."""
-        return _trainable(self.modules)
+        return trainable(self.modules)
 
     def loss(self, part: Part) -> Tensor:
         """The part's mean loss."""
@@ -68,7 +72,7 @@ class Learner(ABC):
     def save(self) -> None:
         with self.stage.weights.uploading() as folder:
             self._save_modules(str(folder))
-        if head := {name: p.detach().cpu().clone() for name, p in _trainable(self.head).items()}:
+        if head := copy_weights(trainable(self.head)):
             self.stage.head_file.write_bytes(safetensors.torch.save(head))
 
     @abstractmethod
@@ -84,12 +88,6 @@ class Learner(ABC):
         if self.bf16:
             hold_decoder_in_bf16(head, self.model)
         return head.to(self.device)
-
-    def _fastest_encoder(self) -> Encoder:
-        if not self.stage.backbone.padding_free:
-            return PaddedEncoder(self.model)
-        settings = self.stage.objective
-        return PackedEncoder(self.model, settings.compile, settings.activation_checkpointing)
 
     def _loss(self, part: Part) -> Tensor:
         return self.stage.objective.loss(self.forward, self.head, part.batch)
@@ -145,7 +143,7 @@ class FusionLearner(Learner):
         self.model.train_adapter_fusion(fusion)
         self._values = [
             weight
-            for name, weight in _trainable(self.model).items()
+            for name, weight in trainable(self.model).items()
             if name.endswith("value.weight")
         ]
         return fusion
@@ -163,28 +161,10 @@ class FusionLearner(Learner):
 
     def _head_of(self, adapter: Stage) -> nn.Module:
         head = self._initial_head(adapter)
-        if _trainable(head):
-            load_weights(_trainable(head), safetensors.torch.load(adapter.head_file.read_bytes()))
+        if trainable(head):
+            load_weights(trainable(head), safetensors.torch.load(adapter.head_file.read_bytes()))
         return head
 
 
 def make_learner(stage: Stage, device: torch.device) -> Learner:
     return (FusionLearner if stage.adapters else AdapterLearner)(stage, device)
-
-
-@torch.no_grad()
-def load_weights(weights: dict[str, nn.Parameter], stored: dict[str, Tensor]) -> None:
-    for name, weight in weights.items():
-        weight.copy_(stored[name])
-
-
-def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-
-
-def _set_dropout(modules: nn.Module, rate: float) -> None:
-    for module in modules.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = rate
-        elif hasattr(module, "dropout_prob"):  # Where SDPA's attention keeps its rate.
-            module.dropout_prob = rate  # type: ignore[assignment]

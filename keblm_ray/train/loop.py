@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 
 from keblm_ray.model.batch import Part
+from keblm_ray.model.parameters import load_weights
 from keblm_ray.periodic import attempt
 from keblm_ray.stage import Progress, Stage, StageResult
 from keblm_ray.train.checkpoint import Checkpoint
 from keblm_ray.train.engine import Engine
-from keblm_ray.train.learners import HeldOut, Learner, load_weights, make_learner
+from keblm_ray.train.learners import HeldOut, Learner, make_learner
 from keblm_ray.train.meter import Meter
 from keblm_ray.train.reporter import Reporter
 

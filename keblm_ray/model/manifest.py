@@ -1,0 +1,69 @@
+"""What a model folder says about itself, and how one replaces another."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+
+from pydantic import BaseModel, Field, JsonValue
+
+from keblm_ray.storage import Location, Record
+
+ENTRIES = ("manifest.json", "README.md", "adapters", "fusion", "heads", "tokenizer", "backbone")
+
+
+class SourceEntry(BaseModel):
+    format: str
+    path: str
+    """Its last part only."""
+    files: int
+    fingerprint: str
+    """Of the files' content and the format's settings."""
+
+
+class AdapterEntry(BaseModel):
+    objective: str
+    sources: list[str]
+
+
+class TaskEntry(BaseModel):
+    task: str
+    labels: list[str]
+    """The classes of `pairs`, or the span types of `tagging`, in the order of the head's rows."""
+    settings: dict[str, JsonValue]
+    """Those that its answers depend on."""
+
+
+class Manifest(Record):
+    fingerprint: str
+    keblm_ray: str = Field(default_factory=lambda: version("keblm-ray"))
+    backbone: str
+    revision: str | None
+    """The backbone's commit on the hub, or None if the backbone is in `backbone/`."""
+    adapters: dict[str, AdapterEntry] = Field({})
+    sources: dict[str, SourceEntry] = Field({})
+    finetuned: TaskEntry | None = None
+
+
+def holds(model: Location, manifest: Manifest) -> bool:
+    _draft_of(model).delete()  # A killed driver may have left one.
+    return Manifest.find(model / "manifest.json") == manifest
+
+
+@contextmanager
+def replacing(model: Location, manifest: Manifest) -> Iterator[Location]:
+    """A folder to fill. An earlier model stays until it is full, and then its files are moved in.
+
+    The manifest goes first and comes last, so a folder that has one is whole.
+    """
+    draft = _draft_of(model)
+    yield draft
+    manifest.write(draft / "manifest.json")
+    for entry in ENTRIES:
+        (model / entry).delete()
+    for name in sorted(draft.files(), key=lambda name: name == "manifest.json"):
+        (draft / name).move_to(model / name)
+    draft.delete()
+
+
+def _draft_of(model: Location) -> Location:
+    return model.parent / f"{model.name}.next"

@@ -1,0 +1,63 @@
+"""A model as a downstream task sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from keblm_ray.model.batch import Batch, Forward
+from keblm_ray.model.device import full_precision, to_device
+from keblm_ray.model.tokenizer import Tokenizer
+
+Pooling = Literal["first", "mean"]
+
+TOKENS_AT_ONCE = 8192
+
+
+class NotFinite(ArithmeticError):
+    """Training has diverged. A ranking would make a plausible score of such outputs."""
+
+
+@dataclass
+class View:
+    forward: Forward
+    head: nn.Module
+    tokenizer: Tokenizer
+    _places: dict[str, int] = field(default_factory=dict)
+    _vectors: Tensor | None = None
+
+    def pooled(self, batch: Batch, pooling: Pooling) -> Tensor:
+        """[N, d]: each text's first token, or the mean of all. `batch.rows` are all its tokens."""
+        if pooling == "first":
+            return full_precision(self.forward(batch.first_tokens(batch.lengths)))
+        hidden = full_precision(self.forward(batch))
+        text_of = to_device(np.repeat(np.arange(len(batch.lengths)), batch.lengths), hidden.device)
+        sums = hidden.new_zeros(len(batch.lengths), hidden.shape[1]).index_add(0, text_of, hidden)
+        return sums / to_device(batch.lengths, hidden.device)[:, None]
+
+    def embed(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
+        """[N, d] unit vectors. They are kept, because a task's dictionaries share most names."""
+        new = sorted((text for text in dict.fromkeys(texts) if text not in self._places), key=len)
+        if new:
+            parts = self.tokenizer(new, max_length).in_parts(TOKENS_AT_ONCE)
+            vectors = [normalize(finite(self.pooled(part, pooling))) for part in parts]
+            known = [] if self._vectors is None else [self._vectors]
+            self._vectors = torch.cat(known + vectors)
+            self._places |= {text: place for place, text in enumerate(new, len(self._places))}
+        assert self._vectors is not None
+        return self._vectors[[self._places[text] for text in texts]]
+
+    def classify(self, batch: Batch) -> list[int]:
+        """The head's best class at each of `batch.rows`."""
+        logits = [self.head(self.forward(part)) for part in batch.in_parts(TOKENS_AT_ONCE)]
+        return finite(torch.cat(logits)).argmax(1).tolist()
+
+
+def finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise NotFinite("its outputs are not finite")
+    return values

@@ -1,0 +1,1 @@
+"""Downstream tasks: their files, their losses and metrics, and fine-tuning on them."""

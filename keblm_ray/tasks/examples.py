@@ -1,0 +1,54 @@
+"""Labelled examples, as every format gives them."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    document: str
+    """Examples of one document go to one side of a split, and are resampled together."""
+
+
+@dataclass(frozen=True)
+class Mention(Example):
+    parts: tuple[str, ...]
+    """One text, or several for a composite such as "breast and ovarian cancer"."""
+    concepts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pair(Example):
+    first: str
+    second: str
+    label: str
+
+
+class Span(NamedTuple):
+    """Character offsets. The end is exclusive."""
+
+    start: int
+    end: int
+    type: str
+
+
+@dataclass(frozen=True)
+class Passage(Example):
+    text: str
+    words: tuple[tuple[int, int], ...]
+    """Where each starts and ends. They follow from the text alone, never from the spans."""
+    spans: tuple[Span, ...]
+
+    @classmethod
+    def of_text(cls, id: str, document: str, text: str, spans: list[Span]) -> Self:
+        """A word is a run of letters and digits, or any other character that is not a space."""
+        words = tuple(word.span() for word in re.finditer(r"[^\W_]+|\S", text))
+        return cls(id, document, text, words, tuple(sorted(set(spans))))
+
+
+def concept_ids(cell: str) -> tuple[str, ...]:
+    """`MESH:D1 | D2+OMIM:3` is D1, D2 and 3. Corpora leave out the prefixes that CTD writes."""
+    ids = (re.sub(r"(?i)^(MESH|OMIM):\s*", "", id.strip()) for id in re.split(r"[|+]", cell))
+    return tuple(id for id in ids if id not in ("", "-1"))

@@ -1,0 +1,125 @@
+"""Pairs: one label for two texts, read together. Inference, and questions with fixed answers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from keblm_ray.errors import InputError
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.model.view import View
+from keblm_ray.objectives.training import Count
+from keblm_ray.tasks.base import Corpus, Floats, Task, f1, spellings
+from keblm_ray.tasks.examples import Pair
+from keblm_ray.tasks.formats import pubmedqa, table
+
+MAX_LABELS = 1000
+"""More, and the column surely holds something else."""
+
+
+class Encoded(NamedTuple):
+    parts: tuple[list[int], list[int]]
+    label: int
+    is_cut: bool
+
+
+class Pairs(Task[Pair]):
+    metrics = ("accuracy", "macro_f1")
+    data_keys = Task.data_keys | {"columns"}
+    tiny_lr = 3e-4
+
+    task: Literal["pairs"] = "pairs"
+    format: Literal["mednli", "pubmedqa", "table"]
+    columns: dict[Literal["id", "doc_id", "sentence1", "sentence2", "label"], str] = Field({})
+    """What the files call our columns, where that differs."""
+    epochs: PositiveFloat = 5
+    batch_size: Count = 16
+    max_length: int = Field(512, ge=8, strict=True)
+
+    def read(self, labels: list[str] | None = None) -> Corpus[Pair]:
+        corpus = self._read_splits()
+        if labels is None:
+            own = (pair.label for pair in corpus.splits["train"] + corpus.splits["dev"])
+            labels = sorted(spellings(own).values())
+            if not 2 <= len(labels) <= MAX_LABELS:
+                raise InputError(
+                    f"train: it needs 2 to {MAX_LABELS:,} labels, not {len(labels):,}."
+                )
+        corpus.labels, known = labels, spellings(labels)
+        for name, pairs in corpus.splits.items():
+            if odd := next((pair for pair in pairs if pair.label.casefold() not in known), None):
+                raise InputError(f"{name}: the label of {odd.id} is none that the model learns.")
+            pairs[:] = [replace(pair, label=known[pair.label.casefold()]) for pair in pairs]
+        return corpus
+
+    def notes(self, corpus: Corpus[Pair], tokenizer: Tokenizer) -> list[str]:
+        notes, limit = list(corpus.notes), min(self.max_length, tokenizer.max_length)
+        for name, pairs in corpus.splits.items():
+            cut = sum(each.is_cut for each in self._encode(corpus, name, tokenizer))
+            notes.append(f"{name}: {cut:,} of {len(pairs):,} pairs are cut to {limit} tokens.")
+        return notes
+
+    def lessons(self, corpus: Corpus[Pair], tokenizer: Tokenizer) -> list[Encoded]:
+        return self._encode(corpus, "train", tokenizer)
+
+    def epoch(
+        self,
+        number: int,
+        lessons: list[Encoded],
+        corpus: Corpus[Pair],
+        model: View,
+        rng: np.random.Generator,
+    ) -> Iterator[Batch]:
+        return (_batch(pairs, model.tokenizer) for pairs in self._shuffled(lessons, rng))
+
+    def predict(self, model: View, corpus: Corpus[Pair], split: str) -> list[str]:
+        batch = _batch(self._encode(corpus, split, model.tokenizer), model.tokenizer)
+        return [corpus.labels[index] for index in model.classify(batch)]
+
+    def gold(self, example: Pair) -> str:
+        return example.label
+
+    def count(self, example: Pair, answer: str, labels: Sequence[str]) -> list[int]:
+        gold = [label == example.label for label in labels]
+        predicted = [label == answer for label in labels]
+        return [*map(min, gold, predicted), *gold, *predicted]
+
+    def measure(self, totals: Floats) -> dict[str, Floats]:
+        """Macro-F1 is over the labels that are right or predicted at least once."""
+        hits, gold, predicted = np.split(totals, 3, axis=-1)
+        return {
+            "accuracy": hits.sum(-1) / gold.sum(-1),
+            "macro_f1": f1(hits, gold, predicted).sum(-1) / (gold + predicted > 0).sum(-1),
+        }
+
+    def _examples(self, split: str, path: str) -> Iterable[Pair]:
+        if self.format == "pubmedqa":
+            return pubmedqa.read_questions(path, is_test=split == "test")
+        own = table.MEDNLI if self.format == "mednli" else {}
+        return table.read_pairs(path, own | self.columns)
+
+    def _encode(self, corpus: Corpus[Pair], split: str, tokenizer: Tokenizer) -> list[Encoded]:
+        pairs, room = corpus.splits[split], tokenizer.room(self.max_length, parts=2)
+        firsts = tokenizer.pieces([pair.first for pair in pairs])
+        seconds = tokenizer.pieces([pair.second for pair in pairs])
+        return [
+            Encoded(cut(a, b, room), corpus.labels.index(pair.label), len(a) + len(b) > room)
+            for pair, a, b in zip(pairs, firsts, seconds, strict=True)
+        ]
+
+
+def cut(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+    """Take tokens off the end of whichever is longer, until both fit."""
+    if len(first) > len(second):
+        second, first = cut(second, first, room)
+        return first, second
+    first = first[: max(room // 2, room - len(second))]
+    return first, second[: room - len(first)]
+
+
+def _batch(pairs: Sequence[Encoded], tokenizer: Tokenizer) -> Batch:
+    labels = np.array([pair.label for pair in pairs])
+    return tokenizer.frame([pair.parts for pair in pairs]).first_tokens(labels)

@@ -1,0 +1,139 @@
+"""One model over a task's grid: its trials, the point that dev selects, and what is published."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from keblm_ray.errors import StageError
+from keblm_ray.model.bundle import Bundle
+from keblm_ray.model.manifest import TaskEntry, holds, replacing
+from keblm_ray.settings import fingerprint
+from keblm_ray.storage import Location
+from keblm_ray.tasks.base import Corpus, Task
+from keblm_ray.tasks.grid import EXECUTION, Grid
+from keblm_ray.tasks.results import Outcome, Point, Results, Scores, Spread, fingerprints, spreads
+from keblm_ray.tasks.trial import Answers, Trial
+
+Work = dict[str, Callable[[Corpus], None]]
+"""Jobs that store their own results and may run side by side, each by a line about it."""
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    grid: Grid
+    bundle: Bundle
+    corpus: Corpus
+    root: Location
+    """Studies that share it share equal trials."""
+
+    @cached_property
+    def trials(self) -> list[list[Trial]]:
+        """For each point, one for each seed."""
+        data = fingerprint(self.corpus.content("train"), self.corpus.content("dev"))
+        shared = fingerprint(self.bundle.fingerprint, data)
+        backbone = self.bundle.backbone
+        if backbone.revision is None:
+            backbone = replace(backbone, copy=self.root / "backbones" / backbone.fingerprint)
+        bundle = replace(self.bundle, backbone=backbone)
+        return [[self._trial(task, bundle, shared) for task in point] for point in self.grid.points]
+
+    def training(self) -> Work:
+        trials = (trial for point in self.trials for trial in point if not trial.is_done)
+        distinct = {str(trial.folder): trial for trial in trials}  # `steps` overrides `epochs`.
+        return {trial.label: trial.train for trial in distinct.values()}
+
+    def testing(self) -> Work:
+        """Only the selected point ever reads the test split, and once for each seed."""
+        if "test" not in self.corpus.splits:
+            return {}
+        return {
+            f"{trial.label}, on test": partial(trial.test, fingerprint=self._test)
+            for trial in self.selected
+            if not trial.test_file(self._test).exists()
+        }
+
+    @cached_property
+    def points(self) -> list[Point]:
+        return [self._point(trials) for trials in self.trials]
+
+    @cached_property
+    def selected(self) -> list[Trial]:
+        """The seeds of the point with the best mean on dev. Of equal ones, the first."""
+        means = {place: point.dev.mean for place, point in enumerate(self.points) if point.dev}
+        if not means:
+            raise StageError(f"{self.name} diverged: its outputs are not finite. Try a lower lr.")
+        return self.trials[max(means, key=means.__getitem__)]
+
+    def outcome(self) -> Outcome:
+        task, answers = self.selected[0].task, {}
+        for trial in self.selected:
+            own = answers[trial.task.seed] = {"dev": trial.history().answers}
+            if "test" in self.corpus.splits:
+                own["test"] = Answers.read(trial.test_file(self._test)).answers
+        scores = [
+            {split: task.score(self.corpus, split, each) for split, each in own.items()}
+            for own in answers.values()
+        ]
+        diverged = (trial for point in self.trials for trial in point if trial.history().diverged)
+        results = Results(
+            model=self.name,
+            settings=task.model_dump(mode="json", exclude={"seed", *EXECUTION}),
+            seeds=list(answers),
+            grid=self.points,
+            scores=spreads(scores),
+            notes=task.notes(self.corpus, self.bundle.backbone.tokenizer)
+            + [f"{trial.label} diverged, and was stopped." for trial in diverged],
+            examples=fingerprints(task, self.corpus),
+        )
+        return Outcome(results, answers)
+
+    def publish(self, results: Results) -> None:
+        """`model/` is the seed that did best on dev, and `scores.json` has its own scores."""
+        dev = results.scores["dev"][self.grid.task.metrics[0]].seeds
+        trial = self.selected[place := dev.index(max(dev))]
+        task, start = trial.task, self.bundle.manifest
+        settings = task.model_dump(mode="json", include=set(task.answer_keys))
+        is_changed = task.tune == "all" and trial.history().steps
+        manifest = start.model_copy(
+            update={
+                "fingerprint": trial.folder.name,
+                "revision": None if is_changed else start.revision,
+                "finetuned": TaskEntry(
+                    task=task.task, labels=self.corpus.labels, settings=settings
+                ),
+            }
+        )
+        if not holds(self.root / "model", manifest):
+            (self.root / "scores.json").delete()
+            with replacing(self.root / "model", manifest) as draft:
+                trial.trained(self.corpus).save(draft, with_backbone=manifest.revision is None)
+        scores: Scores = {
+            split: {metric: spread.seeds[place] for metric, spread in metrics.items()}
+            for split, metrics in results.scores.items()
+        }
+        (self.root / "scores.json").write_bytes(f"{json.dumps(scores, indent=2)}\n".encode())
+
+    @cached_property
+    def _test(self) -> str:
+        return fingerprint(self.corpus.content("test"))
+
+    def _trial(self, task: Task, bundle: Bundle, shared: str) -> Trial:
+        varied = [f"{key}={value}" for key, value in self.grid.varied(task).items()]
+        label = ", ".join([self.name, *varied, f"seed {task.seed}"])
+        task = task.for_width(bundle.backbone.shape.width)
+        unused = task.data_keys | EXECUTION | {"epochs" if task.steps else "steps"}
+        own = fingerprint(shared, task.task, task.model_dump(mode="json", exclude=set(unused)))
+        return Trial(label, task, bundle, self.root / "trials" / own)
+
+    def _point(self, trials: Sequence[Trial]) -> Point:
+        task, histories = trials[0].task, [trial.history() for trial in trials]
+        best = [each.dev[each.best][task.metrics[0]] for each in histories if each.best is not None]
+        return Point(
+            settings=self.grid.varied(task),
+            dev=Spread.of(best) if len(best) == len(trials) else None,
+            best_epochs=[None if each.best is None else each.best + 1 for each in histories],
+            steps=max(each.steps for each in histories),
+            seconds=sum(each.seconds for each in histories),
+        )

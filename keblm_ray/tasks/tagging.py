@@ -1,0 +1,136 @@
+"""Tagging: typed spans of text, as a BIO tag on the first token of each word."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from keblm_ray.errors import InputError
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.model.view import View
+from keblm_ray.objectives.training import Count, Length
+from keblm_ray.tasks.base import Answer, Corpus, Floats, Task, f1, spellings
+from keblm_ray.tasks.examples import Passage, Span
+from keblm_ray.tasks.formats import conll, i2b2, pubtator
+from keblm_ray.tasks.spans import OUTSIDE, Tag, spans_of, tags_of
+from keblm_ray.tasks.windows import Window, batch_of, windows_of
+
+
+class Tagging(Task[Passage]):
+    metrics = ("f1",)
+    data_keys = Task.data_keys | {"types", "as_type"}
+    answer_keys = Task.answer_keys | {"span_correction"}
+    tiny_lr = 7e-4
+
+    task: Literal["tagging"] = "tagging"
+    format: Literal["conll", "i2b2-2010", "i2b2-2012", "pubtator"]
+    types: list[str] | None = Field(None, min_length=1)
+    """Keep only spans of these types."""
+    as_type: str | None = None
+    """Give all spans this one type."""
+    span_correction: bool = False
+    """A predicted I that continues no span begins one. Otherwise it is dropped."""
+    epochs: PositiveFloat = 5
+    batch_size: Count = 32
+    max_length: Length = 150
+
+    def read(self, labels: list[str] | None = None) -> Corpus[Passage]:
+        corpus = self._read_splits()
+        if labels is None:
+            own = (span.type for passage in corpus.splits["train"] for span in passage.spans)
+            if not (labels := sorted(spellings(own).values())):
+                raise InputError(f"train: it has no spans{' of these types' * bool(self.types)}.")
+        corpus.labels, known = labels, spellings(labels)
+        for name, passages in corpus.splits.items():
+            passages[:] = [_respelt(passage, known) for passage in passages]
+            spans = sum(len(passage.spans) for passage in passages)
+            if lost := sum(_unreachable(passage, labels) for passage in passages):
+                corpus.notes.append(
+                    f"{name}: {lost:,} of {spans:,} spans overlap another, end within a word or "
+                    "have a type that does not train. They count as missed."
+                )
+        return corpus
+
+    def classes(self, labels: Sequence[str]) -> int:
+        return len(_tags(labels))
+
+    def lessons(self, corpus: Corpus[Passage], tokenizer: Tokenizer) -> list[Window]:
+        return self._windows(corpus, "train", tokenizer)
+
+    def epoch(
+        self,
+        number: int,
+        lessons: list[Window],
+        corpus: Corpus[Passage],
+        model: View,
+        rng: np.random.Generator,
+    ) -> Iterator[Batch]:
+        return (batch_of(windows, model.tokenizer) for windows in self._shuffled(lessons, rng))
+
+    def predict(self, model: View, corpus: Corpus[Passage], split: str) -> list[list[Span]]:
+        batch = batch_of(self._windows(corpus, split, model.tokenizer), model.tokenizer)
+        tags = map(_tags(corpus.labels).__getitem__, model.classify(batch))
+        return [
+            spans_of(list(islice(tags, len(each.words))), each.words, self.span_correction)
+            for each in corpus.splits[split]
+        ]
+
+    def gold(self, example: Passage) -> Answer:
+        return example.spans
+
+    def count(self, example: Passage, answer: Answer, labels: Sequence[str]) -> list[int]:
+        hits = set(example.spans).intersection(map(tuple, answer))
+        return [len(hits), len(example.spans), len(answer)]
+
+    def measure(self, totals: Floats) -> dict[str, Floats]:
+        return {"f1": f1(*np.moveaxis(totals, -1, 0))}
+
+    def _examples(self, split: str, path: str) -> Iterator[Passage]:
+        wanted = spellings(self.types or ())
+        for passage in READERS[self.format](path):
+            kept = (s for s in passage.spans if not wanted or s.type.casefold() in wanted)
+            spans = {span._replace(type=self.as_type or span.type) for span in kept}
+            if passage.words:
+                yield replace(passage, spans=tuple(sorted(spans)))
+
+    def _windows(self, corpus: Corpus[Passage], split: str, tokenizer: Tokenizer) -> list[Window]:
+        index, windows = {tag: place for place, tag in enumerate(_tags(corpus.labels))}, []
+        for passage in corpus.splits[split]:
+            labels = [index.get(tag, 0) for tag in tags_of(passage.spans, passage.words)]
+            windows += list(windows_of(passage, labels, tokenizer, self.max_length))
+        return windows
+
+
+def _read_pubtator(path: str) -> Iterable[Passage]:
+    for each in pubtator.read_abstracts(path):
+        spans = [annotation.span for annotation in each.annotations]
+        yield Passage.of_text(each.pmid, each.pmid, each.text, spans)
+
+
+READERS = {
+    "conll": conll.read_sentences,
+    "i2b2-2010": i2b2.read_2010,
+    "i2b2-2012": i2b2.read_2012,
+    "pubtator": _read_pubtator,
+}
+
+
+def _tags(types: Sequence[str]) -> list[Tag]:
+    """In the order of the head's rows."""
+    return [OUTSIDE, *(Tag(place, type) for type in types for place in "BI")]
+
+
+def _respelt(passage: Passage, known: dict[str, str]) -> Passage:
+    spans = {
+        span._replace(type=known.get(span.type.casefold(), span.type)) for span in passage.spans
+    }
+    return replace(passage, spans=tuple(sorted(spans)))
+
+
+def _unreachable(passage: Passage, types: Sequence[str]) -> int:
+    best = spans_of(tags_of(passage.spans, passage.words), passage.words, correct=False)
+    return len(set(passage.spans) - {span for span in best if span.type in types})
