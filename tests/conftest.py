@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Tests make their own backbones and a Ray of their own. Only those marked `cuda` use a GPU.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -7,8 +8,10 @@ os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import pytest
+import ray
 import torch
 
+from keblm_ray.cli import main
 from tests.project import Project
 
 torch.set_num_threads(1)  # The models are so small that more threads only wait for each other.
@@ -17,6 +20,23 @@ torch.set_num_threads(1)  # The models are so small that more threads only wait 
 @pytest.fixture
 def project(tmp_path):
     return Project.create(tmp_path)
+
+
+@pytest.fixture
+def keblm(project, monkeypatch, capfd):
+    """Runs the command in this process, where starting Ray is a failure."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(ray, "init", lambda *args, **kwargs: pytest.fail("Ray was started"))
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["keblm", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capfd.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -80,6 +80,11 @@ class Project:
                     finish_at_random(adapter, seed)
         return next(stage for stage in plan.stages if stage.name == name)
 
+    def finished(self, *overrides):
+        """A plan whose stages all have random weights."""
+        finish_at_random(self.stage("consolidate", *overrides), 0)
+        return self.plan(*overrides)
+
     def keblm(self, *arguments, status=0, **environment):
         done = subprocess.run(
             [sys.executable, "-m", "keblm_ray", *arguments],

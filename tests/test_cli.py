@@ -3,26 +3,8 @@ import subprocess
 import sys
 
 import pytest
-import ray
 
-from keblm_ray.cli import main
 from keblm_ray.data.shards import Keys
-
-
-@pytest.fixture
-def keblm(project, monkeypatch, capfd):
-    """Runs the command in this process, where starting Ray is a failure."""
-    monkeypatch.chdir(project.folder)
-    monkeypatch.setattr(ray, "init", lambda *args, **kwargs: pytest.fail("Ray was started"))
-
-    def run(*arguments, status):
-        monkeypatch.setattr(sys, "argv", ["keblm", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        assert stop.value.code == status
-        return capfd.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize("command", ["run", "plan"])

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 from benchmarks.generate import write_umls
 from keblm_ray.recipe import load_recipe
 from keblm_ray.storage import Location
+from keblm_ray.tasks.grid import load_grid
 
 JOBS = Path(__file__).parents[1] / "jobs"
 
@@ -23,3 +26,10 @@ def test_the_open_recipe_uses_each_of_its_sources():
         recipe.sources
     )
     assert "umls" not in {source.format for source in recipe.sources.values()}
+
+
+@pytest.mark.parametrize("file", sorted(JOBS.glob("tasks/**/*.yaml")), ids=lambda file: file.stem)
+def test_a_task_file_has_its_papers_grid(file):
+    grid = load_grid(Location.of(file))
+    is_one_point = file.parent.name == "small" or grid.task.task == "tagging"
+    assert len(grid.points) == (1 if is_one_point else {"linking": 8, "pairs": 36}[grid.task.task])

@@ -7,20 +7,15 @@ from keblm_ray.model.loading import load_model
 from keblm_ray.model.shipping import share_backbone
 from keblm_ray.publish import publish_model
 from keblm_ray.storage import Location
-from tests.project import Project, finish_at_random, full_disk
-
-
-def finished(project, *overrides):
-    finish_at_random(project.stage("consolidate", *overrides), 0)
-    return project.plan(*overrides)
+from tests.project import Project, full_disk
 
 
 def test_a_model_stays_whole_when_the_disk_fills_under_the_next(project, monkeypatch):
     monkeypatch.setenv("KEBLM_STORE_SECONDS", "0")
-    publish_model(plan := finished(project))
+    publish_model(plan := project.finished())
     model = plan.run.model
     before = {name: (model / name).digest() for name in model.files()}
-    later = finished(project, "consolidate.steps=7")
+    later = project.finished("consolidate.steps=7")
     with full_disk(2000), pytest.raises(StoreError):
         publish_model(later)
     assert {name: (model / name).digest() for name in model.files()} == before

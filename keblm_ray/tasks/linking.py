@@ -181,7 +181,8 @@ class Linking(MultiSimilarity, Task[Mention]):
         return table.read_mentions(path, own | self.columns)
 
     def _mentions_in(self, abstract: pubtator.Abstract) -> Iterator[Mention]:
-        defined = find_abbreviations(abstract.text) if self.expand_abbreviations else {}
+        spans = (each.span for each in abstract.annotations)
+        defined = find_abbreviations(abstract.text, spans) if self.expand_abbreviations else {}
         wanted = {type.casefold() for type in self.types or ()}
         for each in abstract.annotations:
             start, end, type = each.span

@@ -2,11 +2,14 @@
 
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from abbreviation_extractor import extract_abbreviation_definition_pairs
 
+from keblm_ray.tasks.examples import Span
+
 _PUNCTUATION = str.maketrans(string.punctuation, " " * len(string.punctuation))
+_BRACKETED = re.compile(r" \(([\w-]+)[),;]")
 _JOINER = re.compile(r",?\s+(?:and\s*/\s*or|and|or)\s+|,\s+|\s*/\s*", re.IGNORECASE)
 
 
@@ -15,10 +18,20 @@ def normalize(text: str, strip_punctuation: bool) -> str:
     return " ".join((bare.strip() or text).lower().split())
 
 
-def find_abbreviations(text: str) -> dict[str, str]:
-    """Those that the text defines, by Schwartz and Hearst's method. The first definition counts."""
-    pairs = extract_abbreviation_definition_pairs(text, tokenize=True)
-    return {pair.abbreviation: pair.definition for pair in reversed(pairs)}
+def find_abbreviations(text: str, mentions: Iterable[Span] = ()) -> dict[str, str]:
+    """Those that the text defines, by Schwartz and Hearst's method. The first definition counts.
+
+    The method needs the letters in order, so it misses "myotonic dystrophy (DM)". Such a word in
+    brackets stands for the mention just before it.
+    """
+    after = (
+        (found[1], text[start:end])
+        for start, end, _ in mentions
+        if (found := _BRACKETED.match(text, end)) and sum(map(str.isupper, found[1])) > 1
+    )
+    pairs = extract_abbreviation_definition_pairs(text, tokenize=False)
+    defined = [*((pair.abbreviation, pair.definition) for pair in pairs), *after]
+    return dict(reversed(defined))
 
 
 def expand(mention: str, abbreviations: Mapping[str, str]) -> str:

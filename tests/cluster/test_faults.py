@@ -69,14 +69,16 @@ def test_a_lost_node_is_replaced_and_consolidation_takes_all_gpus(autoscaled, re
     run.submit(*stages(descriptions=2, consolidate="null"))
     run.cluster.remove_node_of(held_at(run, gate, 2)[0])
     removed = time.time()
-    gate.open()
+    with ledger.making("consolidate", "slow"):  # If the second node is late, it starts on one.
+        gate.open()
+        run.until(lambda: any(each.workers == 4 for each in ledger.attempts("consolidate")))
     run.ends(0)
 
     assert ledger.history("descriptions") == [(0, 2), (20, 2)]
     first, second = ledger.attempts("descriptions")
     record_property("restart_seconds", second.began - removed)
     assert first.nodes.isdisjoint(second.nodes)
-    assert ledger.history("consolidate") == [(0, 4)]
+    assert list(ledger.kept("consolidate")) == list(range(STEPS))
     run.assert_as_without_faults("descriptions")
 
 

@@ -1,0 +1,16 @@
+# NCBI-disease as BioSyn preprocessed it, with the KEBLM paper's grid.
+task: linking
+format: biosyn
+train:
+  path: ../../data/biosyn/ncbi-disease/processed_train
+  dictionary: ../../data/biosyn/ncbi-disease/train_dictionary.txt
+dev:
+  path: ../../data/biosyn/ncbi-disease/processed_dev
+  dictionary: ../../data/biosyn/ncbi-disease/dev_dictionary.txt
+test:
+  path: ../../data/biosyn/ncbi-disease/processed_test
+  dictionary: ../../data/biosyn/ncbi-disease/test_dictionary.txt
+seed: [0, 1, 2]
+lr: [1e-5, 5e-5]
+batch_size: [64, 128]
+epochs: [25, 50]

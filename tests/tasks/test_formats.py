@@ -1,0 +1,154 @@
+"""Invented records, in the layouts of the published sets."""
+
+import json
+import random
+
+import pytest
+
+from keblm_ray.errors import InputError
+from keblm_ray.tasks.examples import Mention, Pair
+from keblm_ray.tasks.formats import biosyn, conll, i2b2, pubmedqa, pubtator, table
+from tests.ontology import WORDS
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_bytes(content.encode())
+    return str(folder)
+
+
+def found(passages):
+    return [[(each.text[s.start : s.end], s.type) for s in each.spans] for each in passages]
+
+
+def phrases(rng):
+    """A sentence, as runs of words. Each is a span of some type, or of none."""
+    return [
+        (
+            rng.choices([*WORDS, "é", "#", '"', "O"], k=rng.randint(1, 3)),
+            rng.choice(["a", "b-c", ""]),
+        )
+        for _ in range(rng.randint(1, 5))
+    ]
+
+
+def typed(sentences):
+    return [[(" ".join(words), type) for words, type in each if type] for each in sentences]
+
+
+@pytest.mark.parametrize("scheme", ["BIIB", "BIES", "BILU"])
+@pytest.mark.parametrize(("gap", "end"), [("\t", "\n"), (" NN ", "\r\n")])
+def test_conll_in_any_scheme(tmp_path, scheme, gap, end):
+    rng, lines = random.Random(0), [f"-DOCSTART-{gap}O", ""]
+    for sentence in (sentences := [phrases(rng) for _ in range(30)]):
+        for words, type in sentence:
+            places = (
+                scheme[0] + scheme[1] * (len(words) - 2) + scheme[2] if words[1:] else scheme[3]
+            )
+            tags = [f"{place}-{type}" if type else "O" for place in places]
+            lines += map(gap.join, zip(words, tags, strict=True))
+        lines += [""] * rng.randint(1, 2)
+    passages = list(conll.read_sentences(write(tmp_path, {"a.txt": end.join(lines)})))
+    assert found(passages) == typed(sentences)
+    assert {passage.document for passage in passages} == {"a.txt:1"}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_i2b2_2010(tmp_path, seed):
+    rng, note, concepts = random.Random(seed), [], []
+    for line, sentence in enumerate(sentences := [phrases(rng) for _ in range(8)], start=1):
+        seen = []
+        for words, type in sentence:
+            where = f"{line}:{len(seen)} {line}:{len(seen) + len(words) - 1}"
+            concepts += [f'c="{" ".join(words).lower()}" {where}||t="{type}"'] * bool(type)
+            seen += words
+        note.append(" ".join(seen))
+    files = {"site/txt/1.txt": "\n".join(note), "site/concept/1.con": "\n".join(concepts)}
+    [spans] = found(i2b2.read_2010(write(tmp_path, files)))
+    assert spans == [span for sentence in typed(sentences) for span in sentence]
+
+
+def test_an_i2b2_2010_concept_may_cross_lines(tmp_path):
+    files = {"txt/1.txt": "a sore\nrib .\n", "concept/1.con": 'c="sore rib" 1:1 2:0||t="problem"'}
+    assert found(i2b2.read_2010(write(tmp_path, files))) == [[("sore\nrib", "problem")]]
+
+
+def test_i2b2_2012(tmp_path):
+    note = """<?xml version="1.0" encoding="UTF-8" ?>
+<ClinicalNarrativeTemporalAnnotation><TEXT><![CDATA[
+H&P showed a sore rib
+]]></TEXT><TAGS>
+<EVENT id="E0" start="1" end="4" text="H&P" type="TEST" />
+<EVENT id="E1" start="5" end="11" text="showed" type="" />
+<EVENT id="E2" start="12" end="22" text="a sore rib" type="PROBLEM" />
+<TIMEX3 id="T0" start="1" end="2" type="DATE" />
+</TAGS></ClinicalNarrativeTemporalAnnotation>"""
+    passages = i2b2.read_2012(write(tmp_path, {"1.xml": note}))
+    assert found(passages) == [[("H&P", "TEST"), ("a sore rib", "PROBLEM")]]
+
+
+def test_pubtator(tmp_path):
+    text = "\n7|t|Sore rib\n7|a|Big and bent eye.\n7\t0\t8\tSore rib\tDisease\t MESH:D1\n"
+    text += "7\t9\t25\tBig and bent eye\tDisease\tD2|-1\tBig eye|bent eye\n7\tCID\tD1\tD2\n"
+    [abstract] = pubtator.read_abstracts(write(tmp_path, {"a.txt": text}))
+    assert abstract.text == "Sore rib Big and bent eye."
+    assert [(each.span, each.concepts, each.parts) for each in abstract.annotations] == [
+        ((0, 8, "Disease"), ("D1",), ()),
+        ((9, 25, "Disease"), ("D2",), ("Big eye", "bent eye")),
+    ]
+
+
+def test_biosyn(tmp_path):
+    folder = write(
+        tmp_path, {"7.concept": "7||0|9||T||big eye|bent eye|| D1+D2\n", "8.concept": ""}
+    )
+    [mention] = biosyn.read_queries(folder)
+    assert mention == Mention("7.concept:1", "7", ("big eye", "bent eye"), ("D1", "D2"))
+
+
+def test_mednli(tmp_path):
+    row = {"sentence1": "a", "pairID": "p", "sentence1_parse": "(a)", "sentence2": "b"}
+    folder = write(tmp_path, {"mli_dev_v1.jsonl": json.dumps(row | {"gold_label": "neutral"})})
+    assert list(table.read_pairs(folder, table.MEDNLI)) == [Pair("p", "p", "a", "b", "neutral")]
+
+
+def test_pubmedqa_never_reads_the_long_answer(tmp_path):
+    entry = {
+        "QUESTION": "q",
+        "CONTEXTS": ["a", "b"],
+        "LONG_ANSWER": "yes!",
+        "final_decision": "yes",
+    }
+    files = {"ori_pqal.json": json.dumps({"1": entry, "2": entry})}
+    folder = write(tmp_path, files | {"test_ground_truth.json": '{"2": "yes"}'})
+    for pmid, is_test in (("1", False), ("2", True)):
+        assert pubmedqa.read_questions(folder, is_test) == [Pair(pmid, pmid, "q", "a b", "yes")]
+
+
+@pytest.mark.parametrize(
+    ("read", "files", "message"),
+    [
+        (conll.read_sentences, {"a.txt": "a O\nSecret"}, "line 2: expected a word and its tag"),
+        (conll.read_sentences, {"a.txt": "O Secret"}, "line 1: the last column should be a tag"),
+        (biosyn.read_queries, {"a.concept": "7||Secret"}, "line 1: expected PMID"),
+        (pubtator.read_abstracts, {"a.txt": "7|t|Secret\n7\t1\t4\tSec\tT\tD"}, "not at these"),
+        (pubtator.read_abstracts, {"a.txt": "7|t|Secret\n8|a|Secret"}, "line 2: expected PMID"),
+        (i2b2.read_2010, {"concept/1.con": ""}, "needs its note"),
+        (
+            i2b2.read_2010,
+            {"txt/1.txt": "Secret", "concept/1.con": 'c="Secret" 1:1 1:1||t="test"'},
+            "line 1: the note has no such words",
+        ),
+        (i2b2.read_2012, {"1.xml": "<a><Secret></a>"}, "line 1: this is not well-formed"),
+        (
+            lambda path: table.read_pairs(path, {}),
+            {"a.csv": "sentence1,sentence2,label\nSecret,Secret,\n"},
+            "line 2: label is empty",
+        ),
+    ],
+)
+def test_an_error_names_the_line_and_quotes_no_text(tmp_path, read, files, message):
+    with pytest.raises(InputError, match=message) as error:
+        list(read(write(tmp_path, files)))
+    assert "Secret" not in str(error.value)

@@ -1,0 +1,180 @@
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from sklearn.neighbors import NearestNeighbors
+from transformers import AutoModel, AutoTokenizer
+
+from benchmarks.generate import write_umls
+from keblm_ray.tasks.dictionary import Dictionary
+from keblm_ray.tasks.examples import Mention, Span, concept_ids
+from keblm_ray.tasks.linking import Linking
+from keblm_ray.tasks.mentions import expand, find_abbreviations, split_composite
+from tests.tasks.corpora import load_task, predictions
+
+
+@pytest.mark.parametrize("pooling", ["first", "mean"])
+def test_candidates_are_the_nearest_names_by_stock_vectors(keblm, project, pooling):
+    settings = ["linking.yaml", "epochs=0", f"pooling={pooling}"]
+    keblm("finetune", *settings, "--model", "backbone", "--out", "out")
+    model = AutoModel.from_pretrained("backbone")
+    tokenizer = AutoTokenizer.from_pretrained("backbone")
+
+    @torch.no_grad()
+    def embed(text):
+        hidden = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
+        return (hidden[0] if pooling == "first" else hidden.mean(0)).numpy()
+
+    names = load_task(project.folder, "linking").read().dictionaries["test"].names
+    index = NearestNeighbors(metric="cosine").fit([embed(name) for name in names])
+    for [part] in (each["predicted"] for each in predictions(project.folder / "out")):
+        [distances], [rows] = index.kneighbors([embed(part["text"])], 5)
+        assert [each["score"] for each in part["candidates"]] == pytest.approx(1 - distances, 1e-5)
+        assert part["candidates"][0]["name"] == names[rows[0]]
+
+
+def test_search_in_blocks_keeps_the_order_of_equal_names(monkeypatch):
+    monkeypatch.setattr("keblm_ray.tasks.dictionary.SCORES_AT_ONCE", 2)
+    dictionary = Dictionary.of([("a", "1"), ("b", "2"), ("a", "3")])
+    found = dictionary.search(torch.eye(2), torch.eye(2), 2)
+    assert found == [[(0, 1.0), (2, 1.0)], [(1, 1.0), (0, 0.0)]]
+
+
+@pytest.mark.parametrize(
+    ("gold", "candidates", "hits"),
+    [
+        ("D1", [["D1", "D2"]], [True, True]),
+        ("D1", [["D2", "MESH:D1"]], [False, True]),
+        ("OMIM:7", [["D1|7"]], [True, True]),
+        ("D1+D2", [["D2"]], [True, True]),
+        ("D1|D2", [["D1"], ["D3", "D2"]], [False, True]),
+        ("D1|D2", [["D1"], ["D3"]], [False, False]),
+        ("D1", [["D11"]], [False, False]),
+    ],
+)
+def test_when_a_mention_is_right(gold, candidates, hits):
+    answer = [{"candidates": [{"concept_id": id} for id in part]} for part in candidates]
+    mention = Mention("", "", (), concept_ids(gold))
+    assert Linking(format="table").count(mention, answer, []) == [1, *hits]
+
+
+def test_a_dictionary_gains_only_the_mentions_of_earlier_splits(project):
+    corpus = load_task(project.folder, "linking", "add_mentions=true").read()
+    train, dev, _ = ({m.parts[0] for m in mentions} for mentions in corpus.splits.values())
+    given, *later = (set(dictionary.names) for dictionary in corpus.dictionaries.values())
+    assert [names - given for names in later] == [train, train | dev]
+
+
+def test_dev_is_taken_from_train_by_document(project):
+    rows = [f"big renal {n}\tXP:000000\t{n // 3}" for n in range(60)]
+    (project.folder / "own.tsv").write_text("\n".join(["mention\tconcept_id\tdoc_id", *rows]))
+    splits = load_task(project.folder, "linking", f"train={project.folder}/own.tsv", "dev=null")
+    train, dev, _ = splits.read().splits.values()
+    assert (len(train), len(dev)) == (54, 6)
+    assert {each.document for each in train}.isdisjoint(each.document for each in dev)
+
+
+def test_hard_negatives_are_near_and_of_other_concepts(project):
+    class Letters:
+        """Embeds a text as the counts of its letters."""
+
+        def embed(self, texts, *_):
+            counts = [np.bincount(list(text.encode()), minlength=128) for text in texts]
+            return torch.nn.functional.normalize(torch.tensor(np.array(counts)).float())
+
+    task = load_task(project.folder, "linking", "negatives=3")
+    lessons = task.lessons(corpus := task.read(), None)
+    dictionary, model = corpus.dictionaries["train"], Letters()
+    for lesson, wrong in zip(
+        lessons, task._hard_negatives(lessons, dictionary, model), strict=True
+    ):
+        scores = model.embed(dictionary.names) @ model.embed([lesson.text])[0]
+        scores[lesson.right] = -1
+        torch.testing.assert_close(scores[wrong], scores.topk(3).values)
+
+
+@pytest.mark.parametrize(
+    ("mention", "expected"),
+    [
+        ("WD", "Wilson disease"),
+        ("severe WD", "severe Wilson disease"),
+        ("WDR5 deficiency", "WDR5 deficiency"),
+        ("Wilson disease WD", "Wilson disease"),
+    ],
+)
+def test_abbreviations_are_expanded(mention, expected):
+    assert expand(mention, find_abbreviations("We studied Wilson disease (WD) here.")) == expected
+
+
+def test_a_bracketed_word_stands_for_the_mention_before_it():
+    text = "Myotonic dystrophy (DM, MIM 160900), cancer (rare) and Becker dystrophy (DMD or BMD)"
+    found = re.finditer("Myotonic dystrophy|cancer|Becker dystrophy", text)
+    spans = [Span(*each.span(), "") for each in found]
+    assert find_abbreviations(text, spans) == {"DM": "Myotonic dystrophy"}
+
+
+@pytest.mark.parametrize(
+    ("mention", "parts"),
+    [
+        ("breast and ovarian cancer", ["breast cancer", "ovarian cancer"]),
+        ("skin, lung and/or eye tumors", ["skin tumors", "lung tumors", "eye tumors"]),
+        ("breast cancer or ovarian cancer", ["breast cancer", "ovarian cancer"]),
+        ("cleft lip and palate", ["cleft lip and palate"]),
+        ("anemia, sickle cell", ["anemia, sickle cell"]),
+    ],
+)
+def test_composites_are_split(mention, parts):
+    assert list(split_composite(mention)) == parts
+
+
+def test_raw_pubtator_against_ctd(project):
+    text = "Wilson disease (WD). WD, head and neck cancer, breast and ovarian cancer, pain."
+    ids = {"WD,": "OMIM:277900", "head and neck cancer": "D2", "breast and ovarian cancer": "D3|D4"}
+    rows = [
+        f"1\t{(at := text.index(found))}\t{at + len(said)}\t{said}\tDisease\t{id}"
+        for found, id in (ids | {"pain": "-1"}).items()
+        for said in [found.rstrip(",")]
+    ]
+    (project.folder / "raw.txt").write_text(
+        "\n".join([f"1|t|{text[:20]}", f"1|a|{text[21:]}", *rows])
+    )
+    (project.folder / "CTD_diseases.tsv").write_text(
+        "# DiseaseName\tDiseaseID\tAltDiseaseIDs\tDefinition\tParentIDs\tSynonyms\n"
+        "Wilson Disease\tMESH:D1\tOMIM:277900\t\t\t\nHead and Neck Cancer\tMESH:D2\t\t\t\t\n"
+    )
+    (project.folder / "raw.yaml").write_text(
+        "{task: linking, format: pubtator, test: raw.txt, dictionary: CTD_diseases.tsv}"
+    )
+    corpus = load_task(project.folder, "raw").read()
+    assert [each.parts for each in corpus.splits["test"]] == [
+        ("wilson disease",),
+        ("head and neck cancer",),
+        ("breast cancer", "ovarian cancer"),
+    ]
+    assert corpus.dictionaries["test"].rows_of(corpus.splits["test"][0].concepts) == [0]
+    assert "The concepts of 1 are not among them. 1 more have no concept" in corpus.notes[0]
+
+
+def test_cometa_is_linked_to_snomed_codes(keblm, project):
+    (meta := project.folder / "META").mkdir()
+    write_umls(meta, 1)
+    atoms = [("SNOMEDCT_US", "64033007", "Kidney"), ("MSH", "D007668", "Kidneys")]
+    [file] = meta.glob("MRCONSO*")
+    file.write_text(
+        "".join(
+            f"C1|ENG|P|L1|PF|S1|Y|A1||||{s}|PT|{code}|{name}|0|N||\n" for s, code, name in atoms
+        )
+    )
+    (project.folder / "test.csv").write_text(
+        "ID\tTerm\tGeneral SNOMED Label\tGeneral SNOMED ID\tSpecific SNOMED ID\tExample\n"
+        '1\tkidneys\tKidney\t64033007\t9\t"my kidneys, they hurt\n'
+    )
+    (project.folder / "cometa.yaml").write_text(
+        "{task: linking, format: cometa, test: test.csv, dictionary: META}"
+    )
+    dictionary = load_task(project.folder, "cometa").read().dictionaries["test"]
+    assert (dictionary.names, dictionary.concepts) == (["kidney"], ["64033007"])
+    scores = json.loads(keblm("evaluate", "cometa.yaml", "--model", "backbone").out)
+    assert scores == {"test": {"top1": 1, "top5": 1}}
