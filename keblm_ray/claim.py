@@ -98,4 +98,4 @@ def _others(own: Location) -> dict[str, Claim]:
 
 def _refusal(run: Location, claims: dict[str, Claim]) -> InputError:
     drivers = ", ".join(claim.driver for claim in claims.values())
-    return InputError(f"{run} already has a driver: {drivers}. `keblm status` shows its progress.")
+    return InputError(f"{run} already has a driver: {drivers}. Wait for it, or stop it.")

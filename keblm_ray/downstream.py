@@ -36,7 +36,7 @@ def finetune(
 ) -> Results:
     grid, corpus = _for_training(file, overrides)
     try:
-        other = Outcome.read(baseline, grid.task, corpus) if baseline else None
+        other = Outcome.read(baseline, corpus) if baseline else None
     except InputError as error:
         raise InputError(f"--baseline: {error}") from None
     study = Study(model, grid, bundle := open_bundle(model), corpus, out)
@@ -126,7 +126,7 @@ def _complete(studies: Sequence[Study]) -> None:
                 from keblm_ray.train.trials import side_by_side
 
                 cluster = cluster or _join(first, stack)
-                log.info(f"{len(jobs)} to run on Ray. {first.root / LOG} has each epoch's score.")
+                log.info(f"{len(jobs)} to run on Ray.")
                 side_by_side(cluster, jobs, first.corpus, most)
             else:
                 for job in jobs.values():

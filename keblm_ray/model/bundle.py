@@ -57,8 +57,8 @@ def _open(name: str) -> Bundle:
             where = manifest.backbone if manifest.revision else str(folder / "backbone")
             backbone = _find(where, manifest.revision)
             return Bundle(name, manifest, backbone, folder, tuple(manifest.adapters))
-    if (root / "run.json").exists():
-        raise InputError(f"{root} has no model yet. `keblm status` shows where the run stands.")
+    if (root / "run.json").exists() or (root / "study.json").exists():
+        raise InputError(f"{root} has no model: its command has not finished, or was `ablate`.")
     backbone = _find(str(root) if root.exists() else name, None)
     manifest = Manifest(
         fingerprint=backbone.fingerprint,

@@ -145,8 +145,9 @@ def export_backbone(folder: Path, target: Path) -> None:
 
 def first_position(config: PretrainedConfig) -> int:
     """RoBERTa and its kin count positions from just after the padding id."""
-    kin = ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet")
-    return config.pad_token_id + 1 if config.model_type in kin else 0
+    kin = ("camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "xmod")
+    is_kin = "roberta" in config.model_type or config.model_type in kin
+    return config.pad_token_id + 1 if is_kin else 0
 
 
 def _is_bert(config: PretrainedConfig) -> bool:

@@ -160,6 +160,11 @@ class Task(Optimization, Generic[E]):
                     raise InputError(f"{name}.path: {error}") from None
                 if not corpus.splits[name]:
                     raise InputError(f"{name}.path: {split.path} gives no examples.")
+        seen = set(corpus.splits.get("train", ()))
+        for name, examples in corpus.splits.items():
+            # Not just any: files of one name may have an equal row by chance.
+            if name != "train" and 2 * len(seen.intersection(examples)) > len(examples):
+                raise InputError(f"train.path: it also gives the {name} examples. Narrow it.")
         if takes_dev:
             corpus.splits = _take_dev(corpus.splits.pop("train")) | corpus.splits
             corpus.notes.append(f"dev is {DEV_SHARE:.0%} of the training documents.")

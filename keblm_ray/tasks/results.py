@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,6 +17,8 @@ from keblm_ray.tasks.base import Answer, Corpus, Task
 from keblm_ray.tasks.significance import Gain, paired_gains
 
 SCORED = ("dev", "test")
+FEWEST_DOCUMENTS = 10
+"""Resampling fewer would show almost no spread."""
 Scores = dict[str, dict[str, float]]
 """By split, and then by metric."""
 BySeed = dict[int, dict[str, list[Answer]]]
@@ -39,7 +42,8 @@ class Point(BaseModel):
     """Those that the grid varies."""
     dev: Spread | None
     """Of the selecting metric. None if a seed diverged in its first epoch."""
-    best_epochs: list[int | None]
+    epochs: list[list[float]]
+    """For each seed, that metric after each epoch."""
     steps: int
     seconds: float
     """Of all its seeds together."""
@@ -54,7 +58,7 @@ class Results(Record):
     scores: dict[str, dict[str, Spread]]
     notes: list[str]
     examples: dict[str, str]
-    """A fingerprint of each split's ids and right answers."""
+    """A fingerprint of each split, with its dictionary if it has one."""
     baseline: str | None = None
     gains: dict[str, dict[str, Gain]] = Field({})
 
@@ -71,15 +75,20 @@ class Outcome:
     answers: BySeed
 
     @classmethod
-    def read(cls, folder: Location, task: Task, corpus: Corpus) -> Self:
+    def read(cls, folder: Location, corpus: Corpus) -> Self:
         """Refuses results on other examples than the corpus's."""
         if not (results := Results.find(folder / "results.json")):
             raise InputError(f"{folder} has no results.json. Give the --out of a finetune.")
-        ours = fingerprints(task, corpus)
+        ours = fingerprints(corpus)
         if odd := [split for split in ours if results.examples.get(split) != ours[split]]:
-            raise InputError(f"{folder} was not scored on this task's {odd[0]} examples.")
+            raise InputError(
+                f"{folder} was scored on other {odd[0]} examples, or another dictionary."
+            )
         answers = {
-            seed: {split: _read_answers(_file(folder, seed, split)) for split in ours}
+            seed: {
+                split: _read_answers(_file(folder, seed, split), len(corpus.splits[split]))
+                for split in ours
+            }
             for seed in results.seeds
         }
         return cls(results, answers)
@@ -91,8 +100,13 @@ class Outcome:
                 np.stack([task.counts(corpus, split, each[split]) for each in side.values()])
                 for side in (self.answers, baseline.answers)
             )
-            documents = [example.document for example in corpus.splits[split]]
-            self.results.gains[split] = paired_gains(ours, theirs, documents, task.measure)
+            unit, units = "documents", [example.document for example in corpus.splits[split]]
+            if len(set(units)) < FEWEST_DOCUMENTS:
+                unit, units = "examples", list(map(str, range(len(units))))
+            self.results.gains[split] = paired_gains(ours, theirs, units, task.measure)
+            self.results.notes.append(f"{split}: intervals resample {len(set(units)):,} {unit}.")
+        if min(len(self.answers), len(baseline.answers)) == 1:
+            self.results.notes.append("With one seed, the intervals leave out luck in training.")
 
     def write(self, folder: Location, task: Task, corpus: Corpus) -> None:
         for entry in ("results.json", "predictions"):
@@ -108,12 +122,8 @@ class Outcome:
         self.results.write(folder / "results.json")
 
 
-def fingerprints(task: Task, corpus: Corpus) -> dict[str, str]:
-    return {
-        split: fingerprint([(each.id, task.gold(each)) for each in corpus.splits[split]])
-        for split in SCORED
-        if split in corpus.splits
-    }
+def fingerprints(corpus: Corpus) -> dict[str, str]:
+    return {name: fingerprint(corpus.content(name)) for name in SCORED if name in corpus.splits}
 
 
 def spreads(scores: Sequence[Scores]) -> dict[str, dict[str, Spread]]:
@@ -127,8 +137,8 @@ def _file(folder: Location, seed: int, split: str) -> Location:
     return folder / f"predictions/seed-{seed}/{split}.jsonl"
 
 
-def _read_answers(file: Location) -> list[Answer]:
-    try:
-        return [json.loads(line)["predicted"] for line in file.read_bytes().splitlines()]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{file} is missing or damaged.") from None
+def _read_answers(file: Location, count: int) -> list[Answer]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if len(lines := file.read_bytes().splitlines()) == count:
+            return [json.loads(line)["predicted"] for line in lines]
+    raise InputError(f"{file} is missing or damaged.")

@@ -1,7 +1,7 @@
 """One model over a task's grid: its trials, the point that dev selects, and what is published."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -76,16 +76,14 @@ class Study:
             {split: task.score(self.corpus, split, each) for split, each in own.items()}
             for own in answers.values()
         ]
-        diverged = (trial for point in self.trials for trial in point if trial.history().diverged)
         results = Results(
             model=self.name,
             settings=task.model_dump(mode="json", exclude={"seed", *EXECUTION}),
             seeds=list(answers),
             grid=self.points,
             scores=spreads(scores),
-            notes=task.notes(self.corpus, self.bundle.backbone.tokenizer)
-            + [f"{trial.label} diverged, and was stopped." for trial in diverged],
-            examples=fingerprints(task, self.corpus),
+            notes=[*task.notes(self.corpus, self.bundle.backbone.tokenizer), *self._mishaps()],
+            examples=fingerprints(self.corpus),
         )
         return Outcome(results, answers)
 
@@ -94,7 +92,7 @@ class Study:
         dev = results.scores["dev"][self.grid.task.metrics[0]].seeds
         trial = self.selected[place := dev.index(max(dev))]
         task, start = trial.task, self.bundle.manifest
-        settings = task.model_dump(mode="json", include=set(task.answer_keys))
+        settings = task.model_dump(mode="json", include=set(task.answer_keys), exclude_none=True)
         is_changed = task.tune == "all" and trial.history().steps
         manifest = start.model_copy(
             update={
@@ -119,6 +117,13 @@ class Study:
     def _test(self) -> str:
         return fingerprint(self.corpus.content("test"))
 
+    def _mishaps(self) -> Iterator[str]:
+        for trial in (trial for point in self.trials for trial in point):
+            if (history := trial.history()).diverged:
+                yield f"{trial.label} diverged, and was stopped."
+            elif trial.task.epochs and not history.steps:
+                yield f"{trial.label} had nothing to train, and is scored as it is."
+
     def _trial(self, task: Task, bundle: Bundle, shared: str) -> Trial:
         varied = [f"{key}={value}" for key, value in self.grid.varied(task).items()]
         label = ", ".join([self.name, *varied, f"seed {task.seed}"])
@@ -129,11 +134,11 @@ class Study:
 
     def _point(self, trials: Sequence[Trial]) -> Point:
         task, histories = trials[0].task, [trial.history() for trial in trials]
-        best = [each.dev[each.best][task.metrics[0]] for each in histories if each.best is not None]
+        epochs = [[scores[task.metrics[0]] for scores in each.dev] for each in histories]
         return Point(
             settings=self.grid.varied(task),
-            dev=Spread.of(best) if len(best) == len(trials) else None,
-            best_epochs=[None if each.best is None else each.best + 1 for each in histories],
+            dev=Spread.of(list(map(max, epochs))) if all(epochs) else None,
+            epochs=epochs,
             steps=max(each.steps for each in histories),
             seconds=sum(each.seconds for each in histories),
         )

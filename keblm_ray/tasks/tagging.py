@@ -23,7 +23,7 @@ from keblm_ray.tasks.windows import Window, batch_of, windows_of
 class Tagging(Task[Passage]):
     metrics = ("f1",)
     data_keys = Task.data_keys | {"types", "as_type"}
-    answer_keys = Task.answer_keys | {"span_correction"}
+    answer_keys = Task.answer_keys | {"span_correction", "types", "as_type"}
     tiny_lr = 7e-4
 
     task: Literal["tagging"] = "tagging"

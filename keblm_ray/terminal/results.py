@@ -15,7 +15,9 @@ def print_results(results: Results) -> None:
         table = new_table([*results.grid[0].settings], [f"dev {metric}", "best epochs", ""])
         for point in results.grid:
             is_chosen = all(results.settings[key] == each for key, each in point.settings.items())
-            epochs = " ".join(str(each or "-") for each in point.best_epochs)
+            epochs = " ".join(
+                str(1 + each.index(max(each)) if each else "-") for each in point.epochs
+            )
             cells = [
                 _spread(point.dev) if point.dev else "diverged",
                 epochs,

@@ -43,9 +43,13 @@ def test_a_task_is_learnt_and_its_model_scores_the_same(keblm, pretrained, task,
     assert json.loads(keblm("evaluate", f"{task}.yaml", "--model", "out").out) == scores
 
 
-@pytest.mark.parametrize("model_type", ["roberta", "albert", "distilbert", "mpnet"])
+@pytest.mark.parametrize(
+    "model_type", ["roberta", "albert", "distilbert", "mpnet", "data2vec-text"]
+)
 def test_any_plain_encoder_is_a_baseline(keblm, model_type):
     save_backbone(Path("other"), model_type, head=False)
+    with Path("pairs-dev.tsv").open("a") as file:  # It reaches the last position.
+        file.write(f"{'kidney ' * 60}\tbig\tyes\n")
     finetune(keblm, "pairs", "epochs=2", model="other")
     scores = json.loads(keblm("evaluate", "pairs.yaml", "--model", "out/model").out)
     assert scores == read_json(OUT / "scores.json")
@@ -155,11 +159,35 @@ def test_the_gain_over_a_baseline(keblm):
     assert gain["p"] < 0.05
     assert "gain over backbone" in out
     _, err = finetune(keblm, "linking", "--baseline", "base", "test=linking-dev.tsv", status=2)
-    assert "was not scored on this task's test examples" in err
+    assert "was scored on other test examples" in err
+    _, err = finetune(keblm, "linking", "--baseline", "base", "add_mentions=true", status=2)
+    assert "or another dictionary" in err
+    Path("base/predictions/seed-0/dev.jsonl").write_text("")
+    assert "damaged" in finetune(keblm, "linking", "--baseline", "base", status=2).err
+
+
+def test_one_long_document_is_resampled_by_sentence(keblm):
+    test = Path("tagging-test.tsv")
+    test.write_text(f"-DOCSTART-\tO\n\n{test.read_text()}")
+    finetune(keblm, "tagging", "steps=1", out="base")
+    _, err = finetune(keblm, "tagging", "steps=6", "--baseline", "base")
+    gain = read_json(OUT / "results.json")["gains"]["test"]["f1"]
+    assert gain["low"] < gain["mean"] < gain["high"]
+    assert "test: intervals resample 24 examples" in err
+    assert "With one seed" in err
+
+
+def test_a_tagger_is_evaluated_with_the_types_that_it_learnt(keblm):
+    finetune(keblm, "tagging", "types=[finding]", "as_type=X", "epochs=3")
+    scores = json.loads(keblm("evaluate", "tagging.yaml", "--model", "out").out)
+    assert scores == read_json(OUT / "scores.json")
+    assert scores["test"]["f1"] > 0.5
 
 
 def test_an_ablation_has_each_row_of_the_table(keblm, pretrained):
     settings = ["linking.yaml", "epochs=0", "workers=1"]
+    frozen = ["epochs=1", "tune=fusion", "--run", pretrained, "--out", "ablation"]
+    assert "backbone, seed 0 had nothing to train" in keblm("ablate", *settings, *frozen).err
     out, _ = keblm("ablate", *settings, "--run", pretrained, "--out", "ablation")
     rows = list(read_json(Path("ablation/ablation.json"))["rows"])
     only = [f"no-consolidation-only-{name}" for name in ("descriptions", "synonyms")]
@@ -186,6 +214,8 @@ def test_an_ablation_has_each_row_of_the_table(keblm, pretrained):
             "finetune pairs.yaml dev=linking-dev.tsv",
             "needs the columns sentence1, sentence2, label",
         ),
+        ("finetune pairs.yaml train=pairs-t*.tsv", "it also gives the test examples"),
+        ("finetune pairs.yaml columns.doc_id=patinet", "sentence2, label, patinet"),
         ("finetune pairs.yaml --model no/such", "--model: no/such is neither"),
         ("finetune pairs.yaml --baseline backbone", "backbone has no results.json"),
         ("finetune linking.yaml dictionary=null", "train.dictionary: this key is required"),

@@ -31,20 +31,22 @@ def _rows(
     """Each row's id, its document, and its cells. Without those two columns, it is its own."""
     needed = [columns.get(name, name) for name in ours]
     id, document = (columns.get(name, name) for name in ("id", "doc_id"))
+    required = needed + [columns[name] for name in ("id", "doc_id") if name in columns]
+    concepts = columns.get("concept_id", "concept_id")
     for file in find_files(path, Table.file_names):
         try:
-            records = open_records(file, needed, lists=[columns.get("concept_id", "concept_id")])
+            records = open_records(file, needed, lists=[concepts])
         except NoHeader:
             records = None
-        if records is None or not records.has(*needed):
+        if records is None or not records.has(*required):
             raise InputError(
-                f"{file} needs the columns {', '.join(needed)}. If yours have other names, give "
+                f"{file} needs the columns {', '.join(required)}. If yours have other names, give "
                 f"them under the key columns, as in columns: {{{ours[0]}: text}}."
             )
         names = needed + [name for name in (id, document) if records.has(name)]
         for row, (number, cells) in enumerate(records.rows(names, prose=needed[:-1]), start=1):
             cell = dict(zip(names, cells, strict=True))
-            if empty := [name for name in needed if not cell[name]]:
+            if empty := [name for name in needed if not cell[name] and name != concepts]:
                 unit = getattr(records, "unit", "line")
                 raise InputError(f"{file}, {unit} {number}: {empty[0]} is empty.")
             own = cell.get(id) or f"{plain_name(file)}:{row}"
