@@ -14,3 +14,4 @@ seed: [0, 1, 2]
 lr: [1e-5, 5e-5]
 batch_size: [64, 128]
 epochs: [25, 50]
+negatives: 4

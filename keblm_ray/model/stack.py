@@ -82,7 +82,6 @@ class Stack(nn.Module):
                 self.model.load_adapter_fusion(str(folder), use_safetensors=True)
         else:
             self.model.add_adapter_fusion(fusion, "dynamic")
-        self.model.set_active_adapters(None)  # The route is chosen for each call.
         return fusion
 
     def _save_backbone(self, folder: Path) -> None:

@@ -81,7 +81,7 @@ class Linking(MultiSimilarity, Task[Mention]):
     max_length: Length = 25
     positives: Count = 2
     """Names of its concept that are drawn for each mention."""
-    negatives: Whole = 4
+    negatives: Whole = 0
     """The nearest names of other concepts, found again at the start of each epoch."""
     easy_epochs: Whole = 1
     """The first epochs, which have no such negatives."""

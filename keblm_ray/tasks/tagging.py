@@ -24,7 +24,7 @@ class Tagging(Task[Passage]):
     metrics = ("f1",)
     data_keys = Task.data_keys | {"types", "as_type"}
     answer_keys = Task.answer_keys | {"span_correction", "types", "as_type"}
-    tiny_lr = 7e-4
+    tiny_lr = 3e-4
 
     task: Literal["tagging"] = "tagging"
     format: Literal["conll", "i2b2-2010", "i2b2-2012", "pubtator"]
