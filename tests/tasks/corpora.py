@@ -10,7 +10,8 @@ from tests.ontology import PARTS, QUALITIES, term_id
 
 SPLITS = ("train", "dev", "test")
 TASKS = {
-    "linking": "format: table\ndictionary: terms.obo\nbatch_size: 32\nepochs: 6\npooling: mean\nnegatives: 4",
+    "linking": "format: table\ndictionary: terms.obo\nbatch_size: 32\nepochs: 6\n"
+    "pooling: mean\nnegatives: 4",
     "pairs": "format: table\nbatch_size: 16\nepochs: 16",
     "tagging": "format: conll\nbatch_size: 16\nepochs: 5",
 }
