@@ -168,7 +168,7 @@ def _check_speed_settings(recipe: Recipe, backbone: Backbone) -> None:
         for key in ("compile", "activation_checkpointing"):
             if getattr(objective, key) and not backbone.padding_free:
                 raise InputError(
-                    f"{key_of(name)}.{key}: this is only for BERT and RoBERTa, and "
+                    f"{key_of(name)}.{key}: this is only for BERT, RoBERTa and ALBERT, and "
                     f"{backbone.name} is another architecture."
                 )
 

@@ -23,6 +23,8 @@ class Backbone:
     """The hub's commit. A folder has none."""
     fingerprint: str
     """Follows the weights, the configuration and the tokenizer, not where they are kept."""
+    architecture: str
+    """transformers' `model_type`."""
     shape: Shape
     padding_free: bool
     """Whether our own forward pass serves its architecture."""

@@ -1,7 +1,7 @@
 """From a batch to hidden states, through no adapter, one adapter or the fusion.
 
-`adapters` owns the parameters. For BERT and RoBERTa we read them in a forward pass of our own,
-which gives the library's outputs and gradients with three savings:
+`adapters` owns the parameters. For BERT, RoBERTa and ALBERT we read them in a forward pass of our
+own, which gives the library's outputs and gradients with three savings:
 
 1. no token is padding;
 2. past its keys and values, the last layer runs only on the rows that the loss reads;
@@ -9,10 +9,10 @@ which gives the library's outputs and gradients with three savings:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ from keblm_ray.model.loading import first_position
 
 Route: TypeAlias = str | Fuse | None
 """An adapter's name, a fusion, or the bare backbone."""
+T = TypeVar("T")
 
 
 class Encoder(ABC):
@@ -102,7 +103,7 @@ class PackedEncoder(Encoder):
     def layers(self) -> list[Layer]:
         """A backbone that trains has its fused matrices made again for each pass."""
         if not self._layers or self._layers[0].merge.weight.requires_grad:
-            self._layers = [Layer.of(module) for module in self.model.encoder.layer]
+            self._layers = self._at_each_depth(self._layer)
         return self._layers
 
     def training(self, route: Route) -> Forward:
@@ -121,7 +122,7 @@ class PackedEncoder(Encoder):
         if training and self.recompute:
             run = partial(checkpoint, run, use_reentrant=False)
 
-        x, layers = F.dropout(self._embed(batch), dropout), self.layers
+        x, layers = self._widen(F.dropout(self._embed(batch), dropout)), self.layers
         head_size = x.shape[1] // layers[0].heads
         attention = plan_attention(batch.lengths, batch.lengths, head_size, self.device)
         for layer, known in zip(layers[:-1], knowledge[:-1], strict=True):
@@ -145,24 +146,54 @@ class PackedEncoder(Encoder):
 
     def _knowledge(self, route: Route, training: bool) -> Sequence[Knowledge | None]:
         """What the route adds to each layer's output."""
-        outputs = [layer.output for layer in self.model.encoder.layer]
-        if route is None:
-            return [None] * len(outputs)
-        if isinstance(route, str):
-            return [Bottleneck.of(output.adapters[route]) for output in outputs]
-        return [
-            FoldedFusion.of(
-                output.adapter_fusion_layer[route.name],
-                [Bottleneck.of(output.adapters[name]) for name in route],
-                training,
-            )
-            for output in outputs
-        ]
+
+        def of(layer: Any) -> Knowledge | None:
+            if route is None:
+                return None
+            slot = self._adapter_slot(layer)
+            if isinstance(route, str):
+                return Bottleneck.of(slot.adapters[route])
+            adapters = [Bottleneck.of(slot.adapters[name]) for name in route]
+            return FoldedFusion.of(slot.adapter_fusion_layer[route.name], adapters, training)
+
+        return self._at_each_depth(of)
+
+    def _at_each_depth(self, read: Callable[[Any], T]) -> list[T]:
+        return [read(layer) for layer in self.model.encoder.layer]
+
+    def _layer(self, layer: Any) -> Layer:
+        return Layer.of_bert(layer)
+
+    def _adapter_slot(self, layer: Any) -> Any:
+        return layer.output
+
+    def _widen(self, embedded: Tensor) -> Tensor:
+        return embedded
+
+
+class PackedAlbert(PackedEncoder):
+    """ALBERT's embeddings are narrow, and its depths share layers, with their adapters."""
+
+    def _at_each_depth(self, read: Callable[[Any], T]) -> list[T]:
+        depth, groups = self.model.config.num_hidden_layers, self.model.encoder.albert_layer_groups
+        shared = [[read(layer) for layer in group.albert_layers] for group in groups]
+        return [each for level in range(depth) for each in shared[level * len(groups) // depth]]
+
+    def _layer(self, layer: Any) -> Layer:
+        return Layer.of_albert(layer)
+
+    def _adapter_slot(self, layer: Any) -> Any:
+        return layer.output_adapters
+
+    def _widen(self, embedded: Tensor) -> Tensor:
+        # The sums that skip each block keep the embeddings' precision, as they do in BERT.
+        return self.model.encoder.embedding_hidden_mapping_in(embedded).to(embedded.dtype)
 
 
 def fastest_encoder(
     model: PreTrainedModel, backbone: Backbone, compile: bool = False, recompute: bool = False
 ) -> Encoder:
-    if backbone.padding_free:
-        return PackedEncoder(model, compile, recompute)
-    return PaddedEncoder(model)
+    if not backbone.padding_free:
+        return PaddedEncoder(model)
+    kind = PackedAlbert if backbone.architecture == "albert" else PackedEncoder
+    return kind(model, compile, recompute)

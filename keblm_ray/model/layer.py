@@ -1,4 +1,4 @@
-"""One layer of BERT, on tokens that have no padding between them."""
+"""One layer of BERT or ALBERT, on tokens that have no padding between them."""
 
 import math
 from collections.abc import Callable
@@ -72,9 +72,11 @@ class Layer:
     activation: Callable[[Tensor], Tensor]
     narrow: Linear
     norm: nn.LayerNorm
+    drops_output: bool = True
+    """ALBERT has no dropout after its feed-forward block."""
 
     @classmethod
-    def of(cls, module: Any) -> "Layer":
+    def of_bert(cls, module: Any) -> "Layer":
         """Reads the parameters of a `BertLayer`, which must be on their device by now."""
         attention, merge, output = module.attention.self, module.attention.output, module.output
         return cls(
@@ -86,6 +88,21 @@ class Layer:
             activation=module.intermediate.intermediate_act_fn,
             narrow=Linear.of(output.dense),
             norm=output.LayerNorm,
+        )
+
+    @classmethod
+    def of_albert(cls, module: Any) -> "Layer":
+        attention = module.attention
+        return cls(
+            heads=attention.num_attention_heads,
+            qkv=Linear.fused(attention.query, attention.key, attention.value),
+            merge=Linear.of(attention.dense),
+            attention_norm=attention.LayerNorm,
+            widen=Linear.of(module.ffn),
+            activation=module.activation,
+            narrow=Linear.of(module.ffn_output),
+            norm=module.full_layer_layer_norm,
+            drops_output=False,
         )
 
     def __call__(
@@ -118,7 +135,8 @@ class Layer:
     ) -> Tensor:
         """All that follows attention. It treats each row alone, so one graph serves any batch."""
         a = self.attention_norm(add_dropped(x, self.merge(context), dropout))
-        residual = add_dropped(a, self.narrow(self.activation(self.widen(a))), dropout)
+        f = self.narrow(self.activation(self.widen(a)))
+        residual = add_dropped(a, f, dropout * self.drops_output)
         h = self.norm(residual)
         # Pfeiffer adapters read the layer's usual output, and share its LayerNorm.
         return h if knowledge is None else self.norm(residual + knowledge(h))

@@ -79,6 +79,7 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
         name=name,
         revision=revision,
         fingerprint=revision or _folder_fingerprint(Path(name)),
+        architecture=config.model_type,
         shape=Shape(
             layers=config.num_hidden_layers,
             width=config.hidden_size,
@@ -152,7 +153,7 @@ def first_position(config: PretrainedConfig) -> int:
 
 def _is_bert(config: PretrainedConfig) -> bool:
     return (
-        config.model_type in ("bert", "roberta", "xlm-roberta")
+        config.model_type in ("albert", "bert", "roberta", "xlm-roberta")
         and config.position_embedding_type == "absolute"
         and not config.is_decoder
     )

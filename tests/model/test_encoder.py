@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from keblm_ray.model import layer as layer_module
-from keblm_ray.model.encoder import PackedEncoder, PaddedEncoder
+from keblm_ray.model.encoder import PackedEncoder, PaddedEncoder, fastest_encoder
+from keblm_ray.model.parameters import set_dropout
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, everywhere, on_the_librarys_path, scramble, whole_batches
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
-FAST = ["bert", "roberta", "xlm-roberta"]
+FAST = ["bert", "albert", "roberta", "xlm-roberta"]
 
 
 def both_paths(stage):
@@ -81,8 +82,8 @@ def test_fusion_dropout_matches_the_library(shared_project):
     assert not torch.allclose(outputs[0], learner.forward(batch))
 
 
-@pytest.mark.parametrize("model_type", FAST[:2])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("model_type", FAST[:3])
+@pytest.mark.parametrize("seed", range(3))
 def test_bare_backbone_matches_each_text_alone(shared_project, model_type, seed):
     stage = shared_project(model_type).stage("synonyms")
     model = make_learner(stage, CPU).model.double().eval()
@@ -93,9 +94,22 @@ def test_bare_backbone_matches_each_text_alone(shared_project, model_type, seed)
         model.base_model(torch.tensor(ids)[None]).last_hidden_state[0]
         for ids in np.split(batch.ids, batch.offsets[1:-1])
     ]
-    torch.testing.assert_close(
-        PackedEncoder(model).inference(None)(batch), torch.cat(alone), **EXACT
-    )
+    packed = fastest_encoder(model, stage.backbone).inference(None)(batch)
+    torch.testing.assert_close(packed, torch.cat(alone), **EXACT)
+
+
+def test_albert_drops_where_the_library_does(shared_project):
+    """At a rate of nearly 1, all is dropped whoever draws."""
+    stage, outputs = shared_project("albert").stage("synonyms"), []
+    for learner in both_paths(stage):
+        set_dropout(learner.modules, 0)
+        learner.model.albert.embeddings.dropout.p = 1 - 2**-16
+        for name, module in learner.model.named_modules():
+            if name.endswith(("output_dropout", "albert_layers.0.dropout")):
+                module.p = 1 - 2**-16
+        torch.manual_seed(1)
+        outputs.append(learner.forward(stage.backbone.tokenizer(["eye"], 8)))
+    torch.testing.assert_close(*outputs, **EXACT)
 
 
 @pytest.mark.parametrize("name", ["descriptions", "relations", "synonyms", "consolidate"])

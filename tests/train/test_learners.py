@@ -47,7 +47,7 @@ def test_the_teacher_has_no_dropout_and_no_gradients(shared_project, monkeypatch
     assert not torch.equal(fused, fused_again)
 
 
-@pytest.mark.parametrize("model_type", ["albert", "deberta-v2", "distilbert", "electra"])
+@pytest.mark.parametrize("model_type", ["deberta-v2", "distilbert", "electra"])
 @pytest.mark.parametrize("name", ["descriptions", "consolidate"])
 def test_other_architectures_train_through_the_library(shared_project, model_type, name):
     stage = shared_project(model_type).stage(name)
