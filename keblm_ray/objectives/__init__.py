@@ -5,16 +5,17 @@ These modules import torch but not transformers, because Ray Data's tasks import
 
 import pkgutil
 from importlib import import_module
+from inspect import get_annotations
 
 from keblm_ray.objectives.base import Objective
 
 
 def adapter_objectives() -> dict[str, type[Objective]]:
-    """The classes here that have an `objective` key, by its value. No list needs updating."""
+    """The classes here that declare an `objective` key, by its value. No list needs updating."""
     found = {}
     for module in pkgutil.iter_modules(__path__):
         for value in vars(import_module(f"{__name__}.{module.name}")).values():
             is_objective = isinstance(value, type) and issubclass(value, Objective)
-            if is_objective and "objective" in value.model_fields:
+            if is_objective and "objective" in get_annotations(value):
                 found[value.model_fields["objective"].default] = value
     return found

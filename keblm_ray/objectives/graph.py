@@ -1,7 +1,8 @@
 """Triples between nodes, from which false triples of the right types can be drawn."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 from keblm_ray.hashing import hashes
 from keblm_ray.model.batch import Integers
+from keblm_ray.objectives.base import Examples, Objective, Partition
+from keblm_ray.objectives.concepts import Concepts, pair_keys
+from keblm_ray.sources.tables import Tables, Tally
 
 REDRAWS = 32
 
@@ -24,8 +28,12 @@ class Graph:
     """The `key` of every true triple, ascending: eight bytes for each."""
 
     @classmethod
+    def at(cls, lookup: Tables) -> "Graph":
+        return cls(lookup["nodes"], lookup["true"])
+
+    @classmethod
     def of(cls, nodes: pa.Table, triples: Iterable[pa.Table]) -> "Graph":
-        keys = np.concatenate([_keys(_ends(each), hashes(each["relation"])) for each in triples])
+        keys = np.concatenate([_keys(ends_of(each), hashes(each["relation"])) for each in triples])
         keys.sort()
         return cls(nodes, pa.table({"key": keys}))
 
@@ -42,15 +50,14 @@ class Graph:
         Also returns which of them could not be made false, as happens in a tiny or dense graph.
         """
         start, stop = self.nodes["start"].to_numpy(), self.nodes["stop"].to_numpy()
-        ends, relations = _ends(triples), hashes(triples["relation"])
+        ends, relations = ends_of(triples), hashes(triples["relation"])
         corrupted, pending = ends.copy(), np.flatnonzero(which)
         for _ in range(REDRAWS):
             drawn = ends[pending]
             end = np.arange(len(drawn)), rng.integers(2, size=len(drawn))
             drawn[end] = rng.integers(start[drawn[end]], stop[drawn[end]])
             corrupted[pending] = drawn
-            is_true = self._has(_keys(drawn, relations[pending]))
-            if not len(pending := pending[is_true | (drawn[:, 0] == drawn[:, 1])]):
+            if not len(pending := pending[~self.is_false(drawn, relations[pending])]):
                 break
         columns = {
             "head": corrupted[:, 0],
@@ -59,12 +66,43 @@ class Graph:
         }
         return pa.table(columns), np.isin(np.arange(len(triples)), pending)
 
-    def _has(self, keys: Integers) -> NDArray[np.bool_]:
-        true = self.true["key"].to_numpy()
-        return true[np.searchsorted(true, keys).clip(max=len(true) - 1)] == keys
+    def is_false(self, ends: Integers, relations: Integers) -> NDArray[np.bool_]:
+        """Whether each joins two nodes that its relation does not. `relations` are hashes."""
+        true, keys = self.true["key"].to_numpy(), _keys(ends, relations)
+        is_true = true[np.searchsorted(true, keys).clip(max=len(true) - 1)] == keys
+        return ~is_true & (ends[:, 0] != ends[:, 1])
 
 
-def _ends(triples: pa.Table) -> Integers:
+class OnGraph(Objective):
+    """An objective whose examples are triples, and whose lookup is their `Graph`."""
+
+    table = "triples"
+
+    def examples(self, partition: Partition) -> Examples:
+        rows, tally = partition.tables["triples"], Tally()
+        heads, tails = (partition.concepts.find(rows[end]) for end in ("head_id", "tail_id"))
+        triples = pa.table(
+            {
+                "head": heads["node"],
+                "relation": rows["relation"],
+                "tail": tails["node"],
+                "pair": pair_keys(heads["name"], tails["name"]),
+            }
+        )
+        triples = tally.keep(triples, triples["pair"].is_valid(), "a concept has no name")
+        held = self.hold_out(triples["pair"], partition, "triples")
+        triples = triples.drop_columns("pair")
+        return Examples(triples.filter(~held), triples.filter(held), tally)
+
+    def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
+        return vars(Graph.of(concepts.nodes, chain(train, [held_out])))
+
+    def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
+        return Graph.at(lookup).words(examples)
+
+
+def ends_of(triples: pa.Table) -> Integers:
+    """[triples, 2] the head's node and the tail's."""
     return np.stack([triples["head"].to_numpy(), triples["tail"].to_numpy()], axis=1)
 
 

@@ -1,7 +1,5 @@
 """Relations: a true triple, in words, should outscore false ones by a margin."""
 
-from collections.abc import Iterator
-from itertools import chain
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -14,18 +12,15 @@ from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Objective, Partition
-from keblm_ray.objectives.concepts import Concepts, pair_keys
-from keblm_ray.objectives.graph import Graph
+from keblm_ray.objectives.graph import Graph, OnGraph
 from keblm_ray.objectives.training import Count, Length
-from keblm_ray.sources.tables import Tables, Tally
+from keblm_ray.sources.tables import Tables
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-class Relations(Objective):
-    table = "triples"
+class Relations(OnGraph):
     metric = "relation_mrr"
 
     objective: Literal["relations"] = "relations"
@@ -37,33 +32,11 @@ class Relations(Objective):
     """False triples that a held-out one is ranked among."""
     margin: PositiveFloat = 1
 
-    def examples(self, partition: Partition) -> Examples:
-        rows, tally = partition.tables["triples"], Tally()
-        heads, tails = (partition.concepts.find(rows[end]) for end in ("head_id", "tail_id"))
-        triples = pa.table(
-            {
-                "head": heads["node"],
-                "relation": rows["relation"],
-                "tail": tails["node"],
-                "pair": pair_keys(heads["name"], tails["name"]),
-            }
-        )
-        triples = tally.keep(triples, triples["pair"].is_valid(), "a concept has no name")
-        held = self.hold_out(triples["pair"], partition, "triples")
-        triples = triples.drop_columns("pair")
-        return Examples(triples.filter(~held), triples.filter(held), tally)
-
-    def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
-        return vars(Graph.of(concepts.nodes, chain(train, [held_out])))
-
-    def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
-        return Graph(**lookup).words(examples)
-
     def encode(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
     ) -> Batch:
         """Each triple, then its negatives. A label of 0 marks one that could not be made false."""
-        graph, slots = Graph(**lookup), np.arange(len(examples) * (1 + self.negatives))
+        graph, slots = Graph.at(lookup), np.arange(len(examples) * (1 + self.negatives))
         example, place = np.divmod(slots, 1 + self.negatives)
         candidates, failed = graph.corrupt(examples.take(example), place > 0, rng)
         return tokenizer(graph.words(candidates), self.max_length).first_tokens(1 - failed)
