@@ -8,6 +8,7 @@ from keblm_ray.sources.base import Source
 from keblm_ray.sources.chebi20 import Chebi20
 from keblm_ray.sources.ctd import Ctd
 from keblm_ray.sources.hpoa import Hpoa
+from keblm_ray.sources.mimic import MimicNotes
 from keblm_ray.sources.msi import Msi
 from keblm_ray.sources.obo import Obo
 from keblm_ray.sources.pubmed import Pubmed
@@ -16,7 +17,7 @@ from keblm_ray.sources.umls import Umls
 
 FORMATS: dict[str, type[Source]] = {
     kind.model_fields["format"].default: kind
-    for kind in (Chebi20, Ctd, Hpoa, Msi, Obo, Pubmed, Table, Umls)
+    for kind in (Chebi20, Ctd, Hpoa, MimicNotes, Msi, Obo, Pubmed, Table, Umls)
 }
 
 if TYPE_CHECKING:
