@@ -1,7 +1,8 @@
 """From YAML and `KEY=VALUE` overrides to typed settings, or to one message that names the key."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from keblm_ray.settings import Settings
 from keblm_ray.storage import Location
 
 S = TypeVar("S", bound=Settings)
+Takes = Callable[[list[str]], bool]
 
 MAX_BYTES = 1_000_000
 
@@ -82,14 +84,24 @@ def validate(kind: type[S], fields: dict[str, Any], base: Path = Path()) -> S:
     except ValidationError as failure:
         # A misspelt key is also a missing one, and the misspelling says more.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        raise InputError(_explain(error, fields)) from None
+        raise InputError(_explain(error, fields, partial(_takes, kind, fields, base))) from None
 
 
-def _explain(error: ErrorDetails, fields: dict[str, Any]) -> str:
+def _takes(kind: type[Settings], fields: dict[str, Any], base: Path, path: list[str]) -> bool:
+    """Whether the key at `path` is one that may stand there."""
+    try:
+        kind.model_validate(_with(fields, path, None, ""), context=base)
+    except ValidationError as failure:
+        refused = (each for each in failure.errors() if each["type"] == "extra_forbidden")
+        return all(each["loc"][-1] != path[-1] for each in refused)
+    return True
+
+
+def _explain(error: ErrorDetails, fields: dict[str, Any], takes: Takes) -> str:
     path, context = _path(error, fields), error.get("ctx", {})
     match error["type"]:
         case "extra_forbidden":
-            problem = f"there is no such key{_suggestion(path[-1])}"
+            problem = f"there is no such key{_suggestion(path, takes)}"
         case "missing":
             problem = "this key is required"
         case "union_tag_not_found":
@@ -120,14 +132,16 @@ def _path(error: ErrorDetails, fields: object) -> list[str]:
     return path
 
 
-def _suggestion(key: str) -> str:
+def _suggestion(path: list[str], takes: Takes) -> str:
+    *above, key = path
     known: set[str] = set()
     kinds = [Settings]
     while kinds:
         kind = kinds.pop()
-        known.update(kind.model_fields)
+        known.update(field.alias or name for name, field in kind.model_fields.items())
         kinds.extend(kind.__subclasses__())
     if key in known:
         return " here"
-    close = get_close_matches(key.lower(), known, n=1, cutoff=0.7)
+    similar = get_close_matches(key.lower(), known, n=5, cutoff=0.7)
+    close = [each for each in similar if takes([*above, each])]
     return f". Did you mean {close[0]}?" if close else ""

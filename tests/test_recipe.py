@@ -45,6 +45,8 @@ def test_a_backbone_in_the_working_folder_gets_its_whole_path(tmp_path, monkeypa
     ("override", "message"),
     [
         ("adapters.synonyms.stpes=5", "adapters.synonyms.stpes: .*Did you mean steps\\?"),
+        ("adapters.relations.margins=1", "Did you mean margin"),
+        ("adapters.synonyms.margins=1", "adapters.synonyms.margins: there is no such key\\.$"),
         ("adapters.synonyms.margin=1", "adapters.synonyms.margin: there is no such key here"),
         ("consolidation.steps=1", "consolidation: .*Did you mean consolidate\\?"),
         ("adapters.synonyms.held_out.limit=0", "adapters.synonyms.held_out.limit: .*than 0"),
