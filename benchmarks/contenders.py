@@ -16,7 +16,8 @@ from keblm_ray.model.device import autocast
 from keblm_ray.model.loading import find_backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.consolidation import Consolidation
-from keblm_ray.recipe import CONSOLIDATE, OBJECTIVES
+from keblm_ray.objectives.joint import Joint
+from keblm_ray.recipe import CONSOLIDATE, JOINT, OBJECTIVES
 from keblm_ray.stage import Stage
 from keblm_ray.storage import Location
 from keblm_ray.train.learners import Learner, make_learner
@@ -38,7 +39,7 @@ class Contender:
 
 
 def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stage]:
-    """The three adapters and their consolidation, with default settings and no data."""
+    """Every kind of stage, with default settings and no data."""
     backbone = find_backbone(save_random_bert(folder / "backbone", size))
 
     def stage(name: str, kind: type[Objective]) -> Stage:
@@ -49,7 +50,7 @@ def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stag
     for adapter in adapters.values():
         make_learner(adapter, torch.device("cpu")).save()
     fused = replace(stage(CONSOLIDATE, Consolidation), adapters=tuple(adapters.values()))
-    return {CONSOLIDATE: fused, **adapters}
+    return {CONSOLIDATE: fused, **adapters, JOINT: stage(JOINT, Joint)}
 
 
 def whole(batch: Batch) -> Part:

@@ -18,20 +18,24 @@ FILES = {
     "pubmed": "pubmed/pubmed21n1298.xml.gz",
 }
 DATA_HELP = f"a folder with {', '.join(FILES.values())}"
+WITH_ADAPTERS = {
+    "adapters": {name: {"objective": name} for name in ("descriptions", "relations", "synonyms")},
+    "consolidate": {"sources": ["pubmed"], "replay": 0},
+}
+JOINTLY = {"joint": {"text": ["pubmed"]}}
 
 
-def prepared_plan(data: Path, out: Path, backbone: str = TOKENIZER, *overrides: str) -> Plan:
-    """The three adapters and consolidation, with their examples built in this process."""
+def prepared_plan(
+    data: Path, out: Path, backbone: str = TOKENIZER, *overrides: str, stages: dict = WITH_ADAPTERS
+) -> Plan:
+    """With its examples built in this process."""
     fields = {
         "backbone": backbone,
         "sources": {
             format: {"format": format, "path": str((data / file).resolve())}
             for format, file in FILES.items()
         },
-        "adapters": {
-            name: {"objective": name} for name in ("descriptions", "relations", "synonyms")
-        },
-        "consolidate": {"sources": ["pubmed"], "replay": 0},
+        **stages,
     }
     run = RunFolder(Location.of(out))
     try:

@@ -7,12 +7,13 @@ examples by their longest text and by the mean of their others.
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.corpus import prepared_plan
+from benchmarks.corpus import JOINTLY, prepared_plan
 from keblm_ray.data.batches import make_steps
 from keblm_ray.model.batch import Integers
 
@@ -20,16 +21,20 @@ HISTOGRAMS = Path(__file__).with_name("lengths.json")
 SAMPLE = 8192
 
 Lengths = dict[str, Integers]
-"""For each stage, [examples, texts in an example]."""
+"""[examples, texts in an example] for each stage. The joint one has `pairs` and `triples`."""
 
 
 def real_lengths(data: Path) -> Lengths:
     lengths = {}
     with TemporaryDirectory() as folder:
-        for stage in prepared_plan(data, Path(folder)).stages:
-            steps = make_steps(stage, 0, SAMPLE // stage.objective.batch_size)
+        stages = {stage.name: stage for stage in prepared_plan(data, Path(folder)).stages}
+        text, triples = prepared_plan(data, Path(folder), stages=JOINTLY).feeds
+        for name, stage in (
+            stages | {"pairs": replace(text, knowledge=None), "triples": triples}
+        ).items():
+            steps = list(make_steps(stage, 0, SAMPLE // stage.objective.examples_per_step))
             texts = np.concatenate([step.batch.lengths for step in steps])
-            lengths[stage.name] = texts.reshape(SAMPLE, -1)
+            lengths[name] = texts.reshape(sum(step.examples for step in steps), -1)
     return lengths
 
 

@@ -1,4 +1,4 @@
-"""Whole training steps, and inference, against stock `adapters`. Prints JSON Lines."""
+"""Whole training steps, and inference, against the stock libraries. Prints JSON Lines."""
 
 import argparse
 import json
@@ -13,15 +13,16 @@ from benchmarks import contenders, measure
 from benchmarks.backbones import SIZES
 from benchmarks.contenders import random_stages, whole
 from benchmarks.corpus import DATA_HELP
+from benchmarks.joint import StockJoint, joint_workload
 from benchmarks.lengths import Lengths, real_lengths, stored_lengths
 from benchmarks.stock import Stock
-from benchmarks.workloads import BATCH_SIZES, Workload, slots, tokens
+from benchmarks.workloads import BATCH_SIZES, Workload, slots, text_and_triples, tokens
 from keblm_ray.cost import inference_work, training_work
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.stage import Stage
 from keblm_ray.train.learners import make_learner
 
-STAGES = ("consolidate", "descriptions", "synonyms", "relations", "inference")
+STAGES = ("consolidate", "descriptions", "synonyms", "relations", "joint", "inference")
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
@@ -30,6 +31,9 @@ def workload_of(name: str, stage: Stage, lengths: Lengths, options: argparse.Nam
         size, steps = BATCH_SIZES[options.device.type][kind], options.repeats * options.steps
         return Workload.of(lengths[kind], size, steps, stage.backbone.tokenizer, masked)
 
+    if name == "joint":
+        size = BATCH_SIZES[options.device.type][name]
+        return joint_workload(stage, lengths, size, options.repeats * options.steps)
     if name == "inference":
         return of("synonyms", masked=False) + of("consolidate", masked=False)
     return of(name, masked=isinstance(stage.objective, MaskedLM))
@@ -38,11 +42,15 @@ def workload_of(name: str, stage: Stage, lengths: Lengths, options: argparse.Nam
 def compare(name: str, stage: Stage, workload: Workload, options: argparse.Namespace) -> dict:
     device, repeats = options.device, options.repeats
     contender = contenders.inference if name == "inference" else contenders.training
-    ours, stock = contender(make_learner(stage, device)), contender(Stock(stage, device))
+    ours = contender(make_learner(stage, device))
+    if name == "joint":
+        stock, grouped = (contender(StockJoint(stage, device, apart)) for apart in (False, True))
+    else:
+        stock = grouped = contender(Stock(stage, device))
     entries = {
         "ours": (ours, workload.drawn),
         "stock": (stock, workload.drawn),
-        "grouped": (stock, workload.grouped),
+        "grouped": (grouped, workload.grouped),
     }
 
     memory = {}
@@ -69,6 +77,7 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
         for b in workload.drawn
     )
     product_rate = measure.product_rate(device, DTYPES[options.precision])
+    passes = [each for batch in workload.grouped for each in text_and_triples(batch)]
     line = {
         "stage": name,
         "tokens_per_second": round(rate["ours"]),
@@ -82,7 +91,7 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
         "mflop_per_token": round(flop / real / 1e6, 1),
         "real_tokens": {
             "stock": round(real / slots(*workload.drawn), 2),
-            "grouped": round(tokens(*workload.grouped) / slots(*workload.grouped), 2),
+            "grouped": round(tokens(*passes) / slots(*passes), 2),
         },
     }
     if options.profile:

@@ -1,17 +1,25 @@
 """Batches of random tokens with real lengths."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from benchmarks.backbones import SPECIAL
 from keblm_ray.model.batch import Batch, Integers
 from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.objectives.joint import Kind
 from keblm_ray.objectives.masked_lm import mask
 
 BATCH_SIZES = {
-    "cpu": {"consolidate": 8, "descriptions": 32, "synonyms": 64, "relations": 8},
-    "cuda": {"consolidate": 64, "descriptions": 512, "synonyms": 1024, "relations": 128},
+    "cpu": {"consolidate": 8, "descriptions": 32, "synonyms": 64, "relations": 8, "joint": 14},
+    "cuda": {
+        "consolidate": 64,
+        "descriptions": 512,
+        "synonyms": 1024,
+        "relations": 128,
+        "joint": 224,
+    },
 }
 POOL = 50
 """Batches, as `group_by_length` sorts in transformers. Fewer would pad the baseline more."""
@@ -50,6 +58,15 @@ class Workload:
 
     def __add__(self, other: "Workload") -> "Workload":
         return Workload(self.drawn + other.drawn, self.grouped + other.grouped)
+
+
+def text_and_triples(batch: Batch) -> list[Batch]:
+    """The two sides of a joint batch. Any other batch has one."""
+    if batch.kinds is None:
+        return [batch]
+    texts = batch.split(np.arange(len(batch.lengths) + 1))
+    is_triple = batch.kinds[batch.kinds != Kind.WORDS] == Kind.TRIPLES
+    return [Batch.join(list(compress(texts, side))) for side in (~is_triple, is_triple)]
 
 
 def tokens(*batches: Batch) -> int:

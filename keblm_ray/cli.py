@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from keblm_ray.run_folder import RunFolder
 
 app = typer.Typer(
-    help="Pretrain knowledge adapters on a frozen encoder, fuse them, and measure the gain.",
+    help="Teach an encoder your knowledge bases, by adapters or jointly, and measure the gain.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -12,6 +12,7 @@ import numpy as np
 from keblm_ray.data.batches import make_steps
 from keblm_ray.model.backbone import Shape
 from keblm_ray.model.batch import Batch, Part
+from keblm_ray.objectives.joint import Joint, Kind
 from keblm_ray.stage import Stage
 
 SAMPLED_STEPS = 24
@@ -42,6 +43,10 @@ def training_work(stage: Stage, part: Part) -> Work:
     shape, batch, adapters = stage.backbone.shape, part.batch, len(stage.adapters)
     d, m = shape.width, shape.width // stage.reduction_factor
     first, later = _Products.of_layers(shape, batch)
+
+    if isinstance(stage.objective, Joint):
+        words = int(np.sum(batch.kinds == Kind.WORDS)) * stage.objective.head_size(shape)
+        return Work(len(batch.ids), 6 * ((first + later).forward(0) + words))
 
     # Nothing trains below the first layer's adapters, so no gradient goes there.
     total = first.frozen + first.attention + 2 * later.frozen + 3 * later.attention

@@ -11,7 +11,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.bundle import open_bundle
 from keblm_ray.model.view import NotFinite
 from keblm_ray.storage import Location
-from keblm_ray.tasks.ablation import BASELINE, ablations
+from keblm_ray.tasks.ablation import BASELINE, TEXT_ONLY, ablations
 from keblm_ray.tasks.base import Corpus
 from keblm_ray.tasks.grid import Grid, load_grid
 from keblm_ray.tasks.results import SCORED, Ablation, Outcome, Results, Scores
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 MARK, LOG = "study.json", "study.log"
 ENTRIES = (
     *("model", "model.next", "scores.json", "results.json", "predictions"),
-    *("ablation.json", "rows", "trials", "backbones", "drivers", LOG),
+    *("ablation.json", "rows", TEXT_ONLY, "trials", "backbones", "drivers", LOG),
 )
 
 
@@ -60,8 +60,15 @@ def finetune(
 
 def ablate(file: Location, overrides: Sequence[str], run: str, out: Location) -> Ablation:
     grid, corpus = _for_training(file, overrides)
-    rows = ablations(open_bundle(run, "--run"))
-    studies = [Study(name, grid, bundle, corpus, out) for name, bundle in rows.items()]
+    if (full := open_bundle(run, "--run")).manifest.joint:
+        from keblm_ray.joint_ablation import joint_rows, plan_text_only
+
+        text_only = plan_text_only(full, grid, out)
+        _take(out)
+        rows = joint_rows(full, grid, text_only)
+    else:
+        rows = {name: (grid, bundle) for name, bundle in ablations(full).items()}
+    studies = [Study(name, *row, corpus, out) for name, row in rows.items()]
     with _driving(out):
         _complete(studies)
         outcomes = {study.name: study.outcome() for study in studies}
@@ -107,9 +114,13 @@ def _for_training(file: Location, overrides: Sequence[str]) -> tuple[Grid, Corpu
     return grid, grid.task.read()
 
 
+def _take(out: Location) -> None:
+    mark_as_ours(out / MARK, ENTRIES, "a fine-tuning")
+
+
 @contextmanager
 def _driving(out: Location) -> Iterator[None]:
-    mark_as_ours(out / MARK, ENTRIES, "a fine-tuning")
+    _take(out)
     with claimed(out), quiet_console(out / LOG):
         yield
 

@@ -13,7 +13,7 @@ from keblm_ray.data.tables import SourceTables
 from keblm_ray.data.tasks import in_tasks
 from keblm_ray.errors import StageError
 from keblm_ray.job import Job, Watcher
-from keblm_ray.objectives.descriptions import Descriptions
+from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.periodic import attempt
 from keblm_ray.plan import Plan, table_builds
 from keblm_ray.publish import publish_model
@@ -89,10 +89,10 @@ def _prepare(tables: dict[str, SourceTables]) -> None:
 
 
 def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch: Watcher) -> None:
-    capacity, backbone = _capacity(plan, cluster), plan.consolidation.backbone
+    capacity, backbone = _capacity(plan, cluster), plan.final.backbone
     check_fit(plan, capacity)
     has_range = any(isinstance(stage.objective.workers, tuple) for stage in plan.stages)
-    *adapters, consolidation = jobs = _jobs(plan, capacity, capacity.use_gpu or has_range)
+    *adapters, final = jobs = _jobs(plan, capacity, capacity.use_gpu or has_range)
     for job in jobs:
         if (last := earlier.get(job.stage.name)) and last.fingerprint == job.stage.fingerprint:
             job.restarts, job.last_error = last.restarts, last.last_error
@@ -102,13 +102,13 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
 
         share_backbone(backbone)
     if not backbone.has_head:
-        heads = [s.name for s in plan.stages if isinstance(s.objective, Descriptions) or s.adapters]
+        heads = [s.name for s in plan.stages if isinstance(s.objective, MaskedLM)]
         log.info(
             "The backbone has no masked-LM head, so a new one trains in: %s.", ", ".join(heads)
         )
 
     supervisor = Supervisor(cluster, capacity)
-    for phase in (adapters, [consolidation]):
+    for phase in (adapters, [final]):
         plan.run.write_summary(plan.stages)
         supervisor.run_at_once(
             [job for job in phase if job.state == "waiting"],
@@ -138,7 +138,7 @@ def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[Job]:
     groups = (
         capacity.groups(plan.adapters, work)
         | capacity.groups([stage for stage in plan.adapters if not stage.is_done], work)
-        | capacity.groups([plan.consolidation], work)
+        | capacity.groups([plan.final], work)
     )
     return [
         Job(
@@ -157,7 +157,7 @@ def _build_examples(plan: Plan) -> None:
         log.info("Building examples for %s.", ", ".join(builds))
         run_builds(builds.values(), in_tasks)
     dropped = {f"sources.{name}": each.counts().tally.dropped for name, each in plan.tables.items()}
-    for stage in plan.stages:
+    for stage in plan.feeds:
         dropped[key_of(stage.name)] = Counter(ExampleStore(stage.examples).counts().dropped)
     for key, reasons in dropped.items():
         for reason, rows in reasons.items():

@@ -5,6 +5,7 @@
     tables and an objective's own settings    →  examples
     examples, backbone and training settings  →  an adapter
     the same, and all the adapters            →  consolidation
+    or the same, and the triples' examples    →  joint pretraining
 
 So a change redoes what lies after it, and nothing else. Nothing here starts Ray.
 """
@@ -21,7 +22,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.training import Execution
-from keblm_ray.recipe import CONSOLIDATE, Recipe, key_of
+from keblm_ray.recipe import CONSOLIDATE, JOINT, KNOWLEDGE, Recipe, key_of
 from keblm_ray.run_folder import RunFolder
 from keblm_ray.settings import fingerprint
 from keblm_ray.sources.base import Input, Source
@@ -35,19 +36,24 @@ class Plan:
     """With every default filled in that does not depend on the cluster."""
     run: RunFolder
     tables: dict[str, SourceTables]
-    consolidation: Stage
+    final: Stage
+    """Consolidation, or joint pretraining."""
 
     @property
     def adapters(self) -> tuple[Stage, ...]:
-        return self.consolidation.adapters
+        return self.final.adapters
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        return (*self.adapters, self.consolidation)
+        return (*self.adapters, self.final)
+
+    @property
+    def feeds(self) -> list[Stage]:
+        return [feed for stage in self.stages for feed in stage.feeds]
 
     def example_builds(self) -> dict[str, Build]:
         """For the stages that lack their examples, once the tables are there."""
-        missing = {s.examples.name: s for s in self.stages if not ExampleStore(s.examples).is_done}
+        missing = {s.examples.name: s for s in self.feeds if not ExampleStore(s.examples).is_done}
         return {
             stage.name: build_examples(
                 ExampleStore(stage.examples),
@@ -60,6 +66,14 @@ class Plan:
 
     def steps(self, stage: Stage) -> int:
         """Known once the stage's examples are prepared. Refuses a stage that has too few."""
+        for feed in stage.feeds:
+            self._check_examples(feed, batch_key=f"{key_of(stage.name)}.batch_size")
+        steps = stage.objective.total_steps(ExampleStore(stage.examples).counts().train)
+        if not stage.objective.adam_steps(steps):
+            raise InputError(f"joint.sgd_steps: they leave Adam none of the {steps:,} steps.")
+        return steps
+
+    def _check_examples(self, stage: Stage, batch_key: str) -> None:
         objective, counts = stage.objective, ExampleStore(stage.examples).counts()
         key, sources = key_of(stage.name), ", ".join(self.recipe.sources_of(stage.name))
         if not counts.train or not counts.held_out:
@@ -68,12 +82,11 @@ class Plan:
                 f"{key}: the {objective.table} of {sources} give {counts.train:,} examples to "
                 f"train on and {counts.held_out:,} to hold out, and it needs both.{dropped}"
             )
-        if counts.train < objective.batch_size:
+        if counts.train < objective.examples_per_step:
             raise InputError(
-                f"{key}.batch_size: {objective.batch_size:,} is more than the {counts.train:,} "
+                f"{batch_key}: {objective.examples_per_step:,} is more than the {counts.train:,} "
                 f"training examples that {sources} can give. Lower it."
             )
-        return objective.total_steps(counts.train)
 
 
 def plan_tables(recipe: Recipe, run: RunFolder) -> dict[str, SourceTables]:
@@ -127,23 +140,24 @@ def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
         backbone = find_backbone(recipe.backbone, recipe.revision)
     if backbone.revision is None:
         backbone = replace(backbone, copy=run.backbone(backbone.fingerprint))
-    _check_speed_settings(recipe, backbone)
+    _check_architecture(recipe, backbone)
     recipe = _resolve(recipe, backbone)
 
-    def stage(name: str, adapters: tuple[Stage, ...] = ()) -> Stage:
-        objective = recipe.stages[name]
+    def stage(name: str, adapters: tuple[Stage, ...] = (), knowledge: Stage | None = None) -> Stage:
+        objective = recipe.feeds[name]
         examples = fingerprint(
             objective.model_dump(mode="json", include=objective.example_keys()),
             sorted(tables[source].folder.name for source in recipe.sources_of(name)),
             sorted(tables[source].folder.name for source in recipe.namers_of(name)),
         )
-        unused = {"sources", *Execution.model_fields, "epochs" if objective.steps else "steps"}
+        unused = {"sources", "knowledge", *Execution.model_fields}
+        unused.add("epochs" if objective.steps else "steps")
         identity = fingerprint(
             name,
             objective.model_dump(mode="json", exclude=unused),
             examples,
             [backbone.fingerprint, recipe.seed, recipe.reduction_factor],
-            [adapter.fingerprint for adapter in adapters],
+            [each.fingerprint for each in (*adapters, knowledge) if each],
         )
         return Stage(
             name=name,
@@ -155,15 +169,26 @@ def make_plan(recipe: Recipe, run: RunFolder) -> Plan:
             examples=run.examples(examples),
             folder=run.stage(name, identity),
             adapters=adapters,
+            knowledge=knowledge,
         )
 
+    if recipe.joint:
+        knowledge = stage(KNOWLEDGE) if KNOWLEDGE in recipe.feeds else None
+        return Plan(recipe, run, tables, stage(JOINT, knowledge=knowledge))
     adapters = tuple(stage(name) for name in sorted(recipe.adapters))
     consolidation = stage(CONSOLIDATE, adapters)
     _check_fused_adapters_remain(consolidation)
     return Plan(recipe, run, tables, consolidation)
 
 
-def _check_speed_settings(recipe: Recipe, backbone: Backbone) -> None:
+def _check_architecture(recipe: Recipe, backbone: Backbone) -> None:
+    from keblm_ray.model.pretraining import HEADS
+
+    if recipe.joint and backbone.architecture not in HEADS:
+        raise InputError(
+            f"backbone: joint pretraining needs the sentence-pair head of BERT or ALBERT, and "
+            f"{backbone.name} is a {backbone.architecture} model."
+        )
     for name, objective in recipe.stages.items():
         for key in ("compile", "activation_checkpointing"):
             if getattr(objective, key) and not backbone.padding_free:
@@ -190,10 +215,11 @@ def _resolve(recipe: Recipe, backbone: Backbone) -> Recipe:
         lr = objective.lr or objective.default_lr(backbone.shape.width)
         return objective.model_copy(update={"lr": lr, "sources": recipe.sources_of(name)})
 
-    return recipe.model_copy(
-        update={
-            "revision": backbone.revision,
-            "adapters": {name: resolved(name) for name in recipe.adapters},
-            CONSOLIDATE: resolved(CONSOLIDATE),
-        }
-    )
+    stages: dict[str, object]
+    if recipe.joint:
+        knowledge = recipe.sources_of(KNOWLEDGE) if KNOWLEDGE in recipe.feeds else []
+        stages = {JOINT: resolved(JOINT).model_copy(update={"knowledge": knowledge})}
+    else:
+        adapters = {name: resolved(name) for name in recipe.adapters}
+        stages = {"adapters": adapters, CONSOLIDATE: resolved(CONSOLIDATE)}
+    return recipe.model_copy(update={"revision": backbone.revision, **stages})

@@ -11,13 +11,14 @@ from keblm_ray.errors import InputError
 from keblm_ray.objectives import adapter_objectives
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.objectives.joint import Joint
 from keblm_ray.objectives.training import Count
 from keblm_ray.parsing import override, read_yaml, validate
 from keblm_ray.settings import Name, Settings
 from keblm_ray.sources import FORMATS, AnySource
 from keblm_ray.storage import Location
 
-CONSOLIDATE = "consolidate"
+CONSOLIDATE, JOINT, KNOWLEDGE = "consolidate", "joint", "joint.knowledge"
 OBJECTIVES = adapter_objectives()
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ else:
 
 def _free_name(name: str) -> str:
     # `adapters` keeps adapters in a ModuleDict, whose keys cannot also be its attributes.
-    if name.lower() in (CONSOLIDATE, "joint") or hasattr(nn.ModuleDict(), name):
+    if name.lower() in (CONSOLIDATE, JOINT) or hasattr(nn.ModuleDict(), name):
         raise ValueError("this name is reserved; choose another")
     return name
 
@@ -42,8 +43,10 @@ class Recipe(Settings):
     revision: str | None = None
     """The hub's branch, tag or commit. A run's own `recipe.yaml` has the commit that it used."""
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)]
-    adapters: Annotated[dict[AdapterName, AnyObjective], Field(min_length=1)]
+    adapters: Annotated[dict[AdapterName, AnyObjective], Field(min_length=1)] = Field({})
     consolidate: Consolidation = Consolidation()
+    joint: Joint | None = None
+    """Trains the whole model, in place of `adapters` and `consolidate`."""
 
     reduction_factor: Count = 4
     """The backbone's width over an adapter's."""
@@ -54,18 +57,31 @@ class Recipe(Settings):
 
     @property
     def stages(self) -> dict[str, Objective]:
+        if self.joint:
+            return {JOINT: self.joint}
         return {**self.adapters, CONSOLIDATE: self.consolidate}
+
+    @property
+    def feeds(self) -> dict[str, Objective]:
+        """All that has examples: the stages, and the triples of joint pretraining."""
+        triples = self.joint and self.joint.triples
+        return self.stages | ({KNOWLEDGE: triples} if triples else {})
+
+    @property
+    def other_keys(self) -> set[str]:
+        """Those of the kind of recipe that this is not."""
+        return {"adapters", CONSOLIDATE, "reduction_factor"} if self.joint else {JOINT}
 
     def sources_of(self, stage: str) -> list[str]:
         """The sources that a stage learns from."""
-        objective = self.stages[stage]
+        objective = self.feeds[stage]
         if objective.sources is not None:
             return list(dict.fromkeys(objective.sources))
         return [name for name in self.sources if self._has(name, objective.accepts)]
 
     def namers_of(self, stage: str) -> list[str]:
         """Further sources, which only name the concepts that the stage's own sources mention."""
-        if self.stages[stage].table in ("names", "documents"):
+        if self.feeds[stage].table in ("names", "documents"):
             return []
         own = [self.sources[name] for name in self.sources_of(stage)]
         unnamed = {source.namespace for source in own if source.needs_names}
@@ -78,13 +94,21 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _stages_can_run(self) -> Self:
+        if not self.joint and not self.adapters:
+            raise ValueError("adapters: this key is required, or else joint")
+        if self.joint and (odd := sorted(self.other_keys & self.model_fields_set)):
+            raise ValueError(
+                f"{odd[0]}: a joint recipe has no adapters. To combine the two, make its model "
+                "the backbone of a second recipe"
+            )
         for name, source in self.sources.items():
             try:
                 _ = source.provides  # Some formats look at their files to know.
             except (InputError, OSError) as error:
                 raise InputError(f"sources.{name}.path: {error}") from None
+        for feed, objective in self.feeds.items():
+            self._check_sources(feed, objective)
         for stage, objective in self.stages.items():
-            self._check_sources(stage, objective)
             if not objective.worker_counts(objective.batch_size):
                 workers = " to ".join(map(str, dict.fromkeys(objective.worker_range)))
                 raise ValueError(
@@ -94,7 +118,8 @@ class Recipe(Settings):
         return self
 
     def _check_sources(self, stage: str, objective: Objective) -> None:
-        key, table = f"{key_of(stage)}.sources", " or ".join(objective.accepts)
+        key = {JOINT: "joint.text", KNOWLEDGE: KNOWLEDGE}.get(stage, f"{key_of(stage)}.sources")
+        table = " or ".join(objective.accepts)
         able = ", ".join(name for name, kind in FORMATS.items() if objective.table in kind.tables)
         if not self.sources_of(stage):
             raise ValueError(f"{key}: it needs a source with a {table} table (formats: {able})")
@@ -124,7 +149,7 @@ class Recipe(Settings):
 
 def key_of(stage: str) -> str:
     """Where a stage stands in the recipe."""
-    return stage if stage == CONSOLIDATE else f"adapters.{stage}"
+    return stage if stage in (CONSOLIDATE, JOINT, KNOWLEDGE) else f"adapters.{stage}"
 
 
 def load_recipe(file: Location, overrides: Sequence[str] = (), base: Path | None = None) -> Recipe:

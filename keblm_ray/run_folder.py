@@ -20,6 +20,8 @@ class Summary(Record):
 @dataclass(frozen=True)
 class RunFolder:
     root: Location
+    prepared: Location | None = None
+    """Another run, whose tables and examples this one reads."""
 
     @property
     def model(self) -> Location:
@@ -41,13 +43,13 @@ class RunFolder:
         return str(file).startswith(tuple(f"{self.root / folder}/" for folder in FOLDERS))
 
     def parsed(self, fingerprint: str) -> Location:
-        return self.root / "parsed" / fingerprint
+        return (self.prepared or self.root) / "parsed" / fingerprint
 
     def tables(self, fingerprint: str) -> Location:
-        return self.root / "tables" / fingerprint
+        return (self.prepared or self.root) / "tables" / fingerprint
 
     def examples(self, fingerprint: str) -> Location:
-        return self.root / "examples" / fingerprint
+        return (self.prepared or self.root) / "examples" / fingerprint
 
     def backbone(self, fingerprint: str) -> Location:
         return self.root / "backbones" / fingerprint
@@ -59,7 +61,8 @@ class RunFolder:
         mark_as_ours(self.mark, ENTRIES, "a run")
 
     def write_recipe(self, recipe: Recipe) -> None:
-        text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        fields = recipe.model_dump(mode="json", exclude=recipe.other_keys)
+        text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
         (self.root / "recipe.yaml").write_bytes(text.encode())
 
     def write_summary(self, stages: tuple[Stage, ...], patient: bool = True) -> Summary:

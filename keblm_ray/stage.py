@@ -67,13 +67,20 @@ class Stage:
     """Named by the fingerprint, so that other settings never resume or replace what is in it."""
     adapters: tuple["Stage", ...] = ()
     """For consolidation, the stages whose adapters it fuses."""
+    knowledge: "Stage | None" = None
+    """For joint pretraining, what gives each batch its triples. It never trains by itself."""
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
 
     @property
+    def feeds(self) -> tuple["Stage", ...]:
+        """Those whose examples make up its batches."""
+        return (self, self.knowledge) if self.knowledge else (self,)
+
+    @property
     def weights(self) -> Location:
-        """The trained adapter or fusion, in the format of `adapters`."""
+        """The trained adapter, fusion or whole model, as its library saves it."""
         return self.folder / "weights"
 
     @property

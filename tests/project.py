@@ -23,6 +23,7 @@ from tests.backbones import save_backbone
 from tests.ontology import write_ontology
 
 CPU = torch.device("cpu")
+JOINT = object()
 RECIPE = """\
 backbone: backbone
 device: cpu
@@ -41,6 +42,11 @@ adapters:
   synonyms: {<<: *common, objective: synonyms}
 consolidate: {batch_size: 16, steps: 60, lr: 3e-3, held_out: {share: 0.2}}
 """
+JOINT_RECIPE = (
+    RECIPE.partition("adapters:")[0]
+    + "joint: {batch_size: 14, steps: 60, lr: 3e-3, max_length: 48, dropout: 0,"
+    + " held_out: {share: 0.2}}"
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Project:
         save_backbone(folder / "backbone", model_type, **backbone)
         write_ontology(folder)
         (folder / "recipe.yaml").write_text(RECIPE)
+        (folder / "joint.yaml").write_text(JOINT_RECIPE)
         return cls(folder)
 
     @property
@@ -59,6 +66,9 @@ class Project:
         return self.folder / "runs" / "recipe"
 
     def recipe(self, *overrides):
+        """The joint one, if the first override is `JOINT`."""
+        if overrides[:1] == (JOINT,):
+            return load_recipe(Location.of(self.folder / "joint.yaml"), overrides[1:])
         return load_recipe(Location.of(self.folder / "recipe.yaml"), overrides)
 
     def plan(self, *overrides):

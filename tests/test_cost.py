@@ -5,7 +5,8 @@ import pytest
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.contenders import random_stages
+from benchmarks.contenders import random_stages, whole
+from benchmarks.joint import joint_workload
 from benchmarks.workloads import Workload
 from keblm_ray.cost import inference_work, stage_work, training_work
 from keblm_ray.model.batch import Batch, Part
@@ -55,6 +56,14 @@ def test_a_training_step(stages, name, teacher):
         assert_just_below(ours, real)
     else:
         assert ours == pytest.approx(real, rel=0.005)
+
+
+def test_a_joint_step(stages):
+    stage, lengths = stages["joint"], {"pairs": np.array([[144]]), "triples": np.array([[16, 16]])}
+    part = whole(joint_workload(stage, lengths, 14, 1).drawn[0])
+    learner = make_learner(stage, CPU)
+    real = counted(lambda: learner.loss(part).backward())
+    assert training_work(stage, part).flop == pytest.approx(real, rel=0.005)
 
 
 def test_inference(stages):

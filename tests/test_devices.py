@@ -18,9 +18,9 @@ from keblm_ray.model.attention import GroupedAttention, VarlenAttention, plan_at
 from keblm_ray.model.device import autocast, is_ampere_or_newer
 from keblm_ray.train import learners
 from keblm_ray.train.learners import make_learner
-from tests.project import everywhere, on_the_librarys_path, scramble, whole_batches
+from tests.project import JOINT, everywhere, on_the_librarys_path, scramble, whole_batches
 
-STAGES = ["descriptions", "relations", "synonyms", "consolidate"]
+STAGES = ["descriptions", "relations", "synonyms", "consolidate", "joint"]
 LR = 1e-4
 CHECKPOINTING = "activation_checkpointing=true"
 GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -42,6 +42,8 @@ def backend(device, monkeypatch):
 
 
 def stage_with(project, name, *settings):
+    if name == "joint":
+        return project.stage(name, JOINT, *(f"joint.{setting}" for setting in settings))
     return project.stage(name, *(each for setting in settings for each in everywhere(setting)))
 
 
@@ -206,7 +208,7 @@ def step_with_deepspeed(stages, device, rendezvous):
 def test_deepspeed_steps_as_plain_torch_does_and_never_waits(shared_project, device, tmp_path):
     stages = [
         stage_with(shared_project(), name, "dropout=0", "precision=bf16", "clip=1", f"zero={zero}")
-        for name, zero in zip(STAGES * 2, [0, 1, 2, 0, 1, 2, 1, 1], strict=True)
+        for name, zero in zip(STAGES * 2, [0, 1, 2, 0, 1, 1, 2, 1, 1, 2], strict=True)
     ]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         outcomes = pool.submit(step_with_deepspeed, stages, device, tmp_path / "group").result()

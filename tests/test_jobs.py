@@ -20,9 +20,22 @@ def test_the_papers_recipe(tmp_path):
     assert recipe.adapters["descriptions"].batch_size % 6 == recipe.consolidate.batch_size % 8 == 0
 
 
-def test_the_open_recipe_uses_each_of_its_sources():
-    recipe = load_recipe(Location.of(JOBS / "open-data.yaml"))
-    assert {name for stage in recipe.stages for name in recipe.sources_of(stage)} == set(
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("bert", (5e-5, 32, 18, 150, 0)), ("albert", (2e-5, 16, 10, 128, 10_000))],
+)
+def test_the_clinical_recipes(tmp_path, name, settings):
+    write_umls(tmp_path, 50)
+    file = Location.of(JOBS / f"clinical-kb-{name}.yaml")
+    joint = load_recipe(file, [f"sources.umls.path={tmp_path}"]).joint
+    own = joint.lr, joint.batch_size, joint.examples_per_step, joint.max_length, joint.sgd_steps
+    assert own == settings
+
+
+@pytest.mark.parametrize("name", ["open-data", "joint-open-data", "linker"])
+def test_an_open_recipe_uses_each_of_its_sources(name):
+    recipe = load_recipe(Location.of(JOBS / f"{name}.yaml"))
+    assert {name for stage in recipe.feeds for name in recipe.sources_of(stage)} == set(
         recipe.sources
     )
     assert "umls" not in {source.format for source in recipe.sources.values()}

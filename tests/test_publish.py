@@ -25,13 +25,13 @@ def test_a_model_stays_whole_when_the_disk_fills_under_the_next(project, monkeyp
     assert not (model / "manifest.json").exists()
     publish_model(later)
     assert model.files() == list(before)
-    assert later.consolidation.fingerprint in (model / "manifest.json").read_bytes().decode()
+    assert later.final.fingerprint in (model / "manifest.json").read_bytes().decode()
 
 
 @pytest.mark.parametrize("safetensors", [True, False])
 def test_a_worker_loads_the_runs_copy_of_a_folder_that_it_lacks(tmp_path, safetensors):
     project = Project.create(tmp_path, safetensors=safetensors)
-    backbone = project.plan().consolidation.backbone
+    backbone = project.plan().final.backbone
     expected = load_model(backbone).state_dict()
     share_backbone(backbone)
     Location.of(tmp_path / "backbone").delete()
@@ -42,6 +42,6 @@ def test_a_worker_loads_the_runs_copy_of_a_folder_that_it_lacks(tmp_path, safete
 
 def test_a_backbone_at_a_uri_is_the_same_backbone(project):
     by_uri = project.plan(f"backbone=file://{project.folder}/backbone")
-    assert by_uri.consolidation.fingerprint == project.plan().consolidation.fingerprint
+    assert by_uri.final.fingerprint == project.plan().final.fingerprint
     with pytest.raises(InputError, match=r"gone is not a model folder: it has no config\.json"):
         project.plan(f"backbone=file://{project.folder}/gone")

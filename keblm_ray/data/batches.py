@@ -15,6 +15,8 @@ from keblm_ray.data.examples import ROW_GROUP, ExampleStore
 from keblm_ray.data.order import Order
 from keblm_ray.model.batch import Batch, Part
 from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.objectives.joint import Joint
+from keblm_ray.objectives.relation_tokens import relation_tokens
 from keblm_ray.sources.tables import Tables
 from keblm_ray.stage import Stage
 
@@ -40,7 +42,31 @@ class Step:
 
 def make_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
     """Read, tokenize and mask steps `start` up to `stop`."""
-    objective, size = stage.objective, stage.objective.batch_size
+    for steps in zip(*(_own_steps(feed, start, stop) for feed in stage.feeds), strict=True):
+        if isinstance(stage.objective, Joint):
+            batch = stage.objective.mix(*(step.batch for step in steps))
+            yield Step(steps[0].number, batch, len(batch.lengths))
+        else:
+            yield steps[0]
+
+
+def held_out_batches(stage: Stage) -> dict[str, list[Batch]]:
+    """The batches that the stage is scored on, by the name of the stage that they belong to."""
+    return {
+        each.name: each.objective.encode_held_out(
+            ExampleStore(each.examples).held_out(), _lookup(each), stage.backbone.tokenizer
+        )
+        for each in (*stage.feeds, *stage.adapters)
+    }
+
+
+def new_tokens(stage: Stage) -> dict[str, str]:
+    """The tokens that its batches have and its backbone lacks, by their relations."""
+    return relation_tokens(_lookup(stage.knowledge)) if stage.knowledge else {}
+
+
+def _own_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
+    objective, size = stage.objective, stage.objective.examples_per_step
     teachers = {number: _teacher(stage, number) for number in range(start, stop)}
     batches = sum(teacher is None for teacher in teachers.values())
     first = start - (objective.replays_before(start) if isinstance(objective, Consolidation) else 0)
@@ -57,16 +83,6 @@ def make_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
         else:
             batch = _replay_batch(stage, stage.adapters[teacher], rng)
             yield Step(number, batch, len(batch.lengths), teacher)
-
-
-def held_out_batches(stage: Stage) -> dict[str, list[Batch]]:
-    """The batches that the stage is scored on, by the name of the stage that they belong to."""
-    return {
-        each.name: each.objective.encode_held_out(
-            ExampleStore(each.examples).held_out(), _lookup(each), stage.backbone.tokenizer
-        )
-        for each in (stage, *stage.adapters)
-    }
 
 
 def _teacher(stage: Stage, number: int) -> int | None:

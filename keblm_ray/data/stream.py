@@ -20,7 +20,10 @@ TOKENS_PER_TASK = 4_000_000
 """If all texts had `max_length`. Ray Data spends a tenth of a second on a task of any size."""
 MAX_STEPS_PER_TASK = 256
 BYTES_AHEAD_PER_WORKER = 128 << 20
-ARRAYS = {"ids": np.int32, "lengths": np.int32, "rows": np.int32, "labels": np.int64}
+ARRAYS = {
+    **dict.fromkeys(["ids", "lengths", "rows"], np.int32),
+    **{"labels": np.int64, "segments": np.int8, "kinds": np.int8, "weights": np.float64},
+}
 
 
 @dataclass(frozen=True)
@@ -125,12 +128,15 @@ def _to_table(parts: list[Part]) -> pa.Table:
     }
     for name, dtype in ARRAYS.items():
         arrays = [getattr(part.batch, name) for part in parts]
+        if arrays[0] is None:
+            continue
         offsets = offsets_of(np.array([len(array) for array in arrays]))
         columns[name] = pa.LargeListArray.from_arrays(offsets, np.concatenate(arrays, dtype=dtype))
     return pa.table(columns)
 
 
 def _from_table(table: pa.Table) -> Iterator[Part]:
-    for row, fields in enumerate(table.drop_columns(list(ARRAYS)).to_pylist()):
-        batch = Batch(**{name: table[name][row].values.to_numpy() for name in ARRAYS})
+    arrays = [name for name in ARRAYS if name in table.column_names]
+    for row, fields in enumerate(table.drop_columns(arrays).to_pylist()):
+        batch = Batch(**{name: table[name][row].values.to_numpy() for name in arrays})
         yield Part(batch=batch, **fields)

@@ -1,6 +1,6 @@
 """Texts laid end to end, without padding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -31,10 +31,22 @@ class Batch:
     """[R] what the objective knows about each row, such as the token that was masked."""
     segments: Integers | None = None
     """[T] BERT's token types, where a text is a pair. Otherwise all are 0."""
+    kinds: Integers | None = None
+    """[R] which loss reads each row, where an objective has several."""
+    weights: NDArray[np.floating] | None = None
+    """[R] each row's factor in the mean loss. Otherwise all are 1."""
 
     @classmethod
     def of_all_tokens(cls, ids: Integers, lengths: Integers) -> "Batch":
         return cls(ids, lengths, np.arange(len(ids)), np.zeros_like(ids))
+
+    @classmethod
+    def join(cls, batches: Sequence["Batch"]) -> "Batch":
+        """The inverse of `split`."""
+        starts = offsets_of(np.array([len(batch.ids) for batch in batches]))
+        moved = [replace(b, rows=b.rows + at) for b, at in zip(batches, starts, strict=False)]
+        present = (name for name, array in vars(moved[0]).items() if array is not None)
+        return cls(**{name: np.concatenate([vars(b)[name] for b in moved]) for name in present})
 
     def first_tokens(self, labels: Integers) -> "Batch":
         """The same texts, of which only the first tokens are read. `labels` is [N]."""
@@ -65,6 +77,8 @@ class Batch:
                 self.rows[r0:r1] - t0,
                 self.labels[r0:r1],
                 None if self.segments is None else self.segments[t0:t1],
+                None if self.kinds is None else self.kinds[r0:r1],
+                None if self.weights is None else self.weights[r0:r1],
             )
             for (n0, n1), (t0, t1), (r0, r1) in zip(
                 pairwise(bounds), pairwise(tokens), pairwise(rows), strict=True

@@ -50,6 +50,9 @@ def _open(name: str) -> Bundle:
     root = Location.of(name)
     for folder in (root, root / "model"):
         if manifest := Manifest.find(folder / "manifest.json"):
+            if manifest.joint:
+                own = manifest.model_copy(update={"revision": None})
+                return Bundle(name, own, _find(str(folder), None), folder)
             parts = [f"adapters/{each}" for each in manifest.adapters]
             for part in parts + ["fusion"] * bool(parts):
                 if not any(file.endswith(".safetensors") for file in (folder / part).files()):
@@ -59,7 +62,10 @@ def _open(name: str) -> Bundle:
             return Bundle(name, manifest, backbone, folder, tuple(manifest.adapters))
     if (root / "run.json").exists() or (root / "study.json").exists():
         raise InputError(f"{root} has no model: its command has not finished, or was `ablate`.")
-    backbone = _find(str(root) if root.exists() else name, None)
+    return plain_bundle(name, _find(str(root) if root.exists() else name, None))
+
+
+def plain_bundle(name: str, backbone: Backbone) -> Bundle:
     manifest = Manifest(
         fingerprint=backbone.fingerprint,
         backbone=name if backbone.revision else Path(backbone.name).name,

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import adapters
 import safetensors.torch
@@ -64,7 +65,7 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
             f"vocabulary files that transformers makes one from. {_first_line(error)}"
         ) from None
     try:
-        model, missing = _load_weights(name, revision)
+        model, missing = _load_weights(AutoModelForMaskedLM, name, revision)
     except Exception as error:  # A damaged file raises whatever its parser does.
         raise InputError(f"backbone: {name} does not load. {_first_line(error)}") from None
     if lacking := [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]:
@@ -103,14 +104,18 @@ def load_model(backbone: Backbone) -> PreTrainedModel:
 
     `AutoAdapterModel` would be shorter, but in adapters 1.3 it loses the head's output bias.
     """
-    if backbone.copy and backbone.is_copied:
-        with backbone.copy.downloaded() as folder:
-            model, _ = _load_weights(str(folder), None)
-    else:
-        model, _ = _load_weights(backbone.name, backbone.revision)
+    model = load_as(AutoModelForMaskedLM, backbone)
     if model.config.model_type in HEAD_MODULES:
         adapters.init(model)
     return model.requires_grad_(False)
+
+
+def load_as(kind: Any, backbone: Backbone) -> PreTrainedModel:
+    """`kind` is one of transformers' auto classes."""
+    if backbone.copy and backbone.is_copied:
+        with backbone.copy.downloaded() as folder:
+            return _load_weights(kind, str(folder), None)[0]
+    return _load_weights(kind, backbone.name, backbone.revision)[0]
 
 
 def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerFast:
@@ -159,10 +164,10 @@ def _is_bert(config: PretrainedConfig) -> bool:
     )
 
 
-def _load_weights(name: str, revision: str | None) -> tuple[PreTrainedModel, list[str]]:
+def _load_weights(kind: Any, name: str, revision: str | None) -> tuple[PreTrainedModel, list[str]]:
     with torch.random.fork_rng(devices=[]), _without_warnings():
         torch.default_generator.manual_seed(0)  # A missing head starts alike in every stage.
-        model, report = AutoModelForMaskedLM.from_pretrained(
+        model, report = kind.from_pretrained(
             name,
             revision=revision,
             dtype=torch.float32,

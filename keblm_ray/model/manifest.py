@@ -8,7 +8,11 @@ from pydantic import BaseModel, Field, JsonValue
 
 from keblm_ray.storage import Location, Record
 
-ENTRIES = ("manifest.json", "README.md", "adapters", "fusion", "heads", "tokenizer", "backbone")
+ENTRIES = (
+    *("manifest.json", "README.md", "adapters", "fusion", "heads", "tokenizer", "backbone"),
+    *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "spiece.model"),
+)
 
 
 class SourceEntry(BaseModel):
@@ -23,6 +27,13 @@ class SourceEntry(BaseModel):
 class AdapterEntry(BaseModel):
     objective: str
     sources: list[str]
+
+
+class JointEntry(BaseModel):
+    text: list[str]
+    knowledge: list[str]
+    tokens: dict[str, str]
+    """Each relation's token."""
 
 
 class TaskEntry(BaseModel):
@@ -40,6 +51,8 @@ class Manifest(Record):
     revision: str | None
     """The backbone's commit on the hub, or None if the backbone is in `backbone/`."""
     adapters: dict[str, AdapterEntry] = Field({})
+    joint: JointEntry | None = None
+    """The folder is then itself a Hugging Face model, and `backbone` is what it started from."""
     sources: dict[str, SourceEntry] = Field({})
     finetuned: TaskEntry | None = None
 

@@ -37,6 +37,10 @@ class Tokenizer:
         backend = _backend(self.definition, None)
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def ids_once_added(self, tokens: tuple[str, ...]) -> list[int]:
+        """The ids that transformers gives these special tokens, if they are added in this order."""
+        return _ids_once_added(self.definition, tokens)
+
     def room(self, max_length: int, parts: int) -> int:
         """The tokens that are left for a text of one or two parts, beside the special ones."""
         special = sum(len(run) for run, _ in _template(self.definition, parts) if run)
@@ -54,6 +58,19 @@ class Tokenizer:
             lengths.append(len(ids) - start)
         batch = Batch.of_all_tokens(np.array(ids), np.array(lengths))
         return replace(batch, segments=np.array(segments))
+
+
+def fit(first: int, second: int, room: int) -> tuple[int, int]:
+    """How many tokens two parts keep, if the longer one loses a token until they fit."""
+    kept = min(first, max(room - second, (room + (first > second)) // 2))
+    return kept, min(second, room - kept)
+
+
+@lru_cache(maxsize=4)
+def _ids_once_added(definition: str, tokens: tuple[str, ...]) -> list[int]:
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.add_special_tokens(list(tokens))
+    return [backend.token_to_id(token) for token in tokens]
 
 
 @lru_cache(maxsize=8)

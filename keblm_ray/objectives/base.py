@@ -73,6 +73,11 @@ class Objective(Training):
         return self.accepts
 
     @property
+    def examples_per_step(self) -> int:
+        """Of its own. In joint pretraining, triples fill the rest of the batch."""
+        return self.batch_size
+
+    @property
     def bytes_per_concept(self) -> int:
         """If its examples are much larger than what it reads. Partitions are then made smaller."""
         return 0

@@ -99,6 +99,10 @@ class Optimization(Settings):
 
 
 class Training(Optimization, Execution):
+    def adam_steps(self, steps: int) -> int:
+        """How many of the first `steps` steps are Adam's. Any others come before, and are SGD."""
+        return steps
+
     @property
     def worker_range(self) -> tuple[int, int]:
         if isinstance(self.workers, tuple):

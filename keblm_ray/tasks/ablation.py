@@ -6,7 +6,7 @@ from itertools import combinations
 from keblm_ray.errors import InputError
 from keblm_ray.model.bundle import Bundle
 
-BASELINE = "backbone"
+BASELINE, TEXT_ONLY = "backbone", "text-only"
 MAX_ADAPTERS = 6
 """Each one more doubles the rows."""
 

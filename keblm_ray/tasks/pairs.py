@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
-from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.model.tokenizer import Tokenizer, fit
 from keblm_ray.model.view import View
 from keblm_ray.objectives.training import Count
 from keblm_ray.tasks.base import Corpus, Floats, Task, f1, spellings
@@ -113,11 +113,8 @@ class Pairs(Task[Pair]):
 
 def cut(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
     """Take tokens off the end of whichever is longer, until both fit."""
-    if len(first) > len(second):
-        second, first = cut(second, first, room)
-        return first, second
-    first = first[: max(room // 2, room - len(second))]
-    return first, second[: room - len(first)]
+    kept = fit(len(first), len(second), room)
+    return first[: kept[0]], second[: kept[1]]
 
 
 def _batch(pairs: Sequence[Encoded], tokenizer: Tokenizer) -> Batch:

@@ -97,6 +97,7 @@ class Study:
         manifest = start.model_copy(
             update={
                 "fingerprint": trial.folder.name,
+                "joint": None,
                 "revision": None if is_changed else start.revision,
                 "finetuned": TaskEntry(
                     task=task.task, labels=self.corpus.labels, settings=settings

@@ -17,18 +17,17 @@ from keblm_ray.train.resources import Capacity
 
 
 def print_gains(plan: Plan) -> None:
-    fused = plan.consolidation
+    fused = plan.final
     alone = {
         fused.metric_key(adapter): adapter.result().after[adapter.objective.metric]
         for adapter in plan.adapters
     }
-    table = new_table(
-        ["held-out metric"], ["backbone", "adapter alone", "enhanced model", "change"]
-    )
+    headings = ["backbone", *["adapter alone"] * bool(alone), "enhanced model", "change"]
+    table = new_table(["held-out metric"], headings)
     for gain in gains(fused.result()):
         adapter = show(gain.metric, alone[gain.metric]) if gain.metric in alone else ""
         change = Text(gain.change, "green" if gain.is_better else "red")
-        table.add_row(gain.metric, gain.before, adapter, gain.after, change)
+        table.add_row(gain.metric, gain.before, *[adapter] * bool(alone), gain.after, change)
     print_table(table)
     print(f"\nThe model is in {plan.run.model}")
 
@@ -62,7 +61,13 @@ def print_plan(jobs: Sequence[Job], capacity: Capacity) -> None:
             f"{stage.objective.lr:g}",
             str(job.group),
         )
-        dropped += [f"{stage.name} drops {n:,} rows: {why}." for why, n in counts.dropped.items()]
+        for feed in stage.feeds:
+            counts = ExampleStore(feed.examples).counts()
+            if feed is not stage:
+                table.add_row(feed.name, "", f"{counts.train:,}", f"{counts.held_out:,}")
+            dropped += [
+                f"{feed.name} drops {n:,} rows: {why}." for why, n in counts.dropped.items()
+            ]
     print_table(table)
 
     asked = sum(job.group.workers for job in jobs[:-1] if job.state != "reused")

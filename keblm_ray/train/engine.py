@@ -39,6 +39,8 @@ class Engine:
         weights = list(self.weights.values())
         self.adam = torch.optim.AdamW(weights, weight_decay=settings.weight_decay, fused=True)
         self.adam.register_step_pre_hook(lambda *_: self._clip(settings.clip))
+        self.adam.register_step_pre_hook(lambda *_: self._descend())
+        self._is_sgd = False
         # On a CPU, DeepSpeed 0.20 otherwise spends 30 s compiling a shared-memory all-reduce, and
         # fails where there is no C++ compiler.
         deepspeed.ops.__compatible_ops__ = {}
@@ -68,7 +70,10 @@ class Engine:
         """
         for group in self.adam.param_groups:
             group["lr"] = lr
+        self._is_sgd = not self.learner.stage.objective.adam_steps(parts[0].step + 1)
         losses = [self._pass(partial(self._weighted_loss, part)) for part in parts]
+        if self._is_sgd:
+            self._count_updates(0)
         loss = torch.stack(losses).sum() / (self.workers * self.accumulation)
         return loss.where(self._gradient_norm.isfinite(), torch.nan)
 
@@ -82,6 +87,23 @@ class Engine:
         if limit:
             clip_grads_with_norm_(group["params"], limit, norm)
         self._gradient_norm = norm
+
+    @torch.no_grad()
+    def _descend(self) -> None:
+        """On a step of SGD, use up the gradient. Adam then only decays the weights, and stays new.
+
+        So one optimizer, and one kind of checkpoint, serve both sides of the switch.
+        """
+        if self._is_sgd:
+            [group] = self.adam.param_groups
+            for weight in (each for each in group["params"] if each.grad is not None):
+                weight.sub_(weight.grad, alpha=group["lr"])
+                weight.grad.zero_()
+
+    def _count_updates(self, steps: int) -> None:
+        """What Adam corrects its bias by, after that many steps of the stage."""
+        for state in self.adam.state.values():
+            state["step"].fill_(self.learner.stage.objective.adam_steps(steps))
 
     def _weighted_loss(self, part: Part) -> Tensor:
         # DeepSpeed takes the plain mean over workers and passes. With unequal numbers of masked
@@ -112,8 +134,7 @@ class Engine:
         for _ in range(self.accumulation):
             self._pass(lambda: 0 * torch.stack([w.sum() for w in self.weights.values()]).sum())
 
-        for state in self.adam.state.values():
-            state["step"].fill_(steps)
+        self._count_updates(steps)
         for name, weight in self.weights.items():
             for moment in MOMENTS:
                 value = moments[f"{moment}/{name}"].to(weight.device)

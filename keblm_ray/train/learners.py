@@ -1,45 +1,47 @@
-"""What the loop trains: one adapter, or the fusion. Neither needs Ray or DeepSpeed."""
+"""What the loop trains: an adapter, the fusion or the whole model. None needs Ray or DeepSpeed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import safetensors.torch
 import torch
 from adapters import SeqBnConfig
 from adapters.composition import Fuse
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from keblm_ray.data.batches import new_tokens
 from keblm_ray.errors import StageError
-from keblm_ray.model.batch import Batch, Part
+from keblm_ray.model.batch import Batch, Forward, Part
 from keblm_ray.model.device import autocast, hold_in_bf16, uses_bf16
 from keblm_ray.model.encoder import Route, fastest_encoder
 from keblm_ray.model.fusion import fusion_penalty
 from keblm_ray.model.heads import hold_decoder_in_bf16
 from keblm_ray.model.loading import load_model
 from keblm_ray.model.parameters import copy_weights, load_weights, set_dropout, trainable
+from keblm_ray.model.pretraining import load_whole, own_heads
 from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.objectives.joint import Joint
+from keblm_ray.objectives.triples import Triples
 from keblm_ray.stage import Scores, Stage
 
 HeldOut = dict[str, list[Batch]]
 
 
 class Learner(ABC):
-    """A frozen backbone, the stage's new modules and its head, all as they are before training."""
+    """A stage's model and head, as they are before training."""
 
-    def __init__(self, stage: Stage, device: torch.device) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        device: torch.device,
+        model: PreTrainedModel,
+        head: nn.Module,
+        route: Route,
+    ) -> None:
         self.stage, self.device = stage, device
-        self.model = load_model(stage.backbone)
-        self.bf16 = uses_bf16(device, stage.objective.precision)
-        if self.bf16:
-            hold_in_bf16(self.model.base_model)
-        self.head = self._initial_head(stage)
-        self.route = self._add_modules()
-        # Routes are chosen for each call, so none may be active by default.
-        self.model.set_active_adapters(None)
-        # The library leaves the model's own head trainable. Ours is a copy.
-        for name, module in self.model.named_children():
-            if name != self.model.base_model_prefix:
-                module.requires_grad_(False)
-
+        self.model, self.head, self.route = model, head, route
         self.modules = nn.ModuleDict({"model": self.model, "head": self.head})
         self.modules.to(device).train()
         settings = stage.objective
@@ -60,8 +62,58 @@ class Learner(ABC):
         with autocast(self.device, self.stage.objective.precision):
             return self._loss(part)
 
+    @abstractmethod
     def before(self, held_out: HeldOut) -> Scores:
         """The bare backbone's scores, with the head as it was before training."""
+
+    @abstractmethod
+    def after(self, held_out: HeldOut) -> Scores: ...
+
+    @abstractmethod
+    def save(self) -> None: ...
+
+    def _loss(self, part: Part) -> Tensor:
+        return self.stage.objective.loss(self.forward, self.head, part.batch)
+
+    def _score(self, stage: Stage, route: Route, head: nn.Module, held_out: HeldOut) -> float:
+        with self._scoring(route) as forward:
+            return stage.objective.score(forward, head, held_out[stage.name])
+
+    @contextmanager
+    def _scoring(self, route: Route) -> Iterator[Forward]:
+        def checked(batch: Batch) -> Tensor:
+            hidden = forward(batch)
+            if not hidden.isfinite().all():  # A ranking would make a plausible score of these.
+                raise StageError("its outputs on held-out data are not finite. Try a lower lr.")
+            return hidden
+
+        with torch.no_grad(), autocast(self.device, self.stage.objective.precision):
+            forward = self.encoder.inference(route)
+            yield checked
+
+    def _save_head(self, head: nn.Module) -> None:
+        if weights := copy_weights(trainable(head)):
+            self.stage.head_file.write_bytes(safetensors.torch.save(weights))
+
+
+class FrozenLearner(Learner):
+    """New modules train in a frozen backbone."""
+
+    def __init__(self, stage: Stage, device: torch.device) -> None:
+        self.stage, self.device, self.model = stage, device, load_model(stage.backbone)
+        self.bf16 = uses_bf16(device, stage.objective.precision)
+        if self.bf16:
+            hold_in_bf16(self.model.base_model)
+        head, route = self._initial_head(stage), self._add_modules()
+        # Routes are chosen for each call, so none may be active by default.
+        self.model.set_active_adapters(None)
+        # The library leaves the model's own head trainable. Ours is a copy.
+        for name, module in self.model.named_children():
+            if name != self.model.base_model_prefix:
+                module.requires_grad_(False)
+        super().__init__(stage, device, self.model, head, route)
+
+    def before(self, held_out: HeldOut) -> Scores:
         score = self._score(self.stage, None, self._initial_head(self.stage), held_out)
         return {self.stage.objective.metric: score}
 
@@ -72,8 +124,7 @@ class Learner(ABC):
     def save(self) -> None:
         with self.stage.weights.uploading() as folder:
             self._save_modules(str(folder))
-        if head := copy_weights(trainable(self.head)):
-            self.stage.head_file.write_bytes(safetensors.torch.save(head))
+        self._save_head(self.head)
 
     @abstractmethod
     def _add_modules(self) -> Route:
@@ -89,22 +140,8 @@ class Learner(ABC):
             hold_decoder_in_bf16(head, self.model)
         return head.to(self.device)
 
-    def _loss(self, part: Part) -> Tensor:
-        return self.stage.objective.loss(self.forward, self.head, part.batch)
 
-    def _score(self, stage: Stage, route: Route, head: nn.Module, held_out: HeldOut) -> float:
-        def checked(batch: Batch) -> Tensor:
-            hidden = forward(batch)
-            if not hidden.isfinite().all():  # A ranking would make a plausible score of these.
-                raise StageError("its outputs on held-out data are not finite. Try a lower lr.")
-            return hidden
-
-        with torch.no_grad(), autocast(self.device, self.stage.objective.precision):
-            forward = self.encoder.inference(route)
-            return stage.objective.score(checked, head, held_out[stage.name])
-
-
-class AdapterLearner(Learner):
+class AdapterLearner(FrozenLearner):
     def _add_modules(self) -> Route:
         config = SeqBnConfig(reduction_factor=self.stage.reduction_factor)
         self.model.add_adapter(self.stage.name, config)
@@ -115,7 +152,7 @@ class AdapterLearner(Learner):
         self.model.save_adapter(folder, self.stage.name, with_head=False, use_safetensors=True)
 
 
-class FusionLearner(Learner):
+class FusionLearner(FrozenLearner):
     def before(self, held_out: HeldOut) -> Scores:
         """Each adapter has already measured the backbone on its own metric."""
         inherited = {
@@ -166,5 +203,34 @@ class FusionLearner(Learner):
         return head
 
 
+class JointLearner(Learner):
+    def __init__(self, stage: Stage, device: torch.device) -> None:
+        model = load_whole(stage.backbone, new_tokens(stage))
+        torch.manual_seed(stage.seed)
+        heads = own_heads(model) | {"triples": Triples().head(model, stage.backbone)}
+        super().__init__(stage, device, model, nn.ModuleDict(heads), None)
+
+    def before(self, held_out: HeldOut) -> Scores:
+        return JointLearner(self.stage, self.device).after(held_out)
+
+    def after(self, held_out: HeldOut) -> Scores:
+        stage, head = self.stage, self.head.eval()
+        assert isinstance(stage.objective, Joint)
+        with self._scoring(None) as forward:
+            scores = stage.objective.scores(forward, head, held_out[stage.name])
+        if triples := stage.knowledge:
+            own = head.get_submodule("triples")
+            scores[triples.objective.metric] = self._score(triples, None, own, held_out)
+        return scores
+
+    def save(self) -> None:
+        with self.stage.weights.uploading() as folder:
+            self.model.save_pretrained(folder)
+        if self.stage.knowledge:
+            self._save_head(self.head.get_submodule("triples"))
+
+
 def make_learner(stage: Stage, device: torch.device) -> Learner:
+    if isinstance(stage.objective, Joint):
+        return JointLearner(stage, device)
     return (FusionLearner if stage.adapters else AdapterLearner)(stage, device)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from benchmarks.contenders import random_stages, whole
+from benchmarks.joint import StockJoint, joint_workload
 from benchmarks.lengths import stored_lengths
 from benchmarks.measure import peak_bytes
 from benchmarks.stock import Stock
@@ -45,6 +46,15 @@ def test_the_baseline_trains_the_same_weights_on_the_same_loss(stages, name):
     assert sorted(trained) == sorted(weight.numel() for weight in ours.weights.values())
 
 
+@pytest.mark.parametrize("apart", [False, True])
+def test_the_joint_baseline_has_the_same_loss(stages, apart):
+    stage = stages["joint"]
+    ours, stock = make_learner(stage, CPU), StockJoint(stage, CPU, apart)
+    stock.modules.eval().load_state_dict(ours.modules.state_dict(), strict=False)
+    part = whole(joint_workload(stage, stored_lengths(), 7, 1).drawn[0])
+    torch.testing.assert_close(stock.loss(part), ours.loss(part))
+
+
 @pytest.mark.parametrize("name", TRAINING)
 def test_grouping_keeps_the_lengths_and_pads_less(stages, name):
     each = workload(stages[name], 16, POOL)
@@ -75,7 +85,7 @@ def test_the_command_needs_no_ray_and_no_download():
         [sys.executable, "-c", program, *options], cwd=Path(__file__).parents[2]
     )
     lines = [json.loads(line) for line in out.splitlines()]
-    assert [line["stage"] for line in lines] == [*TRAINING, "inference"]
+    assert [line["stage"] for line in lines] == [*TRAINING, "joint", "inference"]
     for line in lines:
         assert min(line[key] for key in ("tokens_per_second", "vs_stock", "vs_grouped")) > 0
         assert set(line["peak_memory_mb"]) == set(line["spread"]) == {"ours", "stock", "grouped"}

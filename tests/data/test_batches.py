@@ -100,7 +100,7 @@ def test_parts_make_up_the_step(shared_project, name, count):
 
 def test_an_adapter_and_the_fusion_are_scored_on_the_same_batches(shared_project):
     plan = shared_project().prepared()
-    fused = held_out_batches(plan.consolidation)
+    fused = held_out_batches(plan.final)
     for adapter in plan.adapters:
         alone = held_out_batches(adapter)[adapter.name]
         assert list(map(as_lists, alone)) == list(map(as_lists, fused[adapter.name]))

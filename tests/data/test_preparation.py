@@ -101,7 +101,7 @@ def test_a_batch_shows_neither_the_order_of_the_files_nor_of_the_sources(corpus)
         order = Order(store.counts().train, examples.ROW_GROUP, seed=0)
         return [store.train(order.rows(start, start + 64)) for start in range(0, 320, 64)]
 
-    for batch in batches(plan.consolidation):
+    for batch in batches(plan.final):
         own = [places[text] for text in batch["text"].to_pylist()]
         assert {place // 100 for place in own} == {0, 1, 2, 3}
         assert abs(np.corrcoef(own, range(64))[0, 1]) < 0.4
@@ -175,7 +175,7 @@ def test_a_skipped_file_is_read_once_it_is_mended(corpus):
     assert jobs_of(corpus, skip)["parse"] == 1
     second = corpus.plan(skip)
     assert second.tables["pubmed"].counts().rows == {"documents": 2000}
-    assert second.consolidation.fingerprint != first.consolidation.fingerprint
+    assert second.final.fingerprint != first.final.fingerprint
     assert not jobs_of(corpus, skip)
 
 

@@ -6,6 +6,7 @@ from keblm_ray.data import stream as stream_module
 from keblm_ray.data.batches import make_steps
 from keblm_ray.data.stream import Stream
 from keblm_ray.train.cluster import connected
+from tests.project import JOINT
 
 pytestmark = pytest.mark.slow
 
@@ -17,16 +18,19 @@ def ray():
 
 
 def plain(parts):
-    return [
-        (part.step, part.examples, part.share, part.teacher, *map(list, vars(part.batch).values()))
-        for part in parts
-    ]
+    def arrays(batch):
+        return {name: list(array) for name, array in vars(batch).items() if array is not None}
+
+    return [(p.step, p.examples, p.share, p.teacher, arrays(p.batch)) for p in parts]
 
 
-@pytest.mark.parametrize(("workers", "start", "stop"), [(1, 0, 5), (2, 7, 40), (4, 0, 23)])
-def test_each_worker_gets_its_parts_of_each_step(shared_project, monkeypatch, workers, start, stop):
+@pytest.mark.parametrize(
+    ("name", "workers", "start", "stop"),
+    [("consolidate", 1, 0, 5), ("consolidate", 4, 0, 23), ("joint", 2, 7, 40)],
+)
+def test_each_worker_gets_its_parts(shared_project, monkeypatch, name, workers, start, stop):
     monkeypatch.setattr(stream_module, "MAX_STEPS_PER_TASK", 3)
-    stage = shared_project().stage("consolidate", "consolidate.micro_batch_size=3")
+    stage = shared_project().stage(name, *[JOINT] * (name == "joint"), f"{name}.micro_batch_size=3")
     stream = Stream.of(stage, start, stop, workers)
     with ThreadPoolExecutor(workers) as pool:
         delivered = list(pool.map(lambda shard: list(stream.read(shard)), stream.shards()))

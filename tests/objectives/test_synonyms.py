@@ -70,7 +70,7 @@ def test_top1_searches_the_preferred_names(shared_project):
     objective = Synonyms(held_out={"share": 0.5, "limit": 8}, candidates=30)
     examples, lookup = examples_for(objective, names)
     assert len(lookup["candidates"]) == 30
-    tokenizer = shared_project().plan().consolidation.backbone.tokenizer
+    tokenizer = shared_project().plan().final.backbone.tokenizer
     batches = objective.encode_held_out(examples.held_out, lookup, tokenizer)
 
     wrong = {int(name.split()[0]) for name in examples.held_out["name"].to_pylist()[:2]}

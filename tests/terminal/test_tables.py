@@ -15,7 +15,7 @@ def test_a_plan_shows_the_work_and_how_to_use_idle_gpus(shared_project, capsys, 
     capacity = Capacity([Node(64, 8)], "cuda", 1)
     work = {stage.name: Work(950, 999_600) for stage in plan.stages}
     work["descriptions"] = Work(5_123_000_000, 1.5e18)
-    groups = capacity.groups(plan.adapters, work) | capacity.groups([plan.consolidation], work)
+    groups = capacity.groups(plan.adapters, work) | capacity.groups([plan.final], work)
     print_plan([Job(s, 9, groups[s.name], "waiting", work[s.name]) for s in plan.stages], capacity)
 
     out = capsys.readouterr().out

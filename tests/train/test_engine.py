@@ -4,7 +4,7 @@ import torch
 from keblm_ray.data.batches import make_steps
 from keblm_ray.train.engine import MOMENTS, Engine
 from keblm_ray.train.learners import make_learner
-from tests.project import CPU, Project, scramble, whole_batches
+from tests.project import CPU, JOINT, Project, scramble, whole_batches
 from tests.train.workers import CASES, LR, STEPS, own_parts, stage_of
 
 
@@ -12,13 +12,13 @@ def plain_torch(stage):
     """One process, one pass over each whole batch, and no DeepSpeed."""
     learner, settings = scramble(make_learner(stage, CPU)), stage.objective
     adam = torch.optim.AdamW(learner.weights.values(), LR, weight_decay=settings.weight_decay)
-    losses = []
+    sgd, losses = torch.optim.SGD(learner.weights.values(), LR), []
     for part in whole_batches(stage, 0, STEPS):
         adam.zero_grad(set_to_none=False)
         losses.append(learner.loss(part))
         losses[-1].backward()
         torch.nn.utils.clip_grad_norm_(learner.weights.values(), settings.clip or torch.inf)
-        adam.step()
+        (sgd if part.step < getattr(settings, "sgd_steps", 0) else adam).step()
     return learner, adam, torch.stack(losses).detach()
 
 
@@ -51,6 +51,19 @@ def test_two_workers_equal_plain_torch_on_the_whole_batch(two_workers, case):
         sound = flat(adam.state[w]["exp_avg_sq"] for w in learner.weights.values()) > 1e-12
         moved = flat(stepped[name] for name in learner.weights) - start
         assert_near(moved[sound], (flat(learner.weights.values()) - start)[sound], 3 * tolerance)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2])
+@pytest.mark.usefixtures("one_worker")
+def test_the_first_steps_are_plain_sgd(shared_project, zero):
+    settings = f"joint.zero={zero}", f"joint.sgd_steps={STEPS}"
+    stage = shared_project("albert").stage("joint", JOINT, *settings)
+    engine = Engine(scramble(make_learner(stage, CPU)))
+    start = flat(engine.weights.values())
+    for parts in own_parts(stage, 0, STEPS):
+        engine.step(parts, LR)
+    moved, expected = (flat(x.weights.values()) - start for x in (engine, plain_torch(stage)[0]))
+    assert (moved - expected).norm() < 1e-3 * expected.norm()
 
 
 def in_layers(module, *names):

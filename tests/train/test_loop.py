@@ -13,7 +13,7 @@ from keblm_ray.storage import Location
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
 from keblm_ray.train.meter import Meter
-from tests.project import CPU, Project, full_disk, whole_batches
+from tests.project import CPU, JOINT, Project, full_disk, whole_batches
 from tests.train.workers import own_parts, resumable
 
 pytestmark = pytest.mark.usefixtures("one_worker")
@@ -56,6 +56,17 @@ def test_resuming_is_bit_exact_with_dropout_and_accumulation(shared_project, tmp
     assert stopped.result().examples == 20 * 16
     assert stopped.result().tokens == sum(len(p.batch.ids) for p in whole_batches(stage, 0, 20))
     assert not stopped.checkpoint_file.exists()
+
+
+@pytest.mark.parametrize(("zero", "at"), [(0, 4), (2, 4), (2, 8), (1, 12), (2, 12)])
+def test_resuming_is_bit_exact_around_the_switch_to_adam(shared_project, tmp_path, zero, at):
+    settings = f"zero={zero}", "checkpoint_every=4", "sgd_steps=8", "dropout=0.1"
+    stage = shared_project("albert").stage("joint", JOINT, *(f"joint.{each}" for each in settings))
+    straight, stopped = elsewhere(stage, tmp_path / "a"), elsewhere(stage, tmp_path / "b")
+    interrupt(stopped, 16, at + 1)
+    assert checkpoint_progress(stopped.checkpoint_file).step == at
+    torch.testing.assert_close(finish(stopped, 16), finish(straight, 16), rtol=0, atol=0)
+    assert stopped.result().before == straight.result().before != straight.result().after
 
 
 @pytest.mark.slow

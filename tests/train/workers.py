@@ -15,7 +15,7 @@ from keblm_ray.data.batches import held_out_batches, make_steps
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.loop import train
-from tests.project import CPU, Project, everywhere, scramble
+from tests.project import CPU, JOINT, Project, everywhere, scramble
 
 LR, STEPS = 1e-3, 4
 # Each is a stage, its ZeRO stage, and further settings.
@@ -25,6 +25,8 @@ CASES = [
     ),
     *itertools.product(["synonyms", "descriptions"], [0, 1, 2], ["clip=0"]),
     *itertools.product(["consolidate"], [0, 1, 2], ["precision=bf16"]),
+    *itertools.product(["joint"], [0, 1, 2], ["micro_batch_size=1"]),
+    ("joint", 2, "sgd_steps=2"),
     ("synonyms", 1, "clip=0.01"),
     ("consolidate", 2, "clip=0.5"),
     ("descriptions", 2, "weight_decay=0.1"),
@@ -33,6 +35,8 @@ CASES = [
 
 def stage_of(project, case):
     name, zero, setting = case
+    if name == "joint":
+        return project.stage(name, JOINT, f"joint.zero={zero}", f"joint.{setting}")
     key = name if name == "consolidate" else f"adapters.{name}"
     return project.stage(name, *everywhere("dropout=0"), f"{key}.zero={zero}", f"{key}.{setting}")
 
