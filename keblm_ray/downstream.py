@@ -136,7 +136,7 @@ def _complete(studies: Sequence[Study]) -> None:
             if jobs and (cluster or is_wanted):
                 from keblm_ray.train.trials import side_by_side
 
-                cluster = cluster or _join(first, stack)
+                cluster = cluster or _join(studies, stack)
                 log.info(f"{len(jobs)} to run on Ray.")
                 side_by_side(cluster, jobs, first.corpus, most)
             else:
@@ -144,13 +144,14 @@ def _complete(studies: Sequence[Study]) -> None:
                     job(first.corpus)
 
 
-def _join(study: Study, stack: ExitStack) -> "Cluster":
+def _join(studies: Sequence[Study], stack: ExitStack) -> "Cluster":
     from keblm_ray.model.shipping import share_backbone
     from keblm_ray.train.cluster import connected
 
-    cluster, bundle = stack.enter_context(connected()), study.trials[0][0].bundle
+    cluster, bundles = stack.enter_context(connected()), [s.trials[0][0].bundle for s in studies]
     if not cluster.is_private:
-        model = {"--model": bundle / "manifest.json"} if bundle.adapters else {}
-        cluster.require({"--out": study.root / MARK, **model})
-        share_backbone(bundle.backbone)
+        model = {"--model": bundles[0] / "manifest.json"} if bundles[0].adapters else {}
+        cluster.require({"--out": studies[0].root / MARK, **model})
+        for bundle in bundles:
+            share_backbone(bundle.backbone)
     return cluster

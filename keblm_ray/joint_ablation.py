@@ -37,7 +37,8 @@ def plan_text_only(full: Bundle, grid: Grid, out: Location) -> Plan:
     if not same.final.knowledge or not same.recipe.joint.weights.triples:
         raise InputError(f"--run: {run.root} trained on text alone. Use finetune with --baseline.")
     recipe = load_recipe(run.root / "recipe.yaml", ["joint.weights.triples=0"])
-    return make_plan(recipe, RunFolder(out / TEXT_ONLY, prepared=run.root))
+    is_prepared = all(each.is_done for each in same.tables.values()) and not same.example_builds()
+    return make_plan(recipe, RunFolder(out / TEXT_ONLY, run.root if is_prepared else None))
 
 
 def joint_rows(full: Bundle, grid: Grid, text_only: Plan) -> dict[str, tuple[Grid, Bundle]]:
@@ -50,8 +51,8 @@ def joint_rows(full: Bundle, grid: Grid, text_only: Plan) -> dict[str, tuple[Gri
     if isinstance(grid.task, Tagging):
         other = {"span_correction": not grid.task.span_correction}
         points = [[task.model_copy(update=other) for task in point] for point in grid.points]
-        name = f"full-with{'out' * grid.task.span_correction}-span-correction"
-        rows[name] = replace(grid, points=points), full
+        word = "with" if other["span_correction"] else "without"
+        rows[f"full-{word}-span-correction"] = replace(grid, points=points), full
     rows[TEXT_ONLY] = grid, open_bundle(str(folder.root))
     rows[BASELINE] = grid, plain_bundle(text_only.recipe.backbone, text_only.final.backbone)
     return rows

@@ -67,15 +67,15 @@ class Plan:
     def steps(self, stage: Stage) -> int:
         """Known once the stage's examples are prepared. Refuses a stage that has too few."""
         for feed in stage.feeds:
-            self._check_examples(feed, batch_key=f"{key_of(stage.name)}.batch_size")
+            self._check_examples(feed, stage)
         steps = stage.objective.total_steps(ExampleStore(stage.examples).counts().train)
         if not stage.objective.adam_steps(steps):
             raise InputError(f"joint.sgd_steps: they leave Adam none of the {steps:,} steps.")
         return steps
 
-    def _check_examples(self, stage: Stage, batch_key: str) -> None:
-        objective, counts = stage.objective, ExampleStore(stage.examples).counts()
-        key, sources = key_of(stage.name), ", ".join(self.recipe.sources_of(stage.name))
+    def _check_examples(self, feed: Stage, stage: Stage) -> None:
+        objective, counts = feed.objective, ExampleStore(feed.examples).counts()
+        key, sources = key_of(feed.name), ", ".join(self.recipe.sources_of(feed.name))
         if not counts.train or not counts.held_out:
             dropped = "".join(f" Dropped: {n:,} ({why})." for why, n in counts.dropped.items())
             raise InputError(
@@ -84,8 +84,8 @@ class Plan:
             )
         if counts.train < objective.examples_per_step:
             raise InputError(
-                f"{batch_key}: {objective.examples_per_step:,} is more than the {counts.train:,} "
-                f"training examples that {sources} can give. Lower it."
+                f"{key_of(stage.name)}.batch_size: {stage.objective.batch_size:,} takes more than "
+                f"the {counts.train:,} training examples that {sources} can give. Lower it."
             )
 
 

@@ -12,9 +12,12 @@ from transformers import AutoModel, AutoModelForPreTraining, AutoTokenizer
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.examples import ExampleStore
 from keblm_ray.errors import InputError
+from keblm_ray.joint_ablation import plan_text_only
+from keblm_ray.model.bundle import open_bundle
 from keblm_ray.publish import publish_model
 from keblm_ray.run_folder import RunFolder
 from keblm_ray.storage import Location
+from keblm_ray.tasks.grid import load_grid
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, JOINT, Project, finish_at_random, scramble, whole_batches
 from tests.tasks.corpora import write_tasks
@@ -40,7 +43,8 @@ def published(project, *overrides):
         ("joint.text=[diseases]", "joint.text: it needs a documents table"),
         ("joint.knowledge=[umls]", "joint.knowledge: umls is none of the sources"),
         ("joint.batch_size=3", "joint: batch_size and ratio must leave two"),
-        ("joint.batch_size=1000", "joint.batch_size: 572 is more than"),
+        ("joint.batch_size=1000", "joint.batch_size: 1,000 takes more than the 117"),
+        ("joint.weights={words: 0, pairs: 0, triples: 0}", "joint.weights: at least one"),
         ("joint.sgd_steps=60", "joint.sgd_steps: they leave Adam none of the 60 steps"),
     ],
 )
@@ -156,6 +160,16 @@ def test_an_ablation_of_what_is_no_longer_the_run_is_refused(keblm, project):
         file.write("\n[Term]\nid: X:1\nname: new\n")
     assert "have changed since its model" in keblm(*command, "runs/recipe", status=2).err
     assert not (project.folder / "ablation").exists()
+
+
+def test_the_control_reads_the_runs_examples_and_never_writes_there(project):
+    published(project)
+    write_tasks(project.folder)
+    grid, out = load_grid(Location.of(project.folder / "tagging.yaml")), project.folder / "ablation"
+    for owner in (project.out, out / "text-only"):
+        plan = plan_text_only(open_bundle(str(project.out)), grid, Location.of(out))
+        assert {feed.examples.parent.path for feed in plan.feeds} == {str(owner / "examples")}
+        shutil.rmtree(project.out / "tables", ignore_errors=True)
 
 
 @pytest.mark.slow

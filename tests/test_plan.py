@@ -66,7 +66,7 @@ def test_training_settings_do_not_rebuild_examples(shared_project):
 
 def test_too_few_examples_are_refused(project):
     plan = project.prepared("adapters.descriptions.batch_size=500")
-    with pytest.raises(InputError, match=r"descriptions.batch_size: 500 is more than the 1\d\d"):
+    with pytest.raises(InputError, match=r"descriptions.batch_size: 500 takes more than the 1\d\d"):
         plan.steps(plan.adapters[0])
 
 

@@ -9,6 +9,7 @@ makes one batch of the two.
 import math
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 from typing import Annotated, Self
 
 import numpy as np
@@ -45,6 +46,12 @@ class Weights(Settings):
     """Of masked LM."""
     pairs: NonNegativeFloat = 1
     triples: NonNegativeFloat = 1
+
+    @model_validator(mode="after")
+    def _something_trains(self) -> Self:
+        if not (self.words or self.pairs or self.triples):
+            raise ValueError("at least one must be above 0")
+        return self
 
 
 class Ratio(Settings):
@@ -105,17 +112,15 @@ class Joint(MaskedLM):
         is_held = self.hold_out(texts, partition, "documents")
         train, held_out = list[dict[str, str]](), list[dict[str, str]]()
         for text, key, held in zip(texts, hashes(texts), is_held, strict=True):
-            own = list(passages_of(text.as_py(), CHARACTERS_PER_TOKEN * self.max_length))
+            own = passages_of(text.as_py(), CHARACTERS_PER_TOKEN * self.max_length)
             tally.drop("a document of one word", not own)
             rows = [{"document": str(key), "text": passage} for passage in own]
             if held:
                 held_out += rows[len(rows) // 2 :][:1]
             else:
                 train += rows
-        tables = (
-            pa.Table.from_pylist(each, strings("document", "text")) for each in (train, held_out)
-        )
-        return Examples(next(tables), next(tables), tally)
+        as_table = partial(pa.Table.from_pylist, schema=strings("document", "text"))
+        return Examples(as_table(train), as_table(held_out), tally)
 
     def encode(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator

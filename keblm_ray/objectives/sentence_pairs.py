@@ -1,8 +1,9 @@
 """From documents to passages, once, and from passages to BERT's pairs, afresh at each visit."""
 
+import re
 import textwrap
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Sequence
+from itertools import accumulate, chain, islice
 from typing import Literal
 
 import numpy as np
@@ -16,23 +17,31 @@ PairTask = Literal["next", "order"]
 TRUE, FALSE = 0, 1
 """The classes of BERT's published head, and of ALBERT's."""
 
+DONORS = 8
+"""Passages among whose endings a false second part is chosen."""
+
 Sentences = list[list[int]]
 
 
-def passages_of(document: str, size: int) -> Iterator[str]:
+def passages_of(document: str, size: int) -> list[str]:
     """All its words, in runs of about `size` characters at most, with a sentence on each line.
 
-    A note may list results for pages without a full stop, so a long sentence is wrapped. A single
-    word makes no pair, and joins the passage before it.
+    A note may list results for pages without a full stop, so a long sentence is wrapped. A last
+    word alone makes no pair, and joins the passage before it.
     """
-    sentences = (" ".join(each.split()) for each in sentencex.segment("en", document))
+    # sentencex 1.0.32 panics on a space outside ASCII between a capital and a full stop.
+    segments = sentencex.segment("en", re.sub(r"[^\S\n ]", " ", document))
+    sentences = filter(None, (" ".join(each.split()) for each in segments))
     passages: list[str] = []
-    for line in chain.from_iterable(_wrapped(each, size // 2) for each in sentences if each):
-        if passages and (len(passages[-1]) + len(line) < size or " " not in line):
+    for line in chain.from_iterable(_wrapped(each, (size - 1) // 2) for each in sentences):
+        if passages and len(passages[-1]) + len(line) < size:
             passages[-1] += f"\n{line}"
         else:
             passages.append(line)
-    return (passage for passage in passages if len(passage.split(maxsplit=1)) > 1)
+    if passages and len(passages[-1].split()) == 1:  # Any other passage has two lines or more.
+        word = passages.pop()
+        passages[-1:] = [f"{last}\n{word}" for last in passages[-1:]]
+    return passages
 
 
 def make_pairs(
@@ -53,7 +62,8 @@ def make_pairs(
             if task == "order":
                 first, second = second, first
             elif len(others := np.flatnonzero(documents != documents[place])):
-                second = _ending(tokenized[rng.choice(others)], len(second))
+                donors = [tokenized[each] for each in rng.permutation(others)[:DONORS]]
+                second = _nearest_ending(donors, len(second))
             else:
                 labels[place] = TRUE
         # What is cut is far from where the two parts meet.
@@ -75,10 +85,15 @@ def _tokenized(passages: Sequence[str], tokenizer: Tokenizer) -> list[Sentences]
     return [list(islice(pieces, len(own))) for own in lines]
 
 
-def _ending(sentences: Sentences, tokens: int) -> list[int]:
-    """The last sentences that come nearest to `tokens`. Other lengths would give the class away."""
-    lengths = np.cumsum([len(sentence) for sentence in sentences[:0:-1]])
-    return _joined(sentences[-1 - np.abs(lengths - tokens).argmin() :])
+def _nearest_ending(passages: list[Sentences], tokens: int) -> list[int]:
+    """The last sentences that come nearest to `tokens`, so that length says little of the class."""
+    misses = (
+        (abs(length - tokens), place, count)
+        for place, sentences in enumerate(passages)
+        for count, length in enumerate(accumulate(map(len, sentences[:0:-1])), start=1)
+    )
+    _, place, count = min(misses)
+    return _joined(passages[place][-count:])
 
 
 def _joined(sentences: Sentences) -> list[int]:

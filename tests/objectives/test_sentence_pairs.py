@@ -35,11 +35,13 @@ def test_passages_lose_nothing_and_keep_to_their_size(seed, capfd):
         "\n\n",
         "…",
     ]
+    parts += ["D\u00a0.", "B\u2009.", "x" * 300]
     document = "a b " + " ".join(rng.choices(parts, k=rng.randrange(400)))
     passages = list(passages_of(document, size := rng.randrange(32, 200)))
     assert "".join("".join(passages).split()) == "".join(document.split())
     assert all(len(passage.split()) > 1 for passage in passages)
-    assert np.median([len(passage) for passage in passages]) <= 1.2 * size
+    assert all(len(passage) <= size for passage in passages[:-1])
+    assert len(passages[-1]) <= 1.5 * size
     assert capfd.readouterr() == ("", "")
 
 
