@@ -54,7 +54,7 @@ def test_inspect_prints_the_rows_that_a_run_stores(keblm, project):
 
 
 def test_inspect_names_what_there_is(keblm):
-    assert "hpoa, msi, obo" in keblm("inspect", "owl", "terms.obo", status=2).err
+    assert "mimic-notes, msi, obo" in keblm("inspect", "owl", "terms.obo", status=2).err
     assert "triples" in keblm("inspect", "hpoa", "x", "--table", "documents", status=2).err
 
 

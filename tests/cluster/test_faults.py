@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.cluster.machines import until
 from tests.cluster.runs import STEPS, stages
 
-pytestmark = [pytest.mark.slow, pytest.mark.cluster]
+pytestmark = pytest.mark.slow
 
 
 def held_at(run, gate, workers):
@@ -63,6 +63,7 @@ def test_a_job_scales_from_zero_outlives_a_worker_and_scales_back(autoscaled, re
     assert not cluster.training()
 
 
+@pytest.mark.cluster
 def test_a_lost_node_is_replaced_and_consolidation_takes_all_gpus(autoscaled, record_property):
     run, ledger = autoscaled, autoscaled.ledger
     gate = ledger.hold("descriptions", 25)
@@ -82,6 +83,7 @@ def test_a_lost_node_is_replaced_and_consolidation_takes_all_gpus(autoscaled, re
     run.assert_as_without_faults("descriptions")
 
 
+@pytest.mark.cluster
 def test_a_stage_goes_on_with_what_is_left_and_grows_again(by_hand):
     run, ledger, cluster = by_hand, by_hand.ledger, by_hand.cluster
     for resources in ({"cpus": 2}, {"gpus": 1}, {"gpus": 1}):
@@ -107,6 +109,7 @@ def test_a_stage_goes_on_with_what_is_left_and_grows_again(by_hand):
     run.assert_as_without_faults("descriptions")
 
 
+@pytest.mark.cluster
 def test_a_driver_is_killed_stopped_and_killed_while_it_stores(by_hand, store):
     run, ledger, cluster = by_hand, by_hand.ledger, by_hand.cluster
     cluster.add_node(cpus=2, gpus=2)
@@ -150,6 +153,7 @@ def test_a_driver_is_killed_stopped_and_killed_while_it_stores(by_hand, store):
     run.assert_as_without_faults("descriptions")
 
 
+@pytest.mark.cluster
 def test_a_store_that_refuses_and_an_adapter_that_fails_for_good(by_hand, store):
     run, ledger = by_hand, by_hand.ledger
     run.cluster.add_node(cpus=2, gpus=3)
@@ -182,6 +186,7 @@ def test_a_store_that_refuses_and_an_adapter_that_fails_for_good(by_hand, store)
         run.assert_as_without_faults(name)
 
 
+@pytest.mark.cluster
 def test_what_cannot_work_on_this_cluster_is_refused(autoscaled, tmp_path):
     run = autoscaled
     run.submit(*stages(descriptions=8))

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForMaskedLM, AutoTokenizer, GPT2Config
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.encoder import PackedEncoder, PaddedEncoder
+from keblm_ray.model.encoder import fastest_encoder
 from keblm_ray.model.heads import HEAD_MODULES, copy_masked_lm_head
 from keblm_ray.model.loading import export_backbone, find_backbone, load_model
 from tests.backbones import POSITIONS, VOCABULARY, save_backbone
@@ -21,7 +21,7 @@ def test_logits_are_the_published_models(shared_project, model_type):
     folder = shared_project(model_type).folder / "backbone"
     backbone = find_backbone(str(folder))
     model, texts = load_model(backbone), ["big kidney", "the stiff skull is bent, and sore"]
-    encoder = (PackedEncoder if backbone.padding_free else PaddedEncoder)(model)
+    encoder = fastest_encoder(model, backbone)
     hidden = encoder.inference(None)(backbone.tokenizer(texts, 32))
 
     inputs = AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
