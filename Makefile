@@ -18,7 +18,7 @@ test: install
 	$(BIN)/pytest -m "slow and not cluster"
 
 test-cluster: install
-	$(BIN)/pytest -m "" tests/cluster tests/test_pipeline.py
+	$(BIN)/pytest -m "" tests/cluster tests/test_pipeline.py tests/test_joint_run.py
 
 gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'

@@ -173,6 +173,7 @@ def test_the_control_reads_the_runs_examples_and_never_writes_there(project):
 
 
 @pytest.mark.slow
+@pytest.mark.cluster
 def test_two_workers_learn_both_and_the_run_is_ablated(project):
     settings = "steps=300", "workers=2", "zero=2", "sgd_steps=5", "activation_checkpointing=true"
     done = project.keblm(

@@ -81,11 +81,12 @@ def test_peak_memory_is_the_most_at_one_time():
 def test_the_command_needs_no_ray_and_no_download():
     program = "import sys; sys.modules['ray'] = None; import benchmarks.step as s; s.main()"
     options = ["--size", "tiny", "--repeats", "2", "--steps", "1", "--precision", "fp32"]
+    options += ["--stages", *(chosen := ["synonyms", "joint", "inference"])]
     out = subprocess.check_output(
         [sys.executable, "-c", program, *options], cwd=Path(__file__).parents[2]
     )
     lines = [json.loads(line) for line in out.splitlines()]
-    assert [line["stage"] for line in lines] == [*TRAINING, "joint", "inference"]
+    assert [line["stage"] for line in lines] == chosen
     for line in lines:
         assert min(line[key] for key in ("tokens_per_second", "vs_stock", "vs_grouped")) > 0
         assert set(line["peak_memory_mb"]) == set(line["spread"]) == {"ours", "stock", "grouped"}

@@ -19,6 +19,7 @@ def held_at(run, gate, workers):
     return run.until(lambda: len(gate.pids()) == workers and gate.pids())
 
 
+@pytest.mark.cluster
 def test_a_job_scales_from_zero_outlives_a_worker_and_scales_back(autoscaled, record_property):
     run, ledger, cluster = autoscaled, autoscaled.ledger, autoscaled.cluster
     assert cluster.gpus() == 0
@@ -186,7 +187,6 @@ def test_a_store_that_refuses_and_an_adapter_that_fails_for_good(by_hand, store)
         run.assert_as_without_faults(name)
 
 
-@pytest.mark.cluster
 def test_what_cannot_work_on_this_cluster_is_refused(autoscaled, tmp_path):
     run = autoscaled
     run.submit(*stages(descriptions=8))
