@@ -1,4 +1,5 @@
-# The best disease linker that two CPU cores train. docs/results.md has its scores.
+# MiniLM with a synonym adapter for diseases: 48 minutes on two CPU cores. docs/results.md has its
+# scores beside plain MiniLM's.
 # bf16 pays on a GPU, or on a CPU with AVX512-BF16 or AMX. Elsewhere, leave `precision` out.
 backbone: sentence-transformers/all-MiniLM-L6-v2
 sources:
