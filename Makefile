@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cluster gpu-check lint format
+.PHONY: install browser demo test test-cluster gpu-check lint format docs
 
 install: .venv/installed
 
@@ -13,7 +13,14 @@ install: .venv/installed
 demo: install
 	@$(BIN)/keblm demo
 
-test: install
+# The report is tested in Chromium. Only root can have it installed here.
+browser:
+	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null \
+	  || { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq \
+	       && apt-get install -qq --yes --no-install-recommends chromium >/dev/null; } \
+	  || echo "Chromium is not on the PATH, so its tests are skipped." >&2
+
+test: install browser
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m "slow and not cluster"
 
@@ -29,8 +36,13 @@ gpu-check: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: install
+	$(BIN)/keblm schema > docs/recipe.schema.json
+	$(BIN)/python -m keblm_ray.reference > docs/recipe-keys.md

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from keblm_ray.claim import claimed, mark_as_ours
 from keblm_ray.errors import InputError
-from keblm_ray.model.bundle import open_bundle
+from keblm_ray.model.bundle import Bundle, open_bundle
 from keblm_ray.model.view import NotFinite
+from keblm_ray.run_folder import RunFolder
+from keblm_ray.settings import fingerprint
 from keblm_ray.storage import Location
 from keblm_ray.tasks.ablation import BASELINE, TEXT_ONLY, ablations
 from keblm_ray.tasks.base import Corpus
@@ -55,6 +57,7 @@ def finetune(
             outcome.compare(other, grid.task, corpus)
         outcome.write(out, grid.task, corpus)
         study.publish(outcome.results)
+        _tell_run(bundle, file, out, {"full": outcome.results})
     return outcome.results
 
 
@@ -79,6 +82,7 @@ def ablate(file: Location, overrides: Sequence[str], run: str, out: Location) ->
             outcome.write(out / "rows" / name, grid.task, corpus)
         ablation = Ablation(rows={name: outcome.results for name, outcome in outcomes.items()})
         ablation.write(out / "ablation.json")
+        _tell_run(full, file, out, ablation.rows)
     return ablation
 
 
@@ -112,6 +116,21 @@ def _for_training(file: Location, overrides: Sequence[str]) -> tuple[Grid, Corpu
     if grid.task.train is None:
         raise InputError("train: this key is required.")
     return grid, grid.task.read()
+
+
+def _tell_run(bundle: Bundle, task: Location, out: Location, rows: dict[str, Results]) -> None:
+    """If the model is a run's, that run's report gets the results."""
+    if not bundle.folder or not (run := RunFolder(bundle.folder.parent)).overview.exists():
+        return
+    from keblm_ray.report.facts import Downstream
+    from keblm_ray.report.page import write_report
+
+    left = Downstream(model=bundle.manifest.fingerprint, task=task.name, out=out.name, rows=rows)
+    try:
+        left.write(run.downstream / f"{fingerprint(str(out))}.json", patient=False)
+        write_report(run, patient=False)
+    except (OSError, InputError) as error:
+        log.warning(f"The results could not be added to {run.report}: {error}")
 
 
 def _take(out: Location) -> None:

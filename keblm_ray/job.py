@@ -33,7 +33,7 @@ class Job:
     progress: Progress | None = None
     """What the current attempt has reported."""
     waits_for: str | None = None
-    restarts: int = 0
+    restart_times: list[float] = field(default_factory=list)
     last_error: str | None = None
     _warnings: set[str] = field(default_factory=set)
 
@@ -75,7 +75,8 @@ class Job:
             loss=progress.loss,
             tokens_per_second=progress.tokens_per_second if state == "training" else None,
             seconds_left=self.seconds_left,
-            restarts=self.restarts,
+            restarts=len(self.restart_times),
+            restart_times=self.restart_times,
             last_error=self.last_error,
         )
 

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from keblm_ray import pipeline
-from keblm_ray.claim import claimed
+from keblm_ray.driver import drive
 from keblm_ray.errors import InputError
 from keblm_ray.model.bundle import Bundle, open_bundle, plain_bundle
 from keblm_ray.plan import Plan, make_plan
@@ -13,8 +12,6 @@ from keblm_ray.storage import Location
 from keblm_ray.tasks.ablation import BASELINE, TEXT_ONLY
 from keblm_ray.tasks.grid import Grid
 from keblm_ray.tasks.tagging import Tagging
-from keblm_ray.terminal.console import quiet_console
-from keblm_ray.terminal.progress import watching
 
 
 def plan_text_only(full: Bundle, grid: Grid, out: Location) -> Plan:
@@ -43,16 +40,13 @@ def plan_text_only(full: Bundle, grid: Grid, out: Location) -> Plan:
 
 def joint_rows(full: Bundle, grid: Grid, text_only: Plan) -> dict[str, tuple[Grid, Bundle]]:
     """Pretrains `text_only`, unless that is done."""
-    (folder := text_only.run).open()
-    with claimed(folder.root), quiet_console(folder.log) as console, watching(console) as watch:
-        pipeline.run(text_only, watch)
-
+    drive(text_only)
     rows = {"full": (grid, full)}
     if isinstance(grid.task, Tagging):
         other = {"span_correction": not grid.task.span_correction}
         points = [[task.model_copy(update=other) for task in point] for point in grid.points]
         word = "with" if other["span_correction"] else "without"
         rows[f"full-{word}-span-correction"] = replace(grid, points=points), full
-    rows[TEXT_ONLY] = grid, open_bundle(str(folder.root))
+    rows[TEXT_ONLY] = grid, open_bundle(str(text_only.run.root))
     rows[BASELINE] = grid, plain_bundle(text_only.recipe.backbone, text_only.final.backbone)
     return rows

@@ -1,24 +1,24 @@
 """The stage graph: what runs, what is reused, and what runs at once."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from keblm_ray.cost import Work, stage_work
-from keblm_ray.data.examples import ExampleStore
 from keblm_ray.data.phases import run_builds
 from keblm_ray.data.tables import SourceTables
 from keblm_ray.data.tasks import in_tasks
-from keblm_ray.errors import StageError
+from keblm_ray.errors import InputError, StageError
 from keblm_ray.job import Job, Watcher
 from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.overview import overview_of
 from keblm_ray.periodic import attempt
 from keblm_ray.plan import Plan, table_builds
 from keblm_ray.publish import publish_model
 from keblm_ray.recipe import key_of
-from keblm_ray.run_folder import RunFolder, Summary
+from keblm_ray.report.page import write_report
+from keblm_ray.run_folder import RunFolder
 from keblm_ray.stage import Stage
 from keblm_ray.status import DONE, StageStatus, keeping_status
 from keblm_ray.supervisor import Supervisor
@@ -46,8 +46,25 @@ def preview(plan: Plan) -> tuple[list[Job], Capacity]:
         return _jobs(plan, capacity, estimate=True), capacity
 
 
-def run(plan: Plan, watch: Watcher = lambda stages: None) -> Summary:
-    """Train every stage that is not yet done, and assemble the model."""
+def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
+    """Train every stage that is not yet done, assemble the model, and write the report."""
+    try:
+        _complete(plan, watch)
+    except Exception:
+        with suppress(OSError, InputError, StageError):  # The first error is the one to tell.
+            write_report(plan.run, patient=False)
+        raise
+    write_report(plan.run)
+
+
+def check_fit(plan: Plan, capacity: Capacity) -> None:
+    for stage in plan.stages:
+        if not stage.is_done:
+            capacity.check(stage.name, stage.objective.fewest_workers)
+
+
+def _complete(plan: Plan, watch: Watcher) -> None:
+    overview_of(plan).write(plan.run.overview)
     with keeping_status(plan.run.root) as status:
 
         def report(stages: dict[str, StageStatus]) -> None:
@@ -62,13 +79,7 @@ def run(plan: Plan, watch: Watcher = lambda stages: None) -> Summary:
             with _connected(plan.tables, plan.run) as cluster:
                 _train(plan, cluster, status.stages, report)
         publish_model(plan)
-        return plan.run.write_summary(plan.stages)
-
-
-def check_fit(plan: Plan, capacity: Capacity) -> None:
-    for stage in plan.stages:
-        if not stage.is_done:
-            capacity.check(stage.name, stage.objective.fewest_workers)
+        plan.run.write_summary(plan.stages)
 
 
 @contextmanager
@@ -95,7 +106,8 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
     *adapters, final = jobs = _jobs(plan, capacity, capacity.use_gpu or has_range)
     for job in jobs:
         if (last := earlier.get(job.stage.name)) and last.fingerprint == job.stage.fingerprint:
-            job.restarts, job.last_error = last.restarts, last.last_error
+            job.restart_times, job.last_error = last.restart_times, last.last_error
+    overview_of(plan).write(plan.run.overview)
     plan.run.write_recipe(plan.recipe)
     if not cluster.is_private:
         from keblm_ray.model.shipping import share_backbone
@@ -156,13 +168,13 @@ def _build_examples(plan: Plan) -> None:
     if builds := plan.example_builds():
         log.info("Building examples for %s.", ", ".join(builds))
         run_builds(builds.values(), in_tasks)
-    dropped = {f"sources.{name}": each.counts().tally.dropped for name, each in plan.tables.items()}
-    for stage in plan.feeds:
-        dropped[key_of(stage.name)] = Counter(ExampleStore(stage.examples).counts().dropped)
+    overview = overview_of(plan)
+    dropped = {f"sources.{name}": each.dropped for name, each in overview.sources.items()}
+    dropped |= {key_of(name): each.dropped for name, each in overview.examples.items()}
     for key, reasons in dropped.items():
         for reason, rows in reasons.items():
             log.debug("%s drops %d rows: %s.", key, rows, reason)
-    if builds and (total := sum(reasons.total() for reasons in dropped.values())):
+    if builds and (total := sum(sum(reasons.values()) for reasons in dropped.values())):
         log.info(f"Left out {total:,} rows. {plan.run.log.name} has the reasons.")
 
 

@@ -106,7 +106,7 @@ def table_builds(tables: dict[str, SourceTables]) -> dict[str, Build]:
 
 
 def _tables_of(source: Source, run: RunFolder) -> SourceTables:
-    settings = source.model_dump(mode="json", exclude={"path", "namespace", "skip_bad_files"})
+    settings = source.content_keys()
     inputs = source.inputs()
     if any(run.holds(file) for input in inputs for file in input):
         raise InputError(f"it takes in files that the run stores in {run.root}. Narrow it.")

@@ -1,9 +1,11 @@
 """Assembling `model/` from the finished stages. It loads with the stock libraries."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
-from keblm_ray.card import model_card
 from keblm_ray.data.batches import new_tokens
+from keblm_ray.metrics import gains
+from keblm_ray.model.card import model_card
 from keblm_ray.model.manifest import (
     AdapterEntry,
     JointEntry,
@@ -12,8 +14,9 @@ from keblm_ray.model.manifest import (
     holds,
     replacing,
 )
+from keblm_ray.objectives.training import Execution
 from keblm_ray.plan import Plan
-from keblm_ray.recipe import JOINT, KNOWLEDGE
+from keblm_ray.recipe import CONSOLIDATE, JOINT, KNOWLEDGE
 from keblm_ray.storage import Location
 
 
@@ -24,7 +27,9 @@ def publish_model(plan: Plan) -> None:
                 _assemble_whole(plan, manifest.joint, draft)
             else:
                 _assemble_adapters(plan, draft)
-            (draft / "README.md").write_bytes(model_card(manifest, plan.final.result()).encode())
+            rows = [(row.metric, row.before, row.after) for row in gains(plan.final.result())]
+            scores = [("Held-out metric", "Backbone", "This model"), *rows]
+            (draft / "README.md").write_bytes(model_card(manifest, scores))
 
 
 def _assemble_whole(plan: Plan, joint: JointEntry, folder: Location) -> None:
@@ -67,7 +72,7 @@ def _manifest(plan: Plan) -> Manifest:
     }
     return Manifest(
         fingerprint=plan.final.fingerprint,
-        backbone=backbone.name if backbone.revision else Path(backbone.name).name,
+        backbone=backbone.public_name,
         revision=backbone.revision,
         adapters={
             stage.name: AdapterEntry(**stage.objective.model_dump()) for stage in plan.adapters
@@ -82,11 +87,33 @@ def _manifest(plan: Plan) -> Manifest:
         sources={
             name: SourceEntry(
                 format=each.source.format,
-                path=PurePosixPath(each.source.path.partition("?")[0]).name,
+                path=each.source.public_path,
                 files=len(each.files),
                 fingerprint=each.folder.name,
+                licence=each.source.stated_terms(),
             )
             for name, each in plan.tables.items()
             if name in used
         },
+        recipe=_public_recipe(plan, used),
     )
+
+
+def _public_recipe(plan: Plan, sources: set[str]) -> dict[str, Any]:
+    """All that decided the weights, and nothing about the machines."""
+    recipe, execution = plan.recipe, set(Execution.model_fields)
+    exclude: dict[str, Any] = {
+        "adapters": {"__all__": execution},
+        CONSOLIDATE: execution,
+        JOINT: execution,
+        **dict.fromkeys(["device", "cpus_per_worker", *recipe.other_keys], True),
+    }
+    return recipe.model_dump(mode="json", exclude=exclude, exclude_none=True) | {
+        "backbone": plan.final.backbone.public_name,
+        "sources": {
+            name: each.model_dump(mode="json", exclude={"licence"}, exclude_none=True)
+            | {"path": each.public_path}
+            for name, each in recipe.sources.items()
+            if name in sources
+        },
+    }

@@ -43,15 +43,20 @@ class Recipe(Settings):
     revision: str | None = None
     """The hub's branch, tag or commit. A run's own `recipe.yaml` has the commit that it used."""
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)]
+    """The data, under names that you choose."""
     adapters: Annotated[dict[AdapterName, AnyObjective], Field(min_length=1)] = Field({})
+    """Any number, under names that you choose. Each needs an `objective`."""
     consolidate: Consolidation = Consolidation()
+    """The stage that fuses the adapters."""
     joint: Joint | None = None
     """Trains the whole model, in place of `adapters` and `consolidate`."""
 
     reduction_factor: Count = 4
     """The backbone's width over an adapter's."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Decides initial weights, order, masks, negatives and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`cuda`, `cpu`, or `auto` for GPUs where there are any."""
     cpus_per_worker: Annotated[PositiveFloat, Field(ge=0.01)] = 0.25
     """What a worker reserves where there are no GPUs. Below 1, workers share a core."""
 

@@ -10,7 +10,8 @@ from keblm_ray.stage import Figures, Stage
 from keblm_ray.storage import Location, Record
 
 FOLDERS = ("model", "model.next", "parsed", "tables", "examples", "stages", "backbones", "drivers")
-ENTRIES = ("recipe.yaml", "summary.json", "status.json", "run.log", *FOLDERS)
+FILES = ("recipe.yaml", "summary.json", "status.json", "overview.json", "report.html", "run.log")
+ENTRIES = (*FILES, *FOLDERS, "downstream")
 
 
 class Summary(Record):
@@ -30,6 +31,18 @@ class RunFolder:
     @property
     def log(self) -> Location:
         return self.root / "run.log"
+
+    @property
+    def report(self) -> Location:
+        return self.root / "report.html"
+
+    @property
+    def overview(self) -> Location:
+        return self.root / "overview.json"
+
+    @property
+    def downstream(self) -> Location:
+        return self.root / "downstream"
 
     @property
     def mark(self) -> Location:
@@ -65,7 +78,6 @@ class RunFolder:
         text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
         (self.root / "recipe.yaml").write_bytes(text.encode())
 
-    def write_summary(self, stages: tuple[Stage, ...], patient: bool = True) -> Summary:
+    def write_summary(self, stages: tuple[Stage, ...], patient: bool = True) -> None:
         summary = Summary(stages={stage.name: stage.result() for stage in stages if stage.is_done})
         summary.write(self.root / "summary.json", patient)
-        return summary

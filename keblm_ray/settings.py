@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
@@ -17,11 +17,25 @@ def _plain_name(name: str) -> str:
 Name = Annotated[str, AfterValidator(_plain_name)]
 
 
+def _describe(schema: dict[str, Any], kind: type[BaseModel]) -> None:
+    """A key that only gets another default keeps the description that it had in a base class."""
+    bases = [base for base in kind.__mro__ if issubclass(base, BaseModel)]
+    schema.pop("description", None)  # A class's docstring is for those who read the code.
+    for name, field in kind.model_fields.items():
+        texts = (base.model_fields[name].description for base in bases if name in base.model_fields)
+        if text := next(filter(None, texts), None):
+            schema["properties"][field.alias or name]["description"] = " ".join(text.split())
+
+
 class Settings(BaseModel):
     """Typed, immutable keys. An unknown key is an error, and a field's docstring describes it."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        json_schema_extra=_describe,
     )
 
 

@@ -28,7 +28,21 @@ class Figures(BaseModel):
 
 
 class StageResult(Figures, Record):
-    pass
+    @staticmethod
+    def file(folder: Location) -> Location:
+        return folder / "result.json"
+
+
+class Mixture(Record):
+    """The mean weights that a consolidated fusion gives its adapters."""
+
+    adapters: list[str]
+    weights: dict[str, list[list[float]]]
+    """On the held-out texts of each stage, by layer and adapter."""
+
+    @staticmethod
+    def file(folder: Location) -> Location:
+        return folder / "mixture.json"
 
 
 class Progress(Record):
@@ -103,7 +117,7 @@ class Stage:
 
     @property
     def result_file(self) -> Location:
-        return self.folder / "result.json"
+        return StageResult.file(self.folder)
 
     @property
     def is_done(self) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -28,6 +29,7 @@ class StageStatus(BaseModel):
     tokens_per_second: float | None = None
     seconds_left: float | None = None
     restarts: int = 0
+    restart_times: list[float] = Field([])
     last_error: str | None = None
 
 
@@ -52,6 +54,25 @@ def read_status(run: Location) -> Status:
     if (run / "run.json").exists():
         raise InputError(f"`keblm run` has not yet been started on {run}.")
     raise InputError(f"{run} is not a run's folder. Give what --out was.")
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=max(0, round(seconds))))
+
+
+def describe_driver(status: Status) -> str:
+    driver, ago = f"The driver, {status.driver},", f"{duration(status.age)} ago"
+    match status.outcome:
+        case "finished":
+            return f"The run finished {ago}."
+        case "failed":
+            return f"The run failed {ago}. {status.error}"
+        case "stopped":
+            return f"{driver} was stopped {ago}. The same command resumes."
+    if not status.is_alive:
+        return f"{driver} is gone: it last reported {ago}. The same command resumes."
+    is_preparing = all(s.state in ("waiting", *DONE) for s in status.stages.values())
+    return f"{driver} is alive{', and no stage is training yet' * is_preparing}."
 
 
 @contextmanager

@@ -101,6 +101,19 @@ class Location:
     def write_bytes(self, content: bytes, patient: bool = True) -> None:
         self._write(lambda stream: stream.write(content), patient)
 
+    @contextmanager
+    def writing(self) -> Iterator[pa.NativeFile]:
+        """For a file that is too long to hold in memory, and so to try again."""
+        draft = self.parent / f"{uuid.uuid4().hex}{DRAFT}"
+        try:
+            self.filesystem.create_dir(self.parent.path)
+            with self.filesystem.open_output_stream(draft.path, compression=None) as stream:
+                yield stream
+            self.filesystem.move(draft.path, self.path)
+        except BaseException:
+            draft.discard()
+            raise
+
     def open_table(self) -> pq.ParquetFile:
         return pq.ParquetFile(self.path, filesystem=self.filesystem)
 
@@ -119,12 +132,12 @@ class Location:
         options = {"row_group_size": row_group, "write_statistics": list(statistics)}
         self._write(lambda stream: pq.write_table(table, stream, compression="zstd", **options))
 
-    def write_mappable(self, table: pa.Table) -> None:
+    def write_mappable(self, table: pa.Table, patient: bool = True) -> None:
         def fill(stream: pa.NativeFile) -> None:
             with pa.ipc.new_file(stream, table.schema) as writer:
                 writer.write_table(table.combine_chunks())
 
-        self._write(fill)
+        self._write(fill, patient)
 
     def map_table(self) -> pa.Table:
         """On a disk, all processes share one copy, and only the pages that they touch."""
@@ -179,17 +192,9 @@ class Location:
         return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
 
     def _write(self, fill: Callable[[pa.NativeFile], object], patient: bool = True) -> None:
-        draft = self.parent / f"{uuid.uuid4().hex}{DRAFT}"
-
         def write() -> None:
-            try:
-                self.filesystem.create_dir(self.parent.path)
-                with self.filesystem.open_output_stream(draft.path, compression=None) as stream:
-                    fill(stream)
-                self.filesystem.move(draft.path, self.path)
-            except BaseException:
-                draft.discard()
-                raise
+            with self.writing() as stream:
+                fill(stream)
 
         self._change(write, patient)
 

@@ -108,7 +108,7 @@ class Supervisor:
         if isinstance(error, StageError | InputError) or times > job.stage.objective.max_restarts:
             job.state = "failed"
             return
-        job.restarts += 1
+        job.restart_times.append(time.time())
         log.warning(f"{name} restarts from step {job.resumed.step:,}, after {job.last_error}")
         job.state, job.waits_for = "queued", "its restart"
         self._stopping.wait(SECONDS_MORE_AFTER_EACH_FAILURE * (times - 1))

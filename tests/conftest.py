@@ -17,6 +17,11 @@ from tests.project import Project
 torch.set_num_threads(1)  # The models are so small that more threads only wait for each other.
 
 
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEBLM_CACHE", str(tmp_path / "cache"))
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project.create(tmp_path)

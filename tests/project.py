@@ -52,6 +52,7 @@ JOINT_RECIPE = (
 @dataclass(frozen=True)
 class Project:
     folder: Path
+    run: str = "recipe"
 
     @classmethod
     def create(cls, folder, model_type="bert", **backbone):
@@ -63,7 +64,7 @@ class Project:
 
     @property
     def out(self):
-        return self.folder / "runs" / "recipe"
+        return self.folder / "runs" / self.run
 
     def recipe(self, *overrides):
         """The joint one, if the first override is `JOINT`."""

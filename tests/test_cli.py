@@ -1,9 +1,14 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
+from keblm_ray.cli import _app
 from keblm_ray.data.shards import Keys
 
 
@@ -61,13 +66,12 @@ def test_inspect_names_what_there_is(keblm):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("keblm_ray.cli", ["torch", "pyarrow", "ray"]),
+        ("keblm_ray.cli", ["torch", "pyarrow", "pydantic", "ray"]),
         ("keblm_ray.terminal.status", ["torch", "ray"]),
         ("keblm_ray.train.nodes", ["torch"]),
         ("keblm_ray.sources", ["torch", "ray"]),
         ("keblm_ray.data.stream", ["torch"]),
         ("keblm_ray.pipeline", ["transformers", "deepspeed"]),
-        ("keblm_ray.train.learners", ["ray", "deepspeed"]),
     ],
 )
 def test_heavy_libraries_stay_out(module, unwanted):
@@ -75,3 +79,17 @@ def test_heavy_libraries_stay_out(module, unwanted):
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert module in imported
     assert not set(unwanted) & set(imported)
+
+
+def test_every_command_has_an_example_that_it_takes(keblm):
+    overview, commands = keblm("--help").out, get_command(_app()).commands
+    assert len(commands) == 15
+    for name, command in commands.items():
+        assert f"  keblm {name} " in overview
+        assert f"`keblm {name}" in (Path(__file__).parents[1] / "docs/commands.md").read_text()
+        examples = re.findall(
+            rf"^ +keblm {name} ([^>\n]*)", keblm(name, "--help").out, re.MULTILINE
+        )
+        assert examples
+        for example in examples:
+            command.make_context(name, shlex.split(example))

@@ -1,6 +1,8 @@
+import re
 from unittest.mock import patch
 
 import pytest
+from huggingface_hub import ModelCard
 
 from keblm_ray.errors import InputError, StoreError
 from keblm_ray.model.loading import load_model
@@ -45,3 +47,21 @@ def test_a_backbone_at_a_uri_is_the_same_backbone(project):
     assert by_uri.final.fingerprint == project.plan().final.fingerprint
     with pytest.raises(InputError, match=r"gone is not a model folder: it has no config\.json"):
         project.plan(f"backbone=file://{project.folder}/gone")
+
+
+def test_the_card_has_sources_terms_recipe_and_scores_and_no_path(project):
+    terms = project.folder / "terms.obo"
+    terms.write_text(f'property_value: dcterms:license "CC BY 4.0" xsd:string\n{terms.read_text()}')
+    publish_model(first := project.finished())
+    publish_model(plan := project.plan('sources.diseases.licence="<b>Ours</b> |\\n only"'))
+    assert plan.final.fingerprint == first.final.fingerprint
+
+    card = ModelCard.load(project.out / "model/README.md")
+    assert card.data.library_name == "adapters"
+    assert "| terms | obo | terms.obo | CC BY 4.0 |" in card.text
+    assert r"| diseases | hpoa | diseases.hpoa | \<b\>Ours\</b\> \| only |" in card.text
+    assert "| document_loss | 0.000 | 0.000 |" in card.text
+    (project.folder / "recipe.yaml").write_text(re.search(r"```yaml\n([^`]*)", card.text)[1])
+    assert project.plan().final.fingerprint == plan.final.fingerprint
+    for name in plan.run.model.files():
+        assert str(project.folder).encode() not in (plan.run.model / name).read_bytes(), name

@@ -1,6 +1,7 @@
 """What the pipeline knows about a backbone without holding its weights."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.storage import Location
@@ -33,6 +34,11 @@ class Backbone:
     tokenizer: Tokenizer
     copy: Location | None = None
     """Where a cluster's workers find a backbone that is a folder."""
+
+    @property
+    def public_name(self) -> str:
+        """Without the path to a folder, which is nothing to those who get the model."""
+        return self.name if self.revision else Path(self.name).name
 
     @property
     def is_copied(self) -> bool:

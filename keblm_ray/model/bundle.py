@@ -1,7 +1,6 @@
 """From a model's name to its parts: a run, a model folder, or a plain Hugging Face encoder."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
@@ -62,13 +61,29 @@ def _open(name: str) -> Bundle:
             return Bundle(name, manifest, backbone, folder, tuple(manifest.adapters))
     if (root / "run.json").exists() or (root / "study.json").exists():
         raise InputError(f"{root} has no model: its command has not finished, or was `ablate`.")
-    return plain_bundle(name, _find(str(root) if root.exists() else name, None))
+    try:
+        return plain_bundle(name, _find(str(root) if root.exists() else name, None))
+    except InputError:
+        if root.exists() or not (uploaded := _from_the_hub(name)):
+            raise
+    return replace(_open(uploaded), name=name)
+
+
+def _from_the_hub(name: str) -> str | None:
+    """The local copy of a model folder that was uploaded, if `name` is one."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        hf_hub_download(name, "manifest.json")
+    except (OSError, ValueError):
+        return None
+    return snapshot_download(name)
 
 
 def plain_bundle(name: str, backbone: Backbone) -> Bundle:
     manifest = Manifest(
         fingerprint=backbone.fingerprint,
-        backbone=name if backbone.revision else Path(backbone.name).name,
+        backbone=backbone.public_name,
         revision=backbone.revision,
     )
     return Bundle(name, manifest, backbone)

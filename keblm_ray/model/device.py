@@ -6,7 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from keblm_ray.errors import InputError
+
 Precision = Literal["auto", "bf16", "fp32"]
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """By default a GPU, if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError("device: it should be cpu, cuda, or one GPU such as cuda:1.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device: torch sees {torch.cuda.device_count()} GPUs here.")
+    return device
 
 
 def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -175,6 +175,8 @@ def _load_weights(kind: Any, name: str, revision: str | None) -> tuple[PreTraine
             trust_remote_code=False,
             output_loading_info=True,
         )
+    if Path(name).is_dir():  # `adapters` would store the whole path with the weights.
+        model.config.name_or_path = Path(name).name
     return model, report["missing_keys"]
 
 

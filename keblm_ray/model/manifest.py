@@ -22,6 +22,7 @@ class SourceEntry(BaseModel):
     files: int
     fingerprint: str
     """Of the files' content and the format's settings."""
+    licence: str | None = None
 
 
 class AdapterEntry(BaseModel):
@@ -42,6 +43,8 @@ class TaskEntry(BaseModel):
     """The classes of `pairs`, or the span types of `tagging`, in the order of the head's rows."""
     settings: dict[str, JsonValue]
     """Those that its answers depend on."""
+    training: dict[str, JsonValue] = Field({})
+    """Those that it was fine-tuned with."""
 
 
 class Manifest(Record):
@@ -54,6 +57,8 @@ class Manifest(Record):
     joint: JointEntry | None = None
     """The folder is then itself a Hugging Face model, and `backbone` is what it started from."""
     sources: dict[str, SourceEntry] = Field({})
+    recipe: dict[str, JsonValue] = Field({})
+    """Of its pretraining, without the keys that only spread the work."""
     finetuned: TaskEntry | None = None
 
 

@@ -37,6 +37,12 @@ class Tokenizer:
         backend = _backend(self.definition, None)
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def spell(self, text: str) -> list[str]:
+        """The tokens that the backbone reads, each as `text` spells it, or else by its name."""
+        own = _backend(self.definition, self.max_length).encode(text)
+        spans = zip(own.offsets, own.tokens, strict=True)
+        return [text[start:end].strip() or name for (start, end), name in spans]
+
     def ids_once_added(self, tokens: tuple[str, ...]) -> list[int]:
         """The ids that transformers gives these special tokens, if they are added in this order."""
         return _ids_once_added(self.definition, tokens)

@@ -39,22 +39,26 @@ class View:
         sums = hidden.new_zeros(len(batch.lengths), hidden.shape[1]).index_add(0, text_of, hidden)
         return sums / to_device(batch.lengths, hidden.device)[:, None]
 
+    def vectors(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
+        """[N, d]. Texts of about one length go together, for the backbones that need padding."""
+        order = np.argsort([len(text) for text in texts], kind="stable")
+        parts = self.tokenizer([texts[i] for i in order], max_length).in_parts(TOKENS_AT_ONCE)
+        vectors = finite(torch.cat([self.pooled(part, pooling) for part in parts]))
+        return vectors[to_device(np.argsort(order), vectors.device)]
+
     def embed(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
         """[N, d] unit vectors. They are kept, because a task's dictionaries share most names."""
-        new = sorted((text for text in dict.fromkeys(texts) if text not in self._places), key=len)
-        if new:
-            parts = self.tokenizer(new, max_length).in_parts(TOKENS_AT_ONCE)
-            vectors = [normalize(finite(self.pooled(part, pooling))) for part in parts]
+        if new := [text for text in dict.fromkeys(texts) if text not in self._places]:
             known = [] if self._vectors is None else [self._vectors]
-            self._vectors = torch.cat(known + vectors)
+            self._vectors = torch.cat([*known, normalize(self.vectors(new, pooling, max_length))])
             self._places |= {text: place for place, text in enumerate(new, len(self._places))}
         assert self._vectors is not None
         return self._vectors[[self._places[text] for text in texts]]
 
-    def classify(self, batch: Batch) -> list[int]:
-        """The head's best class at each of `batch.rows`."""
+    def logits(self, batch: Batch) -> Tensor:
+        """The head's, at each of `batch.rows`."""
         logits = [self.head(self.forward(part)) for part in batch.in_parts(TOKENS_AT_ONCE)]
-        return finite(torch.cat(logits)).argmax(1).tolist()
+        return finite(torch.cat(logits))
 
 
 def finite(values: Tensor) -> Tensor:

@@ -55,8 +55,9 @@ class Objective(Training):
     metric: ClassVar[str]
 
     sources: list[str] | None = None
-    """By default, all that have its table."""
+    """Those that it learns from. By default all that have its table."""
     held_out: Holdout = Holdout()
+    """What it is scored on."""
 
     @classmethod
     def example_keys(cls) -> set[str]:

@@ -34,14 +34,17 @@ class Consolidation(MaskedLM):
     max_length: Length = 512
     clip: NonNegativeFloat = 0
     """Off, because it levels the large gradients of the adapter that the fusion is farthest from.
-    The fusion then settles on the other adapters, and loses that one's gain despite replay."""
+    The fusion then loses that adapter's gain, despite replay."""
     replay: Share = 0.5
-    """The share of steps that replay an adapter. `epochs` counts only the others."""
+    """The share of steps that replay an adapter. 0 is the KEBLM paper's method. `epochs` counts
+    only the other steps."""
     replay_batch_size: Count | None = None
-    """Texts in a replay step, over as many passes as any other step. By default `batch_size`."""
+    """Texts in a replay step, over as many passes as any other step. At least, and by default,
+    `batch_size`."""
     replay_examples: Count = 100_000
     """How many of each adapter's examples replay draws on."""
     replay_weight: PositiveFloat = 10
+    """The factor on replay's mean squared error."""
 
     @model_validator(mode="after")
     def _every_worker_gets_replay_texts(self) -> Self:

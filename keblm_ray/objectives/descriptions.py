@@ -26,10 +26,12 @@ class Descriptions(MaskedLM):
     metric = "description_loss"
 
     objective: Literal["descriptions"] = "descriptions"
+    """Masked LM on definitions."""
     batch_size: Count = 64
     max_length: Length = 128
     per_concept: Annotated[Count, Field(le=10_000)] | None = None
-    """Fill each concept's written descriptions up to this many, with ones made from its triples."""
+    """Fill each concept's written descriptions up to this many, with ones made from its triples. A
+    source then needs only `triples`."""
 
     @property
     def accepts(self) -> tuple[str, ...]:

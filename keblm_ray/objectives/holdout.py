@@ -13,6 +13,7 @@ from keblm_ray.settings import Settings
 
 class Holdout(Settings):
     share: Annotated[float, Field(gt=0, le=0.5)] = 0.05
+    """The share that is held out. Give all adapters the same `share` and `seed`."""
     limit: PositiveInt = 1000
     """The share is lowered until it gives about this many concepts, triples or documents."""
     seed: int = 0

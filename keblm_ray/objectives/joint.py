@@ -43,9 +43,11 @@ class Kind(IntEnum):
 
 class Weights(Settings):
     words: NonNegativeFloat = 4
-    """Of masked LM."""
+    """The factor on the masked-LM loss."""
     pairs: NonNegativeFloat = 1
+    """The factor on the sentence pairs' loss."""
     triples: NonNegativeFloat = 1
+    """The factor on the triples' loss."""
 
     @model_validator(mode="after")
     def _something_trains(self) -> Self:
@@ -56,7 +58,9 @@ class Weights(Settings):
 
 class Ratio(Settings):
     text: PositiveFloat = 4
+    """The sentence pairs' share of a batch."""
     triples: PositiveFloat = 3
+    """The triples' share, to the nearest even number: 32 is 18 pairs and 14 triples."""
 
 
 class Joint(MaskedLM):
@@ -67,19 +71,24 @@ class Joint(MaskedLM):
     tiny_lr = 7e-4
 
     sources: list[str] | None = Field(None, alias="text")
+    """In place of `sources`: those of the text. By default all that have `documents`."""
     knowledge: list[str] | None = None
-    """By default, all sources that have triples. An empty list trains on text alone."""
+    """The sources of triples, by default all that have any. `[]` trains on text alone. They may
+    have 10,000 different relations."""
     batch_size: Count = 32
     """Sentence pairs and triples together."""
     max_length: Annotated[int, Field(ge=8, strict=True)] = 150
     ratio: Ratio = Ratio()
     """Of sentence pairs to triples, true and false, in each batch."""
     weights: Weights = Weights()
+    """Of the three losses."""
     pairs: PairTask = "next"
+    """Or `order`: a false pair is a true one, swapped. ALBERT was first trained on that."""
     sgd_steps: Annotated[int, Field(ge=0, strict=True)] = 0
-    """The first steps, which are plain SGD at a constant rate. Adam's schedule then begins."""
+    """The first steps, which are plain SGD at a constant rate. Adam then starts afresh, with its
+    warm-up and decay over the steps that are left."""
     sgd_lr: PositiveFloat | None = None
-    """By default `lr`."""
+    """That rate. By default `lr`."""
 
     @model_validator(mode="after")
     def _batch_has_both(self) -> Self:

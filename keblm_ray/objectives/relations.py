@@ -24,6 +24,7 @@ class Relations(OnGraph):
     metric = "relation_mrr"
 
     objective: Literal["relations"] = "relations"
+    """True triples are to outscore false ones."""
     batch_size: Count = 32
     max_length: Length = 128
     negatives: Count = 8
@@ -31,6 +32,7 @@ class Relations(OnGraph):
     held_out_negatives: Count = 15
     """False triples that a held-out one is ranked among."""
     margin: PositiveFloat = 1
+    """By how much a true triple should outscore a false one."""
 
     def encode(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator

@@ -25,9 +25,13 @@ from keblm_ray.sources.tables import Tables, Tally
 
 class MultiSimilarity(Settings):
     alpha: PositiveFloat = 2
+    """The multi-similarity loss's scale for positive pairs."""
     beta: PositiveFloat = 50
+    """Its scale for negative pairs."""
     base: float = 0.5
+    """The cosine from which it measures both."""
     epsilon: NonNegativeFloat = 0.2
+    """Its miner's margin."""
 
     def multi_similarity(self, vectors: Tensor, labels: Tensor) -> Tensor:
         """The multi-similarity loss with its miner. vectors: [n, d]. labels: [n].
@@ -55,10 +59,12 @@ class Synonyms(MultiSimilarity, Objective):
     metric = "synonym_top1"
 
     objective: Literal["synonyms"] = "synonyms"
+    """The names of one concept are to have close vectors."""
     batch_size: Count = 256
     """Pairs of names."""
     max_length: Length = 25
     pairs_per_concept: Count = 50
+    """The most pairs of one concept's names."""
     candidates: Count = 50_000
     """The most preferred names that a held-out synonym is searched among."""
 

@@ -32,17 +32,21 @@ class Execution(Settings):
     """How the work is spread and watched, not what is learned. No fingerprint has these keys."""
 
     workers: Workers | None = None
-    """A number, or the fewest and the most. By default one on CPUs, and any number on GPUs."""
+    """A number that divides `batch_size`, or a range such as `[2, 8]`. By default one on CPUs,
+    while GPUs are shared out by work."""
     micro_batch_size: Count | None = None
-    """The most examples in one worker's forward pass. Gradients accumulate over the rest."""
+    """The most examples in one worker's forward pass. Gradients accumulate over the rest. Not for
+    `synonyms`, whose loss needs the whole batch."""
     data_tasks: Count | None = None
     """The most Ray Data tasks that tokenize at once, each on one CPU. By default two a worker."""
     zero: Literal[0, 1, 2] = 1
-    """DeepSpeed's ZeRO stage."""
+    """DeepSpeed's ZeRO stage: 0, 1 or 2."""
     compile: bool = False
-    """Run each layer through `torch.compile`, which delays the first step."""
+    """Run each layer through `torch.compile`, which delays the first step. Only on the padding-free
+    path."""
     activation_checkpointing: bool = False
-    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    """Keep only each layer's input, and compute the rest again in the backward pass. Only on the
+    padding-free path."""
     checkpoint_every: Count = 1000
     """Steps between checkpoints, at most."""
     checkpoint_minutes: PositiveFloat = 5
@@ -50,7 +54,11 @@ class Execution(Settings):
     max_restarts: Annotated[int, Field(ge=0, strict=True)] = 3
     """Restarts in a row from one checkpoint, with no node lost, before the stage is given up."""
     log_every: Count = 10
-    """Steps between looks at the loss. Each makes the workers wait for their GPUs."""
+    """Steps between looks at the loss, each of which makes the workers wait for their GPUs. A loss
+    that is not finite stops the stage there."""
+    score_every: Count | None = None
+    """Steps between held-out scores on the way, give or take `log_every`. By default a tenth of
+    the stage, or more where scoring would take over about a tenth of its time."""
 
     def tasks_for(self, workers: int) -> int:
         return self.data_tasks or 2 * workers
@@ -61,7 +69,7 @@ class Optimization(Settings):
     """The default `lr` for a backbone of width 128."""
 
     epochs: PositiveFloat = 1
-    """Passes over the examples."""
+    """Passes over the examples. May be a fraction."""
     steps: Count | None = None
     """Optimizer steps. Overrides `epochs`."""
     batch_size: Count
@@ -69,15 +77,19 @@ class Optimization(Settings):
     max_length: Length
     """Tokens at which a text is cut, or the backbone's limit if that is lower."""
     lr: PositiveFloat | None = None
-    """AdamW's peak learning rate. By default it follows the backbone's width."""
+    """AdamW's peak rate. By default it falls with the backbone's width to the power 1.5, from its
+    value at width 128: 2e-3 for an adapter, 1e-3 for `consolidate` and 7e-4 for `joint`."""
     warmup: Share = 0.06
     """The share of steps over which the rate rises. It then falls linearly to zero."""
     weight_decay: NonNegativeFloat = 0
+    """AdamW's."""
     clip: NonNegativeFloat = 1
     """The largest norm of a step's gradient, or 0 for no clipping."""
     dropout: Share | None = None
-    """Replaces the backbone's own rates."""
+    """Replaces all the backbone's rates, and the fusion's. The padding-free path never drops
+    attention weights."""
     precision: Precision = "auto"
+    """`bf16`, `fp32`, or `auto`: bf16 on Ampere and newer GPUs, and fp32 elsewhere."""
 
     def default_lr(self, width: int) -> float:
         """A rate that suits BERT-tiny wrecks BERT-base, which gets a fifteenth of it."""

@@ -30,6 +30,7 @@ class Triples(OnGraph):
     metric = "triple_accuracy"
 
     objective: Literal["triples"] = "triples"
+    """Whether a triple is true."""
     batch_size: Count = 64
     """True triples. Each comes with a false one."""
     max_length: Length = 128

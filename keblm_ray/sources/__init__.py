@@ -13,11 +13,12 @@ from keblm_ray.sources.msi import Msi
 from keblm_ray.sources.obo import Obo
 from keblm_ray.sources.pubmed import Pubmed
 from keblm_ray.sources.table import Table
+from keblm_ray.sources.text import Text
 from keblm_ray.sources.umls import Umls
 
 FORMATS: dict[str, type[Source]] = {
     kind.model_fields["format"].default: kind
-    for kind in (Chebi20, Ctd, Hpoa, MimicNotes, Msi, Obo, Pubmed, Table, Umls)
+    for kind in (Chebi20, Ctd, Hpoa, MimicNotes, Msi, Obo, Pubmed, Table, Text, Umls)
 }
 
 if TYPE_CHECKING:

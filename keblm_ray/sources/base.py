@@ -1,9 +1,10 @@
 """What every input format provides."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
 import pyarrow as pa
@@ -36,21 +37,44 @@ class Source(Settings):
     """The tables that this format can fill."""
     file_names: ClassVar[str]
     """A pattern for the files to take from a folder or a glob, without any `.gz`."""
+    terms: ClassVar[str | None] = None
+    """Of the one data set that is published in this format."""
     raw: ClassVar[dict[str, pa.Schema]] = RAW
 
     format: str
+    """How its files are read."""
     path: str
-    """A file, a folder or a glob, local or as a URI."""
+    """A file, a folder or a glob, local or as any URI that pyarrow opens."""
     namespace: Name
-    """An id is one concept in all the sources with the same namespace, and in no others."""
+    """An id is one concept in all the sources with the same namespace, and in no others. Of those
+    that name it, the one with the most concepts gives its preferred name and its types."""
     skip_bad_files: bool = False
-    """Leave out, and list, a file that is malformed or cut short. By default it is an error."""
+    """Leave out, and list, a whole file that is malformed or cut short. It is tried again once it
+    is replaced or touched. Otherwise it is an error that names the place."""
+    licence: str | None = None
+    """Its terms, in your words, for the model card. By default, those of the data set that the
+    format belongs to, or the licence in an OBO file's header."""
 
     @field_validator("path")
     @classmethod
     def _from_any_folder(cls, path: str, info: ValidationInfo) -> str:
         """As every process can open it. The context is the folder where relative paths start."""
         return path if "://" in path else str(Location.of(path, info.context or Path()))
+
+    def content_keys(self) -> dict[str, object]:
+        """The settings that decide what a file gives, wherever it lies."""
+        return self.model_dump(
+            mode="json", exclude={"path", "namespace", "skip_bad_files", "licence"}
+        )
+
+    @property
+    def public_path(self) -> str:
+        """Its last part, without a URI's credentials."""
+        return PurePosixPath(re.sub(r"\w+://([^/]*@)?([^?]*).*", r"\2", self.path)).name
+
+    def stated_terms(self) -> str | None:
+        """Its licence terms, for the model card."""
+        return self.licence or self.terms
 
     @property
     def provides(self) -> tuple[str, ...]:

@@ -16,15 +16,16 @@ COLUMNS = ("CID", "description")
 class Chebi20(Source):
     tables = ("descriptions",)
     file_names = r"(?!readme|licen[cs]e).*\.(txt|tsv|csv)"
+    terms = "Text from ChEBI and PubChem, under their terms. ChEBI-20 is BSD 3-Clause."
 
     format: Literal["chebi20"] = "chebi20"
     namespace: Name = "pubchem"
     min_words: PositiveInt = 10
-    """A shorter description says little more than "The molecule is a natural product"."""
+    """A description with fewer is dropped: it says little more than "a natural product"."""
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        for number, (id, text) in Sheet(file, COLUMNS).rows(COLUMNS):
+        for number, (id, text) in Sheet.with_columns(file, COLUMNS).rows(COLUMNS):
             if not id:
                 raise line_error(file, number, "CID is empty")
             rows.tally.records += 1

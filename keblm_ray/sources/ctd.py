@@ -17,13 +17,14 @@ SYNONYMS = ("Synonyms", "MESHSynonyms", "CTDCuratedSynonyms")
 class Ctd(Source):
     tables = ("concepts", "names", "descriptions", "triples")
     file_names = r"(CTD_)?(diseases|chemicals|medic)[^_]*\.(tsv|csv)"
+    terms = "Free, but its header requires you to cite, link to and notify CTD."
 
     format: Literal["ctd"] = "ctd"
     namespace: Name = "ctd"
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        sheet = Sheet(file, *((*own, *COMMON) for own in KINDS.values()))
+        sheet = Sheet.with_columns(file, *((*own, *COMMON) for own in KINDS.values()))
         kind = next(kind for kind, own in KINDS.items() if sheet.has(*own))
         for number, cells in sheet.rows([*KINDS[kind], *COMMON, *SYNONYMS], comments=True):
             id, name, definition, parents, *synonyms = cells

@@ -3,8 +3,10 @@
 import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
-from itertools import islice
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import chain, islice
+from typing import Self
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.lines import MAX_LINE, line_error, read_lines
@@ -15,29 +17,62 @@ MAX_PREAMBLE = 100
 """Lines in which the header must appear, below any title and comments."""
 
 
+@dataclass
 class Sheet:
-    """The header is the first line that has all the columns of one of `layouts`."""
+    """A file whose header is known. Its rows can be read once."""
 
-    def __init__(self, file: Location, *layouts: Sequence[str]) -> None:
+    file: Location
+    line: int
+    """The header's number."""
+    delimiter: str
+    titles: list[str]
+    """The header's cells, as the file spells them."""
+    _lines: Iterator[str]
+    """Those below the header."""
+    is_spaced: bool = False
+
+    @classmethod
+    def with_columns(cls, file: Location, *layouts: Sequence[str]) -> Self:
+        """The header is the first line that has all the columns of one of `layouts`.
+
+        A line of one cell may be a title, so it counts only if no wider line will do.
+        """
         csv.field_size_limit(MAX_LINE)
-        self.file, self._lines = file, read_lines(file)
-        fewest_missing = list(layouts[0])
-        for number, line in enumerate(islice(self._lines, MAX_PREAMBLE), start=1):
-            for delimiter in DELIMITERS:
-                self._spelling = _split(line, delimiter)
-                self.header = [plain(cell) for cell in self._spelling]
-                if any(self.has(*layout) for layout in layouts):
-                    self._line, self._delimiter = number, delimiter
-                    return
-                missing = ([each for each in layout if not self.has(each)] for layout in layouts)
-                fewest_missing = min(fewest_missing, *missing, key=len)
+        lines, passed = read_lines(file), list[str]()
+        fewest_missing, narrow = list(layouts[0]), None
+        for number, line in enumerate(islice(lines, MAX_PREAMBLE), start=1):
+            passed.append(line)
+            ways = (cls(file, number, each, split_line(line, each), lines) for each in DELIMITERS)
+            for sheet in sorted(ways, key=lambda way: -len(way.titles)):
+                missing = ([each for each in layout if not sheet.has(each)] for layout in layouts)
+                fewest_missing = min(fewest_missing, own := min(missing, key=len), key=len)
+                if not own and sum(map(bool, sheet.header)) > 1:
+                    return replace(sheet, is_spaced=f"{sheet.delimiter} " in line)
+                narrow = narrow or (None if own else sheet)
+        if narrow:
+            return replace(narrow, _lines=chain(passed[narrow.line :], lines))
         raise NoHeader(
             f"{file}: its first {MAX_PREAMBLE} lines have no header with "
             f"{', '.join(fewest_missing)}."
         )
 
+    @classmethod
+    def below(cls, file: Location, line: int, delimiter: str, titles: list[str]) -> Self:
+        """The rows after line number `line`, under titles that the file need not have."""
+        csv.field_size_limit(MAX_LINE)
+        return cls(file, line, delimiter, titles, islice(read_lines(file), line, None))
+
+    @cached_property
+    def header(self) -> list[str]:
+        return [plain(cell) for cell in self.titles]
+
     def has(self, *columns: str) -> bool:
         return all(plain(column) in self.header for column in columns)
+
+    def place(self, column: str) -> int:
+        if self.header.count(plain(column)) > 1:
+            raise line_error(self.file, self.line, f"two columns are called {column}")
+        return self.header.index(plain(column))
 
     def rows(
         self, columns: Sequence[str], comments: bool = False, prose: Collection[str] = ()
@@ -47,18 +82,14 @@ class Sheet:
         Only with `comments` is a line that starts with # not a row. Only the cells of `prose` keep
         their line breaks. The header may come again, as it does in files that were joined.
         """
-        for column in columns:
-            if self.header.count(plain(column)) > 1:
-                raise line_error(self.file, self._line, f"two columns are called {column}")
-        places = [self.header.index(plain(each)) if self.has(each) else -1 for each in columns]
-        free = [self.header.index(plain(each)) for each in prose if self.has(each)]
+        places = [self.place(each) if self.has(each) else -1 for each in columns]
+        free = [self.place(each) for each in prose if self.has(each)]
         width = 1 + max(place for place, column in enumerate(self.header) if column)
         for number, cells, lines in self._records(comments):
-            if not any(map(str.strip, cells)) or cells == self._spelling:
+            if not any(map(str.strip, cells)) or cells == self.titles:
                 continue
             if len(cells) < width or any(map(str.strip, cells[width:])):
-                problem = f"{len(cells)} cells, but the header has {width}"
-                raise line_error(self.file, number, problem)
+                raise self._wrong_width(number, cells, width)
             if len(lines) > 1:
                 joined = [c if at in free else " ".join(c.split()) for at, c in enumerate(cells)]
                 is_prose = all(at in free for at, cell in enumerate(cells) if "\n" in cell)
@@ -67,16 +98,34 @@ class Sheet:
             cells.append("")
             yield number, [cells[place].strip() for place in places]
 
+    def whole_rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row's line number, and a cell for each title. An empty row is a row too.
+
+        Cells keep their spaces, unless the header too has one after each separator.
+        """
+        width = len(self.titles)
+        for number, cells, lines in self._records(comments=False, trim=self.is_spaced):
+            if any(map(str.strip, cells[width:])):
+                raise self._wrong_width(number, cells, width)
+            if len(lines) > 1 and width > 1:
+                self._check_one_row(number, lines, is_prose=True)
+            yield number, cells[:width] + [""] * (width - len(cells))
+
+    def _wrong_width(self, number: int, cells: list[str], width: int) -> InputError:
+        return line_error(self.file, number, f"{len(cells)} cells, but the header has {width}")
+
     def _check_one_row(self, number: int, lines: list[str], is_prose: bool) -> None:
         """Two stray quotation marks make one cell of the rows between them."""
-        if is_prose and self._delimiter in ",;":  # These are in its sentences too.
+        if is_prose and self.delimiter in ",;":  # These are in its sentences too.
             return
-        counts = {line.count(self._delimiter) + 1 for line in lines if line.strip()}
+        counts = {line.count(self.delimiter) + 1 for line in lines if line.strip()}
         if counts == {len(self.header)}:
             problem = "a quotation mark is not closed on this line, and the next looks like a row"
             raise line_error(self.file, number, problem)
 
-    def _records(self, comments: bool) -> Iterator[tuple[int, list[str], list[str]]]:
+    def _records(
+        self, comments: bool, trim: bool = True
+    ) -> Iterator[tuple[int, list[str], list[str]]]:
         """Each record's first line, its cells, and its lines."""
         taken: list[str] = []
 
@@ -85,15 +134,15 @@ class Sheet:
                 taken.append(line)
                 yield "\n" if comments and len(taken) == 1 and line.lstrip('"')[:1] == "#" else line
 
-        reader = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        number = self._line + 1
+        reader = csv.reader(lines(), delimiter=self.delimiter, skipinitialspace=trim, strict=True)
+        number = self.line + 1
         while True:
             try:
                 cells = next(reader)
             except StopIteration:
                 return
             except csv.Error as error:
-                if self._delimiter != "\t" or len(taken) > 1:
+                if self.delimiter != "\t" or len(taken) > 1:
                     problem = f"cannot split the row, check its quotes: {error}"
                     raise line_error(self.file, number, problem) from None
                 cells = taken[0].split("\t")  # Many TSV files have no quoting: "Big" kidney.
@@ -106,7 +155,7 @@ class NoHeader(InputError):
     pass
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 

@@ -40,6 +40,11 @@ def plain_name(file: Location) -> str:
     return name.stem if name.suffix.lower() in COMPRESSIONS else file.name
 
 
+def suffix_of(file: Location) -> str:
+    """`x.CSV.gz` has `.csv`."""
+    return PurePosixPath(plain_name(file)).suffix.lower()
+
+
 def open_plain(file: Location) -> pa.NativeFile:
     return file.filesystem.open_input_stream(file.path, compression=_compression(file))
 

@@ -25,6 +25,7 @@ NEVER = re.compile(r"0+([.,]0*)?\s*(/\s*\d+|%)?|HP:0040285|excluded", re.IGNOREC
 class Hpoa(Source):
     tables = ("concepts", "names", "triples")
     file_names = r".*\.hpoa"
+    terms = "The licence of the Human Phenotype Ontology: https://hpo.jax.org/app/license"
 
     format: Literal["hpoa"] = "hpoa"
     namespace: Name = "obo"
@@ -36,7 +37,7 @@ class Hpoa(Source):
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         names: dict[str, set[str]] = {}
-        for number, cells in Sheet(file, COLUMNS).rows(COLUMNS, comments=True):
+        for number, cells in Sheet.with_columns(file, COLUMNS).rows(COLUMNS, comments=True):
             disease, name, qualifier, term, frequency, aspect = cells
             if not (disease and name and term):
                 raise line_error(file, number, "database_id, disease_name or hpo_id is empty")

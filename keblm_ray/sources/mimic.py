@@ -33,20 +33,21 @@ def _known_category(category: str) -> str:
 class MimicNotes(Source):
     tables = ("documents",)
     file_names = r".*NOTEEVENTS.*\.(csv|tsv)"
+    terms = "PhysioNet's data use agreement. The model may have memorised notes."
 
     format: Literal["mimic-notes"] = "mimic-notes"
     namespace: Name = "mimic"
     categories: list[Annotated[str, AfterValidator(_known_category)]] | None = Field(
         None, min_length=1
     )
-    """Keep only the notes of these categories."""
+    """Keep only notes of these categories, such as `[Discharge summary, Nursing]`, in any case."""
     placeholders: Literal["drop", "keep"] = "drop"
-    """What becomes of the `[** … **]` that stand for names, places and dates."""
+    """Or `keep`: the `[** … **]` that stand for names, places and dates."""
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         wanted = {category.casefold() for category in self.categories or ()}
-        notes = Sheet(file, COLUMNS).rows(COLUMNS, prose=["TEXT"])
+        notes = Sheet.with_columns(file, COLUMNS).rows(COLUMNS, prose=["TEXT"])
         for line, (id, category, error, text) in notes:
             rows.tally.records += 1
             if not id.isdecimal():

@@ -42,6 +42,7 @@ class Node(NamedTuple):
 class Msi(Source):
     tables = ("concepts", "names", "triples")
     file_names = r".*(_to_|drug_indication).*\.(tsv|csv)"
+    terms = "Derived from several databases, each under its own terms."
 
     format: Literal["msi"] = "msi"
     namespace: Name = "msi"
@@ -70,7 +71,7 @@ class Msi(Source):
 
 
 def _edges(file: Location) -> Iterator[tuple[int, Node, Node]]:
-    sheet = Sheet(file, EDGES, TREATMENTS)
+    sheet = Sheet.with_columns(file, EDGES, TREATMENTS)
     if sheet.has(*EDGES):
         for number, (head, head_name, head_type, tail, tail_name, tail_type) in sheet.rows(EDGES):
             head_type, tail_type = (TYPES.get(plain(each), "") for each in (head_type, tail_type))

@@ -1,6 +1,8 @@
 """Ontologies in the OBO format. Obsolete terms are left out, and imports are not fetched."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -18,6 +20,7 @@ Scopes = Annotated[
     list[Annotated[Scope, BeforeValidator(lambda scope: str(scope).upper())]],
     AfterValidator(lambda scopes: sorted(set(scopes))),
 ]
+_LICENCE = re.compile(r'\S*[:/]license\s+"?((?<=")[^"]+|\S+)')
 
 
 class Obo(Source):
@@ -27,7 +30,16 @@ class Obo(Source):
     format: Literal["obo"] = "obo"
     namespace: Name = "obo"
     scopes: Scopes = Field(default=["EXACT"])
-    """The synonyms that count as names."""
+    """The synonyms that count as names: any of `EXACT`, `NARROW`, `BROAD` and `RELATED`."""
+
+    def stated_terms(self) -> str | None:
+        """OBO Foundry's ontologies give a licence in their header."""
+        found = []
+        for [file] in self.inputs():
+            with suppress(InputError):  # Such a file is one that `skip_bad_files` left out.
+                values = (each.text() for each in next(read_stanzas(file)).all("property_value"))
+                found += [match[1] for value in values if (match := _LICENCE.match(value))]
+        return self.licence or ", ".join(dict.fromkeys(found)) or None
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input

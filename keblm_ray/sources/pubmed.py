@@ -30,6 +30,7 @@ MAX_RECORD = 32 << 20
 class Pubmed(Source):
     tables = ("documents",)
     file_names = r".*\.xml"
+    terms = "Courtesy of NLM. An abstract may be its publisher's copyright."
     raw = {"citations": SCHEMAS["documents"].append(pa.field("version", pa.int32()))}  # noqa: RUF012
 
     format: Literal["pubmed"] = "pubmed"

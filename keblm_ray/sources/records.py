@@ -4,13 +4,12 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import PurePosixPath
 
 import pyarrow as pa
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.delimited import Sheet, plain
-from keblm_ray.sources.files import plain_name
+from keblm_ray.sources.files import suffix_of
 from keblm_ray.sources.lines import MAX_LINE, line_error, read_lines
 from keblm_ray.storage import Location
 
@@ -31,6 +30,10 @@ class _Objects:
     def rows(
         self, columns: Sequence[str], prose: Collection[str] = ()
     ) -> Iterator[tuple[int, list[str]]]:
+        for number, cells in self.raw_rows(columns):
+            yield number, [cell.strip() for cell in cells]
+
+    def raw_rows(self, columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
         for number, row in self._objects([self.header[plain(column)] for column in columns]):
             yield number, [self._text(row.get(plain(each)), number, each) for each in columns]
 
@@ -46,7 +49,7 @@ class _Objects:
         elif len(text := "|".join(map(str, items))) > MAX_LINE:
             problem = f"is longer than {MAX_LINE:,} characters"
         else:
-            return text.strip()
+            return text
         raise InputError(f"{self.file}, {self.unit} {number}: {column} {problem}.")
 
 
@@ -118,11 +121,11 @@ Records = Sheet | JsonLines | Parquet
 
 def open_records(file: Location, *layouts: Sequence[str], lists: Collection[str]) -> Records:
     """By the file's name. A list in one of the columns `lists` is joined with bars."""
-    match PurePosixPath(plain_name(file)).suffix.lower():
+    match suffix_of(file):
         case ".parquet":
             return Parquet(file, lists)
         case ".jsonl" | ".ndjson" | ".json":
             return JsonLines(file, lists, known=dict.fromkeys(chain(lists, *layouts)))
         case ".xlsx" | ".xls" | ".ods":
             raise InputError(f"{file} is a workbook. Save its sheet as CSV, in UTF-8.")
-    return Sheet(file, *layouts)
+    return Sheet.with_columns(file, *layouts)

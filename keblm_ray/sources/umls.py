@@ -59,6 +59,7 @@ Codes = Annotated[
 class Umls(Source):
     tables = ("concepts", "names", "descriptions", "triples")
     file_names = r"MR(CONSO|DEF|REL|STY)\.RRF(\.[a-z]{2})?"
+    terms = "The UMLS licence, and further terms for some vocabularies."
     raw = RAW | {
         "definitions": strings("concept_id", "atom", "text"),
         "foreign_atoms": strings("concept_id", "atom"),
@@ -67,11 +68,11 @@ class Umls(Source):
     format: Literal["umls"] = "umls"
     namespace: Name = "umls"
     languages: Codes = Field(default=["ENG"])
-    """A concept's preferred name is in the first of these that names it."""
+    """Of names, and of definitions by their atoms. The first that names a concept is preferred."""
     vocabularies: Codes | None = None
-    """Values of `SAB`, such as MSH. By default all."""
+    """Values of `SAB`, such as `[MSH]`, for names, definitions and relations. By default all."""
     suppressed: bool = False
-    """Keep the rows that UMLS marks as obsolete or suppressible."""
+    """Keep the rows whose `SUPPRESS` is `O`, `E` or `Y`."""
 
     @cached_property
     def provides(self) -> tuple[str, ...]:

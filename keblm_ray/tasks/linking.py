@@ -19,10 +19,11 @@ from keblm_ray.objectives.synonyms import MultiSimilarity
 from keblm_ray.objectives.training import Count, Length
 from keblm_ray.sources.base import Source
 from keblm_ray.tasks.base import Answer, Corpus, Floats, Split, Task
-from keblm_ray.tasks.dictionary import Dictionary, NameSource, UmlsNames
+from keblm_ray.tasks.dictionary import Dictionary
 from keblm_ray.tasks.examples import Mention, concept_ids
 from keblm_ray.tasks.formats import biosyn, pubtator, table
 from keblm_ray.tasks.mentions import expand, find_abbreviations, normalize, split_composite
+from keblm_ray.tasks.name_sources import NameSource, UmlsNames
 
 TOP = 5
 Whole = Annotated[int, Field(ge=0, strict=True)]

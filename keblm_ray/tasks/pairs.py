@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field, PositiveFloat
+from torch import Tensor
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
@@ -76,8 +78,12 @@ class Pairs(Task[Pair]):
         return (_batch(pairs, model.tokenizer) for pairs in self._shuffled(lessons, rng))
 
     def predict(self, model: View, corpus: Corpus[Pair], split: str) -> list[str]:
-        batch = _batch(self._encode(corpus, split, model.tokenizer), model.tokenizer)
-        return [corpus.labels[index] for index in model.classify(batch)]
+        logits = self.logits([(pair.first, pair.second) for pair in corpus.splits[split]], model)
+        return [corpus.labels[index] for index in logits.argmax(1).tolist()]
+
+    def logits(self, pairs: Sequence[tuple[str, str]], model: View) -> Tensor:
+        """[pairs, labels]."""
+        return model.logits(_batch(self._fit(pairs, repeat(0), model.tokenizer), model.tokenizer))
 
     def gold(self, example: Pair) -> str:
         return example.label
@@ -102,12 +108,18 @@ class Pairs(Task[Pair]):
         return table.read_pairs(path, own | self.columns)
 
     def _encode(self, corpus: Corpus[Pair], split: str, tokenizer: Tokenizer) -> list[Encoded]:
-        pairs, room = corpus.splits[split], tokenizer.room(self.max_length, parts=2)
-        firsts = tokenizer.pieces([pair.first for pair in pairs])
-        seconds = tokenizer.pieces([pair.second for pair in pairs])
+        pairs = corpus.splits[split]
+        labels = (corpus.labels.index(pair.label) for pair in pairs)
+        return self._fit([(pair.first, pair.second) for pair in pairs], labels, tokenizer)
+
+    def _fit(
+        self, pairs: Sequence[tuple[str, str]], labels: Iterable[int], tokenizer: Tokenizer
+    ) -> list[Encoded]:
+        room = tokenizer.room(self.max_length, parts=2)
+        firsts, seconds = (tokenizer.pieces(list(texts)) for texts in zip(*pairs, strict=True))
         return [
-            Encoded(cut(a, b, room), corpus.labels.index(pair.label), len(a) + len(b) > room)
-            for pair, a, b in zip(pairs, firsts, seconds, strict=True)
+            Encoded(cut(a, b, room), label, len(a) + len(b) > room)
+            for a, b, label in zip(firsts, seconds, labels, strict=False)
         ]
 
 

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 from keblm_ray.errors import StageError
 from keblm_ray.model.bundle import Bundle
+from keblm_ray.model.card import model_card
 from keblm_ray.model.manifest import TaskEntry, holds, replacing
 from keblm_ray.settings import fingerprint
 from keblm_ray.storage import Location
@@ -93,6 +94,9 @@ class Study:
         trial = self.selected[place := dev.index(max(dev))]
         task, start = trial.task, self.bundle.manifest
         settings = task.model_dump(mode="json", include=set(task.answer_keys), exclude_none=True)
+        training = task.model_dump(
+            mode="json", exclude={*task.data_keys, *EXECUTION}, exclude_none=True
+        )
         is_changed = task.tune == "all" and trial.history().steps
         manifest = start.model_copy(
             update={
@@ -100,18 +104,21 @@ class Study:
                 "joint": None,
                 "revision": None if is_changed else start.revision,
                 "finetuned": TaskEntry(
-                    task=task.task, labels=self.corpus.labels, settings=settings
+                    task=task.task, labels=self.corpus.labels, settings=settings, training=training
                 ),
             }
         )
-        if not holds(self.root / "model", manifest):
-            (self.root / "scores.json").delete()
-            with replacing(self.root / "model", manifest) as draft:
-                trial.trained(self.corpus).save(draft, with_backbone=manifest.revision is None)
         scores: Scores = {
             split: {metric: spread.seeds[place] for metric, spread in metrics.items()}
             for split, metrics in results.scores.items()
         }
+        rows = [(split, *(f"{x:.1%}" for x in own.values())) for split, own in scores.items()]
+        card = model_card(manifest, [("Split", *task.metrics), *rows])
+        if not holds(self.root / "model", manifest):
+            (self.root / "scores.json").delete()
+            with replacing(self.root / "model", manifest) as draft:
+                trial.trained(self.corpus).save(draft, with_backbone=manifest.revision is None)
+        (self.root / "model/README.md").write_bytes(card)  # Its test split may have changed.
         (self.root / "scores.json").write_bytes(f"{json.dumps(scores, indent=2)}\n".encode())
 
     @cached_property

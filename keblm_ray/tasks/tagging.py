@@ -59,7 +59,7 @@ class Tagging(Task[Passage]):
         return len(_tags(labels))
 
     def lessons(self, corpus: Corpus[Passage], tokenizer: Tokenizer) -> list[Window]:
-        return self._windows(corpus, "train", tokenizer)
+        return self._windows(corpus.splits["train"], corpus.labels, tokenizer)
 
     def epoch(
         self,
@@ -72,11 +72,17 @@ class Tagging(Task[Passage]):
         return (batch_of(windows, model.tokenizer) for windows in self._shuffled(lessons, rng))
 
     def predict(self, model: View, corpus: Corpus[Passage], split: str) -> list[list[Span]]:
-        batch = batch_of(self._windows(corpus, split, model.tokenizer), model.tokenizer)
-        tags = map(_tags(corpus.labels).__getitem__, model.classify(batch))
+        return self.spans_in(corpus.splits[split], model, corpus.labels)
+
+    def spans_in(self, passages: list[Passage], model: View, types: list[str]) -> list[list[Span]]:
+        windows = self._windows(passages, types, model.tokenizer)
+        best = (
+            model.logits(batch_of(windows, model.tokenizer)).argmax(1).tolist() if windows else []
+        )
+        tags = map(_tags(types).__getitem__, best)
         return [
             spans_of(list(islice(tags, len(each.words))), each.words, self.span_correction)
-            for each in corpus.splits[split]
+            for each in passages
         ]
 
     def gold(self, example: Passage) -> Answer:
@@ -97,9 +103,11 @@ class Tagging(Task[Passage]):
             if passage.words:
                 yield replace(passage, spans=tuple(sorted(spans)))
 
-    def _windows(self, corpus: Corpus[Passage], split: str, tokenizer: Tokenizer) -> list[Window]:
-        index, windows = {tag: place for place, tag in enumerate(_tags(corpus.labels))}, []
-        for passage in corpus.splits[split]:
+    def _windows(
+        self, passages: list[Passage], types: list[str], tokenizer: Tokenizer
+    ) -> list[Window]:
+        index, windows = {tag: place for place, tag in enumerate(_tags(types))}, []
+        for passage in passages:
             labels = [index.get(tag, 0) for tag in tags_of(passage.spans, passage.words)]
             windows += list(windows_of(passage, labels, tokenizer, self.max_length))
         return windows

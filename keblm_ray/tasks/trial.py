@@ -16,7 +16,7 @@ from pydantic import Field
 from torch import Tensor
 
 from keblm_ray.model.bundle import Bundle
-from keblm_ray.model.device import autocast
+from keblm_ray.model.device import autocast, choose_device
 from keblm_ray.model.parameters import copy_weights, load_weights, set_dropout, trainable
 from keblm_ray.model.view import NotFinite, View, finite
 from keblm_ray.storage import Location, Record
@@ -92,7 +92,7 @@ def load_stack(task: Task, bundle: Bundle, corpus: Corpus) -> "Stack":
 
     torch.manual_seed(task.seed)
     head = task.head(bundle.backbone.shape.width, corpus.labels)
-    return Stack(bundle, head, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return Stack(bundle, head, choose_device())
 
 
 @contextmanager

@@ -11,8 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from keblm_ray.job import Watcher
-from keblm_ray.status import StageStatus
-from keblm_ray.terminal.status import duration
+from keblm_ray.status import StageStatus, duration
 
 SECONDS_BETWEEN_LINES = 30
 COLOURS = {"training": "cyan", "done": "green", "reused": "green", "failed": "red"}

@@ -1,13 +1,11 @@
 """What `keblm status` prints."""
 
-from datetime import timedelta
-
-from keblm_ray.status import DONE, Status
+from keblm_ray.status import DONE, Status, describe_driver, duration
 from keblm_ray.terminal.layout import new_table, print_table
 
 
 def print_status(status: Status) -> None:
-    print(_driver(status))
+    print(describe_driver(status))
     if status.stages:
         table = new_table(
             ["stage", "state", "workers"], ["step", "loss", "tokens/s", "time left", "restarts"]
@@ -34,22 +32,3 @@ def print_status(status: Status) -> None:
             print(f"{name} waits for {stage.waits_for}.")
         if stage.last_error:
             print(f"The last error of {name}: {stage.last_error}")
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=max(0, round(seconds))))
-
-
-def _driver(status: Status) -> str:
-    driver, ago = f"The driver, {status.driver},", f"{duration(status.age)} ago"
-    match status.outcome:
-        case "finished":
-            return f"The run finished {ago}."
-        case "failed":
-            return f"The run failed {ago}. {status.error}"
-        case "stopped":
-            return f"{driver} was stopped {ago}. The same command resumes."
-    if not status.is_alive:
-        return f"{driver} is gone: it last reported {ago}. The same command resumes."
-    is_preparing = all(s.state in ("waiting", *DONE) for s in status.stages.values())
-    return f"{driver} is alive{', and no stage is training yet' * is_preparing}."

@@ -29,7 +29,7 @@ def print_gains(plan: Plan) -> None:
         change = Text(gain.change, "green" if gain.is_better else "red")
         table.add_row(gain.metric, gain.before, *[adapter] * bool(alone), gain.after, change)
     print_table(table)
-    print(f"\nThe model is in {plan.run.model}")
+    print(f"\nThe model is in {plan.run.model}\nThe report is {plan.run.report}")
 
 
 def print_sources(tables: dict[str, SourceTables]) -> None:

@@ -19,14 +19,17 @@ from keblm_ray.model.encoder import Route, fastest_encoder
 from keblm_ray.model.fusion import fusion_penalty
 from keblm_ray.model.heads import hold_decoder_in_bf16
 from keblm_ray.model.loading import load_model
+from keblm_ray.model.mixture import fusion_weights
 from keblm_ray.model.parameters import copy_weights, load_weights, set_dropout, trainable
 from keblm_ray.model.pretraining import load_whole, own_heads
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.joint import Joint
 from keblm_ray.objectives.triples import Triples
-from keblm_ray.stage import Scores, Stage
+from keblm_ray.stage import Mixture, Scores, Stage
 
 HeldOut = dict[str, list[Batch]]
+SAMPLE = 2048
+"""The tokens of each kind of input over which the fusion's weights are averaged."""
 
 
 class Learner(ABC):
@@ -72,6 +75,9 @@ class Learner(ABC):
     @abstractmethod
     def save(self) -> None: ...
 
+    def describe(self, held_out: HeldOut) -> None:  # noqa: B027
+        """Store what else the report says about the trained stage."""
+
     def _loss(self, part: Part) -> Tensor:
         return self.stage.objective.loss(self.forward, self.head, part.batch)
 
@@ -89,7 +95,9 @@ class Learner(ABC):
 
         with torch.no_grad(), autocast(self.device, self.stage.objective.precision):
             forward = self.encoder.inference(route)
+            self.head.eval()
             yield checked
+            self.head.train()
 
     def _save_head(self, head: nn.Module) -> None:
         if weights := copy_weights(trainable(head)):
@@ -171,6 +179,16 @@ class FusionLearner(FrozenLearner):
         }
         return fused | super().after(held_out)
 
+    def describe(self, held_out: HeldOut) -> None:
+        assert isinstance(self.route, Fuse)
+        with autocast(self.device, self.stage.objective.precision):
+            weights = {
+                name: fusion_weights(self.model, self.route, batches[0].in_parts(SAMPLE)[0])
+                for name, batches in held_out.items()
+            }
+        means = {name: own.mean(1).tolist() for name, own in weights.items()}
+        Mixture(adapters=list(self.route), weights=means).write(Mixture.file(self.stage.folder))
+
     def _add_modules(self) -> Route:
         for adapter in self.stage.adapters:
             with adapter.weights.downloaded() as folder:
@@ -214,7 +232,7 @@ class JointLearner(Learner):
         return JointLearner(self.stage, self.device).after(held_out)
 
     def after(self, held_out: HeldOut) -> Scores:
-        stage, head = self.stage, self.head.eval()
+        stage, head = self.stage, self.head
         assert isinstance(stage.objective, Joint)
         with self._scoring(None) as forward:
             scores = stage.objective.scores(forward, head, held_out[stage.name])

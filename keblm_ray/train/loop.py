@@ -17,6 +17,7 @@ from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import HeldOut, Learner, make_learner
 from keblm_ray.train.meter import Meter
 from keblm_ray.train.reporter import Reporter
+from keblm_ray.train.scoring import ScoringSchedule
 
 
 def train(
@@ -39,6 +40,7 @@ def train(
     start = checkpoint.progress if checkpoint else Progress(started=time.time())
     meter = Meter(start.model_copy(update={"device": device.type}))
     reporter, saved_at = Reporter(stage, meter.progress), time.monotonic()
+    scoring = ScoringSchedule(settings.score_every, steps, held_out, last=start)
     with reporter.running() if rank == 0 else nullcontext():
         for step, parts in enumerate(meter.timing(data), start=start.step):
             torch.manual_seed(hash((stage.seed, step, rank)))  # So dropout survives a restart.
@@ -48,6 +50,9 @@ def train(
                 continue
 
             reporter.report(meter.read(), lr)
+            if rank == 0 and scoring.take(meter.progress):
+                reporter.plot(done, "held_out", learner.after(held_out))
+                meter.skip()
             is_late = time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes
             is_late, pause = _as_rank_0_says(device, is_late, reporter.is_asked_to_pause)
             if done < steps and (done % settings.checkpoint_every == 0 or is_late or pause):
@@ -82,6 +87,7 @@ def _finish(learner: Learner, progress: Progress, held_out: HeldOut, reporter: R
     )
     reporter.plot(0, "held_out", result.before)
     reporter.plot(progress.step, "held_out", result.after)
+    learner.describe(held_out)
     learner.save()
     result.write(learner.stage.result_file)
     learner.stage.checkpoint_file.discard()

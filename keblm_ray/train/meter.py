@@ -35,6 +35,10 @@ class Meter:
         self._examples += sum(part.examples for part in parts)
         self._tokens += sum(len(part.batch.ids) for part in parts)
 
+    def skip(self) -> None:
+        """The time since the last `read` was not spent on training."""
+        self._read_at = time.monotonic()
+
     def read(self) -> Progress:
         """Sum over the workers, all of which must call it, and all of which raise together."""
         own = torch.stack(self._losses).double()

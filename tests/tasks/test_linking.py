@@ -36,7 +36,7 @@ def test_candidates_are_the_nearest_names_by_stock_vectors(keblm, project, pooli
 
 
 def test_search_in_blocks_keeps_the_order_of_equal_names(monkeypatch):
-    monkeypatch.setattr("keblm_ray.tasks.dictionary.SCORES_AT_ONCE", 2)
+    monkeypatch.setattr("keblm_ray.model.search.SCORES_AT_ONCE", 2)
     dictionary = Dictionary.of([("a", "1"), ("b", "2"), ("a", "3")])
     found = dictionary.search(torch.eye(2), torch.eye(2), 2)
     assert found == [[(0, 1.0), (2, 1.0)], [(1, 1.0), (0, 0.0)]]

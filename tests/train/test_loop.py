@@ -1,6 +1,7 @@
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,31 +9,23 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import InputError, StageError, StoreError
+from keblm_ray.model.batch import Batch
 from keblm_ray.stage import Progress
 from keblm_ray.storage import Location
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
 from keblm_ray.train.meter import Meter
+from keblm_ray.train.scoring import ScoringSchedule
 from tests.project import CPU, JOINT, Project, full_disk, whole_batches
-from tests.train.workers import own_parts, resumable
+from tests.train.workers import interrupt, own_parts, resumable, train_to_the_end
 
 pytestmark = pytest.mark.usefixtures("one_worker")
 
 
 def finish(stage, steps):
-    data = own_parts(stage, checkpoint_progress(stage.checkpoint_file).step, steps)
-    train(stage, steps, data, held_out_batches(stage), CPU)
+    train_to_the_end(stage, steps)
     [weights] = [name for name in stage.weights.files() if name.endswith(".safetensors")]
     return load_file((stage.weights / weights).path) | load_file(stage.head_file.path)
-
-
-def interrupt(stage, steps, at):
-    def data():
-        yield from own_parts(stage, 0, at)
-        raise InterruptedError
-
-    with pytest.raises(InterruptedError):
-        train(stage, steps, data(), held_out_batches(stage), CPU)
 
 
 def elsewhere(stage, folder):
@@ -90,6 +83,30 @@ def test_a_loss_that_is_not_finite_stops_the_stage_and_is_never_stored(project):
     with pytest.raises(StageError, match="outputs on held-out data are not finite"):
         finish(stage, 1)
     assert not stage.is_done
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("albert", "joint"), ("distilbert", "consolidate")]
+)
+def test_scoring_on_the_way_changes_nothing(shared_project, tmp_path, model_type, name):
+    settings = [*[JOINT] * (name == "joint"), f"{name}.dropout=0.1", f"{name}.log_every=2"]
+    never, often = (
+        elsewhere(shared_project(model_type).stage(name, *settings, every), tmp_path / every)
+        for every in (f"{name}.score_every=99", f"{name}.score_every=2")
+    )
+    torch.testing.assert_close(finish(often, 6), finish(never, 6), rtol=0, atol=0)
+    scored = EventAccumulator(often.folder.path).Reload().Scalars("held_out/document_loss")
+    assert sorted(point.step for point in scored) == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("tokens_each", "expected"), [(1000, range(10, 100, 10)), (2, [40, 80]), (0, [])]
+)
+def test_by_default_scoring_costs_little(tokens_each, expected):
+    held_out = {"a": [Batch.of_all_tokens(np.zeros(16), np.array([16]))]}
+    schedule = ScoringSchedule(None, 100, held_out, Progress(started=0))
+    reports = (Progress(started=0, step=n, tokens=n * tokens_each) for n in range(5, 101, 5))
+    assert [each.step for each in reports if schedule.take(each)] == list(expected)
 
 
 def test_the_meter_tells_waiting_from_working(shared_project, monkeypatch):

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from keblm_ray.data.batches import held_out_batches, make_steps
+from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.loop import train
@@ -47,6 +49,20 @@ def own_parts(stage, start, stop):
         yield step.split(workers * stage.objective.accumulation(workers))[rank::workers]
 
 
+def train_to_the_end(stage, steps):
+    data = own_parts(stage, checkpoint_progress(stage.checkpoint_file).step, steps)
+    train(stage, steps, data, held_out_batches(stage), CPU)
+
+
+def interrupt(stage, steps, at):
+    def data():
+        yield from own_parts(stage, 0, at)
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        train(stage, steps, data(), held_out_batches(stage), CPU)
+
+
 @contextmanager
 def joined(store, rank, workers):
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(workers)}
@@ -75,20 +91,18 @@ def interrupt_all_zero_stages(project):
     """Leaves a checkpoint of step 6 for each ZeRO stage, and loses step 7."""
 
     for zero in range(3):
-        stage = resumable(project, zero)
-
-        def failing(stage=stage):
-            yield from own_parts(stage, 0, 7)
-            raise InterruptedError
-
-        try:
-            train(stage, 10, failing(), held_out_batches(stage), CPU)
-        except InterruptedError:
-            dist.barrier()
+        interrupt(resumable(project, zero), 10, at=7)
+        dist.barrier()
 
 
 def resumable(project, zero):
-    settings = f"zero={zero}", "dropout=0", "checkpoint_every=3", f"warmup=0.{1 + zero}"
+    settings = (
+        f"zero={zero}",
+        "dropout=0",
+        "checkpoint_every=3",
+        "score_every=3",
+        f"warmup=0.{1 + zero}",
+    )
     return project.stage("consolidate", *(f"consolidate.{each}" for each in settings))
 
 

@@ -1,0 +1,62 @@
+"""The `keblm` command. Heavy libraries are imported only inside the command that needs them."""
+
+import signal
+import sys
+
+import typer
+
+from keblm_ray.cli import pretraining, tuning, using
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.startup import collect_garbage_rarely
+
+EXAMPLES = {
+    pretraining.demo: ["--out runs/demo"],
+    pretraining.run: ["recipe.yaml adapters.synonyms.steps=50"],
+    pretraining.plan: ["recipe.yaml"],
+    pretraining.prepare: ["recipe.yaml --out s3://bucket/run"],
+    pretraining.inspect: ["obo hp.obo --table names"],
+    pretraining.schema: ["> recipe.schema.json"],
+    pretraining.status: ["runs/demo"],
+    pretraining.report: ["runs/demo"],
+    tuning.finetune: ["task.yaml --model runs/demo --out runs/tuned"],
+    tuning.evaluate: ["task.yaml --model runs/tuned"],
+    tuning.ablate: ["task.yaml --run runs/demo --out runs/ablation"],
+    using.link: [
+        "runs/demo --dictionary hp.obo 'enlarged kidney'",
+        "runs/demo --dictionary names.csv --csv in.csv --column term --out out.csv",
+    ],
+    using.embed: ["runs/demo texts.txt --out vectors.npy"],
+    using.predict: ["runs/tuned texts.txt"],
+    using.explain: ["runs/demo 'renal cyst'"],
+}
+"""Every command, in the order of the help."""
+
+
+def _examples(lines: list[str]) -> str:
+    return "\n".join(["\b", "For example:", *(f"  {line}" for line in lines)])  # \b: do not rewrap.
+
+
+def _app() -> typer.Typer:
+    lines = {f: [f"keblm {f.__name__} {each}" for each in own] for f, own in EXAMPLES.items()}
+    app = typer.Typer(
+        help="Teach an encoder your knowledge bases, by adapters or jointly, and measure the gain.",
+        epilog=_examples([own[0] for own in lines.values()]),
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command, own in lines.items():
+        app.command(epilog=_examples(own))(command)
+    return app
+
+
+def main() -> None:
+    collect_garbage_rarely()
+    # `ray job stop` sends this. Like Ctrl-C, it should give up the claim on its way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        _app()(prog_name="keblm")
+    except (InputError, StageError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,42 @@
+"""What a model answers. The commands print the same fields as JSON."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A concept that a mention may mean."""
+
+    concept_id: str
+    name: str
+    """The nearest of its names, as the dictionary spells it."""
+    score: float
+    """The cosine between that name and the mention."""
+
+
+@dataclass(frozen=True)
+class Label:
+    """The class of a pair of texts. A pair of two empty texts has none."""
+
+    label: str | None
+    probabilities: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Entity:
+    """A span of a text: `text` is `original[start:end]`."""
+
+    start: int
+    end: int
+    type: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The weight that the fusion gave each adapter."""
+
+    tokens: list[str]
+    adapters: list[str]
+    weights: list[list[list[float]]]
+    """By layer, token and adapter. They sum to 1 over the adapters."""

@@ -1,0 +1,57 @@
+"""Texts as they come from a caller or a file, checked, and in blocks that fit in memory."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from keblm_ray.errors import InputError
+from keblm_ray.sources.lines import decode_lines, read_lines
+from keblm_ray.storage import Location
+
+T = TypeVar("T")
+TEXTS_AT_ONCE, CHARACTERS_AT_ONCE = 8192, 2_000_000
+
+
+def checked(texts: Iterable[object]) -> Iterator[str]:
+    if isinstance(texts, str | bytes):
+        raise InputError("Give a list of texts, not one text.")
+    return map(_text, texts, range(sys.maxsize))
+
+
+def in_blocks(items: Iterable[T], size: Callable[[Any], int] = len) -> Iterator[list[T]]:
+    """`size` counts an item's characters."""
+    block, characters = [], 0
+    for item in items:
+        block.append(item)
+        characters += size(item)
+        if len(block) == TEXTS_AT_ONCE or characters >= CHARACTERS_AT_ONCE:
+            yield block
+            block, characters = [], 0
+    if block:
+        yield block
+
+
+def lines_of(file: Location) -> Iterator[str]:
+    """Every line, also an empty or a very long one, so that answers stay in step with the file."""
+    return (line.removesuffix("\n") for line in read_lines(existing(file), limit=None))
+
+
+def lines_of_standard_input() -> Iterator[str]:
+    lines = decode_lines(sys.stdin.buffer, "Standard input", limit=None)
+    return (line.removesuffix("\n") for line in lines)
+
+
+def existing(file: Location) -> Location:
+    if not file.is_file():
+        raise InputError(f"{file} {'is not a file' if file.exists() else 'does not exist'}.")
+    return file
+
+
+def _text(text: object, index: int) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"Text {index + 1:,} is a {type(text).__name__}, not a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"Text {index + 1:,} is not valid Unicode.") from None
+    return str(text)

@@ -1,0 +1,39 @@
+"""The model folder's README, with the metadata that the Hugging Face Hub reads."""
+
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+import yaml
+
+from keblm_ray.model.manifest import Manifest
+
+
+def model_card(manifest: Manifest, scores: Sequence[Sequence[str]]) -> bytes:
+    """`scores` are the rows of a table, with its titles first."""
+    cards = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    cards.filters.update(text=_as_text, yaml=_as_yaml)
+    template = cards.from_string(files(__package__).joinpath("card.md").read_text("utf-8"))
+    return template.render(manifest, metadata=_metadata(manifest), scores=scores).encode()
+
+
+def _metadata(manifest: Manifest) -> dict[str, object]:
+    """It names no licence: that is for the owner to say, within the sources' terms."""
+    fields: dict[str, object] = {"tags": ["keblm-ray", "biomedical"]}
+    if manifest.adapters or manifest.joint:
+        fields["library_name"] = "transformers" if manifest.joint else "adapters"
+    if "/" in manifest.backbone or manifest.revision:  # A folder is known by its last part.
+        fields["base_model"] = manifest.backbone
+    return fields
+
+
+def _as_text(text: str) -> str:
+    """Users' names and terms, as one line in which Markdown and HTML mean nothing."""
+    return re.sub(r"([\\`*\[\]<>|&$~]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+
+
+def _as_yaml(fields: object) -> str:
+    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -1,0 +1,94 @@
+"""From a run's facts to its page."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+
+import jinja2
+
+from keblm_ray import metrics
+from keblm_ray.report import charts
+from keblm_ray.report.charts import Chart
+from keblm_ray.report.facts import Downstream, Facts, StageFacts, read_facts
+from keblm_ray.run_folder import RunFolder
+from keblm_ray.status import describe_driver, duration
+from keblm_ray.storage import Location
+from keblm_ray.tasks import tables
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A table of downstream results."""
+
+    title: str
+    table: tables.Table
+
+
+def write_report(run: RunFolder, file: Location | None = None, patient: bool = True) -> None:
+    (file or run.report).write_bytes(render(read_facts(run)).encode(), patient)
+
+
+def render(facts: Facts) -> str:
+    pages = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    pages.filters.update(count="{:,.0f}".format, share="{:.1%}".format, duration=duration)
+    template = pages.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+
+    *adapters, final = stages = facts.stages
+    colours, has_begun = charts.colours_of(stages), any(s.history.attempts for s in stages)
+    return template.render(
+        facts=facts,
+        written=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
+        standing=_standing(facts),
+        is_whole=final.result is not None,
+        gains=list(_gains([final] if final.result else adapters)),
+        colours=colours,
+        timelines=[charts.timeline(stages, inches) for inches in (10.4, 3.4) if has_begun],
+        losses=_curves(stages, "train/loss"),
+        held_out=list(_held_out(stages)),
+        rates=_curves(stages, "train/tokens_per_second", "count"),
+        waits=_curves(stages, "train/data_wait", "%"),
+        mixtures=list(_mixtures(facts)),
+        downstream=[_scores(each) for each in facts.downstream],
+    )
+
+
+def _standing(facts: Facts) -> str:
+    return "" if facts.status.outcome == "finished" else describe_driver(facts.status)
+
+
+def _gains(stages: list[StageFacts]) -> Iterator[tuple[str, metrics.Gain, str]]:
+    for stage in stages:
+        for gain in metrics.gains(stage.result) if stage.result else ():
+            yield stage.name, gain, metrics.meaning(gain.metric)
+
+
+def _curves(stages: list[StageFacts], tag: str, unit: str = "") -> list[Chart]:
+    colours = charts.colours_of(stages)
+    return [
+        charts.curve(stage.name, points, colours[stage.name], unit)
+        for stage in stages
+        if (points := stage.history.curves.get(tag))
+    ]
+
+
+def _held_out(stages: list[StageFacts]) -> Iterator[Chart]:
+    for stage, colour in zip(stages, charts.colours_of(stages).values(), strict=True):
+        for tag, points in stage.history.curves.items():
+            if tag.startswith("held_out/") and any(points):
+                yield charts.held_out(stage.name, tag.removeprefix("held_out/"), points, colour)
+
+
+def _mixtures(facts: Facts) -> Iterator[Chart]:
+    if fusion := facts.mixture:
+        for kind in fusion.weights:
+            title = f"texts of {kind}" if kind in fusion.adapters else "documents"
+            yield charts.mixture(fusion, kind, title, charts.colours_of(facts.stages))
+
+
+def _scores(left: Downstream) -> Scores:
+    first, *others = left.rows.values()
+    table = tables.of_ablation(left.rows) if others else tables.of_scores(first)
+    return Scores(f"{left.task}, {'ablated' if others else 'fine-tuned'} in {left.out}", table)

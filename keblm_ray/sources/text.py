@@ -1,0 +1,41 @@
+"""Plain text: a document on each line, or in each paragraph."""
+
+from collections.abc import Iterator
+from hashlib import blake2b
+from itertools import chain
+from typing import Literal
+
+from keblm_ray.settings import Name
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.lines import MAX_LINE, line_error, read_lines
+from keblm_ray.sources.tables import RawRows
+from keblm_ray.storage import Location
+
+
+class Text(Source):
+    tables = ("documents",)
+    file_names = r"(?!readme|licen[cs]e).*\.txt"
+
+    format: Literal["text"] = "text"
+    namespace: Name = "text"
+    document: Literal["line", "paragraph"] = "line"
+    """What one document is: a `line`, or a `paragraph` between empty lines."""
+
+    def parse(self, input: Input, rows: RawRows) -> None:
+        [file] = input
+        texts = map(str.strip, read_lines(file)) if self.document == "line" else _paragraphs(file)
+        for text in filter(None, texts):
+            rows.tally.records += 1
+            rows.add("documents", blake2b(text.encode(), digest_size=8).hexdigest(), text)
+
+
+def _paragraphs(file: Location) -> Iterator[str]:
+    lines, length = list[str](), 0
+    for number, line in enumerate(map(str.strip, chain(read_lines(file), [""])), start=1):
+        if not line:
+            yield " ".join(lines)
+            lines, length = [], 0
+        elif (length := length + len(line)) > MAX_LINE:
+            raise line_error(file, number, f"this paragraph has over {MAX_LINE:,} characters")
+        else:
+            lines.append(line)

@@ -1,0 +1,77 @@
+"""A plain dictionary: an id and a name on each line, with a header or without."""
+
+import re
+from itertools import islice
+from typing import Literal
+
+from keblm_ray.errors import InputError
+from keblm_ray.settings import Name
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.delimited import DELIMITERS, MAX_PREAMBLE, Sheet, split_line
+from keblm_ray.sources.lines import line_error, read_lines
+from keblm_ray.sources.tables import SYNONYM, RawRows
+from keblm_ray.storage import Location
+
+_ID_HEADING = re.compile(r"\D*(?:(?i:(?:\b|_)(?:concept_?)?(?:id|code|cui|identifier))|[a-z]I[Dd])")
+_NAME_HEADING = re.compile(r"(?i)\D*(?:name|term|label|synonym|title|text|str|description)s?")
+_HOW = "Put a line with concept_id and name above the rows, in the order of your columns"
+
+
+class TwoColumns(Source):
+    tables = ("names",)
+    file_names = r".*\.(csv|tsv|txt)"
+
+    format: Literal["two-column"] = "two-column"
+    namespace: Name = "table"
+
+    def parse(self, input: Input, rows: RawRows) -> None:
+        [file] = input
+        for _, (id, name) in _open(file).rows(["concept_id", "name"]):
+            rows.tally.records += 1
+            rows.add_text("names", id, name if id else "", SYNONYM)
+
+
+def _open(file: Location) -> Sheet:
+    """The first line with two cells is a header if it says which is which. Else the id is first."""
+    lines = list(islice(read_lines(file), MAX_PREAMBLE))
+    by_delimiter = {each: _pairs(lines, each) for each in DELIMITERS}
+    # Of two that split as many lines, the one that comes earlier: a name may hold the other.
+    delimiter, pairs = max(
+        by_delimiter.items(),
+        key=lambda each: (len(each[1]), -sum(len(first) for _, first, _ in each[1])),
+    )
+    if 2 * len(pairs) < sum(bool(line.strip(f"{DELIMITERS} \n")) for line in lines) or not pairs:
+        raise InputError(
+            f"{file} has neither two columns, nor a header with concept_id and name. If yours have "
+            "other names, give them under the key columns, as in columns.concept_id=code."
+        )
+    (number, first, second), *rest = pairs
+    columns = ["concept_id", "name"]
+    for id, name, order in ((first, second, columns), (second, first, columns[::-1])):
+        if _ID_HEADING.fullmatch(id) and not _has_digit(name):
+            return Sheet.below(file, number, delimiter, order)
+    if rest and not _has_digit(first) and all(_has_digit(id) for _, id, _ in rest):
+        if _NAME_HEADING.fullmatch(second):
+            return Sheet.below(file, number, delimiter, columns)
+        raise line_error(file, number, f"this may be a header or a row. {_HOW}")
+    if _like_ids([row[2] for row in pairs]) > _like_ids([row[1] for row in pairs]) + len(pairs) / 2:
+        raise InputError(f"{file} seems to have its names first and its ids second. {_HOW}.")
+    return Sheet.below(file, number - 1, delimiter, columns)
+
+
+def _pairs(lines: list[str], delimiter: str) -> list[tuple[int, str, str]]:
+    """The lines that have exactly two cells, by number."""
+    rows = ([cell.strip() for cell in split_line(line, delimiter)] for line in lines)
+    return [
+        (number, cells[0], cells[1])
+        for number, cells in enumerate(rows, start=1)
+        if len(cells) > 1 and cells[0] and cells[1] and not any(cells[2:])
+    ]
+
+
+def _like_ids(cells: list[str]) -> int:
+    return sum(_has_digit(cell) and " " not in cell for cell in cells)
+
+
+def _has_digit(cell: str) -> bool:
+    return any(map(str.isdigit, cell))

@@ -1,0 +1,122 @@
+"""The Python interface, against the stock libraries."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from adapters.methods.modeling import BertFusion
+
+import keblm_ray
+from keblm_ray.model.fusion import FoldedFusion
+from tests.stock import load_stock, stock_states
+
+ODD_TEXTS = [
+    "big kidney",
+    "",
+    " \t",
+    "[MASK] [SEP]",
+    "肾囊肿 🙂",
+    "Nierenzyste é",
+    "liver " * 999,
+    "\0",
+]
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "albert", "distilbert"])
+def test_vectors_are_those_of_stock_adapters(runs, model_type):
+    model, states = keblm_ray.load(runs(model_type)), stock_states(runs(model_type), ODD_TEXTS)
+    for pooling, pool in (("first", lambda x: x[0]), ("mean", lambda x: x.mean(0))):
+        expected = np.stack([pool(each) for each in states])
+        np.testing.assert_allclose(model.embed(ODD_TEXTS, pooling=pooling), expected, atol=1e-4)
+    assert model.embed([]).shape == (0, model.width)
+
+
+def test_the_fusion_is_folded_once_and_the_callers_state_is_left_alone(runs):
+    before = torch.random.get_rng_state()
+    model = keblm_ray.load(f"file://{runs()}/model", device="cpu")
+    assert torch.random.get_rng_state().equal(before)
+    with patch.object(FoldedFusion, "of", side_effect=AssertionError):
+        first = model.embed(iter(["big kidney"]))
+        model.explain("big kidney")
+        with torch.autocast("cpu", torch.bfloat16):
+            np.testing.assert_array_equal(model.embed(["big kidney"]), first)
+
+
+def test_explain_gives_the_weights_that_the_library_reports(runs, model):
+    names, text = load_stock(runs()), "Big KIDNEYs 肾"
+    inputs = names["tokenizer"](text, return_tensors="pt")
+    output = names["model"](**inputs, output_adapter_fusion_attentions=True)
+    [by_layer] = output.adapter_fusion_attentions.values()
+    explanation = model.explain(text)
+    assert explanation.tokens == ["[CLS]", "Big", "KIDNEY", "s", "肾", "[SEP]"]
+    assert explanation.adapters == ["descriptions", "relations", "synonyms"]
+    expected = [each["output_adapter"][0] for each in by_layer.values()]
+    np.testing.assert_allclose(explanation.weights, expected, atol=1e-5)
+    assert np.ptp(explanation.weights) > 0.1
+
+
+def test_explain_has_each_of_alberts_depths(runs):
+    model = keblm_ray.load(runs("albert"))
+    assert sum(isinstance(each, BertFusion) for each in model._stack.modules()) == 2
+    weights = np.array(model.explain("liver " * 999).weights)
+    assert weights.shape == (4, 48, 3)
+    assert not np.allclose(weights[0], weights[1])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m.embed("one text"), "a list of texts"),
+        (lambda m: m.embed(["a", float("nan")]), "Text 2 is a float"),
+        (lambda m: m.embed(["\udc80"]), "not valid Unicode"),
+        (lambda m: m.embed(["a"], pooling="max"), "first or mean"),
+        (lambda m: m.link(["a"], "x.obo", top=0), "top: "),
+        (lambda m: m.link(["a"], "x.owl"), "does not tell its format"),
+        (lambda m: m.link(["a"], {"path": "x.obo", "scope": []}), "Did you mean scopes"),
+        (lambda m: m.predict(["a"]), "no head to predict with"),
+        (lambda m: keblm_ray.load("no/such"), "model: no/such is neither"),
+        (lambda m: keblm_ray.load("x", device="cuda:99"), "device: torch sees"),
+        (lambda m: keblm_ray.load("x", device="gpu"), "device: it should be"),
+    ],
+)
+def test_a_mistake_is_an_input_error(model, call, message):
+    with pytest.raises(keblm_ray.InputError, match=message):
+        call(model)
+
+
+def test_an_uploaded_model_loads_by_its_name(runs, model, tmp_path, monkeypatch):
+    """From the hub's cache, as it is after a download."""
+    repository, commit = tmp_path / "models--lab--ours", "0" * 40
+    shutil.copytree(runs() / "model", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    np.testing.assert_array_equal(keblm_ray.load("lab/ours").embed(["a"]), model.embed(["a"]))
+
+
+def test_using_a_model_imports_neither_ray_nor_deepspeed(runs):
+    program = """
+import json, sys, keblm_ray
+model = keblm_ray.load(sys.argv[1])
+model.embed(["a"]), model.explain("a"), model.link(["a"], sys.argv[2])
+print(json.dumps(list(sys.modules)))"""
+    arguments = [runs(), runs().parents[1] / "terms.obo"]
+    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
+    assert not {"ray", "deepspeed"} & set(json.loads(done.stdout))
+    assert done.stderr == b""
+
+
+def test_the_manual_lists_the_whole_public_interface():
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    assert dir(keblm_ray) == sorted(keblm_ray.__all__)
+    for name in keblm_ray.__all__:
+        assert getattr(keblm_ray, name).__name__ == name
+        assert f"`{name}" in page
+    for member in vars(keblm_ray.Model):
+        assert member.startswith("_") or f"`Model.{member}" in page

@@ -1,0 +1,70 @@
+"""What earlier releases stored still opens, whole, and nothing in it is done again."""
+
+import json
+import tarfile
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+import keblm_ray
+from keblm_ray.data.shards import Keys
+from keblm_ray.storage import FORMAT
+from keblm_ray.tasks.trial import Tuner
+from tests.project import Project
+from tests.releases.record import FINETUNE, RUNS, STEPS, UNFINISHED, answers
+from tests.train.workers import train_to_the_end
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def project(request, tmp_path):
+    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def expected(keblm):
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_its_models_give_the_answers_that_they_gave(expected):
+    for name, own in answers().items():
+        np.testing.assert_allclose(own, expected[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_is_shown_and_not_trained_again(keblm, name):
+    summary = json.loads(Path(f"runs/{name}/summary.json").read_text())["stages"]
+    *_, final = summary.values()
+    assert "The run finished" in keblm("status", f"runs/{name}").out
+    keblm("report", f"runs/{name}", "--out", "new.html")
+    assert f"{final['after']['document_loss']:.3f}" in Path("new.html").read_text()
+
+    run = keblm_ray.run(f"runs/{name}/recipe.yaml", overrides={"device": "cpu"})
+    model, report = (str(Path("runs", name, each).resolve()) for each in ("model", "report.html"))
+    assert run == keblm_ray.Run(model, report, final["before"], final["after"])
+
+
+def test_a_fine_tuning_is_not_trained_again(keblm):
+    scores = Path("runs/tuned/scores.json").read_text()
+    with patch.object(Tuner, "run", side_effect=AssertionError):
+        keblm(*FINETUNE)
+    assert Path("runs/tuned/scores.json").read_text() == scores
+
+
+def test_its_tables_hold_what_their_sources_give(project):
+    for tables in project.plan().tables.values():
+        for name, rows in tables.source.read().tables.items():
+            stored = tables.shards()[name].read(Keys(), rows.schema).select(rows.column_names)
+            assert sorted(map(str, stored.to_pylist())) == sorted(map(str, rows.to_pylist()))
+
+
+@pytest.mark.usefixtures("one_worker")
+def test_its_checkpoint_resumes_to_the_same_end(project, expected):
+    stage = project.plan(*UNFINISHED).final
+    assert stage.checkpoint_file.exists()
+    train_to_the_end(stage, STEPS)
+    for metric in ("description_loss", "document_loss"):
+        assert stage.result().after[metric] == pytest.approx(expected["resumed"][metric], abs=1e-4)

@@ -1,0 +1,76 @@
+"""Two-column dictionaries, and plain text."""
+
+import csv
+import random
+
+import pytest
+
+from keblm_ray.errors import InputError
+from keblm_ray.sources.text import Text
+from keblm_ray.tasks.name_sources import name_source
+
+ROWS = [("D1", "Thyroid"), ("D2", "cancer, breast; male"), ("D2", 'the "big" one'), ("D3", "a|b")]
+
+
+def names(file):
+    return [tuple(row.values()) for row in name_source(file).read().tables["names"].to_pylist()]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_two_columns_however_they_are_saved(tmp_path, seed):
+    rng = random.Random(seed)
+    header = rng.choice([(), ("ID", "Name"), ("DiseaseID", "Begriff"), ("concept_id", "name")])
+    rows = [header, *ROWS[:2], rng.choice([(), ("", "")]), *ROWS[2:]]
+    if header and rng.random() < 0.5:
+        rows = [row[::-1] for row in rows]
+    rows = rng.choice([[], [("Our terms",), ()]]) + rows
+    file = tmp_path / f"names.{rng.choice(['csv', 'TSV', 'txt'])}"
+    with file.open("w", encoding=rng.choice(["utf-8", "utf-8-sig"]), newline="") as stream:
+        csv.writer(stream, delimiter=rng.choice(",;\t")).writerows(rows)
+    assert names(file) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("D1;a, b\nD2;c, d\n", [("D1", "a, b"), ("D2", "c, d")]),
+        ("D1||a|b\n", [("D1", "a"), ("D1", "b")]),
+        (
+            "fever,high temperature\ncough,tussis\n",
+            [("fever", "high temperature"), ("cough", "tussis")],
+        ),
+        ("key,term\nD1,a\n", [("D1", "a")]),
+        ("Nummer;Begriff\nD1;a\nD2;b\n", "line 1: this may be a header or a row"),
+        ("type 2 diabetes,D1\nfever,D2\n", "names first"),
+        ("D1,a\nD2,b\nD3,c, d\n", "line 3: 3 cells"),
+        ("code,term,type\nD1,a,x\n", "neither two columns"),
+        ("fever\ncough\n", "neither two columns"),
+        ("", "neither two columns"),
+    ],
+)
+def test_what_is_clear_is_read_and_what_is_not_is_named(tmp_path, content, expected):
+    (file := tmp_path / "names.txt").write_text(content)
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            names(file)
+    else:
+        assert names(file) == expected
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [("line", ["One", "two.", "Three."]), ("paragraph", ["One two.", "Three."])],
+)
+def test_text_is_documents(tmp_path, document, expected):
+    (tmp_path / "a.txt").write_bytes("\ufeff\r\nOne \r\ntwo.\r\n \r\nThree.".encode())
+    (tmp_path / "b.txt").write_text("Three.\n")
+    (tmp_path / "README.txt").write_text("About these files.\n")
+    reading = Text(path=str(tmp_path), document=document).read()
+    assert reading.tables["documents"]["text"].to_pylist() == expected
+    assert reading.tally.dropped == {"repeated row of documents": 1}
+
+
+def test_a_file_without_empty_lines_is_not_one_endless_paragraph(tmp_path):
+    (tmp_path / "a.txt").write_text(f"{'x' * 1000}\n" * 1200)
+    with pytest.raises(InputError, match="line 1001: this paragraph has over"):
+        Text(path=str(tmp_path), document="paragraph").read()

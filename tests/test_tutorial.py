@@ -1,0 +1,47 @@
+"""The tutorial's own commands, in a shell. The backbone is ours, so that none is downloaded."""
+
+import csv
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.backbones import VOCABULARY, save_backbone
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / "tutorial.md").read_text(), re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_in_a_linked_spreadsheet(tmp_path):
+    [recipe], [shown] = blocks("yaml"), blocks("csv")
+    assert recipe == (DOCS / "tutorial/recipe.yaml").read_text()
+    files = shutil.copytree(DOCS / "tutorial", tmp_path / "docs/tutorial")
+    text = "\n".join(file.read_text() for file in files.iterdir()).lower()
+    words = sorted(set(re.findall(r"[a-z]{2,}", text)) - set(VOCABULARY))
+    save_backbone(files / "backbone", vocabulary=VOCABULARY + words)
+    (files / "recipe.yaml").write_text(re.sub(r"backbone: .*", "backbone: backbone", recipe))
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+
+    done = subprocess.run(
+        ["bash", "-ec", "".join(blocks("sh"))], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    folder = tmp_path / "runs/tutorial"
+    assert "corpus.txt" in (folder / "runs/recipe/report.html").read_text()
+    linked, expected, names = (
+        list(csv.reader(text.splitlines()))
+        for text in ((folder / "linked.csv").read_text(), shown, (files / "names.csv").read_text())
+    )
+    assert linked[0] == expected[0]
+    for row, printed in zip(linked[1:], expected[1:], strict=True):
+        assert row[:3] == printed[:3]
+        assert row[3:5] in names if row[1] else row == printed
+        if printed[-1] == "1.0000":
+            assert row == printed
