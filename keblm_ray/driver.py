@@ -44,7 +44,7 @@ def run(
         f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
         for key, value in (overrides or {}).items()
     ]
-    plan = make_plan(*open_run(os.fspath(recipe), changes, out and os.fspath(out)))
+    plan = make_plan(*open_run(os.fspath(recipe), changes, os.fspath(out) if out else None))
     drive(plan)
     scores = plan.final.result()
     return Run(str(plan.run.model), str(plan.run.report), scores.before, scores.after)

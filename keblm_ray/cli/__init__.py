@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -9,7 +10,7 @@ from keblm_ray.cli import pretraining, tuning, using
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.startup import collect_garbage_rarely
 
-EXAMPLES = {
+EXAMPLES: dict[Callable[..., None], list[str]] = {
     pretraining.demo: ["--out runs/demo"],
     pretraining.run: ["recipe.yaml adapters.synonyms.steps=50"],
     pretraining.plan: ["recipe.yaml"],

@@ -46,7 +46,8 @@ class Model:
         tuned = bundle.manifest.finetuned
         self._labels = tuned.labels if tuned else []
         # Only the keys that answers depend on were stored, and only those are read here.
-        self._task = TASKS[tuned.task].model_construct(**tuned.settings) if tuned else None
+        settings: dict[str, Any] = tuned.settings if tuned else {}
+        self._task = TASKS[tuned.task].model_construct(**settings) if tuned else None
         self._spelling = Spelling.of(self._task)
         with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
             width = bundle.backbone.shape.width
@@ -103,7 +104,7 @@ class Model:
             return [candidates for block in blocks for candidates in index.search(block, top)]
 
     @overload
-    def predict(self, inputs: Iterable[str]) -> list[list[Entity]]: ...  # type: ignore[overload-overlap]
+    def predict(self, inputs: Iterable[str]) -> list[list[Entity]]: ...
 
     @overload
     def predict(self, inputs: Iterable[tuple[str, str]]) -> list[Label]: ...

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -25,7 +26,7 @@ MOST_POINTS = 300
 LONGEST_LABEL = 22
 GAP_IN_SECONDS = 600
 """A longer time in which no stage trained is left out of the timeline."""
-STYLE = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "keblm-ray",
     "text.parse_math": False,

@@ -13,7 +13,7 @@ LONGEST = 200
 def print_candidates(answers: Iterable[tuple[str, list[Candidate]]]) -> None:
     table = new_table(["mention", "concept", "name"], ["score"])
     for mention, candidates in answers:
-        rows = [(c.concept_id, c.name, f"{c.score:.3f}") for c in candidates] or [("none",)]
+        rows = [(c.concept_id, c.name, f"{c.score:.3f}") for c in candidates] or [("none", "", "")]
         for rank, row in enumerate(rows):
             table.add_row(*map(_printable, ("" if rank else mention, *row)))
     print_table(table)
