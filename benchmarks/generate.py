@@ -57,6 +57,15 @@ def write_umls(folder: Path, concepts: int) -> None:
         file.close()
 
 
+def write_names(file: Path, names: int) -> list[str]:
+    """A two-column dictionary with four names for each concept. Returns its first thousand."""
+    rng = np.random.default_rng(0)
+    texts = _texts(rng.integers(3, 6, names), rng)
+    with file.open("wb") as stream:
+        _write(stream, _ids(np.arange(names) // 4), "\t", texts, "\n")
+    return texts[:1000].to_pylist()
+
+
 def write_pubmed(folder: Path, abstracts: int) -> None:
     """In the order of their PMIDs. Real records have several times as much markup."""
     folder.mkdir(parents=True, exist_ok=True)

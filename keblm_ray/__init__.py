@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from keblm_ray.driver import Run, run
     from keblm_ray.errors import InputError, StageError
-    from keblm_ray.inference.answers import Candidate, Entity, Explanation, Label
+    from keblm_ray.inference.answers import Candidate, Explanation, Label, Span
     from keblm_ray.inference.model import Model, load
 
 __all__ = [
     "Candidate",
-    "Entity",
     "Explanation",
     "InputError",
     "Label",
     "Model",
     "Run",
+    "Span",
     "StageError",
     "load",
     "run",
@@ -29,7 +29,7 @@ __all__ = [
 _HOMES = {
     "driver": ("Run", "run"),
     "errors": ("InputError", "StageError"),
-    "inference.answers": ("Candidate", "Entity", "Explanation", "Label"),
+    "inference.answers": ("Candidate", "Span", "Explanation", "Label"),
     "inference.model": ("Model", "load"),
 }
 

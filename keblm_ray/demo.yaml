@@ -10,6 +10,7 @@ adapters:
     sources: [hpo]
     batch_size: 32
     steps: 200
+    score_every: 50
     # In a few hundred steps, higher rates than the default and no dropout score better.
     lr: 6e-3
     dropout: 0
@@ -18,6 +19,7 @@ adapters:
     sources: [hpo, annotations]
     batch_size: 16
     steps: 300
+    score_every: 100
     lr: 6e-3
     dropout: 0
   synonyms:
@@ -25,6 +27,7 @@ adapters:
     sources: [hpo]
     batch_size: 128
     steps: 600
+    score_every: 150
     lr: 8e-3
     dropout: 0
 consolidate:
@@ -32,5 +35,6 @@ consolidate:
   batch_size: 24
   replay_batch_size: 64
   steps: 360
+  score_every: 120
   max_length: 128
   dropout: 0

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+import numpy as np
 from rich.console import Console
 
 from keblm_ray.claim import claimed
@@ -17,7 +18,7 @@ from keblm_ray.storage import Location
 from keblm_ray.terminal.console import quiet_console
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """A finished run."""
 
@@ -41,13 +42,18 @@ def run(
     Until it returns, whatever the process prints goes to the run's log.
     """
     changes = [
-        f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
+        f"{key}={json.dumps(value, ensure_ascii=False, default=_plain)}"
         for key, value in (overrides or {}).items()
     ]
     plan = make_plan(*open_run(os.fspath(recipe), changes, os.fspath(out) if out else None))
     drive(plan)
     scores = plan.final.result()
-    return Run(str(plan.run.model), str(plan.run.report), scores.before, scores.after)
+    return Run(
+        model=str(plan.run.model),
+        report=str(plan.run.report),
+        before=scores.before,
+        after=scores.after,
+    )
 
 
 def open_run(path: str, overrides: Sequence[str], out: str | None) -> tuple[Recipe, RunFolder]:
@@ -74,3 +80,8 @@ def drive(plan: Plan) -> None:
 
         with watching(console) as watch:
             pipeline.run(plan, watch)
+
+
+def _plain(value: object) -> object:
+    """A NumPy number, or a path."""
+    return value.item() if isinstance(value, np.generic) else str(value)

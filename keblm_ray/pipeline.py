@@ -43,6 +43,8 @@ def preview(plan: Plan) -> tuple[list[Job], Capacity]:
     """What `run` would do. Prepares the data, since only that gives the rows and steps."""
     with _connected(plan.tables, plan.run) as cluster:
         capacity = _capacity(plan, cluster)
+        _prepare(plan.tables)
+        _build_examples(plan)
         return _jobs(plan, capacity, estimate=True), capacity
 
 
@@ -102,12 +104,15 @@ def _prepare(tables: dict[str, SourceTables]) -> None:
 def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch: Watcher) -> None:
     capacity, backbone = _capacity(plan, cluster), plan.final.backbone
     check_fit(plan, capacity)
+    _prepare(plan.tables)
+    overview_of(plan).write(plan.run.overview)
+    _build_examples(plan)
+    overview_of(plan).write(plan.run.overview)
     has_range = any(isinstance(stage.objective.workers, tuple) for stage in plan.stages)
     *adapters, final = jobs = _jobs(plan, capacity, capacity.use_gpu or has_range)
     for job in jobs:
         if (last := earlier.get(job.stage.name)) and last.fingerprint == job.stage.fingerprint:
             job.restart_times, job.last_error = last.restart_times, last.last_error
-    overview_of(plan).write(plan.run.overview)
     plan.run.write_recipe(plan.recipe)
     if not cluster.is_private:
         from keblm_ray.model.shipping import share_backbone
@@ -134,7 +139,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
 
 def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
     last, steps = earlier.get(stage.name), stage.result().steps
-    if last and last.fingerprint == stage.fingerprint and last.state == "done":
+    if last and last.fingerprint == stage.fingerprint and last.state in DONE:
         return last
     return StageStatus(
         fingerprint=stage.fingerprint, state="reused", step=steps, steps=steps, workers=""
@@ -142,8 +147,6 @@ def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
 
 
 def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[Job]:
-    _prepare(plan.tables)
-    _build_examples(plan)
     steps = {stage.name: plan.steps(stage) for stage in plan.stages}
     work = _work_left(plan, steps) if estimate else {}
     # Adapters that are done leave their share of the cluster to the others.

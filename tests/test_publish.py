@@ -57,7 +57,7 @@ def test_the_card_has_sources_terms_recipe_and_scores_and_no_path(project):
     assert plan.final.fingerprint == first.final.fingerprint
 
     card = ModelCard.load(project.out / "model/README.md")
-    assert card.data.library_name == "adapters"
+    assert card.data.library_name == "adapter-transformers"
     assert "| terms | obo | terms.obo | CC BY 4.0 |" in card.text
     assert r"| diseases | hpoa | diseases.hpoa | \<b\>Ours\</b\> \| only |" in card.text
     assert "| document_loss | 0.000 | 0.000 |" in card.text

@@ -1,15 +1,19 @@
 """The commands that use a model."""
 
 import json
+import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from keblm_ray.errors import InputError
+from keblm_ray.inference.answers import MAX_TOP
 
 if TYPE_CHECKING:
     from keblm_ray.inference.model import Model
@@ -29,6 +33,19 @@ Device = Annotated[
 ]
 
 
+@contextmanager
+def _showing_notes() -> Iterator[None]:
+    """These commands keep no log, so our messages go to standard error."""
+    logger = logging.getLogger("keblm_ray")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler := logging.StreamHandler())
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+@_showing_notes()
 def link(
     model: ModelName,
     dictionary: Annotated[
@@ -47,7 +64,9 @@ def link(
     ] = None,
     top: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=1000, help="By default 5 concepts, or 1 with --csv."),
+        typer.Option(
+            metavar="N", min=1, max=MAX_TOP, help="By default 5 concepts, or 1 with --csv."
+        ),
     ] = None,
     csv: Annotated[
         str | None, typer.Option(metavar="FILE", help="Link a column of this CSV or TSV file.")
@@ -65,17 +84,19 @@ def link(
     if not (csv or mentions) and sys.stdin.isatty():
         print("Type a mention on each line, and end with Ctrl-D.", file=sys.stderr)
     from keblm_ray.parsing import override
+    from keblm_ray.storage import Location
     from keblm_ray.tasks.name_sources import name_source
 
     given = {"path": dictionary} | ({"format": format.lower()} if format else {})
-    name_source(keys := override(given, settings or ())).inputs()  # Before the model is loaded.
+    inputs = name_source(keys := override(given, settings or ())).inputs()
     top = top or (1 if csv else 5)
 
     def linker() -> "Link":
         return partial(_load(model, device).link, dictionary=keys, top=top, pooling=pooling)
 
     if csv and column:
-        _link_column(linker, csv, column, top, out)
+        read = [Location.of(csv), *chain(*inputs)]
+        _link_column(linker, read[0], column, top, _target(out, *read) if out else None)
     else:
         _link_lines(linker(), mentions)
 
@@ -101,6 +122,7 @@ def embed(
     print(f"Wrote {rows:,} × {loaded.width} values to {target}.", file=sys.stderr)
 
 
+@_showing_notes()
 def predict(
     model: Annotated[str, typer.Argument(metavar="M", help="The --out of a finetune.")],
     file: Annotated[
@@ -140,18 +162,16 @@ def explain(
 
 def _load(name: str, device: str | None) -> "Model":
     from keblm_ray.inference.model import load
-    from keblm_ray.terminal.console import show_notes
 
-    show_notes()
     return load(name, device=device)
 
 
-def _target(out: str, source: "Location") -> "Location":
+def _target(out: str, *read: "Location") -> "Location":
     from keblm_ray.storage import Location
 
     target = Location.of(out)
-    if str(target) == str(source):
-        raise InputError("--out: it is the file that is read. Choose another.")
+    if str(target) in map(str, read):
+        raise InputError("--out: it is a file that is read. Choose another.")
     if target.exists() and not target.is_file():
         raise InputError(f"--out: {target} is not a file.")
     return target
@@ -175,13 +195,13 @@ def _link_lines(link: "Link", mentions: list[str] | None) -> None:
 
 
 def _link_column(
-    linker: Callable[[], "Link"], csv: str, column: str, top: int, out: str | None
+    linker: Callable[[], "Link"], csv: "Location", column: str, top: int, target: "Location | None"
 ) -> None:
     from keblm_ray.inference.spreadsheet import Spreadsheet
-    from keblm_ray.storage import Location
 
-    sheet = Spreadsheet(Location.of(csv), column, top)
-    target = _target(out, sheet.file) if out else None
+    if target and not target.name.lower().endswith((".csv", ".tsv", ".txt")):
+        raise InputError("--out: its name should end in .csv, .tsv or .txt.")
+    sheet = Spreadsheet(csv, column, top)
     (link := linker())([])
     if target:
         sheet.save(link, target)

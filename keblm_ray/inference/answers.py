@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+MAX_TOP = 1000
+"""The most candidates for one mention."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Candidate:
     """A concept that a mention may mean."""
 
@@ -14,7 +17,7 @@ class Candidate:
     """The cosine between that name and the mention."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Label:
     """The class of a pair of texts. A pair of two empty texts has none."""
 
@@ -22,8 +25,8 @@ class Label:
     probabilities: dict[str, float]
 
 
-@dataclass(frozen=True)
-class Entity:
+@dataclass(frozen=True, kw_only=True)
+class Span:
     """A span of a text: `text` is `original[start:end]`."""
 
     start: int
@@ -32,7 +35,7 @@ class Entity:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Explanation:
     """The weight that the fusion gave each adapter."""
 

@@ -5,7 +5,7 @@ Both are named by fingerprints of what determines them, so a cached file is neve
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -24,21 +24,25 @@ from keblm_ray.model.view import Pooling, View
 from keblm_ray.settings import fingerprint
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.files import signature
-from keblm_ray.storage import FORMAT, Location
+from keblm_ray.storage import Location
 from keblm_ray.tasks.base import Task
 from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.mentions import normalize
+from keblm_ray.tasks.name_sources import read_names
 
 log = logging.getLogger(__name__)
 
+VERSION = 1
+"""Raise it with any change to what a dictionary gives, or to how a name is embedded."""
 NAMES_IN_A_FILE = 16_384
 """Embedding resumes after the last whole file, and a search holds one file's scores at a time."""
+RESULTS_AT_ONCE = 2**19
 DEEPER = 8
 """A concept has many names, so this many names are looked at for each concept that is wanted."""
 
 
 class Spelling(NamedTuple):
-    """How a name becomes a vector. It is the linking task's way, so that its scores hold here."""
+    """How a name becomes a vector. It is the linking task's way, which a tuned model learnt."""
 
     strip_punctuation: bool
     max_length: int
@@ -63,33 +67,39 @@ class Index:
     def open(cls, source: Source, view: View, model: str, spelling: Spelling) -> Self:
         """Reads and embeds what the cache lacks. `model` is the fingerprint of its weights."""
         files = [signature(file) for input in source.inputs() for file in input]
-        content = fingerprint(FORMAT, source.content_keys(), files, spelling.strip_punctuation)
+        content = fingerprint(VERSION, source.content_keys(), files, spelling.strip_punctuation)
         table = _cache() / content / "names.arrow"
         if not table.exists():
             _store(table, _names_of(source, spelling.strip_punctuation))
-        index = cls(table.map_table(), table.parent / fingerprint(model, spelling), view, spelling)
+        index = cls(_mapped(table), table.parent / fingerprint(model, spelling), view, spelling)
         index._embed_missing()
         return index
 
     def search(self, mentions: list[str], top: int) -> list[list[Candidate]]:
+        """Equal names come first. Vectors cannot tell "HER2+" from "HER2-", nor two names apart
+        that differ only in unknown characters or past the cut."""
         texts = [normalize(mention, self.spelling.strip_punctuation) for mention in mentions]
-        distinct = list(dict.fromkeys(texts))
-        equal = pc.index_in(pa.array(distinct, pa.large_string()), self.names["text"]).to_pylist()
-        # Names that differ only in unknown characters, or past the cut, have equal vectors.
-        first = {
-            t: [] if at is None else [(at, 1.0)] for t, at in zip(distinct, equal, strict=True)
-        }
-        found = {text: self._concepts(own, top) for text, own in first.items() if own}
+        near = self._near(self._readable(list(dict.fromkeys(texts))), top)
+        rows = pc.index_in(pa.array(texts, pa.large_string()), self.names["text"]).to_pylist()
+        answers = []
+        for mention, text, row in zip(mentions, texts, rows, strict=True):
+            equal = [] if row is None else list(self._candidates([(row, 1.0)]))
+            equal.sort(key=lambda each: each.name.lower().split() != mention.lower().split())
+            answers.append(_distinct(equal + near.get(text, []), top))
+        return answers
 
-        left = self._readable(distinct)
-        depth = DEEPER * top
-        while left:
-            best = nearest(self._vectors(left), self._blocks(), depth)
-            for text, own in zip(left, best, strict=True):
-                found[text] = self._concepts(first[text] + own, top)
-            left = [text for text in left if len(found[text]) < top and depth < len(self.names)]
+    def _near(self, texts: list[str], top: int) -> dict[str, list[Candidate]]:
+        found, depth = {}, DEEPER * top
+        while texts:
+            depth = min(depth, len(self.names))
+            for start in range(0, len(texts), size := RESULTS_AT_ONCE // depth + 1):
+                part = texts[start : start + size]
+                best = nearest(self._vectors(part), self._blocks(), depth)
+                for text, own in zip(part, best, strict=True):
+                    found[text] = _distinct(self._candidates(own), top)
+            texts = [text for text in texts if len(found[text]) < top and depth < len(self.names)]
             depth *= DEEPER
-        return [list(found.get(text, ())) for text in texts]
+        return found
 
     def _readable(self, texts: list[str]) -> list[str]:
         """An empty text, or one of unknown tokens alone, says nothing about what it is near."""
@@ -98,16 +108,12 @@ class Index:
         known = np.add.reduceat(~np.isin(batch.ids, tokenizer.special_ids), batch.offsets[:-1])
         return [text for text, count in zip(texts, known, strict=True) if count]
 
-    def _concepts(self, best: list[tuple[int, float]], top: int) -> list[Candidate]:
+    def _candidates(self, best: list[tuple[int, float]]) -> Iterator[Candidate]:
         """Concepts that share a name come in the dictionary's order."""
-        found: dict[str, Candidate] = {}
         ids, names = self.names["concept_ids"], self.names["names"]
         for row, score in best:
             for id, name in zip(ids[row].as_py(), names[row].as_py(), strict=True):
-                found.setdefault(id, Candidate(id, name, min(score, 1.0)))
-                if len(found) == top:
-                    return list(found.values())
-        return list(found.values())
+                yield Candidate(concept_id=id, name=name, score=min(score, 1.0))
 
     def _vectors(self, texts: list[str]) -> Tensor:
         return unit(self.view.vectors(texts, self.spelling.pooling, self.spelling.max_length))
@@ -118,7 +124,7 @@ class Index:
 
     def _blocks(self) -> Iterator[Tensor]:
         for file in self._files().values():
-            yield torch.tensor(file.map_table()["vector"].chunk(0).to_numpy_ndarray())
+            yield torch.tensor(_mapped(file)["vector"].chunk(0).to_numpy_ndarray())
 
     def _embed_missing(self) -> None:
         for start, file in self._files().items():
@@ -131,12 +137,17 @@ class Index:
                 )
 
 
+def _distinct(candidates: Iterable[Candidate], top: int) -> list[Candidate]:
+    found: dict[str, Candidate] = {}
+    for each in candidates:
+        found.setdefault(each.concept_id, each)
+        if len(found) == top:
+            break
+    return list(found.values())
+
+
 def _names_of(source: Source, strip_punctuation: bool) -> pa.Table:
-    reading = source.read()
-    for problem in reading.tally.skipped:
-        log.warning("Skipped a file. %s", problem)
-    if not len(rows := reading.tables["names"]):
-        raise InputError(f"{source.path} has no names.")
+    rows = read_names(source)
     names = (name for batch in rows.to_batches(65_536) for name in batch["name"].to_pylist())
     texts = pa.array((normalize(name, strip_punctuation) for name in names), pa.large_string())
     # Not `group_by`, whose groups are in no fixed order.
@@ -152,6 +163,13 @@ def _names_of(source: Source, strip_punctuation: bool) -> pa.Table:
 def _cache() -> Location:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "keblm-ray")
     return Location.of(os.environ.get("KEBLM_CACHE") or default) / "dictionaries"
+
+
+def _mapped(file: Location) -> pa.Table:
+    try:
+        return file.map_table()
+    except pa.ArrowInvalid:
+        raise InputError(f"{file} is damaged. Delete it: it is only a cache.") from None
 
 
 def _store(file: Location, table: pa.Table) -> None:

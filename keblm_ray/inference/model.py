@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, cast, get_args, overload
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from keblm_ray.errors import InputError
-from keblm_ray.inference.answers import Candidate, Entity, Explanation, Label
+from keblm_ray.inference.answers import MAX_TOP, Candidate, Explanation, Label, Span
 from keblm_ray.inference.index import Index, Spelling
 from keblm_ray.inference.texts import checked, in_blocks
 from keblm_ray.model.bundle import open_bundle
@@ -27,7 +26,6 @@ from keblm_ray.tasks.pairs import Pairs
 from keblm_ray.tasks.tagging import Tagging
 
 PathOrUri = str | os.PathLike[str]
-MAX_TOP = 1000
 
 
 def load(model: PathOrUri, *, device: str | None = None) -> "Model":
@@ -39,10 +37,11 @@ def load(model: PathOrUri, *, device: str | None = None) -> "Model":
 
 
 class Model:
-    """Made by `load`. It computes in float32, with its fusion folded once."""
+    """Only `load` makes one. It computes in float32, with its fusion folded once."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         self._bundle = bundle = open_bundle(name, key="model")
+        self._fingerprint = bundle.fingerprint  # Now: its folder may later hold another model.
         tuned = bundle.manifest.finetuned
         self._labels = tuned.labels if tuned else []
         # Only the keys that answers depend on were stored, and only those are read here.
@@ -95,21 +94,21 @@ class Model:
 
         `dictionary` is a path, or the keys of a recipe's source. Its vectors are cached on disk.
         """
-        if not (isinstance(top, int) and 1 <= top <= MAX_TOP):
+        if top not in range(1, MAX_TOP + 1):
             raise InputError(f"top: it should be a whole number from 1 to {MAX_TOP:,}.")
         blocks = in_blocks(checked(mentions))
         spelling = self._spelling._replace(pooling=self._pooling(pooling))
         with self._answering():
             index = Index.open(name_source(dictionary), self._view, self._fingerprint, spelling)
-            return [candidates for block in blocks for candidates in index.search(block, top)]
+            return [candidates for block in blocks for candidates in index.search(block, int(top))]
 
     @overload
-    def predict(self, inputs: Iterable[str]) -> list[list[Entity]]: ...
+    def predict(self, inputs: Iterable[str]) -> list[list[Span]]: ...
 
     @overload
     def predict(self, inputs: Iterable[tuple[str, str]]) -> list[Label]: ...
 
-    def predict(self, inputs: Iterable[Any]) -> list[list[Entity]] | list[Label]:
+    def predict(self, inputs: Iterable[Any]) -> list[list[Span]] | list[Label]:
         """A tagger takes texts, and gives the spans in each. A model for pairs labels each pair."""
         with self._answering():
             if isinstance(task := self._predictor(), Tagging):
@@ -125,7 +124,11 @@ class Model:
         [text], tokenizer = checked([text]), self._view.tokenizer
         batch = tokenizer([text], tokenizer.max_length)
         weights = fusion_weights(self._stack.model, self._stack.route, batch)
-        return Explanation(tokenizer.spell(text), list(self._bundle.adapters), weights.tolist())
+        return Explanation(
+            tokens=tokenizer.spell(text),
+            adapters=list(self._bundle.adapters),
+            weights=weights.tolist(),
+        )
 
     def _predictor(self) -> Pairs | Tagging:
         if not isinstance(self._task, Pairs | Tagging):
@@ -135,30 +138,29 @@ class Model:
             )
         return self._task
 
-    def _tag(self, task: Tagging, texts: list[str]) -> list[list[Entity]]:
+    def _tag(self, task: Tagging, texts: list[str]) -> list[list[Span]]:
         passages = [Passage.of_text("", "", text, []) for text in texts]
         found = task.spans_in(passages, self._view, self._labels)
         return [
-            [Entity(int(start), int(end), type, text[start:end]) for start, end, type in spans]
+            [Span(start=a, end=b, type=type, text=text[a:b]) for a, b, type in spans]
             for text, spans in zip(texts, found, strict=True)
         ]
 
     def _label(self, task: Pairs, pairs: list[tuple[str, str]]) -> list[Label]:
         rows = task.logits(pairs, self._view).softmax(1).tolist()
-        classes = [dict(zip(self._labels, row, strict=True)) for row in rows]
+        classes = [
+            dict(zip(self._labels, row, strict=True)) if "".join(pair).strip() else {}
+            for pair, row in zip(pairs, rows, strict=True)
+        ]
         return [
-            Label(max(own, key=own.__getitem__), own) if "".join(pair).strip() else Label(None, {})
-            for pair, own in zip(pairs, classes, strict=True)
+            Label(label=max(own, key=own.__getitem__, default=None), probabilities=own)
+            for own in classes
         ]
 
     def _pooling(self, asked: str | None) -> Pooling:
         if asked not in (None, *get_args(Pooling)):
             raise InputError("pooling: it should be first or mean.")
         return cast(Pooling, asked or self._spelling.pooling)
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return self._bundle.fingerprint
 
     @contextmanager
     def _answering(self) -> Iterator[None]:

@@ -1,22 +1,25 @@
 """`keblm predict` on a file: a text or a pair on each line, or in columns of a table."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
 from keblm_ray.errors import InputError
 from keblm_ray.inference.model import Model
+from keblm_ray.inference.sheets import open_table
 from keblm_ray.inference.texts import in_blocks, lines_of
 from keblm_ray.sources.delimited import NoHeader, Sheet
 from keblm_ray.sources.files import suffix_of
 from keblm_ray.sources.lines import line_error
-from keblm_ray.sources.records import Records, open_records
+from keblm_ray.sources.records import TABLES, Records
 from keblm_ray.storage import Location
+
+log = logging.getLogger(__name__)
 
 Question = tuple[int, list[str]]
 """The line on which it starts, and its one or two texts."""
 COLUMNS = {"tagging": ["text"], "pairs": ["sentence1", "sentence2"]}
-TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xls", ".ods")
 
 
 def answers_to(file: Location, columns: Sequence[str], model: Model) -> Iterator[dict[str, object]]:
@@ -42,11 +45,12 @@ def _questions(file: Location, task: str, columns: Sequence[str]) -> Iterator[Qu
     suffix = suffix_of(file)
     if columns or suffix in TABLES:
         with suppress(NoHeader):
-            if (records := open_records(file, columns or own, lists=())).has(*columns or own):
+            if (records := open_table(file, columns or own)).has(*columns or own):
                 return _cells(records, columns or own)
         if columns or (suffix, task) != (".tsv", "pairs"):
             needed = " and ".join(columns or own)
             raise InputError(f"{file} has no header with {needed}. Name yours with --column.")
+        log.warning(f"{file}: line 1 is read as a pair. If it is a header, give --column twice.")
     return _lines(file, len(own))
 
 

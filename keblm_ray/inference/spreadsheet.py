@@ -3,17 +3,20 @@
 import codecs
 import csv
 import io
+import logging
 import re
 from collections.abc import Callable
 from typing import TextIO
 
 from keblm_ray.errors import InputError
 from keblm_ray.inference.answers import Candidate
+from keblm_ray.inference.sheets import open_table
 from keblm_ray.inference.texts import existing, in_blocks
 from keblm_ray.sources.delimited import Sheet
 from keblm_ray.sources.files import open_plain, suffix_of
-from keblm_ray.sources.records import open_records
 from keblm_ray.storage import Location
+
+log = logging.getLogger(__name__)
 
 Link = Callable[[list[str]], list[list[Candidate]]]
 
@@ -26,8 +29,10 @@ _HARMLESS = re.compile(r"\s*[+-](?:\d[\d.,]*|[.,]\d+)?(?:(?<=\d)[eE][+-]?\d+)?%?
 class Spreadsheet:
     def __init__(self, file: Location, column: str, top: int) -> None:
         """Reads the whole file once, so that a fault in it shows before any work is done."""
-        self.file, self.column = existing(file), column
-        sheet = self._open()
+        self.file = existing(file)
+        if not isinstance(sheet := open_table(file, [column]), Sheet):
+            raise InputError(f"--csv: {file} is not CSV or TSV.")
+        self.sheet = sheet
         self.place, self.header = sheet.place(column), sheet.titles
         self.delimiter = sheet.delimiter if len(self.header) > 1 else ","
         ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
@@ -35,14 +40,13 @@ class Spreadsheet:
         self.added = [f"{title}_{field}{rank}" for rank in ranks for field in FIELDS]
         if taken := [name for name in self.added if sheet.has(name)]:
             raise InputError(f"{file} already has a column {taken[0]}. Rename or remove it.")
-        for _ in sheet.whole_rows():
-            pass
+        self._check_rows()
 
     def write(self, link: Link, out: TextIO, delimiter: str | None = None) -> None:
         """Every row in its place, with the candidates in new columns at its end."""
         writer = csv.writer(out, delimiter=delimiter or self.delimiter)
         writer.writerow(map(as_text, self.header + self.added))
-        rows = (cells for _, cells in self._open().whole_rows())
+        rows = (cells for _, cells in self.sheet.whole_rows())
         for block in in_blocks(rows, size=lambda cells: sum(map(len, cells))):
             for cells, found in zip(block, link([row[self.place] for row in block]), strict=True):
                 new = [x for c in found for x in (c.concept_id, c.name, f"{c.score:.4f}")]
@@ -56,10 +60,12 @@ class Spreadsheet:
         with out.writing() as stream, io.TextIOWrapper(stream, encoding, newline="") as text:
             self.write(link, text, by_name.get(suffix_of(out)))
 
-    def _open(self) -> Sheet:
-        if not isinstance(sheet := open_records(self.file, [self.column], lists=()), Sheet):
-            raise InputError(f"--csv: {self.file} is not CSV or TSV.")
-        return sheet
+    def _check_rows(self) -> None:
+        """Two stray quotation marks make one cell of the rows between them, and valid CSV."""
+        for number, cells in self.sheet.whole_rows():
+            inner = [line for cell in cells for line in cell.splitlines()[1:]]
+            if inner and all(x.count(self.delimiter) == len(cells) - 1 > 0 for x in inner):
+                log.warning(f"{self.file}, line {number}: a quoted cell here seems to hold rows.")
 
 
 def as_text(cell: str) -> str:

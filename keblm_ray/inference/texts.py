@@ -33,18 +33,24 @@ def in_blocks(items: Iterable[T], size: Callable[[Any], int] = len) -> Iterator[
 
 def lines_of(file: Location) -> Iterator[str]:
     """Every line, also an empty or a very long one, so that answers stay in step with the file."""
-    return (line.removesuffix("\n") for line in read_lines(existing(file), limit=None))
+    return _without_endings(read_lines(existing(file), limit=None, newline="\n"))
 
 
 def lines_of_standard_input() -> Iterator[str]:
-    lines = decode_lines(sys.stdin.buffer, "Standard input", limit=None)
-    return (line.removesuffix("\n") for line in lines)
+    return _without_endings(decode_lines(sys.stdin.buffer, "Standard input", None, "\n"))
 
 
 def existing(file: Location) -> Location:
     if not file.is_file():
         raise InputError(f"{file} {'is not a file' if file.exists() else 'does not exist'}.")
     return file
+
+
+def _without_endings(lines: Iterable[str]) -> Iterator[str]:
+    """A lone carriage return ends no line, as for `wc -l`, unless the file has no other ending."""
+    for place, line in enumerate(lines):
+        text = line.removesuffix("\n").removesuffix("\r")
+        yield from [text] if place or line.endswith("\n") else text.split("\r")
 
 
 def _text(text: object, index: int) -> str:

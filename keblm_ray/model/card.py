@@ -24,8 +24,8 @@ def _metadata(manifest: Manifest) -> dict[str, object]:
     """It names no licence: that is for the owner to say, within the sources' terms."""
     fields: dict[str, object] = {"tags": ["keblm-ray", "biomedical"]}
     if manifest.adapters or manifest.joint:
-        fields["library_name"] = "transformers" if manifest.joint else "adapters"
-    if "/" in manifest.backbone or manifest.revision:  # A folder is known by its last part.
+        fields["library_name"] = "transformers" if manifest.joint else "adapter-transformers"
+    if "/" in manifest.backbone or manifest.revision:  # Fine-tuning takes the revision away.
         fields["base_model"] = manifest.backbone
     return fields
 

@@ -92,11 +92,12 @@ def curve(title: str, points: Curve, colour: str, unit: str = "") -> Chart:
 def held_out(stage: str, metric: str, points: Curve, colour: str) -> Chart:
     """Step 0 is the bare backbone."""
     with _drawing(chart := Chart(f"{metric} of {stage}, by step")) as axes:
+        lines = f"{stage}/{metric}".split("/")  # A shared metric ends in its adapter's name.
         trained = {step: score for step, score in points.items() if step}
         axes.plot(*_thinned(trained), color=colour, marker="o", ms=4, clip_on=False)
         if 0 in points:
             axes.axhline(points[0], color=GREY, linestyle="--", linewidth=1)
-        _label(axes, f"{_short(stage)}: {_short(metric)}", is_fraction=not is_loss(metric))
+        _label(axes, "\n".join(map(_short, lines)), is_fraction=not is_loss(metric))
     return chart
 
 
@@ -106,7 +107,7 @@ def mixture(fusion: Mixture, kind: str, title: str, colours: Mapping[str, str]) 
         layers, below = np.arange(1, len(weights) + 1), weights.cumsum(1) - weights
         for place, adapter in enumerate(fusion.adapters):
             axes.bar(layers, weights[:, place], bottom=below[:, place], color=colours[adapter])
-        axes.set(title=_short(title, 2 * LONGEST_LABEL), xlabel="layer", ylim=(0, 1))
+        axes.set(title=_short(title, 30), xlabel="layer", ylim=(0, 1))
         axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     return chart
@@ -131,7 +132,7 @@ class _Clock:
 
 
 @contextmanager
-def _drawing(chart: Chart, width: float = 3.4, height: float = 2.1) -> Iterator[Axes]:
+def _drawing(chart: Chart, width: float = 3.0, height: float = 2.0) -> Iterator[Axes]:
     with matplotlib.rc_context(STYLE):
         figure, svg = Figure((width, height), layout="constrained"), io.BytesIO()
         yield figure.subplots()
@@ -156,4 +157,5 @@ def _thinned(points: Curve) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _short(label: str, longest: int = LONGEST_LABEL) -> str:
-    return label if len(label) <= longest else f"{label[: longest - 1]}…"
+    half = longest // 2
+    return label if len(label) <= longest else f"{label[: half - 1]}…{label[-half:]}"

@@ -3,9 +3,9 @@
 import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain, islice
+from itertools import islice
 from typing import Self
 
 from keblm_ray.errors import InputError
@@ -19,7 +19,7 @@ MAX_PREAMBLE = 100
 
 @dataclass
 class Sheet:
-    """A file whose header is known. Its rows can be read once."""
+    """A file whose header is known."""
 
     file: Location
     line: int
@@ -28,29 +28,19 @@ class Sheet:
     titles: list[str]
     """The header's cells, as the file spells them."""
     _lines: Iterator[str]
-    """Those below the header."""
-    is_spaced: bool = False
+    """Those below the header, which `rows` reads once."""
 
     @classmethod
-    def with_columns(cls, file: Location, *layouts: Sequence[str]) -> Self:
-        """The header is the first line that has all the columns of one of `layouts`.
-
-        A line of one cell may be a title, so it counts only if no wider line will do.
-        """
+    def with_columns(cls, file: Location, *layouts: Sequence[str], after: int = 0) -> Self:
+        """The header is the first line past `after` with all the columns of one of `layouts`."""
         csv.field_size_limit(MAX_LINE)
-        lines, passed = read_lines(file), list[str]()
-        fewest_missing, narrow = list(layouts[0]), None
-        for number, line in enumerate(islice(lines, MAX_PREAMBLE), start=1):
-            passed.append(line)
+        lines, fewest_missing = read_lines(file), list(layouts[0])
+        for number, line in enumerate(islice(lines, after, MAX_PREAMBLE), start=after + 1):
             ways = (cls(file, number, each, split_line(line, each), lines) for each in DELIMITERS)
             for sheet in sorted(ways, key=lambda way: -len(way.titles)):
                 missing = ([each for each in layout if not sheet.has(each)] for layout in layouts)
-                fewest_missing = min(fewest_missing, own := min(missing, key=len), key=len)
-                if not own and sum(map(bool, sheet.header)) > 1:
-                    return replace(sheet, is_spaced=f"{sheet.delimiter} " in line)
-                narrow = narrow or (None if own else sheet)
-        if narrow:
-            return replace(narrow, _lines=chain(passed[narrow.line :], lines))
+                if not (fewest_missing := min(fewest_missing, *missing, key=len)):
+                    return sheet
         raise NoHeader(
             f"{file}: its first {MAX_PREAMBLE} lines have no header with "
             f"{', '.join(fewest_missing)}."
@@ -85,7 +75,7 @@ class Sheet:
         places = [self.place(each) if self.has(each) else -1 for each in columns]
         free = [self.place(each) for each in prose if self.has(each)]
         width = 1 + max(place for place, column in enumerate(self.header) if column)
-        for number, cells, lines in self._records(comments):
+        for number, cells, lines in self._records(self._lines, comments, trim=True):
             if not any(map(str.strip, cells)) or cells == self.titles:
                 continue
             if len(cells) < width or any(map(str.strip, cells[width:])):
@@ -101,10 +91,14 @@ class Sheet:
     def whole_rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row's line number, and a cell for each title. An empty row is a row too.
 
-        Cells keep their spaces, unless the header too has one after each separator.
+        Cells keep their line endings, and their spaces unless the header too has them.
         """
-        width = len(self.titles)
-        for number, cells, lines in self._records(comments=False, trim=self.is_spaced):
+        width, raw = (
+            len(self.titles),
+            islice(read_lines(self.file, newline=""), self.line - 1, None),
+        )
+        is_spaced = f"{self.delimiter} " in next(raw)
+        for number, cells, lines in self._records(raw, comments=False, trim=is_spaced):
             if any(map(str.strip, cells[width:])):
                 raise self._wrong_width(number, cells, width)
             if len(lines) > 1 and width > 1:
@@ -124,13 +118,13 @@ class Sheet:
             raise line_error(self.file, number, problem)
 
     def _records(
-        self, comments: bool, trim: bool = True
+        self, source: Iterator[str], comments: bool, trim: bool
     ) -> Iterator[tuple[int, list[str], list[str]]]:
         """Each record's first line, its cells, and its lines."""
         taken: list[str] = []
 
         def lines() -> Iterator[str]:
-            for line in self._lines:
+            for line in source:
                 taken.append(line)
                 yield "\n" if comments and len(taken) == 1 and line.lstrip('"')[:1] == "#" else line
 
@@ -145,7 +139,9 @@ class Sheet:
                 if self.delimiter != "\t" or len(taken) > 1:
                     problem = f"cannot split the row, check its quotes: {error}"
                     raise line_error(self.file, number, problem) from None
-                cells = taken[0].split("\t")  # Many TSV files have no quoting: "Big" kidney.
+                cells = (
+                    taken[0].rstrip("\r\n").split("\t")
+                )  # Many TSV files have no quoting: "Big" kidney.
             yield number, cells, taken
             number += len(taken)
             taken.clear()

@@ -12,19 +12,23 @@ MAX_LINE = 1_000_000
 """Characters. The longest lines of real ontologies have a few thousand."""
 
 
-def read_lines(file: Location, limit: int | None = MAX_LINE) -> Iterator[str]:
-    """Yield each line with its ending. Errors name the place, and never quote the text."""
+def read_lines(
+    file: Location, limit: int | None = MAX_LINE, newline: str | None = None
+) -> Iterator[str]:
+    """Each line with its ending. Errors name the place, and never quote the text."""
     try:
         stream = open_plain(file)
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error}") from None
-    yield from decode_lines(stream, str(file), limit)
+    yield from decode_lines(stream, str(file), limit, newline)
 
 
-def decode_lines(stream: IO[bytes], name: str, limit: int | None) -> Iterator[str]:
+def decode_lines(
+    stream: IO[bytes], name: str, limit: int | None, newline: str | None
+) -> Iterator[str]:
     number = 0
     try:
-        with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+        with io.TextIOWrapper(stream, encoding="utf-8-sig", newline=newline) as text:
             while line := text.readline(limit + 1 if limit else -1):
                 number += 1
                 if limit and len(line) > limit:

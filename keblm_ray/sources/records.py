@@ -14,6 +14,8 @@ from keblm_ray.sources.lines import MAX_LINE, line_error, read_lines
 from keblm_ray.storage import Location
 
 Row = dict[str, object]
+JSON_LINES, WORKBOOKS = (".jsonl", ".ndjson", ".json"), (".xlsx", ".xls", ".ods")
+TABLES = (".csv", ".tsv", ".parquet", *JSON_LINES, *WORKBOOKS)
 
 
 class _Objects:
@@ -121,11 +123,10 @@ Records = Sheet | JsonLines | Parquet
 
 def open_records(file: Location, *layouts: Sequence[str], lists: Collection[str]) -> Records:
     """By the file's name. A list in one of the columns `lists` is joined with bars."""
-    match suffix_of(file):
-        case ".parquet":
-            return Parquet(file, lists)
-        case ".jsonl" | ".ndjson" | ".json":
-            return JsonLines(file, lists, known=dict.fromkeys(chain(lists, *layouts)))
-        case ".xlsx" | ".xls" | ".ods":
-            raise InputError(f"{file} is a workbook. Save its sheet as CSV, in UTF-8.")
+    if (suffix := suffix_of(file)) in WORKBOOKS:
+        raise InputError(f"{file} is a workbook. Save its sheet as CSV, in UTF-8.")
+    if suffix in JSON_LINES:
+        return JsonLines(file, lists, known=dict.fromkeys(chain(lists, *layouts)))
+    if suffix == ".parquet":
+        return Parquet(file, lists)
     return Sheet.with_columns(file, *layouts)

@@ -1,7 +1,7 @@
 """A plain dictionary: an id and a name on each line, with a header or without."""
 
 import re
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal
 
 from keblm_ray.errors import InputError
@@ -12,8 +12,13 @@ from keblm_ray.sources.lines import line_error, read_lines
 from keblm_ray.sources.tables import SYNONYM, RawRows
 from keblm_ray.storage import Location
 
+Pair = tuple[int, str, str]
+"""A line's number, and its cells."""
+COLUMNS = ["concept_id", "name"]
 _ID_HEADING = re.compile(r"\D*(?:(?i:(?:\b|_)(?:concept_?)?(?:id|code|cui|identifier))|[a-z]I[Dd])")
-_NAME_HEADING = re.compile(r"(?i)\D*(?:name|term|label|synonym|title|text|str|description)s?")
+_NAME_HEADING = re.compile(
+    r"(?i)((preferred|concept|long|short)[ _]?)?(name|term|label|synonym|title|text|description)s?"
+)
 _HOW = "Put a line with concept_id and name above the rows, in the order of your columns"
 
 
@@ -26,13 +31,13 @@ class TwoColumns(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        for _, (id, name) in _open(file).rows(["concept_id", "name"]):
+        for _, (id, name) in _open(file).rows(COLUMNS):
             rows.tally.records += 1
             rows.add_text("names", id, name if id else "", SYNONYM)
 
 
 def _open(file: Location) -> Sheet:
-    """The first line with two cells is a header if it says which is which. Else the id is first."""
+    """Without a header that says which is which, the id is first."""
     lines = list(islice(read_lines(file), MAX_PREAMBLE))
     by_delimiter = {each: _pairs(lines, each) for each in DELIMITERS}
     # Of two that split as many lines, the one that comes earlier: a name may hold the other.
@@ -45,22 +50,29 @@ def _open(file: Location) -> Sheet:
             f"{file} has neither two columns, nor a header with concept_id and name. If yours have "
             "other names, give them under the key columns, as in columns.concept_id=code."
         )
-    (number, first, second), *rest = pairs
-    columns = ["concept_id", "name"]
-    for id, name, order in ((first, second, columns), (second, first, columns[::-1])):
-        if _ID_HEADING.fullmatch(id) and not _has_digit(name):
+    for place, (number, *cells) in enumerate(pairs[:3]):  # A title may have two cells too.
+        if order := _order_of(cells, pairs[place + 1 :]):
             return Sheet.below(file, number, delimiter, order)
+    (number, first, _), *rest = pairs
     if rest and not _has_digit(first) and all(_has_digit(id) for _, id, _ in rest):
-        if _NAME_HEADING.fullmatch(second):
-            return Sheet.below(file, number, delimiter, columns)
         raise line_error(file, number, f"this may be a header or a row. {_HOW}")
-    if _like_ids([row[2] for row in pairs]) > _like_ids([row[1] for row in pairs]) + len(pairs) / 2:
+    if _like_ids(pairs, 1) > _like_ids(pairs, 0) + len(pairs) / 2:
         raise InputError(f"{file} seems to have its names first and its ids second. {_HOW}.")
-    return Sheet.below(file, number - 1, delimiter, columns)
+    titles = takewhile(lambda line: not any(split_line(line, delimiter)[1:]), lines)
+    return Sheet.below(file, len(list(titles)), delimiter, COLUMNS)
 
 
-def _pairs(lines: list[str], delimiter: str) -> list[tuple[int, str, str]]:
-    """The lines that have exactly two cells, by number."""
+def _order_of(cells: list[str], below: list[Pair]) -> list[str] | None:
+    """The columns, if `cells` are a header. "Full code" is a name, unless ids stand below it."""
+    for id, order in enumerate((COLUMNS, COLUMNS[::-1])):
+        heads_ids = _ID_HEADING.fullmatch(cells[id]) and 2 * _like_ids(below, id) > len(below)
+        if heads_ids or _NAME_HEADING.fullmatch(cells[1 - id]):
+            return order
+    return None
+
+
+def _pairs(lines: list[str], delimiter: str) -> list[Pair]:
+    """The lines that have exactly two cells."""
     rows = ([cell.strip() for cell in split_line(line, delimiter)] for line in lines)
     return [
         (number, cells[0], cells[1])
@@ -69,8 +81,8 @@ def _pairs(lines: list[str], delimiter: str) -> list[tuple[int, str, str]]:
     ]
 
 
-def _like_ids(cells: list[str]) -> int:
-    return sum(_has_digit(cell) and " " not in cell for cell in cells)
+def _like_ids(pairs: list[Pair], column: int) -> int:
+    return sum(_has_digit(cells[column]) and " " not in cells[column] for _, *cells in pairs)
 
 
 def _has_digit(cell: str) -> bool:

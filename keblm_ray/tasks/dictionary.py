@@ -9,13 +9,13 @@ from typing import Self
 
 from torch import Tensor
 
-from keblm_ray.errors import InputError
 from keblm_ray.model.search import nearest
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.ctd import Ctd
 from keblm_ray.sources.delimited import Sheet
 from keblm_ray.tasks.examples import concept_ids
 from keblm_ray.tasks.mentions import normalize
+from keblm_ray.tasks.name_sources import read_names
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,7 @@ class Dictionary:
 
     @classmethod
     def read(cls, source: Source, strip_punctuation: bool) -> Self:
-        table, others = source.read().tables["names"], _other_ids(source)
-        if not len(table):
-            raise InputError(f"{source.path} has no names.")
+        table, others = read_names(source), _other_ids(source)
         names = (normalize(name, strip_punctuation) for name in table["name"].to_pylist())
         concepts = (others.get(id, id) for id in table["concept_id"].to_pylist())
         return cls.of(zip(names, concepts, strict=True))

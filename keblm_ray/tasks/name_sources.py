@@ -1,5 +1,6 @@
 """What may serve as a dictionary, and which format a bare path has."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -7,8 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
+import pyarrow as pa
 from pydantic import BeforeValidator, Field, ValidationInfo
 
+from keblm_ray.errors import InputError
 from keblm_ray.parsing import validate
 from keblm_ray.settings import Settings
 from keblm_ray.sources import FORMATS
@@ -16,6 +19,7 @@ from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.delimited import NoHeader, Sheet
 from keblm_ray.sources.files import suffix_of
 from keblm_ray.sources.lines import read_lines
+from keblm_ray.sources.records import TABLES
 from keblm_ray.sources.rrf import read_rrf
 from keblm_ray.sources.tables import RawRows
 from keblm_ray.sources.two_columns import TwoColumns
@@ -23,13 +27,15 @@ from keblm_ray.sources.umls import COLUMNS, Umls
 from keblm_ray.storage import Location
 from keblm_ray.tasks.formats.biosyn import BiosynNames
 
+log = logging.getLogger(__name__)
+
 BY_FILE_NAME = {
     "umls": r"META|MRCONSO.*",
     "ctd": r"CTD_.*",
     "obo": r".*\.obo",
     "hpoa": r".*\.hpoa",
     "biosyn": r".*\.txt",
-    "table": r".*\.(csv|tsv|jsonl|ndjson|parquet|xlsx?|ods)",
+    "table": f".*({'|'.join(map(re.escape, TABLES))})",
 }
 
 
@@ -93,4 +99,17 @@ def name_source(dictionary: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
     keys = dict(dictionary) if isinstance(dictionary, Mapping) else {"path": dictionary}
     if isinstance(keys.get("path"), os.PathLike):
         keys["path"] = os.fspath(keys["path"])
+    if not isinstance(keys.get("path"), str):
+        raise InputError("dictionary: give a file's path, or a source's keys with a path in them.")
     return validate(_Argument, {"dictionary": keys}).dictionary
+
+
+def read_names(source: Source) -> pa.Table:
+    reading = source.read()
+    if not len(names := reading.tables["names"]):
+        raise InputError(f"{source.path} has no names.")
+    for problem in reading.tally.skipped:
+        log.warning(f"Skipped a file. {problem}")
+    dropped = (f" Dropped {n:,}: {why}." for why, n in reading.tally.dropped.most_common())
+    log.info(f"Read {len(names):,} names, as {source.format}.{''.join(dropped)}")
+    return names

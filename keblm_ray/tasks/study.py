@@ -114,12 +114,14 @@ class Study:
         }
         rows = [(split, *(f"{x:.1%}" for x in own.values())) for split, own in scores.items()]
         card = model_card(manifest, [("Split", *task.metrics), *rows])
+        file, content = self.root / "scores.json", f"{json.dumps(scores, indent=2)}\n".encode()
         if not holds(self.root / "model", manifest):
-            (self.root / "scores.json").delete()
+            file.delete()
             with replacing(self.root / "model", manifest) as draft:
                 trial.trained(self.corpus).save(draft, with_backbone=manifest.revision is None)
-        (self.root / "model/README.md").write_bytes(card)  # Its test split may have changed.
-        (self.root / "scores.json").write_bytes(f"{json.dumps(scores, indent=2)}\n".encode())
+        if not file.exists() or file.read_bytes() != content:  # Else its owner's edits stay.
+            (self.root / "model/README.md").write_bytes(card)
+            file.write_bytes(content)
 
     @cached_property
     def _test(self) -> str:

@@ -23,13 +23,6 @@ class _Notes(logging.Handler):
         self.console.print(record.getMessage(), soft_wrap=True)
 
 
-def show_notes() -> None:
-    """Our own messages on standard error, for a command that keeps no log."""
-    logger = logging.getLogger("keblm_ray")
-    logger.setLevel(logging.INFO)
-    logger.handlers = [_Notes(Console(stderr=True, markup=False, highlight=False, emoji=False))]
-
-
 @contextmanager
 def quiet_console(log: Location) -> Iterator[Console]:
     """A console on the real standard error, while everything else that is printed goes to `log`."""

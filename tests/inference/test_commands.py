@@ -48,6 +48,9 @@ def test_embed_keeps_the_order_of_its_lines(keblm, runs, monkeypatch):
 
 
 def test_an_empty_file_has_no_vectors_and_a_bad_one_leaves_the_old(keblm):
+    Path("in.txt").write_bytes(b"a\rb\r")
+    keblm("embed", "backbone", "in.txt", "--out", "v.npy")
+    assert len(np.load("v.npy")) == 2
     Path("in.txt").write_text("")
     keblm("embed", "backbone", "in.txt", "--out", "v.npy")
     Path("in.txt").write_bytes(b"caf\xe9\n")

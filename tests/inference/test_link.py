@@ -2,11 +2,13 @@ import csv
 import io
 import json
 import random
+import shutil
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import keblm_ray
 from keblm_ray.inference.spreadsheet import as_text
@@ -36,6 +38,7 @@ def test_the_search_in_blocks_equals_one_over_all_names(runs, model, tmp_path, m
     """One concept has most of the names, so that the first look finds too few concepts."""
     monkeypatch.setattr("keblm_ray.inference.index.NAMES_IN_A_FILE", 7 + 16 * seed)
     monkeypatch.setattr("keblm_ray.model.search.SCORES_AT_ONCE", 50)
+    monkeypatch.setattr("keblm_ray.inference.index.RESULTS_AT_ONCE", 200)
     rng = random.Random(seed)
     texts = list(dict.fromkeys(" ".join(rng.sample(WORDS, 3)) for _ in range(110)))
     mentions, names = texts[:10], texts[10:]
@@ -68,6 +71,28 @@ def test_vectors_are_cached_by_model_and_content(runs, model, tmp_path):
     assert model.link(["sore eye"], first)[0][0].name == "sore eye"
 
 
+def test_a_loaded_model_is_cached_as_what_it_was_and_damage_is_named(runs, tmp_path):
+    folder, file = (
+        shutil.copytree(runs() / "model", tmp_path / "m"),
+        write(tmp_path / "a.csv", NAMES),
+    )
+    old, [weights] = keblm_ray.load(folder), folder.glob("fusion/*.safetensors")
+    save_file({name: 3 * each for name, each in load_file(weights).items()}, weights)
+    old.link([], file)
+    keblm_ray.load(folder).link([], file)
+    [first, _] = cached = list(tmp_path.glob("cache/dictionaries/*/*/*.arrow"))
+    assert first.read_bytes() != cached[1].read_bytes()
+    for each in cached:
+        each.write_bytes(b"")
+    with pytest.raises(keblm_ray.InputError, match="is damaged"):
+        old.link(["a"], file)
+
+
+def test_rows_inside_stray_quotation_marks_are_pointed_out(link):
+    write("in.csv", 'id,term\n1,"big kidney\n2,heart\n3,liver 5"\n')
+    assert "line 2: a quoted cell" in link("--csv", "in.csv", "--column", "term").err
+
+
 def test_an_interrupted_dictionary_goes_on_where_it_was(model, tmp_path, monkeypatch):
     monkeypatch.setattr("keblm_ray.inference.index.NAMES_IN_A_FILE", 2)
     file, vectors, seen = write(tmp_path / "a.csv", NAMES), View.vectors, []
@@ -94,11 +119,16 @@ def test_names_that_the_model_cannot_tell_apart_are_found_by_their_spelling(mode
         *(["B2"], ["D4", "C3"], ["E5", "F6"]),
         *([], [], []),
     ]
-    assert found[2][0] == keblm_ray.Candidate("E5", "Rib", 1.0)
+    assert found[2][0] == keblm_ray.Candidate(concept_id="E5", name="Rib", score=1.0)
+    signs = write(tmp_path / "b.csv", "N1,HER2-\nP2,HER2+\n")
+    assert [own.concept_id for [own] in model.link(["her2+", "HER2-"], signs, top=1)] == [
+        "P2",
+        "N1",
+    ]
 
 
 def test_each_line_of_standard_input_gets_a_line(keblm, runs, monkeypatch):
-    mentions = ["Big kidney", "", "x" * 1_100_000, "pale\x0bnose\u2028 é", "small heart"]
+    mentions = ["Big kidney", "", "x" * 1_100_000, "pale\x0bnose\u2028 \ré", "small heart"]
     given = io.BytesIO("\r\n".join(mentions).encode("utf-8-sig"))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(given))
     monkeypatch.setattr("keblm_ray.inference.texts.TEXTS_AT_ONCE", 2)
@@ -122,7 +152,7 @@ def test_a_terminal_gets_a_table_without_control_characters(link, monkeypatch):
 def test_a_spreadsheet_keeps_its_cells_and_rows(link, delimiter):
     rows = [
         ["", "Term ", "note", "note"],
-        ["007", " small heart", 'two\nlines, "quoted"; é', "-1.5"],
+        ["007", " small heart", 'two\r\nlines, "quoted"; é', "-1.5"],
         ["", "", "", ""],
         ["2", "", "no mention", ""],
         ["3", "BIG KIDNEY", "", "1e5"],
@@ -131,7 +161,7 @@ def test_a_spreadsheet_keeps_its_cells_and_rows(link, delimiter):
     write("in.txt", text.getvalue(), "utf-8-sig")
     link("--csv", "in.txt", "--column", "term", "--out", "out.txt")
     assert Path("out.txt").read_bytes().startswith(b"\xef\xbb\xbf")
-    with Path("out.txt").open(encoding="utf-8-sig") as file:
+    with Path("out.txt").open(encoding="utf-8-sig", newline="") as file:
         linked = list(csv.reader(file, delimiter=delimiter))
     assert [row[:4] for row in linked] == rows
     assert [row[4:] for row in linked] == [
@@ -144,14 +174,15 @@ def test_a_spreadsheet_keeps_its_cells_and_rows(link, delimiter):
 
 
 def test_a_single_column_keeps_its_empty_lines_and_its_commas(link):
-    write("in.csv", 'term\nsore, liver\n\n"small heart"\n')
+    write("in.csv", 'term\nsore, liver\n\n"small heart"\nsmall heart; term?\nterm\n')
     out, _ = link("--csv", "in.csv", "--column", "term", "--top", "4")
     rows = list(csv.DictReader(io.StringIO(out)))
-    assert [(row["term"], row["term_concept_id"]) for row in rows] == [
+    assert [(row["term"], row["term_concept_id"]) for row in rows[:3]] == [
         ("sore, liver", "L3"),
         ("", ""),
         ("small heart", "H2"),
     ]
+    assert len(rows) == 5
     assert rows[0]["term_name_3"]
     assert rows[0]["term_name_4"] == ""
 
@@ -177,7 +208,10 @@ def test_no_cell_that_is_written_is_a_formula(link):
         ("a,b\n1,2\n1,2,3\n", "--column a", "line 3: 3 cells, but the header has 2"),
         ('a,b\n1,"2\n', "--column a", "line 2: cannot split"),
         ("a,a_score\n1,2\n", "--column a", "already has a column a_score"),
-        ("a\n1\n", "--column a --out in.csv", "it is the file that is read"),
+        ("a\n1\n", "--column a --out in.csv", "it is a file that is read"),
+        ("a\n1\n", "--column a --out names.csv", "it is a file that is read"),
+        ("a\n1\n", "--column a --out out.xlsx", "should end in .csv"),
+        ("id,kind,x\n1,a,2\n", "--column a", "line 2: a is in this row, and not in the header"),
         ("a\n1\n", "--column a --out backbone", "is not a file"),
         ("a\n1\n", "", "--csv with --column"),
         ("a\n1\n", "--column a mention", "Give mentions, or else"),

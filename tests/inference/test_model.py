@@ -79,6 +79,7 @@ def test_explain_has_each_of_alberts_depths(runs):
         (lambda m: m.link(["a"], "x.obo", top=0), "top: "),
         (lambda m: m.link(["a"], "x.owl"), "does not tell its format"),
         (lambda m: m.link(["a"], {"path": "x.obo", "scope": []}), "Did you mean scopes"),
+        (lambda m: m.link(["a"], {"D1": "a"}), "give a file's path"),
         (lambda m: m.predict(["a"]), "no head to predict with"),
         (lambda m: keblm_ray.load("no/such"), "model: no/such is neither"),
         (lambda m: keblm_ray.load("x", device="cuda:99"), "device: torch sees"),

@@ -42,9 +42,11 @@ def test_a_finished_run_is_shown_and_not_trained_again(keblm, name):
     keblm("report", f"runs/{name}", "--out", "new.html")
     assert f"{final['after']['document_loss']:.3f}" in Path("new.html").read_text()
 
-    run = keblm_ray.run(f"runs/{name}/recipe.yaml", overrides={"device": "cpu"})
+    run = keblm_ray.run(f"runs/{name}/recipe.yaml", overrides={"seed": np.int64(0)})
     model, report = (str(Path("runs", name, each).resolve()) for each in ("model", "report.html"))
-    assert run == keblm_ray.Run(model, report, final["before"], final["after"])
+    assert run == keblm_ray.Run(
+        model=model, report=report, before=final["before"], after=final["after"]
+    )
 
 
 def test_a_fine_tuning_is_not_trained_again(keblm):

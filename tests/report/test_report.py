@@ -87,7 +87,7 @@ def test_the_page_in_a_browser_wide_and_narrow(keblm, project):
         assert top1 in page.inner_text("#gains")
         for section in ("timeline", "sources", "downstream"):
             assert HOSTILE in page.inner_text(f"#{section}")
-        assert "12 the concept's only name" in page.inner_text("#sources")
+        assert "12: the concept's only name" in page.inner_text("#sources")
 
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
