@@ -8,4 +8,4 @@ adapters:
   descriptions: {objective: descriptions, batch_size: 8, epochs: 5}
   relations: {objective: relations, batch_size: 8, epochs: 5}
   synonyms: {objective: synonyms, batch_size: 32, epochs: 20}
-consolidate: {batch_size: 8, epochs: 20}
+consolidate: {batch_size: 8, epochs: 3}
