@@ -20,7 +20,8 @@ from pydantic import Field
 
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.periodic import repeating
-from keblm_ray.storage import Location, Record
+from keblm_ray.record import Record
+from keblm_ray.storage import Location
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from pydantic import BaseModel, Field
 from keblm_ray.data.examples import ExampleStore
 from keblm_ray.data.tables import SourceTables
 from keblm_ray.plan import Plan
+from keblm_ray.record import Record
 from keblm_ray.stage import Stage
-from keblm_ray.storage import Record
 
 
 class SourceOverview(BaseModel):

@@ -6,8 +6,9 @@ import yaml
 
 from keblm_ray.claim import mark_as_ours
 from keblm_ray.recipe import Recipe
+from keblm_ray.record import Record
 from keblm_ray.stage import Figures, Stage
-from keblm_ray.storage import Location, Record
+from keblm_ray.storage import Location
 
 FOLDERS = ("model", "model.next", "parsed", "tables", "examples", "stages", "backbones", "drivers")
 FILES = ("recipe.yaml", "summary.json", "status.json", "overview.json", "report.html", "run.log")

@@ -6,7 +6,8 @@ from pydantic import BaseModel
 
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.base import Objective
-from keblm_ray.storage import Location, Record
+from keblm_ray.record import Record
+from keblm_ray.storage import Location
 
 Scores = dict[str, float]
 

@@ -1,7 +1,6 @@
-"""Files and folders on any pyarrow file system, and the versioned records kept in them."""
+"""Files and folders on any pyarrow file system."""
 
 import hashlib
-import json
 import logging
 import os
 import time
@@ -11,19 +10,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
-from pydantic import BaseModel, ValidationError
 
 from keblm_ray.errors import InputError, StoreError
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-"""The version of everything that a run stores."""
 DRAFT = ".partial"
 
 
@@ -222,47 +217,3 @@ def is_store_fault(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and any(
         mark in str(error) for mark in ("AWS Error", "google::cloud::Status", "Azure Error")
     )
-
-
-class Record(BaseModel):
-    """A small JSON file with a format version.
-
-    A folder's record is written after its other files, so a folder counts as whole exactly when
-    its record is there. Unlike renaming a folder, that also works on object stores.
-    """
-
-    format: int = FORMAT
-
-    def write(self, file: Location, patient: bool = True) -> None:
-        file.write_bytes(self.model_dump_json(indent=2).encode() + b"\n", patient)
-
-    @classmethod
-    def find(cls, file: Location) -> Self | None:
-        try:
-            return cls.read(file)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    @classmethod
-    def read(cls, file: Location) -> Self:
-        content = file.read_bytes()
-        while True:
-            try:
-                return cls.parse(content, file)
-            except InputError:
-                # pyarrow asks an object's size first, and so cuts one that is replaced meanwhile.
-                if content == (content := file.read_bytes()):
-                    raise
-
-    @classmethod
-    def parse(cls, content: str | bytes, file: Location) -> Self:
-        try:
-            fields = json.loads(content)
-            if fields["format"] > FORMAT:
-                raise InputError(
-                    f"{file} has format {fields['format']}, and this keblm-ray reads formats up "
-                    f"to {FORMAT}. Upgrade keblm-ray."
-                )
-            return cls.model_validate(fields)
-        except (ValueError, TypeError, KeyError, ValidationError):
-            raise InputError(f"{file} is damaged, or was not written by keblm-ray.") from None

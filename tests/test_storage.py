@@ -2,7 +2,8 @@ import pyarrow as pa
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.storage import Location, Record
+from keblm_ray.record import Record
+from keblm_ray.storage import Location
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

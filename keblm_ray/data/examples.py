@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from keblm_ray.model.batch import Integers, offsets_of
+from keblm_ray.record import Record
 from keblm_ray.sources.tables import Tables
-from keblm_ray.storage import Location, Record
+from keblm_ray.storage import Location
 
 ROW_GROUP = 4096
 """Training examples in a Parquet row group, the unit in which they are read and reordered."""

@@ -6,9 +6,10 @@ from functools import partial
 from keblm_ray.data.phases import Build
 from keblm_ray.data.shards import KEY, Keys, Shard, Shards, ShardWriter
 from keblm_ray.errors import InputError
+from keblm_ray.record import Record
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.tables import Tally
-from keblm_ray.storage import Location, Record
+from keblm_ray.storage import Location
 
 
 class Written(Record):

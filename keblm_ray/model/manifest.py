@@ -6,7 +6,8 @@ from importlib.metadata import version
 
 from pydantic import BaseModel, Field, JsonValue
 
-from keblm_ray.storage import Location, Record
+from keblm_ray.record import Record
+from keblm_ray.storage import Location
 
 ENTRIES = (
     *("manifest.json", "README.md", "adapters", "fusion", "heads", "tokenizer", "backbone"),

@@ -7,7 +7,8 @@ from tempfile import TemporaryDirectory
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.loading import SUFFIXES, export_backbone, find_backbone
-from keblm_ray.storage import Location, Record
+from keblm_ray.record import Record
+from keblm_ray.storage import Location
 
 
 def fetch_backbone(uri: str, plain: bool = False) -> Backbone:

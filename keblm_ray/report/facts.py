@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from keblm_ray.errors import InputError
 from keblm_ray.overview import Overview
+from keblm_ray.record import Record
 from keblm_ray.report.curves import History, read_history
 from keblm_ray.run_folder import RunFolder
 from keblm_ray.stage import Mixture, StageResult
 from keblm_ray.status import DONE, StageStatus, Status, read_status
-from keblm_ray.storage import Record
 from keblm_ray.tasks.results import Results
 
 

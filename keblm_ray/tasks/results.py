@@ -11,8 +11,9 @@ import numpy as np
 from pydantic import BaseModel, Field, JsonValue
 
 from keblm_ray.errors import InputError
+from keblm_ray.record import Record
 from keblm_ray.settings import fingerprint
-from keblm_ray.storage import Location, Record
+from keblm_ray.storage import Location
 from keblm_ray.tasks.base import Answer, Corpus, Task
 from keblm_ray.tasks.significance import Gain, paired_gains
 

@@ -19,7 +19,8 @@ from keblm_ray.model.bundle import Bundle
 from keblm_ray.model.device import autocast, choose_device
 from keblm_ray.model.parameters import copy_weights, load_weights, set_dropout, trainable
 from keblm_ray.model.view import NotFinite, View, finite
-from keblm_ray.storage import Location, Record
+from keblm_ray.record import Record
+from keblm_ray.storage import Location
 from keblm_ray.tasks.base import Answer, Corpus, Task
 
 if TYPE_CHECKING:

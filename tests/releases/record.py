@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import keblm_ray
 from keblm_ray import pipeline
-from keblm_ray.storage import FORMAT
+from keblm_ray.record import FORMAT
 from tests.project import JOINT, Project, everywhere
 from tests.tasks.corpora import write_tasks
 from tests.train.workers import interrupt, joined, train_to_the_end

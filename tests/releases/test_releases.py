@@ -10,7 +10,7 @@ import pytest
 
 import keblm_ray
 from keblm_ray.data.shards import Keys
-from keblm_ray.storage import FORMAT
+from keblm_ray.record import FORMAT
 from keblm_ray.tasks.trial import Tuner
 from tests.project import Project
 from tests.releases.record import FINETUNE, RUNS, STEPS, UNFINISHED, answers
