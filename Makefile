@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[demo,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[demo,dev]"
 	touch $@
 
 demo: install
@@ -25,7 +25,7 @@ test: install browser
 	$(BIN)/pytest -m "slow and not cluster"
 
 test-cluster: install
-	$(BIN)/pytest -m "" tests/cluster tests/test_pipeline.py tests/test_joint_run.py
+	$(BIN)/pytest -m "" tests/cluster tests/test_pipeline.py tests/test_joint_run.py tests/test_tutorial.py
 
 gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'

@@ -196,6 +196,7 @@ def test_ctrl_c_and_sigterm_leave_nothing_running_and_the_command_resumes(finish
     assert fused["tokens"] == sum(len(part.batch.ids) for part in whole_batches(stage, 0, 700))
 
 
+@pytest.mark.cluster
 def test_prepare_then_a_request_that_can_never_fit(project):
     prepared = project.keblm("prepare", "recipe.yaml", "--out", f"file://{project.out}")
     assert re.search(r"diseases +triples +144", prepared.stdout)

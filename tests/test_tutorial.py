@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.backbones import VOCABULARY, save_backbone
+from tests.project import Project
+from tests.train.workers import train_to_the_end
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -18,8 +20,18 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / "tutorial.md").read_text(), re.DOTALL)
 
 
-@pytest.mark.slow
-def test_the_tutorial_ends_in_a_linked_spreadsheet(tmp_path):
+def train_here(folder):
+    """The same stages without Ray, most of whose minutes go into starting processes."""
+    project = Project(folder)
+    project.plan().run.open()
+    for stage in (plan := project.prepared()).stages:
+        train_to_the_end(stage, plan.steps(stage))
+
+
+@pytest.mark.parametrize(
+    "on_ray", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.cluster])]
+)
+def test_the_tutorial_ends_in_a_linked_spreadsheet(tmp_path, request, on_ray):
     [recipe], [shown] = blocks("yaml"), blocks("csv")
     assert recipe == (DOCS / "tutorial/recipe.yaml").read_text()
     files = shutil.copytree(DOCS / "tutorial", tmp_path / "docs/tutorial")
@@ -28,11 +40,15 @@ def test_the_tutorial_ends_in_a_linked_spreadsheet(tmp_path):
     save_backbone(files / "backbone", vocabulary=VOCABULARY + words)
     (files / "recipe.yaml").write_text(re.sub(r"backbone: .*", "backbone: backbone", recipe))
     (tmp_path / ".venv").symlink_to(sys.prefix)
+    if not on_ray:
+        request.getfixturevalue("one_worker")
+        train_here(files)
 
     done = subprocess.run(
         ["bash", "-ec", "".join(blocks("sh"))], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+    assert ("Nothing to train" in done.stderr) != on_ray
     folder = tmp_path / "runs/tutorial"
     assert "corpus.txt" in (folder / "runs/recipe/report.html").read_text()
     linked, expected, names = (

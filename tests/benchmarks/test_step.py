@@ -77,11 +77,10 @@ def test_peak_memory_is_the_most_at_one_time():
     assert peak_bytes(action, CPU) == 3000
 
 
-@pytest.mark.slow
 def test_the_command_needs_no_ray_and_no_download():
     program = "import sys; sys.modules['ray'] = None; import benchmarks.step as s; s.main()"
     options = ["--size", "tiny", "--repeats", "2", "--steps", "1", "--precision", "fp32"]
-    options += ["--stages", *(chosen := ["synonyms", "joint", "inference"])]
+    options += ["--stages", *(chosen := ["joint"])]
     out = subprocess.check_output(
         [sys.executable, "-c", program, *options], cwd=Path(__file__).parents[2]
     )

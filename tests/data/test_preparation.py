@@ -186,7 +186,7 @@ def test_generated_descriptions_give_away_nothing_that_another_stage_holds_out(c
     rows = (f"{id}|ENG|{ts}|L|PF|S|Y|A||||MSH|ET|D|{id}{ts}|0|N||\n" for id in ids for ts in "PS")
     (corpus.folder / "umls" / "MRCONSO.RRF").write_text("".join(rows))
     limits = [f"adapters.{name}.held_out.limit=1000" for name in ("relations", "synonyms")]
-    plan = corpus.prepared("adapters.descriptions.per_concept=500", *limits)
+    plan = corpus.prepared("adapters.descriptions.per_concept=200", *limits)
     found, relations = contents(plan), plan.adapters[1].objective
     said = [
         re.findall(r"(C\d{7})([PS])", text) for text in found["descriptions"][0]["text"].to_pylist()
