@@ -207,4 +207,5 @@ def _link_column(
         sheet.save(link, target)
         print(f"Wrote {target}.", file=sys.stderr)
     else:
-        sheet.write(link, sys.stdout)
+        with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as out:
+            sheet.write(link, out)

@@ -15,4 +15,6 @@ def print_table(table: Table) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200  # A log has no margin to fold at.
-    console.print(table)
+    with console.capture() as drawn:
+        console.print(table)
+    print(drawn.get().encode(console.encoding, "replace").decode(console.encoding), end="")

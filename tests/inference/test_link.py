@@ -3,6 +3,7 @@ import io
 import json
 import random
 import shutil
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -185,6 +186,15 @@ def test_a_single_column_keeps_its_empty_lines_and_its_commas(link):
     assert len(rows) == 5
     assert rows[0]["term_name_3"]
     assert rows[0]["term_name_4"] == ""
+
+
+def test_an_ascii_terminal_is_no_obstacle(link, monkeypatch):
+    write("in.csv", "term\nSjögren\n")
+    with open(sys.stdout.fileno(), "w", encoding="ascii", buffering=1, closefd=False) as ascii:
+        monkeypatch.setattr("sys.stdout", ascii)
+        assert "Sjögren" in link("--csv", "in.csv", "--column", "term").out
+        monkeypatch.setattr(ascii, "isatty", lambda: True)
+        assert "Sj?gren" in link("Sjögren").out
 
 
 def test_no_cell_that_is_written_is_a_formula(link):
