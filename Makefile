@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Without bytecode, each of Ray's processes compiles torch anew, and the tests take twice as long.
+# Keep the bytecode of this package and its tests, which `install` does not compile.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install browser demo test test-cluster gpu-check lint format docs
 
 install: .venv/installed
 
-# pip would compile on one core. torch ships a file that only Python 3.12 parses, hence `|| true`.
+# Without bytecode, each of Ray's processes compiles torch anew, and pip would compile on one core.
+# torch ships a file that only Python 3.12 parses, hence `|| true`.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[demo,dev]"
