@@ -31,11 +31,11 @@ test: install browser
 	$(BIN)/pytest -m "slow and not cluster"
 
 test-cluster: install
-	$(BIN)/pytest -m "" tests/cluster tests/test_pipeline.py tests/test_joint_run.py tests/test_tutorial.py
+	$(BIN)/pytest -m "" tests/cluster/test_faults.py tests/pretrain tests/cli/test_tutorial.py
 
 gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
-	$(BIN)/python -m pytest -m cuda tests/test_devices.py
+	$(BIN)/python -m pytest -m cuda tests/train/test_devices.py
 	$(BIN)/python -m benchmarks.step --profile
 	$(BIN)/python -m benchmarks.step --profile --compile
 
@@ -51,4 +51,4 @@ format: install
 
 docs: install
 	$(BIN)/keblm schema > docs/recipe.schema.json
-	$(BIN)/python -m keblm_ray.reference > docs/recipe-keys.md
+	$(BIN)/python docs/recipe_keys.py > docs/recipe-keys.md

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,15 +12,18 @@ from torch import Tensor
 from benchmarks.backbones import save_random_bert
 from benchmarks.measure import bytes_held, peak_bytes
 from benchmarks.stock import Stock
-from keblm_ray.model.batch import Batch, Part
+from keblm_ray.cluster.cost import Work, forward_work
+from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast
+from keblm_ray.model.fused import FUSION
 from keblm_ray.model.loading import find_backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.joint import Joint
-from keblm_ray.recipe import CONSOLIDATE, JOINT, OBJECTIVES
-from keblm_ray.stage import Stage
-from keblm_ray.storage import Location
+from keblm_ray.runs.examples import ExampleStore
+from keblm_ray.runs.recipe import CONSOLIDATE, JOINT, OBJECTIVES
+from keblm_ray.runs.stage import Feed, Stage
+from keblm_ray.store import Location
 from keblm_ray.train.learners import Learner, make_learner
 
 ADAPTERS = ("descriptions", "relations", "synonyms")
@@ -43,8 +47,9 @@ def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stag
     backbone = find_backbone(save_random_bert(folder / "backbone", size))
 
     def stage(name: str, kind: type[Objective]) -> Stage:
-        own = Location.of(folder / name)
-        return Stage(name, kind.model_validate(settings), backbone, 0, 4, name, own, own)
+        own, objective = Location.of(folder / name), kind.model_validate(settings)
+        feeds = (Feed(name, objective, ExampleStore(own)),)
+        return Stage(name, feeds, backbone, seed=0, reduction_factor=4, folder=own)
 
     adapters = {name: stage(name, OBJECTIVES[name]) for name in ADAPTERS}
     for adapter in adapters.values():
@@ -53,13 +58,13 @@ def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stag
     return {CONSOLIDATE: fused, **adapters, JOINT: stage(JOINT, Joint)}
 
 
-def whole(batch: Batch) -> Part:
-    return Part(step=0, batch=batch, examples=len(batch.lengths), share=1)
+def whole(batch: Batch) -> MicroBatch:
+    return MicroBatch(step=0, batch=batch, examples=len(batch.lengths), share=1)
 
 
 def training(learner: Learner | Stock) -> Contender:
     """Forward, backward, clipping where the stage clips, and fused AdamW."""
-    weights = [weight for weight in learner.modules.parameters() if weight.requires_grad]
+    weights = [weight for weight in learner.fused.parameters() if weight.requires_grad]
     adam, clip = torch.optim.AdamW(weights, lr=1e-5, fused=True), learner.stage.objective.clip
 
     def step(batch: Batch) -> Tensor:
@@ -73,7 +78,7 @@ def training(learner: Learner | Stock) -> Contender:
 
     def held() -> int:
         moments = [moment for state in adam.state.values() for moment in state.values()]
-        return bytes_held([*learner.modules.state_dict().values(), *moments])
+        return bytes_held([*learner.fused.state_dict().values(), *moments])
 
     return Contender(step, held)
 
@@ -81,12 +86,20 @@ def training(learner: Learner | Stock) -> Contender:
 def inference(learner: Learner | Stock) -> Contender:
     """Each text's vector, through the fusion."""
     precision = autocast(learner.device, learner.stage.objective.precision)
-    held = bytes_held(learner.model.base_model.state_dict().values())
+    held = bytes_held(cast(Any, learner.fused.model).base_model.state_dict().values())
+    forward: Callable[[Batch], Tensor]
     if isinstance(learner, Stock):
-        learner.modules.eval()
-        forward: Callable[[Batch], Tensor] = learner.first_tokens
+        learner.fused.eval()
+        forward = learner.first_tokens
     else:
-        with precision:
-            forward = learner.encoder.inference(learner.route)
-            held += peak_bytes(lambda: learner.encoder.inference(learner.route), learner.device)
+        forward = fused = learner.fused.eval()
+        with torch.no_grad(), precision:  # The folded fusion is held too.
+            held += peak_bytes(lambda: fused.knowledge(FUSION, False), learner.device)
     return Contender(torch.no_grad()(precision(forward)), lambda: held)
+
+
+def inference_work(stage: Stage, batch: Batch) -> Work:
+    """One forward pass through a fusion that is already folded."""
+    shape = stage.backbone.shape
+    fusion = 3 * len(stage.adapters) * shape.width * (shape.width // stage.reduction_factor)
+    return Work(len(batch.ids), 2 * forward_work(shape, batch, fusion))

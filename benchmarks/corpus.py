@@ -1,14 +1,15 @@
 """The real text that the benchmarks read: the Human Phenotype Ontology, and PubMed."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
-from keblm_ray.data.phases import run_builds
+from keblm_ray.config.parsing import override, validate
+from keblm_ray.data.phases import Build, run_builds
 from keblm_ray.errors import InputError
-from keblm_ray.parsing import override, validate
-from keblm_ray.plan import Plan, make_plan, table_builds
-from keblm_ray.recipe import Recipe
-from keblm_ray.run_folder import RunFolder
-from keblm_ray.storage import Location
+from keblm_ray.pretrain.plan import Plan, make_plan, table_builds
+from keblm_ray.runs.folder import RunFolder
+from keblm_ray.runs.recipe import Recipe
+from keblm_ray.store import Location
 
 TOKENIZER = "google/bert_uncased_L-2_H-128_A-2"
 """The smallest download that has BERT-base's vocabulary."""
@@ -23,6 +24,11 @@ WITH_ADAPTERS = {
     "consolidate": {"sources": ["pubmed"], "replay": 0},
 }
 JOINTLY = {"joint": {"text": ["pubmed"]}}
+
+
+def build_here(builds: Iterable[Build]) -> None:
+    """In this process, without Ray."""
+    run_builds(builds, lambda jobs: [job() for job in jobs])
 
 
 def prepared_plan(
@@ -42,7 +48,7 @@ def prepared_plan(
         plan = make_plan(validate(Recipe, override(fields, overrides)), run)
     except InputError as error:
         raise SystemExit(f"Error: {error}") from None
-    run.open()
-    run_builds(table_builds(plan.tables).values())
-    run_builds(plan.example_builds().values())
+    run.open(plan.origin)
+    build_here(table_builds(plan.tables).values())
+    build_here(plan.example_builds().values())
     return plan

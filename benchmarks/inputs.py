@@ -20,15 +20,14 @@ import psutil
 import tokenizers
 
 from benchmarks.corpus import DATA_HELP, TOKENIZER, prepared_plan
-from keblm_ray.cost import stage_work
+from keblm_ray.cluster.connection import connected
+from keblm_ray.cluster.cost import stage_work
 from keblm_ray.data.batches import make_steps
-from keblm_ray.data.examples import ExampleStore
 from keblm_ray.data.stream import Stream
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.tokenizer import Tokenizer, _word_cache
-from keblm_ray.recipe import key_of
-from keblm_ray.stage import Stage
-from keblm_ray.train.cluster import connected
+from keblm_ray.runs.recipe import key_of
+from keblm_ray.runs.stage import Stage
 
 BATCH_SIZES = {"consolidate": 256, "descriptions": 2048, "synonyms": 256, "relations": 128}
 """Over all workers, as on a node with eight GPUs."""
@@ -66,14 +65,14 @@ def tokenize(backend: tokenizers.Tokenizer, calls: list[list[str]]) -> int:
 
 def stream(stage: Stage, steps: int) -> int:
     source = Stream.of(stage, 0, steps, workers=1)
-    [shard] = source.shards()
-    return sum(len(part.batch.ids) for parts in source.read(shard) for part in parts)
+    [iterator] = source.iterators()
+    return sum(len(micro.batch.ids) for parts in source.read(iterator) for micro in parts)
 
 
 def first_pass(stage: Stage) -> int:
     """One epoch in this process, with no word known beforehand."""
     _word_cache.cache_clear()
-    steps = ExampleStore(stage.examples).counts().train // stage.objective.batch_size
+    steps = stage.store.counts().train // stage.objective.batch_size
     return sum(len(step.batch.ids) for step in make_steps(stage, 0, min(steps, 200)))
 
 

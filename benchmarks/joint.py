@@ -11,10 +11,10 @@ from transformers import BertForPreTraining
 from benchmarks.lengths import Lengths
 from benchmarks.stock import Stock
 from benchmarks.workloads import Workload, text_and_triples
-from keblm_ray.model.batch import Batch, Part
+from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast, to_device
 from keblm_ray.objectives.joint import Joint, Kind, with_pair_rows
-from keblm_ray.stage import Stage
+from keblm_ray.runs.stage import Stage
 
 
 def joint_workload(stage: Stage, lengths: Lengths, batch_size: int, steps: int) -> Workload:
@@ -41,10 +41,10 @@ class StockJoint(Stock):
             stage.backbone.name, attn_implementation="sdpa"
         )
         self.head = nn.ModuleDict({"triples": nn.Linear(stage.backbone.shape.width, 2)})
-        self.modules = nn.ModuleDict({"model": self.model, "head": self.head}).to(device).train()
+        self.fused = nn.ModuleDict({"model": self.model, "head": self.head}).to(device).train()
 
-    def loss(self, part: Part) -> Tensor:
-        passes = text_and_triples(part.batch) if self.apart else [part.batch]
+    def loss(self, micro: MicroBatch) -> Tensor:
+        passes = text_and_triples(micro.batch) if self.apart else [micro.batch]
         with autocast(self.device, self.stage.objective.precision):
             return torch.stack([loss for each in passes for loss in self._losses(each)]).sum()
 

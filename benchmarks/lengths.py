@@ -28,13 +28,14 @@ def real_lengths(data: Path) -> Lengths:
     lengths = {}
     with TemporaryDirectory() as folder:
         stages = {stage.name: stage for stage in prepared_plan(data, Path(folder)).stages}
-        text, triples = prepared_plan(data, Path(folder), stages=JOINTLY).feeds
-        for name, stage in (
-            stages | {"pairs": replace(text, knowledge=None), "triples": triples}
-        ).items():
-            steps = list(make_steps(stage, 0, SAMPLE // stage.objective.examples_per_step))
+        joint = prepared_plan(data, Path(folder), stages=JOINTLY).final
+        for name, feed in zip(("pairs", "triples"), joint.feeds, strict=True):
+            stages[name] = replace(joint, feeds=(feed,))
+        for name, stage in stages.items():
+            size = stage.objective.examples_per_step
+            steps = list(make_steps(stage, 0, SAMPLE // size))
             texts = np.concatenate([step.batch.lengths for step in steps])
-            lengths[name] = texts.reshape(sum(step.examples for step in steps), -1)
+            lengths[name] = texts.reshape(size * len(steps), -1)
     return lengths
 
 

@@ -19,8 +19,8 @@ from benchmarks import contenders, measure
 from benchmarks.corpus import DATA_HELP, prepared_plan
 from benchmarks.workloads import BATCH_SIZES, tokens
 from keblm_ray.data.batches import make_steps
-from keblm_ray.plan import Plan
-from keblm_ray.stage import Stage
+from keblm_ray.pretrain.plan import Plan
+from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
 
 STEPS = {"cpu": (16, 6), "cuda": (1000, 500)}

@@ -5,10 +5,12 @@ import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+
 from benchmarks.contenders import random_stages, whole
 from benchmarks.lengths import stored_lengths
 from benchmarks.workloads import BATCH_SIZES, Workload
-from keblm_ray.cost import Work, training_work
+from keblm_ray.cluster.cost import Work, training_work
 from keblm_ray.objectives.masked_lm import MaskedLM
 
 EXAMPLES = {
@@ -31,8 +33,8 @@ def main() -> None:
         stage, size = stages[name], BATCH_SIZES["cuda"][name]
         masked = isinstance(stage.objective, MaskedLM)
         batches = Workload.of(lengths[name], size, STEPS, stage.backbone.tokenizer, masked).drawn
-        sample = sum((training_work(stage, whole(batch)) for batch in batches), Work())
-        work = sample * (examples / (size * STEPS))
+        sample = [training_work(stage, whole(batch)) for batch in batches]
+        work = Work(*(np.mean(sample, axis=0) * examples / size).tolist())
         seconds = work.flop / (options.tflops * 1e12)
         line = {
             "stage": name,

@@ -55,15 +55,14 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
 
     from benchmarks.corpus import TOKENIZER
     from benchmarks.inputs import stream
-    from keblm_ray import pipeline
-    from keblm_ray.data.examples import ExampleStore
+    from keblm_ray.cluster.connection import connected
+    from keblm_ray.cluster.fan_out import fan_out
     from keblm_ray.data.phases import run_builds
-    from keblm_ray.data.tasks import in_tasks
-    from keblm_ray.plan import make_plan
-    from keblm_ray.recipe import Recipe
-    from keblm_ray.run_folder import RunFolder
-    from keblm_ray.storage import Location
-    from keblm_ray.train.cluster import connected
+    from keblm_ray.pretrain import pipeline
+    from keblm_ray.pretrain.plan import make_plan
+    from keblm_ray.runs.folder import RunFolder
+    from keblm_ray.runs.recipe import Recipe
+    from keblm_ray.store import Location
 
     *adapters, consolidate = ({"objective": k, "batch_size": n} for k, n in BATCH_SIZES.items())
     adapters[0]["per_concept"] = per_concept
@@ -77,14 +76,14 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
     }
     plan = make_plan(Recipe.model_validate(recipe), RunFolder(Location.of(folder / "run")))
     stage = next(each for each in plan.stages if each.name == stages[0])
-    plan.run.open()
+    plan.run.open(plan.origin)
     with connected():
         assert ray.cluster_resources()["object_store_memory"] <= OBJECT_STORE
         # A fixed cost would flatter the ratio, so Ray's processes import torch before the clock.
-        in_tasks([stage.objective.example_keys] * 2 * int(ray.cluster_resources()["CPU"]))
+        fan_out([stage.objective.example_keys] * 2 * int(ray.cluster_resources()["CPU"]))
         start = time.perf_counter()
         pipeline.prepare(plan.tables, plan.run)
-        run_builds([b for name, b in plan.example_builds().items() if name in stages], in_tasks)
+        run_builds([b for name, b in plan.example_builds().items() if name in stages], fan_out)
         prepared = time.perf_counter()
         tokens = stream(stage, plan.steps(stage))
         streamed = time.perf_counter()
@@ -92,7 +91,7 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
     wanted = [each for each in plan.stages if each.name in stages]
     return {
         "rows": {k: n for each in plan.tables.values() for k, n in each.counts().rows.items()},
-        "examples": {each.name: ExampleStore(each.examples).counts().train for each in wanted},
+        "examples": {each.name: each.store.counts().train for each in wanted},
         "prepare_seconds": round(prepared - start, 1),
         "stream_seconds": round(streamed - prepared, 1),
         "tokens": tokens,

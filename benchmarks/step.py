@@ -11,15 +11,15 @@ import torch
 
 from benchmarks import contenders, measure
 from benchmarks.backbones import SIZES
-from benchmarks.contenders import random_stages, whole
+from benchmarks.contenders import inference_work, random_stages, whole
 from benchmarks.corpus import DATA_HELP
 from benchmarks.joint import StockJoint, joint_workload
 from benchmarks.lengths import Lengths, real_lengths, stored_lengths
 from benchmarks.stock import Stock
 from benchmarks.workloads import BATCH_SIZES, Workload, slots, text_and_triples, tokens
-from keblm_ray.cost import inference_work, training_work
+from keblm_ray.cluster.cost import training_work
 from keblm_ray.objectives.masked_lm import MaskedLM
-from keblm_ray.stage import Stage
+from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
 
 STAGES = ("consolidate", "descriptions", "synonyms", "relations", "joint", "inference")

@@ -8,10 +8,10 @@ from adapters.composition import Fuse
 from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM
 
-from keblm_ray.model.batch import Batch, Part
+from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast, to_device
 from keblm_ray.objectives.masked_lm import MaskedLM
-from keblm_ray.stage import Stage
+from keblm_ray.runs.stage import Stage
 
 
 class Stock:
@@ -38,10 +38,10 @@ class Stock:
         self.head = (
             nn.Identity() if self.is_masked else stage.objective.head(self.model, stage.backbone)
         )
-        self.modules = nn.ModuleDict({"model": self.model, "head": self.head}).to(device).train()
+        self.fused = nn.ModuleDict({"model": self.model, "head": self.head}).to(device).train()
 
-    def loss(self, part: Part) -> Tensor:
-        batch, objective = part.batch, self.stage.objective
+    def loss(self, micro: MicroBatch) -> Tensor:
+        batch, objective = micro.batch, self.stage.objective
         with autocast(self.device, objective.precision):
             if not self.is_masked:
                 return objective.loss(self.first_tokens, self.head, batch)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from keblm_ray.storage import Location
-from keblm_ray.tasks.dictionary import Dictionary
-from keblm_ray.tasks.grid import load_grid
+from keblm_ray.finetune.grid import load_grid
+from keblm_ray.linking.dictionary import Dictionary
+from keblm_ray.store import Location
 from keblm_ray.tasks.linking import TOP, Linking
 
 

@@ -8,29 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from keblm_ray.driver import Run, run
+    from keblm_ray.cli.api import Run, run
     from keblm_ray.errors import InputError, StageError
-    from keblm_ray.inference.answers import Candidate, Explanation, Label, Span
+    from keblm_ray.inference.answers import Explanation, Label, Span
     from keblm_ray.inference.model import Model, load
+    from keblm_ray.linking.candidate import Candidate
 
-__all__ = [
-    "Candidate",
-    "Explanation",
-    "InputError",
-    "Label",
-    "Model",
-    "Run",
-    "Span",
-    "StageError",
-    "load",
-    "run",
-]
+__all__ = ["Candidate", "Explanation", "InputError", "Label", "Model"]
+__all__ += ["Run", "Span", "StageError", "load", "run"]
 
 _HOMES = {
-    "driver": ("Run", "run"),
+    "cli.api": ("Run", "run"),
     "errors": ("InputError", "StageError"),
-    "inference.answers": ("Candidate", "Span", "Explanation", "Label"),
+    "inference.answers": ("Span", "Explanation", "Label"),
     "inference.model": ("Model", "load"),
+    "linking.candidate": ("Candidate",),
 }
 
 if not TYPE_CHECKING:  # A type checker would take it to allow any name.

@@ -6,8 +6,4 @@ class InputError(Exception):
 
 
 class StageError(Exception):
-    """A stage could not finish. What other stages finished is kept."""
-
-
-class StoreError(StageError):
-    """A disk or an object store has gone on refusing a write."""
+    """A stage could not finish, or a store went on refusing a write. Finished work is kept."""

@@ -1,5 +1,6 @@
 import os
 import sys
+from unittest.mock import patch
 
 # Tests make their own backbones and a Ray of their own. Only those marked `cuda` use a GPU.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -64,3 +65,14 @@ def one_worker(tmp_path_factory):
 
     with joined(tmp_path_factory.mktemp("group") / "rendezvous", 0, 1):
         yield
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    from tests.cluster.machines import Store
+
+    store = Store(tmp_path_factory.mktemp("store"))
+    with patch.dict(os.environ, store.environment):
+        yield store
+    store.process.kill()
+    store.process.wait()

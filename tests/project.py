@@ -11,18 +11,19 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.corpus import build_here
 from keblm_ray.data.batches import make_steps
-from keblm_ray.data.phases import run_builds
-from keblm_ray.plan import make_plan, table_builds
-from keblm_ray.recipe import load_recipe
-from keblm_ray.run_folder import RunFolder
-from keblm_ray.stage import StageResult
-from keblm_ray.storage import Location
+from keblm_ray.pretrain.driver import open_run
+from keblm_ray.pretrain.plan import make_plan, table_builds
+from keblm_ray.runs.folder import RunFolder
+from keblm_ray.runs.stage import StageResult
+from keblm_ray.store import Location
 from keblm_ray.train.learners import make_learner
 from tests.backbones import save_backbone
 from tests.ontology import write_ontology
 
 CPU = torch.device("cpu")
+LR = 1e-3
 JOINT = object()
 RECIPE = """\
 backbone: backbone
@@ -69,17 +70,24 @@ class Project:
     def recipe(self, *overrides):
         """The joint one, if the first override is `JOINT`."""
         if overrides[:1] == (JOINT,):
-            return load_recipe(Location.of(self.folder / "joint.yaml"), overrides[1:])
-        return load_recipe(Location.of(self.folder / "recipe.yaml"), overrides)
+            return open_run(str(self.folder / "joint.yaml"), overrides[1:], str(self.out))[0]
+        return open_run(str(self.folder / "recipe.yaml"), overrides, str(self.out))[0]
 
     def plan(self, *overrides):
         return make_plan(self.recipe(*overrides), RunFolder(Location.of(self.out)))
 
+    def opened(self, *overrides):
+        """A plan whose folder is marked as a run's, as a command leaves it."""
+        plan = self.plan(*overrides)
+        plan.run.open(plan.origin)
+        plan.origin.write(plan.run.mark)
+        return plan
+
     def prepared(self, *overrides):
         """A plan whose tables and examples are built, in this process."""
         plan = self.plan(*overrides)
-        run_builds(table_builds(plan.tables).values())
-        run_builds(plan.example_builds().values())
+        build_here(table_builds(plan.tables).values())
+        build_here(plan.example_builds().values())
         return plan
 
     def stage(self, name, *overrides):
@@ -124,7 +132,21 @@ def whole_batches(stage, start, stop):
 
 
 def on_the_librarys_path(stage):
-    return replace(stage, backbone=replace(stage.backbone, padding_free=False))
+    return replace(stage, backbone=padded(stage.backbone))
+
+
+def padded(backbone):
+    return replace(backbone, architecture=replace(backbone.architecture, layout=None))
+
+
+def infer(learner, route=None):
+    """The learner's forward pass, without dropout or gradients."""
+    return torch.no_grad()(lambda batch: learner.fused(batch, route))
+
+
+def update_of(stage, micro_batches):
+    """The stage's own optimizer at that step, at a constant rate."""
+    return stage.objective.update_at(micro_batches[0].step, 100)._replace(lr=LR)
 
 
 def scramble(learner, seed=0):

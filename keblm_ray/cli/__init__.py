@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import typer
 
-from keblm_ray.cli import pretraining, tuning, using
+from keblm_ray.cli import finetuning, inference, pretraining
+from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.startup import collect_garbage_rarely
 
 EXAMPLES: dict[Callable[..., None], list[str]] = {
     pretraining.demo: ["--out runs/demo"],
@@ -19,16 +19,16 @@ EXAMPLES: dict[Callable[..., None], list[str]] = {
     pretraining.schema: ["> recipe.schema.json"],
     pretraining.status: ["runs/demo"],
     pretraining.report: ["runs/demo"],
-    tuning.finetune: ["task.yaml --model runs/demo --out runs/tuned"],
-    tuning.evaluate: ["task.yaml --model runs/tuned"],
-    tuning.ablate: ["task.yaml --run runs/demo --out runs/ablation"],
-    using.link: [
+    finetuning.finetune: ["task.yaml --model runs/demo --out runs/tuned"],
+    finetuning.evaluate: ["task.yaml --model runs/tuned"],
+    finetuning.ablate: ["task.yaml --run runs/demo --out runs/ablation"],
+    inference.link: [
         "runs/demo --dictionary hp.obo 'enlarged kidney'",
         "runs/demo --dictionary names.csv --csv in.csv --column term --out out.csv",
     ],
-    using.embed: ["runs/demo texts.txt --out vectors.npy"],
-    using.predict: ["runs/tuned texts.txt"],
-    using.explain: ["runs/demo 'renal cyst'"],
+    inference.embed: ["runs/demo texts.txt --out vectors.npy"],
+    inference.predict: ["runs/tuned texts.txt"],
+    inference.explain: ["runs/demo 'renal cyst'"],
 }
 """Every command, in the order of the help."""
 

@@ -4,55 +4,50 @@ import json
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
+from keblm_ray.cli.parameters import Words, argument, location, option
 from keblm_ray.errors import InputError
 
 if TYPE_CHECKING:
-    from keblm_ray.recipe import Recipe
-    from keblm_ray.run_folder import RunFolder
+    from keblm_ray.runs.folder import RunFolder
+    from keblm_ray.runs.recipe import Recipe
 
-RecipeFile = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as adapters.synonyms.steps=50."),
-]
-Out = Annotated[
-    str | None,
-    typer.Option(metavar="DIR_OR_URI", help="The run's folder. By default runs/RECIPE_NAME."),
-]
-RunPath = Annotated[str, typer.Argument(metavar="RUN", help="What --out was.")]
+RecipeFile = Annotated[str, argument("RECIPE", "A YAML file.")]
+Overrides = Annotated[Words, argument("[KEY=VALUE]...", "Such as adapters.synonyms.steps=50.")]
+Out = Annotated[str | None, option("DIR_OR_URI", "The run's folder. By default runs/RECIPE_NAME.")]
+RunPath = Annotated[str, argument("RUN", "What --out was.")]
 
 
 def demo(
     overrides: Overrides = None,
-    out: Annotated[str, typer.Option(metavar="DIR", help="The run's folder.")] = "runs/demo",
+    out: Annotated[str, option("DIR", "The run's folder.")] = "runs/demo",
 ) -> None:
     """Run the whole pipeline on the Human Phenotype Ontology."""
-    from keblm_ray.demo import demo_recipe
-    from keblm_ray.run_folder import RunFolder
-    from keblm_ray.storage import Location
+    from keblm_ray.pretrain.demo import demo_recipe
+    from keblm_ray.runs.folder import RunFolder
 
-    _run(demo_recipe(overrides or ()), RunFolder(Location.of(out)))
+    folder = RunFolder(location(out))
+    _run(demo_recipe(overrides or (), folder.origin().defaults), folder)
 
 
 def run(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
     """Train every stage that is not yet done. Run again, it resumes."""
-    from keblm_ray.driver import open_run
+    from keblm_ray.pretrain.driver import open_run
 
     _run(*open_run(recipe, overrides or (), out))
 
 
 def prepare(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
     """Read the sources into Parquet tables, and count their rows."""
-    from keblm_ray.driver import driving, open_run
-    from keblm_ray.plan import plan_tables
+    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.pretrain.driver import driving, open_run
+    from keblm_ray.pretrain.plan import plan_tables
 
     loaded, folder = open_run(recipe, overrides or (), out)
-    tables = plan_tables(loaded, folder)
-    with driving(folder):
-        from keblm_ray import pipeline
-        from keblm_ray.terminal.tables import print_sources
+    origin = folder.origin()
+    tables = plan_tables(loaded, folder, origin)
+    with driving(loaded, folder, origin, showing_progress):
+        from keblm_ray.cli.terminal.pretraining import print_sources
+        from keblm_ray.pretrain import pipeline
 
         pipeline.prepare(tables, folder)
     print_sources(tables)
@@ -60,13 +55,14 @@ def prepare(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) ->
 
 def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
     """Show the stages, their steps and their resources. Prepares the data, but trains nothing."""
-    from keblm_ray.driver import driving, open_run
-    from keblm_ray.plan import make_plan
+    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.pretrain.driver import driving, open_run
+    from keblm_ray.pretrain.plan import make_plan
 
     planned = make_plan(*open_run(recipe, overrides or (), out))
-    with driving(planned.run):
-        from keblm_ray import pipeline
-        from keblm_ray.terminal.tables import print_plan
+    with driving(planned.recipe, planned.run, planned.origin, showing_progress):
+        from keblm_ray.cli.terminal.pretraining import print_plan
+        from keblm_ray.pretrain import pipeline
 
         jobs, capacity = pipeline.preview(planned)
     print_plan(jobs, capacity)
@@ -75,29 +71,26 @@ def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> No
 
 def status(run: RunPath) -> None:
     """Show where a run stands, and whether its driver is alive. Works from any machine."""
-    from keblm_ray.status import read_status
-    from keblm_ray.storage import Location
-    from keblm_ray.terminal.status import print_status
+    from keblm_ray.cli.terminal.status import print_status
+    from keblm_ray.runs.status import read_status
 
-    print_status(read_status(Location.of(run)))
+    print_status(read_status(location(run)))
 
 
 def inspect(
-    format: Annotated[str, typer.Argument(metavar="FORMAT", help="Such as umls, pubmed or obo.")],
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a glob.")],
+    format: Annotated[str, argument("FORMAT", "Such as umls, pubmed or obo.")],
+    path: Annotated[str, argument("PATH", "A file, a folder or a glob.")],
     settings: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as 'scopes=[EXACT, NARROW]'."),
+        Words, argument("[KEY=VALUE]...", "Such as 'scopes=[EXACT, NARROW]'.")
     ] = None,
-    table: Annotated[
-        str | None, typer.Option(metavar="T", help="Print this table as JSON Lines.")
-    ] = None,
+    table: Annotated[str | None, option("T", "Print this table as JSON Lines.")] = None,
 ) -> None:
     """Count the rows that one source gives, or print a table. Starts no Ray."""
-    from keblm_ray.parsing import override, validate
+    from keblm_ray.config.parsing import override, validate
     from keblm_ray.sources import FORMATS
 
-    if (kind := FORMATS.get(format.lower())) is None:
+    kind = FORMATS.get(format.lower())
+    if kind is None:
         raise InputError(f"{format} is none of the formats: {', '.join(FORMATS)}.")
     if table is not None and table not in kind.tables:
         raise InputError(f"--table: {format} has no {table}. It has {', '.join(kind.tables)}.")
@@ -118,34 +111,34 @@ def inspect(
 
 def report(
     run: RunPath,
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="By default report.html in the run.")
-    ] = None,
+    out: Annotated[str | None, option("FILE", "By default report.html in the run.")] = None,
 ) -> None:
     """Write a run's report, also while it trains. Works from any machine."""
     from keblm_ray.report.page import write_report
-    from keblm_ray.run_folder import RunFolder
-    from keblm_ray.storage import Location
+    from keblm_ray.runs.folder import RunFolder
 
-    folder = RunFolder(Location.of(run))
+    folder = RunFolder(location(run))
     if out and not out.lower().endswith((".html", ".htm")):
         raise InputError("--out: its name should end in .html.")
-    write_report(folder, file := Location.of(out) if out else folder.report, patient=False)
+    file = location(out) if out else folder.report
+    write_report(folder, file, retry=False)
     print(file)
 
 
 def schema() -> None:
     """Print the JSON Schema of recipes, which gives an editor completion."""
-    from keblm_ray.reference import recipe_schema
+    from keblm_ray.cli.reference import recipe_schema
 
     print(json.dumps(recipe_schema(), indent=2))
 
 
 def _run(recipe: "Recipe", folder: "RunFolder") -> None:
-    from keblm_ray.driver import drive
-    from keblm_ray.plan import make_plan
+    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.pretrain.driver import drive
+    from keblm_ray.pretrain.plan import make_plan
 
-    drive(planned := make_plan(recipe, folder))
-    from keblm_ray.terminal.tables import print_gains
+    planned = make_plan(recipe, folder)
+    drive(planned, showing_progress)
+    from keblm_ray.cli.terminal.pretraining import print_gains
 
     print_gains(planned)

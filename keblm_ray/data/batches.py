@@ -1,4 +1,4 @@
-"""The batch of every step of a stage, and each worker's part of it.
+"""The batch of every step of a stage, and its split into micro-batches.
 
 A step's examples, masks and negatives follow from the seed and the step's number. So the number of
 workers does not change what is learned, and a stage's position in its data is just its step.
@@ -11,14 +11,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from keblm_ray.data.examples import ROW_GROUP, ExampleStore
 from keblm_ray.data.order import Order
-from keblm_ray.model.batch import Batch, Part
+from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.objectives.consolidation import Consolidation
-from keblm_ray.objectives.joint import Joint
-from keblm_ray.objectives.relation_tokens import relation_tokens
+from keblm_ray.runs.examples import ROW_GROUP
+from keblm_ray.runs.stage import Feed, Stage
 from keblm_ray.sources.tables import Tables
-from keblm_ray.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -28,92 +26,86 @@ class Step:
     examples: int
     teacher: int | None = None
 
-    def split(self, parts: int) -> list[Part]:
+    def split(self, count: int) -> list[MicroBatch]:
         """Whole examples, as evenly as they go."""
-        bounds = np.arange(parts + 1) * self.examples // parts
-        batches = self.batch.split(bounds * (len(self.batch.lengths) // self.examples))
+        bounds = np.arange(count + 1) * self.examples // count
+        texts_per_example = len(self.batch.lengths) // self.examples
+        batches = self.batch.split(bounds * texts_per_example)
+        sizes, rows = np.diff(bounds).tolist(), len(self.batch.rows)
         return [
-            Part(
-                self.number, batch, int(size), len(batch.rows) / len(self.batch.rows), self.teacher
-            )
-            for batch, size in zip(batches, np.diff(bounds), strict=True)
+            MicroBatch(self.number, batch, size, len(batch.rows) / rows, self.teacher)
+            for batch, size in zip(batches, sizes, strict=True)
         ]
 
 
 def make_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
     """Read, tokenize and mask steps `start` up to `stop`."""
-    for steps in zip(*(_own_steps(feed, start, stop) for feed in stage.feeds), strict=True):
-        if isinstance(stage.objective, Joint):
-            batch = stage.objective.mix(*(step.batch for step in steps))
-            yield Step(steps[0].number, batch, len(batch.lengths))
+    draws = {n: stage.objective.draw_at(n, len(stage.adapters)) for n in range(start, stop)}
+    own = {number: draw.batch_index for number, draw in draws.items() if draw.teacher is None}
+    feeds = [_batches(stage, feed, own) for feed in stage.feeds]
+    for number, draw in draws.items():
+        if draw.teacher is None:
+            parts = [next(feed) for feed in feeds]
+            yield Step(number, stage.objective.mix(*parts), stage.objective.batch_size)
         else:
-            yield steps[0]
+            batch = _replay_batch(stage, stage.adapters[draw.teacher], number)
+            yield Step(number, batch, len(batch.lengths), draw.teacher)
 
 
 def held_out_batches(stage: Stage) -> dict[str, list[Batch]]:
-    """The batches that the stage is scored on, by the name of the stage that they belong to."""
-    return {
-        each.name: each.objective.encode_held_out(
-            ExampleStore(each.examples).held_out(), _lookup(each), stage.backbone.tokenizer
-        )
-        for each in (*stage.feeds, *stage.adapters)
-    }
+    """The batches that the stage is scored on, by the name of their feed."""
+    batches, tokenizer = {}, stage.backbone.tokenizer
+    for feed in (feed for each in (stage, *stage.adapters) for feed in each.feeds):
+        examples = feed.store.held_out()
+        batches[feed.name] = feed.objective.encode_held_out(examples, _lookup(feed), tokenizer)
+    return batches
 
 
 def new_tokens(stage: Stage) -> dict[str, str]:
-    """The tokens that its batches have and its backbone lacks, by their relations."""
-    return relation_tokens(_lookup(stage.knowledge)) if stage.knowledge else {}
+    """The tokens that its batches have and its backbone lacks, by their meaning in words."""
+    tokens: dict[str, str] = {}
+    for feed in stage.feeds[1:]:
+        tokens |= feed.objective.new_tokens(_lookup(feed))
+    return tokens
 
 
-def _own_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
-    objective, size = stage.objective, stage.objective.examples_per_step
-    teachers = {number: _teacher(stage, number) for number in range(start, stop)}
-    batches = sum(teacher is None for teacher in teachers.values())
-    first = start - (objective.replays_before(start) if isinstance(objective, Consolidation) else 0)
-
-    store = ExampleStore(stage.examples)
-    order = Order(store.counts().train, ROW_GROUP, _seed(stage))
-    examples = store.train(order.rows(first * size, (first + max(batches, 1)) * size))
-    for number, teacher in teachers.items():
-        rng = np.random.default_rng([_seed(stage), 0, 0, 1 + number])  # No seed of `Order`'s.
-        if teacher is None:
-            own, examples = examples.slice(0, size), examples.slice(size)
-            batch = objective.encode(own, _lookup(stage), stage.backbone.tokenizer, rng)
-            yield Step(number, batch, size)
-        else:
-            batch = _replay_batch(stage, stage.adapters[teacher], rng)
-            yield Step(number, batch, len(batch.lengths), teacher)
+def _batches(stage: Stage, feed: Feed, indices: dict[int, int]) -> Iterator[Batch]:
+    """The feed's part of some steps. `indices` has each step's `Draw.batch_index`."""
+    store, size = feed.store, feed.objective.examples_per_step
+    order = Order(store.counts().train, ROW_GROUP, _seed(stage, feed))
+    first = min(indices.values())
+    examples = store.train(order.rows(first * size, (max(indices.values()) + 1) * size))
+    for number, index in indices.items():
+        own, rng = examples.slice((index - first) * size, size), _rng(stage, feed, number)
+        yield feed.objective.encode(own, _lookup(feed), stage.backbone.tokenizer, rng)
 
 
-def _teacher(stage: Stage, number: int) -> int | None:
-    if isinstance(stage.objective, Consolidation):
-        return stage.objective.teacher_at(number, len(stage.adapters))
-    return None
-
-
-def _replay_batch(stage: Stage, adapter: Stage, rng: np.random.Generator) -> Batch:
-    settings = stage.objective
+def _replay_batch(stage: Stage, adapter: Stage, number: int) -> Batch:
+    settings, rng = stage.objective, _rng(stage, stage.feeds[0], number)
     assert isinstance(settings, Consolidation)
-    texts = _replay_texts(adapter, settings.replay_examples)
+    texts = _replay_texts(adapter.feeds[0], settings.replay_examples)
     chosen = rng.integers(len(texts), size=settings.replay_batch_size or settings.batch_size)
     return stage.backbone.tokenizer([texts[i] for i in chosen], adapter.objective.max_length)
 
 
-def _seed(stage: Stage) -> int:
-    return stage.seed << 32 | zlib.crc32(stage.name.encode())
+def _seed(stage: Stage, feed: Feed) -> int:
+    return stage.seed << 32 | zlib.crc32(feed.name.encode())
+
+
+def _rng(stage: Stage, feed: Feed, number: int) -> np.random.Generator:
+    return np.random.default_rng([_seed(stage, feed), 0, 0, 1 + number])  # No seed of `Order`'s.
 
 
 # Ray reuses a process for many tasks, and these two are too dear to read in each.
 
 
 @lru_cache(maxsize=16)
-def _lookup(stage: Stage) -> Tables:
-    return ExampleStore(stage.examples).lookup()
+def _lookup(feed: Feed) -> Tables:
+    return feed.store.lookup()
 
 
 @lru_cache(maxsize=16)
-def _replay_texts(adapter: Stage, examples: int) -> list[str]:
+def _replay_texts(feed: Feed, examples: int) -> list[str]:
     """The stored examples are shuffled, so the first ones are a fair sample."""
-    store = ExampleStore(adapter.examples)
-    sample = store.train(np.arange(min(examples, store.counts().train)))
-    return adapter.objective.texts(sample, _lookup(adapter))
+    sample = feed.store.train(np.arange(min(examples, feed.store.counts().train)))
+    return feed.objective.texts(sample, _lookup(feed))

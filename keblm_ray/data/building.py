@@ -16,17 +16,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keblm_ray.data import examples
-from keblm_ray.data.examples import ExampleCounts, ExampleStore
 from keblm_ray.data.phases import Build
-from keblm_ray.data.shards import KEY, Keys, Shards, ShardWriter
-from keblm_ray.data.tables import SourceTables, Written
+from keblm_ray.data.prepared_source import SHARDS, PreparedSource, ShardList
+from keblm_ray.data.shards import KEY, KeyRange, Shards, ShardWriter
 from keblm_ray.errors import InputError
-from keblm_ray.hashing import row_hashes
 from keblm_ray.objectives.base import Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
+from keblm_ray.runs import examples
+from keblm_ray.runs.examples import ExampleCounts, ExampleStore
+from keblm_ray.runs.stage import Feed
 from keblm_ray.sources.tables import SCHEMAS, Tally
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
+from keblm_ray.store.hashing import row_hashes
 
 IDS = ("concept_id", "head_id", "tail_id")
 
@@ -40,13 +41,13 @@ class _Source:
     tables: dict[str, Shards]
 
     @classmethod
-    def of(cls, tables: SourceTables, wanted: Sequence[str]) -> "_Source":
+    def of(cls, tables: PreparedSource, wanted: Sequence[str]) -> "_Source":
         shards = tables.shards()
         own = {name: shards.get(name, Shards(())) for name in SCHEMAS}
         own |= {name: Shards(()) for name in SCHEMAS if name not in ("concepts", *wanted)}
         return cls(tables.source.path, tables.source.namespace, own)
 
-    def read(self, name: str, keys: Keys) -> pa.Table:
+    def read(self, name: str, keys: KeyRange) -> pa.Table:
         """With ids that are unique across namespaces."""
         table = self.tables[name].read(keys, SCHEMAS[name]).drop_columns(KEY)
         for index, column in enumerate(table.column_names):
@@ -69,13 +70,14 @@ class _Builder:
     def index(self) -> None:
         # A few rows of a user's own add to an ontology, and must not rename its concepts.
         largest_first = sorted(self.sources, key=lambda each: -each.tables["concepts"].rows)
-        concepts = Concepts.of(pa.concat_tables(s.read("concepts", Keys()) for s in largest_first))
+        rows = pa.concat_tables(each.read("concepts", KeyRange()) for each in largest_first)
+        concepts = Concepts.of(rows)
         for source in self.sources:
             _check_named(source, concepts)
         (self.scratch / "nodes.arrow").write_mappable(concepts.nodes)
         (self.scratch / "ids.arrow").write_mappable(concepts.ids)
 
-    def make(self, keys: Keys, folder: Location) -> None:
+    def make(self, keys: KeyRange, folder: Location) -> None:
         concepts, writer = self._concepts(), ShardWriter(folder)
         sizes = {name: sum(each.tables[name].rows for each in self.sources) for name in SCHEMAS}
         # Descriptions may come without any names, as ChEBI-20's do.
@@ -83,16 +85,16 @@ class _Builder:
         sizes["concepts"] = max(len(concepts.ids), sum(t["descriptions"].rows for t in nameless))
         tables = {name: self._read(name, keys) for name in self.objective.reads}
 
-        made = self.objective.examples(Partition(tables, concepts, sizes, keys == Keys()))
+        made = self.objective.examples(Partition(tables, concepts, sizes, keys == KeyRange()))
         writer.add("train", made.train, row_hashes(made.train))
         writer.add("held_out", made.held_out, row_hashes(made.held_out))
-        Written(shards=writer.flush(), tally=made.tally).write(Written.file(folder))
+        ShardList(shards=writer.flush(), tally=made.tally).write(folder / SHARDS)
 
-    def shuffle(self, train: Shards, keys: Keys, index: int) -> None:
+    def shuffle(self, train: Shards, keys: KeyRange, index: int) -> None:
         self.store.train_file(index).write_table(_in_order(train.read(keys)), examples.ROW_GROUP)
 
     def finish(self, made: dict[str, Shards], tally: Tally, files: int) -> None:
-        held_out = _in_order(made["held_out"].read(Keys()))
+        held_out = _in_order(made["held_out"].read(KeyRange()))
         self.store.held_out_file.write_table(held_out)
         train = (self.store.train_file(index).read_table() for index in range(files))
         lookup = self.objective.lookup(self._concepts(), train, held_out)
@@ -111,38 +113,36 @@ class _Builder:
     def _concepts(self) -> Concepts:
         return Concepts(*((self.scratch / f"{n}.arrow").map_table() for n in ("ids", "nodes")))
 
-    def _read(self, name: str, keys: Keys) -> pa.Table:
+    def _read(self, name: str, keys: KeyRange) -> pa.Table:
         """Sorted, so that the order of sources, files and lines leaves no trace."""
         table = pa.concat_tables(each.read(name, keys) for each in self.sources)
         return table.sort_by([(column, "ascending") for column in table.column_names])
 
 
 def build_examples(
-    store: ExampleStore,
-    objective: Objective,
-    sources: Sequence[SourceTables],
-    namers: Sequence[SourceTables],
+    feed: Feed, sources: Sequence[PreparedSource], name_sources: Sequence[PreparedSource]
 ) -> Build:
-    """`sources` give the tables that the objective reads. `namers` give only concepts and names."""
+    """`sources` give the tables that the objective reads, and `name_sources` only names."""
+    store, objective = feed.store, feed.objective
     inputs = [
         _Source.of(each, objective.reads if each in sources else ["names"])
-        for each in sorted([*sources, *namers], key=lambda each: each.folder.name)
+        for each in sorted([*sources, *name_sources], key=lambda each: each.folder.name)
     ]
     builder = _Builder(objective, inputs, store)
     yield [] if (builder.scratch / "ids.arrow").exists() else [builder.index]
 
     size = sum(each.tables[name].size for each in inputs for name in objective.reads)
     size += objective.bytes_per_concept * sum(each.tables["concepts"].rows for each in inputs)
-    ranges = Keys.partitions(size)
+    ranges = KeyRange.partitions(size)
     folders = [builder.scratch / f"{i:05}-of-{len(ranges):05}" for i in range(len(ranges))]
     yield [
         partial(builder.make, keys, folder)
         for keys, folder in zip(ranges, folders, strict=True)
-        if not Written.file(folder).exists()
+        if not (folder / SHARDS).exists()
     ]
 
-    made, tally = Written.gather(folders)
-    ranges = Keys.partitions(made["train"].size)
+    made, tally = ShardList.gather(folders)
+    ranges = KeyRange.partitions(made["train"].size)
     yield [
         partial(builder.shuffle, made["train"], keys, index)
         for index, keys in enumerate(ranges)
@@ -159,7 +159,7 @@ def _in_order(table: pa.Table) -> pa.Table:
 
 def _check_named(source: _Source, concepts: Concepts) -> None:
     """A few triples may point outside the sources. If all in a sample do, a source is missing."""
-    triples = source.read("triples", Keys.partitions(source.tables["triples"].size)[0])
+    triples = source.read("triples", KeyRange.partitions(source.tables["triples"].size)[0])
     heads, tails = (concepts.find(triples[end])["name"].is_valid() for end in IDS[1:])
     if len(triples) and not pc.any(pc.and_(heads, tails)).as_py():
         raise InputError(

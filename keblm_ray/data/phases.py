@@ -12,12 +12,7 @@ Build = Iterator[list[Job]]
 """Asked for its next phase only when the jobs of the last one have all ended."""
 
 
-def one_by_one(jobs: list[Job]) -> None:
-    for job in jobs:
-        job()
-
-
-def run_builds(builds: Iterable[Build], run: Callable[[list[Job]], object] = one_by_one) -> None:
+def run_builds(builds: Iterable[Build], run: Callable[[list[Job]], object]) -> None:
     """All first phases at once, then all second ones, and so on."""
     for phases in zip_longest(*builds):
         run([job for jobs in phases for job in jobs or []])

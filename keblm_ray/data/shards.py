@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from keblm_ray.hashing import HASHES, hashes
-from keblm_ray.storage import Location
+from keblm_ray.store import Location, hashes
+from keblm_ray.store.hashing import HASHES
 
 KEY = "key"
 PARTITION_BYTES = 48 << 20
@@ -28,14 +28,14 @@ ROW_GROUP_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
-class Keys:
+class KeyRange:
     """The hashes from `low` to `high`, both included."""
 
     low: int = 0
     high: int = HASHES - 1
 
     @classmethod
-    def partitions(cls, size: float) -> list["Keys"]:
+    def partitions(cls, size: float) -> list["KeyRange"]:
         """Enough ranges for `size` bytes."""
         count = max(1, math.ceil(size / PARTITION_BYTES))
         bounds = (HASHES * index // count for index in range(count + 1))
@@ -72,7 +72,7 @@ class Shards:
     def size(self) -> int:
         return sum(shard.size for _, shard in self.files)
 
-    def read(self, keys: Keys, schema: pa.Schema | None = None) -> pa.Table:
+    def read(self, keys: KeyRange, schema: pa.Schema | None = None) -> pa.Table:
         """With their `KEY`. Rows with one key are in the order in which they were written."""
         if schema is None:
             with self.files[0][0].open_table() as first:
@@ -116,7 +116,7 @@ class ShardWriter:
         return dict(self._written)
 
 
-def _read(file: Location, keys: Keys) -> pa.Table:
+def _read(file: Location, keys: KeyRange) -> pa.Table:
     with file.open_table() as shard:
         groups, metadata = range(shard.num_row_groups), shard.metadata
 

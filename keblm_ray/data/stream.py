@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,15 +10,16 @@ import numpy as np
 import pyarrow as pa
 import ray.data
 
-from keblm_ray.model.batch import Batch, Part, offsets_of
+from keblm_ray.model.batch import Batch, MicroBatch, WorkerBatches, offsets_of
 
 if TYPE_CHECKING:
-    from keblm_ray.stage import Stage
+    from keblm_ray.runs.stage import Stage
 
 TOKENS_PER_TASK = 4_000_000
 """If all texts had `max_length`. Ray Data spends a tenth of a second on a task of any size."""
 MAX_STEPS_PER_TASK = 256
 BYTES_AHEAD_PER_WORKER = 128 << 20
+NUMBERS = ("step", "examples", "share", "teacher")
 ARRAYS = {
     **dict.fromkeys(["ids", "lengths", "rows"], np.int32),
     **{"labels": np.int64, "segments": np.int8, "kinds": np.int8, "weights": np.float64},
@@ -28,9 +28,9 @@ ARRAYS = {
 
 @dataclass(frozen=True)
 class Stream:
-    """Steps `start` up to `stop` of a stage, as one dataset whose rows are `Part`s.
+    """Steps `start` up to `stop` of a stage, as one dataset whose rows are micro-batches.
 
-    A task makes a run of steps, and lists all of worker 0's parts, then all of worker 1's, and so
+    A task makes a run of steps, and lists all that is worker 0's, then all of worker 1's, and so
     on. The result is cut into one block for each worker, and Ray deals equal blocks in turn.
     """
 
@@ -52,41 +52,20 @@ class Stream:
         accumulation, at_once = settings.accumulation(workers), settings.tasks_for(workers)
         return cls(ray.put(stage), start, stop, workers, accumulation, steps_per_task, at_once)
 
-    @contextmanager
-    def flowing(self) -> Iterator[list[ray.data.DataIterator]]:
-        """The shards. After a fault, Ray 2.61 would keep their coordinator, and what it holds."""
-        shards = self.shards()
-        try:
-            yield shards
-        finally:
-            if ray.is_initialized():
-                coordinator = shards[0]._coord_actor
-                with suppress(ray.exceptions.RayError):
-                    ray.get(coordinator.shutdown_executor.remote(), timeout=5)
-                ray.kill(coordinator)
-
-    def shards(self) -> list[ray.data.DataIterator]:
+    def iterators(self) -> list[ray.data.DataIterator]:
         """One for each worker to `read`."""
         tasks = len(range(self.start, self.stop, self.steps_per_task))
+        pool = ray.data.TaskPoolStrategy(size=self.tasks_at_once)
+        rows = self.steps_per_task * self.accumulation
         dataset = (
             ray.data.range(tasks, override_num_blocks=tasks)
-            .map_batches(
-                self.tokenize,
-                batch_size=None,
-                batch_format="pyarrow",
-                compute=ray.data.TaskPoolStrategy(size=self.tasks_at_once),
-            )
-            .repartition(
-                target_num_rows_per_block=self.steps_per_task * self.accumulation, strict=True
-            )
+            .map_batches(self.tokenize, batch_size=None, batch_format="pyarrow", compute=pool)
+            .repartition(target_num_rows_per_block=rows, strict=True)
         )
-        dataset.context.enable_progress_bars = False
-        dataset.context.execution_options = ray.data.ExecutionOptions(
-            preserve_order=True,
-            resource_limits=ray.data.ExecutionResources.for_limits(
-                object_store_memory=BYTES_AHEAD_PER_WORKER * self.workers
-            ),
-        )
+        ahead = BYTES_AHEAD_PER_WORKER * self.workers
+        limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
+        options = ray.data.ExecutionOptions(preserve_order=True, resource_limits=limits)
+        dataset.context.execution_options, dataset.context.enable_progress_bars = options, False
         # Not `equal=True`, which Ray Train's own split uses: it deals the last blocks out of turn.
         return dataset.streaming_split(self.workers)
 
@@ -99,35 +78,32 @@ class Stream:
             # The last task may run past `stop`, which keeps all blocks the same size.
             start = self.start + task * self.steps_per_task
             steps = make_steps(stage, start, start + self.steps_per_task)
-            parts = [step.split(self.workers * self.accumulation) for step in steps]
-            ranks = range(self.workers)
-            yield _to_table(
-                [p for rank in ranks for step in parts for p in step[rank :: len(ranks)]]
-            )
+            split = [step.split(self.workers * self.accumulation) for step in steps]
+            by_rank = []
+            for rank in range(self.workers):
+                for micro_batches in split:
+                    by_rank += micro_batches[rank :: self.workers]
+            yield _to_table(by_rank)
 
-    def read(self, shard: ray.data.DataIterator) -> Iterator[list[Part]]:
-        """In a worker: its parts of each step."""
+    def read(self, iterator: ray.data.DataIterator) -> WorkerBatches:
+        """In a worker: its micro-batches of each step."""
         # Without `iter`, each loop over the blocks would run the whole dataset anew.
-        blocks = iter(shard.iter_batches(batch_size=None, batch_format="pyarrow"))
-        parts = (part for block in blocks for part in _from_table(block))
+        blocks = iter(iterator.iter_batches(batch_size=None, batch_format="pyarrow"))
+        micro_batches = (micro for block in blocks for micro in _from_table(block))
         for number in range(self.start, self.stop):
-            own = [next(parts) for _ in range(self.accumulation)]
-            if any(part.step != number for part in own):
+            own = [next(micro_batches) for _ in range(self.accumulation)]
+            if any(micro.step != number for micro in own):
                 raise RuntimeError(f"Ray Data delivered step {own[0].step} in place of {number}.")
             yield own
         for _ in blocks:  # Ray Data gives up its share of the cluster only at the end.
             pass
 
 
-def _to_table(parts: list[Part]) -> pa.Table:
-    columns = {
-        "step": pa.array([part.step for part in parts]),
-        "examples": pa.array([part.examples for part in parts]),
-        "share": pa.array([part.share for part in parts]),
-        "teacher": pa.array([part.teacher for part in parts], pa.int64()),
-    }
+def _to_table(micro_batches: list[MicroBatch]) -> pa.Table:
+    columns = {name: pa.array([vars(micro)[name] for micro in micro_batches]) for name in NUMBERS}
+    columns["teacher"] = columns["teacher"].cast(pa.int64())  # Also where all are None.
     for name, dtype in ARRAYS.items():
-        arrays = [getattr(part.batch, name) for part in parts]
+        arrays = [getattr(micro.batch, name) for micro in micro_batches]
         if arrays[0] is None:
             continue
         offsets = offsets_of(np.array([len(array) for array in arrays]))
@@ -135,8 +111,8 @@ def _to_table(parts: list[Part]) -> pa.Table:
     return pa.table(columns)
 
 
-def _from_table(table: pa.Table) -> Iterator[Part]:
+def _from_table(table: pa.Table) -> Iterator[MicroBatch]:
     arrays = [name for name in ARRAYS if name in table.column_names]
     for row, fields in enumerate(table.drop_columns(arrays).to_pylist()):
         batch = Batch(**{name: table[name][row].values.to_numpy() for name in arrays})
-        yield Part(batch=batch, **fields)
+        yield MicroBatch(batch=batch, **fields)

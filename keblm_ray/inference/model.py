@@ -11,24 +11,29 @@ from numpy.typing import NDArray
 from torch import nn
 
 from keblm_ray.errors import InputError
-from keblm_ray.inference.answers import MAX_TOP, Candidate, Explanation, Label, Span
-from keblm_ray.inference.index import Index, Spelling
+from keblm_ray.inference.answers import Explanation, Label, Span
 from keblm_ray.inference.texts import checked, in_blocks
-from keblm_ray.model.bundle import open_bundle
+from keblm_ray.linking.candidate import MAX_TOP, Candidate
+from keblm_ray.linking.index import NameEncoding, NameIndex
+from keblm_ray.model.assembly import assemble_saved
 from keblm_ray.model.device import choose_device
-from keblm_ray.model.mixture import fusion_weights
-from keblm_ray.model.stack import Stack
-from keblm_ray.model.view import NotFinite, Pooling
+from keblm_ray.model.encoder import NotFiniteError, Pooling
+from keblm_ray.model.padded import fusion_weights
+from keblm_ray.model.parameters import load_trained
+from keblm_ray.model.saved import TASK_HEAD, open_model
+from keblm_ray.sources.dictionaries import name_source
+from keblm_ray.tasks import TASKS
 from keblm_ray.tasks.examples import Passage
-from keblm_ray.tasks.grid import TASKS
-from keblm_ray.tasks.name_sources import name_source
+from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.pairs import Pairs
 from keblm_ray.tasks.tagging import Tagging
 
-PathOrUri = str | os.PathLike[str]
+Pathname = str | os.PathLike[str]
+UNTUNED = NameEncoding(strip_punctuation=True, max_length=25, pooling="first")
+"""How any model but a fine-tuned linker reads names. Stored models depend on it."""
 
 
-def load(model: PathOrUri, *, device: str | None = None) -> "Model":
+def load(model: Pathname, *, device: str | None = None) -> "Model":
     """Open a run, a fine-tuning, a model folder or a Hugging Face encoder, by path, URI or name.
 
     `device` is torch's, such as "cpu" or "cuda:1". By default it is a GPU if there is one.
@@ -40,29 +45,31 @@ class Model:
     """Only `load` makes one. It computes in float32, with its fusion folded once."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self._bundle = bundle = open_bundle(name, key="model")
-        self._fingerprint = bundle.fingerprint  # Now: its folder may later hold another model.
-        tuned = bundle.manifest.finetuned
+        self._saved = saved = open_model(name, key="model")
+        self._fingerprint = saved.fingerprint  # Now: its folder may later hold another model.
+        tuned = saved.manifest.finetuned
         self._labels = tuned.labels if tuned else []
-        # Only the keys that answers depend on were stored, and only those are read here.
-        settings: dict[str, Any] = tuned.settings if tuned else {}
-        self._task = TASKS[tuned.task].model_construct(**settings) if tuned else None
-        self._spelling = Spelling.of(self._task)
+        self._task, self._encoding = None, UNTUNED
+        if tuned:  # Only the keys that answers depend on were stored, and only those are read here.
+            kind = TASKS[tuned.task]
+            self._task = task = kind.model_construct(**kind.of_a_stored_model(tuned.settings))
+            if isinstance(task, Linking):
+                self._encoding = NameEncoding(task.strip_punctuation, task.max_length, task.pooling)
         with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
-            width = bundle.backbone.shape.width
+            width = saved.backbone.shape.width
             head = self._task.head(width, self._labels) if self._task else nn.Identity()
-            self._stack = Stack(bundle, head, device)
+            self._fused = assemble_saved(saved, head, device).eval()
         if self._labels:
-            self._stack.load_head()
-        self._view = self._stack.for_inference()
+            load_trained(head, saved / TASK_HEAD)
+        self._encoder = self._fused.encoder()
 
     def __repr__(self) -> str:
-        return f"keblm_ray.load({self._bundle.name!r})"
+        return f"keblm_ray.load({self._saved.name!r})"
 
     @property
     def width(self) -> int:
         """The length of a vector."""
-        return self._bundle.backbone.shape.width
+        return self._saved.backbone.shape.width
 
     @property
     def task(self) -> str | None:
@@ -75,17 +82,17 @@ class Model:
         `pooling` is by default that of a fine-tuned linker, and else "first". A text is cut at the
         backbone's limit.
         """
-        pooling, limit = self._pooling(pooling), self._view.tokenizer.max_length
+        pooling, limit = self._pooling(pooling), self._encoder.tokenizer.max_length
         vectors = [np.empty((0, self.width), np.float32)]
         with self._answering():
             for block in in_blocks(checked(texts)):
-                vectors.append(self._view.vectors(block, pooling, limit).cpu().numpy())
+                vectors.append(self._encoder.vectors(block, pooling, limit).cpu().numpy())
         return np.concatenate(vectors)
 
     def link(
         self,
         mentions: Iterable[str],
-        dictionary: PathOrUri | Mapping[str, Any],
+        dictionary: Pathname | Mapping[str, Any],
         *,
         top: int = 5,
         pooling: Pooling | None = None,
@@ -97,9 +104,10 @@ class Model:
         if top not in range(1, MAX_TOP + 1):
             raise InputError(f"top: it should be a whole number from 1 to {MAX_TOP:,}.")
         blocks = in_blocks(checked(mentions))
-        spelling = self._spelling._replace(pooling=self._pooling(pooling))
+        encoding = self._encoding._replace(pooling=self._pooling(pooling))
         with self._answering():
-            index = Index.open(name_source(dictionary), self._view, self._fingerprint, spelling)
+            source = name_source(dictionary)
+            index = NameIndex.open(source, self._encoder, self._fingerprint, encoding)
             return [candidates for block in blocks for candidates in index.search(block, int(top))]
 
     @overload
@@ -111,7 +119,8 @@ class Model:
     def predict(self, inputs: Iterable[Any]) -> list[list[Span]] | list[Label]:
         """A tagger takes texts, and gives the spans in each. A model for pairs labels each pair."""
         with self._answering():
-            if isinstance(task := self._predictor(), Tagging):
+            task = self._predictor()
+            if isinstance(task, Tagging):
                 blocks = in_blocks(checked(inputs))
                 return [spans for block in blocks for spans in self._tag(task, block)]
             pairs = in_blocks(map(_as_pair, inputs), size=lambda pair: sum(map(len, pair)))
@@ -119,56 +128,51 @@ class Model:
 
     def explain(self, text: str) -> Explanation:
         """The weight of each adapter in the fusion, for each token and layer."""
-        if self._stack.route is None:
-            raise InputError(f"{self._bundle.name} has no adapters, so no fusion to explain.")
-        [text], tokenizer = checked([text]), self._view.tokenizer
+        if not self._fused.adapters:
+            raise InputError(f"{self._saved.name} has no adapters, so no fusion to explain.")
+        [text], tokenizer = checked([text]), self._encoder.tokenizer
         batch = tokenizer([text], tokenizer.max_length)
-        weights = fusion_weights(self._stack.model, self._stack.route, batch)
-        return Explanation(
-            tokens=tokenizer.spell(text),
-            adapters=list(self._bundle.adapters),
-            weights=weights.tolist(),
-        )
+        weights = fusion_weights(self._fused.model, self._fused.adapters, batch)
+        tokens, adapters = tokenizer.spell(text), list(self._fused.adapters)
+        return Explanation(tokens=tokens, adapters=adapters, weights=weights.tolist())
 
     def _predictor(self) -> Pairs | Tagging:
         if not isinstance(self._task, Pairs | Tagging):
             raise InputError(
-                f"{self._bundle.name} has no head to predict with. Fine-tune it on a task of pairs "
+                f"{self._saved.name} has no head to predict with. Fine-tune it on a task of pairs "
                 "or tagging, or use link."
             )
         return self._task
 
     def _tag(self, task: Tagging, texts: list[str]) -> list[list[Span]]:
         passages = [Passage.of_text("", "", text, []) for text in texts]
-        found = task.spans_in(passages, self._view, self._labels)
+        found = task.spans_in(passages, self._encoder, self._labels)
         return [
             [Span(start=a, end=b, type=type, text=text[a:b]) for a, b, type in spans]
             for text, spans in zip(texts, found, strict=True)
         ]
 
     def _label(self, task: Pairs, pairs: list[tuple[str, str]]) -> list[Label]:
-        rows = task.logits(pairs, self._view).softmax(1).tolist()
-        classes = [
-            dict(zip(self._labels, row, strict=True)) if "".join(pair).strip() else {}
-            for pair, row in zip(pairs, rows, strict=True)
-        ]
-        return [
-            Label(label=max(own, key=own.__getitem__, default=None), probabilities=own)
-            for own in classes
-        ]
+        rows = task.logits(pairs, self._encoder).softmax(1).tolist()
+        labels = []
+        for pair, row in zip(pairs, rows, strict=True):
+            own = dict(zip(self._labels, row, strict=True)) if "".join(pair).strip() else {}
+            best = max(own, key=own.__getitem__, default=None)
+            labels.append(Label(label=best, probabilities=own))
+        return labels
 
     def _pooling(self, asked: str | None) -> Pooling:
         if asked not in (None, *get_args(Pooling)):
             raise InputError("pooling: it should be first or mean.")
-        return cast(Pooling, asked or self._spelling.pooling)
+        return cast(Pooling, asked or self._encoding.pooling)
 
     @contextmanager
     def _answering(self) -> Iterator[None]:
         try:
-            with torch.no_grad(), torch.autocast(self._stack.device.type, enabled=False):
+            with torch.no_grad(), torch.autocast(self._fused.device.type, enabled=False):
                 yield
-        except NotFinite as error:
-            raise InputError(f"{self._bundle.name}: {error}.") from None
+        except NotFiniteError as error:
+            raise InputError(f"{self._saved.name}: {error}.") from None
 
 
 def _as_pair(pair: Any) -> tuple[str, str]:

@@ -7,13 +7,12 @@ from dataclasses import asdict
 
 from keblm_ray.errors import InputError
 from keblm_ray.inference.model import Model
-from keblm_ray.inference.sheets import open_table
 from keblm_ray.inference.texts import in_blocks, lines_of
 from keblm_ray.sources.delimited import NoHeader, Sheet
-from keblm_ray.sources.files import suffix_of
-from keblm_ray.sources.lines import line_error
+from keblm_ray.sources.files import line_error, suffix_of
+from keblm_ray.sources.headers import open_table
 from keblm_ray.sources.records import TABLES, Records
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,8 @@ def _questions(file: Location, task: str, columns: Sequence[str]) -> Iterator[Qu
     suffix = suffix_of(file)
     if columns or suffix in TABLES:
         with suppress(NoHeader):
-            if (records := open_table(file, columns or own)).has(*columns or own):
+            records = open_table(file, columns or own)
+            if records.has(*columns or own):
                 return _cells(records, columns or own)
         if columns or (suffix, task) != (".tsv", "pairs"):
             needed = " and ".join(columns or own)
@@ -64,7 +64,9 @@ def _cells(records: Records, columns: Sequence[str]) -> Iterator[Question]:
 
 def _lines(file: Location, parts: int) -> Iterator[Question]:
     for number, line in enumerate(lines_of(file), start=1):
-        texts = [line] if parts == 1 else line.split("\t") if line.strip() else ["", ""]
+        texts = [line]
+        if parts == 2:
+            texts = line.split("\t") if line.strip() else ["", ""]
         if len(texts) != parts:
             raise line_error(file, number, "expected two texts with a tab between them")
         yield number, texts

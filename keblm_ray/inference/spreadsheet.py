@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import TextIO
 
 from keblm_ray.errors import InputError
-from keblm_ray.inference.answers import Candidate
-from keblm_ray.inference.sheets import open_table
 from keblm_ray.inference.texts import existing, in_blocks
+from keblm_ray.linking.candidate import Candidate
 from keblm_ray.sources.delimited import Sheet
 from keblm_ray.sources.files import open_plain, suffix_of
-from keblm_ray.storage import Location
+from keblm_ray.sources.headers import open_table
+from keblm_ray.store import Location
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,8 @@ class Spreadsheet:
     def __init__(self, file: Location, column: str, top: int) -> None:
         """Reads the whole file once, so that a fault in it shows before any work is done."""
         self.file = existing(file)
-        if not isinstance(sheet := open_table(file, [column]), Sheet):
+        sheet = open_table(file, [column])
+        if not isinstance(sheet, Sheet):
             raise InputError(f"--csv: {file} is not CSV or TSV.")
         self.sheet = sheet
         self.place, self.header = sheet.place(column), sheet.titles

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.lines import decode_lines, read_lines
-from keblm_ray.storage import Location
+from keblm_ray.sources.files import decode_lines, read_lines
+from keblm_ray.store import Location
 
 T = TypeVar("T")
 TEXTS_AT_ONCE, CHARACTERS_AT_ONCE = 8192, 2_000_000

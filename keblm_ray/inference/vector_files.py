@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 Blocks = Iterable[tuple[list[str], NDArray[np.float32]]]
 """Texts, with their vectors."""

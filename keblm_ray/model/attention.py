@@ -86,11 +86,8 @@ class _Padding:
         real_slots = np.flatnonzero(np.concatenate([mask.ravel() for mask in real]))
         slot_of_row = np.empty_like(real_slots)
         slot_of_row[row_of_slot[real_slots]] = real_slots
-        return cls(
-            to_device(row_of_slot, device),
-            to_device(slot_of_row, device),
-            [to_device(mask, device, torch.bool) for mask in real],
-        )
+        masks = [to_device(mask, device, torch.bool) for mask in real]
+        return cls(to_device(row_of_slot, device), to_device(slot_of_row, device), masks)
 
     def pad(self, rows: Tensor) -> list[Tensor]:
         """[rows, heads, size] to [texts, heads, longest, size] for each group."""

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from keblm_ray.model.architectures import Architecture
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,9 @@ class Backbone:
     """The hub's commit. A folder has none."""
     fingerprint: str
     """Follows the weights, the configuration and the tokenizer, not where they are kept."""
-    architecture: str
-    """transformers' `model_type`."""
+    model_type: str
+    architecture: Architecture
     shape: Shape
-    padding_free: bool
-    """Whether our own forward pass serves its architecture."""
     has_head: bool
     """Whether it was published with its masked-LM head."""
     tokenizer: Tokenizer

@@ -1,8 +1,7 @@
 """Texts laid end to end, without padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -70,22 +69,17 @@ class Batch:
         """The texts from each of `bounds` up to the next."""
         tokens = self.offsets[bounds]
         rows = np.searchsorted(self.rows, tokens)
-        return [
-            Batch(
-                self.ids[t0:t1],
-                self.lengths[n0:n1],
-                self.rows[r0:r1] - t0,
-                self.labels[r0:r1],
-                None if self.segments is None else self.segments[t0:t1],
-                None if self.kinds is None else self.kinds[r0:r1],
-                None if self.weights is None else self.weights[r0:r1],
-            )
-            for (n0, n1), (t0, t1), (r0, r1) in zip(
-                pairwise(bounds), pairwise(tokens), pairwise(rows), strict=True
-            )
-        ]
+        batches = []
+        for index in range(len(bounds) - 1):
+            n, t, r = (slice(edges[index], edges[index + 1]) for edges in (bounds, tokens, rows))
+            own = self.ids[t], self.lengths[n], self.rows[r] - t.start, self.labels[r]
+            segments = None if self.segments is None else self.segments[t]
+            kinds = None if self.kinds is None else self.kinds[r]
+            weights = None if self.weights is None else self.weights[r]
+            batches.append(Batch(*own, segments, kinds, weights))
+        return batches
 
-    def in_parts(self, tokens: int) -> list["Batch"]:
+    def in_chunks(self, tokens: int) -> list["Batch"]:
         """Each has fewer than `tokens` tokens before its last text."""
         _, starts = np.unique(self.offsets[:-1] // tokens, return_index=True)
         return self.split(np.append(starts, len(self.lengths)))
@@ -96,8 +90,8 @@ Forward = Callable[[Batch], "Tensor"]
 
 
 @dataclass(frozen=True)
-class Part:
-    """What one worker puts through one forward pass."""
+class MicroBatch:
+    """The part of a step's batch that one worker puts through one forward pass."""
 
     step: int
     batch: Batch
@@ -106,6 +100,10 @@ class Part:
     """Its share of the rows that the step's loss is a mean over, across all workers."""
     teacher: int | None = None
     """On a replay step, the index of the adapter to match."""
+
+
+WorkerBatches = Iterator[list[MicroBatch]]
+"""One worker's micro-batches of each step that is left."""
 
 
 def offsets_of(lengths: Integers) -> Integers:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from importlib.resources import files
 
 import jinja2
@@ -15,7 +16,8 @@ def model_card(manifest: Manifest, scores: Sequence[Sequence[str]]) -> bytes:
     cards = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
-    cards.filters.update(text=_as_text, yaml=_as_yaml)
+    as_yaml = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    cards.filters.update(text=_as_text, yaml=as_yaml)
     template = cards.from_string(files(__package__).joinpath("card.md").read_text("utf-8"))
     return template.render(manifest, metadata=_metadata(manifest), scores=scores).encode()
 
@@ -33,7 +35,3 @@ def _metadata(manifest: Manifest) -> dict[str, object]:
 def _as_text(text: str) -> str:
     """Users' names and terms, as one line in which Markdown and HTML mean nothing."""
     return re.sub(r"([\\`*\[\]<>|&$~]|\b_|_\b)", r"\\\1", " ".join(text.split()))
-
-
-def _as_yaml(fields: object) -> str:
-    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -1,14 +1,11 @@
 """Moving host arrays to the device, and choosing the precision of arithmetic there."""
 
-from typing import Literal
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
-
-Precision = Literal["auto", "bf16", "fp32"]
 
 
 def choose_device(name: str | None = None) -> torch.device:

@@ -1,4 +1,4 @@
-"""The fusion of N adapters, with its matrices multiplied together once instead of for each token.
+"""Adapters, and their fusion, whose matrices are multiplied together once and not for each token.
 
 For a token h, adapter n gives zₙ = relu(Dₙh + cₙ) of width m, and uₙ = Uₙzₙ + bₙ of width d. The
 library's fusion is
@@ -17,56 +17,77 @@ because dropout comes before the softmax.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from keblm_ray.model.device import for_products
-from keblm_ray.model.layer import Bottleneck, Linear
 
 REGULARISER = 0.01
 ALIGNMENT = 8
 """Tensor cores are slower on other widths, so units that are always 0 fill zₙ to a multiple."""
 
 
+class Adapter(nn.Module):
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self.down, self.up = source.adapter_down[0], source.adapter_up
+
+    def forward(self, h: Tensor) -> Tensor:
+        return self.up(self.down(h).relu_())
+
+
 @dataclass(frozen=True)
 class FoldedFusion:
     adapters: int
-    down: Linear
-    """[Nm, d] the Dₙ."""
-    query: Linear
-    """[Nm, d] the (KUₙ)ᵀQ."""
+    down: tuple[Tensor, Tensor]
+    """[Nm, d] the Dₙ, and their bias."""
+    query: tuple[Tensor, Tensor]
+    """[Nm, d] the (KUₙ)ᵀQ, and their bias."""
     value: Tensor
     """[d, Nm] the VUₙ."""
     dropout: float
 
-    @classmethod
-    def of(cls, fusion: Any, adapters: Sequence[Bottleneck], training: bool) -> "FoldedFusion":
-        """Fold one layer's `BertFusion` in its own precision, and only then round to autocast's."""
-        Q, q0 = fusion.query.weight, fusion.query.bias
-        K, k0 = fusion.key.weight, fusion.key.bias
-        V = fusion.value.weight
-        with torch.autocast(V.device.type, enabled=False):
-            D, c, U, is_constant = map(torch.cat, zip(*map(_with_constant, adapters), strict=True))
-            KU = torch.addr(U @ K.T, is_constant, k0)  # [Nm, d], as U is here.
-            query, query_bias, value = KU @ Q, KU @ q0, V @ U.T
-        return cls(
-            adapters=len(adapters),
-            down=Linear(for_products(D), for_products(c)),
-            query=Linear(for_products(query), for_products(query_bias)),
-            value=for_products(value),
-            dropout=fusion.dropout.p if training else 0.0,
-        )
-
     def __call__(self, h: Tensor) -> Tensor:
         """[T, d] to [T, d]."""
         h, by_adapter = for_products(h), (self.adapters, -1)
-        z = self.down(h).relu_().unflatten(1, by_adapter)  # [T, N, m]
-        scores = (self.query(h).unflatten(1, by_adapter) * z).sum(-1)  # [T, N]
+        z = F.linear(h, *self.down).relu_().unflatten(1, by_adapter)  # [T, N, m]
+        scores = (F.linear(h, *self.query).unflatten(1, by_adapter) * z).sum(-1)  # [T, N]
         p = F.dropout(scores, self.dropout).softmax(-1).to(z.dtype)
         return F.linear((p[..., None] * z).flatten(1), self.value)
+
+
+class Fusion(nn.Module):
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self.query, self.key, self.value = source.query, source.key, source.value
+        self.dropout = source.dropout
+        self._kept: FoldedFusion | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        self._kept = None
+        return super().train(mode)
+
+    def folded(self, adapters: Sequence[Any], is_learning: bool) -> FoldedFusion:
+        """For inference it is folded once, and kept until `train` or `eval` is next called."""
+        if self.training or torch.is_grad_enabled():
+            return self._fold(adapters, self.dropout.p if is_learning else 0)
+        self._kept = self._kept or self._fold(adapters, dropout=0)
+        return self._kept
+
+    def _fold(self, adapters: Sequence[Adapter], dropout: float) -> FoldedFusion:
+        """In the weights' own precision. Only the results are rounded to autocast's."""
+        Q, q0 = self.query.weight, self.query.bias
+        K, k0 = self.key.weight, self.key.bias
+        V = self.value.weight
+        with torch.autocast(V.device.type, enabled=False):
+            D, c, U, is_constant = map(torch.cat, zip(*map(_with_constant, adapters), strict=True))
+            KU = torch.addr(U @ K.T, is_constant, k0)  # [Nm, d], as U is here.
+            folded = D, c, KU @ Q, KU @ q0, V @ U.T
+        D, c, query, query_bias, value = map(for_products, folded)
+        return FoldedFusion(len(adapters), (D, c), (query, query_bias), value, dropout)
 
 
 def fusion_penalty(values: Sequence[Tensor]) -> Tensor:
@@ -76,7 +97,7 @@ def fusion_penalty(values: Sequence[Tensor]) -> Tensor:
     return REGULARISER * torch.stack(squares).sum()
 
 
-def _with_constant(adapter: Bottleneck) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _with_constant(adapter: Adapter) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Dₙ, cₙ and Uₙᵀ with the added units, a row for each unit, and which of them is always 1."""
     down, up = adapter.down, adapter.up
     width = len(down.bias)

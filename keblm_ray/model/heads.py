@@ -2,34 +2,22 @@
 
 from collections import OrderedDict
 from copy import deepcopy
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-HEAD_MODULES = {
-    "albert": ("predictions",),
-    "bert": ("cls",),
-    "deberta-v2": ("cls",),
-    "distilbert": ("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
-    "electra": ("generator_predictions", "generator_lm_head"),
-    "roberta": ("lm_head",),
-    "xlm-roberta": ("lm_head",),
-}
-"""The supported architectures, and the modules that turn their hidden states into logits."""
+from keblm_ray.model.backbone import Backbone
 
 
-def copy_masked_lm_head(model: "PreTrainedModel", trainable: bool) -> nn.Module:
+def copy_masked_lm_head(model: Any, backbone: Backbone, trainable: bool) -> nn.Module:
     """A head whose decoder is still the model's own frozen matrix.
 
     Its parameters have the names that they have in `model`, so a saved head loads into a stock
     masked-LM model.
     """
-    names = HEAD_MODULES[model.config.model_type]
+    names = backbone.architecture.masked_lm_head
     head = nn.Sequential(OrderedDict((name, getattr(model, name)) for name in names))
     decoder = model.get_output_embeddings().weight
     head = deepcopy(head, memo={id(decoder): decoder})
@@ -38,7 +26,7 @@ def copy_masked_lm_head(model: "PreTrainedModel", trainable: bool) -> nn.Module:
     return head
 
 
-def hold_decoder_in_bf16(head: nn.Module, model: "PreTrainedModel") -> None:
+def hold_decoder_in_bf16(head: nn.Module, model: Any) -> None:
     """If `head` reads the model's frozen decoder, give it a copy that is quicker to multiply."""
     for name, module in list(head.named_modules()):
         if isinstance(module, nn.Linear) and module.weight is model.get_output_embeddings().weight:

@@ -1,8 +1,7 @@
-"""One layer of BERT or ALBERT, on tokens that have no padding between them."""
+"""The embeddings and one layer of the fused model, on tokens that have no padding between them."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,102 +9,67 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from keblm_ray.model.architectures import Layout, first_position
 from keblm_ray.model.attention import Attention
-
-Knowledge = Callable[[Tensor], Tensor]
-"""What an adapter or the fusion adds to a layer's output: [R, d] to [R, d]."""
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.device import to_device
+from keblm_ray.model.fusion import Adapter, Fusion
 
 CPU_ROWS = 1024
 """The most rows that a CPU takes through a layer at once. Larger tensors leave its cache, and
 malloc maps their pages afresh each time."""
 
-
-@dataclass(frozen=True)
-class Linear:
-    """Without the LoRA wrapper that the library puts around each of the backbone's matrices."""
-
-    weight: Tensor
-    bias: Tensor
-
-    @classmethod
-    def of(cls, module: nn.Linear) -> "Linear":
-        return cls(module.weight, module.bias)
-
-    @classmethod
-    def fused(cls, *modules: nn.Linear) -> "Linear":
-        """One product for several. Frozen modules become views of it, so none is held twice."""
-        weight = torch.cat([module.weight for module in modules])
-        for module, view in zip(modules, weight.chunk(len(modules)), strict=True):
-            if not module.weight.requires_grad:
-                module.weight.data = view
-        return cls(weight, torch.cat([module.bias for module in modules]))
-
-    def __getitem__(self, outputs: slice) -> "Linear":
-        return Linear(self.weight[outputs], self.bias[outputs])
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+Knowledge = Callable[[Tensor], Tensor]
+"""What an adapter or the fusion adds to a layer's output: [R, d] to [R, d]."""
 
 
-@dataclass(frozen=True)
-class Bottleneck:
-    """One adapter in one layer."""
+class Embeddings(nn.Module):
+    def __init__(self, base: Any, layout: Layout) -> None:
+        super().__init__()
+        source = base.embeddings
+        self.words, self.segments = source.word_embeddings, source.token_type_embeddings
+        self.positions, self.norm = source.position_embeddings, source.LayerNorm
+        self.first_position = first_position(base.config)
+        name = layout.embedding_projection
+        self.projection = base.get_submodule(name) if name else nn.Identity()
 
-    down: Linear
-    up: Linear
+    def forward(self, batch: Batch, dropout: float) -> Tensor:
+        """[T, d]."""
+        device = self.words.weight.device
+        x = self.words(to_device(batch.ids, device))
+        if batch.segments is not None and self.segments.num_embeddings > 1:
+            x = x + self.segments(to_device(batch.segments, device))
+        else:
+            x = x + self.segments.weight[0]
+        x = x + self.positions(to_device(batch.positions + self.first_position, device))
+        x = F.dropout(self.norm(x), dropout)
+        return self.projection(x).to(x.dtype)  # The sums that skip each block stay this precise.
 
-    @classmethod
-    def of(cls, adapter: Any) -> "Bottleneck":
-        return cls(Linear.of(adapter.adapter_down[0]), Linear.of(adapter.adapter_up))
 
-    def __call__(self, h: Tensor) -> Tensor:
-        return self.up(self.down(h).relu_())
+class Layer(nn.Module):
+    """Attention, the feed-forward block, and then an adapter or the fusion of all adapters."""
 
+    def __init__(self, source: Any, layout: Layout, heads: int, adapters: Sequence[str]) -> None:
+        super().__init__()
+        part = source.get_submodule
+        self.heads, self.drops_output = heads, layout.drops_output
+        self.query = plain_linear(part(layout.query))
+        self.key = plain_linear(part(layout.key))
+        self.value = plain_linear(part(layout.value))
+        self.attention_output = plain_linear(part(layout.attention_output))
+        self.attention_norm = part(layout.attention_norm)
+        self.intermediate = plain_linear(part(layout.intermediate))
+        self.activation = part(layout.activation)
+        self.output = plain_linear(part(layout.output))
+        self.output_norm = part(layout.output_norm)
+        self.adapters, self.fusion = nn.ModuleDict(), None
+        if adapters:
+            slot = part(layout.adapters)
+            self.adapters.update({name: Adapter(slot.adapters[name]) for name in adapters})
+            self.fusion = next(map(Fusion, slot.adapter_fusion_layer.values()), None)
+        self._frozen_qkv: tuple[Tensor, Tensor] | None = None
 
-@dataclass(frozen=True)
-class Layer:
-    heads: int
-    qkv: Linear
-    merge: Linear
-    attention_norm: nn.LayerNorm
-    widen: Linear
-    activation: Callable[[Tensor], Tensor]
-    narrow: Linear
-    norm: nn.LayerNorm
-    drops_output: bool = True
-    """ALBERT has no dropout after its feed-forward block."""
-
-    @classmethod
-    def of_bert(cls, module: Any) -> "Layer":
-        """Reads the parameters of a `BertLayer`, which must be on their device by now."""
-        attention, merge, output = module.attention.self, module.attention.output, module.output
-        return cls(
-            heads=attention.num_attention_heads,
-            qkv=Linear.fused(attention.query, attention.key, attention.value),
-            merge=Linear.of(merge.dense),
-            attention_norm=merge.LayerNorm,
-            widen=Linear.of(module.intermediate.dense),
-            activation=module.intermediate.intermediate_act_fn,
-            narrow=Linear.of(output.dense),
-            norm=output.LayerNorm,
-        )
-
-    @classmethod
-    def of_albert(cls, module: Any) -> "Layer":
-        attention = module.attention
-        return cls(
-            heads=attention.num_attention_heads,
-            qkv=Linear.fused(attention.query, attention.key, attention.value),
-            merge=Linear.of(attention.dense),
-            attention_norm=attention.LayerNorm,
-            widen=Linear.of(module.ffn),
-            activation=module.activation,
-            narrow=Linear.of(module.ffn_output),
-            norm=module.full_layer_layer_norm,
-            drops_output=False,
-        )
-
-    def __call__(
+    def forward(
         self,
         x: Tensor,
         rows: Tensor | None,
@@ -115,17 +79,22 @@ class Layer:
         compiled: bool,
     ) -> Tensor:
         """The output at `rows` of x [T, d], or else at all of them: [R, d]."""
+        weight, bias = self.qkv()
         if rows is None:
-            projections = self.qkv(x).chunk(3, dim=1)
+            projections = F.linear(x, weight, bias).chunk(3, dim=1)
         else:
             width = x.shape[1]
-            keys_and_values, x = self.qkv[width:](x), x.index_select(0, rows)
-            projections = self.qkv[:width](x), *keys_and_values.chunk(2, dim=1)
+            keys, values = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=1)
+            x = x.index_select(0, rows)
+            projections = self.query(x), keys, values
         context = attention(*(each.unflatten(1, (self.heads, -1)) for each in projections))
         context = context.flatten(1)
         if compiled:
-            return _finish_compiled(self, x, context, knowledge, dropout)
-        if x.is_cpu and (count := math.ceil(len(x) / CPU_ROWS)) > 1:
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+            torch._dynamo.maybe_mark_dynamic(context, 0)
+            return _compiled_finish()(self, x, context, knowledge, dropout)
+        if x.is_cpu and len(x) > CPU_ROWS:
+            count = math.ceil(len(x) / CPU_ROWS)
             blocks = zip(x.chunk(count), context.chunk(count), strict=True)
             return torch.cat([self.finish(*block, knowledge, dropout) for block in blocks])
         return self.finish(x, context, knowledge, dropout)
@@ -134,12 +103,32 @@ class Layer:
         self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
     ) -> Tensor:
         """All that follows attention. It treats each row alone, so one graph serves any batch."""
-        a = self.attention_norm(add_dropped(x, self.merge(context), dropout))
-        f = self.narrow(self.activation(self.widen(a)))
-        residual = add_dropped(a, f, dropout * self.drops_output)
-        h = self.norm(residual)
+        x = self.attention_norm(add_dropped(x, self.attention_output(context), dropout))
+        fed_forward = self.output(self.activation(self.intermediate(x)))
+        residual = add_dropped(x, fed_forward, dropout if self.drops_output else 0)
+        h = self.output_norm(residual)
         # Pfeiffer adapters read the layer's usual output, and share its LayerNorm.
-        return h if knowledge is None else self.norm(residual + knowledge(h))
+        return h if knowledge is None else self.output_norm(residual + knowledge(h))
+
+    def qkv(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias of query, key and value, for one product in place of three."""
+        modules, trains = (self.query, self.key, self.value), self.query.weight.requires_grad
+        if self._frozen_qkv and not trains:
+            return self._frozen_qkv
+        weight = torch.cat([module.weight for module in modules])
+        bias = torch.cat([module.bias for module in modules])
+        if not trains:
+            self._frozen_qkv = weight, bias
+            for module, view in zip(modules, weight.chunk(3), strict=True):
+                module.weight.data = view  # So that no matrix is held twice.
+        return weight, bias
+
+
+def plain_linear(wrapped: nn.Linear) -> nn.Linear:
+    """The same parameters, without the LoRA wrapper that `adapters` puts around each matrix."""
+    linear = nn.Linear(wrapped.in_features, wrapped.out_features, device="meta")
+    linear.weight, linear.bias = wrapped.weight, wrapped.bias
+    return linear
 
 
 def add_dropped(x: Tensor, y: Tensor, rate: float) -> Tensor:
@@ -156,14 +145,6 @@ def add_dropped(x: Tensor, y: Tensor, rate: float) -> Tensor:
     return torch.addcmul(x, y, keep, value=2**16 / (2**16 - dropped))
 
 
-def _finish_compiled(
-    layer: Layer, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
-) -> Tensor:
-    for rows in (x, context):
-        torch._dynamo.maybe_mark_dynamic(rows, 0)
-    return _compiled()(layer, x, context, knowledge, dropout)
-
-
 @cache
-def _compiled() -> Callable[..., Tensor]:
+def _compiled_finish() -> Callable[..., Tensor]:
     return torch.compile(Layer.finish, fullgraph=True)

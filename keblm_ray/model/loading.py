@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,14 @@ import adapters
 import safetensors.torch
 import torch
 import transformers
-from transformers import (
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForMaskedLM,
-    AutoTokenizer,
-    PretrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerFast,
-)
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from keblm_ray.errors import InputError
+from keblm_ray.model.architectures import ARCHITECTURES, architecture_of, first_position
 from keblm_ray.model.backbone import Backbone, Shape
-from keblm_ray.model.heads import HEAD_MODULES
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.settings import fingerprint
-from keblm_ray.storage import Location
+from keblm_ray.store import Location, fingerprint
 
 # For a hub model without safetensors, transformers 4.57 otherwise asks a hub service to convert it.
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
@@ -48,11 +40,12 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
             f"backbone: {name} is neither a model folder nor a model that the Hugging Face Hub "
             f"serves to this machine. {_first_line(error)}"
         ) from None
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
-    if config.model_type not in HEAD_MODULES and not (plain and is_encoder):
+    is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_encoder = is_masked_lm and not config.is_encoder_decoder
+    if config.model_type not in ARCHITECTURES and not (plain and is_encoder):
         raise InputError(
             f"backbone: {name} is a {config.model_type} model. "
-            f"The supported encoders are {', '.join(HEAD_MODULES)}."
+            f"The supported encoders are {', '.join(ARCHITECTURES)}."
         )
 
     revision = None if Path(name).is_dir() else config._commit_hash
@@ -65,7 +58,7 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
             f"vocabulary files that transformers makes one from. {_first_line(error)}"
         ) from None
     try:
-        model, missing = _load_weights(AutoModelForMaskedLM, name, revision)
+        model, missing = _load_weights(transformers.AutoModelForMaskedLM, name, revision)
     except Exception as error:  # A damaged file raises whatever its parser does.
         raise InputError(f"backbone: {name} does not load. {_first_line(error)}") from None
     if lacking := [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]:
@@ -76,41 +69,51 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
             f"{config.vocab_size:,} tokens. It has {len(tokenizer):,}."
         )
 
+    architecture, special = architecture_of(config), tuple(tokenizer.all_special_ids)
+    inner, limit = getattr(config, architecture.inner_width), tokenizer.model_max_length
     return Backbone(
         name=name,
         revision=revision,
         fingerprint=revision or _folder_fingerprint(Path(name)),
-        architecture=config.model_type,
-        shape=Shape(
-            layers=config.num_hidden_layers,
-            width=config.hidden_size,
-            inner=getattr(config, "intermediate_size", None) or config.hidden_dim,  # DistilBERT's.
-            vocabulary=config.vocab_size,
-        ),
-        padding_free=_is_bert(config),
+        model_type=config.model_type,
+        architecture=architecture,
+        shape=Shape(config.num_hidden_layers, config.hidden_size, inner, config.vocab_size),
         has_head=not any(key.endswith("weight") for key in missing),
-        tokenizer=Tokenizer(
-            definition=definition,
-            size=len(tokenizer),
-            mask_id=tokenizer.mask_token_id,
-            special_ids=tuple(tokenizer.all_special_ids),
-            max_length=tokenizer.model_max_length,
-        ),
+        tokenizer=Tokenizer(definition, len(tokenizer), tokenizer.mask_token_id, special, limit),
     )
 
 
 def load_model(backbone: Backbone) -> PreTrainedModel:
-    """The frozen backbone with its masked-LM head, ready to take adapters.
+    """The backbone with its masked-LM head, ready to take adapters.
 
     `AutoAdapterModel` would be shorter, but in adapters 1.3 it loses the head's output bias.
     """
-    model = load_as(AutoModelForMaskedLM, backbone)
-    if model.config.model_type in HEAD_MODULES:
+    model = _load_as(transformers.AutoModelForMaskedLM, backbone)
+    if backbone.architecture.masked_lm_head:
         adapters.init(model)
     return model.requires_grad_(False)
 
 
-def load_as(kind: Any, backbone: Backbone) -> PreTrainedModel:
+def load_for_pretraining(backbone: Backbone, new_tokens: dict[str, str]) -> PreTrainedModel:
+    """With both of its pretraining heads, and with `new_tokens`, by their meaning in words.
+
+    A new token starts as the mean of its words' embeddings, and as the least likely prediction.
+    """
+    model, tokenizer = _load_as(transformers.AutoModelForPreTraining, backbone), backbone.tokenizer
+    ids = tokenizer.ids_once_added(tuple(new_tokens.values()))
+    least_likely = model.get_output_embeddings().bias.min().item()
+    if max(ids, default=0) >= backbone.shape.vocabulary:
+        model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
+    embeddings, bias = model.get_input_embeddings().weight, model.get_output_embeddings().bias
+    with torch.no_grad():
+        for id, words in zip(ids, tokenizer.pieces(list(new_tokens)), strict=True):
+            if id >= tokenizer.size:  # The backbone may come from an earlier joint run.
+                embeddings[id] = embeddings[words or [tokenizer.mask_id]].mean(0)
+                bias[id] = least_likely
+    return model
+
+
+def _load_as(kind: Any, backbone: Backbone) -> PreTrainedModel:
     """`kind` is one of transformers' auto classes."""
     if backbone.copy and backbone.is_copied:
         with backbone.copy.downloaded() as folder:
@@ -120,14 +123,13 @@ def load_as(kind: Any, backbone: Backbone) -> PreTrainedModel:
 
 def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerFast:
     """The backbone's tokenizer, with the two settings that older checkpoints leave out."""
-    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    load = partial(AutoTokenizer.from_pretrained, name, revision=revision, trust_remote_code=False)
+    tokenizer = load()
     # BERT's tokenizer lower-cases unless told otherwise, which is wrong for a cased vocabulary
     # that comes as a bare vocab.txt.
     stated = "do_lower_case" in get_tokenizer_config(name, revision=revision)
     if getattr(tokenizer, "do_lower_case", False) and not stated and _is_cased(tokenizer):
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False, do_lower_case=False
-        )
+        tokenizer = load(do_lower_case=False)
     config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     tokenizer.model_max_length = config.max_position_embeddings - first_position(config)
     return tokenizer
@@ -147,21 +149,6 @@ def export_backbone(folder: Path, target: Path) -> None:
             for name, weight in torch.load(file, map_location="cpu", weights_only=True).items()
         }
         safetensors.torch.save_file(weights, target / "model.safetensors", {"format": "pt"})
-
-
-def first_position(config: PretrainedConfig) -> int:
-    """RoBERTa and its kin count positions from just after the padding id."""
-    kin = ("camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "xmod")
-    is_kin = "roberta" in config.model_type or config.model_type in kin
-    return config.pad_token_id + 1 if is_kin else 0
-
-
-def _is_bert(config: PretrainedConfig) -> bool:
-    return (
-        config.model_type in ("albert", "bert", "roberta", "xlm-roberta")
-        and config.position_embedding_type == "absolute"
-        and not config.is_decoder
-    )
 
 
 def _load_weights(kind: Any, name: str, revision: str | None) -> tuple[PreTrainedModel, list[str]]:

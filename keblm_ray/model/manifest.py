@@ -6,8 +6,7 @@ from importlib.metadata import version
 
 from pydantic import BaseModel, Field, JsonValue
 
-from keblm_ray.record import Record
-from keblm_ray.storage import Location
+from keblm_ray.store import Location, Record
 
 ENTRIES = (
     *("manifest.json", "README.md", "adapters", "fusion", "heads", "tokenizer", "backbone"),
@@ -49,6 +48,8 @@ class TaskEntry(BaseModel):
 
 
 class Manifest(Record):
+    format: int = 1
+    """Model folders have not changed since, so every release opens them."""
     fingerprint: str
     keblm_ray: str = Field(default_factory=lambda: version("keblm-ray"))
     backbone: str
@@ -62,10 +63,9 @@ class Manifest(Record):
     """Of its pretraining, without the keys that only spread the work."""
     finetuned: TaskEntry | None = None
 
-
-def holds(model: Location, manifest: Manifest) -> bool:
-    _draft_of(model).delete()  # A killed driver may have left one.
-    return Manifest.find(model / "manifest.json") == manifest
+    def is_in(self, model: Location) -> bool:
+        _draft_of(model).delete()  # A killed driver may have left one.
+        return Manifest.find(model / "manifest.json") == self
 
 
 @contextmanager

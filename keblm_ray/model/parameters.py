@@ -1,7 +1,10 @@
 """Reading and setting what a module trains."""
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
+
+from keblm_ray.store import Location
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -19,9 +22,7 @@ def load_weights(weights: dict[str, nn.Parameter], stored: dict[str, Tensor]) ->
         weight.copy_(stored[name])
 
 
-def set_dropout(modules: nn.Module, rate: float) -> None:
-    for module in modules.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = rate
-        elif hasattr(module, "dropout_prob"):  # Where SDPA's attention keeps its rate.
-            module.dropout_prob = rate  # type: ignore[assignment]
+def load_trained(module: nn.Module, file: Location) -> None:
+    """All that trains in the module, from a safetensors file. If nothing does, there is no file."""
+    if weights := trainable(module):
+        load_weights(weights, safetensors.torch.load(file.read_bytes()))

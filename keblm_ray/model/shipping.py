@@ -7,11 +7,15 @@ from tempfile import TemporaryDirectory
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.loading import SUFFIXES, export_backbone, find_backbone
-from keblm_ray.record import Record
-from keblm_ray.storage import Location
+from keblm_ray.store import Location, Record
 
 
-def fetch_backbone(uri: str, plain: bool = False) -> Backbone:
+def open_backbone(name: str, revision: str | None, plain: bool = False) -> Backbone:
+    """From a name on the hub, a folder, or a folder's URI."""
+    return _fetch(name, plain) if "://" in name else find_backbone(name, revision, plain)
+
+
+def _fetch(uri: str, plain: bool) -> Backbone:
     """The libraries read only local folders. This one lasts as long as the process."""
     source, scratch = Location.of(uri), TemporaryDirectory(prefix="keblm-")
     atexit.register(scratch.cleanup)

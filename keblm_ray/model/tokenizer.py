@@ -47,7 +47,7 @@ class Tokenizer:
         """The ids that transformers gives these special tokens, if they are added in this order."""
         return _ids_once_added(self.definition, tokens)
 
-    def room(self, max_length: int, parts: int) -> int:
+    def free_tokens(self, max_length: int, parts: int) -> int:
         """The tokens that are left for a text of one or two parts, beside the special ones."""
         special = sum(len(run) for run, _ in _template(self.definition, parts) if run)
         return min(max_length, self.max_length) - special
@@ -59,7 +59,8 @@ class Tokenizer:
         for text in texts:
             parts, start = iter(text), len(ids)
             for special, segment in _template(self.definition, len(text)):
-                ids += (run := special or next(parts))
+                run = special or next(parts)
+                ids += run
                 segments += [segment] * len(run)
             lengths.append(len(ids) - start)
         batch = Batch.of_all_tokens(np.array(ids), np.array(lengths))

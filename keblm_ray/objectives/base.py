@@ -3,22 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from torch import Tensor, nn
 
+from keblm_ray.config.settings import Versioned
+from keblm_ray.config.training import Execution, Training
 from keblm_ray.model.backbone import Backbone, Shape
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.holdout import Holdout
-from keblm_ray.objectives.training import Training
 from keblm_ray.sources.tables import Tables, Tally
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 HELD_OUT_TOKENS = 16_384
 """A held-out batch stays under this even if all its texts have `max_length` tokens."""
@@ -47,22 +45,56 @@ class Examples:
     """Which rows of the sources gave no example."""
 
 
-class Objective(Training):
+class Draw(NamedTuple):
+    """What a step reads."""
+
+    batch_index: int
+    """How many batches of the stage's own examples come before it."""
+    teacher: int | None = None
+    """If it replays an adapter's texts instead, that adapter's index."""
+
+
+class Update(NamedTuple):
+    """How a step changes the weights."""
+
+    lr: float
+    optimizer: Literal["adamw", "sgd"]
+    number: int
+    """How many steps that optimizer has made before."""
+
+
+class Objective(Training, Versioned):
     """A stage's settings, and what they mean. Methods are in the order in which they run."""
 
     table: ClassVar[str]
     """The table that it learns from."""
     metric: ClassVar[str]
+    loss_keys: ClassVar[frozenset[str]] = frozenset()
+    """Those of its own settings that `examples` and `lookup` never read."""
+    trains_backbone: ClassVar[bool] = False
 
     sources: list[str] | None = None
-    """Those that it learns from. By default all that have its table."""
+    """The sources that the stage learns from. By default, all that have its table."""
     held_out: Holdout = Holdout()
     """What it is scored on."""
 
     @classmethod
     def example_keys(cls) -> set[str]:
         """The settings that `examples` may read. Changing another does not rebuild them."""
-        return set(cls.model_fields) - {"sources", *Training.model_fields}
+        return set(cls.model_fields) - {"sources", *Training.model_fields, *cls.loss_keys}
+
+    def learning_keys(self) -> set[str]:
+        """The settings that decide what is learned from those examples."""
+        unused = {"sources", "knowledge", "epochs" if self.steps else "steps"}
+        return set(type(self).model_fields) - unused - set(Execution.model_fields)
+
+    @property
+    def further_feeds(self) -> dict[str, "Objective"]:
+        """Other kinds of example in its batches, each by the key that lists their sources."""
+        return {}
+
+    def check_backbone(self, backbone: Backbone) -> None:
+        """Raises an `InputError` for one that it cannot train."""
 
     @property
     def accepts(self) -> tuple[str, ...]:
@@ -95,6 +127,17 @@ class Objective(Training):
         """Tables that any batch may need, such as the names to draw negatives from. Runs once."""
         return {}
 
+    def new_tokens(self, lookup: Tables) -> dict[str, str]:
+        """As a further feed: the tokens that the backbone lacks, by their meaning in words."""
+        return {}
+
+    def draw_at(self, step: int, adapters: int) -> Draw:
+        """With `update_at`, the schedule. Both follow from the step's number alone."""
+        return Draw(step)
+
+    def update_at(self, step: int, steps: int) -> Update:
+        return Update(self.lr_at(step, steps), "adamw", step)
+
     @abstractmethod
     def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
         """What the examples say, with nothing masked or false. Replay reads these."""
@@ -105,30 +148,44 @@ class Objective(Training):
     ) -> Batch:
         """A step's batch, with the same number of texts for each example. Runs in Ray Data."""
 
+    def mix(self, *batches: Batch) -> Batch:
+        """A step's batch, from that of each feed."""
+        [own] = batches
+        return own
+
     def encode_held_out(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer
     ) -> list[Batch]:
         """The batches for `score`. They are the same at every call, so that scores compare."""
         rng = np.random.default_rng(0)
-        return [self.encode(part, lookup, tokenizer, rng) for part in self.parts(examples)]
+        slices = self.held_out_slices(examples)
+        return [self.encode(part, lookup, tokenizer, rng) for part in slices]
 
-    def parts(self, examples: pa.Table, texts_each: int = 1) -> list[pa.Table]:
+    def held_out_slices(self, examples: pa.Table, texts_each: int = 1) -> list[pa.Table]:
         """`examples` in slices that are small enough to be a held-out batch."""
         size = max(1, HELD_OUT_TOKENS // (self.max_length * texts_each))
         return [examples.slice(start, size) for start in range(0, len(examples), size)]
 
-    def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
+    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
         """What reads the hidden states. Its parameters that require gradients train."""
         return nn.Identity()
 
-    def head_size(self, shape: Shape) -> int:
-        """The head's multiply-adds for each row, if they are enough to count."""
+    def saved_head(self, head: nn.Module) -> nn.Module:
+        """The part of it that is not saved with the model."""
+        return head
+
+    def head_products(self, shape: Shape, batch: Batch) -> int:
+        """The head's multiply-adds on a batch, if they are enough to count."""
         return 0
 
     @abstractmethod
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
-        """The mean loss of a part of a step's batch. The loop weighs parts by their `rows`."""
+        """The mean loss of a micro-batch. The engine weighs micro-batches by their `rows`."""
 
     @abstractmethod
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         """The held-out `metric`."""
+
+    def scores(self, forward: Forward, head: nn.Module, *feeds: list[Batch]) -> dict[str, float]:
+        """All of its held-out metrics, from the batches of each feed."""
+        return {self.metric: self.score(forward, head, feeds[0])}

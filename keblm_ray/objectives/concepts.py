@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keblm_ray.hashing import hashes
+from keblm_ray.store import hashes
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,8 @@ class Concepts:
         kind = pc.rank(kinds, tiebreaker="dense").to_numpy().astype(np.int64)
         name = pc.rank(pc.utf8_lower(concepts["name"]), tiebreaker="dense").to_numpy()
 
-        _, first, node = np.unique(
-            kind << 32 | name.astype(np.int64), return_index=True, return_inverse=True
-        )
+        kind_and_name = kind << 32 | name.astype(np.int64)
+        _, first, node = np.unique(kind_and_name, return_index=True, return_inverse=True)
         nodes = {
             "name": concepts["name"].take(first),
             "start": np.searchsorted(kind[first], kind[first], "left"),

@@ -8,21 +8,18 @@ serves any objective. `replay: 0` is the KEBLM paper's method.
 
 import math
 from fractions import Fraction
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
+from keblm_ray.config.training import Count, Length, Share
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.device import full_precision
 from keblm_ray.model.heads import copy_masked_lm_head
-from keblm_ray.objectives.base import Examples, Partition
+from keblm_ray.objectives.base import Draw, Examples, Partition
 from keblm_ray.objectives.masked_lm import MaskedLM
-from keblm_ray.objectives.training import Count, Length, Share
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 
 class Consolidation(MaskedLM):
@@ -33,14 +30,14 @@ class Consolidation(MaskedLM):
     batch_size: Count = 32
     max_length: Length = 512
     clip: NonNegativeFloat = 0
-    """Off, because it levels the large gradients of the adapter that the fusion is farthest from.
-    The fusion then loses that adapter's gain, despite replay."""
+    """Clipping is off, because it shrinks the gradient of the adapter that the fusion is farthest
+    from, and the fusion would then lose that adapter's gain."""
     replay: Share = 0.5
     """The share of steps that replay an adapter. 0 is the KEBLM paper's method. `epochs` counts
     only the other steps."""
     replay_batch_size: Count | None = None
-    """Texts in a replay step, over as many passes as any other step. At least, and by default,
-    `batch_size`."""
+    """The texts in a replay step, which has as many micro-batches as any other. The default is
+    `batch_size`, which is also the least allowed."""
     replay_examples: Count = 100_000
     """How many of each adapter's examples replay draws on."""
     replay_weight: PositiveFloat = 10
@@ -62,20 +59,17 @@ class Consolidation(MaskedLM):
         held = self.hold_out(rows["text"], partition, "documents")
         return Examples(rows.filter(~held), rows.filter(held))
 
-    def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
-        return copy_masked_lm_head(model, trainable=True)
+    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
+        return copy_masked_lm_head(model, backbone, trainable=True)
 
-    def steps_for_epochs(self, examples: int) -> int:
-        return math.ceil(super().steps_for_epochs(examples) / (1 - self._exact_replay))
+    def total_steps(self, examples: int) -> int:
+        return self.steps or math.ceil(super().total_steps(examples) / (1 - self._exact_replay))
 
-    def replays_before(self, step: int) -> int:
-        """Replay steps are spread evenly, as a function of the step number alone."""
-        return math.floor(step * self._exact_replay)
-
-    def teacher_at(self, step: int, adapters: int) -> int | None:
-        """The index of the adapter that `step` replays, or None if it reads documents."""
-        replays = self.replays_before(step)
-        return replays % adapters if self.replays_before(step + 1) > replays else None
+    def draw_at(self, step: int, adapters: int) -> Draw:
+        """Replay steps are spread evenly, and take the adapters in turn."""
+        replays = math.floor(step * self._exact_replay)
+        is_replay = math.floor((step + 1) * self._exact_replay) > replays
+        return Draw(step - replays, teacher=replays % adapters if is_replay else None)
 
     def replay_loss(self, fused: Tensor, teacher: Tensor) -> Tensor:
         """Both are the last hidden states of all tokens, [T, d]."""

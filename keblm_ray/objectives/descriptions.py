@@ -1,6 +1,6 @@
 """Descriptions: masked language modelling on what a knowledge base says about each concept."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -8,30 +8,28 @@ import pyarrow.compute as pc
 from pydantic import Field
 from torch import nn
 
+from keblm_ray.config.training import Count, Length
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.heads import copy_masked_lm_head
 from keblm_ray.objectives.base import Examples, Partition
 from keblm_ray.objectives.concepts import pair_keys
 from keblm_ray.objectives.generation import generate
 from keblm_ray.objectives.masked_lm import MaskedLM
-from keblm_ray.objectives.training import Count, Length
 from keblm_ray.sources.tables import Tally
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 
 class Descriptions(MaskedLM):
     table = "descriptions"
     metric = "description_loss"
+    loss_keys = frozenset({"mask_share"})
 
     objective: Literal["descriptions"] = "descriptions"
     """Masked LM on definitions."""
     batch_size: Count = 64
     max_length: Length = 128
     per_concept: Annotated[Count, Field(le=10_000)] | None = None
-    """Fill each concept's written descriptions up to this many, with ones made from its triples. A
-    source then needs only `triples`."""
+    """Generate descriptions from triples until each concept has this many. A source then needs
+    only `triples`."""
 
     @property
     def accepts(self) -> tuple[str, ...]:
@@ -77,6 +75,6 @@ class Descriptions(MaskedLM):
         wanted = per_concept - np.bincount(written.to_numpy(), minlength=len(ids))
         return generate(ids, concepts.find(ids)["types"], wanted, names, facts)
 
-    def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
+    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
         """The backbone's own, frozen, so that what is learned goes into the adapter."""
-        return copy_masked_lm_head(model, trainable=not backbone.has_head)
+        return copy_masked_lm_head(model, backbone, trainable=not backbone.has_head)

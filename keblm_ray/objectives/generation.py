@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keblm_ray.hashing import hashes
 from keblm_ray.model.batch import Integers, places_in
 from keblm_ray.sources.tables import first_of_each
+from keblm_ray.store import hashes
 
 PARENTHOOD = ("is a", "is a child of", "is narrower than")
 """The relations whose tail is the more general concept."""
@@ -72,12 +72,8 @@ def _generals(ids: pa.Array, types: pa.ChunkedArray, facts: pa.Table) -> pa.Tabl
     columns = ["concept_id", "general"]
     parents = facts.filter(pc.is_in(facts["relation"], pa.array(PARENTHOOD)))
     words = pc.utf8_lower(pc.replace_substring(pc.list_flatten(types), "_", " "))
-    known = pa.concat_tables(
-        [
-            pa.table([parents["concept_id"], parents["tail"]], columns),
-            pa.table([ids.take(pc.list_parent_indices(types)), words], columns),
-        ]
-    )
+    typed = pa.table([ids.take(pc.list_parent_indices(types)), words], columns)
+    known = pa.concat_tables([pa.table([parents["concept_id"], parents["tail"]], columns), typed])
     rest = ids.filter(pc.invert(pc.is_in(ids, known["concept_id"])))
     return pa.concat_tables([known, pa.table([rest, pa.repeat(UNKNOWN, len(rest))], columns)])
 

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from keblm_ray.hashing import hashes
 from keblm_ray.model.batch import Integers
 from keblm_ray.objectives.base import Examples, Objective, Partition
 from keblm_ray.objectives.concepts import Concepts, pair_keys
 from keblm_ray.sources.tables import Tables, Tally
+from keblm_ray.store import hashes
 
 REDRAWS = 32
 
@@ -57,14 +57,10 @@ class Graph:
             end = np.arange(len(drawn)), rng.integers(2, size=len(drawn))
             drawn[end] = rng.integers(start[drawn[end]], stop[drawn[end]])
             corrupted[pending] = drawn
-            if not len(pending := pending[~self.is_false(drawn, relations[pending])]):
+            pending = pending[~self.is_false(drawn, relations[pending])]
+            if not len(pending):
                 break
-        columns = {
-            "head": corrupted[:, 0],
-            "relation": triples["relation"],
-            "tail": corrupted[:, 1],
-        }
-        return pa.table(columns), np.isin(np.arange(len(triples)), pending)
+        return with_ends(triples, corrupted), np.isin(np.arange(len(triples)), pending)
 
     def is_false(self, ends: Integers, relations: Integers) -> NDArray[np.bool_]:
         """Whether each joins two nodes that its relation does not. `relations` are hashes."""
@@ -81,14 +77,8 @@ class OnGraph(Objective):
     def examples(self, partition: Partition) -> Examples:
         rows, tally = partition.tables["triples"], Tally()
         heads, tails = (partition.concepts.find(rows[end]) for end in ("head_id", "tail_id"))
-        triples = pa.table(
-            {
-                "head": heads["node"],
-                "relation": rows["relation"],
-                "tail": tails["node"],
-                "pair": pair_keys(heads["name"], tails["name"]),
-            }
-        )
+        columns = {"head": heads["node"], "relation": rows["relation"], "tail": tails["node"]}
+        triples = pa.table(columns | {"pair": pair_keys(heads["name"], tails["name"])})
         triples = tally.keep(triples, triples["pair"].is_valid(), "a concept has no name")
         held = self.hold_out(triples["pair"], partition, "triples")
         triples = triples.drop_columns("pair")
@@ -104,6 +94,10 @@ class OnGraph(Objective):
 def ends_of(triples: pa.Table) -> Integers:
     """[triples, 2] the head's node and the tail's."""
     return np.stack([triples["head"].to_numpy(), triples["tail"].to_numpy()], axis=1)
+
+
+def with_ends(triples: pa.Table, ends: Integers) -> pa.Table:
+    return pa.table({"head": ends[:, 0], "relation": triples["relation"], "tail": ends[:, 1]})
 
 
 def _keys(ends: Integers, relations: Integers) -> Integers:

@@ -7,8 +7,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
-from keblm_ray.hashing import HASHES, hashes
-from keblm_ray.settings import Settings
+from keblm_ray.config.settings import Settings
+from keblm_ray.store import hashes
+from keblm_ray.store.hashing import HASHES
 
 
 class Holdout(Settings):

@@ -19,17 +19,20 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_v
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from keblm_ray.hashing import hashes
+from keblm_ray.config.settings import Settings
+from keblm_ray.config.training import Count, Whole
+from keblm_ray.errors import InputError
+from keblm_ray.model.backbone import Backbone, Shape
 from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Partition
+from keblm_ray.objectives.base import Examples, Objective, Partition, Update
 from keblm_ray.objectives.masked_lm import MaskedLM, mask
 from keblm_ray.objectives.relation_tokens import RelationTokens
 from keblm_ray.objectives.sentence_pairs import PairTask, make_pairs, passages_of
-from keblm_ray.objectives.training import Count
-from keblm_ray.settings import Settings
+from keblm_ray.objectives.triples import Triples
 from keblm_ray.sources.tables import Tables, Tally, strings
+from keblm_ray.store import hashes
 
 CHARACTERS_PER_TOKEN = 4
 """Passages are made before any tokenizer is known. Most then fit `max_length`."""
@@ -69,26 +72,27 @@ class Joint(MaskedLM):
     table = "documents"
     metric = "document_loss"
     tiny_lr = 7e-4
+    trains_backbone = True
 
     sources: list[str] | None = Field(None, alias="text")
-    """In place of `sources`: those of the text. By default all that have `documents`."""
+    """The sources of text, in place of `sources`. By default, all that have `documents`."""
     knowledge: list[str] | None = None
     """The sources of triples, by default all that have any. `[]` trains on text alone. They may
     have 10,000 different relations."""
     batch_size: Count = 32
-    """Sentence pairs and triples together."""
+    """The sentence pairs and triples in a step, together."""
     max_length: Annotated[int, Field(ge=8, strict=True)] = 150
     ratio: Ratio = Ratio()
     """Of sentence pairs to triples, true and false, in each batch."""
     weights: Weights = Weights()
     """Of the three losses."""
     pairs: PairTask = "next"
-    """Or `order`: a false pair is a true one, swapped. ALBERT was first trained on that."""
-    sgd_steps: Annotated[int, Field(ge=0, strict=True)] = 0
-    """The first steps, which are plain SGD at a constant rate. Adam then starts afresh, with its
-    warm-up and decay over the steps that are left."""
+    """With `order`, as in ALBERT's pretraining, a false pair is a true one swapped round."""
+    sgd_steps: Whole = 0
+    """How many steps of plain SGD, at a constant rate, come first. Adam then warms up and decays
+    over the steps that are left."""
     sgd_lr: PositiveFloat | None = None
-    """That rate. By default `lr`."""
+    """The rate of those steps. By default it is `lr`."""
 
     @model_validator(mode="after")
     def _batch_has_both(self) -> Self:
@@ -99,6 +103,17 @@ class Joint(MaskedLM):
     @classmethod
     def example_keys(cls) -> set[str]:
         return {"held_out", "max_length"}
+
+    @property
+    def further_feeds(self) -> dict[str, Objective]:
+        return {"knowledge": self.triples} if self.triples else {}
+
+    def check_backbone(self, backbone: Backbone) -> None:
+        if not backbone.architecture.pretraining_heads:
+            raise InputError(
+                f"backbone: joint pretraining needs the sentence-pair head of BERT or ALBERT, and "
+                f"{backbone.name} is a {backbone.model_type} model."
+            )
 
     @property
     def examples_per_step(self) -> int:
@@ -157,6 +172,22 @@ class Joint(MaskedLM):
         weights = factors[batch.kinds] * len(batch.rows) / np.bincount(batch.kinds)[batch.kinds]
         return replace(batch, weights=weights)
 
+    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
+        """The backbone's own two heads, which train in place, and a new one for triples."""
+        names = backbone.architecture.pretraining_heads
+        assert names is not None
+        words, pooler, classifier = map(model.get_submodule, names)
+        pairs = nn.Sequential(pooler, nn.Tanh(), classifier)
+        triples = Triples().head(model, backbone)
+        return nn.ModuleDict({"words": words, "pairs": pairs, "triples": triples})
+
+    def saved_head(self, head: nn.Module) -> nn.Module:
+        return head.get_submodule("triples") if self.triples else nn.Identity()
+
+    def head_products(self, shape: Shape, batch: Batch) -> int:
+        words = int(np.sum(batch.kinds == Kind.WORDS))
+        return words * shape.width * (shape.width + shape.vocabulary)
+
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         """Every head runs, if only on no rows: ZeRO needs the same gradients from each worker."""
         assert batch.weights is not None
@@ -170,28 +201,31 @@ class Joint(MaskedLM):
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         return self.scores(forward, head, batches)[self.metric]
 
-    def scores(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> dict[str, float]:
+    def scores(self, forward: Forward, head: nn.Module, *feeds: list[Batch]) -> dict[str, float]:
         losses, hits = [], []
-        for batch in batches:
+        for batch in feeds[0]:
             hidden = forward(batch)
             logits, labels = _answers(Kind.WORDS, hidden, head, batch)
             losses.append(cross_entropy(logits, labels, reduction="none"))
             logits, labels = _answers(Kind.PAIRS, hidden, head, batch)
             hits.append(logits.argmax(1) == labels)
         means = (torch.cat(each).double().mean().item() for each in (losses, hits))
-        return dict(zip((self.metric, "pair_accuracy"), means, strict=True))
+        scores = dict(zip((self.metric, "pair_accuracy"), means, strict=True))
+        if self.triples and feeds[1:]:
+            scores |= self.triples.scores(forward, head.get_submodule("triples"), *feeds[1:])
+        return scores
 
-    def steps_for_epochs(self, examples: int) -> int:
-        return math.ceil(self.epochs * examples / self.examples_per_step)
+    def total_steps(self, examples: int) -> int:
+        steps = self.steps or math.ceil(self.epochs * examples / self.examples_per_step)
+        if steps <= self.sgd_steps:
+            raise InputError(f"joint.sgd_steps: they leave Adam none of the {steps:,} steps.")
+        return steps
 
-    def adam_steps(self, steps: int) -> int:
-        return max(0, steps - self.sgd_steps)
-
-    def lr_at(self, step: int, steps: int) -> float:
+    def update_at(self, step: int, steps: int) -> Update:
         if step < self.sgd_steps:
             assert self.lr is not None
-            return self.sgd_lr or self.lr
-        return super().lr_at(step - self.sgd_steps, steps - self.sgd_steps)
+            return Update(self.sgd_lr or self.lr, "sgd", step)
+        return super().update_at(step - self.sgd_steps, steps - self.sgd_steps)
 
     @property
     def _true_triples(self) -> int:

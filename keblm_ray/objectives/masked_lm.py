@@ -30,8 +30,8 @@ class MaskedLM(Objective):
         batch = tokenizer(self.texts(examples, lookup), self.max_length)
         return mask(batch, self.mask_share, tokenizer, rng)
 
-    def head_size(self, shape: Shape) -> int:
-        return shape.width * (shape.width + shape.vocabulary)
+    def head_products(self, shape: Shape, batch: Batch) -> int:
+        return len(batch.rows) * shape.width * (shape.width + shape.vocabulary)
 
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         logits = full_precision(head(forward(batch)))  # [masked tokens, vocabulary]

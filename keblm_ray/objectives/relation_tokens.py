@@ -37,19 +37,18 @@ class RelationTokens(Triples):
         tables = super().lookup(concepts, map(noted, train), noted(held_out))
         return tables | {"relations": pa.table({"relation": sorted(relations)})}
 
+    def new_tokens(self, lookup: Tables) -> dict[str, str]:
+        """Each relation's token. The prefix keeps a relation called MASK from being that token."""
+        return {each: f"[relation: {each}]" for each in lookup["relations"]["relation"].to_pylist()}
+
     def tokenize(self, triples: pa.Table, lookup: Tables, tokenizer: Tokenizer) -> Batch:
         """The token goes in by its id. The tokenizer never reads it, so no text can spell it."""
-        tokens = relation_tokens(lookup)
+        tokens = self.new_tokens(lookup)
         id_of = dict(zip(tokens, tokenizer.ids_once_added(tuple(tokens.values())), strict=True))
         names = (lookup["nodes"]["name"].take(triples[end]) for end in ("head", "tail"))
         heads, tails = (tokenizer.pieces(each.to_pylist()) for each in names)
-        room, texts = tokenizer.room(self.max_length, parts=1) - 1, []
+        room, texts = tokenizer.free_tokens(self.max_length, parts=1) - 1, []
         for head, relation, tail in zip(heads, triples["relation"].to_pylist(), tails, strict=True):
             kept = fit(len(head), len(tail), room)
             texts.append([[*head[: kept[0]], id_of[relation], *tail[: kept[1]]]])
         return tokenizer.frame(texts)
-
-
-def relation_tokens(lookup: Tables) -> dict[str, str]:
-    """Each relation's token. The prefix keeps a relation called MASK from being that token."""
-    return {each: f"[relation: {each}]" for each in lookup["relations"]["relation"].to_pylist()}

@@ -1,6 +1,6 @@
 """Relations: a true triple, in words, should outscore false ones by a margin."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -8,20 +8,18 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
+from keblm_ray.config.training import Count, Length
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.graph import Graph, OnGraph
-from keblm_ray.objectives.training import Count, Length
 from keblm_ray.sources.tables import Tables
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 
 class Relations(OnGraph):
     metric = "relation_mrr"
+    loss_keys = frozenset({"negatives", "held_out_negatives", "margin"})
 
     objective: Literal["relations"] = "relations"
     """True triples are to outscore false ones."""
@@ -38,24 +36,25 @@ class Relations(OnGraph):
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
     ) -> Batch:
         """Each triple, then its negatives. A label of 0 marks one that could not be made false."""
-        graph, slots = Graph.at(lookup), np.arange(len(examples) * (1 + self.negatives))
-        example, place = np.divmod(slots, 1 + self.negatives)
-        candidates, failed = graph.corrupt(examples.take(example), place > 0, rng)
-        return tokenizer(graph.words(candidates), self.max_length).first_tokens(1 - failed)
+        graph, texts_each = Graph.at(lookup), 1 + self.negatives
+        example, place = np.divmod(np.arange(len(examples) * texts_each), texts_each)
+        triples, failed = graph.corrupt(examples.take(example), place > 0, rng)
+        return tokenizer(graph.words(triples), self.max_length).first_tokens(labels=1 - failed)
 
     def encode_held_out(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer
     ) -> list[Batch]:
         rng, ranking = np.random.default_rng(0), self._ranking
-        parts = self.parts(examples, texts_each=1 + ranking.negatives)
+        parts = self.held_out_slices(examples, texts_each=1 + ranking.negatives)
         return [ranking.encode(part, lookup, tokenizer, rng) for part in parts]
 
-    def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
+    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
         # No bias: it would cancel in every difference of scores.
         return nn.Linear(backbone.shape.width, 1, bias=False)
 
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
-        return margin_loss(*self._scores(forward, head, batch), self.margin)
+        true, false, usable = self._scores(forward, head, batch)
+        return margin_loss(true, false, usable, self.margin)
 
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         scores = (self._ranking._scores(forward, head, batch) for batch in batches)

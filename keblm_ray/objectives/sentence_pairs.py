@@ -67,7 +67,7 @@ def make_pairs(
             else:
                 labels[place] = TRUE
         # What is cut is far from where the two parts meet.
-        kept = fit(len(first), len(second), tokenizer.room(max_length, parts=2))
+        kept = fit(len(first), len(second), tokenizer.free_tokens(max_length, parts=2))
         pairs.append((first[len(first) - kept[0] :], second[: kept[1]]))
     return tokenizer.frame(pairs), labels
 

@@ -12,26 +12,26 @@ from pydantic import NonNegativeFloat, PositiveFloat, field_validator
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from keblm_ray.hashing import hashes
+from keblm_ray.config.settings import Settings
+from keblm_ray.config.training import Count, Length
 from keblm_ray.model.batch import Batch, Forward, Integers, offsets_of, places_in
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Examples, Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
-from keblm_ray.objectives.training import Count, Length
-from keblm_ray.settings import Settings
 from keblm_ray.sources.tables import Tables, Tally
+from keblm_ray.store import hashes
 
 
 class MultiSimilarity(Settings):
     alpha: PositiveFloat = 2
     """The multi-similarity loss's scale for positive pairs."""
     beta: PositiveFloat = 50
-    """Its scale for negative pairs."""
+    """The same loss's scale for negative pairs."""
     base: float = 0.5
-    """The cosine from which it measures both."""
+    """The cosine from which the loss measures both kinds of pair."""
     epsilon: NonNegativeFloat = 0.2
-    """Its miner's margin."""
+    """The margin by which the loss's miner picks hard pairs."""
 
     def multi_similarity(self, vectors: Tensor, labels: Tensor) -> Tensor:
         """The multi-similarity loss with its miner. vectors: [n, d]. labels: [n].
@@ -57,11 +57,12 @@ class MultiSimilarity(Settings):
 class Synonyms(MultiSimilarity, Objective):
     table = "names"
     metric = "synonym_top1"
+    loss_keys = frozenset(MultiSimilarity.model_fields)
 
     objective: Literal["synonyms"] = "synonyms"
     """The names of one concept are to have close vectors."""
     batch_size: Count = 256
-    """Pairs of names."""
+    """The pairs of names in a step."""
     max_length: Length = 25
     pairs_per_concept: Count = 50
     """The most pairs of one concept's names."""
@@ -94,13 +95,8 @@ class Synonyms(MultiSimilarity, Objective):
         concepts = pc.value_counts(names["concept_id"])
         seeds, counts = hashes(concepts.field("values")), concepts.field("counts").to_numpy()
         first, second = sample_pairs(counts, self.pairs_per_concept, seeds)
-        return pa.table(
-            {
-                "concept_id": names["concept_id"].take(first),
-                "first": names["name"].take(first),
-                "second": names["name"].take(second),
-            }
-        )
+        pairs = names.take(first).rename_columns(["concept_id", "first"])
+        return pairs.append_column("second", names["name"].take(second))
 
     def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
         """The right answers, and other preferred names up to the cap."""
@@ -125,18 +121,13 @@ class Synonyms(MultiSimilarity, Objective):
         """Candidates, labelled -1, and then queries, labelled with their answer's index."""
         candidates = lookup["candidates"]["name"]
         answers = pc.index_in(examples["preferred"], candidates).to_numpy()
-        names = pa.table(
-            {
-                "name": candidates.to_pylist() + examples["name"].to_pylist(),
-                "label": np.concatenate([np.full(len(candidates), -1), answers]),
-            }
-        )
-        return [
-            tokenizer(part["name"].to_pylist(), self.max_length).first_tokens(
-                part["label"].to_numpy()
-            )
-            for part in self.parts(names)
-        ]
+        texts = candidates.to_pylist() + examples["name"].to_pylist()
+        labels = np.concatenate([np.full(len(candidates), -1), answers])
+        batches = []
+        for part in self.held_out_slices(pa.table({"name": texts, "label": labels})):
+            batch = tokenizer(part["name"].to_pylist(), self.max_length)
+            batches.append(batch.first_tokens(part["label"].to_numpy()))
+        return batches
 
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         vectors = full_precision(forward(batch))
@@ -184,7 +175,8 @@ def _log_one_plus_sum_exp(x: Tensor, keep: Tensor) -> Tensor:
 
 def _gather(own: Tensor) -> Tensor:
     """All workers' rows, so that the loss does not depend on how many workers there are."""
-    if not dist.is_initialized() or (workers := dist.get_world_size()) == 1:
+    workers = dist.get_world_size() if dist.is_initialized() else 1
+    if workers == 1:
         return own
     parts = [torch.empty_like(own) for _ in range(workers)]
     dist.all_gather(parts, own.detach().contiguous())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,18 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from keblm_ray.hashing import hashes
+from keblm_ray.config.training import Count, Length
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.concepts import Concepts
-from keblm_ray.objectives.graph import REDRAWS, Graph, OnGraph, ends_of
-from keblm_ray.objectives.training import Count, Length
+from keblm_ray.objectives.graph import REDRAWS, Graph, OnGraph, ends_of, with_ends
 from keblm_ray.sources.tables import Tables, first_of_each
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+from keblm_ray.store import hashes
 
 
 class Triples(OnGraph):
@@ -32,7 +29,7 @@ class Triples(OnGraph):
     objective: Literal["triples"] = "triples"
     """Whether a triple is true."""
     batch_size: Count = 64
-    """True triples. Each comes with a false one."""
+    """The true triples in a step. Each comes with a false one."""
     max_length: Length = 128
 
     def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
@@ -63,10 +60,10 @@ class Triples(OnGraph):
         """The relation is in words, since an adapter could not learn a new token's embedding."""
         return tokenizer(self.texts(triples, lookup), self.max_length)
 
-    def parts(self, examples: pa.Table, texts_each: int = 2) -> list[pa.Table]:
-        return super().parts(examples, texts_each)
+    def held_out_slices(self, examples: pa.Table, texts_each: int = 2) -> list[pa.Table]:
+        return super().held_out_slices(examples, texts_each)
 
-    def head(self, model: "PreTrainedModel", backbone: Backbone) -> nn.Module:
+    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
         return nn.Linear(backbone.shape.width, 2)
 
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
@@ -104,10 +101,10 @@ def falsify(
         is_new = ((drawn != ends) | (stop - start == 1)).all(axis=1)
         is_taken = ~is_false & is_new & graph.is_false(drawn, relations)
         false[is_taken] = drawn[is_taken]
-        if (is_false := is_false | is_taken).all():
+        is_false |= is_taken
+        if is_false.all():
             break
-    columns = {"head": false[:, 0], "relation": triples["relation"], "tail": false[:, 1]}
-    return pa.table(columns), is_false
+    return with_ends(triples, false), is_false
 
 
 def _slots(triples: pa.Table, nodes: pa.Table) -> Integers:

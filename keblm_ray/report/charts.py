@@ -14,10 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from keblm_ray.metrics import is_loss
-from keblm_ray.report.curves import Curve
 from keblm_ray.report.facts import StageFacts
-from keblm_ray.stage import Mixture
+from keblm_ray.runs.curves import Curve
+from keblm_ray.runs.metrics import is_loss
+from keblm_ray.runs.stage import Mixture
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5195", "#8c6d31")
 """The first six are Okabe and Ito's, which differ for the colour-blind too."""
@@ -57,16 +57,14 @@ def colours_of(stages: Sequence[StageFacts]) -> dict[str, str]:
 def timeline(stages: Sequence[StageFacts], inches: float) -> Chart:
     """A bar for each attempt, and a cross where one failed."""
     crosses = [stage.status.restart_times if stage.status else [] for stage in stages]
-    spans = [(a.started, a.ended) for stage in stages for a in stage.history.attempts]
+    spans = [(a.started, a.ended) for stage in stages for a in stage.curves.attempts]
     clock = _Clock(spans + [(time, time) for own in crosses for time in own])
     chart = Chart("When each stage trained, and when it was restarted")
     with _drawing(chart, inches, 0.9 + 0.32 * len(stages)) as axes:
-        for row, (stage, colour) in enumerate(
-            zip(stages, colours_of(stages).values(), strict=True)
-        ):
-            ends = [(clock(a.started), clock(a.ended)) for a in stage.history.attempts]
+        for row, stage in enumerate(stages):
+            ends = [(clock(a.started), clock(a.ended)) for a in stage.curves.attempts]
             bars = [(start, max(end - start, clock.length / 300)) for start, end in ends]
-            axes.broken_barh(bars, (row - 0.3, 0.6), color=colour)
+            axes.broken_barh(bars, (row - 0.3, 0.6), color=colours_of(stages)[stage.name])
             times = [clock(time) for time in crosses[row]]
             axes.plot(times, [row] * len(times), "X", color=RED, mec="white", ms=10, clip_on=False)
         for start, _ in clock.gaps:
@@ -79,8 +77,9 @@ def timeline(stages: Sequence[StageFacts], inches: float) -> Chart:
 
 def curve(title: str, points: Curve, colour: str, unit: str = "") -> Chart:
     """`unit` is "%" for fractions, and "count" for large numbers. Both start at zero."""
-    with _drawing(chart := Chart(f"{title}, by step")) as axes:
-        axes.plot(*_thinned(points), color=colour, marker="o" * (len(points) < 3))
+    chart = Chart(f"{title}, by step")
+    with _drawing(chart) as axes:
+        axes.plot(*_thinned(points), color=colour, marker="o" if len(points) < 3 else "")
         _label(axes, title, is_fraction=unit == "%")
         if unit:
             axes.set_ylim(0, 1.1 * max(*points.values(), 0.05))
@@ -91,7 +90,8 @@ def curve(title: str, points: Curve, colour: str, unit: str = "") -> Chart:
 
 def held_out(stage: str, metric: str, points: Curve, colour: str) -> Chart:
     """Step 0 is the bare backbone."""
-    with _drawing(chart := Chart(f"{metric} of {stage}, by step")) as axes:
+    chart = Chart(f"{metric} of {stage}, by step")
+    with _drawing(chart) as axes:
         lines = f"{stage}/{metric}".split("/")  # A shared metric ends in its adapter's name.
         trained = {step: score for step, score in points.items() if step}
         axes.plot(*_thinned(trained), color=colour, marker="o", ms=4, clip_on=False)
@@ -103,7 +103,8 @@ def held_out(stage: str, metric: str, points: Curve, colour: str) -> Chart:
 
 def mixture(fusion: Mixture, kind: str, title: str, colours: Mapping[str, str]) -> Chart:
     weights = np.array(fusion.weights[kind])  # [layers, adapters]
-    with _drawing(chart := Chart(f"The fusion's weights by layer, on {title}")) as axes:
+    chart = Chart(f"The fusion's weights by layer, on {title}")
+    with _drawing(chart) as axes:
         layers, below = np.arange(1, len(weights) + 1), weights.cumsum(1) - weights
         for place, adapter in enumerate(fusion.adapters):
             axes.bar(layers, weights[:, place], bottom=below[:, place], color=colours[adapter])
@@ -124,7 +125,9 @@ class _Clock:
         units = {3600: "hours", 60: "minutes", 1: "seconds"}
         self.seconds = next((n for n in units if self(ends.max()) > 3 * n), 1)
         self.length = max(self(ends.max()), 1)
-        self.unit = units[self.seconds] + ", without the pauses at dotted lines" * bool(self.gaps)
+        self.unit = units[self.seconds]
+        if self.gaps:
+            self.unit += ", without the pauses at dotted lines"
 
     def __call__(self, time: float) -> float:
         idle = sum(end - start for start, end in self.gaps if end <= time)

@@ -3,24 +3,12 @@
 from dataclasses import dataclass
 
 from keblm_ray.errors import InputError
-from keblm_ray.overview import Overview
-from keblm_ray.record import Record
-from keblm_ray.report.curves import History, read_history
-from keblm_ray.run_folder import RunFolder
-from keblm_ray.stage import Mixture, StageResult
-from keblm_ray.status import DONE, StageStatus, Status, read_status
-from keblm_ray.tasks.results import Results
-
-
-class Downstream(Record):
-    """What `finetune` or `ablate` leaves in the run whose model it was given."""
-
-    model: str
-    """The fingerprint of that model, since the run may later have another."""
-    task: str
-    out: str
-    """With `task`, the last part of its path."""
-    rows: dict[str, Results]
+from keblm_ray.runs.curves import Curves, read_curves
+from keblm_ray.runs.folder import RunFolder
+from keblm_ray.runs.overview import Overview
+from keblm_ray.runs.results import Downstream
+from keblm_ray.runs.stage import MIXTURE, RESULT, Mixture, StageResult
+from keblm_ray.runs.status import DONE, StageStatus, Status, read_status
 
 
 @dataclass(frozen=True)
@@ -29,7 +17,7 @@ class StageFacts:
     state: str
     status: StageStatus | None
     result: StageResult | None
-    history: History
+    curves: Curves
 
 
 @dataclass(frozen=True)
@@ -49,23 +37,18 @@ def read_facts(run: RunFolder) -> Facts:
     stages = [_stage(run, status, *each) for each in overview.stages.items()]
     final, model = list(overview.stages.items())[-1]
     left = [Downstream.read(run.downstream / name) for name in run.downstream.files()]
-    return Facts(
-        name=run.root.name,
-        status=status,
-        overview=overview,
-        stages=stages,
-        mixture=Mixture.find(Mixture.file(run.stage(final, model))),
-        downstream=sorted((e for e in left if e.model == model), key=lambda e: (e.task, e.out)),
-    )
+    mixture = Mixture.find(run.stage(final, model) / MIXTURE)
+    downstream = sorted((e for e in left if e.model == model), key=lambda e: (e.task, e.out))
+    return Facts(run.root.name, status, overview, stages, mixture, downstream)
 
 
 def _stage(run: RunFolder, status: Status, name: str, fingerprint: str) -> StageFacts:
     folder, own = run.stage(name, fingerprint), status.stages.get(name)
     own = own if own and own.fingerprint == fingerprint else None
-    result = StageResult.find(StageResult.file(folder))
+    result = StageResult.find(folder / RESULT)
     state: str = own.state if own else "waiting"
     if result and state not in DONE:
         state = "done"
     elif not status.is_alive and state not in (*DONE, "failed"):
         state = "unfinished"
-    return StageFacts(name, state, own, result, read_history(folder))
+    return StageFacts(name, state, own, result, read_curves(folder))

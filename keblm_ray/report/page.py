@@ -2,31 +2,23 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib.resources import files
 
 import jinja2
 
-from keblm_ray import metrics
-from keblm_ray.report import charts
+from keblm_ray.report import charts, result_tables
 from keblm_ray.report.charts import Chart
-from keblm_ray.report.facts import Downstream, Facts, StageFacts, read_facts
-from keblm_ray.run_folder import RunFolder
-from keblm_ray.status import describe_driver, duration
-from keblm_ray.storage import Location
-from keblm_ray.tasks import tables
+from keblm_ray.report.facts import Facts, StageFacts, read_facts
+from keblm_ray.report.result_tables import ResultTable
+from keblm_ray.runs.folder import RunFolder
+from keblm_ray.runs.metrics import ScoreChange, meaning, score_changes
+from keblm_ray.runs.results import Downstream
+from keblm_ray.runs.status import describe_driver, duration
+from keblm_ray.store import Location
 
 
-@dataclass(frozen=True)
-class Scores:
-    """A table of downstream results."""
-
-    title: str
-    table: tables.Table
-
-
-def write_report(run: RunFolder, file: Location | None = None, patient: bool = True) -> None:
-    (file or run.report).write_bytes(render(read_facts(run)).encode(), patient)
+def write_report(run: RunFolder, file: Location | None = None, retry: bool = True) -> None:
+    (file or run.report).write_bytes(render(read_facts(run)).encode(), retry)
 
 
 def render(facts: Facts) -> str:
@@ -37,11 +29,11 @@ def render(facts: Facts) -> str:
     template = pages.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
 
     *adapters, final = stages = facts.stages
-    colours, has_begun = charts.colours_of(stages), any(s.history.attempts for s in stages)
+    colours, has_begun = charts.colours_of(stages), any(s.curves.attempts for s in stages)
     return template.render(
         facts=facts,
         written=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
-        standing=_standing(facts),
+        standing="" if facts.status.outcome == "finished" else describe_driver(facts.status),
         is_whole=final.result is not None,
         gains=list(_gains([final] if final.result else adapters)),
         colours=colours,
@@ -55,14 +47,10 @@ def render(facts: Facts) -> str:
     )
 
 
-def _standing(facts: Facts) -> str:
-    return "" if facts.status.outcome == "finished" else describe_driver(facts.status)
-
-
-def _gains(stages: list[StageFacts]) -> Iterator[tuple[str, metrics.Gain, str]]:
+def _gains(stages: list[StageFacts]) -> Iterator[tuple[str, ScoreChange, str]]:
     for stage in stages:
-        for gain in metrics.gains(stage.result) if stage.result else ():
-            yield stage.name, gain, metrics.meaning(gain.metric)
+        for gain in score_changes(stage.result) if stage.result else ():
+            yield stage.name, gain, meaning(gain.metric)
 
 
 def _curves(stages: list[StageFacts], tag: str, unit: str = "") -> list[Chart]:
@@ -70,13 +58,13 @@ def _curves(stages: list[StageFacts], tag: str, unit: str = "") -> list[Chart]:
     return [
         charts.curve(stage.name, points, colours[stage.name], unit)
         for stage in stages
-        if (points := stage.history.curves.get(tag))
+        if (points := stage.curves.by_tag.get(tag))
     ]
 
 
 def _held_out(stages: list[StageFacts]) -> Iterator[Chart]:
     for stage, colour in zip(stages, charts.colours_of(stages).values(), strict=True):
-        for tag, points in stage.history.curves.items():
+        for tag, points in stage.curves.by_tag.items():
             if tag.startswith("held_out/") and any(points):
                 yield charts.held_out(stage.name, tag.removeprefix("held_out/"), points, colour)
 
@@ -88,7 +76,8 @@ def _mixtures(facts: Facts) -> Iterator[Chart]:
             yield charts.mixture(fusion, kind, title, charts.colours_of(facts.stages))
 
 
-def _scores(left: Downstream) -> Scores:
+def _scores(left: Downstream) -> tuple[str, ResultTable]:
+    """With its title."""
     first, *others = left.rows.values()
-    table = tables.of_ablation(left.rows) if others else tables.of_scores(first)
-    return Scores(f"{left.task}, {'ablated' if others else 'fine-tuned'} in {left.out}", table)
+    table = result_tables.of_ablation(left.rows) if others else result_tables.of_scores(first)
+    return f"{left.task}, {'ablated' if others else 'fine-tuned'} in {left.out}", table

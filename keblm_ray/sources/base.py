@@ -4,17 +4,17 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import ClassVar
 
 import pyarrow as pa
-from pydantic import ValidationInfo, field_validator
 
+from keblm_ray.config.settings import Name, PathOrUri, Versioned
 from keblm_ray.errors import InputError
-from keblm_ray.settings import Name, Settings
 from keblm_ray.sources.files import find_files
 from keblm_ray.sources.tables import RAW, RawRows, Tables, Tally, settle
-from keblm_ray.storage import Location, is_store_fault
+from keblm_ray.store import Location
+from keblm_ray.store.location import is_store_fault
 
 Input = tuple[Location, ...]
 """What one task parses: a file, or the parts of a file that was split."""
@@ -26,7 +26,7 @@ class Reading:
     tally: Tally
 
 
-class Source(Settings):
+class Source(Versioned):
     """One entry under a recipe's `sources`: a format's settings, and its reader.
 
     Reading has two steps. `parse` streams one input into raw rows, knowing no other input. `settle`
@@ -43,29 +43,22 @@ class Source(Settings):
 
     format: str
     """How its files are read."""
-    path: str
+    path: PathOrUri
     """A file, a folder or a glob, local or as any URI that pyarrow opens."""
     namespace: Name
-    """An id is one concept in all the sources with the same namespace, and in no others. Of those
-    that name it, the one with the most concepts gives its preferred name and its types."""
+    """Sources with the same namespace share their ids. If several name a concept, the one with the
+    most concepts gives its preferred name and its types."""
     skip_bad_files: bool = False
-    """Leave out, and list, a whole file that is malformed or cut short. It is tried again once it
-    is replaced or touched. Otherwise it is an error that names the place."""
+    """Skip a file that is malformed or cut short, with a warning, where it would be an error. The
+    file is tried again once it is replaced or touched."""
     licence: str | None = None
     """Its terms, in your words, for the model card. By default, those of the data set that the
     format belongs to, or the licence in an OBO file's header."""
 
-    @field_validator("path")
     @classmethod
-    def _from_any_folder(cls, path: str, info: ValidationInfo) -> str:
-        """As every process can open it. The context is the folder where relative paths start."""
-        return path if "://" in path else str(Location.of(path, info.context or Path()))
-
-    def content_keys(self) -> dict[str, object]:
+    def content_keys(cls) -> set[str]:
         """The settings that decide what a file gives, wherever it lies."""
-        return self.model_dump(
-            mode="json", exclude={"path", "namespace", "skip_bad_files", "licence"}
-        )
+        return set(cls.model_fields) - {"path", "namespace", "skip_bad_files", "licence"}
 
     @property
     def public_path(self) -> str:
@@ -116,10 +109,12 @@ class Source(Settings):
 
     def read(self) -> Reading:
         """The whole source in memory, as a single partition."""
-        tally, batches = Tally(), [(name, each.empty_table()) for name, each in self.raw.items()]
+        tally = Tally()
+        batches = [(name, schema.empty_table()) for name, schema in self.raw.items()]
         for input in self.inputs():
             before = len(batches)
-            tally += (own := self.stream(input, lambda *batch: batches.append(batch)))
+            own = self.stream(input, lambda *batch: batches.append(batch))
+            tally += own
             if own.skipped:
                 del batches[before:]
         raw = {name: pa.concat_tables(t for of, t in batches if of == name) for name in self.raw}

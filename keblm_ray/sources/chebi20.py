@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from keblm_ray.settings import Name
+from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.delimited import Sheet
-from keblm_ray.sources.lines import line_error
+from keblm_ray.sources.files import line_error
 from keblm_ray.sources.tables import RawRows
 
 COLUMNS = ("CID", "description")
@@ -21,7 +21,7 @@ class Chebi20(Source):
     format: Literal["chebi20"] = "chebi20"
     namespace: Name = "pubchem"
     min_words: PositiveInt = 10
-    """A description with fewer is dropped: it says little more than "a natural product"."""
+    """Shorter descriptions are dropped, since they say little more than "a natural product"."""
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input

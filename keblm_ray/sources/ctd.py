@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from keblm_ray.settings import Name
+from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.delimited import Sheet
-from keblm_ray.sources.lines import line_error
+from keblm_ray.sources.files import line_error
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
 
 KINDS = {"disease": ("DiseaseID", "DiseaseName"), "chemical": ("ChemicalID", "ChemicalName")}

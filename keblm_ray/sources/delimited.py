@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Self
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.lines import MAX_LINE, line_error, read_lines
-from keblm_ray.storage import Location
+from keblm_ray.sources.files import MAX_LINE, line_error, read_lines
+from keblm_ray.store import Location
 
 DELIMITERS = "\t,;|"
 MAX_PREAMBLE = 100
@@ -39,7 +39,8 @@ class Sheet:
             ways = (cls(file, number, each, split_line(line, each), lines) for each in DELIMITERS)
             for sheet in sorted(ways, key=lambda way: -len(way.titles)):
                 missing = ([each for each in layout if not sheet.has(each)] for layout in layouts)
-                if not (fewest_missing := min(fewest_missing, *missing, key=len)):
+                fewest_missing = min(fewest_missing, *missing, key=len)
+                if not fewest_missing:
                     return sheet
         raise NoHeader(
             f"{file}: its first {MAX_PREAMBLE} lines have no header with "
@@ -93,10 +94,8 @@ class Sheet:
 
         Cells keep their line endings, and their spaces unless the header too has them.
         """
-        width, raw = (
-            len(self.titles),
-            islice(read_lines(self.file, newline=""), self.line - 1, None),
-        )
+        width = len(self.titles)
+        raw = islice(read_lines(self.file, newline=""), self.line - 1, None)
         is_spaced = f"{self.delimiter} " in next(raw)
         for number, cells, lines in self._records(raw, comments=False, trim=is_spaced):
             if any(map(str.strip, cells[width:])):
@@ -139,9 +138,8 @@ class Sheet:
                 if self.delimiter != "\t" or len(taken) > 1:
                     problem = f"cannot split the row, check its quotes: {error}"
                     raise line_error(self.file, number, problem) from None
-                cells = (
-                    taken[0].rstrip("\r\n").split("\t")
-                )  # Many TSV files have no quoting: "Big" kidney.
+                # Many TSV files have no quoting: "Big" kidney.
+                cells = taken[0].rstrip("\r\n").split("\t")
             yield number, cells, taken
             number += len(taken)
             taken.clear()

@@ -1,18 +1,23 @@
-"""From a source's `path` to its files, and from a file to a signature of its content."""
+"""From a source's `path` to its files, and from a file to its lines and its signature."""
 
 import hashlib
+import io
 import re
+from collections.abc import Iterator
 from pathlib import PurePosixPath
+from typing import IO
 
 import pyarrow as pa
 from fsspec.utils import glob_translate
 
 from keblm_ray.errors import InputError
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 HASHED_WHOLE = 64 << 20
 END = 64 << 10
+MAX_LINE = 1_000_000
+"""Characters. The longest lines of real ontologies have a few thousand."""
 
 
 def find_files(path: str, names: str) -> list[Location]:
@@ -47,6 +52,38 @@ def suffix_of(file: Location) -> str:
 
 def open_plain(file: Location) -> pa.NativeFile:
     return file.filesystem.open_input_stream(file.path, compression=_compression(file))
+
+
+def read_lines(
+    file: Location, limit: int | None = MAX_LINE, newline: str | None = None
+) -> Iterator[str]:
+    """Each line with its ending. Errors name the place, and never quote the text."""
+    try:
+        stream = open_plain(file)
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error}") from None
+    yield from decode_lines(stream, str(file), limit, newline)
+
+
+def decode_lines(
+    stream: IO[bytes], name: str, limit: int | None, newline: str | None
+) -> Iterator[str]:
+    number = 0
+    try:
+        with io.TextIOWrapper(stream, encoding="utf-8-sig", newline=newline) as text:
+            while line := text.readline(limit + 1 if limit else -1):
+                number += 1
+                if limit and len(line) > limit:
+                    raise line_error(name, number, f"longer than {limit:,} characters")
+                yield line
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{name} cannot be read past line {number}: {error}") from None
+
+
+def line_error(file: Location | str, number: int, problem: str) -> InputError:
+    return InputError(f"{file}, line {number}: {problem}.")
 
 
 def signature(file: Location) -> str:

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from keblm_ray.settings import Name
+from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.delimited import Sheet
-from keblm_ray.sources.lines import line_error
+from keblm_ray.sources.files import line_error
 from keblm_ray.sources.tables import RawRows
 
 CATEGORIES = (
@@ -42,7 +42,7 @@ class MimicNotes(Source):
     )
     """Keep only notes of these categories, such as `[Discharge summary, Nursing]`, in any case."""
     placeholders: Literal["drop", "keep"] = "drop"
-    """Or `keep`: the `[** … **]` that stand for names, places and dates."""
+    """Whether to `drop` or `keep` the `[** … **]` that stand for names, places and dates."""
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input

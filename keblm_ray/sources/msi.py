@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from keblm_ray.settings import Name
+from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.delimited import Sheet, plain
-from keblm_ray.sources.lines import line_error
+from keblm_ray.sources.files import line_error
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 EDGES = ("node_1", "node_1_name", "node_1_type", "node_2", "node_2_name", "node_2_type")
 TREATMENTS = ("drug", "drug_name", "indication", "indication_name")

@@ -7,13 +7,13 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.settings import Name
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.lines import line_error
+from keblm_ray.sources.files import line_error
 from keblm_ray.sources.obo_syntax import Stanza, read_stanzas
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 Scope = Literal["EXACT", "NARROW", "BROAD", "RELATED"]
 Scopes = Annotated[
@@ -86,7 +86,8 @@ def _by_id(file: Location, stanzas: list[Stanza], kind: str) -> dict[str, Stanza
             continue
         if len(stanza.all("id")) != 1 or not (id := stanza.first("id")):
             raise line_error(file, stanza.line, "a stanza needs exactly one id")
-        if (first := merged.setdefault(id, stanza)) is not stanza:
+        first = merged.setdefault(id, stanza)
+        if first is not stanza:
             for tag, clauses in stanza.clauses.items():
                 first.clauses.setdefault(tag, []).extend(clauses)
     return merged
@@ -107,11 +108,13 @@ def _synonyms(term: Stanza) -> Iterator[tuple[str, str]]:
 def _links(term: Stanza, relations: dict[str, Stanza]) -> Iterator[tuple[str, str]]:
     """Each relation in words, and the id that it points to."""
     for clause in term.all("is_a"):
-        if len(words := clause.text().split()) != 1:
+        words = clause.text().split()
+        if len(words) != 1:
             raise clause.error("expected `is_a: ID`")
         yield "is a", words[0]
     for clause in term.all("relationship"):
-        if len(words := clause.text().split()) != 2:
+        words = clause.text().split()
+        if len(words) != 2:
             raise clause.error("expected `relationship: RELATION ID`")
         relation, tail = words
         name = relations[relation].first("name") if relation in relations else ""

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.lines import line_error, read_lines
-from keblm_ray.storage import Location
+from keblm_ray.sources.files import line_error, read_lines
+from keblm_ray.store import Location
 
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"(.*)')
 # A "!" starts a comment only after a space: real names and comments leave others unescaped.

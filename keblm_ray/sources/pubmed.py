@@ -8,13 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lxml import etree
 
+from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.settings import Name
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.files import open_plain
-from keblm_ray.sources.lines import line_error
+from keblm_ray.sources.files import line_error, open_plain
 from keblm_ray.sources.tables import SCHEMAS, RawRows, Tables, Tally, first_of_each
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 ROOTS = ("PubmedArticleSet", "PubmedBookArticleSet", "MedlineCitationSet")
 RECORDS = ("MedlineCitation", "BookDocument")

@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.delimited import Sheet, plain
-from keblm_ray.sources.files import suffix_of
-from keblm_ray.sources.lines import MAX_LINE, line_error, read_lines
-from keblm_ray.storage import Location
+from keblm_ray.sources.files import MAX_LINE, line_error, read_lines, suffix_of
+from keblm_ray.store import Location
 
 Row = dict[str, object]
 JSON_LINES, WORKBOOKS = (".jsonl", ".ndjson", ".json"), (".xlsx", ".xls", ".ods")
@@ -70,21 +69,17 @@ class JsonLines(_Objects):
         for number, row in self._lines():
             for column in self._absent:
                 if row.get(plain(column)):
-                    problem = (
-                        f"it has {column}, and the first object has not. Add it there, as null"
-                    )
-                    raise line_error(self.file, number, problem)
+                    problem = f"it has {column}, and the first object has not"
+                    raise line_error(self.file, number, f"{problem}. Add it there, as null")
             yield number, row
 
     def _lines(self) -> Iterator[tuple[int, Row]]:
-        decode = json.JSONDecoder(
-            parse_int=str, parse_float=str, parse_constant=lambda _: None
-        ).decode
+        decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
         for number, line in enumerate(read_lines(self.file), start=1):
             if not line.strip():
                 continue
             try:
-                row = decode(line)
+                row = decoder.decode(line)
                 if "\\ud" in line.lower():
                     json.dumps(row, ensure_ascii=False).encode()  # Half a pair is no character.
                 yield number, {plain(key): value for key, value in row.items()}

@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.base import Input
-from keblm_ray.sources.files import open_plain
-from keblm_ray.sources.lines import MAX_LINE
+from keblm_ray.sources.files import MAX_LINE, open_plain
 
 BLOCK = 4 << 20
 
@@ -50,13 +49,12 @@ def _blocks(parts: Input) -> Iterator[str]:
         except UnicodeDecodeError:
             raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
         except OSError as error:
-            raise InputError(
-                f"{file} cannot be read past {done >> 20} MB of text: {error}"
-            ) from None
+            problem = f"{file} cannot be read past {done >> 20} MB of text: {error}"
+            raise InputError(problem) from None
     yield rest
 
 
 def _refuse(parts: Input, first_line: int, is_bad: np.ndarray, problem: str) -> None:
     if is_bad.any():
-        where = f"{parts[0]}{' and its further parts' * (len(parts) > 1)}"
+        where = f"{parts[0]} and its further parts" if len(parts) > 1 else parts[0]
         raise InputError(f"{where}, line {first_line + is_bad.argmax()}: {problem}.")

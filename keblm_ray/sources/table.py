@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import Field
 
+from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.delimited import NoHeader
 from keblm_ray.sources.records import Records, open_records
 from keblm_ray.sources.tables import PREFERRED, SCHEMAS, SYNONYM, RawRows
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 Column = Literal["concept_id", "name", "types", "text", "head_id", "relation", "tail_id", "doc_id"]
 LAYOUTS = {name: schema.names for name, schema in SCHEMAS.items() if name != "concepts"}
@@ -45,7 +45,8 @@ class Table(Source):
         [file] = input
         records, tables = self._open(file)
         has_types = "names" in tables and records.has(self._theirs("types"))
-        ours = [*dict.fromkeys(c for name in tables for c in LAYOUTS[name]), *["types"] * has_types]
+        ours = list(dict.fromkeys(column for name in tables for column in LAYOUTS[name]))
+        ours += ["types"] if has_types else []
         theirs = [self._theirs(column) for column in ours]
         for _, cells in records.rows(theirs, prose=[self._theirs("text")]):
             rows.tally.records += 1

@@ -47,9 +47,8 @@ class Tally:
     """What is wrong with each file that `skip_bad_files` left out."""
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.records + other.records, self.dropped + other.dropped, self.skipped + other.skipped
-        )
+        records, dropped = self.records + other.records, self.dropped + other.dropped
+        return Tally(records, dropped, self.skipped + other.skipped)
 
     def drop(self, reason: str, count: int = 1) -> None:
         if count:

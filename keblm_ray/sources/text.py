@@ -5,11 +5,11 @@ from hashlib import blake2b
 from itertools import chain
 from typing import Literal
 
-from keblm_ray.settings import Name
+from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.lines import MAX_LINE, line_error, read_lines
+from keblm_ray.sources.files import MAX_LINE, line_error, read_lines
 from keblm_ray.sources.tables import RawRows
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 
 class Text(Source):
@@ -32,10 +32,11 @@ class Text(Source):
 def _paragraphs(file: Location) -> Iterator[str]:
     lines, length = list[str](), 0
     for number, line in enumerate(map(str.strip, chain(read_lines(file), [""])), start=1):
+        length += len(line)
         if not line:
             yield " ".join(lines)
             lines, length = [], 0
-        elif (length := length + len(line)) > MAX_LINE:
+        elif length > MAX_LINE:
             raise line_error(file, number, f"this paragraph has over {MAX_LINE:,} characters")
         else:
             lines.append(line)

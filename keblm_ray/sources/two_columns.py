@@ -4,13 +4,13 @@ import re
 from itertools import islice, takewhile
 from typing import Literal
 
+from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.delimited import DELIMITERS, MAX_PREAMBLE, Sheet, split_line
-from keblm_ray.sources.lines import line_error, read_lines
+from keblm_ray.sources.files import line_error, read_lines
 from keblm_ray.sources.tables import SYNONYM, RawRows
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 Pair = tuple[int, str, str]
 """A line's number, and its cells."""

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, StringConstraints
 
+from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.files import find_files, plain_name
 from keblm_ray.sources.rrf import read_rrf
 from keblm_ray.sources.tables import RAW, RawRows, Tables, Tally, settle, strings
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 # Each file's columns. Those that we read are in capitals.
 COLUMNS = {
@@ -68,7 +68,7 @@ class Umls(Source):
     format: Literal["umls"] = "umls"
     namespace: Name = "umls"
     languages: Codes = Field(default=["ENG"])
-    """Of names, and of definitions by their atoms. The first that names a concept is preferred."""
+    """Of names and definitions. A concept's preferred name is in the first language that it has."""
     vocabularies: Codes | None = None
     """Values of `SAB`, such as `[MSH]`, for names, definitions and relations. By default all."""
     suppressed: bool = False
@@ -115,9 +115,8 @@ class Umls(Source):
 
     def _add_names(self, block: pa.Table, rows: RawRows) -> None:
         is_wanted = pc.is_in(block["LAT"], pa.array(self.languages))
-        rows.add_columns(
-            "foreign_atoms", *block.filter(pc.invert(is_wanted)).select(["CUI", "AUI"])
-        )
+        foreign = block.filter(pc.invert(is_wanted))
+        rows.add_columns("foreign_atoms", foreign["CUI"], foreign["AUI"])
         block = rows.tally.keep(block, is_wanted, "name in another language")
         block = self._filter(block, "name", "STR", rows.tally)
         # The preferred term, then its preferred form, then that string's preferred atom.

@@ -4,25 +4,23 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from keblm_ray.config.settings import PathOrUri, Settings
+from keblm_ray.config.training import Count, Optimization
 from keblm_ray.errors import InputError
-from keblm_ray.hashing import hashes
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import full_precision, to_device
+from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.model.view import View
-from keblm_ray.objectives.training import Count, Optimization
-from keblm_ray.settings import Settings
-from keblm_ray.storage import Location
+from keblm_ray.store import hashes
 from keblm_ray.tasks.examples import Example
 
 E = TypeVar("E", bound=Example)
@@ -35,18 +33,13 @@ DEV_SHARE = 0.1
 
 
 class Split(Settings):
-    path: str
+    path: PathOrUri
     """A file, a folder or a glob, local or as a URI. The path alone may stand for the split."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_a_path(cls, fields: object) -> object:
         return {"path": fields} if isinstance(fields, str) else fields
-
-    @field_validator("path")
-    @classmethod
-    def _from_any_folder(cls, path: str, info: ValidationInfo) -> str:
-        return path if "://" in path else str(Location.of(path, info.context or Path()))
 
 
 @dataclass
@@ -89,8 +82,10 @@ class Task(Optimization, Generic[E]):
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 5
     """An epoch that ends this long after the last checkpoint stores a new one."""
 
-    def for_width(self, width: int) -> Self:
-        return self.model_copy(update={"lr": self.lr or self.default_lr(width)})
+    @classmethod
+    def of_a_stored_model(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """An answer key that a model did not store was None, or is newer than the model."""
+        return dict.fromkeys(cls.answer_keys) | cls.value_before_added | stored
 
     @abstractmethod
     def read(self, labels: list[str] | None = None) -> Corpus[E]:
@@ -109,21 +104,25 @@ class Task(Optimization, Generic[E]):
         return head
 
     @abstractmethod
-    def lessons(self, corpus: Corpus[E], tokenizer: Tokenizer) -> Sequence[Any]:
+    def training_examples(self, corpus: Corpus[E], tokenizer: Tokenizer) -> Sequence[Any]:
         """What an epoch passes over. A batch has `batch_size` of them."""
 
-    @abstractmethod
     def epoch(
-        self, number: int, lessons: Any, corpus: Any, model: View, rng: np.random.Generator
-    ) -> Iterable[Batch]:
-        """The epoch's batches. `model` is as it was at the start, and only until this returns."""
+        self, number: int, examples: Any, corpus: Any, encoder: Encoder, rng: np.random.Generator
+    ) -> Iterator[Batch]:
+        """The epoch's batches. `encoder` is as it was at the start, and only until this returns."""
+        return (self.batch(group, encoder.tokenizer) for group in self._shuffled(examples, rng))
 
-    def loss(self, model: View, batch: Batch) -> Tensor:
-        logits = full_precision(model.head(model.forward(batch)))
+    def batch(self, examples: Any, tokenizer: Tokenizer) -> Batch:
+        """Of some training examples, for a task that has no `epoch` of its own."""
+        raise NotImplementedError
+
+    def loss(self, encoder: Encoder, batch: Batch) -> Tensor:
+        logits = full_precision(encoder.head(encoder.forward(batch)))
         return cross_entropy(logits, to_device(batch.labels, logits.device))
 
     @abstractmethod
-    def predict(self, model: View, corpus: Any, split: str) -> list[Answer]: ...
+    def predict(self, encoder: Encoder, corpus: Any, split: str) -> list[Answer]: ...
 
     @abstractmethod
     def gold(self, example: E) -> Answer: ...
@@ -149,7 +148,8 @@ class Task(Optimization, Generic[E]):
 
     def _read_splits(self) -> Corpus[E]:
         given = {"train": self.train, "dev": self.dev, "test": self.test}
-        if takes_dev := self.train and (not self.dev or self.dev.path == self.train.path):
+        takes_dev = self.train and (not self.dev or self.dev.path == self.train.path)
+        if takes_dev:
             del given["dev"]
         corpus = Corpus[E]({})
         for name, split in given.items():
@@ -170,10 +170,10 @@ class Task(Optimization, Generic[E]):
             corpus.notes.append(f"dev is {DEV_SHARE:.0%} of the training documents.")
         return corpus
 
-    def _shuffled(self, lessons: Sequence[Any], rng: np.random.Generator) -> Iterator[list[Any]]:
-        order = rng.permutation(len(lessons))
+    def _shuffled(self, examples: Sequence[Any], rng: np.random.Generator) -> Iterator[list[Any]]:
+        order = rng.permutation(len(examples))
         for start in range(0, len(order), self.batch_size):
-            yield [lessons[index] for index in order[start : start + self.batch_size]]
+            yield [examples[index] for index in order[start : start + self.batch_size]]
 
 
 def spellings(labels: Iterable[str]) -> dict[str, str]:

@@ -26,7 +26,7 @@ class Pair(Example):
     label: str
 
 
-class Span(NamedTuple):
+class TypedSpan(NamedTuple):
     """Character offsets. The end is exclusive."""
 
     start: int
@@ -39,16 +39,10 @@ class Passage(Example):
     text: str
     words: tuple[tuple[int, int], ...]
     """Where each starts and ends. They follow from the text alone, never from the spans."""
-    spans: tuple[Span, ...]
+    spans: tuple[TypedSpan, ...]
 
     @classmethod
-    def of_text(cls, id: str, document: str, text: str, spans: list[Span]) -> Self:
+    def of_text(cls, id: str, document: str, text: str, spans: list[TypedSpan]) -> Self:
         """A word is a run of letters and digits, or any other character that is not a space."""
         words = tuple(word.span() for word in re.finditer(r"[^\W_]+|\S", text))
         return cls(id, document, text, words, tuple(sorted(set(spans))))
-
-
-def concept_ids(cell: str) -> tuple[str, ...]:
-    """`MESH:D1 | D2+OMIM:3` is D1, D2 and 3. Corpora leave out the prefixes that CTD writes."""
-    ids = (re.sub(r"(?i)^(MESH|OMIM):\s*", "", id.strip()) for id in re.split(r"[|+]", cell))
-    return tuple(id for id in ids if id not in ("", "-1"))

@@ -3,30 +3,30 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from pydantic import Field, NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
+from keblm_ray.config.training import Count, Length, Whole
 from keblm_ray.errors import InputError
+from keblm_ray.linking.dictionary import Dictionary, concept_ids
+from keblm_ray.linking.mentions import expand, find_abbreviations, normalize, split_composite
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
+from keblm_ray.model.encoder import Encoder, Pooling
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.model.view import Pooling, View
 from keblm_ray.objectives.synonyms import MultiSimilarity
-from keblm_ray.objectives.training import Count, Length
 from keblm_ray.sources.base import Source
+from keblm_ray.sources.dictionaries import NameSource, UmlsNames
 from keblm_ray.tasks.base import Answer, Corpus, Floats, Split, Task
-from keblm_ray.tasks.dictionary import Dictionary
-from keblm_ray.tasks.examples import Mention, concept_ids
+from keblm_ray.tasks.examples import Mention
 from keblm_ray.tasks.formats import biosyn, pubtator, table
-from keblm_ray.tasks.mentions import expand, find_abbreviations, normalize, split_composite
-from keblm_ray.tasks.name_sources import NameSource, UmlsNames
 
 TOP = 5
-Whole = Annotated[int, Field(ge=0, strict=True)]
 
 
 class Queries(Split):
@@ -42,7 +42,7 @@ class Mentions(Corpus[Mention]):
         return super().content(split), dictionary.names, dictionary.concepts
 
 
-class Lesson(NamedTuple):
+class TrainingMention(NamedTuple):
     text: str
     right: list[int]
     """The rows of the training dictionary that have its concept."""
@@ -95,9 +95,10 @@ class Linking(MultiSimilarity, Task[Mention]):
 
     def read(self, labels: list[str] | None = None) -> Mentions:
         raw = self._read_splits()
-        corpus, earlier = Mentions({}, notes=raw.notes), list[tuple[str, str]]()
-        read = cache(lambda key: Dictionary.read(sources[key], self.strip_punctuation))
+        corpus = Mentions({}, notes=raw.notes)
+        earlier: list[tuple[str, str]] = []
         sources = {repr(source): source for source in map(self._source, raw.splits)}
+        read = cache(lambda key: Dictionary.read(sources[key], self.strip_punctuation))
         for name, mentions in raw.splits.items():
             source = self._source(name)
             try:
@@ -111,50 +112,45 @@ class Linking(MultiSimilarity, Task[Mention]):
             corpus.splits[name], corpus.dictionaries[name] = kept, added
             corpus.notes.append(_describe(name, source, len(mentions), kept, dictionary, added))
             if self.add_mentions:
-                earlier += [(text, "|".join(ids)) for each in kept for text, ids in _parts(each)]
+                earlier += [(text, "|".join(ids)) for each in kept for text, ids in _with_ids(each)]
         return corpus
 
     def head(self, width: int, labels: Sequence[str]) -> nn.Module:
         return nn.Identity()
 
-    def lessons(self, corpus: Corpus[Mention], tokenizer: Tokenizer) -> list[Lesson]:
+    def training_examples(
+        self, corpus: Corpus[Mention], tokenizer: Tokenizer
+    ) -> list[TrainingMention]:
         """Each distinct mention once: a third of a corpus's, and the rare ones count as much."""
         assert isinstance(corpus, Mentions)
-        parts = dict.fromkeys(part for each in corpus.splits["train"] for part in _parts(each))
-        lessons = (Lesson(text, corpus.dictionaries["train"].rows_of(ids)) for text, ids in parts)
-        return [lesson for lesson in lessons if lesson.right]
+        parts = dict.fromkeys(part for each in corpus.splits["train"] for part in _with_ids(each))
+        dictionary = corpus.dictionaries["train"]
+        examples = (TrainingMention(text, dictionary.rows_of(ids)) for text, ids in parts)
+        return [mention for mention in examples if mention.right]
 
     def epoch(
-        self,
-        number: int,
-        lessons: list[Lesson],
-        corpus: Mentions,
-        model: View,
-        rng: np.random.Generator,
+        self, number: int, examples: Sequence, corpus: Mentions, encoder: Encoder, rng: Generator
     ) -> Iterator[Batch]:
-        dictionary, wrong = corpus.dictionaries["train"], [list[int]() for _ in lessons]
+        dictionary, wrong = corpus.dictionaries["train"], [list[int]() for _ in examples]
         if self.negatives and number >= self.easy_epochs:
-            wrong = self._hard_negatives(lessons, dictionary, model)
-        groups = self._shuffled(list(zip(lessons, wrong, strict=True)), rng)
-        return (self._batch(group, dictionary, model.tokenizer, rng) for group in groups)
+            wrong = self._hard_negatives(examples, dictionary, encoder)
+        groups = self._shuffled(list(zip(examples, wrong, strict=True)), rng)
+        return (self._batch(group, dictionary, encoder.tokenizer, rng) for group in groups)
 
-    def loss(self, model: View, batch: Batch) -> Tensor:
-        vectors = model.pooled(batch, self.pooling)
+    def loss(self, encoder: Encoder, batch: Batch) -> Tensor:
+        vectors = encoder.pooled(batch, self.pooling)
         labels = to_device(batch.labels[batch.offsets[:-1]], vectors.device)
         with torch.autocast(vectors.device.type, enabled=False):
             return self.multi_similarity(vectors, labels)
 
-    def predict(self, model: View, corpus: Mentions, split: str) -> list[Answer]:
+    def predict(self, encoder: Encoder, corpus: Mentions, split: str) -> list[Answer]:
         """For each part of each mention, its best candidates."""
         mentions, dictionary = corpus.splits[split], corpus.dictionaries[split]
         texts = list(dict.fromkeys(part for mention in mentions for part in mention.parts))
-        found = {
-            text: [
-                {"concept_id": dictionary.concepts[row], "name": dictionary.names[row], "score": x}
-                for row, x in best
-            ]
-            for text, best in zip(texts, self._search(texts, dictionary, model, TOP), strict=True)
-        }
+        found = {}
+        for text, best in zip(texts, self._search(texts, dictionary, encoder, TOP), strict=True):
+            names, ids = dictionary.names, dictionary.concepts
+            found[text] = [{"concept_id": ids[n], "name": names[n], "score": x} for n, x in best]
         return [[{"text": t, "candidates": found[t]} for t in each.parts] for each in mentions]
 
     def gold(self, example: Mention) -> Answer:
@@ -211,37 +207,33 @@ class Linking(MultiSimilarity, Task[Mention]):
         return source
 
     def _search(
-        self, texts: list[str], dictionary: Dictionary, model: View, count: int
+        self, texts: list[str], dictionary: Dictionary, encoder: Encoder, count: int
     ) -> list[list[tuple[int, float]]]:
-        names = model.embed(list(dictionary.rows_named), self.pooling, self.max_length)
-        return dictionary.search(model.embed(texts, self.pooling, self.max_length), names, count)
+        names = encoder.embed(list(dictionary.rows_named), self.pooling, self.max_length)
+        return dictionary.search(encoder.embed(texts, self.pooling, self.max_length), names, count)
 
     def _hard_negatives(
-        self, lessons: list[Lesson], dictionary: Dictionary, model: View
+        self, examples: Sequence[TrainingMention], dictionary: Dictionary, encoder: Encoder
     ) -> list[list[int]]:
-        depth = self.negatives + max(len(lesson.right) for lesson in lessons)
-        found = self._search([lesson.text for lesson in lessons], dictionary, model, depth)
+        depth = self.negatives + max(len(mention.right) for mention in examples)
+        found = self._search([mention.text for mention in examples], dictionary, encoder, depth)
         negatives = []
-        for lesson, best in zip(lessons, found, strict=True):
+        for mention, best in zip(examples, found, strict=True):
             # A name that two concepts share cannot be pushed away from either.
-            own = {lesson.text, *(dictionary.names[row] for row in lesson.right)}
+            own = {mention.text, *(dictionary.names[row] for row in mention.right)}
             wrong = [row for row, _ in best if dictionary.names[row] not in own]
             negatives.append(wrong[: self.negatives])
         return negatives
 
     def _batch(
-        self,
-        group: list[tuple[Lesson, list[int]]],
-        dictionary: Dictionary,
-        tokenizer: Tokenizer,
-        rng: np.random.Generator,
+        self, group: Sequence, dictionary: Dictionary, tokenizer: Tokenizer, rng: Generator
     ) -> Batch:
-        """Each token is labelled with its text's concept."""
+        """From mentions, each with its hard negatives. A token's label is its text's concept."""
         concept_of: dict[str, str] = {}
-        for lesson, wrong in group:
-            right = rng.permutation(lesson.right)[: self.positives]
-            for text in (lesson.text, *(dictionary.names[row] for row in right)):
-                concept_of[text] = dictionary.concepts[lesson.right[0]]
+        for mention, wrong in group:
+            right = rng.permutation(mention.right)[: self.positives]
+            for text in (mention.text, *(dictionary.names[row] for row in right)):
+                concept_of[text] = dictionary.concepts[mention.right[0]]
             for row in wrong:
                 concept_of.setdefault(dictionary.names[row], dictionary.concepts[row])
         batch = tokenizer(list(concept_of), self.max_length)
@@ -249,7 +241,7 @@ class Linking(MultiSimilarity, Task[Mention]):
         return replace(batch, labels=np.repeat(labels, batch.lengths))
 
 
-def _parts(mention: Mention) -> list[tuple[str, tuple[str, ...]]]:
+def _with_ids(mention: Mention) -> list[tuple[str, tuple[str, ...]]]:
     """Each part with its ids. A composite with an id for each part has them in order."""
     if len(mention.parts) == len(mention.concepts):
         return [(text, (id,)) for text, id in zip(mention.parts, mention.concepts, strict=True)]

@@ -1,6 +1,6 @@
 """Pairs: one label for two texts, read together. Inference, and questions with fixed answers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Literal, NamedTuple
@@ -9,11 +9,11 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
+from keblm_ray.config.training import Count
 from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
+from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer, fit
-from keblm_ray.model.view import View
-from keblm_ray.objectives.training import Count
 from keblm_ray.tasks.base import Corpus, Floats, Task, f1, spellings
 from keblm_ray.tasks.examples import Pair
 from keblm_ray.tasks.formats import pubmedqa, table
@@ -47,9 +47,8 @@ class Pairs(Task[Pair]):
             own = (pair.label for pair in corpus.splits["train"] + corpus.splits["dev"])
             labels = sorted(spellings(own).values())
             if not 2 <= len(labels) <= MAX_LABELS:
-                raise InputError(
-                    f"train: it needs 2 to {MAX_LABELS:,} labels, not {len(labels):,}."
-                )
+                problem = f"it needs 2 to {MAX_LABELS:,} labels, not {len(labels):,}."
+                raise InputError(f"train: {problem}")
         corpus.labels, known = labels, spellings(labels)
         for name, pairs in corpus.splits.items():
             if odd := next((pair for pair in pairs if pair.label.casefold() not in known), None):
@@ -64,26 +63,21 @@ class Pairs(Task[Pair]):
             notes.append(f"{name}: {cut:,} of {len(pairs):,} pairs are cut to {limit} tokens.")
         return notes
 
-    def lessons(self, corpus: Corpus[Pair], tokenizer: Tokenizer) -> list[Encoded]:
+    def training_examples(self, corpus: Corpus[Pair], tokenizer: Tokenizer) -> list[Encoded]:
         return self._encode(corpus, "train", tokenizer)
 
-    def epoch(
-        self,
-        number: int,
-        lessons: list[Encoded],
-        corpus: Corpus[Pair],
-        model: View,
-        rng: np.random.Generator,
-    ) -> Iterator[Batch]:
-        return (_batch(pairs, model.tokenizer) for pairs in self._shuffled(lessons, rng))
+    def batch(self, examples: Sequence[Encoded], tokenizer: Tokenizer) -> Batch:
+        labels = np.array([pair.label for pair in examples])
+        return tokenizer.frame([pair.parts for pair in examples]).first_tokens(labels)
 
-    def predict(self, model: View, corpus: Corpus[Pair], split: str) -> list[str]:
-        logits = self.logits([(pair.first, pair.second) for pair in corpus.splits[split]], model)
+    def predict(self, encoder: Encoder, corpus: Corpus[Pair], split: str) -> list[str]:
+        logits = self.logits([(pair.first, pair.second) for pair in corpus.splits[split]], encoder)
         return [corpus.labels[index] for index in logits.argmax(1).tolist()]
 
-    def logits(self, pairs: Sequence[tuple[str, str]], model: View) -> Tensor:
+    def logits(self, pairs: Sequence[tuple[str, str]], encoder: Encoder) -> Tensor:
         """[pairs, labels]."""
-        return model.logits(_batch(self._fit(pairs, repeat(0), model.tokenizer), model.tokenizer))
+        encoded = self._fit(pairs, repeat(0), encoder.tokenizer)
+        return encoder.logits(self.batch(encoded, encoder.tokenizer))
 
     def gold(self, example: Pair) -> str:
         return example.label
@@ -115,7 +109,7 @@ class Pairs(Task[Pair]):
     def _fit(
         self, pairs: Sequence[tuple[str, str]], labels: Iterable[int], tokenizer: Tokenizer
     ) -> list[Encoded]:
-        room = tokenizer.room(self.max_length, parts=2)
+        room = tokenizer.free_tokens(self.max_length, parts=2)
         firsts, seconds = (tokenizer.pieces(list(texts)) for texts in zip(*pairs, strict=True))
         return [
             Encoded(cut(a, b, room), label, len(a) + len(b) > room)
@@ -127,8 +121,3 @@ def cut(first: list[int], second: list[int], room: int) -> tuple[list[int], list
     """Take tokens off the end of whichever is longer, until both fit."""
     kept = fit(len(first), len(second), room)
     return first[: kept[0]], second[: kept[1]]
-
-
-def _batch(pairs: Sequence[Encoded], tokenizer: Tokenizer) -> Batch:
-    labels = np.array([pair.label for pair in pairs])
-    return tokenizer.frame([pair.parts for pair in pairs]).first_tokens(labels)

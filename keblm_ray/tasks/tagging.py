@@ -8,13 +8,13 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, PositiveFloat
 
+from keblm_ray.config.training import Count, Length
 from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
+from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.model.view import View
-from keblm_ray.objectives.training import Count, Length
 from keblm_ray.tasks.base import Answer, Corpus, Floats, Task, f1, spellings
-from keblm_ray.tasks.examples import Passage, Span
+from keblm_ray.tasks.examples import Passage, TypedSpan
 from keblm_ray.tasks.formats import conll, i2b2, pubtator
 from keblm_ray.tasks.spans import OUTSIDE, Tag, spans_of, tags_of
 from keblm_ray.tasks.windows import Window, batch_of, windows_of
@@ -43,7 +43,8 @@ class Tagging(Task[Passage]):
         if labels is None:
             own = (span.type for passage in corpus.splits["train"] for span in passage.spans)
             if not (labels := sorted(spellings(own).values())):
-                raise InputError(f"train: it has no spans{' of these types' * bool(self.types)}.")
+                which = " of these types" if self.types else ""
+                raise InputError(f"train: it has no spans{which}.")
         corpus.labels, known = labels, spellings(labels)
         for name, passages in corpus.splits.items():
             passages[:] = [_respelt(passage, known) for passage in passages]
@@ -58,27 +59,24 @@ class Tagging(Task[Passage]):
     def classes(self, labels: Sequence[str]) -> int:
         return len(_tags(labels))
 
-    def lessons(self, corpus: Corpus[Passage], tokenizer: Tokenizer) -> list[Window]:
+    def training_examples(self, corpus: Corpus[Passage], tokenizer: Tokenizer) -> list[Window]:
         return self._windows(corpus.splits["train"], corpus.labels, tokenizer)
 
-    def epoch(
-        self,
-        number: int,
-        lessons: list[Window],
-        corpus: Corpus[Passage],
-        model: View,
-        rng: np.random.Generator,
-    ) -> Iterator[Batch]:
-        return (batch_of(windows, model.tokenizer) for windows in self._shuffled(lessons, rng))
+    def batch(self, examples: Sequence[Window], tokenizer: Tokenizer) -> Batch:
+        return batch_of(examples, tokenizer)
 
-    def predict(self, model: View, corpus: Corpus[Passage], split: str) -> list[list[Span]]:
-        return self.spans_in(corpus.splits[split], model, corpus.labels)
+    def predict(
+        self, encoder: Encoder, corpus: Corpus[Passage], split: str
+    ) -> list[list[TypedSpan]]:
+        return self.spans_in(corpus.splits[split], encoder, corpus.labels)
 
-    def spans_in(self, passages: list[Passage], model: View, types: list[str]) -> list[list[Span]]:
-        windows = self._windows(passages, types, model.tokenizer)
-        best = (
-            model.logits(batch_of(windows, model.tokenizer)).argmax(1).tolist() if windows else []
-        )
+    def spans_in(
+        self, passages: list[Passage], encoder: Encoder, types: list[str]
+    ) -> list[list[TypedSpan]]:
+        windows = self._windows(passages, types, encoder.tokenizer)
+        if not windows:
+            return [[] for _ in passages]
+        best = encoder.logits(batch_of(windows, encoder.tokenizer)).argmax(1).tolist()
         tags = map(_tags(types).__getitem__, best)
         return [
             spans_of(list(islice(tags, len(each.words))), each.words, self.span_correction)
@@ -133,9 +131,7 @@ def _tags(types: Sequence[str]) -> list[Tag]:
 
 
 def _respelt(passage: Passage, known: dict[str, str]) -> Passage:
-    spans = {
-        span._replace(type=known.get(span.type.casefold(), span.type)) for span in passage.spans
-    }
+    spans = {s._replace(type=known.get(s.type.casefold(), s.type)) for s in passage.spans}
     return replace(passage, spans=tuple(sorted(spans)))
 
 

@@ -30,7 +30,7 @@ def windows_of(
     *pieces, unknown = tokenizer.pieces([*(f" {passage.text[a:b]}" for a, b in passage.words), "?"])
     gaps = (passage.text[end:start] for (_, end), (start, _) in pairwise(passage.words))
     breaks = [place for place, gap in enumerate(gaps, start=1) if "\n" in gap]
-    room = tokenizer.room(max_length, parts=1)
+    room = tokenizer.free_tokens(max_length, parts=1)
     for first, stop in pairwise([0, *breaks, len(pieces)]):
         line = [each or unknown for each in pieces[first:stop]]
         yield from _slide(line, np.array(labels[first:stop], np.int64), room)

@@ -1,1 +1,1 @@
-"""The one worker loop, what it trains, and the Ray Train groups that run it."""
+"""The one worker loop: what it trains, its DeepSpeed engine, and its checkpoints. No Ray."""

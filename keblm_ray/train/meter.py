@@ -2,15 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from keblm_ray.errors import StageError
-from keblm_ray.model.batch import Part
-from keblm_ray.stage import Progress
+from keblm_ray.model.batch import MicroBatch, WorkerBatches
+from keblm_ray.runs.stage import Progress
 
 
 class Meter:
@@ -21,19 +20,19 @@ class Meter:
         self._waited = 0.0
         self._read_at = time.monotonic()
 
-    def timing(self, data: Iterator[list[Part]]) -> Iterator[list[Part]]:
-        """`data`, noting how long each step's parts take to come."""
+    def timing(self, data: WorkerBatches) -> WorkerBatches:
+        """`data`, noting how long each step's micro-batches take to come."""
         asked = time.monotonic()
-        for parts in data:
+        for micro_batches in data:
             self._waited += time.monotonic() - asked
-            yield parts
+            yield micro_batches
             asked = time.monotonic()
 
-    def add(self, parts: list[Part], loss: Tensor) -> None:
+    def add(self, micro_batches: list[MicroBatch], loss: Tensor) -> None:
         """Note one step. The loss stays on its device until `read`."""
         self._losses.append(loss)
-        self._examples += sum(part.examples for part in parts)
-        self._tokens += sum(len(part.batch.ids) for part in parts)
+        self._examples += sum(each.examples for each in micro_batches)
+        self._tokens += sum(len(each.batch.ids) for each in micro_batches)
 
     def skip(self) -> None:
         """The time since the last `read` was not spent on training."""
@@ -47,9 +46,8 @@ class Meter:
         *losses, examples, tokens, waited = sums.tolist()
         for step, loss in enumerate(losses, start=self.progress.step + 1):
             if not math.isfinite(loss):
-                raise StageError(
-                    f"the loss or its gradient is not finite at step {step}. Try a lower lr."
-                )
+                problem = f"the loss or its gradient is not finite at step {step}."
+                raise StageError(f"{problem} Try a lower lr.")
 
         now = time.monotonic()
         self.progress = Progress(

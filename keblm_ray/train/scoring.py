@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from keblm_ray.model.batch import Batch
-from keblm_ray.stage import Progress
+from keblm_ray.runs.stage import Progress
 
 MOST_POINTS = 10
 TRAINED_FOR_EACH_SCORED = 5

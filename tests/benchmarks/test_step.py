@@ -35,14 +35,14 @@ def workload(stage, batch_size, steps):
 @pytest.mark.parametrize("name", TRAINING)
 def test_the_baseline_trains_the_same_weights_on_the_same_loss(stages, name):
     ours, stock = scramble(make_learner(stages[name], CPU)), Stock(stages[name], CPU)
-    state = ours.modules.state_dict()
+    state = ours.fused.state_dict()
     state |= {key.replace("head.", "model."): state[key] for key in state if "head.cls" in key}
-    stock.modules.load_state_dict({key: state[key] for key in stock.modules.state_dict()})
-    stock.modules.eval()
+    stock.fused.load_state_dict({key: state[key] for key in stock.fused.state_dict()})
+    stock.fused.eval()
 
     part = whole(workload(stages[name], 4, 1).drawn[0])
     torch.testing.assert_close(stock.loss(part), ours.loss(part))
-    trained = [weight.numel() for weight in stock.modules.parameters() if weight.requires_grad]
+    trained = [weight.numel() for weight in stock.fused.parameters() if weight.requires_grad]
     assert sorted(trained) == sorted(weight.numel() for weight in ours.weights.values())
 
 
@@ -50,7 +50,7 @@ def test_the_baseline_trains_the_same_weights_on_the_same_loss(stages, name):
 def test_the_joint_baseline_has_the_same_loss(stages, apart):
     stage = stages["joint"]
     ours, stock = make_learner(stage, CPU), StockJoint(stage, CPU, apart)
-    stock.modules.eval().load_state_dict(ours.modules.state_dict(), strict=False)
+    stock.fused.eval().load_state_dict(ours.fused.state_dict(), strict=False)
     part = whole(joint_workload(stage, stored_lengths(), 7, 1).drawn[0])
     torch.testing.assert_close(stock.loss(part), ours.loss(part))
 

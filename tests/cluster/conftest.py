@@ -1,22 +1,11 @@
-import os
 import shutil
 from pathlib import Path
 from tempfile import mkdtemp
-from unittest.mock import patch
 
 import pytest
 
-from tests.cluster.machines import Cluster, Store
+from tests.cluster.machines import Cluster
 from tests.cluster.runs import Run
-
-
-@pytest.fixture(scope="package")
-def store(tmp_path_factory):
-    store = Store(tmp_path_factory.mktemp("store"))
-    with patch.dict(os.environ, store.environment):
-        yield store
-    store.process.kill()
-    store.process.wait()
 
 
 def run_on(store, project, autoscaling):

@@ -10,8 +10,8 @@ import torch
 import yaml
 
 from keblm_ray.data.batches import held_out_batches
-from keblm_ray.status import Status
-from keblm_ray.storage import Location
+from keblm_ray.runs.status import Status
+from keblm_ray.store import Location
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.loop import train
 from tests.cluster.ledger import Ledger, example_ids

@@ -14,7 +14,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 )
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from keblm_ray.train.autoscaler import most_workers
+from keblm_ray.cluster.nodes import most_workers
 from tests.cluster.machines import ROOT
 
 NAMES = ["aws", "gcp", "local", "rayjob"]

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from keblm_ray.data.batches import held_out_batches, make_steps
-from keblm_ray.data.examples import ExampleStore
 
 STAGES = ["descriptions", "relations", "synonyms", "consolidate"]
 
@@ -22,7 +21,7 @@ def as_lists(batch):
 
 def held_out_texts(stage):
     """All that the stage's metric asks about, tokenized."""
-    store, tokenizer = ExampleStore(stage.examples), stage.backbone.tokenizer
+    store, tokenizer = stage.store, stage.backbone.tokenizer
     held = store.held_out()
     if stage.name == "synonyms":
         texts = held["name"].to_pylist() + held["preferred"].to_pylist()
@@ -47,9 +46,7 @@ def test_held_out_examples_stay_out_of_training(shared_project):
 
 def test_descriptions_and_synonyms_hold_out_the_same_concepts(shared_project):
     descriptions, synonyms = (
-        set(
-            ExampleStore(shared_project().stage(name).examples).held_out()["concept_id"].to_pylist()
-        )
+        set(shared_project().stage(name).store.held_out()["concept_id"].to_pylist())
         for name in ("descriptions", "synonyms")
     )
     assert descriptions == synonyms
@@ -57,7 +54,7 @@ def test_descriptions_and_synonyms_hold_out_the_same_concepts(shared_project):
 
 def test_an_epoch_has_each_document_once_between_the_replays(shared_project):
     stage = shared_project().stage("consolidate", "consolidate.batch_size=1")
-    documents = ExampleStore(stage.examples).counts().train
+    documents = stage.store.counts().train
     steps = [step for start in range(4 * documents) for step in make_steps(stage, start, start + 1)]
     read = [step.batch for step in steps if step.teacher is None]
     visits = Counter(text for batch in read for text in texts_of(batch, masked=True))
@@ -69,7 +66,7 @@ def test_replay_reads_an_adapters_own_texts_unmasked(shared_project):
     stage = shared_project().stage("consolidate", "consolidate.replay_batch_size=40")
     replays = [step for step in make_steps(stage, 0, 6) if step.teacher is not None]
     for step, adapter in zip(replays, stage.adapters, strict=True):
-        store = ExampleStore(adapter.examples)
+        store = adapter.store
         own = adapter.objective.texts(store.train(np.arange(store.counts().train)), store.lookup())
         assert set(texts_of(step.batch)) <= set(texts_of(stage.backbone.tokenizer(own, 512)))
         assert step.examples == 40

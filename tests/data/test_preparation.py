@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from benchmarks import generate
-from keblm_ray.data import examples, shards
-from keblm_ray.data.examples import ExampleStore
+from keblm_ray.data import shards
 from keblm_ray.data.order import Order
 from keblm_ray.data.phases import run_builds
-from keblm_ray.data.shards import Keys
+from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import InputError
-from keblm_ray.plan import table_builds
+from keblm_ray.pretrain.plan import table_builds
+from keblm_ray.runs import examples
 from keblm_ray.sources.files import signature
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 from tests.sources.test_pubmed import article, articles
 
 RECIPE = """\
@@ -50,7 +50,7 @@ def small_partitions(monkeypatch):
 
 
 def contents(plan):
-    stores = {stage.name: ExampleStore(stage.examples) for stage in plan.stages}
+    stores = {stage.name: stage.store for stage in plan.stages}
     return {
         name: (s.train(np.arange(s.counts().train)), s.held_out(), s.lookup(), s.counts().dropped)
         for name, s in stores.items()
@@ -79,14 +79,14 @@ def test_many_partitions_give_what_one_gives(corpus, request):
     request.getfixturevalue("small_partitions")
     plan = corpus.prepared()
     assert contents(plan) == whole
-    assert all(len(ExampleStore(stage.examples).counts().files) > 1 for stage in plan.stages)
+    assert all(len(stage.store.counts().files) > 1 for stage in plan.stages)
 
     for tables in (plan.tables["umls"], plan.tables["pubmed"]):
         reading, counts = tables.source.read(), tables.counts()
         assert counts.partitions > 3
         assert counts.tally == reading.tally
         for name, table in reading.tables.items():
-            stored = tables.shards()[name].read(Keys()).drop_columns("key")
+            stored = tables.shards()[name].read(KeyRange()).drop_columns("key")
             assert sorted(map(str, stored.to_pylist())) == sorted(map(str, table.to_pylist()))
 
 
@@ -97,7 +97,7 @@ def test_a_batch_shows_neither_the_order_of_the_files_nor_of_the_sources(corpus)
     places = {text: n for n, text in enumerate(documents["text"].to_pylist())}
 
     def batches(stage):
-        store = ExampleStore(stage.examples)
+        store = stage.store
         order = Order(store.counts().train, examples.ROW_GROUP, seed=0)
         return [store.train(order.rows(start, start + 64)) for start in range(0, 320, 64)]
 
@@ -136,7 +136,7 @@ def test_an_update_file_is_the_only_one_that_is_parsed(corpus):
     assert jobs_of(corpus) == dict.fromkeys(
         ["parse", "settle", "index", "make", "shuffle", "finish"], 1
     )
-    documents = corpus.plan().tables["pubmed"].shards()["documents"].read(Keys()).to_pydict()
+    documents = corpus.plan().tables["pubmed"].shards()["documents"].read(KeyRange()).to_pydict()
     texts = dict(zip(documents["doc_id"], documents["text"], strict=True))
     assert (len(texts), texts["1"], "2" in texts) == (399, "Revised. Text.", False)
 

@@ -3,8 +3,8 @@ import pyarrow as pa
 import pytest
 
 from keblm_ray.data import shards
-from keblm_ray.data.shards import Keys, Shards, ShardWriter
-from keblm_ray.storage import Location
+from keblm_ray.data.shards import KeyRange, Shards, ShardWriter
+from keblm_ray.store import Location
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -21,7 +21,7 @@ def test_each_id_is_in_one_partition_with_all_its_rows_in_order(tmp_path, monkey
     assert len(written.files) > 2
 
     found = {}
-    for keys in Keys.partitions(written.size):
+    for keys in KeyRange.partitions(written.size):
         own = {}
         for row in written.read(keys).to_pylist():
             own.setdefault(row["id"], []).append(row["place"])

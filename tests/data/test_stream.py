@@ -2,10 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from keblm_ray.cluster.connection import connected
 from keblm_ray.data import stream as stream_module
 from keblm_ray.data.batches import make_steps
 from keblm_ray.data.stream import Stream
-from keblm_ray.train.cluster import connected
 from tests.project import JOINT
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ def test_each_worker_gets_its_parts(shared_project, monkeypatch, name, workers, 
     stage = shared_project().stage(name, *[JOINT] * (name == "joint"), f"{name}.micro_batch_size=3")
     stream = Stream.of(stage, start, stop, workers)
     with ThreadPoolExecutor(workers) as pool:
-        delivered = list(pool.map(lambda shard: list(stream.read(shard)), stream.shards()))
+        delivered = list(pool.map(lambda own: list(stream.read(own)), stream.iterators()))
 
     steps = [step.split(workers * stream.accumulation) for step in make_steps(stage, start, stop)]
     for rank, own in enumerate(delivered):
@@ -50,5 +50,5 @@ def test_each_step_is_tokenized_once(shared_project, monkeypatch, tmp_path):
 
     monkeypatch.setattr(stream_module, "MAX_STEPS_PER_TASK", 3)
     stream = Noting.of(shared_project().stage("synonyms"), 0, 12, workers=1)
-    assert len(list(stream.read(*stream.shards()))) == 12
+    assert len(list(stream.read(*stream.iterators()))) == 12
     assert sorted((tmp_path / "tasks").read_text().split()) == ["0", "1", "2", "3"]

@@ -1,7 +1,7 @@
 import pytest
 
 import keblm_ray
-from keblm_ray.publish import publish_model
+from keblm_ray.pretrain.publish import publish_model
 from tests.project import Project
 
 

@@ -93,7 +93,7 @@ def test_spans_have_offsets_into_the_text_as_it_was(keblm, runs):
     finetune(keblm, runs, "tagging", 5)
     text = "  the\u00a0KIDNEY  has x0 Enlarged \t Rénal "
     expected = [
-        {"start": 6, "end": 12, "type": "Part", "text": "KIDNEY"},
+        {"start": 6, "end": 12, "type": "MicroBatch", "text": "KIDNEY"},
         {"start": 21, "end": 37, "type": "Finding", "text": "Enlarged \t Rénal"},
     ]
     long = "🙂 肾 " + text * 300

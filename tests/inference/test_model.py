@@ -13,7 +13,8 @@ import torch
 from adapters.methods.modeling import BertFusion
 
 import keblm_ray
-from keblm_ray.model.fusion import FoldedFusion
+from keblm_ray.model.fusion import Fusion
+from keblm_ray.tasks.linking import Linking
 from tests.stock import load_stock, stock_states
 
 ODD_TEXTS = [
@@ -37,12 +38,25 @@ def test_vectors_are_those_of_stock_adapters(runs, model_type):
     assert model.embed([]).shape == (0, model.width)
 
 
+def test_later_defaults_for_linking_do_not_change_a_stored_models_vectors(runs, monkeypatch):
+    first_tokens = [each[0] for each in stock_states(runs(), ["big kidney"])]
+    monkeypatch.setattr(Linking.model_fields["pooling"], "default", "mean")
+    Linking.model_rebuild(force=True)
+    try:
+        assert Linking(format="table").pooling == "mean"
+        vectors = keblm_ray.load(runs()).embed(["big kidney"])
+    finally:
+        monkeypatch.undo()
+        Linking.model_rebuild(force=True)
+    np.testing.assert_allclose(vectors, first_tokens, atol=1e-4)
+
+
 def test_the_fusion_is_folded_once_and_the_callers_state_is_left_alone(runs):
     before = torch.random.get_rng_state()
     model = keblm_ray.load(f"file://{runs()}/model", device="cpu")
     assert torch.random.get_rng_state().equal(before)
-    with patch.object(FoldedFusion, "of", side_effect=AssertionError):
-        first = model.embed(iter(["big kidney"]))
+    first = model.embed(iter(["big kidney"]))
+    with patch.object(Fusion, "_fold", side_effect=AssertionError):
         model.explain("big kidney")
         with torch.autocast("cpu", torch.bfloat16):
             np.testing.assert_array_equal(model.embed(["big kidney"]), first)
@@ -63,7 +77,7 @@ def test_explain_gives_the_weights_that_the_library_reports(runs, model):
 
 def test_explain_has_each_of_alberts_depths(runs):
     model = keblm_ray.load(runs("albert"))
-    assert sum(isinstance(each, BertFusion) for each in model._stack.modules()) == 2
+    assert sum(isinstance(each, BertFusion) for each in model._fused.modules()) == 2
     weights = np.array(model.explain("liver " * 999).weights)
     assert weights.shape == (4, 48, 3)
     assert not np.allclose(weights[0], weights[1])

@@ -24,10 +24,10 @@ def test_dropout_drops_independently_at_its_rate_and_keeps_the_mean(rate):
 def test_fusing_query_key_and_value_holds_no_weight_twice(shared_project):
     stage = shared_project().stage("synonyms")
     learner = make_learner(stage, CPU)
-    own = learner.model.bert.encoder.layer[0].attention.self
+    own = learner.fused.model.bert.encoder.layer[0].attention.self
     before = [each.weight.clone() for each in (own.query, own.key, own.value)]
     learner.loss(*whole_batches(stage, 0, 1))
 
-    fused = learner.encoder.layers[0].qkv.weight
+    fused = learner.fused.layers[0].qkv()[0]
     assert torch.equal(fused, torch.cat(before))
     assert own.value.weight.untyped_storage().data_ptr() == fused.untyped_storage().data_ptr()

@@ -6,8 +6,9 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForMaskedLM, AutoTokenizer, GPT2Config
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.encoder import fastest_encoder
-from keblm_ray.model.heads import HEAD_MODULES, copy_masked_lm_head
+from keblm_ray.model.architectures import ARCHITECTURES
+from keblm_ray.model.assembly import assemble
+from keblm_ray.model.heads import copy_masked_lm_head
 from keblm_ray.model.loading import export_backbone, find_backbone, load_model
 from tests.backbones import POSITIONS, VOCABULARY, save_backbone
 
@@ -16,19 +17,21 @@ def tokens(backbone, text, vocabulary=VOCABULARY):
     return [vocabulary[id] for id in backbone.tokenizer([text], 512).ids[1:-1]]
 
 
-@pytest.mark.parametrize("model_type", HEAD_MODULES)
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_logits_are_the_published_models(shared_project, model_type):
     folder = shared_project(model_type).folder / "backbone"
     backbone = find_backbone(str(folder))
     model, texts = load_model(backbone), ["big kidney", "the stiff skull is bent, and sore"]
-    encoder = fastest_encoder(model, backbone)
-    hidden = encoder.inference(None)(backbone.tokenizer(texts, 32))
+    fused = assemble(model, torch.nn.Identity(), backbone, torch.device("cpu"), {}).eval()
+    hidden = fused(backbone.tokenizer(texts, 32))
 
     inputs = AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
     published = AutoModelForMaskedLM.from_pretrained(folder)
     expected = published(inputs.input_ids, inputs.attention_mask).logits[inputs.attention_mask == 1]
     assert backbone.has_head
-    torch.testing.assert_close(copy_masked_lm_head(model, trainable=False)(hidden), expected)
+    torch.testing.assert_close(
+        copy_masked_lm_head(model, backbone, trainable=False)(hidden), expected
+    )
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "albert"])

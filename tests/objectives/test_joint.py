@@ -7,7 +7,6 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from keblm_ray.data.batches import make_steps, new_tokens
-from keblm_ray.data.examples import ExampleStore
 from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
 from keblm_ray.objectives import relation_tokens
@@ -35,15 +34,17 @@ def stock_loss(learner, batch):
         return {"input_ids": ids, "token_type_ids": segments, "attention_mask": real}
 
     pairs, triples = texts_of(batch, Kind.PAIRS), texts_of(batch, Kind.TRIPLES)
-    words, classes = learner.model(**inputs(pairs), return_dict=False)
+    words, classes = learner.fused.model(**inputs(pairs), return_dict=False)
     targets = torch.full(words.shape[:2], -100)
     for row, text in zip(targets, pairs, strict=True):
         row[text.rows[1:]] = torch.tensor(text.labels[1:])
-    first_tokens = learner.model.base_model(**inputs(triples)).last_hidden_state[:, 0]
+    first_tokens = learner.fused.model.base_model(**inputs(triples)).last_hidden_state[:, 0]
     return (
         4 * cross_entropy(words.flatten(0, 1), targets.flatten())
         + cross_entropy(classes, torch.tensor([text.labels[0] for text in pairs]))
-        + cross_entropy(learner.head.triples(first_tokens), padded(t.labels for t in triples)[:, 0])
+        + cross_entropy(
+            learner.fused.head.triples(first_tokens), padded(t.labels for t in triples)[:, 0]
+        )
     )
 
 
@@ -55,14 +56,14 @@ def test_the_loss_is_the_papers_however_a_batch_is_split(
     setting = f"joint.activation_checkpointing={recompute}"
     stage = shared_project(model_type).stage("joint", JOINT, setting)
     learner, [step] = make_learner(stage, CPU), make_steps(stage, 3, 4)
-    learner.modules.double()
+    learner.fused.double()
     ours = sum(learner.loss(part) * part.share for part in step.split(parts))
     outcomes = [
         [loss, *torch.autograd.grad(loss, list(learner.weights.values()))]
         for loss in (ours, stock_loss(learner, step.batch))
     ]
     torch.testing.assert_close(*outcomes, rtol=1e-9, atol=1e-11)
-    assert len(learner.weights) == len(list(learner.model.parameters())) + 2
+    assert len(learner.weights) == len(list(learner.fused.model.parameters())) + 2
 
 
 def test_each_half_of_a_batch_has_text_and_triples_as_four_to_three(shared_project):
@@ -80,7 +81,8 @@ def test_an_epoch_is_a_pass_over_the_passages():
 
 def test_adams_schedule_begins_after_sgd():
     joint = Joint(lr=4, sgd_steps=2, sgd_lr=9, warmup=0.34)
-    assert [joint.lr_at(step, 8) for step in range(8)] == [9, 9, 2, 4, 4, 3, 2, 1]
+    assert [joint.update_at(step, 8).lr for step in range(8)] == [9, 9, 2, 4, 4, 3, 2, 1]
+    assert [joint.update_at(step, 8)[1:] for step in (1, 2)] == [("sgd", 1), ("adamw", 0)]
 
 
 def test_a_triple_has_its_relations_token_and_a_note_cannot_spell_it(project):
@@ -94,9 +96,9 @@ def test_a_triple_has_its_relations_token_and_a_note_cannot_spell_it(project):
     spelt = [*VOCABULARY, *tokens.values()]
     [part] = whole_batches(stage, 0, 1)
     assert max(text.ids.max() for text in texts_of(part.batch, Kind.PAIRS)) < len(VOCABULARY)
-    lookup = ExampleStore(stage.knowledge.examples).lookup()
-    true = ExampleStore(stage.knowledge.examples).train(np.arange(200))
-    batch = stage.knowledge.objective.tokenize(true, lookup, stage.backbone.tokenizer)
+    lookup = stage.feeds[1].store.lookup()
+    true = stage.feeds[1].store.train(np.arange(200))
+    batch = stage.feeds[1].objective.tokenize(true, lookup, stage.backbone.tokenizer)
     words = " ".join(spelt[id] for id in batch.ids)
     assert "[CLS] enlarged renal [relation: is a] renal [SEP]" in words
     assert words.count("[relation: ") == 200
@@ -107,7 +109,7 @@ def test_a_held_out_document_gives_training_no_passage(project):
     notes = [f"{number},{f'The eye {number} is big. ' * 30}" for number in range(40)]
     (project.folder / "notes.csv").write_text("\n".join(["doc_id,text", *notes]))
     source = "sources.notes={format: table, path: notes.csv}", "joint.text=[notes]"
-    store = ExampleStore(project.stage("joint", JOINT, *source).examples)
+    store = project.stage("joint", JOINT, *source).store
     held, train = (
         [text.split()[2] for text in table["text"].to_pylist()]
         for table in (store.held_out(), store.train(np.arange(store.counts().train)))

@@ -3,11 +3,11 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM
 
-from keblm_ray.data.examples import ExampleStore
+from keblm_ray.model.fused import BACKBONE
 from keblm_ray.objectives.masked_lm import mask
 from keblm_ray.train.learners import make_learner
 from tests.ontology import WORDS
-from tests.project import CPU, whole_batches
+from tests.project import CPU, infer, whole_batches
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_loss_and_score_are_the_published_models(stage):
         return published(ids, attention_mask=ids != 0, labels=labels).loss.item()
 
     learner = make_learner(stage, CPU)
-    loss = stage.objective.loss(learner.encoder.inference(None), learner.head, parts[0].batch)
+    loss = stage.objective.loss(infer(learner, BACKBONE), learner.fused.head, parts[0].batch)
     assert loss.item() == pytest.approx(published_loss(parts[0].batch))
     unequal = [parts[0].batch, parts[1].batch.split(np.array([0, 3]))[0]]
     score = learner.before({"descriptions": unequal})["description_loss"]
@@ -63,7 +63,7 @@ def test_every_text_has_something_to_predict(stage):
 
 
 def test_a_description_starts_with_its_concepts_name(stage):
-    store = ExampleStore(stage.examples)
+    store = stage.store
     examples = store.train(np.arange(store.counts().train)), store.held_out()
     texts = [text for table in examples for text in table["text"].to_pylist()]
     assert len(texts) == 144

@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import keblm_ray
-from keblm_ray import pipeline
-from keblm_ray.record import FORMAT
+from keblm_ray.pretrain import pipeline
+from keblm_ray.store.record import FORMAT
 from tests.project import JOINT, Project, everywhere
 from tests.tasks.corpora import write_tasks
 from tests.train.workers import interrupt, joined, train_to_the_end
@@ -39,7 +39,7 @@ def record(folder):
     write_tasks(Project.create(folder).folder)
     for name, overrides in RUNS.items():
         project = Project(folder, name)
-        project.plan(*overrides).run.open()
+        project.opened(*overrides)
         for stage in (plan := project.prepared(*overrides)).stages:
             train_to_the_end(stage, STEPS)
         pipeline.run(plan)

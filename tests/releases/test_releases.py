@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import keblm_ray
-from keblm_ray.data.shards import Keys
-from keblm_ray.record import FORMAT
-from keblm_ray.tasks.trial import Tuner
+from keblm_ray.data.shards import KeyRange
+from keblm_ray.finetune.trial import Tuner
+from keblm_ray.store.record import FORMAT
 from tests.project import Project
-from tests.releases.record import FINETUNE, RUNS, STEPS, UNFINISHED, answers
+from tests.releases.record import FINETUNE, RUNS, STEPS, TEXTS, UNFINISHED, answers
 from tests.train.workers import train_to_the_end
 
 
@@ -59,7 +59,7 @@ def test_a_fine_tuning_is_not_trained_again(keblm):
 def test_its_tables_hold_what_their_sources_give(project):
     for tables in project.plan().tables.values():
         for name, rows in tables.source.read().tables.items():
-            stored = tables.shards()[name].read(Keys(), rows.schema).select(rows.column_names)
+            stored = tables.shards()[name].read(KeyRange(), rows.schema).select(rows.column_names)
             assert sorted(map(str, stored.to_pylist())) == sorted(map(str, rows.to_pylist()))
 
 
@@ -70,3 +70,17 @@ def test_its_checkpoint_resumes_to_the_same_end(project, expected):
     train_to_the_end(stage, STEPS)
     for metric in ("description_loss", "document_loss"):
         assert stage.result().after[metric] == pytest.approx(expected["resumed"][metric], abs=1e-4)
+
+
+@pytest.mark.parametrize("project", [1], indirect=True)
+def test_a_trial_that_the_first_release_left_unfinished_resumes(keblm):
+    """It was stopped in the third of three epochs. `whole.json` is its end without that stop."""
+    with tarfile.open(Path(__file__).with_name("format-1-trial.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    settings = "--out", "runs/stopped", "epochs=3", "checkpoint_minutes=0"
+    assert "resumes from step" in keblm(*FINETUNE[:4], *settings).err
+    whole = json.loads(Path("whole.json").read_text())
+    [trial] = Path("runs/stopped/trials").iterdir()
+    assert json.loads((trial / "result.json").read_text())["dev"] == whole["dev"]
+    [label] = keblm_ray.load("runs/stopped").predict([TEXTS])
+    assert label.probabilities == pytest.approx(whole["probabilities"], abs=1e-4)

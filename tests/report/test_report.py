@@ -13,14 +13,14 @@ import torch
 from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from keblm_ray import pipeline
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import StageError
-from keblm_ray.overview import overview_of
+from keblm_ray.pretrain import pipeline
+from keblm_ray.pretrain.overview import overview_of
 from keblm_ray.report import charts
-from keblm_ray.report.curves import read_history
-from keblm_ray.stage import Mixture
-from keblm_ray.status import StageStatus, keeping_status
+from keblm_ray.runs.curves import read_curves
+from keblm_ray.runs.stage import MIXTURE, Mixture
+from keblm_ray.runs.status import StageStatus, keeping_status
 from tests.project import Project, everywhere
 from tests.stock import load_stock
 from tests.tasks.corpora import read_json, write_tasks
@@ -44,7 +44,7 @@ def trained(tmp_path_factory, one_worker):
     project = Project.create(tmp_path_factory.mktemp("report"))
     write_tasks(project.folder)
     shutil.copy(project.folder / "terms.obo", project.folder / f"{HOSTILE}.obo")
-    project.plan(*SETTINGS).run.open()
+    project.opened(*SETTINGS)
     plan = project.prepared(*SETTINGS)
     interrupt(relations := plan.adapters[1], 12, at=7)
     fault = {"restarts": 1, "restart_times": [time.time()], "last_error": HOSTILE}
@@ -101,11 +101,11 @@ def test_the_page_in_a_browser_wide_and_narrow(keblm, project):
 
 def test_the_curves_are_those_that_tensorboard_shows(trained):
     stage = trained.plan(*SETTINGS).adapters[1]
-    history, board = read_history(stage.folder), EventAccumulator(stage.folder.path).Reload()
+    curves, board = read_curves(stage.folder), EventAccumulator(stage.folder.path).Reload()
     tags = board.Tags()["scalars"]
-    assert history.curves == {tag: {p.step: p.value for p in board.Scalars(tag)} for tag in tags}
-    assert sorted(history.curves["held_out/relation_mrr"]) == [0, 4, 8, 12]
-    first, second = history.attempts
+    assert curves.by_tag == {tag: {p.step: p.value for p in board.Scalars(tag)} for tag in tags}
+    assert sorted(curves.by_tag["held_out/relation_mrr"]) == [0, 4, 8, 12]
+    first, second = curves.attempts
     assert first.started < first.ended < second.started < second.ended <= stage.result().finished
 
 
@@ -132,7 +132,7 @@ def test_the_fusions_weights_are_the_librarys_on_held_out_texts(trained):
         output = model(ids[None], output_adapter_fusion_attentions=True)
         [by_layer] = output.adapter_fusion_attentions.values()
         weights.append([each["output_adapter"][0] for each in by_layer.values()])
-    stored = Mixture.read(Mixture.file(stage.folder)).weights["descriptions"]
+    stored = Mixture.read(stage.folder / MIXTURE).weights["descriptions"]
     np.testing.assert_allclose(stored, np.concatenate(weights, 1).mean(1), atol=1e-5)
 
 
@@ -161,7 +161,7 @@ def test_a_run_that_fails_before_any_step_has_a_report(project, monkeypatch):
 
     monkeypatch.setattr(pipeline, "connected", refuse)
     shutil.rmtree(project.out)
-    (plan := project.plan()).run.open()
+    plan = project.opened()
     with pytest.raises(StageError):
         pipeline.run(plan)
     assert re.search(r"The run failed .* There is no room\. .* no model yet", words(project))

@@ -7,7 +7,7 @@ import pytest
 from keblm_ray.errors import InputError
 from keblm_ray.sources import files
 from keblm_ray.sources.files import find_files, signature
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 
 NAMES = ["b/1.xml", "a/2.XML.GZ", "a/2.xml.gz.md5", "3.xml", "a/._2.xml", ".cache/4.xml", "README"]
 

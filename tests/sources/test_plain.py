@@ -6,8 +6,8 @@ import random
 import pytest
 
 from keblm_ray.errors import InputError
+from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.sources.text import Text
-from keblm_ray.tasks.name_sources import name_source
 
 ROWS = [("D1", "Thyroid"), ("D2", "cancer, breast; male"), ("D2", 'the "big" one'), ("D3", "a|b")]
 

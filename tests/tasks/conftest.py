@@ -1,6 +1,6 @@
 import pytest
 
-from keblm_ray.publish import publish_model
+from keblm_ray.pretrain.publish import publish_model
 from tests.project import Project
 from tests.tasks.corpora import write_tasks
 

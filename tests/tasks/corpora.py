@@ -4,8 +4,8 @@ import itertools
 import json
 import random
 
-from keblm_ray.storage import Location
-from keblm_ray.tasks.grid import load_grid
+from keblm_ray.finetune.grid import load_grid
+from keblm_ray.store import Location
 from tests.ontology import PARTS, QUALITIES, term_id
 
 SPLITS = ("train", "dev", "test")
@@ -34,7 +34,7 @@ def pairs(terms):
 
 def tagging(terms):
     return [
-        f"the\tO\n{PARTS[p][1]}\tB-Part\nhas\tO\nx{q}\tO\n"
+        f"the\tO\n{PARTS[p][1]}\tB-MicroBatch\nhas\tO\nx{q}\tO\n"
         f"{QUALITIES[q][0]}\tB-Finding\n{PARTS[p][0]}\tI-Finding\n"
         for q, p in terms
     ]

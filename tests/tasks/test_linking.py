@@ -8,10 +8,10 @@ from sklearn.neighbors import NearestNeighbors
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.generate import write_umls
-from keblm_ray.tasks.dictionary import Dictionary
-from keblm_ray.tasks.examples import Mention, Span, concept_ids
+from keblm_ray.linking.dictionary import Dictionary, concept_ids
+from keblm_ray.linking.mentions import expand, find_abbreviations, split_composite
+from keblm_ray.tasks.examples import Mention, TypedSpan
 from keblm_ray.tasks.linking import Linking
-from keblm_ray.tasks.mentions import expand, find_abbreviations, split_composite
 from tests.tasks.corpora import load_task, predictions
 
 
@@ -36,7 +36,7 @@ def test_candidates_are_the_nearest_names_by_stock_vectors(keblm, project, pooli
 
 
 def test_search_in_blocks_keeps_the_order_of_equal_names(monkeypatch):
-    monkeypatch.setattr("keblm_ray.model.search.SCORES_AT_ONCE", 2)
+    monkeypatch.setattr("keblm_ray.linking.search.SCORES_AT_ONCE", 2)
     dictionary = Dictionary.of([("a", "1"), ("b", "2"), ("a", "3")])
     found = dictionary.search(torch.eye(2), torch.eye(2), 2)
     assert found == [[(0, 1.0), (2, 1.0)], [(1, 1.0), (0, 0.0)]]
@@ -85,10 +85,10 @@ def test_hard_negatives_are_near_and_of_other_concepts(project):
             return torch.nn.functional.normalize(torch.tensor(np.array(counts)).float())
 
     task = load_task(project.folder, "linking", "negatives=3")
-    lessons = task.lessons(corpus := task.read(), None)
+    training_examples = task.training_examples(corpus := task.read(), None)
     dictionary, model = corpus.dictionaries["train"], Letters()
     for lesson, wrong in zip(
-        lessons, task._hard_negatives(lessons, dictionary, model), strict=True
+        training_examples, task._hard_negatives(training_examples, dictionary, model), strict=True
     ):
         scores = model.embed(dictionary.names) @ model.embed([lesson.text])[0]
         scores[lesson.right] = -1
@@ -111,7 +111,7 @@ def test_abbreviations_are_expanded(mention, expected):
 def test_a_bracketed_word_stands_for_the_mention_before_it():
     text = "Myotonic dystrophy (DM, MIM 160900), cancer (rare) and Becker dystrophy (DMD or BMD)"
     found = re.finditer("Myotonic dystrophy|cancer|Becker dystrophy", text)
-    spans = [Span(*each.span(), "") for each in found]
+    spans = [TypedSpan(*each.span(), "") for each in found]
     assert find_abbreviations(text, spans) == {"DM": "Myotonic dystrophy"}
 
 

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,16 +7,15 @@ import torch
 from sklearn.metrics import f1_score
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.bundle import open_bundle
-from keblm_ray.model.encoder import PaddedEncoder
+from keblm_ray.model.assembly import assemble_saved
 from keblm_ray.model.loading import find_backbone, load_tokenizer
-from keblm_ray.model.parameters import set_dropout, trainable
-from keblm_ray.model.stack import Stack
+from keblm_ray.model.parameters import trainable
+from keblm_ray.model.saved import open_model
 from keblm_ray.tasks.base import Corpus
 from keblm_ray.tasks.examples import Pair
 from keblm_ray.tasks.pairs import Pairs, cut
 from tests.ontology import WORDS
-from tests.project import CPU
+from tests.project import CPU, padded
 from tests.tasks.corpora import load_task
 
 
@@ -26,7 +26,7 @@ def test_pairs_are_cut_and_framed_as_transformers_does(shared_project, model_typ
     for _ in range(200):
         texts = [" ".join(rng.choices(WORDS, k=rng.randint(1, 30))) for _ in range(2)]
         limit = rng.randint(8, 44)
-        batch = ours.frame([cut(*ours.pieces(texts), ours.room(limit, parts=2))])
+        batch = ours.frame([cut(*ours.pieces(texts), ours.free_tokens(limit, parts=2))])
         expected = theirs(*texts, truncation=True, max_length=limit, return_token_type_ids=True)
         assert batch.ids.tolist() == expected.input_ids
         assert batch.segments.tolist() == expected.token_type_ids
@@ -55,19 +55,19 @@ def test_macro_f1_is_scikit_learns_when_labels_are_missing(seed):
     assert ours == pytest.approx(f1_score(gold, predicted, average="macro"))
 
 
-def test_the_whole_stack_gets_the_librarys_gradients_step_after_step(project, pretrained):
-    task, bundle, gradients = load_task(project.folder, "pairs"), open_bundle(pretrained), []
-    lessons = task.lessons(corpus := task.read(), bundle.backbone.tokenizer)
+def test_the_whole_model_gets_the_librarys_gradients_step_after_step(project, pretrained):
+    task, saved, gradients = load_task(project.folder, "pairs"), open_model(pretrained), []
+    training_examples = task.training_examples(corpus := task.read(), saved.backbone.tokenizer)
     for is_stock in (True, False):
         torch.manual_seed(0)
-        stack = Stack(bundle, task.head(32, corpus.labels), CPU).double()
-        stack.encoder = PaddedEncoder(stack.model) if is_stock else stack.encoder
-        stack.unfreeze(fusion_only=False)
-        set_dropout(stack, 0)
-        optimizer, model = torch.optim.SGD(trainable(stack).values(), 0.1), stack.for_training()
-        for batch in task.epoch(0, lessons[:48], corpus, model, np.random.default_rng(0)):
+        own = replace(saved, backbone=padded(saved.backbone)) if is_stock else saved
+        fused = assemble_saved(own, task.head(32, corpus.labels), CPU).double()
+        fused.unfreeze()
+        fused.set_dropout(0)
+        optimizer, model = torch.optim.SGD(trainable(fused).values(), 0.1), fused.train().encoder()
+        for batch in task.epoch(0, training_examples[:48], corpus, model, np.random.default_rng(0)):
             optimizer.zero_grad()
             task.loss(model, batch).backward()
             optimizer.step()
-        gradients.append({name: weight.grad for name, weight in trainable(stack).items()})
+        gradients.append({name: weight.grad for name, weight in trainable(fused).items()})
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)

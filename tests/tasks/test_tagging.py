@@ -6,7 +6,7 @@ from seqeval.scheme import IOB2
 
 from keblm_ray.model.loading import find_backbone
 from keblm_ray.tasks.base import Corpus
-from keblm_ray.tasks.examples import Passage, Span
+from keblm_ray.tasks.examples import Passage, TypedSpan
 from keblm_ray.tasks.spans import Tag, spans_of, tags_of
 from keblm_ray.tasks.tagging import Tagging
 from keblm_ray.tasks.windows import batch_of, windows_of
@@ -32,7 +32,7 @@ def test_f1_is_seqevals(seed, correct):
 
 
 def test_of_spans_that_overlap_the_longest_trains():
-    given = [Span(0, 6, "b"), Span(0, 13, "a"), Span(14, 17, "b")]
+    given = [TypedSpan(0, 6, "b"), TypedSpan(0, 13, "a"), TypedSpan(14, 17, "b")]
     passage = Passage.of_text("", "", "breast cancer genes", given)
     assert tags_of(passage.spans, passage.words) == [("B", "a"), ("I", "a"), ("B", "b")]
 

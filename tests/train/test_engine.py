@@ -4,8 +4,8 @@ import torch
 from keblm_ray.data.batches import make_steps
 from keblm_ray.train.engine import MOMENTS, Engine
 from keblm_ray.train.learners import make_learner
-from tests.project import CPU, JOINT, Project, scramble, whole_batches
-from tests.train.workers import CASES, LR, STEPS, own_parts, stage_of
+from tests.project import CPU, JOINT, LR, Project, scramble, update_of, whole_batches
+from tests.train.workers import CASES, STEPS, own_parts, stage_of
 
 
 def plain_torch(stage):
@@ -61,7 +61,7 @@ def test_the_first_steps_are_plain_sgd(shared_project, zero):
     engine = Engine(scramble(make_learner(stage, CPU)))
     start = flat(engine.weights.values())
     for parts in own_parts(stage, 0, STEPS):
-        engine.step(parts, LR)
+        engine.step(parts, update_of(stage, parts))
     moved, expected = (flat(x.weights.values()) - start for x in (engine, plain_torch(stage)[0]))
     assert (moved - expected).norm() < 1e-3 * expected.norm()
 
@@ -109,12 +109,12 @@ def test_exactly_the_stages_own_weights_change(tmp_path, name, has_head, expecte
     key = name if name == "consolidate" else f"adapters.{name}"
     stage = Project.create(tmp_path, head=has_head).stage(name, f"{key}.weight_decay=0.1")
     learner = make_learner(stage, CPU)
-    before = {key: weight.clone() for key, weight in learner.modules.named_parameters()}
+    before = {key: weight.clone() for key, weight in learner.fused.named_parameters()}
     engine = Engine(learner)
     for parts in own_parts(stage, 0, 4):
-        engine.step(parts, LR)
+        engine.step(parts, update_of(stage, parts))
 
-    after = dict(learner.modules.named_parameters())
+    after = dict(learner.fused.named_parameters())
     assert set(learner.weights) == expected
     assert {key for key in after if not torch.equal(after[key], before[key])} == expected
 
@@ -124,6 +124,8 @@ def test_exactly_the_stages_own_weights_change(tmp_path, name, has_head, expecte
 def test_a_gradient_that_is_not_finite_shows_in_the_loss(shared_project, zero):
     stage = shared_project().stage("relations", f"adapters.relations.zero={zero}")
     learner = make_learner(stage, CPU)
-    learner.head.weight.register_hook(lambda gradient: gradient * torch.inf)
+    learner.fused.head.weight.register_hook(lambda gradient: gradient * torch.inf)
     engine = Engine(learner)
-    assert [engine.step(parts, LR) for parts in own_parts(stage, 0, 2)][-1].isnan()
+    assert [engine.step(parts, update_of(stage, parts)) for parts in own_parts(stage, 0, 2)][
+        -1
+    ].isnan()

@@ -3,9 +3,9 @@ import re
 import pytest
 import torch
 from adapters import AdapterSetup
+from adapters.composition import Fuse
 
-from keblm_ray.model.encoder import PaddedEncoder
-from keblm_ray.model.heads import HEAD_MODULES
+from keblm_ray.model.architectures import ARCHITECTURES
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, scramble, whole_batches
 
@@ -14,8 +14,8 @@ def test_consolidation_adds_the_librarys_regulariser(shared_project):
     stage = shared_project().stage("consolidate", "consolidate.dropout=0")
     learner = scramble(make_learner(stage, CPU))
     [part] = whole_batches(stage, 0, 1)
-    penalty = learner.model.base_model.get_fusion_regularization_loss()
-    masked_lm = stage.objective.loss(learner.forward, learner.head, part.batch)
+    penalty = learner.fused.model.base_model.get_fusion_regularization_loss()
+    masked_lm = stage.objective.loss(learner.fused, learner.fused.head, part.batch)
     assert penalty > 0.1
     torch.testing.assert_close(learner.loss(part), masked_lm + penalty)
 
@@ -28,10 +28,12 @@ def test_replay_matches_the_adapter_alone_over_real_tokens(shared_project):
 
     def hidden(setup):
         with AdapterSetup(setup):
-            return torch.cat([learner.model.bert(ids[None]).last_hidden_state[0] for ids in texts])
+            return torch.cat(
+                [learner.fused.model.bert(ids[None]).last_hidden_state[0] for ids in texts]
+            )
 
-    error = (hidden(learner.route) - hidden("relations")).square().mean()
-    penalty = learner.model.base_model.get_fusion_regularization_loss()
+    error = (hidden(Fuse(*learner.fused.adapters)) - hidden("relations")).square().mean()
+    penalty = learner.fused.model.base_model.get_fusion_regularization_loss()
     torch.testing.assert_close(learner.loss(part), 10 * error + penalty)
 
 
@@ -52,10 +54,10 @@ def test_the_teacher_has_no_dropout_and_no_gradients(shared_project, monkeypatch
 def test_other_architectures_train_through_the_library(shared_project, model_type, name):
     stage = shared_project(model_type).stage(name)
     learner = scramble(make_learner(stage, CPU))
-    assert isinstance(learner.encoder, PaddedEncoder)
+    assert not learner.fused.layers
     sum(map(learner.loss, whole_batches(stage, 0, 2))).backward()
 
-    head = "|".join(HEAD_MODULES[model_type])
+    head = "|".join(ARCHITECTURES[model_type].masked_lm_head)
     allowed = (
         r".*\.adapters\.descriptions\." if name == "descriptions" else rf".*fusion|head\.({head})"
     )

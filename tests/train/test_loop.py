@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from keblm_ray.data.batches import held_out_batches
-from keblm_ray.errors import InputError, StageError, StoreError
+from keblm_ray.errors import InputError, StageError
 from keblm_ray.model.batch import Batch
-from keblm_ray.stage import Progress
-from keblm_ray.storage import Location
+from keblm_ray.runs.stage import Progress
+from keblm_ray.store import Location
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
 from keblm_ray.train.meter import Meter
@@ -148,7 +148,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(project, monkeypatc
     stage = project.stage("relations", "adapters.relations.checkpoint_every=4")
     interrupt(stage, 20, at=5)
     stored = stage.checkpoint_file.read_bytes()
-    with full_disk(len(stored) // 2), pytest.raises(StoreError, match=r"safetensors could not be"):
+    with full_disk(len(stored) // 2), pytest.raises(StageError, match=r"safetensors could not be"):
         finish(stage, 20)
     assert (stage.checkpoint_file.read_bytes(), stage.folder.drafts()) == (stored, [])
     finish(stage, 20)

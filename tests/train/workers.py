@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 
 from keblm_ray.data.batches import held_out_batches, make_steps
+from keblm_ray.model.parameters import copy_weights
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.loop import train
-from tests.project import CPU, JOINT, Project, everywhere, scramble
+from tests.project import CPU, JOINT, Project, everywhere, scramble, update_of
 
-LR, STEPS = 1e-3, 4
+STEPS = 4
 # Each is a stage, its ZeRO stage, and further settings.
 CASES = [
     *itertools.product(
@@ -28,7 +29,7 @@ CASES = [
     *itertools.product(["synonyms", "descriptions"], [0, 1, 2], ["clip=0"]),
     *itertools.product(["consolidate"], [0, 1, 2], ["precision=bf16"]),
     *itertools.product(["joint"], [0, 1, 2], ["micro_batch_size=1"]),
-    ("joint", 2, "sgd_steps=2"),
+    *itertools.product(["joint"], [0, 1, 2], ["sgd_steps=2"]),
     ("synonyms", 1, "clip=0.01"),
     ("consolidate", 2, "clip=0.5"),
     ("descriptions", 2, "weight_decay=0.1"),
@@ -72,16 +73,17 @@ def joined(store, rank, workers):
 
 
 def step_all_cases(project):
-
     results = {}
     for case in CASES:
         stage = stage_of(project, case)
         engine = Engine(scramble(make_learner(stage, CPU)))
-        losses = torch.stack([engine.step(parts, LR) for parts in own_parts(stage, 0, STEPS)])
+        losses = torch.stack(
+            [engine.step(parts, update_of(stage, parts)) for parts in own_parts(stage, 0, STEPS)]
+        )
         dist.all_reduce(losses)
         results[case] = {
             "losses": losses,
-            **engine.learner.modules.state_dict(),
+            **copy_weights(engine.weights),
             **engine.moments(),
         }
     torch.save(results, project.folder / f"stepped-{dist.get_rank()}.pt")

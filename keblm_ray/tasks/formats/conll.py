@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from itertools import accumulate, groupby
 
-from keblm_ray.sources.files import find_files, plain_name
-from keblm_ray.sources.lines import line_error, read_lines
-from keblm_ray.storage import Location
+from keblm_ray.sources.files import find_files, line_error, plain_name, read_lines
+from keblm_ray.store import Location
 from keblm_ray.tasks.examples import Passage
 from keblm_ray.tasks.spans import OUTSIDE, Tag, spans_of
 
@@ -25,7 +24,8 @@ def read_sentences(path: str) -> Iterator[Passage]:
                 if any(cells for _, cells in lines):
                     document = f"{plain_name(file)}:{count + 1}"
                 continue
-            id = f"{plain_name(file)}:{(count := count + 1)}"
+            count += 1
+            id = f"{plain_name(file)}:{count}"
             texts = [cells[0] for _, cells in lines]
             starts = accumulate((len(text) + 1 for text in texts), initial=0)
             words = tuple((at, at + len(text)) for text, at in zip(texts, starts, strict=False))

@@ -7,10 +7,9 @@ from itertools import accumulate
 from lxml import etree
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.files import find_files, open_plain, plain_name
-from keblm_ray.sources.lines import line_error, read_lines
-from keblm_ray.storage import Location
-from keblm_ray.tasks.examples import Passage, Span
+from keblm_ray.sources.files import find_files, line_error, open_plain, plain_name, read_lines
+from keblm_ray.store import Location
+from keblm_ray.tasks.examples import Passage, TypedSpan
 
 _CONCEPT = re.compile(r'c="(.*)" (\d+):(\d+) (\d+):(\d+)\s*\|\|\s*t="([^"]+)"', re.IGNORECASE)
 _BARE_AMPERSAND = re.compile(
@@ -35,7 +34,7 @@ def read_2010(path: str) -> Iterator[Passage]:
         yield Passage(name, name, "".join(lines), tuple(words.values()), spans)
 
 
-def _concepts(file: Location, words: dict[tuple[int, int], tuple[int, int]]) -> Iterator[Span]:
+def _concepts(file: Location, words: dict[tuple[int, int], tuple[int, int]]) -> Iterator[TypedSpan]:
     for number, line in enumerate(read_lines(file), start=1):
         if not line.strip():
             continue
@@ -45,7 +44,7 @@ def _concepts(file: Location, words: dict[tuple[int, int], tuple[int, int]]) -> 
         if first not in words or last not in words or last < first:
             problem = "the note has no such words. Lines count from 1, and words from 0"
             raise line_error(file, number, problem)
-        yield Span(words[first][0], words[last][1], found[6])
+        yield TypedSpan(words[first][0], words[last][1], found[6])
 
 
 def read_2012(path: str) -> Iterator[Passage]:
@@ -60,7 +59,7 @@ def read_2012(path: str) -> Iterator[Passage]:
             start, end = event.get("start", ""), event.get("end", "")
             if not (start.isdecimal() and end.isdecimal() and int(start) < int(end) <= len(text)):
                 raise line_error(file, event.sourceline, "start and end are not within the text")
-            spans.append(Span(int(start), int(end), type))
+            spans.append(TypedSpan(int(start), int(end), type))
         name = plain_name(file).rpartition(".")[0]
         yield Passage.of_text(name, name, text, spans)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.files import find_files, open_plain, plain_name
-from keblm_ray.storage import Location
+from keblm_ray.store import Location
 from keblm_ray.tasks.examples import Pair
 
 WHOLE, TEST_IDS = "ori_pqal.json", "test_ground_truth.json"

@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from keblm_ray.sources.files import find_files
-from keblm_ray.sources.lines import line_error, read_lines
-from keblm_ray.storage import Location
-from keblm_ray.tasks.examples import Span, concept_ids
+from keblm_ray.linking.dictionary import concept_ids
+from keblm_ray.sources.files import find_files, line_error, read_lines
+from keblm_ray.store import Location
+from keblm_ray.tasks.examples import TypedSpan
 
 _TEXT = re.compile(r"([^|\t]+)\|([ta])\|(.*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Annotation:
-    span: Span
+    span: TypedSpan
     concepts: tuple[str, ...]
     parts: tuple[str, ...]
     """Of a composite, where the corpus spells them out."""
@@ -57,16 +57,12 @@ def _read(file: Location) -> list[Abstract]:
 def _annotation(cells: list[str], text: str) -> Annotation:
     if len(cells) < 5 or not cells[2].isdecimal():
         raise ValueError("expected PMID, start, end, text, type and id, with tabs between them")
-    start, end, (mention, type, concepts, parts, *_) = (
-        int(cells[1]),
-        int(cells[2]),
-        [*cells[3:], "", ""],
-    )
+    start, end = int(cells[1]), int(cells[2])
+    mention, type, concepts, parts, *_ = [*cells[3:], "", ""]
     if not start < end <= len(text) or _letters(text[start:end]) != _letters(mention):
         raise ValueError("the mention is not at these offsets of the title, a space and the text")
-    return Annotation(
-        Span(start, end, type), concept_ids(concepts), tuple(filter(None, parts.split("|")))
-    )
+    conjuncts = tuple(filter(None, parts.split("|")))
+    return Annotation(TypedSpan(start, end, type), concept_ids(concepts), conjuncts)
 
 
 def _letters(text: str) -> str:

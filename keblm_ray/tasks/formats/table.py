@@ -3,20 +3,20 @@
 from collections.abc import Iterator, Mapping
 
 from keblm_ray.errors import InputError
+from keblm_ray.linking.dictionary import concept_ids
 from keblm_ray.sources.delimited import NoHeader
 from keblm_ray.sources.files import find_files, plain_name
 from keblm_ray.sources.records import open_records
 from keblm_ray.sources.table import Table
-from keblm_ray.tasks.examples import Mention, Pair, concept_ids
+from keblm_ray.tasks.examples import Mention, Pair
 
 MEDNLI = {"id": "pairID", "label": "gold_label"}
 COMETA = {"mention": "Term", "concept_id": "General SNOMED ID"}
 
 
 def read_pairs(path: str, columns: Mapping[str, str]) -> Iterator[Pair]:
-    for id, document, (first, second, label) in _rows(
-        path, ["sentence1", "sentence2", "label"], columns
-    ):
+    rows = _rows(path, ["sentence1", "sentence2", "label"], columns)
+    for id, document, (first, second, label) in rows:
         yield Pair(id, document, first, second, label)
 
 

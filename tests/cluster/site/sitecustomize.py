@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def with_ledger(step):
-    def noted(engine, parts, lr):
+    def noted(engine, parts, update):
         import ray
         import torch.distributed as dist
 
@@ -24,7 +24,7 @@ def with_ledger(step):
             time.sleep(1)
         if (folder / f"fail-{stage}").exists():
             raise RuntimeError("a fault that stays")
-        loss = step(engine, parts, lr)
+        loss = step(engine, parts, update)
         line = {
             "stage": stage,
             "attempt": os.environ["MASTER_PORT"],
@@ -53,7 +53,10 @@ class AfterImport:
     """Importing the engine now would load DeepSpeed into each of Ray's processes."""
 
     def find_spec(self, name, path, target=None):
-        changes = {"keblm_ray.train.engine": note_steps, "keblm_ray.supervisor": grow_for_any_gain}
+        changes = {
+            "keblm_ray.train.engine": note_steps,
+            "keblm_ray.pretrain.supervisor": grow_for_any_gain,
+        }
         if name not in changes:
             return None
         spec = PathFinder.find_spec(name, path)

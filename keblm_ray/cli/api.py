@@ -1,0 +1,41 @@
+"""`keblm run` as a Python function. It shows the same progress, so it stands with the commands."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from keblm_ray.cli.terminal.progress import showing_progress
+from keblm_ray.config.parsing import as_overrides
+from keblm_ray.pretrain.driver import drive, open_run
+from keblm_ray.pretrain.plan import make_plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A finished run."""
+
+    model: str
+    """Its model folder, which `load` opens."""
+    report: str
+    before: dict[str, float]
+    """The backbone's held-out scores, by metric."""
+    after: dict[str, float]
+    """The model's."""
+
+
+def run(
+    recipe: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> Run:
+    """What `keblm run` does. `overrides` are by dotted key: {"adapters.synonyms.steps": 50}.
+
+    Until it returns, whatever the process prints goes to the run's log.
+    """
+    changes = as_overrides(overrides or {})
+    plan = make_plan(*open_run(os.fspath(recipe), changes, os.fspath(out) if out else None))
+    drive(plan, showing_progress)
+    scores = plan.final.result()
+    model, report = str(plan.run.model), str(plan.run.report)
+    return Run(model=model, report=report, before=scores.before, after=scores.after)

@@ -1,0 +1,59 @@
+"""The commands about a downstream task."""
+
+import json
+import sys
+from typing import Annotated
+
+from keblm_ray.cli.parameters import Words, argument, location, option
+
+TaskFile = Annotated[str, argument("TASK", "A YAML file, as in jobs/tasks.")]
+TaskOverrides = Annotated[
+    Words, argument("[KEY=VALUE]...", "Such as epochs=3, or the grid 'seed=[0, 1]'.")
+]
+Model = Annotated[str, option("M", "A run, a model folder, or a Hugging Face encoder.")]
+TaskOut = Annotated[str, option("DIR_OR_URI", "Where the results go.")]
+
+
+def finetune(
+    task: TaskFile,
+    model: Model,
+    out: TaskOut,
+    overrides: TaskOverrides = None,
+    baseline: Annotated[
+        str | None, option("DIR", "An earlier --out, to test the gain over it.")
+    ] = None,
+) -> None:
+    """Train on a downstream task, select on dev, and score test. Run again, it resumes."""
+    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.cli.terminal.results import print_results
+    from keblm_ray.finetune import commands
+
+    file, folder = location(task), location(out)
+    other = location(baseline) if baseline else None
+    print_results(commands.finetune(file, overrides or (), model, folder, other, showing_progress))
+    print(f"The model is in {folder / 'model'}.", file=sys.stderr)
+
+
+def evaluate(task: TaskFile, model: Model, overrides: TaskOverrides = None) -> None:
+    """Print a model's dev and test scores as JSON. Linking needs no fine-tuning first."""
+    from keblm_ray.finetune import commands
+
+    scores, notes = commands.evaluate(location(task), overrides or (), model)
+    for note in notes:
+        print(note, file=sys.stderr)
+    print(json.dumps(scores, indent=2))
+
+
+def ablate(
+    task: TaskFile,
+    run: Annotated[str, option("RUN", "A finished run, or its model.", "--run")],
+    out: TaskOut,
+    overrides: TaskOverrides = None,
+) -> None:
+    """Fine-tune a run's model with each of its parts left out, against its backbone."""
+    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.cli.terminal.results import print_ablation
+    from keblm_ray.finetune import commands
+
+    file, folder = location(task), location(out)
+    print_ablation(commands.ablate(file, overrides or (), run, folder, showing_progress))

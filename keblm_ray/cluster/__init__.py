@@ -1,0 +1,1 @@
+"""Ray: the connection, its capacity, worker groups and tasks."""

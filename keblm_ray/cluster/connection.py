@@ -1,0 +1,81 @@
+"""Joining the cluster that `RAY_ADDRESS` names, or starting a private Ray on this machine."""
+
+import os
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import ray
+
+from keblm_ray.cluster import ray_internals
+from keblm_ray.cluster.nodes import Cluster
+from keblm_ray.errors import InputError
+
+_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
+
+
+@contextmanager
+def connected() -> Iterator[Cluster]:
+    """A connection that the caller has made is used, and left open."""
+    address = "caller's" if ray.is_initialized() else os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        stack.enter_context(_environment(ray_internals.WITHOUT_PREEMPTION_WATCHER))
+        if not ray.is_initialized():
+            on_sigterm = signal.getsignal(signal.SIGTERM)
+            stack.enter_context(_private() if address == "local" else _joined(address))
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there.
+        yield Cluster(is_private=address == "local")
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    try:
+        context = ray.init(address)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"RAY_ADDRESS is {address}, but Ray cannot join it: {error}") from None
+    with context:
+        yield
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    """A Ray that stays on the loopback address and contacts nothing outside."""
+    variables = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_TOKEN": _TOKEN,
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    env = {
+        "env_vars": {"HOME": str(Path.home())},  # Tasks and workers get the real one back.
+        "worker_process_setup_hook": "keblm_ray.cluster.startup.collect_garbage_rarely",
+    }
+    # One CPU is kept for Ray Data, so a single core must count as two.
+    cpus = 2 if ray_internals.cpus_here() < 2 else None
+    with (
+        TemporaryDirectory(prefix="keblm-") as home,
+        _environment(variables | ray_internals.PRIVATE_RAY),
+        ray_internals.kept_to_this_machine(Path(home)),
+    ):
+        with _environment({"HOME": home}):
+            context = ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env=env)
+        with context:
+            yield
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Afterwards all is as it was, also the variables that Ray has set meanwhile."""
+    earlier = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - earlier.keys():
+            del os.environ[name]
+        os.environ.update(earlier)

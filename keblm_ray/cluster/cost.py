@@ -1,0 +1,62 @@
+"""The arithmetic of a training step: what `plan` shares GPUs by, and what benchmarks count.
+
+Only matrix products count, and only those that the padding-free path really does. A product with a
+frozen matrix costs as much again in the backward pass, and with one that trains, twice as much.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from keblm_ray.data.batches import make_steps
+from keblm_ray.model.backbone import Shape
+from keblm_ray.model.batch import Batch, Integers, MicroBatch
+from keblm_ray.runs.stage import Stage
+
+SAMPLED_STEPS = 24
+"""By default, whole rounds of replay for up to four adapters."""
+
+
+class Work(NamedTuple):
+    tokens: float
+    flop: float
+
+
+def stage_work(stage: Stage, start: int, stop: int) -> Work:
+    """Steps `start` up to `stop`, estimated from the first of them."""
+    sample = make_steps(stage, start, min(stop, start + SAMPLED_STEPS))
+    steps = [training_work(stage, *step.split(1)) for step in sample]
+    return Work(*(np.mean(steps, axis=0) * (stop - start)).tolist())
+
+
+def training_work(stage: Stage, micro: MicroBatch) -> Work:
+    """One forward and backward pass."""
+    shape, batch, adapters = stage.backbone.shape, micro.batch, len(stage.adapters)
+    d, m = shape.width, shape.width // stage.reduction_factor
+    head = stage.objective.head_products(shape, batch)
+    if stage.objective.trains_backbone:
+        return Work(len(batch.ids), 6 * (forward_work(shape, batch, 0) + head))
+
+    # Nothing trains below the first layer's adapters, so no gradient goes there.
+    products = _products(shape, batch)
+    factors = [2, 3, 8 * adapters * d * m] if adapters else [2, 3, 6 * d * m]
+    first_factors = [1, 1, 6 * adapters * d * m] if adapters else [1, 1, 5 * d * m]
+    total = int(products[0] @ first_factors + products[1:].sum(0) @ factors)
+    total += adapters * d * m * 7 * d * shape.layers  # Folding the fusion, and its gradient.
+    total += 2 * head if micro.teacher is None else forward_work(shape, batch, 2 * d * m)
+    return Work(len(batch.ids), 2 * total)
+
+
+def forward_work(shape: Shape, batch: Batch, knowledge: int) -> int:
+    """The multiply-adds of a forward pass, with adapters that cost `knowledge` for each row."""
+    frozen, attention, rows = _products(shape, batch).sum(0).tolist()
+    return frozen + attention + knowledge * rows
+
+
+def _products(shape: Shape, batch: Batch) -> Integers:
+    """[layers, 3] in each layer's forward pass: the multiply-adds with frozen matrices, those of
+    attention, and the rows that reach its adapters. The last runs only on those that are read."""
+    d, keys = shape.width, batch.lengths.astype(np.int64)
+    queries = np.stack([*[keys] * (shape.layers - 1), batch.rows_per_text])  # [layers, texts]
+    frozen = 2 * d * (d * keys.sum() + (d + shape.inner) * queries.sum(1))
+    return np.stack([frozen, 2 * d * (queries @ keys), queries.sum(1)], axis=1)

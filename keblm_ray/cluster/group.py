@@ -1,0 +1,139 @@
+"""One stage on its own Ray Train worker group."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import ray
+import ray.train
+import ray.train.torch
+import torch
+from ray.data import DataIterator
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from keblm_ray.cluster import ray_internals
+from keblm_ray.cluster.capacity import Group
+from keblm_ray.cluster.startup import collect_garbage_rarely
+from keblm_ray.data.batches import held_out_batches
+from keblm_ray.data.stream import Stream
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.runs.stage import Stage
+
+Item = TypeVar("Item")
+
+
+class WorkersUnavailableError(Exception):
+    """Ray could not place the workers after all. Nothing was started."""
+
+
+class WorkerLostError(Exception):
+    pass
+
+
+class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
+    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+        """A node may declare GPUs that it lacks, as those of `cluster/local.yaml` do."""
+        if not all(worker_group.execute(lambda: torch.cuda.is_available())):
+            backend_config = replace(backend_config, backend="gloo")
+        super().on_start(worker_group, backend_config)
+
+
+class _Config(TorchConfig):
+    backend_cls = _Backend
+
+
+@dataclass(frozen=True)
+class _Worker:
+    stream: Stream
+    iterators: list[DataIterator]
+    held_out: ray.ObjectRef
+    group: Group
+
+    def run(self) -> None:
+        collect_garbage_rarely()
+        rank, stream = ray.train.get_context().get_world_rank(), self.stream
+        data = _started(stream.read(self.iterators[rank]))
+        has_gpu = torch.distributed.get_backend() == "nccl"
+        device = ray.train.torch.get_device() if has_gpu else torch.device("cpu")
+        # Left alone, DeepSpeed takes any GPU that it sees, and numbers it by the local rank.
+        os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
+        # Imported only now: DeepSpeed reads those once, and only workers need transformers.
+        from keblm_ray.train.loop import train
+
+        torch.set_num_threads(self.group.threads)
+        held_out = ray.get(self.held_out) if rank == 0 else {}
+        train(ray.get(stream.stage), stream.stop, data, held_out, device)
+
+
+def run_group(stage: Stage, start: int, steps: int, group: Group, is_private: bool) -> None:
+    """One attempt, from the checkpoint of step `start`. Groups run at once from several threads."""
+    stream = Stream.of(stage, start, steps, group.workers)
+    # Not a second dataset: one that is read only now and then can stall the first.
+    held_out = ray.remote(held_out_batches).remote(stream.stage)
+    scratch = stage.folder / "ray"
+    (scratch / "writable").write_bytes(b"")  # Ray Train would not wait for a store that refuses.
+    scaling = ScalingConfig(
+        num_workers=group.workers,
+        use_gpu=group.use_gpu,
+        resources_per_worker=group.per_worker,
+        placement_strategy="PACK",
+    )
+    # A new name, and no retries: the supervisor restarts, from our own checkpoint.
+    run = RunConfig(
+        name=f"{stage.name}-{uuid.uuid4().hex[:8]}",
+        storage_path=scratch.path,
+        storage_filesystem=scratch.filesystem,
+        failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+    )
+    iterators = stream.iterators()
+    try:
+        work = _Worker(stream, iterators, held_out, group).run
+        trainer = TorchTrainer(work, torch_config=_Config(), scaling_config=scaling, run_config=run)
+        ray_internals.drop_helper_processes(trainer, is_private)
+        trainer.fit()
+    except TrainingFailedError as error:
+        raise _cause(error) from error
+    finally:
+        scratch.discard()
+        ray_internals.close_split(iterators)
+
+
+def describe(error: BaseException) -> str:
+    """In one line. The log has the rest."""
+    if isinstance(error, StageError | InputError | WorkerLostError):
+        return str(error)
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {last_line}"
+
+
+def _started(items: Iterator[Item]) -> Iterator[Item]:
+    """Asks for the first item now, so that Ray Data starts up while the model loads."""
+    first = ThreadPoolExecutor(1).submit(next, items)
+
+    def all_items() -> Iterator[Item]:
+        yield first.result()
+        yield from items
+
+    return all_items()
+
+
+def _cause(error: TrainingFailedError) -> Exception:
+    """The first cause, since the other workers may only have lost their peer."""
+    failures = [*getattr(error, "worker_failures", {}).values()]
+    failures += [getattr(error, "controller_failure", error)]
+    for failure in failures:
+        if isinstance(failure, StageError | InputError):
+            return failure
+    for failure in failures:
+        if ray_internals.is_startup_timeout(failure):
+            return WorkersUnavailableError()
+        death = ray_internals.cause_of_death(failure)
+        if isinstance(death, ray.exceptions.OutOfMemoryError):
+            return WorkerLostError("a worker's node ran out of memory.")
+        if death:
+            return WorkerLostError("a worker or its node died.")
+    return failures[0]

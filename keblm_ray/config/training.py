@@ -1,0 +1,127 @@
+"""The recipe keys that every stage takes. Fine-tuning shares those of `Optimization`."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, PositiveFloat
+
+from keblm_ray.config.settings import Settings
+
+Precision = Literal["auto", "bf16", "fp32"]
+Count = Annotated[int, Field(gt=0, strict=True)]
+Whole = Annotated[int, Field(ge=0, strict=True)]
+Length = Annotated[int, Field(ge=3, strict=True)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _count_or_range(workers: object) -> object:
+    bounds: Sequence[Any] = workers if isinstance(workers, list | tuple) else [workers] * 2
+    is_whole = len(bounds) == 2 and all(type(n) is int for n in bounds)
+    if not is_whole or not 0 < bounds[0] <= bounds[1]:
+        raise ValueError("it should be a whole number above 0, or a range such as [2, 8]")
+    return workers
+
+
+Workers = Annotated[int | tuple[int, int], BeforeValidator(_count_or_range)]
+
+
+class Execution(Settings):
+    """How the work is spread and watched, not what is learned. No fingerprint has these keys."""
+
+    workers: Workers | None = None
+    """A number that divides `batch_size`, or a range such as `[2, 8]`. By default one on CPUs,
+    while GPUs are shared out by work."""
+    micro_batch_size: Count | None = None
+    """The most examples in one worker's forward pass. Gradients accumulate over the rest. Not for
+    `synonyms`, whose loss needs the whole batch."""
+    data_tasks: Count | None = None
+    """The most Ray Data tasks that tokenize at once, each on one CPU. By default two a worker."""
+    zero: Literal[0, 1, 2] = 1
+    """DeepSpeed's ZeRO stage: 0, 1 or 2."""
+    compile: bool = False
+    """Run each layer through `torch.compile`, which delays the first step. Only on the padding-free
+    path."""
+    activation_checkpointing: bool = False
+    """Keep only each layer's input, and compute the rest again in the backward pass. Only on the
+    padding-free path."""
+    checkpoint_every: Count = 1000
+    """The most steps between two checkpoints."""
+    checkpoint_minutes: PositiveFloat = 5
+    """The most minutes between two checkpoints, to within `log_every` steps."""
+    max_restarts: Whole = 3
+    """How often a stage may restart from one checkpoint. Losing a node resets the count."""
+    log_every: Count = 10
+    """Steps between readings of the loss, each of which makes the workers wait for their GPUs. The
+    stage stops at a reading if the loss is not finite."""
+    score_every: Count | None = None
+    """Steps between held-out scores, to within `log_every`. By default a stage is scored ten
+    times, or less often if that would take over a tenth of its time."""
+
+    def tasks_for(self, workers: int) -> int:
+        return self.data_tasks or 2 * workers
+
+
+class Optimization(Settings):
+    tiny_lr: ClassVar[float] = 2e-3
+    """The default `lr` for a backbone of width 128."""
+
+    epochs: PositiveFloat = 1
+    """Passes over the examples. May be a fraction."""
+    steps: Count | None = None
+    """Optimizer steps. Overrides `epochs`."""
+    batch_size: Count
+    """Examples in a step, over all workers."""
+    max_length: Length
+    """Tokens at which a text is cut, or the backbone's limit if that is lower."""
+    lr: PositiveFloat | None = None
+    """AdamW's peak rate. By default it falls with the backbone's width to the power 1.5, from its
+    value at width 128: 2e-3 for an adapter, 1e-3 for `consolidate` and 7e-4 for `joint`."""
+    warmup: Share = 0.06
+    """The share of steps over which the rate rises. It then falls linearly to zero."""
+    weight_decay: NonNegativeFloat = 0
+    """AdamW's weight decay."""
+    clip: NonNegativeFloat = 1
+    """The largest norm of a step's gradient, or 0 for no clipping."""
+    dropout: Share | None = None
+    """Replaces every dropout rate of the backbone and the fusion. The padding-free path never
+    drops attention weights."""
+    precision: Precision = "auto"
+    """`bf16`, `fp32`, or `auto`: bf16 on Ampere and newer GPUs, and fp32 elsewhere."""
+
+    @classmethod
+    def defaults(cls) -> dict[str, JsonValue]:
+        return super().defaults() | {"tiny_lr": cls.tiny_lr}
+
+    def total_steps(self, examples: int) -> int:
+        return self.steps or math.ceil(self.epochs * examples / self.batch_size)
+
+    def lr_at(self, step: int, steps: int) -> float:
+        """The rate of step number `step`, counted from 0. No step has a rate of zero."""
+        assert self.lr is not None, "the plan fills in the default"
+        rising = round(self.warmup * steps)
+        if step < rising:
+            return self.lr * (step + 1) / rising
+        return self.lr * (steps - step) / (steps - rising)
+
+
+class Training(Optimization, Execution):
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        if isinstance(self.workers, tuple):
+            return self.workers
+        return self.workers or 1, self.workers or self.batch_size
+
+    def worker_counts(self, limit: int) -> list[int]:
+        """The numbers of workers, up to `limit`, that the stage can train with."""
+        fewest, most = self.worker_range
+        return [n for n in range(fewest, min(most, limit) + 1) if self.batch_size % n == 0]
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.worker_counts(self.batch_size)[0]
+
+    def accumulation(self, workers: int) -> int:
+        """Forward passes that each worker makes in a step."""
+        per_worker = self.batch_size // workers
+        return math.ceil(per_worker / (self.micro_batch_size or per_worker))

@@ -1,0 +1,1 @@
+"""Training a model on a user's task: grids, trials, ablations and significance."""

@@ -1,0 +1,117 @@
+"""The fused model: a backbone, any adapters with their fusion, and a head.
+
+`adapters` defines the parameters and their saved form. For the architectures that have a layout,
+our own layers share those parameters, and give the library's outputs and gradients with three
+savings:
+
+1. no token is padding;
+2. past its keys and values, the last layer runs only on the rows that the loss reads;
+3. the fusion is folded (`fusion.py`).
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from adapters.composition import Fuse
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from keblm_ray.model.attention import plan_attention
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.device import to_device
+from keblm_ray.model.encoder import Encoder
+from keblm_ray.model.layer import Embeddings, Knowledge, Layer
+from keblm_ray.model.padded import padded_forward
+
+BACKBONE, FUSION = "(backbone)", "(fusion)"
+"""A route through the model is one of these, or else the name of one adapter."""
+ADAPTER_WEIGHTS, FUSION_WEIGHTS = ".adapters.", ".adapter_fusion_layer."
+"""What `adapters` puts in the names of their parameters."""
+
+
+class FusedModel(nn.Module):
+    """Only `assemble` makes one. It has dropout in training mode, while gradients are recorded."""
+
+    def __init__(
+        self, model: Any, head: nn.Module, backbone: Backbone, adapters: Sequence[str], route: str
+    ) -> None:
+        super().__init__()
+        # These two come first, so that each parameter has the name that checkpoints know it by.
+        self.model, self.head = model, head
+        self.backbone, self.adapters, self.route = backbone, tuple(adapters), route
+        self.compile_layers = False
+        self.recompute_layers = False
+        """Keep only each layer's input, and compute the rest again in the backward pass."""
+        self.layers: list[Layer] = []
+        """At each depth. ALBERT's depths share theirs."""
+        if layout := backbone.architecture.layout:
+            base, heads = model.base_model, model.config.num_attention_heads
+            own = {each: Layer(each, layout, heads, adapters) for each in layout.layers(base)}
+            self.embeddings = Embeddings(base, layout)
+            self.dropout = base.embeddings.dropout  # BERT has one rate for all hidden states.
+            self.distinct_layers = nn.ModuleList(own.values())
+            self.layers = [own[each] for each in layout.layers(base)]
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def forward(self, batch: Batch, route: str | None = None) -> Tensor:
+        """The last hidden states at the batch's `rows`: [R, d]. By default on the model's route."""
+        route = route or self.route
+        is_learning = self.training and torch.is_grad_enabled()
+        if not self.layers:
+            return padded_forward(self.model, batch, self.library_setup(route), is_learning)
+
+        dropout = self.dropout.p if is_learning else 0.0
+        compiled = is_learning and self.compile_layers
+        recomputed = is_learning and self.recompute_layers
+        knowledge = self.knowledge(route, is_learning)
+        x = self.embeddings(batch, dropout)
+        head_size = x.shape[1] // self.layers[0].heads
+        attention = plan_attention(batch.lengths, batch.lengths, head_size, x.device)
+        rows = None
+        for depth, layer in enumerate(self.layers, start=1):
+            if depth == len(self.layers) and len(batch.rows) < len(batch.ids):
+                rows = to_device(batch.rows, x.device)
+                attention = plan_attention(batch.rows_per_text, batch.lengths, head_size, x.device)
+            inputs = x, rows, attention, knowledge.get(layer), dropout, compiled
+            x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
+        return x
+
+    def knowledge(self, route: str, is_learning: bool) -> dict[Layer, Knowledge]:
+        """What the route adds to each layer's output."""
+        added: dict[Layer, Knowledge] = {}
+        for layer in dict.fromkeys(self.layers):
+            if route == FUSION and layer.fusion:
+                added[layer] = layer.fusion.folded(list(layer.adapters.values()), is_learning)
+            elif route != BACKBONE:
+                added[layer] = layer.adapters[route]
+        return added
+
+    def library_setup(self, route: str) -> str | Fuse | None:
+        """The route, as `adapters` names it."""
+        if route == FUSION:
+            return Fuse(*self.adapters)
+        return None if route == BACKBONE else route
+
+    def unfreeze(self, part: str = "") -> None:
+        """Lets the encoder train, or only the weights that have `part` in their names."""
+        for name, weight in self.model.base_model.named_parameters():
+            weight.requires_grad_(part in name)
+
+    def set_dropout(self, rate: float | None) -> None:
+        """Replaces every rate, unless it is None."""
+        if rate is None:
+            return
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = rate
+            elif hasattr(module, "dropout_prob"):  # Where SDPA's attention keeps its rate.
+                module.dropout_prob = rate  # type: ignore[assignment]
+
+    def encoder(self) -> Encoder:
+        """What a task sees of it. It keeps vectors, so take a new one after the weights change."""
+        return Encoder(self, self.head, self.backbone.tokenizer)

@@ -1,0 +1,91 @@
+"""From a model's name to its parts: a run, a model folder, or a plain Hugging Face encoder."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from keblm_ray.errors import InputError
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.manifest import Manifest
+from keblm_ray.store import Location, fingerprint
+
+TASK_HEAD = "heads/task.safetensors"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """Where a model's weights are. An ablation leaves some out, and those start afresh."""
+
+    name: str
+    manifest: Manifest
+    backbone: Backbone
+    folder: Location | None = None
+    """A plain encoder has none."""
+    adapters: tuple[str, ...] = ()
+    has_trained_adapters: bool = True
+    has_trained_fusion: bool = True
+
+    def __truediv__(self, name: str) -> Location:
+        assert self.folder is not None
+        return self.folder / name
+
+    @property
+    def fingerprint(self) -> str:
+        """Follows the weights that are loaded, whichever folder has them."""
+        folders = [f"adapters/{name}" for name in self.adapters if self.has_trained_adapters]
+        folders += ["fusion"] if self.adapters and self.has_trained_fusion else []
+        weights = [self / f"{f}/{name}" for f in folders for name in (self / f).files()]
+        shapes = [(self / f"adapters/{name}/adapter_config.json") for name in self.adapters]
+        digests = [file.digest() for file in weights + shapes]
+        return fingerprint(self.backbone.fingerprint, self.adapters, digests)
+
+
+def open_model(name: str, key: str = "--model", revision: str | None = None) -> SavedModel:
+    """Errors name `key`. `revision` is for a plain encoder on the hub."""
+    try:
+        return _open(name, revision)
+    except (InputError, OSError) as error:
+        raise InputError(f"{key}: {str(error).removeprefix('backbone: ')}") from None
+
+
+def _open(name: str, revision: str | None = None) -> SavedModel:
+    from keblm_ray.model.shipping import open_backbone  # Only now, since it needs transformers.
+
+    root, find = Location.of(name), partial(open_backbone, plain=True)
+    for folder in (root, root / "model"):
+        if manifest := Manifest.find(folder / "manifest.json"):
+            if manifest.joint:
+                own = manifest.model_copy(update={"revision": None})
+                return SavedModel(name, own, find(str(folder), None), folder)
+            parts = [f"adapters/{each}" for each in manifest.adapters]
+            for part in [*parts, "fusion"] if parts else []:
+                if not any(file.endswith(".safetensors") for file in (folder / part).files()):
+                    raise InputError(f"{folder / part} has no weights. Copy the whole folder.")
+            where = manifest.backbone if manifest.revision else str(folder / "backbone")
+            backbone = find(where, manifest.revision)
+            return SavedModel(name, manifest, backbone, folder, tuple(manifest.adapters))
+    if (root / "run.json").exists() or (root / "study.json").exists():
+        raise InputError(f"{root} has no model: its command has not finished, or was `ablate`.")
+    try:
+        return plain_model(name, find(str(root) if root.exists() else name, revision))
+    except InputError:
+        uploaded = None if root.exists() else _from_the_hub(name)
+        if not uploaded:
+            raise
+    return replace(_open(uploaded), name=name)
+
+
+def _from_the_hub(name: str) -> str | None:
+    """The local copy of a model folder that was uploaded, if `name` is one."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        hf_hub_download(name, "manifest.json")
+    except (OSError, ValueError):
+        return None
+    return snapshot_download(name)
+
+
+def plain_model(name: str, backbone: Backbone) -> SavedModel:
+    public, revision = backbone.public_name, backbone.revision
+    manifest = Manifest(fingerprint=backbone.fingerprint, backbone=public, revision=revision)
+    return SavedModel(name, manifest, backbone)

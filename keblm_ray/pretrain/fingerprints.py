@@ -1,0 +1,76 @@
+"""Each result's folder is named by a fingerprint of what determines it.
+
+    a file's bytes and its format's settings       →  raw rows
+    the raw rows of all a source's files           →  tables
+    tables and the settings that examples read     →  examples
+    examples, backbone and training settings       →  an adapter
+    the same, and all adapters or further feeds    →  the last stage
+
+So a change redoes what lies after it, and nothing else. Stored runs depend on these formulas.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from keblm_ray.data.prepared_source import SKIPPED, PreparedSource, SkippedInput
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.runs.folder import RunFolder
+from keblm_ray.runs.origin import Origin
+from keblm_ray.runs.recipe import Recipe
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.files import signature
+from keblm_ray.store import fingerprint
+
+
+def name_tables(
+    source: Source, inputs: list[Input], run: RunFolder, origin: Origin
+) -> PreparedSource:
+    settings = origin.identity(source, source.content_keys())
+
+    def of_raw_rows(input: Input) -> str:
+        content = fingerprint(settings, *map(signature, input))
+        skipped = source.skip_bad_files and SkippedInput.find(run.parsed / content / SKIPPED)
+        # A download that mends a file may leave its signature as it was.
+        if skipped and skipped.changed != SkippedInput.now(input).changed:
+            return fingerprint(content, SkippedInput.now(input).changed)
+        return content
+
+    with ThreadPoolExecutor(16) as pool:  # An object store is slow to answer.
+        parsed = list(pool.map(of_raw_rows, inputs))
+    tables = run.tables / fingerprint(parsed, source.namespace, source.skip_bad_files)
+    folders = (run.parsed / name for name in parsed)
+    return PreparedSource(source, list(zip(inputs, folders, strict=True)), tables)
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    recipe: Recipe
+    origin: Origin
+    tables: dict[str, PreparedSource]
+    backbone: Backbone
+
+    def examples(self, feed: str) -> str:
+        objective = self.origin.with_defaults(self.recipe.feeds[feed])
+        first = self.origin.first_adapters.get(feed, {})
+        settings = self.origin.identity(objective, objective.example_keys())
+        settings |= {key: first[key] for key in objective.loss_keys & first.keys()}
+        return self._with_tables(feed, settings)
+
+    def stage(self, feed: str, builds_on: Sequence[str] = ()) -> str:
+        """Also of a further feed. A stage `builds_on` those, or on its adapters' fingerprints."""
+        recipe, objective = self.recipe, self.origin.with_defaults(self.recipe.feeds[feed])
+        own = self.origin.identity(objective, objective.example_keys() | objective.loss_keys)
+        return fingerprint(
+            feed,
+            self.origin.identity(objective, objective.learning_keys()),
+            self._with_tables(feed, own),
+            [self.backbone.fingerprint, recipe.seed, recipe.reduction_factor],
+            list(builds_on),
+        )
+
+    def _with_tables(self, feed: str, settings: dict[str, Any]) -> str:
+        sources = self.recipe.sources_of(feed), self.recipe.name_sources_of(feed)
+        names = (sorted(self.tables[name].folder.name for name in own) for own in sources)
+        return fingerprint(settings, *names)

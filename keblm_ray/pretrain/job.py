@@ -1,0 +1,92 @@
+"""A stage as the driver sees it during a run."""
+
+import logging
+from dataclasses import dataclass, field
+
+from keblm_ray.cluster.capacity import Group
+from keblm_ray.cluster.cost import Work
+from keblm_ray.runs.recipe import key_of
+from keblm_ray.runs.stage import Progress, Stage
+from keblm_ray.runs.status import DONE, StageStatus, State
+from keblm_ray.train.checkpoint import checkpoint_progress
+
+log = logging.getLogger(__name__)
+
+HIGH_DATA_WAIT = 0.1
+SECONDS_WORTH_A_WARNING = 5
+
+
+@dataclass
+class StageJob:
+    """A stage with its length and its workers, and where it stands."""
+
+    stage: Stage
+    steps: int
+    group: Group
+    """As planned, and then as it last started."""
+    state: State
+    work: Work | None = None
+    """Of the steps that are left, where it has been estimated."""
+    resumed: Progress = field(default_factory=lambda: Progress(started=0))
+    """Where the current attempt began."""
+    progress: Progress | None = None
+    """What the current attempt has reported."""
+    waits_for: str | None = None
+    restart_times: list[float] = field(default_factory=list)
+    last_error: str | None = None
+    _warnings: set[str] = field(default_factory=set)
+
+    def refresh(self) -> None:
+        """Read what the workers have reported."""
+        is_read = self.progress is not None and self.progress.step == self.steps
+        if self.state in ("starting", "done") and not is_read:
+            self.progress = Progress.find(self.stage.progress_file)
+        if progress := self.progress:
+            self._warn_if_starved(progress)
+            if self.group.use_gpu and progress.device == "cpu":
+                self._warn("device", "holds GPUs that torch cannot see, and trains on CPUs.")
+
+    def rewind(self) -> None:
+        """Back to the checkpoint, where the next attempt begins."""
+        self.progress = None
+        self.resumed = checkpoint_progress(self.stage.checkpoint_file)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At the pace of the current attempt, whose workers may not be the last one's."""
+        now, start = self.progress, self.resumed
+        if self.state != "starting" or now is None or now.step <= start.step:
+            return None
+        return (self.steps - now.step) * (now.seconds - start.seconds) / (now.step - start.step)
+
+    def status(self) -> StageStatus:
+        state, progress = self.state, self.progress
+        if state == "starting" and progress:
+            state = "training" if progress.step < self.steps else "scoring"
+        progress = progress or self.resumed
+        return StageStatus(
+            fingerprint=self.stage.fingerprint,
+            state=state,
+            step=self.steps if state in DONE else progress.step,
+            steps=self.steps,
+            workers=str(self.group),
+            waits_for=self.waits_for if state == "queued" else None,
+            loss=progress.loss,
+            tokens_per_second=progress.tokens_per_second if state == "training" else None,
+            seconds_left=self.seconds_left,
+            restarts=len(self.restart_times),
+            restart_times=self.restart_times,
+            last_error=self.last_error,
+        )
+
+    def _warn_if_starved(self, progress: Progress) -> None:
+        share, seconds = progress.data_wait, progress.seconds_waited
+        if share > HIGH_DATA_WAIT and seconds > SECONDS_WORTH_A_WARNING:
+            key, tasks = key_of(self.stage.name), self.stage.objective.tasks_for(self.group.workers)
+            advice = f"Raise {key}.data_tasks from {tasks}, and leave a CPU free for each task."
+            self._warn("data", f"has waited for data {share:.0%} of the time. {advice}")
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            log.warning("%s %s", self.stage.name, message)

@@ -1,0 +1,187 @@
+"""The stage graph: what runs, what is reused, and what runs at once."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+
+from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.connection import connected
+from keblm_ray.cluster.cost import Work, stage_work
+from keblm_ray.cluster.fan_out import fan_out
+from keblm_ray.cluster.nodes import Cluster
+from keblm_ray.data.phases import run_builds
+from keblm_ray.data.prepared_source import PreparedSource
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.pretrain.job import StageJob
+from keblm_ray.pretrain.overview import overview_of
+from keblm_ray.pretrain.plan import Plan, table_builds
+from keblm_ray.pretrain.publish import publish_model
+from keblm_ray.pretrain.supervisor import Supervisor
+from keblm_ray.report.page import write_report
+from keblm_ray.runs.folder import RunFolder
+from keblm_ray.runs.recipe import key_of
+from keblm_ray.runs.stage import Stage
+from keblm_ray.runs.status import DONE, StageStatus, State, Watcher, keeping_status
+from keblm_ray.store import best_effort
+from keblm_ray.train.checkpoint import checkpoint_progress
+
+log = logging.getLogger(__name__)
+
+
+def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
+    """Parse the sources that are new or changed."""
+    is_done = all(each.is_done for each in tables.values())
+    with nullcontext() if is_done else _connected(tables, folder):
+        _prepare(tables)
+
+
+def preview(plan: Plan) -> tuple[list[StageJob], Capacity]:
+    """What `run` would do. Prepares the data, since only that gives the rows and steps."""
+    with _connected(plan.tables, plan.run) as cluster:
+        capacity = _capacity(plan, cluster)
+        _prepare(plan.tables)
+        _build_examples(plan)
+        return _jobs(plan, capacity, estimate=True), capacity
+
+
+def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
+    """Train every stage that is not yet done, assemble the model, and write the report."""
+    try:
+        _complete(plan, watch)
+    except Exception:
+        with suppress(OSError, InputError, StageError):  # The first error is the one to tell.
+            write_report(plan.run, retry=False)
+        raise
+    write_report(plan.run)
+
+
+def check_fit(plan: Plan, capacity: Capacity) -> None:
+    for stage in plan.stages:
+        if not stage.is_done:
+            capacity.check(stage.name, stage.objective.fewest_workers)
+
+
+def _complete(plan: Plan, watch: Watcher) -> None:
+    overview_of(plan).write(plan.run.overview)
+    with keeping_status(plan.run.root) as status:
+
+        def report(stages: dict[str, StageStatus]) -> None:
+            status.stages = stages
+            watch(stages)
+
+        if all(stage.is_done for stage in plan.stages):
+            log.info("Nothing to train: every stage is already done.")
+            plan.run.write_recipe(plan.recipe)
+            status.stages = {s.name: _as_reused(s, status.stages) for s in plan.stages}
+        else:
+            with _connected(plan.tables, plan.run) as cluster:
+                _train(plan, cluster, status.stages, report)
+        publish_model(plan)
+        plan.run.write_summary(plan.stages)
+
+
+@contextmanager
+def _connected(tables: dict[str, PreparedSource], folder: RunFolder) -> Iterator[Cluster]:
+    unread = {f"sources.{name}.path": t.files[0] for name, t in tables.items() if not t.is_done}
+    with connected() as cluster:
+        cluster.require({"--out": folder.mark, **unread})
+        yield cluster
+
+
+def _prepare(tables: dict[str, PreparedSource]) -> None:
+    if builds := table_builds(tables):
+        log.info("Reading %s.", ", ".join(builds))
+        run_builds(builds.values(), fan_out)
+    for name, each in tables.items():
+        for problem in each.counts().tally.skipped:
+            log.warning("%s skips a file. %s", name, problem)
+
+
+def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch: Watcher) -> None:
+    capacity, backbone = _capacity(plan, cluster), plan.final.backbone
+    check_fit(plan, capacity)
+    _prepare(plan.tables)
+    overview_of(plan).write(plan.run.overview)
+    _build_examples(plan)
+    overview_of(plan).write(plan.run.overview)
+    has_range = any(isinstance(stage.objective.workers, tuple) for stage in plan.stages)
+    jobs = _jobs(plan, capacity, estimate=capacity.use_gpu or has_range)
+    for job in jobs:
+        last = earlier.get(job.stage.name)
+        if last and last.fingerprint == job.stage.fingerprint:
+            job.restart_times, job.last_error = last.restart_times, last.last_error
+    plan.run.write_recipe(plan.recipe)
+    if not cluster.is_private:
+        from keblm_ray.model.shipping import share_backbone
+
+        share_backbone(backbone)
+    if not backbone.has_head:
+        heads = ", ".join(s.name for s in plan.stages if isinstance(s.objective, MaskedLM))
+        log.info(f"The backbone has no masked-LM head, so a new one trains in: {heads}.")
+
+    supervisor = Supervisor(cluster, capacity)
+    *adapter_jobs, final_job = jobs
+    for phase in (adapter_jobs, [final_job]):
+        plan.run.write_summary(plan.stages)
+        supervisor.run_at_once(
+            [job for job in phase if job.state == "waiting"],
+            tick=lambda: watch({job.stage.name: job.status() for job in jobs}),
+        )
+        if failed := [job for job in phase if job.state not in DONE]:
+            best_effort(lambda: plan.run.write_summary(plan.stages, retry=False))
+            causes = "\n".join(f"{job.stage.name} failed: {job.last_error}" for job in failed)
+            raise StageError(f"{causes}\nFinished stages are kept. The log is {plan.run.log}.")
+
+
+def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
+    last, steps = earlier.get(stage.name), stage.result().steps
+    if last and last.fingerprint == stage.fingerprint and last.state in DONE:
+        return last
+    return StageStatus(
+        fingerprint=stage.fingerprint, state="reused", step=steps, steps=steps, workers=""
+    )
+
+
+def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[StageJob]:
+    steps = {stage.name: plan.steps(stage) for stage in plan.stages}
+    work = _work_left(plan, steps) if estimate else {}
+    unfinished = [stage for stage in plan.adapters if not stage.is_done]
+    groups = capacity.groups(plan.adapters, work) | capacity.groups([plan.final], work)
+    groups |= capacity.groups(unfinished, work)  # They take over the share of those that are done.
+    jobs = []
+    for stage in plan.stages:
+        name = stage.name
+        state: State = "reused" if stage.is_done else "waiting"
+        jobs.append(StageJob(stage, steps[name], groups[name], state, work.get(name)))
+    return jobs
+
+
+def _build_examples(plan: Plan) -> None:
+    if builds := plan.example_builds():
+        log.info("Building examples for %s.", ", ".join(builds))
+        run_builds(builds.values(), fan_out)
+    overview = overview_of(plan)
+    dropped = {f"sources.{name}": each.dropped for name, each in overview.sources.items()}
+    dropped |= {key_of(name): each.dropped for name, each in overview.examples.items()}
+    for key, reasons in dropped.items():
+        for reason, rows in reasons.items():
+            log.debug("%s drops %d rows: %s.", key, rows, reason)
+    total = sum(sum(reasons.values()) for reasons in dropped.values())
+    if builds and total:
+        log.info(f"Left out {total:,} rows. {plan.run.log.name} has the reasons.")
+
+
+def _work_left(plan: Plan, steps: dict[str, int]) -> dict[str, Work]:
+    left = {}
+    for stage in plan.stages:
+        if not stage.is_done:
+            start = checkpoint_progress(stage.checkpoint_file).step
+            left[stage.name] = partial(stage_work, stage, start, steps[stage.name])
+    return dict(zip(left, fan_out(list(left.values())), strict=True))
+
+
+def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
+    recipe = plan.recipe
+    return Capacity(cluster.largest(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)

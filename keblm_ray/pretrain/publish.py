@@ -1,0 +1,72 @@
+"""Assembling `model/` from the finished stages. It loads with the stock libraries."""
+
+from typing import Any
+
+from keblm_ray.config.training import Execution
+from keblm_ray.data.batches import new_tokens
+from keblm_ray.data.prepared_source import PreparedSource
+from keblm_ray.model.card import model_card
+from keblm_ray.model.manifest import AdapterEntry, JointEntry, Manifest, SourceEntry, replacing
+from keblm_ray.pretrain.plan import Plan
+from keblm_ray.runs.metrics import score_changes
+from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
+
+
+def publish_model(plan: Plan) -> None:
+    manifest = _manifest(plan)
+    if manifest.is_in(plan.run.model):
+        return
+    # Imported only now: a run whose model is whole needs no transformers here.
+    from keblm_ray.model.fused import BACKBONE, FUSION
+    from keblm_ray.model.saving import save_pretrained
+
+    final = plan.final
+    routes = {stage.name: stage.weights for stage in plan.adapters}
+    routes[BACKBONE if manifest.joint else FUSION] = final.weights
+    heads = {"triples" if manifest.joint else each.name: each.head_file for each in plan.stages}
+    rows = [(row.metric, row.before, row.after) for row in score_changes(final.result())]
+    scores = [("Held-out metric", "Backbone", "This model"), *rows]
+    with replacing(plan.run.model, manifest) as draft:
+        save_pretrained(final.backbone, routes, heads, list(new_tokens(final).values()), draft)
+        (draft / "README.md").write_bytes(model_card(manifest, scores))
+
+
+def _manifest(plan: Plan) -> Manifest:
+    backbone, recipe = plan.final.backbone, plan.recipe
+    lists = (recipe.sources_of(feed) + recipe.name_sources_of(feed) for feed in recipe.feeds)
+    used = set().union(*lists)
+    joint = None
+    if recipe.joint:
+        text, knowledge = recipe.joint.sources or [], recipe.joint.knowledge or []
+        joint = JointEntry(text=text, knowledge=knowledge, tokens=new_tokens(plan.final))
+    return Manifest(
+        fingerprint=plan.final.fingerprint,
+        backbone=backbone.public_name,
+        revision=backbone.revision,
+        adapters={each.name: AdapterEntry(**each.objective.model_dump()) for each in plan.adapters},
+        joint=joint,
+        sources={name: _source_entry(each) for name, each in plan.tables.items() if name in used},
+        recipe=_public_recipe(plan, used),
+    )
+
+
+def _source_entry(tables: PreparedSource) -> SourceEntry:
+    return SourceEntry(
+        format=tables.source.format,
+        path=tables.source.public_path,
+        files=len(tables.files),
+        fingerprint=tables.folder.name,
+        licence=tables.source.stated_terms(),
+    )
+
+
+def _public_recipe(plan: Plan, used: set[str]) -> dict[str, Any]:
+    """All that decided the weights, and nothing about the machines."""
+    recipe, execution = plan.recipe, set(Execution.model_fields)
+    exclude: dict[str, Any] = dict.fromkeys([CONSOLIDATE, JOINT], execution)
+    exclude |= {"adapters": {"__all__": execution}, "sources": {"__all__": {"licence"}}}
+    exclude |= dict.fromkeys(["device", "cpus_per_worker", *recipe.other_keys], True)
+    fields = recipe.model_dump(mode="json", exclude=exclude, exclude_none=True)
+    paths = {name: each.public_path for name, each in recipe.sources.items() if name in used}
+    sources = {name: fields["sources"][name] | {"path": path} for name, path in paths.items()}
+    return fields | {"backbone": plan.final.backbone.public_name, "sources": sources}

@@ -1,0 +1,152 @@
+"""Seeing stages through to their end, whatever happens to their workers and nodes.
+
+Each attempt is a new Ray Train group with a new stream, which starts at the stage's checkpoint.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.group import WorkersUnavailableError, describe, run_group
+from keblm_ray.cluster.nodes import Cluster
+from keblm_ray.cluster.ray_internals import abort_groups
+from keblm_ray.cluster.slots import WorkerSlots
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.pretrain.job import StageJob
+from keblm_ray.store import best_effort
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LOOKS = 0.5
+SECONDS_TO_STOP = 20
+SECONDS_MORE_AFTER_EACH_FAILURE = 15
+SECONDS_WORTH_A_RESTART = 60
+"""What more workers must save, for a running stage to stop and take them."""
+
+_Failures = Counter[tuple[int, int]]
+"""By checkpoint and nodes lost so far. If either is new, it is not the same fault again."""
+
+
+class Supervisor:
+    def __init__(self, cluster: Cluster, capacity: Capacity) -> None:
+        self.cluster, self.capacity = cluster, capacity
+        self.slots = WorkerSlots(capacity.workers)
+        self._stopping = threading.Event()
+        self._pausing: set[str] = set()
+
+    def run_at_once(self, jobs: list[StageJob], tick: Callable[[], None]) -> None:
+        """Returns when each job is done or has failed for good."""
+        # Daemons, so that Ctrl-C does not wait for training to end.
+        threads = [threading.Thread(target=self._run, args=[job], daemon=True) for job in jobs]
+        try:
+            self._watch(jobs)
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive():
+                    thread.join(SECONDS_BETWEEN_LOOKS)
+                    self._watch(jobs)
+                    tick()
+        except BaseException:
+            self._stop(threads)
+            raise
+        self._watch(jobs)
+        tick()
+
+    def _stop(self, threads: list[threading.Thread]) -> None:
+        """A thread that is still inside Ray 2.61 when that shuts down ends the process at once."""
+        self._stopping.set()
+        deadline = time.monotonic() + SECONDS_TO_STOP
+        for thread in threads:
+            while thread.is_alive() and time.monotonic() < deadline:
+                abort_groups()
+                thread.join(SECONDS_BETWEEN_LOOKS)
+
+    def _watch(self, jobs: list[StageJob]) -> None:
+        live = self.capacity.on(self.cluster.live_nodes())
+        self.slots.update(live.workers, self.cluster.free_gpus() if live.use_gpu else math.inf)
+        self.cluster.ask_for([self.capacity.per_worker] * self.slots.missing)
+        for job in jobs:
+            best_effort(job.refresh)
+            best_effort(partial(self._grow, job))
+
+    def _grow(self, job: StageJob) -> None:
+        name, left = job.stage.name, job.seconds_left
+        workers = self.slots.could_grow(name)
+        if left is None or name in self._pausing or not workers:
+            return
+        if left * (1 - job.group.workers / workers) > SECONDS_WORTH_A_RESTART:
+            job.stage.pause_file.write_bytes(b"", retry=False)
+            self._pausing.add(name)
+            log.info("%s stops at a checkpoint, to go on with %d workers.", name, workers)
+
+    def _run(self, job: StageJob) -> None:
+        name, failures = job.stage.name, _Failures()
+        with self.slots.wanting(name, job.stage.objective.worker_counts(job.group.workers)):
+            while job.state not in ("done", "failed") and not self._stopping.is_set():
+                try:
+                    self._attempt(job)
+                except WorkersUnavailableError:
+                    log.info("%s did not get its workers in time, and asks again.", name)
+                except Exception as error:  # The other groups go on.
+                    if not self._stopping.is_set():
+                        self._restart_or_give_up(job, error, failures)
+
+    def _restart_or_give_up(self, job: StageJob, error: Exception, failures: _Failures) -> None:
+        name = job.stage.name
+        log.debug("%s failed", name, exc_info=error)
+        job.last_error = describe(error)
+        with suppress(OSError, InputError):
+            job.rewind()
+        standing = (job.resumed.step, self.cluster.nodes_lost)
+        failures[standing] += 1
+        times = failures[standing]
+        if isinstance(error, StageError | InputError) or times > job.stage.objective.max_restarts:
+            job.state = "failed"
+            return
+        job.restart_times.append(time.time())
+        log.warning(f"{name} restarts from step {job.resumed.step:,}, after {job.last_error}")
+        job.state, job.waits_for = "queued", "its restart"
+        self._stopping.wait(SECONDS_MORE_AFTER_EACH_FAILURE * (times - 1))
+
+    def _attempt(self, job: StageJob) -> None:
+        """Ends when the stage is done, or has paused to take more workers."""
+        stage = job.stage
+        if stage.is_done:
+            job.state = "done"
+            return
+        job.state = "queued"
+        job.rewind()
+        try:
+            job.group = replace(job.group, workers=self._wait_for_slots(job))
+            for file in (stage.progress_file, stage.pause_file, *stage.folder.drafts()):
+                file.delete()  # An earlier attempt's.
+            self._pausing.discard(stage.name)
+            job.state = "starting"
+            run_group(stage, job.resumed.step, job.steps, job.group, self.cluster.is_private)
+        finally:
+            self.slots.release(stage.name)
+
+    def _wait_for_slots(self, job: StageJob) -> int:
+        while not self._stopping.is_set():
+            if workers := self.slots.take(job.stage.name):
+                return workers
+            wanted = replace(job.group, workers=self.slots.counts[job.stage.name][-1])
+            job.waits_for = f"{wanted}: {self._shortage()}"
+            self._stopping.wait(SECONDS_BETWEEN_LOOKS)
+        raise InterruptedError
+
+    def _shortage(self) -> str:
+        free = f"there is room for {self.slots.free}"
+        if self.slots.live >= self.capacity.workers:
+            return f"{free} until other work ends"
+        if self.cluster.autoscales:
+            return f"{free}, and the autoscaler is asked for more"
+        return f"{free} until a lost node is replaced"

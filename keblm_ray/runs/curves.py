@@ -1,0 +1,81 @@
+"""A stage's curves, as TensorBoard files in its folder. The report reads the same files."""
+
+import io
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from tempfile import NamedTemporaryFile
+
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from keblm_ray.store import Location
+
+Curve = dict[int, float]
+"""By step."""
+
+
+class CurveWriter:
+    """For one attempt at a stage."""
+
+    def __init__(self, folder: Location, first_step: int) -> None:
+        self.folder, self._lock = folder, threading.Lock()
+        # After a START, TensorBoard hides what an earlier attempt did past its checkpoint.
+        start = SessionLog(status=SessionLog.START)
+        self._events = [Event(wall_time=time.time(), step=first_step, session_log=start)]
+
+    def add(self, step: int, section: str, values: dict[str, float]) -> None:
+        scalars = [Summary.Value(tag=f"{section}/{k}", simple_value=x) for k, x in values.items()]
+        self._events.append(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+
+    def store(self) -> None:
+        """The new events, in a file of their own: an object store cannot append."""
+        with self._lock:
+            events, content = self._events[:], io.BytesIO()
+            if not any(event.HasField("summary") for event in events):
+                return
+            for event in (Event(wall_time=time.time(), file_version="brain.Event:2"), *events):
+                RecordWriter(content).write(event.SerializeToString())
+            # TensorBoard reads the files in the order of their names.
+            file = self.folder / f"events.out.tfevents.{time.time_ns()}"
+            file.write_bytes(content.getvalue(), retry=False)
+            del self._events[: len(events)]
+
+
+@dataclass
+class Attempt:
+    """One worker group's time, from its first step to the last that it reported."""
+
+    started: float
+    ended: float
+
+
+@dataclass
+class Curves:
+    attempts: list[Attempt] = field(default_factory=list)
+    by_tag: dict[str, Curve] = field(default_factory=lambda: defaultdict(dict))
+    """Without the steps that a restart did again."""
+
+
+def read_curves(folder: Location) -> Curves:
+    files = [folder / name for name in folder.files() if name.startswith("events.")]
+    # There is a file for each minute, and the library reads only local ones.
+    with ThreadPoolExecutor(16) as pool, NamedTemporaryFile(prefix="keblm-") as joined:
+        joined.writelines(pool.map(Location.read_bytes, files))
+        joined.flush()
+        events = list(LegacyEventFileLoader(joined.name).Load())
+    curves = Curves()
+    for event in events:
+        if event.HasField("session_log"):
+            curves.attempts.append(Attempt(event.wall_time, event.wall_time))
+            for tag, curve in curves.by_tag.items():
+                curves.by_tag[tag] = {step: x for step, x in curve.items() if step < event.step}
+        for value in event.summary.value:
+            curves.by_tag[value.tag][event.step] = value.simple_value
+            if curves.attempts and value.tag.startswith("train/"):
+                curves.attempts[-1].ended = event.wall_time
+    return curves

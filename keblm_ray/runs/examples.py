@@ -1,0 +1,64 @@
+"""An objective's examples as they are stored: shuffled Parquet, a held-out set, and lookups."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from keblm_ray.model.batch import Integers, offsets_of
+from keblm_ray.sources.tables import Tables
+from keblm_ray.store import Location, Record, in_folder
+
+ROW_GROUP = 4096
+"""Training examples in a Parquet row group, the unit in which they are read and reordered."""
+
+
+class ExampleCounts(Record):
+    files: list[int]
+    """The training examples in each file."""
+    held_out: int
+    lookup: list[str]
+    dropped: dict[str, int]
+
+    @property
+    def train(self) -> int:
+        return sum(self.files)
+
+
+@dataclass(frozen=True)
+class ExampleStore:
+    folder: Location
+    counts_file = in_folder("counts.json")
+    held_out_file = in_folder("held_out.parquet")
+
+    @property
+    def is_done(self) -> bool:
+        return self.counts_file.exists()
+
+    def train_file(self, index: int) -> Location:
+        return self.folder / f"train-{index:05}.parquet"
+
+    def lookup_file(self, name: str) -> Location:
+        return self.folder / f"{name}.arrow"
+
+    def counts(self) -> ExampleCounts:
+        return ExampleCounts.read(self.counts_file)
+
+    def train(self, rows: Integers) -> pa.Table:
+        """The training examples at `rows`, in that order. Reads only their row groups."""
+        starts = offsets_of(np.array(self.counts().files))
+        file_of = np.searchsorted(starts, rows, "right") - 1
+        parts = []
+        for index in np.unique(file_of):
+            own = rows[file_of == index] - starts[index]
+            groups, place = np.unique(own // ROW_GROUP, return_inverse=True)
+            with self.train_file(index).open_table() as file:
+                table = file.read_row_groups(groups.tolist(), use_threads=False)
+            parts.append(table.take(place * ROW_GROUP + own % ROW_GROUP))
+        return pa.concat_tables(parts).take(np.argsort(np.argsort(file_of, kind="stable")))
+
+    def held_out(self) -> pa.Table:
+        return self.held_out_file.read_table()
+
+    def lookup(self) -> Tables:
+        return {name: self.lookup_file(name).map_table() for name in self.counts().lookup}

@@ -1,0 +1,125 @@
+"""One stage of a run: all that its data tasks and its workers need to know, and what they store."""
+
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.objectives.base import Objective
+from keblm_ray.runs.examples import ExampleStore
+from keblm_ray.store import Location, Record, in_folder
+
+Scores = dict[str, float]
+RESULT, MIXTURE = "result.json", "mixture.json"
+
+
+class StageSummary(BaseModel):
+    """What `summary.json` says about a finished stage."""
+
+    started: float
+    """The Unix time of the first training step, across restarts."""
+    finished: float
+    steps: int
+    examples: int
+    tokens: int
+    tokens_per_second: float
+    data_wait: float
+    """The share of the training time in which a worker waited for its batch."""
+    before: Scores
+    after: Scores
+
+
+class StageResult(StageSummary, Record):
+    pass
+
+
+class Mixture(Record):
+    """The mean weights that a consolidated fusion gives its adapters."""
+
+    adapters: list[str]
+    weights: dict[str, list[list[float]]]
+    """On the held-out texts of each stage, by layer and adapter."""
+
+
+class Progress(Record):
+    """How far a stage has come. A checkpoint holds one too."""
+
+    started: float
+    step: int = 0
+    examples: int = 0
+    tokens: int = 0
+    seconds: float = 0
+    """Spent on these steps, without start-up or the time between restarts."""
+    seconds_waited: float = 0
+    """Of those, how many the average worker waited for its batches."""
+    loss: float | None = None
+    """The mean since the last report."""
+    tokens_per_second: float | None = None
+    """Since the last report."""
+    device: str | None = None
+
+    @property
+    def data_wait(self) -> float:
+        return self.seconds_waited / self.seconds if self.seconds else 0
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A set of examples, and the objective that makes them into batches."""
+
+    name: str
+    """Its stage's, and for a further feed also the key that lists its sources."""
+    objective: Objective = field(hash=False)
+    store: ExampleStore
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Something that trains: an adapter, the fusion, or the whole backbone."""
+
+    name: str
+    feeds: tuple[Feed, ...]
+    """What its batches are made of. The first is the objective's own."""
+    backbone: Backbone
+    seed: int
+    reduction_factor: int
+    folder: Location
+    """Named by the fingerprint, so that other settings never resume or replace what is in it."""
+    adapters: tuple["Stage", ...] = ()
+    """For consolidation, the stages whose adapters it fuses."""
+
+    weights = in_folder("weights")
+    """The trained adapter, fusion or whole model, as its library saves it."""
+    head_file = in_folder("head.safetensors")
+    """There only if the head trained."""
+    checkpoint_file = in_folder("checkpoint.safetensors")
+    progress_file = in_folder("progress.json")
+    pause_file = in_folder("pause")
+    """The driver's request to stop at a checkpoint."""
+    result_file = in_folder(RESULT)
+
+    @property
+    def objective(self) -> Objective:
+        return self.feeds[0].objective
+
+    @property
+    def fingerprint(self) -> str:
+        return self.folder.name
+
+    @property
+    def store(self) -> ExampleStore:
+        """The examples that an epoch passes over."""
+        return self.feeds[0].store
+
+    @property
+    def is_done(self) -> bool:
+        return self.result_file.exists()
+
+    def result(self) -> StageResult:
+        return StageResult.read(self.result_file)
+
+    def metric_key(self, adapter: "Stage") -> str:
+        """What consolidation calls an adapter's metric. A shared one gets the adapter's name."""
+        metric = adapter.objective.metric
+        shared = sum(other.objective.metric == metric for other in self.adapters) > 1
+        return f"{metric}/{adapter.name}" if shared else metric

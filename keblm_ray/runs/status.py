@@ -1,0 +1,106 @@
+"""`status.json`: where a run stands, as its driver last knew it. Reading it needs no Ray."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from keblm_ray.errors import InputError
+from keblm_ray.store import Location, repeating
+from keblm_ray.store.claim import SECONDS_BETWEEN_RENEWALS, SECONDS_TO_EXPIRE, Claim
+
+State = Literal["waiting", "queued", "starting", "training", "scoring", "done", "reused", "failed"]
+DONE: tuple[State, ...] = ("done", "reused")
+
+
+class StageStatus(BaseModel):
+    fingerprint: str
+    state: State
+    step: int
+    steps: int
+    workers: str
+    """Those that it has, or has asked for."""
+    waits_for: str | None = None
+    loss: float | None = None
+    tokens_per_second: float | None = None
+    seconds_left: float | None = None
+    restarts: int = 0
+    restart_times: list[float] = Field([])
+    last_error: str | None = None
+
+
+Watcher = Callable[[dict[str, StageStatus]], None]
+"""Is told where the stages stand, twice a second while any is at work."""
+Terminal = Callable[[Location], AbstractContextManager[Watcher]]
+"""Shows a command's progress to the user, and sends all other output to the given log."""
+
+
+class Status(Claim):
+    outcome: Literal["finished", "failed", "stopped"] | None = None
+    """None while the driver runs, and if it was killed."""
+    error: str | None = None
+    stages: dict[str, StageStatus] = Field(default_factory=dict)
+
+    @property
+    def age(self) -> float:
+        return time.time() - self.renewed
+
+    @property
+    def is_alive(self) -> bool:
+        return self.outcome is None and self.age < SECONDS_TO_EXPIRE
+
+
+def read_status(run: Location) -> Status:
+    if status := Status.find(run / "status.json"):
+        return status
+    if (run / "run.json").exists():
+        raise InputError(f"`keblm run` has not yet been started on {run}.")
+    raise InputError(f"{run} is not a run's folder. Give what --out was.")
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=max(0, round(seconds))))
+
+
+def describe_driver(status: Status) -> str:
+    driver, ago = f"The driver, {status.driver},", f"{duration(status.age)} ago"
+    match status.outcome:
+        case "finished":
+            return f"The run finished {ago}."
+        case "failed":
+            return f"The run failed {ago}. {status.error}"
+        case "stopped":
+            return f"{driver} was stopped {ago}. The same command resumes."
+    if not status.is_alive:
+        return f"{driver} is gone: it last reported {ago}. The same command resumes."
+    is_preparing = all(s.state in ("waiting", *DONE) for s in status.stages.values())
+    return f"{driver} is alive{', and no stage is training yet' if is_preparing else ''}."
+
+
+@contextmanager
+def keeping_status(run: Location) -> Iterator[Status]:
+    """A status for the driver to change. It starts with the stages as the last driver left them."""
+    file = run / "status.json"
+    earlier = Status.find(file)
+    status = Status(stages=earlier.stages if earlier else {})
+    for stage in status.stages.values():
+        if stage.state not in DONE:
+            stage.state = "waiting"
+
+    def renew() -> None:
+        status.renewed = time.time()
+        status.write(file, retry=False)
+
+    with repeating(renew, SECONDS_BETWEEN_RENEWALS):
+        try:
+            yield status
+        except Exception as error:
+            status.outcome, status.error = "failed", str(error)
+            raise
+        except BaseException:
+            status.outcome = "stopped"
+            raise
+        status.outcome = "finished"

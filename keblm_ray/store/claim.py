@@ -1,0 +1,103 @@
+"""One driver at a time for each run, on any file system.
+
+A driver keeps a file of its own in `drivers/`, and renews it. It writes first and looks for others
+afterwards, so of two that start together, at least one sees the other. Machines need not agree on
+the time: a claim has expired when a newcomer has watched it stay the same.
+"""
+
+import _thread
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from pydantic import Field
+
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.store.location import Location
+from keblm_ray.store.periodic import repeating
+from keblm_ray.store.record import Record
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_RENEWALS = 3.0
+SECONDS_TO_EXPIRE = 30.0
+
+
+class Claim(Record):
+    driver: str = Field(default_factory=lambda: f"process {os.getpid()} on {socket.gethostname()}")
+    renewed: float = Field(default_factory=time.time)
+
+
+def take_folder(mark: Location, record: Record, entries: Sequence[str], owner: str) -> None:
+    """Marks a folder as ours, unless writing `entries` would overwrite something of the user's."""
+    root = mark.parent
+    try:
+        if Record.find(mark):
+            return
+        if taken := [entry for entry in entries if (root / entry).exists()]:
+            raise InputError(
+                f"{root} is not {owner}'s folder, and {owner} would overwrite its {taken[0]}. "
+                "Choose another --out."
+            )
+        record.write(mark, retry=False)
+    except OSError as error:
+        raise InputError(f"--out: cannot write to {root}: {error}") from None
+
+
+@contextmanager
+def claimed(run: Location) -> Iterator[None]:
+    """Refuses a live run. A driver that was taken for dead, and is not, stops when it notices."""
+    own = run / "drivers" / f"{uuid.uuid4().hex}.json"
+    lost = threading.Event()
+
+    def renew() -> None:
+        if own.exists():
+            Claim().write(own, retry=False)
+        elif not lost.is_set():
+            lost.set()
+            _thread.interrupt_main(signal.SIGUSR1)  # SIGINT is ignored in a background job.
+
+    def stop(*_: object) -> None:
+        raise StageError(f"Another driver has taken over {run}, so this one stops.")
+
+    _outwait_others(own)
+    Claim().write(own)
+    with ExitStack() as stack:
+        stack.callback(own.discard)
+        if others := _others(own):
+            raise _refusal(run, others)
+        if threading.current_thread() is threading.main_thread():
+            earlier_handler = signal.signal(signal.SIGUSR1, stop)
+            stack.callback(signal.signal, signal.SIGUSR1, earlier_handler)
+        with repeating(renew, SECONDS_BETWEEN_RENEWALS):
+            yield
+
+
+def _outwait_others(own: Location) -> None:
+    if not (first := _others(own)):
+        return
+    log.warning(f"Waiting up to {SECONDS_TO_EXPIRE:g} s to see if the last driver is still alive.")
+    deadline = time.monotonic() + SECONDS_TO_EXPIRE
+    while (now := _others(own)) and time.monotonic() < deadline:
+        if live := {name: claim for name, claim in now.items() if claim != first.get(name)}:
+            raise _refusal(own.parent.parent, live)
+        time.sleep(SECONDS_BETWEEN_RENEWALS / 3)
+    for name in first:
+        (own.parent / name).delete()
+
+
+def _others(own: Location) -> dict[str, Claim]:
+    names = (name for name in own.parent.files() if name != own.name)
+    claims = {name: Claim.find(own.parent / name) for name in names}
+    return {name: claim for name, claim in claims.items() if claim}
+
+
+def _refusal(run: Location, claims: dict[str, Claim]) -> InputError:
+    drivers = ", ".join(claim.driver for claim in claims.values())
+    return InputError(f"{run} already has a driver: {drivers}. Wait for it, or stop it.")

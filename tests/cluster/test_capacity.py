@@ -1,0 +1,91 @@
+import itertools
+import operator
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.cost import Work
+from keblm_ray.cluster.nodes import Node
+from keblm_ray.errors import InputError
+from keblm_ray.objectives.descriptions import Descriptions
+
+LAPTOP = Capacity([Node(2, 0)], "auto", 0.25)
+CLUSTER = Capacity([Node(4, 0), Node(96, 8)], "auto", 0.25)
+
+
+def groups(capacity, *workers, flop=(1, 1, 1), batch_size=64):
+    stages = [
+        SimpleNamespace(name=f"a{i}", objective=Descriptions(workers=count, batch_size=batch_size))
+        for i, count in enumerate(workers)
+    ]
+    work = {stage.name: Work(0, flop[i]) for i, stage in enumerate(stages)}
+    return list(capacity.groups(stages, work).values())
+
+
+def test_every_node_keeps_a_cpu_for_ray_data():
+    assert LAPTOP.workers == 4
+    assert Capacity([Node(4, 0), Node(1, 0), Node(0, 0)], "auto", 1).workers == 3
+    assert Capacity([Node(4, 0)], "auto", 0.1).workers == 30
+
+
+def test_workers_share_the_cores_as_threads():
+    assert [group.threads for group in groups(LAPTOP, None, None, None)] == [1, 1, 1]
+    assert [group.threads for group in groups(LAPTOP, None)] == [2]
+    assert [group.threads for group in groups(Capacity([Node(16, 0)], "cpu", 1), 2, 2)] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("workers", "flop", "batch_size", "expected"),
+    [
+        ([None] * 3, [100, 50, 50], 64, [4, 2, 2]),
+        ([None] * 3, [100, 1, 10], 48, [6, 1, 1]),
+        ([None] * 3, [100, 1, 10], 64, [4, 1, 1]),
+        ([None], [1], 64, [8]),
+        ([None], [1], 7, [7]),
+        ([1, None], [100, 1], 64, [1, 4]),
+        ([8, None], [1, 100], 64, [8, 1]),
+    ],
+)
+def test_gpus_are_shared_out_by_work(workers, flop, batch_size, expected):
+    shared = groups(CLUSTER, *workers, flop=flop, batch_size=batch_size)
+    assert list(map(str, shared)) == [f"{count} × 1 GPU" for count in expected]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_no_other_split_of_the_gpus_ends_sooner(seed):
+    rng = random.Random(seed)
+    gpus, size = rng.randint(3, 40), rng.choice([32, 48, 60, 2048])
+    flop = [rng.lognormvariate(0, 2) for _ in range(3)]
+    shared = groups(Capacity([Node(9, gpus)], "auto", 1), *[None] * 3, flop=flop, batch_size=size)
+    counts = [count for count in range(1, gpus + 1) if size % count == 0]
+    ends = {
+        split: max(map(operator.truediv, flop, split))
+        for split in itertools.product(counts, repeat=3)
+        if sum(split) <= gpus
+    }
+    assert ends[tuple(group.workers for group in shared)] == min(ends.values())
+
+
+def test_gpus_can_be_left_alone():
+    assert not groups(Capacity(CLUSTER.nodes, "cpu", 0.25), None)[0].use_gpu
+
+
+@pytest.mark.parametrize(
+    ("capacity", "workers", "arithmetic"),
+    [
+        (LAPTOP, 8, "8 × 0.25 CPU = 2 CPU, and .* 2 CPU less 1 for Ray Data, so room for 4"),
+        (CLUSTER, 16, "16 × 1 GPU = 16 GPU, and .* 8 GPU"),
+        (Capacity([Node(2, 0)], "cuda", 0.25), 1, "1 × 1 GPU = 1 GPU, and .* 0 GPU"),
+        (Capacity([Node(0, 8)], "auto", 0.25), 1, "Ray Data needs 1 CPU"),
+    ],
+)
+def test_what_can_never_fit_is_refused(capacity, workers, arithmetic):
+    with pytest.raises(InputError, match=arithmetic):
+        capacity.check("a0", workers)
+
+
+def test_a_range_bounds_a_stages_share():
+    assert [g.workers for g in groups(CLUSTER, [1, 2], [3, 9], None, flop=[99, 1, 9])] == [2, 4, 2]
+    assert [g.workers for g in groups(LAPTOP, [1, 8], None)] == [2, 1]

@@ -1,0 +1,1 @@
+from tests.tasks.conftest import pretrained, project  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.inference.conftest import model, runs  # noqa: F401

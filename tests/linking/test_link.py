@@ -1,0 +1,241 @@
+import csv
+import io
+import json
+import random
+import shutil
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+import keblm_ray
+from keblm_ray.inference.spreadsheet import as_text
+from keblm_ray.model.encoder import Encoder
+from keblm_ray.sources.base import Source
+from tests.ontology import WORDS, term_id
+from tests.stock import stock_states
+
+NAMES = "concept_id,name\nK1,Big kidney\nK1,enlarged renal\nH2,small heart\nL3,sore liver\n"
+
+
+def write(name, text, encoding="utf-8"):
+    Path(name).write_bytes(text.encode(encoding))
+    return name
+
+
+@pytest.fixture
+def link(keblm, runs):
+    write("names.csv", NAMES)
+    return lambda *more, **options: keblm(
+        "link", str(runs()), "--dictionary", "names.csv", *more, **options
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_search_in_blocks_equals_one_over_all_names(runs, model, tmp_path, monkeypatch, seed):
+    """One concept has most of the names, so that the first look finds too few concepts."""
+    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_FILE", 7 + 16 * seed)
+    monkeypatch.setattr("keblm_ray.linking.search.SCORES_AT_ONCE", 50)
+    monkeypatch.setattr("keblm_ray.linking.index.RESULTS_AT_ONCE", 200)
+    rng = random.Random(seed)
+    texts = list(dict.fromkeys(" ".join(rng.sample(WORDS, 3)) for _ in range(110)))
+    mentions, names = texts[:10], texts[10:]
+    ids = [f"C{rng.randrange(1, 6) if rng.random() < 0.1 else 0}" for _ in names]
+    file = write(tmp_path / "d.tsv", "".join(map("{}\t{}\n".format, ids, names)))
+
+    vectors = np.stack([each[0] / each[0].norm() for each in stock_states(runs(), texts)])
+    for top in (1, 3, 50):
+        found = model.link(mentions, file, top=top)
+        for scores, candidates in zip(vectors[:10] @ vectors[10:].T, found, strict=True):
+            best = {}
+            for row in np.argsort(-scores):
+                best.setdefault(ids[row], (ids[row], names[row], pytest.approx(scores[row], 1e-5)))
+            assert [(c.concept_id, c.name, c.score) for c in candidates] == [*best.values()][:top]
+
+
+def test_vectors_are_cached_by_model_and_content(runs, model, tmp_path):
+    def embedded(model, file, **options):
+        with patch.object(
+            Encoder, "vectors", autospec=True, side_effect=Encoder.vectors
+        ) as vectors:
+            model.link([], file, **options)
+        return sum(len(call.args[1]) for call in vectors.call_args_list)
+
+    first = write(tmp_path / "a.csv", NAMES)
+    assert embedded(model, first) == 4
+    with patch.object(Source, "read", side_effect=AssertionError):
+        assert embedded(keblm_ray.load(runs() / "model"), write(tmp_path / "b.csv", NAMES)) == 0
+    assert embedded(model, first, pooling="mean") == 4
+    assert embedded(keblm_ray.load(runs().parents[1] / "backbone"), first) == 4
+    write(first, NAMES.replace("liver", "eye"))
+    assert model.link(["sore eye"], first)[0][0].name == "sore eye"
+
+
+def test_a_loaded_model_is_cached_as_what_it_was_and_damage_is_named(runs, tmp_path):
+    folder, file = (
+        shutil.copytree(runs() / "model", tmp_path / "m"),
+        write(tmp_path / "a.csv", NAMES),
+    )
+    old, [weights] = keblm_ray.load(folder), folder.glob("fusion/*.safetensors")
+    save_file({name: 3 * each for name, each in load_file(weights).items()}, weights)
+    old.link([], file)
+    keblm_ray.load(folder).link([], file)
+    [first, _] = cached = list(tmp_path.glob("cache/dictionaries/*/*/*.arrow"))
+    assert first.read_bytes() != cached[1].read_bytes()
+    for each in cached:
+        each.write_bytes(b"")
+    with pytest.raises(keblm_ray.InputError, match="is damaged"):
+        old.link(["a"], file)
+
+
+def test_rows_inside_stray_quotation_marks_are_pointed_out(link):
+    write("in.csv", 'id,term\n1,"big kidney\n2,heart\n3,liver 5"\n')
+    assert "line 2: a quoted cell" in link("--csv", "in.csv", "--column", "term").err
+
+
+def test_an_interrupted_dictionary_goes_on_where_it_was(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_FILE", 2)
+    file, vectors, seen = write(tmp_path / "a.csv", NAMES), Encoder.vectors, []
+
+    def fail_once(self, texts, *rest):
+        seen.append(texts[0])
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        return vectors(self, texts, *rest)
+
+    with patch.object(Encoder, "vectors", fail_once):
+        with pytest.raises(KeyboardInterrupt):
+            model.link([], file)
+        model.link([], file)
+    assert seen == ["big kidney", "small heart", "small heart"]
+
+
+def test_names_that_the_model_cannot_tell_apart_are_found_by_their_spelling(model, tmp_path):
+    long = "kidney " * 30
+    rows = f"A1,肾\nB2,肝\nC3,{long}big\nD4,{long}small\nE5,Rib\nF6,rib\n"
+    file = write(tmp_path / "a.csv", rows)
+    found = model.link(["肝", f"{long}small", "RIB!", "心", "", "  "], file, top=2)
+    assert [[each.concept_id for each in own] for own in found] == [
+        *(["B2"], ["D4", "C3"], ["E5", "F6"]),
+        *([], [], []),
+    ]
+    assert found[2][0] == keblm_ray.Candidate(concept_id="E5", name="Rib", score=1.0)
+    signs = write(tmp_path / "b.csv", "N1,HER2-\nP2,HER2+\n")
+    assert [own.concept_id for [own] in model.link(["her2+", "HER2-"], signs, top=1)] == [
+        "P2",
+        "N1",
+    ]
+
+
+def test_each_line_of_standard_input_gets_a_line(keblm, runs, monkeypatch):
+    mentions = ["Big kidney", "", "x" * 1_100_000, "pale\x0bnose\u2028 \ré", "small heart"]
+    given = io.BytesIO("\r\n".join(mentions).encode("utf-8-sig"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(given))
+    monkeypatch.setattr("keblm_ray.inference.texts.TEXTS_AT_ONCE", 2)
+    out, _ = keblm("link", str(runs()), "--dictionary", "terms.obo", "--top", "2")
+    answers = list(map(json.loads, out.splitlines()))
+    assert [each["mention"] for each in answers] == mentions
+    best = {"concept_id": term_id(0, 0), "name": "big kidney", "score": 1.0}
+    assert answers[0]["candidates"][0] == best
+    assert answers[-1]["candidates"][0]["concept_id"] == term_id(1, 1)
+
+
+def test_a_terminal_gets_a_table_without_control_characters(link, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    out, _ = link("sore liver", "\x1b[2J[bold]")
+    assert out.splitlines()[2].split() == ["sore", "liver", "L3", "sore", "liver", "1.000"]
+    assert "[2J[bold]" in out
+    assert "\x1b[2J" not in out
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_a_spreadsheet_keeps_its_cells_and_rows(link, delimiter):
+    rows = [
+        ["", "Term ", "note", "note"],
+        ["007", " small heart", 'two\r\nlines, "quoted"; é', "-1.5"],
+        ["", "", "", ""],
+        ["2", "", "no mention", ""],
+        ["3", "BIG KIDNEY", "", "1e5"],
+    ]
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["Term"], [], *rows])
+    write("in.txt", text.getvalue(), "utf-8-sig")
+    link("--csv", "in.txt", "--column", "term", "--out", "out.txt")
+    assert Path("out.txt").read_bytes().startswith(b"\xef\xbb\xbf")
+    with Path("out.txt").open(encoding="utf-8-sig", newline="") as file:
+        linked = list(csv.reader(file, delimiter=delimiter))
+    assert [row[:4] for row in linked] == rows
+    assert [row[4:] for row in linked] == [
+        ["Term_concept_id", "Term_name", "Term_score"],
+        ["H2", "small heart", "1.0000"],
+        ["", "", ""],
+        ["", "", ""],
+        ["K1", "Big kidney", "1.0000"],
+    ]
+
+
+def test_a_single_column_keeps_its_empty_lines_and_its_commas(link):
+    write("in.csv", 'term\nsore, liver\n\n"small heart"\nsmall heart; term?\nterm\n')
+    out, _ = link("--csv", "in.csv", "--column", "term", "--top", "4")
+    rows = list(csv.DictReader(io.StringIO(out)))
+    assert [(row["term"], row["term_concept_id"]) for row in rows[:3]] == [
+        ("sore, liver", "L3"),
+        ("", ""),
+        ("small heart", "H2"),
+    ]
+    assert len(rows) == 5
+    assert rows[0]["term_name_3"]
+    assert rows[0]["term_name_4"] == ""
+
+
+def test_an_ascii_terminal_is_no_obstacle(link, monkeypatch):
+    write("in.csv", "term\nSjögren\n")
+    with open(sys.stdout.fileno(), "w", encoding="ascii", buffering=1, closefd=False) as ascii:
+        monkeypatch.setattr("sys.stdout", ascii)
+        assert "Sjögren" in link("--csv", "in.csv", "--column", "term").out
+        monkeypatch.setattr(ascii, "isatty", lambda: True)
+        assert "Sj?gren" in link("Sjögren").out
+
+
+def test_no_cell_that_is_written_is_a_formula(link):
+    write("names.csv", "concept_id,name\n@A1,=big+kidney\n")
+    write("in.csv", "=term,x\n-big kidney,+cmd|' /C calc'!A0\n")
+    out, _ = link("--csv", "in.csv", "--column", "term")
+    assert list(csv.reader(io.StringIO(out))) == [
+        ["'=term", "x", "'=term_concept_id", "'=term_name", "'=term_score"],
+        ["'-big kidney", "'+cmd|' /C calc'!A0", "'@A1", "'=big+kidney", "1.0000"],
+    ]
+    assert [as_text(x)[0] for x in (" =1", "\tx", "-1+1", "-e1", "-1,5", "+2e-3", "-")] == [
+        *"''''-+-"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        ("a,b\n1,2\n", "--column c", "no header with c"),
+        ("a,a\n1,2\n", "--column a", "two columns are called a"),
+        ("a,b\n1,2\n1,2,3\n", "--column a", "line 3: 3 cells, but the header has 2"),
+        ('a,b\n1,"2\n', "--column a", "line 2: cannot split"),
+        ("a,a_score\n1,2\n", "--column a", "already has a column a_score"),
+        ("a\n1\n", "--column a --out in.csv", "it is a file that is read"),
+        ("a\n1\n", "--column a --out names.csv", "it is a file that is read"),
+        ("a\n1\n", "--column a --out out.xlsx", "should end in .csv"),
+        ("id,kind,x\n1,a,2\n", "--column a", "line 2: a is in this row, and not in the header"),
+        ("a\n1\n", "--column a --out backbone", "is not a file"),
+        ("a\n1\n", "", "--csv with --column"),
+        ("a\n1\n", "--column a mention", "Give mentions, or else"),
+        ("a\n1\n", "--column a --dictionary gone.obo", "gone.obo does not exist"),
+        ("a\n1\n", "--column a --format pubmed", "is none of"),
+        ("a\n1\n", "--column a --set columns.name=term", "has the columns of no table"),
+    ],
+)
+def test_a_mistake_is_one_message_and_writes_nothing(link, content, arguments, message):
+    write("in.csv", content)
+    out, err = link("--csv", "in.csv", "--out", "out.csv", *arguments.split(), status=2)
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert message in err
+    assert Path("in.csv").read_text() == content
+    assert not Path("out.csv").exists()

@@ -1,0 +1,201 @@
+"""The supervisor, with the real loop and DeepSpeed in its own thread in place of a Ray group.
+
+`tests/cluster/test_faults.py` has the same faults on real clusters.
+"""
+
+import threading
+import time
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+
+from keblm_ray.cluster import slots
+from keblm_ray.cluster.capacity import Capacity, Group
+from keblm_ray.cluster.group import WorkerLostError, WorkersUnavailableError
+from keblm_ray.cluster.nodes import Node
+from keblm_ray.data.batches import held_out_batches
+from keblm_ray.errors import StageError
+from keblm_ray.pretrain import supervisor
+from keblm_ray.pretrain.job import StageJob
+from keblm_ray.store import Location
+from keblm_ray.train.loop import train
+from tests.cluster.runs import weights_in
+from tests.project import CPU
+from tests.train.workers import own_parts, train_to_the_end
+
+pytestmark = pytest.mark.usefixtures("one_worker")
+STEPS = 16
+LOST = WorkerLostError("a worker or its node died.")
+
+
+@dataclass
+class Machines:
+    """Nodes of one GPU each, which the test adds and takes away."""
+
+    gpus: int = 1
+    nodes_lost: int = 0
+    autoscales: bool = True
+    is_private: bool = False
+    asked_for: set = field(default_factory=set)
+    attempts: list = field(default_factory=list)
+    """Each one's first step and workers."""
+
+    def live_nodes(self):
+        return [Node(2, 0), *[Node(0, 1)] * self.gpus]
+
+    def free_gpus(self):
+        return self.gpus
+
+    def ask_for(self, bundles):
+        self.asked_for.add(len(bundles))
+
+
+@pytest.fixture
+def machines(monkeypatch):
+    monkeypatch.setattr(supervisor, "SECONDS_BETWEEN_LOOKS", 0.02)
+    monkeypatch.setattr(supervisor, "SECONDS_MORE_AFTER_EACH_FAILURE", 0)
+    monkeypatch.setattr(slots, "SECONDS_FOR_MORE_NODES", 0)
+    monkeypatch.setattr("keblm_ray.train.reporter.SECONDS_BETWEEN_REPORTS", 0.02)
+    return Machines()
+
+
+@pytest.fixture
+def supervise(machines, monkeypatch):
+    """Runs jobs to their end. `before_step(name, step)` may raise, as a worker would."""
+
+    def run(jobs, before_step, tick=lambda: None):
+        def run_group(stage, start, steps, group, is_private):
+            def data():
+                for micro_batches in own_parts(stage, start, steps):
+                    before_step(stage.name, micro_batches[0].step)
+                    yield micro_batches
+
+            machines.attempts.append((start, group.workers))
+            train(stage, steps, data(), held_out_batches(stage), CPU)
+
+        monkeypatch.setattr(supervisor, "run_group", run_group)
+        largest = Capacity([Node(2, 0), Node(0, 2)], "cuda", 1, autoscales=True)
+        supervisor.Supervisor(machines, largest).run_at_once(jobs, tick)
+
+    return run
+
+
+def job_of(project, name="relations", *settings, workers=1):
+    settings = ("checkpoint_every=4", "log_every=1", *settings)
+    stage = project.stage(name, *(f"adapters.{name}.{each}" for each in settings))
+    return StageJob(stage, STEPS, Group(workers, {"GPU": 1.0}, 1), "waiting")
+
+
+def failing_once_at(*steps, error=LOST):
+    left = list(steps)
+
+    def before_step(name, step):
+        if left and step == left[0]:
+            left.pop(0)
+            raise error
+
+    return before_step
+
+
+def assert_as_without_faults(job, folder):
+    straight = replace(job.stage, folder=Location.of(folder))
+    train_to_the_end(straight, STEPS)
+    assert job.state == "done"
+    assert torch.equal(weights_in(job.stage.weights), weights_in(straight.weights))
+
+
+def test_a_stage_restarts_from_each_checkpoint_that_it_reaches(
+    project, machines, supervise, tmp_path, caplog
+):
+    """Three faults are over `max_restarts`, but no two are from the same checkpoint."""
+    job = job_of(project, "relations", "max_restarts=1")
+    supervise([job], failing_once_at(6, 9, 15))
+    assert machines.attempts == [(0, 1), (4, 1), (8, 1), (12, 1)]
+    assert job.status().restarts == 3
+    assert "relations restarts from step 4, after a worker or its node died." in caplog.messages
+    assert_as_without_faults(job, tmp_path / "straight")
+
+
+def test_a_stage_that_keeps_failing_is_given_up_and_the_other_goes_on(project, supervise):
+    def before_step(name, step):
+        if (name, step) == ("relations", 6):
+            raise RuntimeError("a fault that stays")
+
+    failing, other = job_of(project, "relations", "max_restarts=2"), job_of(project, "synonyms")
+    supervise([failing, other], before_step)
+    status = failing.status()
+    assert (status.state, status.restarts, status.step) == ("failed", 2, 4)
+    assert status.last_error == "RuntimeError: a fault that stays"
+    assert other.stage.is_done
+
+
+def test_a_fault_that_no_restart_would_mend_is_not_tried_again(project, machines, supervise):
+    supervise([job := job_of(project)], failing_once_at(2, error=StageError("it diverged.")))
+    assert (job.state, job.last_error, machines.attempts) == ("failed", "it diverged.", [(0, 1)])
+
+
+def test_lost_nodes_do_not_count_against_a_stage(project, machines, supervise):
+    def before_step(name, step):
+        if step == 2 and machines.nodes_lost < 3:
+            machines.nodes_lost += 1
+            raise LOST
+
+    supervise([job := job_of(project, "relations", "max_restarts=1")], before_step)
+    assert (job.state, job.status().restarts) == ("done", 3)
+
+
+def test_a_group_that_ray_could_not_place_asks_again(project, machines, supervise):
+    job = job_of(project, "relations", "max_restarts=0")
+    supervise([job], failing_once_at(0, 0, error=WorkersUnavailableError()))
+    assert (job.state, job.status().restarts, len(machines.attempts)) == ("done", 0, 3)
+
+
+@pytest.mark.parametrize(("worth", "workers"), [(0, [1, 2]), (1e6, [1])])
+def test_a_stage_takes_a_new_node_if_that_is_worth_a_pause(
+    project, machines, supervise, monkeypatch, tmp_path, worth, workers
+):
+    monkeypatch.setattr(supervisor, "SECONDS_WORTH_A_RESTART", worth)
+    job, trained = job_of(project, "relations", "workers=[1, 2]", workers=2), []
+
+    def before_step(name, step):
+        trained.append(step)
+        if step == 5:
+            machines.gpus, deadline = 2, time.monotonic() + (60 if worth == 0 else 0.5)
+            while not job.stage.pause_file.exists() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        if step >= 5 and len(machines.attempts) == 1:
+            time.sleep(0.1)  # For the request to reach the loop before its end.
+
+    supervise([job], before_step)
+    assert [count for _, count in machines.attempts] == workers
+    assert (trained, job.status().restarts) == (list(range(STEPS)), 0)
+    assert 1 in machines.asked_for
+    assert_as_without_faults(job, tmp_path / "straight")
+
+
+def test_ctrl_c_aborts_the_running_group_and_starts_no_other(
+    project, machines, supervise, monkeypatch
+):
+    is_training, is_aborted, threads = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(supervisor, "abort_groups", is_aborted.set)
+
+    def before_step(name, step):
+        if step == 5:
+            threads.append(threading.current_thread())
+            is_training.set()
+            assert is_aborted.wait(60)
+            raise LOST
+
+    def tick():
+        if is_training.is_set():
+            raise KeyboardInterrupt
+
+    jobs = [job_of(project, name) for name in ("relations", "synonyms")]  # One has to queue.
+    with pytest.raises(KeyboardInterrupt):
+        supervise(jobs, before_step, tick)
+    assert is_aborted.is_set()
+    assert not threads[0].is_alive()
+    assert machines.attempts == [(0, 1)]
+    assert [job.status().restarts for job in jobs] == [0, 0]
+    assert sum(job.stage.checkpoint_file.exists() for job in jobs) == 1

@@ -1,0 +1,48 @@
+"""The recipes that we ship."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.generate import write_umls
+from keblm_ray.finetune.grid import load_grid
+from keblm_ray.runs.recipe import load_recipe
+from keblm_ray.store import Location
+
+JOBS = Path(__file__).parents[2] / "jobs"
+
+
+def test_the_papers_recipe(tmp_path):
+    write_umls(tmp_path, 50)
+    overrides = [f"sources.umls.path={tmp_path}", "backbone=allenai/scibert_scivocab_uncased"]
+    recipe = load_recipe(Location.of(JOBS / "paper.yaml"), overrides)
+    assert (recipe.consolidate.replay, recipe.reduction_factor) == (0, 4)
+    assert recipe.adapters["descriptions"].batch_size % 6 == recipe.consolidate.batch_size % 8 == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("bert", (5e-5, 32, 18, 150, 0)), ("albert", (2e-5, 16, 10, 128, 10_000))],
+)
+def test_the_clinical_recipes(tmp_path, name, settings):
+    write_umls(tmp_path, 50)
+    file = Location.of(JOBS / f"clinical-kb-{name}.yaml")
+    joint = load_recipe(file, [f"sources.umls.path={tmp_path}"]).joint
+    own = joint.lr, joint.batch_size, joint.examples_per_step, joint.max_length, joint.sgd_steps
+    assert own == settings
+
+
+@pytest.mark.parametrize("name", ["open-data", "joint-open-data", "linker"])
+def test_an_open_recipe_uses_each_of_its_sources(name):
+    recipe = load_recipe(Location.of(JOBS / f"{name}.yaml"))
+    assert {name for stage in recipe.feeds for name in recipe.sources_of(stage)} == set(
+        recipe.sources
+    )
+    assert "umls" not in {source.format for source in recipe.sources.values()}
+
+
+@pytest.mark.parametrize("file", sorted(JOBS.glob("tasks/**/*.yaml")), ids=lambda file: file.stem)
+def test_a_task_file_has_its_papers_grid(file):
+    grid = load_grid(Location.of(file))
+    is_one_point = file.parent.name == "small" or grid.task.task == "tagging"
+    assert len(grid.points) == (1 if is_one_point else {"linking": 8, "pairs": 36}[grid.task.task])

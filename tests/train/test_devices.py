@@ -1,0 +1,238 @@
+"""What matters most on a GPU. Each test also runs on the CPU, and none needs Ray."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from keblm_ray.model import layer
+from keblm_ray.model.attention import VarlenAttention, plan_attention
+from keblm_ray.model.device import autocast, is_ampere_or_newer
+from keblm_ray.train import learners
+from keblm_ray.train.learners import make_learner
+from tests.project import (
+    JOINT,
+    LR,
+    everywhere,
+    on_the_librarys_path,
+    scramble,
+    update_of,
+    whole_batches,
+)
+
+STAGES = ["descriptions", "relations", "synonyms", "consolidate", "joint"]
+CHECKPOINTING = "activation_checkpointing=true"
+GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=GPU)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def backend(device, monkeypatch):
+    torch.compiler.reset()
+    # Inductor needs a C++ compiler on a CPU, and takes minutes there.
+    counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+    compiled = torch.compile(layer.Layer.finish, fullgraph=True, backend=counter)
+    monkeypatch.setattr(layer, "_compiled_finish", lambda: compiled)
+    return counter
+
+
+def stage_with(project, name, *settings):
+    if name == "joint":
+        return project.stage(name, JOINT, *(f"joint.{setting}" for setting in settings))
+    return project.stage(name, *(each for setting in settings for each in everywhere(setting)))
+
+
+def learner_on(device, stage):
+    return scramble(make_learner(stage, device))
+
+
+def losses_and_gradients(learner, steps=2):
+    torch.manual_seed(0)
+    losses = torch.stack([learner.loss(part) for part in whole_batches(learner.stage, 0, steps)])
+    gradients = torch.autograd.grad(losses.sum(), list(learner.weights.values()))
+    return losses.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def test_attention_in_bf16(device):
+    rng = np.random.default_rng(0)
+    keys = rng.integers(1, 300, 20)
+    queries = rng.integers(1, keys + 1)
+    with autocast(device, "bf16"):
+        attention = plan_attention(queries, keys, 64, device)
+    assert isinstance(attention, VarlenAttention) == is_ampere_or_newer(device)
+
+    torch.manual_seed(0)
+    q, kv = (torch.randn(n.sum(), m, 2, 64, device=device) for n, m in ((queries, 1), (keys, 2)))
+    inputs, outcomes = (q.requires_grad_(), kv.requires_grad_()), []
+
+    def each_text_alone(query, key, value):
+        """The formula itself, which shares no code with either kind of attention."""
+        texts = zip(query.split([*queries]), key.split([*keys]), value.split([*keys]), strict=True)
+        weights = ((torch.einsum("qhd,khd->hqk", q, k) / 8, v) for q, k, v in texts)
+        return torch.cat([torch.einsum("hqk,khd->qhd", s.softmax(-1), v) for s, v in weights])
+
+    for each, dtype in ((attention, torch.bfloat16), (each_text_alone, torch.float64)):
+        output = each(*q.to(dtype).unbind(1), *kv.to(dtype).unbind(1)).float()
+        outcomes.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+    assert max(map(error, *outcomes)) < 0.02
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_bf16_is_as_near_to_the_librarys_fp32_as_the_librarys_bf16(shared_project, device, name):
+    fp32, bf16 = (
+        stage_with(shared_project(), name, "dropout=0", f"precision={precision}")
+        for precision in ("fp32", "bf16")
+    )
+    stages, errors = (on_the_librarys_path(fp32), on_the_librarys_path(bf16), bf16), []
+    # Rounding can tip a hinge or a mined pair, on either path. The least error is rounding's own.
+    for seed in range(5):
+        exact, library, ours = (
+            losses_and_gradients(scramble(make_learner(stage, device), seed)) for stage in stages
+        )
+        assert 0 < error(ours[0], exact[0]) < 0.02
+        errors.append([error(each[1], exact[1]) for each in (ours, library)])
+    ours, library = np.transpose(errors)
+    assert ours.min() < 2 * library.min()
+    assert np.median(ours) < 0.15
+
+
+@pytest.mark.parametrize("name", ["synonyms", "consolidate"])
+def test_weights_held_in_bf16_give_what_autocast_gives(shared_project, device, name):
+    stage = stage_with(shared_project(), name, "dropout=0", "precision=bf16")
+    held = learner_on(device, stage)
+    with patch.object(learners, "uses_bf16", return_value=False):
+        cast = learner_on(device, stage)
+    dtypes = [each.fused.layers[0].qkv()[0].dtype for each in (held, cast)]
+    assert dtypes == [torch.bfloat16, torch.float32]
+    assert {weight.dtype for weight in held.weights.values()} == {torch.float32}
+    # A GPU adds up some gradients in no fixed order.
+    tolerance = 0.01 if device.type == "cuda" else 1e-4
+    assert max(map(error, losses_and_gradients(held), losses_and_gradients(cast))) < tolerance
+
+
+@pytest.mark.parametrize("name", ["relations", "consolidate"])
+def test_activation_checkpointing_saves_less_and_changes_nothing(shared_project, device, name):
+    outcomes, saved = [], []
+
+    def note(tensor):
+        saved[-1] += tensor.nbytes
+        return tensor
+
+    for setting in ("false", "true"):
+        stage = stage_with(
+            shared_project(), name, "precision=fp32", f"activation_checkpointing={setting}"
+        )
+        learner = learner_on(device, stage)
+        saved.append(0)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            outcomes.append(losses_and_gradients(learner))
+    assert max(map(error, *outcomes)) < 1e-5
+    assert saved[1] < saved[0] / 2
+
+
+@pytest.mark.parametrize("name", ["descriptions", "consolidate"])
+@pytest.mark.parametrize("setting", ["precision=fp32", "precision=bf16", CHECKPOINTING])
+def test_two_graphs_serve_all_layers_and_batches(shared_project, device, backend, name, setting):
+    """One is the first layer's, whose input needs no gradient. A graph break would raise."""
+    settings = "dropout=0", "precision=fp32", setting
+    plain, fast = (
+        stage_with(shared_project(), name, *settings, f"compile={each}")
+        for each in ("false", "true")
+    )
+    assert len({len(part.batch.rows) for part in whole_batches(fast, 0, 8)}) > 2
+    outcomes = [losses_and_gradients(learner_on(device, stage), 8) for stage in (fast, plain)]
+    assert max(map(error, *outcomes)) < (0.03 if "bf16" in setting else 1e-4)
+    assert backend.frame_count == 2
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_compiled_layer_drops_the_same_units_when_it_is_recomputed(shared_project, device):
+    settings = "dropout=0.3", "precision=bf16", "compile=true"
+    outcomes = [
+        losses_and_gradients(learner_on(device, stage_with(shared_project(), "descriptions", *own)))
+        for own in (settings, (*settings, CHECKPOINTING))
+    ]
+    assert max(map(error, *outcomes)) < 0.03
+
+
+class NoWaiting(TorchDispatchMode):
+    """Refuses the operators that would make the host wait if their tensors were on a GPU."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        assert not waits & set(operator.tags), operator
+        return operator(*args, **kwargs or {})
+
+
+@contextmanager
+def no_waiting(device):
+    from deepspeed.accelerator import get_accelerator
+
+    with patch.object(get_accelerator(), "synchronize", side_effect=AssertionError("it waits")):
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            yield
+            torch.cuda.set_sync_debug_mode("default")
+        else:
+            with NoWaiting():
+                yield
+
+
+def step_with_deepspeed(stages, device, rendezvous):
+    """In a new process, because DeepSpeed chooses its device once."""
+    os.environ.update(DS_ACCELERATOR=device.type, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    from keblm_ray.train.engine import Engine
+
+    torch.set_num_threads(1)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{rendezvous}", rank=0, world_size=1)
+    outcomes = []
+    for stage in stages:
+        engine = Engine(learner_on(device, stage))
+        first, *later = whole_batches(stage, 0, 4)
+        losses = [engine.step([first], update_of(stage, [first]))]
+        with no_waiting(device):
+            losses += [engine.step([part], update_of(stage, [part])) for part in later]
+        moments = [engine.moments()[f"exp_avg/{name}"].flatten() for name in engine.weights]
+        outcomes.append((torch.stack(losses).tolist(), torch.cat(moments).tolist()))
+    dist.destroy_process_group()
+    return outcomes
+
+
+def test_deepspeed_steps_as_plain_torch_does_and_never_waits(shared_project, device, tmp_path):
+    stages = [
+        stage_with(shared_project(), name, "dropout=0", "precision=bf16", "clip=1", f"zero={zero}")
+        for name, zero in zip(STAGES * 2, [0, 1, 2, 0, 1, 1, 2, 1, 1, 2], strict=True)
+    ]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        outcomes = pool.submit(step_with_deepspeed, stages, device, tmp_path / "group").result()
+
+    for stage, (losses, moments) in zip(stages, outcomes, strict=True):
+        learner, expected = learner_on(device, stage), []
+        adam = torch.optim.AdamW(learner.weights.values(), LR, weight_decay=0)
+        for part in whole_batches(stage, 0, 4):
+            adam.zero_grad(set_to_none=False)
+            (loss := learner.loss(part)).backward()
+            torch.nn.utils.clip_grad_norm_(learner.weights.values(), 1)
+            adam.step()
+            expected.append(loss.item())
+        assert losses == pytest.approx(expected, rel=0.02)
+        means = [adam.state[weight]["exp_avg"].flatten() for weight in learner.weights.values()]
+        assert error(torch.tensor(moments), torch.cat(means).cpu()) < 0.05
