@@ -67,12 +67,16 @@ def test_a_job_scales_from_zero_outlives_a_worker_and_scales_back(autoscaled, re
 @pytest.mark.cluster
 def test_a_lost_node_is_replaced_and_consolidation_takes_all_gpus(autoscaled, record_property):
     run, ledger = autoscaled, autoscaled.ledger
-    gate = ledger.hold("descriptions", 25)
+    gate, later = ledger.hold("descriptions", 25), ledger.hold("descriptions", 35)
     run.submit(*stages(descriptions=2, consolidate="null"))
     run.cluster.remove_node_of(held_at(run, gate, 2)[0])
     removed = time.time()
+    gate.open()
+    # Unlike a cloud, this provider lists a killed node until it is idle and no request needs it.
+    autoscaler_log = run.cluster.folder / "session_latest/logs/monitor.log"
+    run.until(lambda: "Removing 1 nodes of type gpu" in autoscaler_log.read_text())
     with ledger.making("consolidate", "slow"):  # If the second node is late, it starts on one.
-        gate.open()
+        later.open()
         run.until(lambda: any(each.workers == 4 for each in ledger.attempts("consolidate")))
     run.ends(0)
 
