@@ -144,7 +144,7 @@ class TestOnRay:
         with pytest.raises(WorkersUnavailableError):
             run_group(project.stage("relations"), 0, 1, unplaceable, is_private=True)
 
-    def test_a_fan_out_keeps_the_order_and_its_limit(self):
+    def test_a_fan_out_keeps_to_its_limit(self):
         def job(number, shared):
             start = time.time()
             time.sleep(0.3 / number)
@@ -154,9 +154,17 @@ class TestOnRay:
         assert [value for value, *_ in results] == [10, 20, 30]
         times = [each for _, *own in results for each in own]
         assert times == sorted(times)
-        (first, _, ended), (second, _, sooner) = fan_out([partial(job, 0.1), partial(job, 9)], 10)
-        assert (first, second) == (1, 90)
-        assert sooner < ended
+
+    def test_a_fan_out_gives_results_in_order_whichever_ends_first(self, tmp_path):
+        def last():
+            while not (tmp_path / "1").exists():
+                time.sleep(0.05)
+            return "last"
+
+        def note(index, failure):
+            (tmp_path / str(index)).touch()
+
+        assert fan_out([last, lambda: "first"], on_end=note, num_cpus=0) == ["last", "first"]
 
     def test_a_failure_ends_a_fan_out_unless_someone_listens(self):
         jobs, ended = [partial(int, "x"), os.getpid], {}
