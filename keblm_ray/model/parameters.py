@@ -1,5 +1,7 @@
 """Reading and setting what a module trains."""
 
+from collections.abc import Mapping
+
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
 
 
-def copy_weights(weights: dict[str, nn.Parameter]) -> dict[str, Tensor]:
+def copy_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """On the host, each with memory of its own, as safetensors needs them."""
     return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from keblm_ray.data.prepared_source import SKIPPED, PreparedSource, SkippedInput
 from keblm_ray.model.backbone import Backbone
+from keblm_ray.objectives.base import Objective
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.origin import Origin
 from keblm_ray.runs.recipe import Recipe
@@ -47,20 +48,21 @@ def name_tables(
 @dataclass(frozen=True)
 class Fingerprints:
     recipe: Recipe
+    objectives: dict[str, Objective]
+    """Each feed's, with the defaults of the run."""
     origin: Origin
     tables: dict[str, PreparedSource]
     backbone: Backbone
 
     def examples(self, feed: str) -> str:
-        objective = self.origin.with_defaults(self.recipe.feeds[feed])
-        first = self.origin.first_adapters.get(feed, {})
+        objective, first = self.objectives[feed], self.origin.first_adapters.get(feed, {})
         settings = self.origin.identity(objective, objective.example_keys())
         settings |= {key: first[key] for key in objective.loss_keys & first.keys()}
         return self._with_tables(feed, settings)
 
     def stage(self, feed: str, builds_on: Sequence[str] = ()) -> str:
         """Also of a further feed. A stage `builds_on` those, or on its adapters' fingerprints."""
-        recipe, objective = self.recipe, self.origin.with_defaults(self.recipe.feeds[feed])
+        recipe, objective = self.recipe, self.objectives[feed]
         own = self.origin.identity(objective, objective.example_keys() | objective.loss_keys)
         return fingerprint(
             feed,

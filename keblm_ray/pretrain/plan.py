@@ -98,11 +98,12 @@ def make_plan(recipe: Recipe, run: RunFolder, origin: Origin | None = None) -> P
     _check_backbone(recipe, backbone)
     recipe = _resolve(recipe, backbone, origin)
     origin.keep_versions(recipe.feeds.values(), recipe.take_corrections)
-    fingerprints = Fingerprints(recipe, origin, tables, backbone)
+    objectives = {name: origin.with_defaults(each) for name, each in recipe.feeds.items()}
+    fingerprints = Fingerprints(recipe, objectives, origin, tables, backbone)
 
     def feed(name: str) -> Feed:
         store = ExampleStore(run.examples / fingerprints.examples(name))
-        return Feed(name, origin.with_defaults(recipe.feeds[name]), store)
+        return Feed(name, objectives[name], store)
 
     def stage(name: str, adapters: tuple[Stage, ...] = ()) -> Stage:
         further = [f"{name}.{key}" for key in recipe.stages[name].further_feeds]

@@ -13,6 +13,7 @@ import safetensors.torch
 from torch import Tensor
 
 from keblm_ray.errors import InputError
+from keblm_ray.model.parameters import copy_weights
 from keblm_ray.runs.stage import Progress
 from keblm_ray.store import Location, Record
 
@@ -25,9 +26,8 @@ class Checkpoint(Generic[Standing]):
     tensors: dict[str, Tensor]
 
     def write(self, file: Location) -> None:
-        tensors = {name: tensor.detach().cpu().clone() for name, tensor in self.tensors.items()}
         metadata = {"progress": self.progress.model_dump_json()}
-        file.write_bytes(safetensors.torch.save(tensors, metadata))
+        file.write_bytes(safetensors.torch.save(copy_weights(self.tensors), metadata))
 
     @classmethod
     def find(cls, file: Location, kind: type[Standing]) -> "Checkpoint[Standing] | None":
