@@ -26,7 +26,13 @@ browser:
 	       && apt-get install -qq --yes --no-install-recommends chromium >/dev/null; } \
 	  || echo "Chromium is not on the PATH, so its tests are skipped." >&2
 
-test: install browser
+# The validator of mappings brings some sixty packages, so it gets an environment of its own.
+.venv/sssom/installed: constraints.txt | .venv/installed
+	$(PYTHON) -m venv .venv/sssom
+	.venv/sssom/bin/pip install --quiet --no-compile --constraint constraints.txt sssom
+	touch $@
+
+test: install browser .venv/sssom/installed
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m "slow and not cluster"
 

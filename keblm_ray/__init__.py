@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from keblm_ray.cli.api import Run, run
     from keblm_ray.errors import InputError, StageError
-    from keblm_ray.inference.answers import Explanation, Label, Span
+    from keblm_ray.inference.answers import Explanation, Label, LinkedSpan, Span
     from keblm_ray.inference.model import Model, load
-    from keblm_ray.linking.candidate import Candidate
+    from keblm_ray.linking.candidate import Candidate, Link
 
-__all__ = ["Candidate", "Explanation", "InputError", "Label", "Model"]
+__all__ = ["Candidate", "Explanation", "InputError", "Label", "Link", "LinkedSpan", "Model"]
 __all__ += ["Run", "Span", "StageError", "load", "run"]
 
 _HOMES = {
     "cli.api": ("Run", "run"),
     "errors": ("InputError", "StageError"),
-    "inference.answers": ("Span", "Explanation", "Label"),
+    "inference.answers": ("Span", "LinkedSpan", "Explanation", "Label"),
     "inference.model": ("Model", "load"),
-    "linking.candidate": ("Candidate",),
+    "linking.candidate": ("Candidate", "Link"),
 }
 
 if not TYPE_CHECKING:  # A type checker would take it to allow any name.

@@ -15,3 +15,5 @@ lr: [1e-5, 5e-5]
 batch_size: [64, 128]
 epochs: [25, 50]
 negatives: 4
+pooling: first
+ngram_weight: 0

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from keblm_ray.cli import finetuning, inference, pretraining
+from keblm_ray.cli import finetuning, inference, linking, pretraining
 from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.errors import InputError, StageError
 
@@ -18,14 +18,17 @@ EXAMPLES: dict[Callable[..., None], list[str]] = {
     pretraining.inspect: ["obo hp.obo --table names"],
     pretraining.schema: ["> recipe.schema.json"],
     pretraining.status: ["runs/demo"],
-    pretraining.report: ["runs/demo"],
+    pretraining.report: ["runs/demo", "runs/tuned --errors 20"],
     finetuning.finetune: ["task.yaml --model runs/demo --out runs/tuned"],
     finetuning.evaluate: ["task.yaml --model runs/tuned"],
     finetuning.ablate: ["task.yaml --run runs/demo --out runs/ablation"],
-    inference.link: [
+    linking.link: [
         "runs/demo --dictionary hp.obo 'enlarged kidney'",
         "runs/demo --dictionary names.csv --csv in.csv --column term --out out.csv",
+        "runs/tuned --decide --csv in.csv --column term --out out.csv",
     ],
+    linking.annotate: ["runs/demo notes.csv --tagger runs/tagger --dictionary hp.obo"],
+    linking.map_: ["runs/demo doid.obo --dictionary CTD_diseases.tsv --out doid.sssom.tsv"],
     inference.embed: ["runs/demo texts.txt --out vectors.npy"],
     inference.predict: ["runs/tuned texts.txt"],
     inference.explain: ["runs/demo 'renal cyst'"],
@@ -38,7 +41,8 @@ def _examples(lines: list[str]) -> str:
 
 
 def _app() -> typer.Typer:
-    lines = {f: [f"keblm {f.__name__} {each}" for each in own] for f, own in EXAMPLES.items()}
+    names = {command: command.__name__.removesuffix("_") for command in EXAMPLES}
+    lines = {f: [f"keblm {names[f]} {each}" for each in own] for f, own in EXAMPLES.items()}
     app = typer.Typer(
         help="Teach an encoder your knowledge bases, by adapters or jointly, and measure the gain.",
         epilog=_examples([own[0] for own in lines.values()]),
@@ -48,7 +52,7 @@ def _app() -> typer.Typer:
         rich_markup_mode=None,
     )
     for command, own in lines.items():
-        app.command(epilog=_examples(own))(command)
+        app.command(names[command], epilog=_examples(own))(command)
     return app
 
 

@@ -110,10 +110,14 @@ def inspect(
 
 
 def report(
-    run: RunPath,
-    out: Annotated[str | None, option("FILE", "By default report.html in the run.")] = None,
+    run: Annotated[str, argument("RUN", "The --out of a run, a finetune or an ablate.")],
+    out: Annotated[str | None, option("FILE", "By default report.html in that folder.")] = None,
+    errors: Annotated[
+        int, option("N", "Show N of a linker's errors on dev, with their text.", min=0)
+    ] = 0,
 ) -> None:
-    """Write a run's report, also while it trains. Works from any machine."""
+    """Write the report of a fine-tuning, or of a run, also while it trains."""
+    from keblm_ray.report.finetuning import write_finetuning_report
     from keblm_ray.report.page import write_report
     from keblm_ray.runs.folder import RunFolder
 
@@ -121,7 +125,12 @@ def report(
     if out and not out.lower().endswith((".html", ".htm")):
         raise InputError("--out: its name should end in .html.")
     file = location(out) if out else folder.report
-    write_report(folder, file, retry=False)
+    if (folder.root / "study.json").exists():
+        write_finetuning_report(folder.root, file, errors)
+    elif errors:
+        raise InputError("--errors: it needs the results of a finetune for linking.")
+    else:
+        write_report(folder, file, retry=False)
     print(file)
 
 

@@ -1,7 +1,7 @@
 """`finetune`, `evaluate` and `ablate`: what is checked first, what runs, and where."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from keblm_ray.config.parsing import as_overrides
@@ -9,7 +9,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.finetune import ablation
 from keblm_ray.finetune.ablation import BASELINE, TEXT_ONLY
 from keblm_ray.finetune.grid import Grid, load_grid
-from keblm_ray.finetune.outcome import SCORED, Outcome, SplitScores
+from keblm_ray.finetune.outcome import Outcome, with_evidence
 from keblm_ray.finetune.scheduling import complete
 from keblm_ray.finetune.study import Study
 from keblm_ray.finetune.trial import inference, with_new_head
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 MARK, LOG = "study.json", "study.log"
 ENTRIES = (
-    *("model", "model.next", "scores.json", "results.json", "predictions"),
+    *("model", "model.next", "scores.json", "results.json", "predictions", "linker"),
     *("ablation.json", "rows", TEXT_ONLY, "trials", "backbones", "drivers", LOG),
 )
 
@@ -97,7 +97,9 @@ def ablate(
     return table
 
 
-def evaluate(file: Location, overrides: Sequence[str], model: str) -> tuple[SplitScores, list[str]]:
+def evaluate(
+    file: Location, overrides: Sequence[str], model: str
+) -> tuple[Mapping[str, object], list[str]]:
     """The scores, and the notes on them. A fine-tuned model answers as it was trained to."""
     grid, saved = load_grid(file, overrides), open_model(model)
     tuned, labels = saved.manifest.finetuned, None
@@ -107,7 +109,7 @@ def evaluate(file: Location, overrides: Sequence[str], model: str) -> tuple[Spli
         grid = load_grid(file, [*as_overrides(tuned.settings), *overrides], kept)
     elif grid.task.task != "linking":
         raise InputError(f"--model: {model} has no head for {grid.task.task}. Fine-tune it first.")
-    task = grid.task
+    task = grid.task.for_model(saved)
     if undecided := [key for key in grid.keys if key in task.answer_keys]:
         raise InputError(f"{undecided[0]}: evaluate takes one value, not a list.")
 
@@ -117,11 +119,16 @@ def evaluate(file: Location, overrides: Sequence[str], model: str) -> tuple[Spli
         load_trained(fused.head, saved / TASK_HEAD)
     try:
         with inference(fused, task) as encoder:
-            answers = {s: task.predict(encoder, corpus, s) for s in SCORED if s in corpus.splits}
+            final = task.final_answers(encoder, corpus)
+            answers = {"dev": final.dev, "test": final.answers}
+            if "dev" in corpus.splits and not final.dev:
+                answers["dev"] = task.predict(encoder, corpus, "dev")
     except NotFiniteError as error:
         raise InputError(f"--model: {error}.") from None
-    scores = {split: task.score(corpus, split, each) for split, each in answers.items()}
-    return scores, task.notes(corpus, encoder.tokenizer)
+    scores = {split: task.score(corpus, split, own) for split, own in answers.items() if own}
+    notes = task.notes(corpus, encoder.tokenizer)
+    calibrated = [final.calibration.describe()] if final.calibration else []
+    return with_evidence(scores, final.evidence), notes + calibrated
 
 
 def _for_training(file: Location, overrides: Sequence[str], origin: Origin) -> tuple[Grid, Corpus]:

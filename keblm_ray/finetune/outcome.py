@@ -1,7 +1,7 @@
 """What a fine-tuning leaves for people and programs to read."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -11,11 +11,11 @@ import numpy as np
 
 from keblm_ray.errors import InputError
 from keblm_ray.finetune.significance import paired_gains
+from keblm_ray.linking.evidence import Evidence
 from keblm_ray.runs.results import Results, Spread
 from keblm_ray.store import Location, fingerprint
-from keblm_ray.tasks.base import Answer, Corpus, Task
+from keblm_ray.tasks.base import SCORED, Answer, Corpus, Task
 
-SCORED = ("dev", "test")
 FEWEST_DOCUMENTS = 10
 """Resampling fewer would show almost no spread."""
 SplitScores = dict[str, dict[str, float]]
@@ -48,7 +48,7 @@ class Outcome:
 
     def compare(self, baseline: "Outcome", task: Task, corpus: Corpus) -> None:
         self.results.baseline = baseline.results.model
-        for split in self.results.scores:
+        for split, scores in self.results.scores.items():
             ours, theirs = (
                 np.stack([task.counts(corpus, split, each[split]) for each in side.values()])
                 for side in (self.answers, baseline.answers)
@@ -56,7 +56,8 @@ class Outcome:
             unit, units = "documents", [example.document for example in corpus.splits[split]]
             if len(set(units)) < FEWEST_DOCUMENTS:
                 unit, units = "examples", list(map(str, range(len(units))))
-            self.results.gains[split] = paired_gains(ours, theirs, units, task.measure)
+            gains = paired_gains(ours, theirs, units, task.measure)
+            self.results.gains[split] = {metric: gains[metric] for metric in scores}
             self.results.notes.append(f"{split}: intervals resample {len(set(units)):,} {unit}.")
         if min(len(self.answers), len(baseline.answers)) == 1:
             self.results.notes.append("With one seed, the intervals leave out luck in training.")
@@ -84,6 +85,11 @@ def spreads(scores: Sequence[SplitScores]) -> dict[str, dict[str, Spread]]:
         split: {name: Spread.of([each[split][name] for each in scores]) for name in metrics}
         for split, metrics in scores[0].items()
     }
+
+
+def with_evidence(scores: SplitScores, evidence: dict[str, Evidence]) -> Mapping[str, object]:
+    """As `evaluate` prints them, and `scores.json` holds them."""
+    return {s: evidence[s].beside(own) if s in evidence else own for s, own in scores.items()}
 
 
 def _file(folder: Location, seed: int, split: str) -> Location:

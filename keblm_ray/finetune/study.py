@@ -7,15 +7,16 @@ from functools import cached_property, partial
 
 from keblm_ray.errors import StageError
 from keblm_ray.finetune.grid import EXECUTION, Grid
-from keblm_ray.finetune.outcome import Outcome, SplitScores, fingerprints, spreads
-from keblm_ray.finetune.trial import Answers, Trial
+from keblm_ray.finetune.keeping import keep_linker
+from keblm_ray.finetune.outcome import Outcome, SplitScores, fingerprints, spreads, with_evidence
+from keblm_ray.finetune.trial import Trial
 from keblm_ray.model.card import model_card
 from keblm_ray.model.manifest import TaskEntry, replacing
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.runs.origin import Origin
 from keblm_ray.runs.results import Point, Results, Spread
 from keblm_ray.store import Location, fingerprint
-from keblm_ray.tasks.base import Corpus, Task
+from keblm_ray.tasks.base import Corpus, FinalAnswers, Task
 
 Jobs = dict[str, Callable[[Corpus], None]]
 """Jobs that store their own results and may run side by side, each by a line about it."""
@@ -49,12 +50,12 @@ class Study:
 
     def testing(self) -> Jobs:
         """Only the selected point ever reads the test split, and once for each seed."""
-        if "test" not in self.corpus.splits:
+        if not self._final:
             return {}
         return {
-            f"{trial.label}, on test": partial(trial.test, fingerprint=self._test)
+            f"{trial.label}, final scores": partial(trial.test, fingerprint=self._final)
             for trial in self.selected
-            if not trial.test_file(self._test).exists()
+            if not trial.final_file(self._final).exists()
         }
 
     @cached_property
@@ -72,9 +73,10 @@ class Study:
     def outcome(self) -> Outcome:
         task, answers = self.selected[0].task, {}
         for trial in self.selected:
-            own = answers[trial.task.seed] = {"dev": trial.history().answers}
+            final = self._final_answers(trial)
+            own = answers[trial.task.seed] = {"dev": final.dev or trial.history().answers}
             if "test" in self.corpus.splits:
-                own["test"] = Answers.read(trial.test_file(self._test)).answers
+                own["test"] = final.answers
         scores = [
             {split: task.score(self.corpus, split, each) for split, each in own.items()}
             for own in answers.values()
@@ -88,14 +90,15 @@ class Study:
             notes=[*task.notes(self.corpus, self.saved.backbone.tokenizer), *self._mishaps()],
             examples=fingerprints(self.corpus),
         )
+        published = self._final_answers(self.selected[results.best_seed])
+        results.linking = published.evidence
         return Outcome(results, answers)
 
     def publish(self, results: Results) -> None:
         """`model/` is the seed that did best on dev, and `scores.json` has its own scores."""
         from keblm_ray.model.saving import save_finetuned
 
-        dev = results.scores["dev"][self.grid.task.metrics[0]].seeds
-        place = dev.index(max(dev))
+        place = results.best_seed
         trial = self.selected[place]
         task, start = trial.task, self.saved.manifest
         settings = task.model_dump(mode="json", include=set(task.answer_keys), exclude_none=True)
@@ -110,9 +113,13 @@ class Study:
             split: {metric: spread.seeds[place] for metric, spread in metrics.items()}
             for split, metrics in results.scores.items()
         }
-        rows = [(split, *(f"{x:.1%}" for x in own.values())) for split, own in scores.items()]
+        rows = [
+            (split, *(f"{own[each]:.1%}" if each in own else "" for each in task.metrics))
+            for split, own in scores.items()
+        ]
         card = model_card(manifest, [("Split", *task.metrics), *rows])
-        file, content = self.root / "scores.json", f"{json.dumps(scores, indent=2)}\n".encode()
+        file = self.root / "scores.json"
+        content = f"{json.dumps(with_evidence(scores, results.linking), indent=2)}\n".encode()
         if not manifest.is_in(self.root / "model"):
             file.delete()
             with replacing(self.root / "model", manifest) as draft:
@@ -121,10 +128,14 @@ class Study:
         if not file.exists() or file.read_bytes() != content:  # Else its owner's edits stay.
             (self.root / "model/README.md").write_bytes(card)
             file.write_bytes(content)
+        keep_linker(self.root, manifest.fingerprint, task, self.corpus, self._final_answers(trial))
 
     @cached_property
-    def _test(self) -> str:
-        return fingerprint(self.corpus.content("test"))
+    def _final(self) -> str | None:
+        return self.corpus.final_fingerprint()
+
+    def _final_answers(self, trial: Trial) -> FinalAnswers:
+        return FinalAnswers.read(trial.final_file(self._final)) if self._final else FinalAnswers()
 
     def _mishaps(self) -> Iterator[str]:
         for trial in (trial for point in self.trials for trial in point):
@@ -137,7 +148,7 @@ class Study:
     def _trial(self, task: Task, saved: SavedModel, shared: str) -> Trial:
         varied = [f"{key}={value}" for key, value in self.grid.varied(task).items()]
         label = ", ".join([self.name, *varied, f"seed {task.seed}"])
-        task = self.origin.with_lr(task, saved.backbone.shape.width)
+        task = self.origin.with_lr(task.for_model(saved), saved.backbone.shape.width)
         unused = task.data_keys | EXECUTION | {"epochs" if task.steps else "steps"}
         settings = self.origin.identity(task, set(type(task).model_fields) - unused)
         own = fingerprint(shared, task.task, settings)

@@ -44,10 +44,6 @@ class History(Record):
     diverged: bool = False
 
 
-class Answers(Record):
-    answers: list[Answer]
-
-
 @dataclass(frozen=True)
 class Trial:
     label: str
@@ -63,7 +59,7 @@ class Trial:
     def history(self) -> History:
         return History.read(self.folder / "result.json")
 
-    def test_file(self, fingerprint: str) -> Location:
+    def final_file(self, fingerprint: str) -> Location:
         return self.folder / f"test-{fingerprint}.json"
 
     def train(self, corpus: Corpus) -> None:
@@ -72,8 +68,7 @@ class Trial:
 
     def test(self, corpus: Corpus, fingerprint: str) -> None:
         with inference(self.trained(corpus), self.task) as encoder:
-            answers = self.task.predict(encoder, corpus, "test")
-        Answers(answers=answers).write(self.test_file(fingerprint))
+            self.task.final_answers(encoder, corpus).write(self.final_file(fingerprint))
 
     def untrained(self, corpus: Corpus) -> "FusedModel":
         from keblm_ray.model.fused import FUSION_WEIGHTS
@@ -100,7 +95,7 @@ def with_new_head(task: Task, saved: SavedModel, corpus: Corpus) -> "FusedModel"
 
 @contextmanager
 def inference(fused: "FusedModel", task: Task) -> Iterator[Encoder]:
-    with torch.no_grad(), autocast(fused.device, task.precision):
+    with torch.no_grad(), autocast(fused.device, task.answer_precision):
         yield fused.eval().encoder()
 
 
@@ -163,7 +158,7 @@ class Tuner:
         number = len(history.dev)
         rng = np.random.default_rng([task.seed, number])
         torch.manual_seed(rng.integers(2**62))
-        with torch.no_grad(), autocast(device, task.precision):
+        with torch.no_grad(), autocast(device, task.answer_precision):
             batches = task.epoch(number, self.examples, self.corpus, before, rng)
         encoder, total = self.fused.train().encoder(), torch.zeros((), device=device)
         for batch in islice(batches, self.steps - history.steps):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from keblm_ray.linking.candidate import Decision
+
 
 @dataclass(frozen=True, kw_only=True)
 class Label:
@@ -19,6 +21,17 @@ class Span:
     end: int
     type: str
     text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkedSpan(Span):
+    """A span with its best concept. One that the model cannot read has none."""
+
+    concept_id: str | None
+    label: str | None
+    confidence: float
+    """The chance that the concept is right, if the span is."""
+    decision: Decision
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,11 @@
 """A model that is loaded once, and then answers."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast, get_args, overload
+from numbers import Real
+from typing import Any, get_args, overload
 
 import numpy as np
 import torch
@@ -11,26 +13,28 @@ from numpy.typing import NDArray
 from torch import nn
 
 from keblm_ray.errors import InputError
-from keblm_ray.inference.answers import Explanation, Label, Span
+from keblm_ray.inference.annotation import link_spans
+from keblm_ray.inference.answers import Explanation, Label, LinkedSpan, Span
+from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
 from keblm_ray.inference.texts import checked, in_blocks
-from keblm_ray.linking.candidate import MAX_TOP, Candidate
-from keblm_ray.linking.index import NameEncoding, NameIndex
+from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Link
+from keblm_ray.linking.linker import NGRAM_WEIGHT, Method
 from keblm_ray.model.assembly import assemble_saved
+from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
-from keblm_ray.model.encoder import NotFiniteError, Pooling
+from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.padded import fusion_weights
 from keblm_ray.model.parameters import load_trained
 from keblm_ray.model.saved import TASK_HEAD, open_model
-from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.tasks import TASKS
 from keblm_ray.tasks.examples import Passage
 from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.pairs import Pairs
 from keblm_ray.tasks.tagging import Tagging
 
+log = logging.getLogger(__name__)
+
 Pathname = str | os.PathLike[str]
-UNTUNED = NameEncoding(strip_punctuation=True, max_length=25, pooling="first")
-"""How any model but a fine-tuned linker reads names. Stored models depend on it."""
 
 
 def load(model: Pathname, *, device: str | None = None) -> "Model":
@@ -46,15 +50,16 @@ class Model:
 
     def __init__(self, name: str, device: torch.device) -> None:
         self._saved = saved = open_model(name, key="model")
-        self._fingerprint = saved.fingerprint  # Now: its folder may later hold another model.
         tuned = saved.manifest.finetuned
-        self._labels = tuned.labels if tuned else []
-        self._task, self._encoding = None, UNTUNED
+        self._labels, self._task = tuned.labels if tuned else [], None
+        # Stored models depend on the first two values, and on `embed` reading the first token.
+        method = Method(True, 25, saved.pooling, NGRAM_WEIGHT)
+        self._embeds_with: Pooling = "first"
         if tuned:  # Only the keys that answers depend on were stored, and only those are read here.
             kind = TASKS[tuned.task]
             self._task = task = kind.model_construct(**kind.of_a_stored_model(tuned.settings))
             if isinstance(task, Linking):
-                self._encoding = NameEncoding(task.strip_punctuation, task.max_length, task.pooling)
+                method, self._embeds_with = task.method, task.method.pooling
         with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
             width = saved.backbone.shape.width
             head = self._task.head(width, self._labels) if self._task else nn.Identity()
@@ -62,6 +67,7 @@ class Model:
         if self._labels:
             load_trained(head, saved / TASK_HEAD)
         self._encoder = self._fused.encoder()
+        self._linkers, self._said = Linkers(saved, self._encoder, method), set[str]()
 
     def __repr__(self) -> str:
         return f"keblm_ray.load({self._saved.name!r})"
@@ -82,7 +88,12 @@ class Model:
         `pooling` is by default that of a fine-tuned linker, and else "first". A text is cut at the
         backbone's limit.
         """
-        pooling, limit = self._pooling(pooling), self._encoder.tokenizer.max_length
+        if not pooling and self._saved.pooling != self._embeds_with:
+            self._say_once(
+                f"{self._saved.name} states {self._saved.pooling} pooling, and these vectors are "
+                f"the first token's. For its own, ask for the pooling {self._saved.pooling}."
+            )
+        pooling, limit = _checked(pooling) or self._embeds_with, self._encoder.tokenizer.max_length
         vectors = [np.empty((0, self.width), np.float32)]
         with self._answering():
             for block in in_blocks(checked(texts)):
@@ -92,23 +103,50 @@ class Model:
     def link(
         self,
         mentions: Iterable[str],
-        dictionary: Pathname | Mapping[str, Any],
+        dictionary: Dictionaries = None,
         *,
         top: int = 5,
         pooling: Pooling | None = None,
     ) -> list[list[Candidate]]:
         """For each mention, the `top` concepts with the nearest names, best first.
 
-        `dictionary` is a path, or the keys of a recipe's source. Its vectors are cached on disk.
+        `dictionary` is a path, the keys of a recipe's source, or a list of those. By default it is
+        the one that a fine-tuning kept. It stays open, and its vectors are cached on disk.
         """
-        if top not in range(1, MAX_TOP + 1):
-            raise InputError(f"top: it should be a whole number from 1 to {MAX_TOP:,}.")
-        blocks = in_blocks(checked(mentions))
-        encoding = self._encoding._replace(pooling=self._pooling(pooling))
-        with self._answering():
-            source = name_source(dictionary)
-            index = NameIndex.open(source, self._encoder, self._fingerprint, encoding)
-            return [candidates for block in blocks for candidates in index.search(block, int(top))]
+        top, blocks = _checked_top(top), in_blocks(checked(mentions))
+        with linking(self, dictionary, pooling) as linker:
+            return [candidates for block in blocks for candidates in linker.link(block, top)]
+
+    def decide(
+        self,
+        mentions: Iterable[str],
+        dictionary: Dictionaries = None,
+        *,
+        accept_at: float = ACCEPT_AT,
+        top: int = 5,
+        pooling: Pooling | None = None,
+    ) -> list[Link]:
+        """As `link`, with a confidence and a decision. Accepted mentions should have the precision
+        `accept_at`."""
+        top, blocks = _checked_top(top), in_blocks(checked(mentions))
+        with linking(self, dictionary, pooling, accept_at) as linker:
+            return [link for block in blocks for link in linker.decide(block, top, accept_at)]
+
+    def annotate(
+        self,
+        texts: Iterable[str],
+        tagger: "Model",
+        dictionary: Dictionaries = None,
+        *,
+        accept_at: float = ACCEPT_AT,
+    ) -> list[list[LinkedSpan]]:
+        """The spans that `tagger` finds in each text, linked with the text's own abbreviations."""
+        if not isinstance(tagger, Model) or tagger.task != "tagging":
+            raise InputError("tagger: give a model that was fine-tuned on a task of tagging.")
+        blocks = in_blocks(checked(texts))
+        with linking(self, dictionary, None, accept_at) as linker:
+            tagged = (link_spans(own, tagger.predict(own), linker, accept_at) for own in blocks)
+            return [spans for block in tagged for spans in block]
 
     @overload
     def predict(self, inputs: Iterable[str]) -> list[list[Span]]: ...
@@ -161,10 +199,10 @@ class Model:
             labels.append(Label(label=best, probabilities=own))
         return labels
 
-    def _pooling(self, asked: str | None) -> Pooling:
-        if asked not in (None, *get_args(Pooling)):
-            raise InputError("pooling: it should be first or mean.")
-        return cast(Pooling, asked or self._encoding.pooling)
+    def _say_once(self, note: str) -> None:
+        if note not in self._said:
+            self._said.add(note)
+            log.warning(note)
 
     @contextmanager
     def _answering(self) -> Iterator[None]:
@@ -173,6 +211,38 @@ class Model:
                 yield
         except NotFiniteError as error:
             raise InputError(f"{self._saved.name}: {error}.") from None
+
+
+@contextmanager
+def linking(
+    model: Model, dictionary: Dictionaries, pooling: Pooling | None, accept_at: float | None = None
+) -> Iterator[OpenLinker]:
+    """The model's linker for a dictionary. With `accept_at`, it is calibrated."""
+    if accept_at is not None and not (isinstance(accept_at, Real) and 0.5 <= accept_at < 1):
+        raise InputError("accept_at: it should be a share from 0.5 to below 1, such as 0.95.")
+    own = model._linkers.method
+    with model._answering():
+        linker = model._linkers.get(
+            dictionary, own._replace(pooling=_checked(pooling) or own.pooling)
+        )
+        if accept_at and not linker.calibration.can_accept(accept_at):
+            model._say_once(
+                f"The calibration cannot show a precision of {accept_at:.1%}, so nothing is "
+                "accepted. Ask for less, or fine-tune with more dev mentions."
+            )
+        yield linker
+
+
+def _checked(pooling: Pooling | None) -> Pooling | None:
+    if pooling not in (None, *get_args(Pooling)):
+        raise InputError("pooling: it should be first or mean.")
+    return pooling
+
+
+def _checked_top(top: int) -> int:
+    if top not in range(1, MAX_TOP + 1):
+        raise InputError(f"top: it should be a whole number from 1 to {MAX_TOP:,}.")
+    return int(top)
 
 
 def _as_pair(pair: Any) -> tuple[str, str]:

@@ -1,89 +1,196 @@
-"""The names that a mention is searched among."""
+"""The concepts that a mention may mean, with their names."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Self
+from typing import NamedTuple, Self, TypeVar
 
-from torch import Tensor
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from keblm_ray.linking.mentions import normalize
-from keblm_ray.linking.search import nearest
+from keblm_ray.errors import InputError
+from keblm_ray.linking.ids import concept_ids
+from keblm_ray.linking.mentions import normalize, signs
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.ctd import Ctd
-from keblm_ray.sources.delimited import Sheet
 from keblm_ray.sources.dictionaries import read_names
+from keblm_ray.sources.tables import first_of_each
+from keblm_ray.store import Location, table_fingerprint
+
+T = TypeVar("T")
+FILES = "concepts.parquet", "names.parquet"
+_TEXT, _COUNT = pa.string(), pa.int32()
+CONCEPTS = pa.schema({"concept_id": _TEXT, "label": _TEXT, "alt_ids": pa.list_(_TEXT)})
+NAMES = pa.schema(
+    {"concept": _COUNT, "name": _TEXT, "text": _TEXT, "uses": _COUNT, "is_added": pa.bool_()}
+)
 
 
-@dataclass(frozen=True)
+class Concept(NamedTuple):
+    concept_id: str
+    label: str
+    """Its preferred name."""
+    alt_ids: list[str]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Concept"]) -> Self:
+        ids, labels, alt_ids = zip(*parts, strict=True)
+        return cls("|".join(ids), "|".join(labels), [id for own in alt_ids for id in own])
+
+
+class Name(NamedTuple):
+    concept: int
+    """Its row among the concepts."""
+    name: str
+    """As its file spells it."""
+    text: str
+    """Normalised, as it is searched."""
+    uses: int
+    """How many labelled mentions have this text and this concept."""
+    is_added: bool
+    """Whether it is only a labelled mention, and in no file of names."""
+
+
+class LabelledText(NamedTuple):
+    text: str
+    ids: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Dictionary:
-    """Rows of a name and its concept. A concept may have several ids, with bars between them."""
-
-    names: list[str]
-    concepts: list[str]
-
-    @classmethod
-    def read(cls, source: Source, strip_punctuation: bool) -> Self:
-        table, others = read_names(source), _other_ids(source)
-        names = (normalize(name, strip_punctuation) for name in table["name"].to_pylist())
-        concepts = (others.get(id, id) for id in table["concept_id"].to_pylist())
-        return cls.of(zip(names, concepts, strict=True))
+    concepts: pa.Table
+    names: pa.Table
+    """In the order of their files."""
+    strip_punctuation: bool
 
     @classmethod
-    def of(cls, rows: Iterable[tuple[str, str]]) -> Self:
-        distinct = dict.fromkeys(rows)
-        return cls([name for name, _ in distinct], [concept for _, concept in distinct])
+    def read(cls, sources: Sequence[Source], strip_punctuation: bool) -> Self:
+        """Sources that give one id give one concept, whose label is that of the first."""
+        read = [read_names(source) for source in sources]
+        rows = pa.concat_tables(names for names, _ in read)
+        rows = first_of_each(rows, rows.column_names)
+        ids = pc.unique(rows["concept_id"])
+        preferred = pa.concat_tables(preferred for _, preferred in read)
+        labels = preferred["name"].take(pc.index_in(ids, preferred["concept_id"]))
+        others = _grouped(pair for source in sources for pair in source.alternative_ids())
+        alt_ids = [list(dict.fromkeys(others.get(id, ()))) for id in ids.to_pylist()]
+        spelt = (name for batch in rows.to_batches(65_536) for name in batch["name"].to_pylist())
+        texts = pa.array((normalize(name, strip_punctuation) for name in spelt), _TEXT)
+        unused = np.zeros(len(rows), np.int32)
+        columns = pc.index_in(rows["concept_id"], ids), rows["name"], texts
+        names = pa.table([*columns, unused, unused.astype(bool)], schema=NAMES)
+        concepts = pa.table([ids, labels, alt_ids], schema=CONCEPTS)
+        return cls(concepts.combine_chunks(), names.combine_chunks(), strip_punctuation)
 
-    def plus(self, rows: Iterable[tuple[str, str]]) -> Self:
-        """With those rows whose names it lacks."""
-        new = (row for row in rows if row[0] not in self.rows_named)
-        return self.of([*zip(self.names, self.concepts, strict=True), *new])
+    @classmethod
+    def load(cls, folder: Location, strip_punctuation: bool) -> Self:
+        concepts, names = (_stored(folder / name) for name in FILES)
+        return cls(concepts, names, strip_punctuation)
+
+    def store(self, folder: Location, retry: bool = True) -> None:
+        for name, table in zip(FILES, (self.concepts, self.names), strict=True):
+            (folder / name).write_table(table, retry=retry)
 
     @cached_property
-    def rows_named(self) -> dict[str, list[int]]:
-        return _index((name, row) for row, name in enumerate(self.names))
+    def fingerprint(self) -> str:
+        return table_fingerprint(self.concepts, self.names)
 
-    @cached_property
-    def rows_with_id(self) -> dict[str, list[int]]:
-        ids = {concept: concept_ids(concept) for concept in set(self.concepts)}
-        return _index((id, row) for row, each in enumerate(self.concepts) for id in ids[each])
+    @property
+    def added(self) -> int:
+        """How many of its names are labelled mentions."""
+        return pc.sum(self.names["is_added"]).as_py()
 
-    def rows_of(self, ids: Iterable[str]) -> list[int]:
-        return sorted({row for id in ids for row in self.rows_with_id.get(id, ())})
+    def normalize(self, text: str) -> str:
+        return normalize(text, self.strip_punctuation)
 
-    def search(self, queries: Tensor, names: Tensor, count: int) -> list[list[tuple[int, float]]]:
-        """Each query's best rows with their cosines, exactly. `names` are those of `rows_named`.
+    def concepts_at(self, rows: Sequence[int]) -> list[Concept]:
+        return list(map(Concept._make, _rows(self.concepts, rows)))
 
-        Rows with one name come in the dictionary's order, so that rounding decides no tie.
+    def names_at(self, rows: Sequence[int]) -> list[Name]:
+        return list(map(Name._make, _rows(self.names, rows)))
+
+    def rows_with(self, texts: Iterable[str]) -> dict[str, list[int]]:
+        """The rows of `names` that have each of these normalised texts, if any do."""
+        column = self.names["text"]
+        is_wanted = pc.is_in(column, pa.array(list(texts), pa.string()))
+        rows = np.flatnonzero(is_wanted.to_numpy())
+        return _grouped(zip(column.filter(is_wanted).to_pylist(), rows.tolist(), strict=True))
+
+    def concepts_with(self, ids: Sequence[str]) -> list[int]:
+        """The rows of `concepts` that have any of the ids, as their own or as an alternative."""
+        own = (row for id in ids for row in self._by_own_id.get(id, ()))
+        return list(dict.fromkeys([*own, *self.concepts_once_called(ids)]))
+
+    def concepts_once_called(self, ids: Sequence[str]) -> list[int]:
+        """Those that have any of them as an alternative id."""
+        return [row for id in ids for row in self._by_alt_id.get(id, ())]
+
+    def plus(self, mentions: Sequence[LabelledText]) -> Self:
+        """With labelled mentions as names. One that is already a name of its concept is counted."""
+        concepts, row_of = self._with_concepts_of(mentions)
+        texts = [self.normalize(name) for name, _ in mentions]
+        keys = [(row_of[ids], text) for (_, ids), text in zip(mentions, texts, strict=True)]
+        uses, counts, known = Counter(keys), self.names["uses"].to_numpy().copy(), set()
+        rows = [row for own in self.rows_with(set(texts)).values() for row in own]
+        for row, each in zip(rows, self.names_at(rows), strict=True):
+            counts[row] += uses[each.concept, each.text]
+            known.add((each.concept, each.text, signs(each.name)))
+        added = []
+        for (name, _), (concept, text) in zip(mentions, keys, strict=True):
+            if text and (concept, text, signs(name)) not in known:
+                known.add((concept, text, signs(name)))
+                added.append(Name(concept, name, text, uses[concept, text], True)._asdict())
+        counted = self.names.set_column(NAMES.get_field_index("uses"), "uses", [counts])
+        names = pa.concat_tables([counted, pa.Table.from_pylist(added, NAMES)])
+        return type(self)(concepts, names.combine_chunks(), self.strip_punctuation)
+
+    def _with_concepts_of(
+        self, mentions: Sequence[LabelledText]
+    ) -> tuple[pa.Table, dict[tuple[str, ...], int]]:
+        """The concepts, and the row of each mention's ids among them.
+
+        An id that the dictionary lacks is a new concept, and so are several ids together.
         """
-        rows = list(self.rows_named.values())
-        return [
-            list(islice(((row, score) for place, score in best for row in rows[place]), count))
-            for best in nearest(queries, [names], count)
-        ]
+        row_of, new = {}, list[dict[str, object]]()
+        for name, ids in mentions:
+            if ids in row_of:
+                continue
+            found = {id: self.concepts_with([id])[:1] for id in ids}
+            rows = list(dict.fromkeys(row for own in found.values() for row in own))
+            lacking = [Concept(id, name, []) for id in ids if not found[id]]
+            if len(rows) == 1 and not lacking:
+                row_of[ids] = rows[0]
+            else:
+                row_of[ids] = len(self.concepts) + len(new)
+                new.append(Concept.joined([*self.concepts_at(rows), *lacking])._asdict())
+        concepts = pa.concat_tables([self.concepts, pa.Table.from_pylist(new, CONCEPTS)])
+        return concepts.combine_chunks(), row_of
+
+    @cached_property
+    def _by_own_id(self) -> dict[str, list[int]]:
+        cells = enumerate(self.concepts["concept_id"].to_pylist())
+        return _grouped((id, row) for row, cell in cells for id in concept_ids(cell))
+
+    @cached_property
+    def _by_alt_id(self) -> dict[str, list[int]]:
+        lists = enumerate(self.concepts["alt_ids"].to_pylist())
+        return _grouped((id, row) for row, own in lists for x in own for id in concept_ids(x))
 
 
-def concept_ids(cell: str) -> tuple[str, ...]:
-    """`MESH:D1 | D2+OMIM:3` is D1, D2 and 3. Corpora leave out the prefixes that CTD writes."""
-    ids = (re.sub(r"(?i)^(MESH|OMIM):\s*", "", id.strip()) for id in re.split(r"[|+]", cell))
-    return tuple(id for id in ids if id not in ("", "-1"))
+def _grouped(entries: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    groups = defaultdict(list)
+    for key, value in entries:
+        groups[key].append(value)
+    return dict(groups)
 
 
-def _index(entries: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
-    index = defaultdict(list)
-    for key, row in entries:
-        index[key].append(row)
-    return dict(index)
+def _rows(table: pa.Table, rows: Sequence[int]) -> Iterable[tuple]:
+    return zip(*table.take(pa.array(rows, pa.int64())).to_pydict().values(), strict=True)
 
 
-def _other_ids(source: Source) -> dict[str, str]:
-    """MEDIC merges OMIM's diseases into MeSH's, and a corpus may use either id."""
-    if not isinstance(source, Ctd):
-        return {}
-    columns = ("DiseaseID", "AltDiseaseIDs")
-    sheets = [Sheet.with_columns(file, ["Definition", "ParentIDs"]) for [file] in source.inputs()]
-    rows = (cells for s in sheets if s.has(*columns) for _, cells in s.rows(columns, comments=True))
-    return {id: f"{id}|{others}" for id, others in rows if others}
+def _stored(file: Location) -> pa.Table:
+    try:
+        return file.read_table().combine_chunks()
+    except (pa.ArrowInvalid, OSError):
+        raise InputError(f"{file} is missing or damaged.") from None

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Mapping
 
 from abbreviation_extractor import extract_abbreviation_definition_pairs
 
-_PUNCTUATION = str.maketrans(string.punctuation, " " * len(string.punctuation))
+_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212"
+_AS_HYPHENS = str.maketrans(dict.fromkeys(_DASHES, "-"))
+_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation + _DASHES, " "))
+_SIGNS = re.compile(r"[+<>]|(?<=\w)-(?![\w-]| (?:and|or) \w+-\w)|(?<![\w)])-(?=\w)|(?<=\()-(?=\))")
 _BRACKETED = re.compile(r" \(([\w-]+)[),;]")
 _JOINER = re.compile(r",?\s+(?:and\s*/\s*or|and|or)\s+|,\s+|\s*/\s*", re.IGNORECASE)
 
@@ -14,6 +17,14 @@ _JOINER = re.compile(r",?\s+(?:and\s*/\s*or|and|or)\s+|,\s+|\s*/\s*", re.IGNOREC
 def normalize(text: str, strip_punctuation: bool) -> str:
     bare = text.translate(_PUNCTUATION) if strip_punctuation else text
     return " ".join((bare.strip() or text).lower().split())
+
+
+def signs(text: str) -> str:
+    """The punctuation that turns a meaning round, as in "HER2+", "ER-/PR-", "(-)" and "BMI > 30".
+
+    A hyphen within a word is no sign, and nor is the first in "pre- and post-operative".
+    """
+    return "".join(_SIGNS.findall(text.translate(_AS_HYPHENS)))
 
 
 def find_abbreviations(text: str, mentions: Iterable[tuple[int, int, str]] = ()) -> dict[str, str]:

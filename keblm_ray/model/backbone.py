@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from keblm_ray.model.architectures import Architecture
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.store import Location
+
+Pooling = Literal["first", "mean"]
+"""A text's vector is its first token's, or the mean of all its tokens'."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Backbone:
     has_head: bool
     """Whether it was published with its masked-LM head."""
     tokenizer: Tokenizer
+    pooling: Pooling | None = None
+    """The one that it states, if it is a sentence encoder."""
     copy: Location | None = None
     """Where a cluster's workers find a backbone that is a folder."""
 

@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
 
-Pooling = Literal["first", "mean"]
-
-TOKENS_AT_ONCE = 8192
+TOKENS_AT_ONCE = {"cuda": 8192, "cpu": 2048}
+"""On a CPU, malloc maps the pages of larger tensors afresh each time, which costs a sixth."""
 
 
 class NotFiniteError(ArithmeticError):
@@ -27,8 +26,8 @@ class Encoder:
     forward: Forward
     head: nn.Module
     tokenizer: Tokenizer
-    _places: dict[str, int] = field(default_factory=dict)
-    _vectors: Tensor | None = None
+    tokens_at_once: int
+    _kept: dict[str, np.ndarray] = field(default_factory=dict)
 
     def pooled(self, batch: Batch, pooling: Pooling) -> Tensor:
         """[N, d]: each text's first token, or the mean of all. `batch.rows` are all its tokens."""
@@ -42,22 +41,20 @@ class Encoder:
     def vectors(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
         """[N, d]. Texts of about one length go together, for the backbones that need padding."""
         order = np.argsort([len(text) for text in texts], kind="stable")
-        parts = self.tokenizer([texts[i] for i in order], max_length).in_chunks(TOKENS_AT_ONCE)
+        parts = self.tokenizer([texts[i] for i in order], max_length).in_chunks(self.tokens_at_once)
         vectors = finite(torch.cat([self.pooled(part, pooling) for part in parts]))
         return vectors[to_device(np.argsort(order), vectors.device)]
 
     def embed(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
-        """[N, d] unit vectors. They are kept, because a task's dictionaries share most names."""
-        if new := [text for text in dict.fromkeys(texts) if text not in self._places]:
-            known = [] if self._vectors is None else [self._vectors]
-            self._vectors = torch.cat([*known, normalize(self.vectors(new, pooling, max_length))])
-            self._places |= {text: place for place, text in enumerate(new, len(self._places))}
-        assert self._vectors is not None
-        return self._vectors[[self._places[text] for text in texts]]
+        """Unit vectors, on the CPU. They are kept: a task's dictionaries share most names."""
+        if new := [text for text in dict.fromkeys(texts) if text not in self._kept]:
+            vectors = normalize(self.vectors(new, pooling, max_length)).cpu()
+            self._kept.update(zip(new, vectors.numpy(), strict=True))
+        return torch.from_numpy(np.stack([self._kept[text] for text in texts]))
 
     def logits(self, batch: Batch) -> Tensor:
         """The head's, at each of `batch.rows`."""
-        logits = [self.head(self.forward(part)) for part in batch.in_chunks(TOKENS_AT_ONCE)]
+        logits = [self.head(self.forward(part)) for part in batch.in_chunks(self.tokens_at_once)]
         return finite(torch.cat(logits))
 
 

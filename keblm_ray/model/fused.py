@@ -21,7 +21,7 @@ from keblm_ray.model.attention import plan_attention
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
-from keblm_ray.model.encoder import Encoder
+from keblm_ray.model.encoder import TOKENS_AT_ONCE, Encoder
 from keblm_ray.model.layer import Embeddings, Knowledge, Layer
 from keblm_ray.model.padded import padded_forward
 
@@ -114,4 +114,4 @@ class FusedModel(nn.Module):
 
     def encoder(self) -> Encoder:
         """What a task sees of it. It keeps vectors, so take a new one after the weights change."""
-        return Encoder(self, self.head, self.backbone.tokenizer)
+        return Encoder(self, self.head, self.backbone.tokenizer, TOKENS_AT_ONCE[self.device.type])

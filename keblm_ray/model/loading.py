@@ -18,6 +18,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from keblm_ray.errors import InputError
 from keblm_ray.model.architectures import ARCHITECTURES, architecture_of, first_position
 from keblm_ray.model.backbone import Backbone, Shape
+from keblm_ray.model.pooling import copy_pooling, stated_pooling
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.store import Location, fingerprint
 
@@ -80,6 +81,7 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
         shape=Shape(config.num_hidden_layers, config.hidden_size, inner, config.vocab_size),
         has_head=not any(key.endswith("weight") for key in missing),
         tokenizer=Tokenizer(definition, len(tokenizer), tokenizer.mask_token_id, special, limit),
+        pooling=stated_pooling(name, revision),
     )
 
 
@@ -140,6 +142,7 @@ def export_backbone(folder: Path, target: Path) -> None:
     published = sorted(folder.glob("model*.safetensors*"))
     # Not a copy: an old config.json has no `model_type`, which was read off the folder's name.
     AutoConfig.from_pretrained(folder, trust_remote_code=False).save_pretrained(target)
+    copy_pooling(Location.of(folder), Location.of(target))
     for file in published:
         shutil.copyfile(file, target / file.name)
     if not published:

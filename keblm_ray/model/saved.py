@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.manifest import Manifest
 from keblm_ray.store import Location, fingerprint
 
@@ -27,6 +27,15 @@ class SavedModel:
     def __truediv__(self, name: str) -> Location:
         assert self.folder is not None
         return self.folder / name
+
+    @property
+    def pooling(self) -> Pooling:
+        """For linking: the one that it was trained on. Our objectives all read the first token."""
+        tuned = self.manifest.finetuned
+        if tuned and tuned.settings.get("pooling") == "mean":
+            return "mean"
+        is_trained = tuned or self.adapters or self.manifest.joint
+        return "first" if is_trained else self.backbone.pooling or "first"
 
     @property
     def fingerprint(self) -> str:

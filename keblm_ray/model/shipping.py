@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.loading import SUFFIXES, export_backbone, find_backbone
+from keblm_ray.model.pooling import copy_pooling
 from keblm_ray.store import Location, Record
 
 
@@ -26,6 +27,7 @@ def _fetch(uri: str, plain: bool) -> Backbone:
             raise InputError(f"backbone: {source} is not a model folder: it has no config.json.")
         for name in names:
             (folder / name).write_bytes((source / name).read_bytes())
+        copy_pooling(source, folder)
     except OSError as error:
         raise InputError(f"backbone: {source} cannot be read: {error}") from None
     try:

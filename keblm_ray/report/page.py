@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from importlib.resources import files
 
 import jinja2
 
@@ -21,18 +20,25 @@ def write_report(run: RunFolder, file: Location | None = None, retry: bool = Tru
     (file or run.report).write_bytes(render(read_facts(run)).encode(), retry)
 
 
-def render(facts: Facts) -> str:
+def fill(template: str, **values: object) -> str:
     pages = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     pages.filters.update(count="{:,.0f}".format, share="{:.1%}".format, duration=duration)
-    template = pages.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    written = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
+    return pages.get_template(template).render(written=written, **values)
 
+
+def render(facts: Facts) -> str:
     *adapters, final = stages = facts.stages
     colours, has_begun = charts.colours_of(stages), any(s.curves.attempts for s in stages)
-    return template.render(
+    return fill(
+        "page.html",
         facts=facts,
-        written=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         standing="" if facts.status.outcome == "finished" else describe_driver(facts.status),
         is_whole=final.result is not None,
         gains=list(_gains([final] if final.result else adapters)),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from keblm_ray.linking.evidence import Evidence
 from keblm_ray.runs.results import Results, Spread
 
 
@@ -29,11 +30,31 @@ def of_grid(results: Results) -> ResultTable:
 def of_scores(results: Results) -> ResultTable:
     compared = [f"gain over {results.baseline}", "95% interval", "p"] if results.gains else []
     rows = [
-        [split, metric, _spread(spread), *_gain(results, split, metric)]
+        [
+            split,
+            metric,
+            _spread(spread),
+            *_beside(results, split, metric),
+            *_gain(results, split, metric),
+        ]
         for split, metrics in results.scores.items()
         for metric, spread in metrics.items()
     ]
-    return ResultTable(["split", "metric"], [_heading(results), *compared], rows, results.notes)
+    titles = [_heading(results), *(["TF-IDF", "mentions"] if results.linking else []), *compared]
+    return ResultTable(["split", "metric"], titles, rows, results.notes)
+
+
+def of_coverage(evidence: Mapping[str, Evidence]) -> ResultTable:
+    """Of test, or else of dev."""
+    split = "test" if "test" in evidence else "dev"
+    rows = [
+        [f"{row.accept_at:.0%}", f"{row.coverage:.1%}", f"{row.precision or 0:.1%}"]
+        if row.coverage
+        else [f"{row.accept_at:.0%}", "none", ""]
+        for row in evidence[split].coverage
+    ]
+    notes = [] if split == "test" else ["Coverage on dev flatters: dev also set the thresholds."]
+    return ResultTable(["precision wanted"], [f"accepted on {split}", "precision"], rows, notes)
 
 
 def of_ablation(ablation: Mapping[str, Results]) -> ResultTable:
@@ -49,6 +70,9 @@ def of_ablation(ablation: Mapping[str, Results]) -> ResultTable:
     ]
     titles = [*map(" ".join, columns), f"{metric} gain", "95% interval", "p"]
     notes = list(dict.fromkeys(note for each in ablation.values() for note in each.notes))
+    if full.linking:
+        baseline = [f"{100 * full.linking[s].tfidf[m]:.1f}" for s, m in columns]
+        rows.append(["TF-IDF, for comparison", *baseline])
     return ResultTable([_heading(full)], titles, rows, notes)
 
 
@@ -58,6 +82,14 @@ def _heading(results: Results) -> str:
 
 def _spread(spread: Spread) -> str:
     return f"{100 * spread.mean:.1f}" + ("" if spread.std is None else f" ± {100 * spread.std:.1f}")
+
+
+def _beside(results: Results, split: str, metric: str) -> list[str]:
+    if not results.linking:
+        return []
+    evidence = results.linking[split]
+    count = evidence.unseen_count if metric == "unseen_top1" else evidence.mentions
+    return [f"{100 * evidence.tfidf[metric]:.1f}", f"{count:,}"]
 
 
 def _gain(results: Results, split: str, metric: str) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, JsonValue
 
+from keblm_ray.linking.evidence import Evidence
 from keblm_ray.store import Record
 
 
@@ -53,6 +54,14 @@ class Results(Record):
     """A fingerprint of each split, with its dictionary if it has one."""
     baseline: str | None = None
     gains: dict[str, dict[str, Gain]] = Field({})
+    linking: dict[str, Evidence] = Field({})
+    """By split, of the best seed."""
+
+    @property
+    def best_seed(self) -> int:
+        """The place among `seeds` of the one that did best on dev."""
+        dev = next(iter(self.scores["dev"].values())).seeds
+        return dev.index(max(dev))
 
 
 class Ablation(Record):

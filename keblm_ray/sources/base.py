@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import ClassVar
@@ -82,6 +82,18 @@ class Source(Versioned):
     @property
     def gives_names(self) -> bool:
         return "concepts" in self.provides and not self.needs_names
+
+    def alternative_ids(self) -> Iterator[tuple[str, str]]:
+        """Pairs of a concept's id and another id by which a corpus may know it."""
+        for [file, *_] in self.inputs():
+            try:
+                yield from self._alternative_ids_in(file)
+            except InputError:
+                if not self.skip_bad_files:
+                    raise
+
+    def _alternative_ids_in(self, file: Location) -> Iterable[tuple[str, str]]:
+        return ()
 
     def inputs(self) -> list[Input]:
         return [(file,) for file in find_files(self.path, self.file_names)]

@@ -1,5 +1,6 @@
 """The Comparative Toxicogenomics Database's vocabularies of diseases (MEDIC) and chemicals."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from keblm_ray.config.settings import Name
@@ -7,6 +8,7 @@ from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.delimited import Sheet
 from keblm_ray.sources.files import line_error
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
+from keblm_ray.store import Location
 
 KINDS = {"disease": ("DiseaseID", "DiseaseName"), "chemical": ("ChemicalID", "ChemicalName")}
 COMMON = ("Definition", "ParentIDs")
@@ -39,6 +41,13 @@ class Ctd(Source):
                 rows.add("triples", id, "is a", parent)
             if definition:
                 rows.add("descriptions", id, definition)
+
+    def _alternative_ids_in(self, file: Location) -> Iterator[tuple[str, str]]:
+        """MEDIC merges OMIM's diseases into MeSH's, and a corpus may use either id."""
+        sheet, columns = Sheet.with_columns(file, COMMON), ("DiseaseID", "AltDiseaseIDs")
+        if sheet.has(*columns):
+            for _, (id, others) in sheet.rows(columns, comments=True):
+                yield from ((id, other) for other in _items(others))
 
 
 def _items(*cells: str) -> list[str]:

@@ -102,7 +102,8 @@ def name_source(dictionary: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
     return validate(_Argument, {"dictionary": keys}).dictionary
 
 
-def read_names(source: Source) -> pa.Table:
+def read_names(source: Source) -> tuple[pa.Table, pa.Table]:
+    """All names, and the preferred ones. Where a format marks none, a concept's first name is."""
     reading = source.read()
     names = reading.tables["names"]
     if not len(names):
@@ -111,4 +112,4 @@ def read_names(source: Source) -> pa.Table:
         log.warning(f"Skipped a file. {problem}")
     dropped = (f" Dropped {n:,}: {why}." for why, n in reading.tally.dropped.most_common())
     log.info(f"Read {len(names):,} names, as {source.format}.{''.join(dropped)}")
-    return names
+    return names, reading.tables.get("concepts", names).select(names.column_names)

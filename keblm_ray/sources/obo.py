@@ -77,6 +77,14 @@ class Obo(Source):
                 else:
                     rows.add("triples", id, relation, tail)
 
+    def _alternative_ids_in(self, file: Location) -> Iterator[tuple[str, str]]:
+        """The ids of terms that were merged into another, or made obsolete in favour of one."""
+        for term in (stanza for stanza in read_stanzas(file) if stanza.kind == "term"):
+            id = term.first("id")
+            yield from ((id, clause.text()) for clause in term.all("alt_id"))
+            if len(term.all("replaced_by")) == 1:
+                yield term.first("replaced_by"), id
+
 
 def _by_id(file: Location, stanzas: list[Stanza], kind: str) -> dict[str, Stanza]:
     """The stanzas of one kind. Those with the same id describe one thing, and are merged."""

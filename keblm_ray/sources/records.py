@@ -34,8 +34,13 @@ class _Objects:
         for number, cells in self.raw_rows(columns):
             yield number, [cell.strip() for cell in cells]
 
-    def raw_rows(self, columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    def raw_rows(
+        self, columns: Sequence[str], any_type: str | None = None
+    ) -> Iterator[tuple[int, list[str]]]:
+        """The column `any_type` may hold what is not text, such as a date."""
         for number, row in self._objects([self.header[plain(column)] for column in columns]):
+            if any_type and (cell := row.get(plain(any_type))) is not None:
+                row[plain(any_type)] = str(cell)
             yield number, [self._text(row.get(plain(each)), number, each) for each in columns]
 
     def _objects(self, columns: list[str]) -> Iterator[tuple[int, Row]]:

@@ -1,8 +1,17 @@
 """Files, records and claims, on a disk or in an object store."""
 
-from keblm_ray.store.hashing import fingerprint, hashes
+from keblm_ray.store.hashing import fingerprint, hashes, table_fingerprint
 from keblm_ray.store.location import Location, in_folder
 from keblm_ray.store.periodic import best_effort, repeating
 from keblm_ray.store.record import Record
 
-__all__ = ["Location", "Record", "best_effort", "fingerprint", "hashes", "in_folder", "repeating"]
+__all__ = [
+    "Location",
+    "Record",
+    "best_effort",
+    "fingerprint",
+    "hashes",
+    "in_folder",
+    "repeating",
+    "table_fingerprint",
+]

@@ -19,6 +19,15 @@ def fingerprint(*parts: object) -> str:
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def table_fingerprint(*tables: pa.Table) -> str:
+    """Follows the values alone, however they are laid out in memory."""
+    digest = sha256()
+    for column in (column for table in tables for column in table.columns):
+        for start in range(0, len(column), BLOCK):
+            digest.update(json.dumps(column.slice(start, BLOCK).to_pylist()).encode())
+    return digest.hexdigest()[:16]
+
+
 def hashes(texts: pa.Array | pa.ChunkedArray, salt: str = "") -> NDArray[np.int64]:
     result, prefix = np.empty(len(texts), np.int64), salt.encode()
     for start in range(0, len(texts), BLOCK):

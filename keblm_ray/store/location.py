@@ -82,6 +82,11 @@ class Location:
         """What was being written below this folder when its writer was killed."""
         return [self / name for name in self._entries() if name.endswith(DRAFT)]
 
+    def stamp(self) -> tuple[int, int]:
+        """The file's size, and the time of its last change."""
+        info = self.filesystem.get_file_info(self.path)
+        return info.size, info.mtime_ns
+
     def digest(self) -> str:
         """The SHA-256 of the file's bytes."""
         with self.filesystem.open_input_stream(self.path, compression=None) as stream:
@@ -118,11 +123,17 @@ class Location:
         return pq.read_metadata(self.path, filesystem=self.filesystem).num_rows
 
     def write_table(
-        self, table: pa.Table, row_group: int | None = None, statistics: Sequence[str] = ()
+        self,
+        table: pa.Table,
+        row_group: int | None = None,
+        statistics: Sequence[str] = (),
+        retry: bool = True,
     ) -> None:
         """As Parquet, with each row group's range of values in the columns `statistics`."""
         options = {"row_group_size": row_group, "write_statistics": list(statistics)}
-        self._write(lambda stream: pq.write_table(table, stream, compression="zstd", **options))
+        self._write(
+            lambda stream: pq.write_table(table, stream, compression="zstd", **options), retry
+        )
 
     def write_mappable(self, table: pa.Table, retry: bool = True) -> None:
         def fill(stream: pa.NativeFile) -> None:

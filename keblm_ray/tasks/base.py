@@ -2,9 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +14,16 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from keblm_ray.config.settings import PathOrUri, Settings
-from keblm_ray.config.training import Count, Optimization
+from keblm_ray.config.training import Count, Optimization, Precision
 from keblm_ray.errors import InputError
+from keblm_ray.linking.confidence import Calibration
+from keblm_ray.linking.evidence import Evidence
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.encoder import Encoder
+from keblm_ray.model.saved import SavedModel
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.store import hashes
+from keblm_ray.store import Record, fingerprint, hashes
 from keblm_ray.tasks.examples import Example
 
 E = TypeVar("E", bound=Example)
@@ -28,6 +31,7 @@ Floats = NDArray[np.float64]
 Answer = Any
 """What a model says about one example, as JSON."""
 
+SCORED = ("dev", "test")
 DEV_SHARE = 0.1
 """Of the training documents, where a task has no dev split of its own."""
 
@@ -53,6 +57,22 @@ class Corpus(Generic[E]):
     def content(self, split: str) -> object:
         """All that the answers on a split depend on, as JSON."""
         return [vars(example) for example in self.splits[split]]
+
+    def final_fingerprint(self) -> str | None:
+        """Of the data that the `FinalAnswers` depend on. None if there are none to give."""
+        return fingerprint(self.content("test")) if "test" in self.splits else None
+
+
+class FinalAnswers(Record):
+    """Those of a model whose training and selection are over."""
+
+    answers: list[Answer] = Field([])
+    """On test."""
+    dev: list[Answer] | None = None
+    """A linker answers dev again, now with its confidence."""
+    evidence: dict[str, Evidence] = Field({})
+    """A linker's, by split."""
+    calibration: Calibration | None = None
 
 
 class Task(Optimization, Generic[E]):
@@ -87,6 +107,15 @@ class Task(Optimization, Generic[E]):
         """An answer key that a model did not store was None, or is newer than the model."""
         return dict.fromkeys(cls.answer_keys) | cls.value_before_added | stored
 
+    @property
+    def answer_precision(self) -> Precision:
+        """The arithmetic outside training."""
+        return self.precision
+
+    def for_model(self, saved: SavedModel) -> Self:
+        """With the settings that are left to the model."""
+        return self
+
     @abstractmethod
     def read(self, labels: list[str] | None = None) -> Corpus[E]:
         """`labels` are those of a fine-tuned model. By default, the training split's."""
@@ -104,7 +133,7 @@ class Task(Optimization, Generic[E]):
         return head
 
     @abstractmethod
-    def training_examples(self, corpus: Corpus[E], tokenizer: Tokenizer) -> Sequence[Any]:
+    def training_examples(self, corpus: Corpus[E], tokenizer: Tokenizer) -> Sized:
         """What an epoch passes over. A batch has `batch_size` of them."""
 
     def epoch(
@@ -123,6 +152,10 @@ class Task(Optimization, Generic[E]):
 
     @abstractmethod
     def predict(self, encoder: Encoder, corpus: Any, split: str) -> list[Answer]: ...
+
+    def final_answers(self, encoder: Encoder, corpus: Any) -> FinalAnswers:
+        has_test = "test" in corpus.splits
+        return FinalAnswers(answers=self.predict(encoder, corpus, "test") if has_test else [])
 
     @abstractmethod
     def gold(self, example: E) -> Answer: ...

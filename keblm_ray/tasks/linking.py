@@ -1,30 +1,39 @@
-"""Linking: a mention's concept is that of the dictionary's nearest name."""
+"""Linking: finding each mention's concept in a dictionary, with the linker that `link` uses."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict
 from functools import cache
-from typing import Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
-from keblm_ray.config.training import Count, Length, Whole
+from keblm_ray.config.training import Count, Length, Precision, Share, Whole
 from keblm_ray.errors import InputError
-from keblm_ray.linking.dictionary import Dictionary, concept_ids
-from keblm_ray.linking.mentions import expand, find_abbreviations, normalize, split_composite
+from keblm_ray.linking import calibrating
+from keblm_ray.linking.candidate import ACCEPT_AT
+from keblm_ray.linking.confidence import Calibration
+from keblm_ray.linking.dictionary import Dictionary
+from keblm_ray.linking.evidence import Evidence, coverage
+from keblm_ray.linking.linker import NGRAM_WEIGHT, Linker, Method, Part
+from keblm_ray.linking.mentions import expand, find_abbreviations
+from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
-from keblm_ray.model.encoder import Encoder, Pooling
+from keblm_ray.model.encoder import Encoder
+from keblm_ray.model.saved import SavedModel
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.synonyms import MultiSimilarity
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.dictionaries import NameSource, UmlsNames
-from keblm_ray.tasks.base import Answer, Corpus, Floats, Split, Task
+from keblm_ray.tasks.base import SCORED, Answer, Corpus, FinalAnswers, Floats, Split, Task
 from keblm_ray.tasks.examples import Mention
 from keblm_ray.tasks.formats import biosyn, pubtator, table
+from keblm_ray.tasks.linking_batches import TrainingSet
+from keblm_ray.tasks.linking_corpus import Mentions, Query
 
 TOP = 5
 
@@ -33,28 +42,14 @@ class Queries(Split):
     dictionary: NameSource | None = None
 
 
-@dataclass
-class Mentions(Corpus[Mention]):
-    dictionaries: dict[str, Dictionary] = field(default_factory=dict)
-
-    def content(self, split: str) -> object:
-        dictionary = self.dictionaries[split]
-        return super().content(split), dictionary.names, dictionary.concepts
-
-
-class TrainingMention(NamedTuple):
-    text: str
-    right: list[int]
-    """The rows of the training dictionary that have its concept."""
-
-
-class Linking(MultiSimilarity, Task[Mention]):
-    metrics = ("top1", "top5")
+class Linking(MultiSimilarity, Task[Any]):
+    metrics = ("top1", "top5", "unseen_top1")
     data_keys = Task.data_keys | {
         *("dictionary", "add_mentions", "columns", "types"),
         *("strip_punctuation", "expand_abbreviations", "split_composites"),
     }
-    answer_keys = Task.answer_keys | {"pooling", "strip_punctuation"}
+    answer_keys = Task.answer_keys | {"pooling", "strip_punctuation", "ngram_weight"}
+    value_before_added: ClassVar[dict[str, JsonValue]] = {"ngram_weight": 0}
     tiny_lr = 5e-4
 
     task: Literal["linking"] = "linking"
@@ -74,7 +69,10 @@ class Linking(MultiSimilarity, Task[Mention]):
     expand_abbreviations: bool = True
     split_composites: bool = True
 
-    pooling: Pooling = "first"
+    pooling: Pooling | None = None
+    """By default the model's own."""
+    ngram_weight: Share = NGRAM_WEIGHT
+    """The share of character trigram TF-IDF in the score that ranks concepts."""
     epochs: NonNegativeFloat = 4
     """0 scores the model as it is."""
     batch_size: Count = 64
@@ -93,81 +91,111 @@ class Linking(MultiSimilarity, Task[Mention]):
             raise ValueError("head_lr: linking adds no layers, so it has only lr")
         return self
 
+    @property
+    def answer_precision(self) -> Precision:
+        """That of `keblm link`, which must give the same answers."""
+        return "fp32"
+
+    @property
+    def method(self) -> Method:
+        assert self.pooling is not None
+        return Method(self.strip_punctuation, self.max_length, self.pooling, self.ngram_weight)
+
+    def for_model(self, saved: SavedModel) -> Self:
+        return self.model_copy(update={"pooling": self.pooling or saved.pooling})
+
     def read(self, labels: list[str] | None = None) -> Mentions:
-        raw = self._read_splits()
-        corpus = Mentions({}, notes=raw.notes)
-        earlier: list[tuple[str, str]] = []
+        raw, splits_lists = self._read_splits(), self.format == "pubtator" and self.split_composites
+        corpus = Mentions({}, [], raw.notes, self.add_mentions, splits_lists)
         sources = {repr(source): source for source in map(self._source, raw.splits)}
-        read = cache(lambda key: Dictionary.read(sources[key], self.strip_punctuation))
-        for name, mentions in raw.splits.items():
-            source = self._source(name)
+        read = cache(lambda key: Dictionary.read([sources[key]], self.strip_punctuation))
+        for split, mentions in raw.splits.items():
+            source = self._source(split)
             try:
                 dictionary = read(repr(source))
             except (InputError, OSError) as error:
-                raise InputError(f"{name}.dictionary: {error}") from None
-            kept = [self._normalized(each, dictionary) for each in mentions if each.concepts]
-            if not any(dictionary.rows_of(each.concepts) for each in kept):
-                raise InputError(f"{name}: none of its concept ids is in {source.path}.")
-            added = dictionary.plus(earlier) if earlier else dictionary
-            corpus.splits[name], corpus.dictionaries[name] = kept, added
-            corpus.notes.append(_describe(name, source, len(mentions), kept, dictionary, added))
-            if self.add_mentions:
-                earlier += [(text, "|".join(ids)) for each in kept for text, ids in _with_ids(each)]
+                raise InputError(f"{split}.dictionary: {error}") from None
+            corpus.add_split(split, mentions, source, dictionary)
         return corpus
 
     def head(self, width: int, labels: Sequence[str]) -> nn.Module:
         return nn.Identity()
 
-    def training_examples(
-        self, corpus: Corpus[Mention], tokenizer: Tokenizer
-    ) -> list[TrainingMention]:
-        """Each distinct mention once: a third of a corpus's, and the rare ones count as much."""
+    def training_examples(self, corpus: Corpus[Query], tokenizer: Tokenizer) -> TrainingSet:
         assert isinstance(corpus, Mentions)
-        parts = dict.fromkeys(part for each in corpus.splits["train"] for part in _with_ids(each))
-        dictionary = corpus.dictionaries["train"]
-        examples = (TrainingMention(text, dictionary.rows_of(ids)) for text, ids in parts)
-        return [mention for mention in examples if mention.right]
+        return TrainingSet.of(corpus)
 
     def epoch(
-        self, number: int, examples: Sequence, corpus: Mentions, encoder: Encoder, rng: Generator
+        self, number: int, examples: TrainingSet, corpus: Mentions, encoder: Encoder, rng: Generator
     ) -> Iterator[Batch]:
-        dictionary, wrong = corpus.dictionaries["train"], [list[int]() for _ in examples]
+        wrong = [list[int]() for _ in examples.mentions]
         if self.negatives and number >= self.easy_epochs:
-            wrong = self._hard_negatives(examples, dictionary, encoder)
-        groups = self._shuffled(list(zip(examples, wrong, strict=True)), rng)
-        return (self._batch(group, dictionary, encoder.tokenizer, rng) for group in groups)
+            wrong = examples.hard_negatives(encoder, self.method, self.negatives)
+        return (
+            examples.batch(group, self.positives, encoder.tokenizer, self.max_length, rng)
+            for group in self._shuffled(list(zip(examples.mentions, wrong, strict=True)), rng)
+        )
 
     def loss(self, encoder: Encoder, batch: Batch) -> Tensor:
-        vectors = encoder.pooled(batch, self.pooling)
+        vectors = encoder.pooled(batch, self.method.pooling)
         labels = to_device(batch.labels[batch.offsets[:-1]], vectors.device)
         with torch.autocast(vectors.device.type, enabled=False):
             return self.multi_similarity(vectors, labels)
 
-    def predict(self, encoder: Encoder, corpus: Mentions, split: str) -> list[Answer]:
-        """For each part of each mention, its best candidates."""
-        mentions, dictionary = corpus.splits[split], corpus.dictionaries[split]
-        texts = list(dict.fromkeys(part for mention in mentions for part in mention.parts))
-        found = {}
-        for text, best in zip(texts, self._search(texts, dictionary, encoder, TOP), strict=True):
-            names, ids = dictionary.names, dictionary.concepts
-            found[text] = [{"concept_id": ids[n], "name": names[n], "score": x} for n, x in best]
-        return [[{"text": t, "candidates": found[t]} for t in each.parts] for each in mentions]
+    def predict(self, encoder: Encoder | None, corpus: Mentions, split: str) -> list[Answer]:
+        """For each part of each mention, its best candidates. Without an encoder, TF-IDF's."""
+        linker = Linker(corpus.dictionaries[split], encoder, self.method)
+        texts = [each.text for each in corpus.splits[split]]
+        return list(map(_answer, linker.link(texts, TOP, corpus.splits_lists)))
 
-    def gold(self, example: Mention) -> Answer:
+    def final_answers(self, encoder: Encoder, corpus: Mentions) -> FinalAnswers:
+        """Confidence is calibrated on dev, whose dictionary has none of dev's mentions."""
+        calibration, answers, evidence = None, {}, {}
+        for split in (each for each in SCORED if each in corpus.splits):
+            scored = corpus.splits[split]
+            queries = scored + corpus.without_concept[split]
+            linker = Linker(corpus.dictionaries[split], encoder, self.method)
+            found = linker.link([each.text for each in queries], TOP, corpus.splits_lists)
+            right = list(map(_are_right, queries, found))
+            if split == "dev":
+                calibration = calibrating.on_dev(linker, found, right)
+            calibration = calibration or calibrating.on_own_names(linker)
+            threshold = calibration.threshold(ACCEPT_AT)
+            answers[split] = [
+                _judged(query, parts, linker.dictionary, calibration, threshold)
+                for query, parts in zip(scored, found, strict=False)
+            ]
+            outcomes = zip(map(calibration.confidence, found), map(all, right), strict=True)
+            evidence[split] = Evidence(
+                mentions=len(scored),
+                unseen_count=sum(each.is_unseen for each in scored),
+                tfidf=self.score(corpus, split, self.predict(None, corpus, split)),
+                coverage=coverage(calibration, list(outcomes)),
+            )
+        test, dev = answers.get("test", []), answers.get("dev")
+        return FinalAnswers(answers=test, dev=dev, evidence=evidence, calibration=calibration)
+
+    def gold(self, example: Query) -> Answer:
         return example.concepts
 
-    def count(self, example: Mention, answer: Answer, labels: Sequence[str]) -> list[int]:
+    def count(self, example: Query, answer: Answer, labels: Sequence[str]) -> list[int]:
         """A candidate is right if it has any of the mention's ids. Every part needs one."""
-        gold = set(example.concepts)
-        right = [
-            [not gold.isdisjoint(concept_ids(each["concept_id"])) for each in part["candidates"]]
-            for part in answer
-        ]
-        return [1, *(all(any(part[:top]) for part in right) for top in (1, TOP))]
+        right = [[example.is_right(x["concept_id"]) for x in part["candidates"]] for part in answer]
+        top1, top5 = (all(any(part[:top]) for part in right) for top in (1, TOP))
+        return [1, top1, top5, example.is_unseen, example.is_unseen and top1]
 
     def measure(self, totals: Floats) -> dict[str, Floats]:
-        mentions, top1, top5 = np.moveaxis(totals, -1, 0)
-        return {"top1": top1 / mentions, "top5": top5 / mentions}
+        mentions, top1, top5, unseen, unseen_top1 = np.moveaxis(totals, -1, 0)
+        shares = top1 / mentions, top5 / mentions, unseen_top1 / np.maximum(unseen, 1)
+        return dict(zip(self.metrics, shares, strict=True))
+
+    def score(
+        self, corpus: Corpus[Query], split: str, answers: Sequence[Answer]
+    ) -> dict[str, float]:
+        scores = super().score(corpus, split, answers)
+        if not any(each.is_unseen for each in corpus.splits[split]):
+            del scores["unseen_top1"]
+        return scores
 
     def _examples(self, split: str, path: str) -> Iterable[Mention]:
         if self.format == "biosyn":
@@ -188,14 +216,6 @@ class Linking(MultiSimilarity, Task[Mention]):
                 parts = tuple(expand(part, defined) for part in given or [abstract.text[start:end]])
                 yield Mention(f"{abstract.pmid}:{start}-{end}", abstract.pmid, parts, each.concepts)
 
-    def _normalized(self, mention: Mention, dictionary: Dictionary) -> Mention:
-        """A name in the dictionary, such as "head and neck cancer", is no composite."""
-        parts = mention.parts
-        if self.format == "pubtator" and self.split_composites and len(parts) == 1:
-            is_name = normalize(parts[0], self.strip_punctuation) in dictionary.rows_named
-            parts = parts if is_name else split_composite(parts[0])
-        return replace(mention, parts=tuple(normalize(p, self.strip_punctuation) for p in parts))
-
     def _source(self, split: str) -> Source:
         own = getattr(self, split) or self.train  # A dev split that was taken from train.
         assert own is not None
@@ -206,57 +226,26 @@ class Linking(MultiSimilarity, Task[Mention]):
             return source.model_copy(update=snomed | source.model_dump(exclude_unset=True))
         return source
 
-    def _search(
-        self, texts: list[str], dictionary: Dictionary, encoder: Encoder, count: int
-    ) -> list[list[tuple[int, float]]]:
-        names = encoder.embed(list(dictionary.rows_named), self.pooling, self.max_length)
-        return dictionary.search(encoder.embed(texts, self.pooling, self.max_length), names, count)
 
-    def _hard_negatives(
-        self, examples: Sequence[TrainingMention], dictionary: Dictionary, encoder: Encoder
-    ) -> list[list[int]]:
-        depth = self.negatives + max(len(mention.right) for mention in examples)
-        found = self._search([mention.text for mention in examples], dictionary, encoder, depth)
-        negatives = []
-        for mention, best in zip(examples, found, strict=True):
-            # A name that two concepts share cannot be pushed away from either.
-            own = {mention.text, *(dictionary.names[row] for row in mention.right)}
-            wrong = [row for row, _ in best if dictionary.names[row] not in own]
-            negatives.append(wrong[: self.negatives])
-        return negatives
-
-    def _batch(
-        self, group: Sequence, dictionary: Dictionary, tokenizer: Tokenizer, rng: Generator
-    ) -> Batch:
-        """From mentions, each with its hard negatives. A token's label is its text's concept."""
-        concept_of: dict[str, str] = {}
-        for mention, wrong in group:
-            right = rng.permutation(mention.right)[: self.positives]
-            for text in (mention.text, *(dictionary.names[row] for row in right)):
-                concept_of[text] = dictionary.concepts[mention.right[0]]
-            for row in wrong:
-                concept_of.setdefault(dictionary.names[row], dictionary.concepts[row])
-        batch = tokenizer(list(concept_of), self.max_length)
-        _, labels = np.unique(list(concept_of.values()), return_inverse=True)
-        return replace(batch, labels=np.repeat(labels, batch.lengths))
+def _are_right(query: Query, parts: list[Part]) -> list[bool]:
+    return [bool(own) and query.is_right(own[0].concept.concept_id) for _, own in parts]
 
 
-def _with_ids(mention: Mention) -> list[tuple[str, tuple[str, ...]]]:
-    """Each part with its ids. A composite with an id for each part has them in order."""
-    if len(mention.parts) == len(mention.concepts):
-        return [(text, (id,)) for text, id in zip(mention.parts, mention.concepts, strict=True)]
-    return [(text, mention.concepts) for text in mention.parts]
+def _answer(parts: list[Part]) -> list[dict[str, object]]:
+    return [
+        {"text": text, "candidates": [asdict(match.candidate()) for match in matches]}
+        for text, matches in parts
+    ]
 
 
-def _describe(
-    name: str, source: Source, read: int, kept: list[Mention], given: Dictionary, used: Dictionary
-) -> str:
-    file = source.path.rpartition("/")[2]
-    note = f"{name}: {len(kept):,} mentions, against the {len(given.names):,} names of {file}"
-    if added := len(used.names) - len(given.names):
-        note += f" and {added:,} mentions of earlier splits"
-    if absent := sum(not used.rows_of(mention.concepts) for mention in kept):
-        note += f". The concepts of {absent:,} are not among them"
-    if read > len(kept):
-        note += f". {read - len(kept):,} more have no concept, and are left out"
-    return f"{note}."
+def _judged(
+    query: Query, parts: list[Part], dictionary: Dictionary, calibration: Calibration, least: float
+) -> Answer:
+    """With all that a reader of the errors needs. `least` is the confidence that is accepted."""
+    known = dictionary.concepts_at(dictionary.concepts_with(query.concepts))
+    gold = ", ".join([f"{each.label} ({each.concept_id})" for each in known] or query.concepts)
+    answer = _answer(parts)
+    for part, own, is_right in zip(parts, answer, _are_right(query, parts), strict=True):
+        confidence, decision = calibration.confidence([part]), calibration.decide([part], least)
+        own |= {"confidence": confidence, "decision": decision, "is_right": is_right, "gold": gold}
+    return answer

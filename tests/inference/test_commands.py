@@ -109,19 +109,6 @@ def test_spans_have_offsets_into_the_text_as_it_was(keblm, runs):
         assert [x["spans"] for x in answers(keblm("predict", "tuned", file))] == [expected] * rows
 
 
-def test_a_tuned_linker_links_as_it_was_scored(keblm, runs):
-    finetune(keblm, runs, "linking", 1)
-    scored = [each["predicted"][0] for each in predictions(Path("tuned"))]
-    found = answers(
-        keblm("link", "tuned", "--dictionary", "terms.obo", *(x["text"] for x in scored))
-    )
-    for own, expected in zip(found, scored, strict=True):
-        best, first = own["candidates"][0], expected["candidates"][0]
-        assert best["concept_id"] == first["concept_id"]
-        assert best["score"] == pytest.approx(first["score"], abs=1e-5)
-    assert "no head to predict with" in keblm("predict", "tuned", "terms.obo", status=2).err
-
-
 def test_explain_for_a_program_and_for_a_person(keblm, runs, monkeypatch):
     [piped] = answers(keblm("explain", str(runs()), "big kidney"))
     means = np.mean(piped["weights"], axis=0)

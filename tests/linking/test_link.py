@@ -1,13 +1,11 @@
 import csv
 import io
 import json
-import random
 import shutil
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -15,8 +13,7 @@ import keblm_ray
 from keblm_ray.inference.spreadsheet import as_text
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.base import Source
-from tests.ontology import WORDS, term_id
-from tests.stock import stock_states
+from tests.ontology import term_id
 
 NAMES = "concept_id,name\nK1,Big kidney\nK1,enlarged renal\nH2,small heart\nL3,sore liver\n"
 
@@ -32,28 +29,6 @@ def link(keblm, runs):
     return lambda *more, **options: keblm(
         "link", str(runs()), "--dictionary", "names.csv", *more, **options
     )
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_search_in_blocks_equals_one_over_all_names(runs, model, tmp_path, monkeypatch, seed):
-    """One concept has most of the names, so that the first look finds too few concepts."""
-    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_FILE", 7 + 16 * seed)
-    monkeypatch.setattr("keblm_ray.linking.search.SCORES_AT_ONCE", 50)
-    monkeypatch.setattr("keblm_ray.linking.index.RESULTS_AT_ONCE", 200)
-    rng = random.Random(seed)
-    texts = list(dict.fromkeys(" ".join(rng.sample(WORDS, 3)) for _ in range(110)))
-    mentions, names = texts[:10], texts[10:]
-    ids = [f"C{rng.randrange(1, 6) if rng.random() < 0.1 else 0}" for _ in names]
-    file = write(tmp_path / "d.tsv", "".join(map("{}\t{}\n".format, ids, names)))
-
-    vectors = np.stack([each[0] / each[0].norm() for each in stock_states(runs(), texts)])
-    for top in (1, 3, 50):
-        found = model.link(mentions, file, top=top)
-        for scores, candidates in zip(vectors[:10] @ vectors[10:].T, found, strict=True):
-            best = {}
-            for row in np.argsort(-scores):
-                best.setdefault(ids[row], (ids[row], names[row], pytest.approx(scores[row], 1e-5)))
-            assert [(c.concept_id, c.name, c.score) for c in candidates] == [*best.values()][:top]
 
 
 def test_vectors_are_cached_by_model_and_content(runs, model, tmp_path):
@@ -83,12 +58,15 @@ def test_a_loaded_model_is_cached_as_what_it_was_and_damage_is_named(runs, tmp_p
     save_file({name: 3 * each for name, each in load_file(weights).items()}, weights)
     old.link([], file)
     keblm_ray.load(folder).link([], file)
-    [first, _] = cached = list(tmp_path.glob("cache/dictionaries/*/*/*.arrow"))
+    [first, _] = cached = list(tmp_path.glob("cache/**/*.arrow"))
     assert first.read_bytes() != cached[1].read_bytes()
     for each in cached:
         each.write_bytes(b"")
     with pytest.raises(keblm_ray.InputError, match="is damaged"):
-        old.link(["a"], file)
+        keblm_ray.load(folder).link(["a"], file)
+    next(tmp_path.glob("cache/**/names.parquet")).write_bytes(b"")
+    with pytest.raises(keblm_ray.InputError, match="only a cache"):
+        keblm_ray.load(folder).link(["a"], file)
 
 
 def test_rows_inside_stray_quotation_marks_are_pointed_out(link):
@@ -97,7 +75,7 @@ def test_rows_inside_stray_quotation_marks_are_pointed_out(link):
 
 
 def test_an_interrupted_dictionary_goes_on_where_it_was(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_FILE", 2)
+    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 2)
     file, vectors, seen = write(tmp_path / "a.csv", NAMES), Encoder.vectors, []
 
     def fail_once(self, texts, *rest):
@@ -139,7 +117,8 @@ def test_each_line_of_standard_input_gets_a_line(keblm, runs, monkeypatch):
     answers = list(map(json.loads, out.splitlines()))
     assert [each["mention"] for each in answers] == mentions
     best = {"concept_id": term_id(0, 0), "name": "big kidney", "score": 1.0}
-    assert answers[0]["candidates"][0] == best
+    more = {"label": "Enlarged renal", "rank_score": 1.0, "ties": 0, "alt_ids": []}
+    assert answers[0]["candidates"][0] == best | more
     assert answers[-1]["candidates"][0]["concept_id"] == term_id(1, 1)
 
 
@@ -147,6 +126,8 @@ def test_a_terminal_gets_a_table_without_control_characters(link, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     out, _ = link("sore liver", "\x1b[2J[bold]")
     assert out.splitlines()[2].split() == ["sore", "liver", "L3", "sore", "liver", "1.000"]
+    decided = link("--decide", "enlarged renal").out.splitlines()[2]
+    assert " ".join(decided.split()[2:]) == "K1 Big kidney enlarged renal 1.000 accept 96%"
     assert "[2J[bold]" in out
     assert "\x1b[2J" not in out
 

@@ -84,3 +84,31 @@ def test_a_trial_that_the_first_release_left_unfinished_resumes(keblm):
     assert json.loads((trial / "result.json").read_text())["dev"] == whole["dev"]
     [label] = keblm_ray.load("runs/stopped").predict([TEXTS])
     assert label.probabilities == pytest.approx(whole["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("project", [1], indirect=True)
+@pytest.mark.parametrize("task", ["table", "pubtator"])
+def test_a_linker_of_the_first_release_is_scored_again_and_not_trained(keblm, task):
+    """`TASK-linked.json` has what that release's `link` printed."""
+    with tarfile.open(Path(__file__).with_name("format-1-linkers.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    out, given = f"runs/{task}", json.loads(Path(f"{task}-linked.json").read_text())
+    keblm("report", out)
+    command = "finetune", f"{task}.yaml", "--model", "backbone"
+    assert "gain over backbone" in keblm(*command, "--out", "runs/new", "--baseline", out).out
+
+    def assert_links_as_it_did(*options):
+        found = json.loads(keblm("link", out, *options, given["mention"]).out)["candidates"]
+        for own, old in zip(found, given["candidates"], strict=True):
+            assert {key: own[key] for key in old} == pytest.approx(old, abs=1e-5)
+
+    assert_links_as_it_did("--dictionary", "CTD_diseases.tsv")
+    assert "run its finetune again" in keblm("link", out, "a", status=2).err
+    before = json.loads(Path(out, "scores.json").read_text())
+    with patch.object(Tuner, "run", side_effect=AssertionError):
+        keblm(*command, "--out", out)
+    assert (
+        json.loads(Path(out, "scores.json").read_text())["test"]["top1"] == before["test"]["top1"]
+    )
+    assert_links_as_it_did("--dictionary", "CTD_diseases.tsv")
+    assert "decision" in keblm("link", out, "--decide", "big kidney").out

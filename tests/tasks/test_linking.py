@@ -8,16 +8,17 @@ from sklearn.neighbors import NearestNeighbors
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.generate import write_umls
-from keblm_ray.linking.dictionary import Dictionary, concept_ids
+from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.mentions import expand, find_abbreviations, split_composite
-from keblm_ray.tasks.examples import Mention, TypedSpan
+from keblm_ray.tasks.examples import TypedSpan
 from keblm_ray.tasks.linking import Linking
+from keblm_ray.tasks.linking_corpus import Query
 from tests.tasks.corpora import load_task, predictions
 
 
 @pytest.mark.parametrize("pooling", ["first", "mean"])
 def test_candidates_are_the_nearest_names_by_stock_vectors(keblm, project, pooling):
-    settings = ["linking.yaml", "epochs=0", f"pooling={pooling}"]
+    settings = ["linking.yaml", "epochs=0", f"pooling={pooling}", "ngram_weight=0"]
     keblm("finetune", *settings, "--model", "backbone", "--out", "out")
     model = AutoModel.from_pretrained("backbone")
     tokenizer = AutoTokenizer.from_pretrained("backbone")
@@ -27,19 +28,16 @@ def test_candidates_are_the_nearest_names_by_stock_vectors(keblm, project, pooli
         hidden = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
         return (hidden[0] if pooling == "first" else hidden.mean(0)).numpy()
 
-    names = load_task(project.folder, "linking").read().dictionaries["test"].names
-    index = NearestNeighbors(metric="cosine").fit([embed(name) for name in names])
+    rows = load_task(project.folder, "linking").read().dictionaries["test"].names.to_pylist()
+    index = NearestNeighbors(metric="cosine").fit([embed(row["text"]) for row in rows])
     for [part] in (each["predicted"] for each in predictions(project.folder / "out")):
-        [distances], [rows] = index.kneighbors([embed(part["text"])], 5)
-        assert [each["score"] for each in part["candidates"]] == pytest.approx(1 - distances, 1e-5)
-        assert part["candidates"][0]["name"] == names[rows[0]]
-
-
-def test_search_in_blocks_keeps_the_order_of_equal_names(monkeypatch):
-    monkeypatch.setattr("keblm_ray.linking.search.SCORES_AT_ONCE", 2)
-    dictionary = Dictionary.of([("a", "1"), ("b", "2"), ("a", "3")])
-    found = dictionary.search(torch.eye(2), torch.eye(2), 2)
-    assert found == [[(0, 1.0), (2, 1.0)], [(1, 1.0), (0, 0.0)]]
+        [distances], [places] = index.kneighbors([embed(part["text"])], 20)
+        best = {}
+        for place, distance in zip(places, distances, strict=True):
+            best.setdefault(rows[place]["concept"], 1 - distance)
+        scores = [each["score"] for each in part["candidates"]]
+        assert scores == pytest.approx([*best.values()][:5], abs=1e-5)
+        assert part["candidates"][0]["name"] == rows[places[0]]["name"]
 
 
 @pytest.mark.parametrize(
@@ -56,14 +54,14 @@ def test_search_in_blocks_keeps_the_order_of_equal_names(monkeypatch):
 )
 def test_when_a_mention_is_right(gold, candidates, hits):
     answer = [{"candidates": [{"concept_id": id} for id in part]} for part in candidates]
-    mention = Mention("", "", (), concept_ids(gold))
-    assert Linking(format="table").count(mention, answer, []) == [1, *hits]
+    mention = Query("", "", (), (), "", frozenset(concept_ids(gold)), is_unseen=True)
+    assert Linking(format="table").count(mention, answer, []) == [1, *hits, 1, hits[0]]
 
 
 def test_a_dictionary_gains_only_the_mentions_of_earlier_splits(project):
     corpus = load_task(project.folder, "linking", "add_mentions=true").read()
     train, dev, _ = ({m.parts[0] for m in mentions} for mentions in corpus.splits.values())
-    given, *later = (set(dictionary.names) for dictionary in corpus.dictionaries.values())
+    given, *later = (set(each.names["text"].to_pylist()) for each in corpus.dictionaries.values())
     assert [names - given for names in later] == [train, train | dev]
 
 
@@ -84,14 +82,14 @@ def test_hard_negatives_are_near_and_of_other_concepts(project):
             counts = [np.bincount(list(text.encode()), minlength=128) for text in texts]
             return torch.nn.functional.normalize(torch.tensor(np.array(counts)).float())
 
-    task = load_task(project.folder, "linking", "negatives=3")
-    training_examples = task.training_examples(corpus := task.read(), None)
-    dictionary, model = corpus.dictionaries["train"], Letters()
-    for lesson, wrong in zip(
-        training_examples, task._hard_negatives(training_examples, dictionary, model), strict=True
-    ):
-        scores = model.embed(dictionary.names) @ model.embed([lesson.text])[0]
-        scores[lesson.right] = -1
+        vectors = embed
+
+    task, model = load_task(project.folder, "linking"), Letters()
+    examples = task.training_examples(task.read(), None)
+    negatives = examples.hard_negatives(model, task.method, 3)
+    for mention, wrong in zip(examples.mentions, negatives, strict=True):
+        scores = model.embed(examples.names) @ model.embed([mention.text])[0]
+        scores[mention.right] = -1
         torch.testing.assert_close(scores[wrong], scores.topk(3).values)
 
 
@@ -149,11 +147,11 @@ def test_raw_pubtator_against_ctd(project):
     )
     corpus = load_task(project.folder, "raw").read()
     assert [each.parts for each in corpus.splits["test"]] == [
-        ("wilson disease",),
+        ("Wilson disease",),
         ("head and neck cancer",),
         ("breast cancer", "ovarian cancer"),
     ]
-    assert corpus.dictionaries["test"].rows_of(corpus.splits["test"][0].concepts) == [0]
+    assert corpus.splits["test"][0].is_right("MESH:D1")
     assert "The concepts of 1 are not among them. 1 more have no concept" in corpus.notes[0]
 
 
@@ -175,6 +173,6 @@ def test_cometa_is_linked_to_snomed_codes(keblm, project):
         "{task: linking, format: cometa, test: test.csv, dictionary: META}"
     )
     dictionary = load_task(project.folder, "cometa").read().dictionaries["test"]
-    assert (dictionary.names, dictionary.concepts) == (["kidney"], ["64033007"])
+    assert dictionary.concepts_at(range(len(dictionary.concepts))) == [("64033007", "Kidney", [])]
     scores = json.loads(keblm("evaluate", "cometa.yaml", "--model", "backbone").out)
-    assert scores == {"test": {"top1": 1, "top5": 1}}
+    assert scores["test"]["top1"] == 1

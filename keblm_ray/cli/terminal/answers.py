@@ -1,23 +1,33 @@
 """A model's answers, for a person at a terminal."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from statistics import fmean
 
 from keblm_ray.cli.terminal.layout import new_table, print_table
 from keblm_ray.inference.answers import Explanation
-from keblm_ray.linking.candidate import Candidate
+from keblm_ray.linking.candidate import Candidate, Link
 
 BARS = "▁▂▃▄▅▆▇█"
 LONGEST = 200
 
 
-def print_candidates(answers: Iterable[tuple[str, list[Candidate]]]) -> None:
-    table = new_table(["mention", "concept", "name"], ["score"])
-    for mention, candidates in answers:
-        rows = [(c.concept_id, c.name, f"{c.score:.3f}") for c in candidates] or [("none", "", "")]
-        for rank, row in enumerate(rows):
-            table.add_row(*map(_printable, ("" if rank else mention, *row)))
+def print_candidates(answers: Sequence[tuple[str, list[Candidate] | Link]]) -> None:
+    decides = any(isinstance(found, Link) for _, found in answers)
+    numbers = ["score", *(["decision"] if decides else [])]
+    table = new_table(["mention", "concept", "label", "by the name"], numbers)
+    for mention, found in answers:
+        candidates = found.candidates if isinstance(found, Link) else found
+        first, *others = [_row(each) for each in candidates] or [["none", "", "", ""]]
+        decided = [f"{found.decision} {found.confidence:.0%}"] if isinstance(found, Link) else []
+        for row in ([mention, *first, *decided], *(["", *each] for each in others)):
+            table.add_row(*map(_printable, row))
     print_table(table)
+
+
+def _row(candidate: Candidate) -> list[str]:
+    tie = f" (ties with {candidate.ties:,})" if candidate.ties else ""
+    name = "" if candidate.name == candidate.label else candidate.name
+    return [candidate.concept_id + tie, candidate.label, name, f"{candidate.score:.3f}"]
 
 
 def print_explanation(explanation: Explanation) -> None:

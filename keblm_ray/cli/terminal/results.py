@@ -12,6 +12,9 @@ def print_results(results: Results) -> None:
         _print(result_tables.of_grid(results))
         print()
     _print(result_tables.of_scores(results))
+    if results.linking:
+        print()
+        _print(result_tables.of_coverage(results.linking))
 
 
 def print_ablation(ablation: Ablation) -> None:

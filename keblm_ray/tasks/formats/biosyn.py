@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from keblm_ray.linking.dictionary import concept_ids
+from keblm_ray.linking.ids import concept_ids
 from keblm_ray.sources.files import find_files, line_error, plain_name, read_lines
 from keblm_ray.tasks.examples import Mention
 

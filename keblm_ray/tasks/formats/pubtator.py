@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from keblm_ray.linking.dictionary import concept_ids
+from keblm_ray.linking.ids import concept_ids
 from keblm_ray.sources.files import find_files, line_error, read_lines
 from keblm_ray.store import Location
 from keblm_ray.tasks.examples import TypedSpan
@@ -22,6 +22,7 @@ class Annotation:
 
 @dataclass
 class Abstract:
+    line: int
     pmid: str
     text: str
     """The title, a space and the abstract, which is what the offsets count."""
@@ -40,7 +41,7 @@ def _read(file: Location) -> list[Abstract]:
             continue
         text, cells = _TEXT.match(line), [cell.strip() for cell in line.split("\t")]
         if text and text[2].lower() == "t":
-            abstracts.append(Abstract(text[1], text[3]))
+            abstracts.append(Abstract(number, text[1], text[3]))
             continue
         if not abstracts or (text[1] if text else cells[0]) != abstracts[-1].pmid:
             raise line_error(file, number, "expected PMID|t|title, or a line of the PMID above")

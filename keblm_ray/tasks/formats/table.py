@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from keblm_ray.errors import InputError
-from keblm_ray.linking.dictionary import concept_ids
+from keblm_ray.linking.ids import concept_ids
 from keblm_ray.sources.delimited import NoHeader
 from keblm_ray.sources.files import find_files, plain_name
 from keblm_ray.sources.records import open_records

@@ -26,7 +26,7 @@ def call(model: str, folder: Path, mentions: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.linking", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.linking.large", description=__doc__)
     parser.add_argument("model", help="a run, a model folder or a Hugging Face encoder")
     parser.add_argument("--names", type=int, default=1_000_000)
     options = parser.parse_args()

@@ -1,0 +1,1 @@
+"""How well and how fast we link, beside what a user might install in our place."""

@@ -1,0 +1,67 @@
+"""Accuracy, time to index and mentions a second, without tuning, beside three peers.
+
+Prints JSON Lines. Each peer is installed into an environment of its own, and all are scored by the
+code of `keblm evaluate`.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.linking.contenders import PEERS, Job, ours, peer
+from benchmarks.linking.tasks import MINILM, read_task
+from benchmarks.measure import afresh
+
+SETS = ("ncbi-disease", "bc5cdr-disease", "gsc-plus", "psytar", "askapatient")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.linking", description=__doc__)
+    parser.add_argument("--model", default=MINILM)
+    parser.add_argument("--split", default="test", choices=["dev", "test"])
+    parser.add_argument("--sets", nargs="+", default=SETS, choices=SETS)
+    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
+    parser.add_argument("--environments", type=Path, default=Path(".venv/peers"))
+    options, rows = parser.parse_args(), defaultdict(list)
+    for name in options.sets:
+        task, corpus = read_task(name, "add_mentions=false")
+        queries, dictionary = corpus.splits[options.split], corpus.dictionaries[options.split]
+        ids = dictionary.concepts["concept_id"].take(dictionary.names["concept"]).to_pylist()
+        job: Job = {
+            "model": options.model,
+            "dictionary": corpus.sources[options.split].model_dump(mode="json"),
+            "names": list(zip(ids, dictionary.names["name"].to_pylist(), strict=True)),
+            "mentions": sorted({part for each in queries for part in each.parts}),
+        }
+        for linker in ("keblm", *options.peers):
+            is_ours = linker == "keblm"
+            found = afresh(ours, job) if is_ours else peer(linker, options.environments, job)
+            first = {
+                mention: {"candidates": [{"concept_id": id}] if id else []}
+                for mention, id in zip(job["mentions"], found["ids"], strict=True)
+            }
+            scores = task.score(
+                corpus, options.split, [[first[p] for p in q.parts] for q in queries]
+            )
+            row = {
+                "top1": 100 * scores["top1"],
+                "unseen_top1": 100 * scores["unseen_top1"],
+                "index_seconds": found["index_seconds"],
+                "mentions_per_second": len(job["mentions"]) / found["link_seconds"],
+            }
+            rows[linker].append(row)
+            counts = {"names": len(ids), "unseen_count": sum(each.is_unseen for each in queries)}
+            _print(name, linker, counts | row)
+    for linker, own in rows.items():
+        _print("mean", linker, {key: fmean(row[key] for row in own) for key in own[0]})
+
+
+def _print(name: str, linker: str, row: dict[str, float]) -> None:
+    rounded = {key: round(value, 1) for key, value in row.items()}
+    print(json.dumps({"set": name, "linker": linker, **rounded}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

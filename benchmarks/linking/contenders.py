@@ -1,0 +1,46 @@
+"""Running one linker on one job, in a process of its own."""
+
+import json
+import os
+import subprocess
+import time
+import venv
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import keblm_ray
+
+PEERS = {
+    "tf-idf": ["scikit-learn"],
+    "scispacy": ["scispacy==0.6.2", "scipy==1.10.1", "numpy<2"],
+    "sentence-transformers": ["sentence-transformers", f"torch=={version('torch').split('+')[0]}"],
+}
+Job = dict[str, Any]
+"""The `model`, the `dictionary` as a source's keys, its `names` with their ids, and `mentions`."""
+Found = dict[str, Any]
+"""The first concept's `ids`, one for each mention, with `index_seconds` and `link_seconds`."""
+
+
+def ours(job: Job) -> Found:
+    """Indexing includes reading the dictionary's file and writing the cache."""
+    with TemporaryDirectory() as os.environ["KEBLM_CACHE"]:
+        model, start = keblm_ray.load(job["model"], device="cpu"), time.perf_counter()
+        model.link([], job["dictionary"])
+        indexed = time.perf_counter()
+        found = model.link(job["mentions"], job["dictionary"])
+        seconds = {"index_seconds": indexed - start, "link_seconds": time.perf_counter() - indexed}
+    return {"ids": [own[0].concept_id if own else None for own in found], **seconds}
+
+
+def peer(name: str, environments: Path, job: Job) -> Found:
+    python, script = environments / name / "bin/python", Path(__file__).with_name("peers.py")
+    if not (installed := environments / name / "installed").exists():
+        venv.create(environments / name, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS[name]], check=True)
+        installed.touch()
+    with TemporaryDirectory() as scratch:
+        (file := Path(scratch, "job.json")).write_text(json.dumps(job))
+        subprocess.run([python, "-P", script, name, file], check=True, stdout=subprocess.DEVNULL)
+        return json.loads(file.read_text())

@@ -1,0 +1,55 @@
+"""Scores what `keblm map` wrote for an ontology, beside TF-IDF. Prints JSON Lines.
+
+A term counts if it has a cross-reference to MeSH that is a concept of the dictionary.
+"""
+
+import argparse
+import csv
+import json
+from pathlib import Path
+
+from keblm_ray.inference.mapping import best_matches
+from keblm_ray.linking.dictionary import Dictionary
+from keblm_ray.linking.linker import Linker, Method
+from keblm_ray.sources.dictionaries import name_source
+from keblm_ray.sources.obo_syntax import read_stanzas
+from keblm_ray.store import Location
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.linking.mapping", description=__doc__)
+    parser.add_argument("ontology", help="such as doid.obo")
+    parser.add_argument("dictionary", help="such as CTD_diseases.tsv")
+    parser.add_argument("mapping", type=Path, help="the SSSOM file")
+    options = parser.parse_args()
+    files = options.ontology, options.dictionary
+    terms, dictionary = (Dictionary.read([name_source(file)], True) for file in files)
+    known = set(dictionary.concepts["concept_id"].to_pylist())
+    with options.mapping.open(encoding="utf-8", newline="") as lines:
+        table = csv.DictReader((x for x in lines if not x.startswith("#")), delimiter="\t")
+        rows = {row["subject_id"]: row for row in table}
+    references = {
+        term.first("id"): {each.text().split()[0] for each in term.all("xref")} & known
+        for term in read_stanzas(Location.of(options.ontology))
+        if term.first("id") in rows
+    }
+    gold = {
+        id: mesh for id, own in references.items() if (mesh := {x for x in own if "MESH:" in x})
+    }
+
+    def report(name: str, found: dict[str, str]) -> None:
+        right = [found[id] in gold[id] for id in gold if id in found]
+        row = {"terms": len(right), "top1": round(100 * sum(right) / len(right), 1)}
+        print(json.dumps({"linker": name, **row}))
+
+    report("keblm", {id: row["object_id"] for id, row in rows.items()})
+    accepted = (row for row in rows.values() if row["comment"].startswith("accept"))
+    report("keblm, accepted", {row["subject_id"]: row["object_id"] for row in accepted})
+    best = best_matches(terms, Linker(dictionary, None, Method(True, 25, "first", 0)))
+    report(
+        "tf-idf", {x.concept_id: own[0].concept.concept_id if own else "" for x, (_, own) in best}
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Turns GSC+, PsyTAR and AskAPatient, as they are published, into the tables that tasks read."""
+
+import argparse
+import csv
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+MENTIONS, NAMES = ("mention", "concept_id"), ("concept_id", "name")
+
+
+def gsc_plus(source: Path, target: Path) -> None:
+    for split in ("dev", "test"):
+        rows = _annotations(source / f"GSCplus_{split}_gold.tsv")
+        _write(target / f"{split}.csv", ("doc_id", *MENTIONS), rows)
+
+
+def psytar(source: Path, target: Path) -> None:
+    _write(target / "names.csv", NAMES, _read(source / "standard.txt"))
+    for split in ("train", "test"):
+        rows = ((mention, id) for id, mention in _read(source / f"{split}.txt"))
+        _write(target / f"{split}.csv", MENTIONS, rows)
+
+
+def askapatient(source: Path, target: Path) -> None:
+    concepts = json.loads((source / "askapatient.json").read_bytes())
+    names = ((id, name) for id, own in concepts.items() for _, name in own)
+    _write(target / "names.csv", NAMES, names)
+    for split, theirs in (("train", "train"), ("dev", "validation"), ("test", "test")):
+        rows = _read(source / f"AskAPatient.fold-0.{theirs}.txt", encoding="latin-1")
+        _write(target / f"{split}.csv", MENTIONS, ((mention, id) for id, _, mention in rows))
+
+
+def _annotations(file: Path) -> Iterator[tuple[str, str, str]]:
+    """Each abstract is its PMID, its text, and a line for each mention."""
+    for abstract in file.read_text("utf-8").strip().split("\n\n"):
+        pmid, _, *lines = abstract.split("\n")
+        for line in lines:
+            _, _, mention, id = line.split("\t")
+            yield pmid, mention, id
+
+
+def _read(file: Path, encoding: str = "utf-8") -> list[list[str]]:
+    with file.open(encoding=encoding, newline="") as lines:
+        return list(csv.reader(lines, delimiter="\t"))
+
+
+def _write(file: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("w", encoding="utf-8", newline="") as out:
+        csv.writer(out).writerows([header, *rows])
+    print(file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.linking.tables", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of the sets, which gets tables/")
+    data = parser.parse_args().data
+    for name, convert in (("gsc-plus", gsc_plus), ("psytar", psytar), ("askapatient", askapatient)):
+        convert(data / name, data / "tables" / name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+# Phenotypes in abstracts, for `keblm evaluate`: GSC+ has no training split.
+# `python -m benchmarks.linking.tables data` writes the tables.
+task: linking
+format: table
+dev: ../../../data/tables/gsc-plus/dev.csv
+test: ../../../data/tables/gsc-plus/test.csv
+dictionary: {path: ../../../data/hpo/hp.obo.gz, scopes: [EXACT, NARROW, BROAD, RELATED]}

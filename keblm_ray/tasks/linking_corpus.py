@@ -1,0 +1,133 @@
+"""A linking task's mentions, each split with the dictionary that it is searched in."""
+
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from keblm_ray.errors import InputError
+from keblm_ray.linking.dictionary import Dictionary, LabelledText
+from keblm_ray.linking.ids import concept_ids
+from keblm_ray.linking.linker import VERSION, split_mentions
+from keblm_ray.sources.base import Source
+from keblm_ray.sources.ctd import Ctd
+from keblm_ray.store import fingerprint
+from keblm_ray.tasks.base import SCORED, Corpus
+from keblm_ray.tasks.examples import Mention
+
+_ASCII_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation, " "))
+
+
+@dataclass(frozen=True)
+class Query(Mention):
+    """A mention as its split's dictionary sees it. Its `parts` are those that the linker makes."""
+
+    text: str
+    """What `keblm link` would be given."""
+    right_ids: frozenset[str]
+    """Its own, and those of the concepts that have one of them as an alternative id."""
+    is_unseen: bool
+    """Whether it is no name in the dictionary, and the first mention of its kind."""
+
+    def is_right(self, concept_id: str) -> bool:
+        return not self.right_ids.isdisjoint(concept_ids(concept_id))
+
+    def labelled_parts(self) -> list[LabelledText]:
+        """A composite with an id for each part has them in order."""
+        if len(self.parts) == len(self.concepts):
+            pairs = zip(self.parts, self.concepts, strict=True)
+            return [LabelledText(text, (id,)) for text, id in pairs]
+        return [LabelledText(text, self.concepts) for text in self.parts]
+
+
+@dataclass
+class Mentions(Corpus[Query]):
+    adds_mentions: bool = False
+    splits_lists: bool = False
+    dictionaries: dict[str, Dictionary] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    without_concept: dict[str, list[Query]] = field(default_factory=dict)
+    """They have no place in `top1`. But to accept one of them is an error."""
+
+    def add_split(
+        self, split: str, mentions: list[Mention], source: Source, given: Dictionary
+    ) -> None:
+        """In the order train, dev, test."""
+        if not any(given.concepts_with(each.concepts) for each in mentions):
+            raise InputError(f"{split}: none of its concept ids is in {source.path}.")
+        earlier = self._earlier(split)
+        dictionary = given.plus(earlier) if earlier else given
+        queries = list(_queries(mentions, dictionary, self.splits_lists))
+        self.splits[split] = kept = [each for each in queries if each.concepts]
+        self.without_concept[split] = [each for each in queries if not each.concepts]
+        self.dictionaries[split], self.sources[split] = dictionary, source
+
+        note = f"{split}: {len(kept):,} mentions, against {self.describe_dictionary(split)}"
+        if absent := sum(not dictionary.concepts_with(each.concepts) for each in kept):
+            note += f". The concepts of {absent:,} are not among them"
+        if others := len(queries) - len(kept):
+            note += f". {others:,} more have no concept, and count only where they are accepted"
+        self.notes.append(f"{note}.")
+
+    def describe_dictionary(self, split: str) -> str:
+        dictionary, file = self.dictionaries[split], self.sources[split].public_path
+        names = f"the {len(dictionary.names) - dictionary.added:,} names of {file}"
+        added = f" and {dictionary.added:,} mentions of earlier splits"
+        return names + added if dictionary.added else names
+
+    def content(self, split: str) -> object:
+        """Trials and baselines are known by this, so it keeps the form of the first release."""
+        dictionary = self.dictionaries[split]
+
+        def plain(text: str) -> str:
+            bare = text.translate(_ASCII_PUNCTUATION) if dictionary.strip_punctuation else text
+            return " ".join((bare.strip() or text).lower().split())
+
+        ids = dictionary.concepts["concept_id"].to_pylist()
+        if isinstance(self.sources[split], Ctd):
+            others = dictionary.concepts["alt_ids"].to_pylist()
+            ids = ["|".join([id, *own]) for id, own in zip(ids, others, strict=True)]
+        given = dictionary.names[: len(dictionary.names) - dictionary.added].to_pydict()
+        rows = [(plain(x), ids[n]) for x, n in zip(given["name"], given["concept"], strict=True)]
+        known = {text for text, _ in rows}
+        added = ((plain(text), "|".join(own)) for text, own in self._earlier(split))
+        rows += [(text, own) for text, own in added if text not in known]
+        names, concepts = zip(*dict.fromkeys(rows), strict=True)
+        mentions = [
+            vars(Mention(each.id, each.document, tuple(map(plain, each.parts)), each.concepts))
+            for each in self.splits[split]
+        ]
+        return mentions, names, concepts
+
+    def final_fingerprint(self) -> str:
+        """The final answers also depend on spelling, and on how this release links."""
+        content = [
+            [
+                [(each.text, each.concepts) for each in self.splits[s] + self.without_concept[s]],
+                self.dictionaries[s].fingerprint,
+            ]
+            for s in SCORED
+            if s in self.splits
+        ]
+        return fingerprint(VERSION, self.splits_lists, content)
+
+    def _earlier(self, split: str) -> list[LabelledText]:
+        names = [*self.splits, split]
+        earlier = names[: names.index(split)] if self.adds_mentions else []
+        return [x for name in earlier for each in self.splits[name] for x in each.labelled_parts()]
+
+
+def _queries(
+    mentions: list[Mention], dictionary: Dictionary, splits_lists: bool
+) -> Iterator[Query]:
+    texts = ["|".join(each.parts) for each in mentions]
+    parts = split_mentions(texts, dictionary, splits_lists)
+    names = dictionary.rows_with({dictionary.normalize(part) for own in parts for part in own})
+    cells, met = dictionary.concepts["concept_id"], set()
+    for mention, text, own in zip(mentions, texts, parts, strict=True):
+        gold = mention.concepts
+        renamed = (cells[row].as_py() for row in dictionary.concepts_once_called(gold))
+        right_ids = frozenset(gold).union(*map(concept_ids, renamed))
+        plain = tuple(map(dictionary.normalize, own))
+        is_unseen = (plain, right_ids) not in met and any(each not in names for each in plain)
+        met.add((plain, right_ids))
+        yield Query(mention.id, mention.document, own, gold, text, right_ids, is_unseen)

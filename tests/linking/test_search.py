@@ -1,0 +1,195 @@
+"""The search, against stock vectors and scikit-learn's TF-IDF."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from sklearn.feature_extraction.text import TfidfVectorizer
+from transformers import AutoModel, AutoTokenizer
+
+import keblm_ray
+from keblm_ray.linking.index import Index
+from keblm_ray.linking.mentions import signs
+from keblm_ray.linking.ngrams import TfIdf, Trigrams
+from tests.ontology import WORDS
+from tests.stock import stock_states
+
+
+def dictionary(folder, *rows, name="d.tsv"):
+    (file := folder / name).write_text("".join(f"{row}\n" for row in ["concept_id\tname", *rows]))
+    return file
+
+
+def spelling_cosines(mentions, names):
+    """A trigram that no name has counts towards a mention's length."""
+    options = {"analyzer": "char_wb", "ngram_range": (3, 3)}
+    vocabulary = TfidfVectorizer(**options).fit(mentions + names).vocabulary_
+    vectorizer = TfidfVectorizer(**options, vocabulary=vocabulary).fit(names)
+    return (vectorizer.transform(mentions) @ vectorizer.transform(names).T).toarray()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_trigrams_have_scikit_learns_cosines(seed):
+    rng = random.Random(seed)
+    texts = [
+        " ".join("".join(rng.choices("abé肾🙂 ", k=rng.randrange(12))).split()) for _ in range(40)
+    ]
+    mentions, names = texts[:9], texts[9:]
+    blocks = [Trigrams.count(own) for own in (names[:20], names[20:], [""])]
+    tf_idf = TfIdf(blocks)
+    own = [tf_idf(each).products(tf_idf(Trigrams.count(mentions)), "cpu") for each in blocks]
+    np.testing.assert_allclose(
+        torch.cat(own).T, spelling_cosines(mentions, [*names, ""]), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_search_in_blocks_equals_one_over_all_names(runs, model, tmp_path, monkeypatch, seed):
+    """One concept has half of the names, and so a block to itself."""
+    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 7 + 16 * seed)
+    monkeypatch.setattr("keblm_ray.linking.index.SCORES_AT_ONCE", 150)
+    monkeypatch.setattr("keblm_ray.linking.linker.HITS_AT_ONCE", 60)
+    monkeypatch.setattr("keblm_ray.linking.cache.BYTES_HELD", 4000)
+    rng = random.Random(seed)
+    texts = list(dict.fromkeys(" ".join(rng.sample(WORDS, 3)) for _ in range(110)))
+    mentions, names = texts[:10], texts[10:]
+    ids = np.array([f"C{rng.randrange(1, 25) if rng.random() < 0.5 else 0}" for _ in names])
+    file = dictionary(tmp_path, *map("{}\t{}".format, ids, names))
+
+    vectors = np.stack([each[0] / each[0].norm() for each in stock_states(runs(), texts)])
+    scores = list(
+        zip(vectors[:10] @ vectors[10:].T, spelling_cosines(mentions, names), strict=True)
+    )
+    for top in (1, 3, 50):
+        for (cosines, spellings), found in zip(
+            scores, model.link(mentions, file, top=top), strict=True
+        ):
+            mixed = {
+                id: 0.8 * cosines[ids == id].max() + 0.2 * spellings[ids == id].max() for id in ids
+            }
+            best = pytest.approx(sorted(mixed.values(), reverse=True)[:top], abs=1e-5)
+            assert [mixed[each.concept_id] for each in found] == best
+            for each in found:
+                nearest = np.where(ids == each.concept_id, cosines, -1).argmax()
+                assert each.name == names[nearest]
+                assert each.label == names[list(ids).index(each.concept_id)]
+                assert each.score == pytest.approx(cosines[nearest], abs=1e-5)
+                assert each.rank_score == pytest.approx(mixed[each.concept_id], abs=1e-5)
+
+
+def test_concepts_with_many_names_need_one_search(model, tmp_path):
+    rng = random.Random(0)
+    file = dictionary(
+        tmp_path, *(f"C{n % 4}\t{' '.join(rng.sample(WORDS, 3))}" for n in range(900))
+    )
+    with patch.object(Index, "search", autospec=True, side_effect=Index.search) as search:
+        assert [len(own) for own in model.link(["big eye", "sore rib"], file)] == [4, 4]
+    assert search.call_count == 1
+
+
+def test_ties_are_counted_and_come_in_the_dictionarys_order(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 7)
+    file = dictionary(tmp_path, "H1\tsmall heart", *(f"K{n}\tbig kidney" for n in range(40)))
+    for mention in ("big kidney", "big kidneys"):
+        [found] = model.link([mention], file, top=3)
+        assert [(x.concept_id, x.ties) for x in found] == [("K0", 39), ("K1", 39), ("K2", 39)]
+    assert model.link(["small heart"], file)[0][0].ties == 0
+
+
+@pytest.mark.parametrize("minus", ["-", "−", "–"])
+def test_a_sign_tells_two_names_apart(model, tmp_path, minus):
+    rows = [f"N1\ther2{minus} liver", "P2\ther2+ liver", "P2\ther2 livers of the rib"]
+    mentions = ["HER2+ liver", "HER2- liver", "HER2− liver", "HER2+ livers", "HER2- livers"]
+    found = model.link(mentions, dictionary(tmp_path, *rows), top=1)
+    assert [(x.concept_id, x.ties) for [x] in found] == [
+        (id, 0) for id in ("P2", "N1", "N1", "P2", "N1")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("ER-/PR+", "-+"),
+        ("Rh (-), BMI > 30", "->"),
+        ("(-)-menthol", "-"),
+        ("beta-blocker - daily", ""),
+        ("pre- and post-operative", ""),
+        ("HER2- breast carcinoma-in-situ", "-"),
+        ("ER- and PR-", "--"),
+    ],
+)
+def test_which_punctuation_is_a_sign(text, found):
+    assert signs(text) == found
+
+
+def test_several_dictionaries_merge(keblm, tmp_path):
+    own = dictionary(tmp_path, "XP:000000\tfat bean", "Z1\tsore throat")
+    mentions = "fat bean", "sore throat", "small heart"
+    out, _ = keblm(
+        "link", "backbone", "--dictionary", "terms.obo", "--dictionary", str(own), *mentions
+    )
+    best = [json.loads(line)["candidates"][0] for line in out.splitlines()]
+    assert [(each["concept_id"], each["label"]) for each in best] == [
+        ("XP:000000", "Enlarged renal"),
+        ("Z1", "sore throat"),
+        ("XP:001001", "Hypoplastic cardiac"),
+    ]
+
+
+def test_bars_separate_parts_unless_they_are_in_a_name(model, tmp_path):
+    file = dictionary(tmp_path, "K1\tbig kidney", "H2\tsmall heart", "B3\tbig|small")
+    found = model.link(["small heart | Big kidney|", "big|small", "|"], file, top=1)
+    assert [(x.concept_id, x.name, x.score) for [x] in found[:2]] == [
+        ("H2|K1", "small heart|big kidney", 1),
+        ("B3", "big|small", 1),
+    ]
+
+
+def test_an_open_dictionary_is_not_read_again_until_it_changes(model, tmp_path):
+    file = dictionary(tmp_path, "K1\tbig kidney")
+    model.link([], file)
+    shutil.rmtree(tmp_path / "cache")
+    with patch("keblm_ray.store.Location.digest", side_effect=AssertionError):
+        assert model.link(["big eye"], file)[0][0].concept_id == "K1"
+    assert model.link(["big eye"], dictionary(tmp_path, "K2\tbig kidney"))[0][0].concept_id == "K2"
+
+
+@pytest.mark.parametrize(
+    ("stated", "pooling"),
+    [
+        ({"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True}, "mean"),
+        ({"pooling_mode": "mean"}, "mean"),
+        ({"pooling_mode": "cls"}, "first"),
+        ({"pooling_mode_max_tokens": True, "pooling_mode_mean_tokens": True}, "first"),
+    ],
+)
+def test_a_plain_encoder_links_with_the_pooling_that_it_states(keblm, stated, pooling):
+    Path("backbone/1_Pooling").mkdir()
+    Path("backbone/1_Pooling/config.json").write_text(json.dumps(stated))
+    stock, tokenizer = (
+        AutoModel.from_pretrained("backbone"),
+        AutoTokenizer.from_pretrained("backbone"),
+    )
+    with torch.no_grad():
+        states = stock(**tokenizer(["big eye", "sore rib"], return_tensors="pt")).last_hidden_state
+    cosine = torch.cosine_similarity(*(states.mean(1) if pooling == "mean" else states[:, 0]), 0)
+
+    file = dictionary(Path(), "R1\tsore rib")
+    for name in ("backbone", f"file://{Path.cwd()}/backbone"):
+        [[found]] = keblm_ray.load(name).link(["big eye"], file)
+        assert found.score == pytest.approx(cosine.item(), abs=1e-5)
+    Path("in.txt").write_text("big eye\n")
+    _, err = keblm("embed", "backbone", "in.txt", "--out", "v.npy")
+    np.testing.assert_allclose(np.load("v.npy")[0], states[0, 0], atol=1e-5)
+    assert ("states mean pooling" in err) == (pooling == "mean")
+
+
+def test_a_damaged_statement_of_pooling_is_named(keblm):
+    Path("backbone/1_Pooling").mkdir()
+    Path("backbone/1_Pooling/config.json").write_text("{")
+    assert "1_Pooling/config.json" in keblm("explain", "backbone", "a", status=2).err
