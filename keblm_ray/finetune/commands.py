@@ -13,6 +13,7 @@ from keblm_ray.finetune.outcome import Outcome, with_evidence
 from keblm_ray.finetune.scheduling import complete
 from keblm_ray.finetune.study import Study
 from keblm_ray.finetune.trial import inference, with_new_head
+from keblm_ray.linking import kept
 from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.parameters import load_trained
 from keblm_ray.model.saved import TASK_HEAD, SavedModel, open_model
@@ -29,7 +30,8 @@ log = logging.getLogger(__name__)
 
 MARK, LOG = "study.json", "study.log"
 ENTRIES = (
-    *("model", "model.next", "scores.json", "results.json", "predictions", "linker"),
+    *("model", "model.next", "scores.json", "results.json", "predictions"),
+    *(f"{kept.FOLDER}/{name}" for name in kept.ENTRIES),
     *("ablation.json", "rows", TEXT_ONLY, "trials", "backbones", "drivers", LOG),
 )
 
@@ -105,8 +107,8 @@ def evaluate(
     tuned, labels = saved.manifest.finetuned, None
     if tuned and tuned.task == grid.task.task:
         labels = tuned.labels
-        kept = {type(grid.task).__name__: grid.task.of_a_stored_model(tuned.settings)}
-        grid = load_grid(file, [*as_overrides(tuned.settings), *overrides], kept)
+        defaults = {type(grid.task).__name__: grid.task.of_a_stored_model(tuned.settings)}
+        grid = load_grid(file, [*as_overrides(tuned.settings), *overrides], defaults)
     elif grid.task.task != "linking":
         raise InputError(f"--model: {model} has no head for {grid.task.task}. Fine-tune it first.")
     task = grid.task.for_model(saved)

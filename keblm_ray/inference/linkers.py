@@ -67,9 +67,12 @@ class OpenLinker:
 class Linkers:
     def __init__(self, saved: SavedModel, encoder: Encoder, method: Method) -> None:
         self.saved, self.encoder, self.method = saved, encoder, method
-        # Both now: the model's folder may later hold another model.
-        self.fingerprint, self.kept = saved.fingerprint, KeptLinker.beside(saved)
+        self.fingerprint = saved.fingerprint  # Now: its folder may later hold another model.
         self._open: dict[object, OpenLinker] = {}
+
+    @cached_property
+    def kept(self) -> KeptLinker | None:
+        return KeptLinker.beside(self.saved) if self._is_tuned else None
 
     def get(self, dictionaries: Dictionaries, method: Method) -> OpenLinker:
         sources = sources_of(dictionaries)

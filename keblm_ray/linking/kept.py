@@ -12,6 +12,7 @@ from keblm_ray.model.saved import SavedModel
 from keblm_ray.store import Location, Record
 
 FOLDER, RECORD = "linker", "linker.json"
+ENTRIES = RECORD, *FILES
 
 
 class KeptLinker(Record):
@@ -31,8 +32,11 @@ class KeptLinker(Record):
 
     @classmethod
     def beside(cls, saved: SavedModel) -> Self | None:
-        kept = cls.find(folder_beside(saved) / RECORD) if saved.folder else None
-        return kept if kept and kept.model == saved.manifest.fingerprint else None
+        try:
+            kept = cls.read(folder_beside(saved) / RECORD)
+        except OSError:  # Those who may read the model need not be allowed to read this.
+            return None
+        return kept if kept.model == saved.manifest.fingerprint else None
 
     def store(self, dictionary: Dictionary, out: Location) -> None:
         discard_linker(out)
@@ -51,5 +55,5 @@ def folder_beside(saved: SavedModel) -> Location:
 
 def discard_linker(out: Location) -> None:
     if (out / FOLDER / RECORD).exists():
-        for name in (RECORD, *FILES):
+        for name in ENTRIES:
             (out / FOLDER / name).delete()

@@ -22,8 +22,8 @@ VERSION = 2
 """Raise it with any change to what a dictionary gives, or to what the linker answers."""
 NGRAM_WEIGHT = 0.2
 """MiniLM's best on the dev splits of five corpora. Weaker encoders do better with more."""
-DEPTH = 10
-"""Concepts that are looked at, at least, so that the first answers do not depend on `top`."""
+DEPTH, DEEPEST = 10, 640
+"""The concepts that are looked at first, whatever `top` is, and the most that ties bring in."""
 HITS_AT_ONCE = 2**19
 TIE = 2e-6
 """Scores that differ by less are equal, since a vector's last bits depend on its batch."""
@@ -137,10 +137,7 @@ class Linker:
                 if not self.encoder:  # TF-IDF says nothing of a name that shares no trigram.
                     hits = [[hit for hit in own if hit.rank_score] for own in hits]
                 found.update(zip(part, hits, strict=True))
-            full = (text for text in texts if len(found[text]) == depth)
-            texts = [
-                t for t in full if found[t][top - 1].rank_score - found[t][-1].rank_score < TIE
-            ]
+            texts = [text for text in texts if _may_tie_on(found[text], top, depth)]
             depth *= 8
         return found
 
@@ -192,6 +189,12 @@ def candidates_of(parts: Sequence[Part], top: int) -> list[Candidate]:
         return own[0]
     ranks = range(max(map(len, own)) if all(own) else 0)
     return [Candidate.joined([each[min(rank, len(each) - 1)] for each in own]) for rank in ranks]
+
+
+def _may_tie_on(hits: list[Hit], top: int, depth: int) -> bool:
+    """In a model that has collapsed, all concepts tie. So the search gives up at some depth."""
+    is_cut = len(hits) == depth < DEEPEST
+    return is_cut and hits[top - 1].rank_score - hits[-1].rank_score < TIE
 
 
 def _ranked(

@@ -152,6 +152,7 @@ def test_the_mentions_are_kept_beside_the_model_and_nowhere_else(keblm, rows, tm
     )
 
     loaded = keblm_ray.load("out")
+    loaded.link([], "terms.obo")
     finetune(keblm, "epochs=1", task="pairs.yaml")
     assert not list(Path("out/linker").iterdir())
     with pytest.raises(keblm_ray.InputError, match="has changed since it was loaded"):
