@@ -1,19 +1,31 @@
 """What a fine-tuned linker accepts when a fifth of the concepts are gone. Prints JSON Lines.
 
-Its calibration stays as it is. So this is what happens to mentions of concepts that a dictionary
-lacks, if dev had no such mentions.
+Their mentions are orphans: no answer is right. Dev may have had none, or the same concepts missing.
 """
 
 import argparse
 import json
+from collections import defaultdict
 
 import numpy as np
+from numpy.typing import NDArray
 
 import keblm_ray
 from benchmarks.linking.tasks import read_task
 from keblm_ray.inference.model import linking
-from keblm_ray.linking.candidate import ACCEPT_AT
-from keblm_ray.linking.linker import Part
+from keblm_ray.linking.calibrating import on_dev
+from keblm_ray.linking.linker import Linker, Part
+from keblm_ray.tasks.linking_corpus import Query
+
+
+def link_without(
+    is_gone: NDArray[np.bool_], linker: Linker, queries: list[Query]
+) -> tuple[list[list[Part]], list[list[bool]]]:
+    """Each mention as a single part, and whether that is right."""
+    hidden = np.flatnonzero(is_gone[linker.dictionary.names["concept"]]).tolist()
+    found = list(zip(queries, linker.match([q.text for q in queries], 2, hidden), strict=True))
+    right = [[bool(own) and q.is_right(own[0].concept.concept_id)] for q, own in found]
+    return [[Part(q.text, own)] for q, own in found], right
 
 
 def main() -> None:
@@ -21,22 +33,33 @@ def main() -> None:
     parser.add_argument("model", help="the --out of a finetune")
     parser.add_argument("task", help="its task in jobs/tasks/small, such as askapatient")
     parser.add_argument("--draws", type=int, default=10)
-    options, rng, orphans = parser.parse_args(), np.random.default_rng(0), []
-    queries = read_task(options.task)[1].splits["test"]
-    with linking(keblm_ray.load(options.model), None, None, ACCEPT_AT) as opened:
-        dictionary, threshold = opened.linker.dictionary, opened.calibration.threshold(ACCEPT_AT)
+    options, rng, rows = parser.parse_args(), np.random.default_rng(0), defaultdict(list)
+    _, corpus = read_task(options.task)
+    with linking(keblm_ray.load(options.model), None, None) as opened:
+        linker, queries = opened.linker, corpus.splits["test"]
+        dev = Linker(corpus.dictionaries["dev"], linker.encoder, linker.method)
+        size = len(linker.dictionary.concepts)
+        own_concepts = [linker.dictionary.concepts_with(each.concepts) for each in queries]
         for _ in range(options.draws):
-            is_gone = rng.permutation(len(dictionary.concepts)) < len(dictionary.concepts) // 5
-            hidden = np.flatnonzero(is_gone[dictionary.names["concept"]]).tolist()
-            texts = [q.text for q in queries if is_gone[dictionary.concepts_with(q.concepts)].all()]
-            for text, matches in zip(texts, opened.linker.match(texts, 2, hidden), strict=True):
-                orphans.append(opened.decided([Part(text, matches)], 1, threshold))
-    shares = {
-        **{name: [x.decision == name for x in orphans] for name in ("accept", "review", "none")},
-        "cosine_over_0.8": [any(c.score > 0.8 for c in each.candidates) for each in orphans],
-    }
-    percent = {name: round(100 * float(np.mean(own)), 1) for name, own in shares.items()}
-    print(json.dumps({"orphans": len(orphans), **percent}))
+            is_gone = rng.permutation(size) < size // 5
+            found, right = link_without(is_gone, linker, queries)
+            again = on_dev(dev, *link_without(is_gone, dev, corpus.splits["dev"]))
+            for name, calibration in (("no orphans", opened.calibration), ("orphans", again)):
+                least = calibration.threshold(0.95)
+                for parts, [is_right], own in zip(found, right, own_concepts, strict=True):
+                    is_near = any(each.cosine > 0.8 for each in parts[0].matches[:1])
+                    is_accepted = calibration.confidence(parts) >= least
+                    rows[name].append((is_gone[own].all(), is_accepted, is_right, is_near))
+    for name, outcomes in rows.items():
+        orphan, accepted, correct, near = np.array(outcomes).T
+        shares = {
+            "orphans_over_0.8": near[orphan],
+            "orphans_accepted": accepted[orphan],
+            "coverage": accepted,
+            "precision": correct[accepted],
+        }
+        percent = {key: round(100 * share.mean(), 1) for key, share in shares.items()}
+        print(json.dumps({"dev_has": name, "orphans": int(orphan.sum()), **percent}))
 
 
 if __name__ == "__main__":

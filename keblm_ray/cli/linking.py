@@ -122,7 +122,7 @@ def map_(
     model: ModelName,
     source: Annotated[str, argument("SOURCE", "The vocabulary to map: any source with names.")],
     out: Annotated[str, option("FILE", "The mapping, as F.sssom.tsv.")],
-    dictionary: Dictionary = None,
+    dictionary: Annotated[list[str], option("PATH", "The vocabulary to map to. Several merge.")],
     format: Format = None,
     settings: Keys = None,
     source_settings: Annotated[

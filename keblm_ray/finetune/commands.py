@@ -157,7 +157,10 @@ def _tell_run(saved: SavedModel, task: Location, out: Location, rows: dict[str, 
 
 @contextmanager
 def _driving(out: Location, origin: Origin, terminal: Terminal) -> Iterator[None]:
+    from keblm_ray.report.finetuning import discard_report
+
     take_folder(out / MARK, origin, ENTRIES, "a fine-tuning")
     with claimed(out), terminal(out / LOG):
         origin.write(out / MARK)
         yield
+        discard_report(out)

@@ -21,7 +21,7 @@ def keep_linker(out: Location, model: str, task: Task, corpus: Corpus, final: Fi
         described=corpus.describe_dictionary(split),
         split=split,
         top1=task.score(corpus, split, answers)["top1"],
-        splits_lists=corpus.splits_lists,
+        splitting=corpus.splitting,
         used_documents=uses_documents and (task.expand_abbreviations or task.split_composites),
         calibration=final.calibration,
     )

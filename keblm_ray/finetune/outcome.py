@@ -101,4 +101,4 @@ def _read_answers(file: Location, count: int) -> list[Answer]:
         lines = file.read_bytes().splitlines()
         if len(lines) == count:
             return [json.loads(line)["predicted"] for line in lines]
-    raise InputError(f"{file} is missing or damaged.")
+    raise InputError(f"{file} is missing, damaged or out of date. Run its command again.")

@@ -148,7 +148,7 @@ class Study:
     def _trial(self, task: Task, saved: SavedModel, shared: str) -> Trial:
         varied = [f"{key}={value}" for key, value in self.grid.varied(task).items()]
         label = ", ".join([self.name, *varied, f"seed {task.seed}"])
-        task = self.origin.with_lr(task.for_model(saved), saved.backbone.shape.width)
+        task = self.origin.with_lr(task.for_model(self.saved), saved.backbone.shape.width)
         unused = task.data_keys | EXECUTION | {"epochs" if task.steps else "steps"}
         settings = self.origin.identity(task, set(type(task).model_fields) - unused)
         own = fingerprint(shared, task.task, settings)

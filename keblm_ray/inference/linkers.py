@@ -14,7 +14,7 @@ from keblm_ray.linking.candidate import Candidate, Link
 from keblm_ray.linking.confidence import Calibration
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.kept import KeptLinker, folder_beside
-from keblm_ray.linking.linker import Linker, Method, Part, candidates_of
+from keblm_ray.linking.linker import Linker, Method, Part, Splitting, candidates_of
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.sources.base import Source
@@ -33,8 +33,9 @@ class OpenLinker:
     linker: Linker
     model: str
     """The fingerprint of its weights."""
-    splits_lists: bool | None
-    """Whether its task split "breast and ovarian cancer". None if it was never given a task."""
+    splitting: Splitting
+    """As its task did, if this is its task's dictionary. Otherwise each answer is one concept."""
+    splitting_in_documents: Splitting
     on_dev: Calibration | None
 
     @cached_property
@@ -44,16 +45,15 @@ class OpenLinker:
         return calibration
 
     def link(self, mentions: list[str], top: int) -> list[list[Candidate]]:
-        found = self.linker.link(mentions, top, bool(self.splits_lists))
+        found = self.linker.link(mentions, top, self.splitting)
         return [candidates_of(parts, top) for parts in found]
 
     def decide(
         self, mentions: list[str], top: int, accept_at: float, in_documents: bool = False
     ) -> list[Link]:
-        """By default, only mentions from documents are split at "and", as in a PubTator task."""
-        splits_lists = in_documents if self.splits_lists is None else self.splits_lists
+        splitting = self.splitting_in_documents if in_documents else self.splitting
         threshold = self.calibration.threshold(accept_at)
-        found = self.linker.link(mentions, top, splits_lists)
+        found = self.linker.link(mentions, top, splitting)
         return [self.decided(parts, top, threshold) for parts in found]
 
     def decided(self, parts: Sequence[Part], top: int, threshold: float) -> Link:
@@ -93,7 +93,8 @@ class Linkers:
         return OpenLinker(
             linker=cached_linker(dictionary, self.encoder, method, self.fingerprint),
             model=self.fingerprint,
-            splits_lists=kept.splits_lists if kept else None,
+            splitting=kept.splitting if kept and is_own else "none",
+            splitting_in_documents=kept.splitting if kept else "lists",
             on_dev=kept.calibration if kept and is_own and method == self.method else None,
         )
 
@@ -103,7 +104,11 @@ class Linkers:
             raise InputError(f"dictionary: {self.saved.name} has kept none, so give one.{remedy}")
         if KeptLinker.beside(self.saved) != self.kept:
             raise InputError(f"{self.saved.name} has changed since it was loaded. Load it again.")
-        return Dictionary.load(folder_beside(self.saved), self.method.strip_punctuation)
+        folder = folder_beside(self.saved)
+        dictionary = Dictionary.load(folder, self.method.strip_punctuation)
+        if dictionary.fingerprint != self.kept.dictionary:
+            raise InputError(f"{folder} is damaged. Run its finetune again, which mends it.")
+        return dictionary
 
     def _caveats(self, is_own: bool, method: Method) -> Iterable[str]:
         """What a user who has seen the fine-tuning's score should know."""
@@ -118,7 +123,7 @@ class Linkers:
         if not is_own:
             yield (
                 f"This is not the dictionary that {name} was scored with: {kept.assumed}. "
-                "Give no dictionary to link as it was scored."
+                "Without a dictionary, link uses that."
             )
         if method.pooling != self.method.pooling:
             yield f"{name} was trained and scored with {self.method.pooling} pooling."

@@ -10,7 +10,8 @@ from keblm_ray.inference.model import Model, linking
 from keblm_ray.inference.texts import in_blocks
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.dictionary import Concept, Dictionary
-from keblm_ray.linking.linker import TIE, Linker, Part
+from keblm_ray.linking.linker import Linker, Part
+from keblm_ray.linking.ranking import TIE
 from keblm_ray.sources.base import Source
 
 
@@ -25,7 +26,6 @@ class MappedTerm(NamedTuple):
 class VocabularyMapping:
     source: Source
     targets: list[Source]
-    """None, if the model's own dictionary was the target."""
     terms: list[MappedTerm]
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from importlib.metadata import version
+from typing import NamedTuple
 from urllib.parse import quote
 
 import yaml
@@ -11,6 +12,7 @@ import yaml
 from keblm_ray.inference.mapping import MappedTerm, VocabularyMapping
 from keblm_ray.inference.spreadsheet import as_text
 from keblm_ray.sources.base import Source
+from keblm_ray.sources.dictionaries import UmlsNames
 from keblm_ray.store import Location, fingerprint
 
 COLUMNS = (
@@ -26,19 +28,22 @@ WELL_KNOWN = {
 }
 
 
+class Vocabulary(NamedTuple):
+    name: str
+    """The prefix for those of its ids that have none."""
+    is_obo: bool
+
+
 class Curies:
     """SSSOM wants a prefix on each id, and the IRI that each prefix stands for."""
 
     def __init__(self) -> None:
         self.iris = {"file": "urn:keblm:file:"}
 
-    def of(self, id: str, sources: list[Source]) -> str:
-        """An id without a prefix gets the name of its file."""
-        if found := re.fullmatch(r"([A-Za-z_][\w.]*):(?!//)(.+)", id, re.ASCII | re.DOTALL):
-            prefix, local = found.groups()
-        else:
-            prefix, local = _stem(sources), id
-        is_obo = found and any(source.format == "obo" for source in sources)
+    def of(self, id: str, vocabulary: Vocabulary) -> str:
+        found = re.fullmatch(r"([A-Za-z_][\w.]*):(?!//)(.+)", id, re.ASCII | re.DOTALL)
+        prefix, local = found.groups() if found else (vocabulary.name, id)
+        is_obo = found and vocabulary.is_obo
         own = f"http://purl.obolibrary.org/obo/{prefix}_" if is_obo else f"urn:keblm:{prefix}:"
         self.iris.setdefault(prefix, WELL_KNOWN.get(prefix, own))
         local = quote(local, safe=":" if found else "")
@@ -47,13 +52,14 @@ class Curies:
 
 def write_sssom(mapping: VocabularyMapping, out: Location) -> None:
     curies = Curies()
-    rows = [_row(each, mapping, curies) for each in mapping.terms]
+    subject, target = _vocabularies(mapping)
+    rows = [_row(each, subject, target, curies) for each in mapping.terms]
     header = {
         "curie_map": curies.iris,
         "mapping_set_id": f"https://w3id.org/sssom/mappings/{fingerprint(rows)}",
         "license": "https://w3id.org/sssom/license/unspecified",
-        "subject_source": f"file:{_stem([mapping.source])}",
-        "object_source": f"file:{_stem(mapping.targets)}",
+        "subject_source": f"file:{subject.name}",
+        "object_source": f"file:{target.name}",
         "mapping_tool": "keblm-ray",
         "mapping_tool_version": version("keblm-ray"),
     }
@@ -64,25 +70,35 @@ def write_sssom(mapping: VocabularyMapping, out: Location) -> None:
         csv.writer(text, delimiter="\t", lineterminator="\n").writerows([COLUMNS, *rows])
 
 
-def _row(mapped: MappedTerm, mapping: VocabularyMapping, curies: Curies) -> list[str]:
+def _row(
+    mapped: MappedTerm, source: Vocabulary, dictionary: Vocabulary, curies: Curies
+) -> list[str]:
     term, link = mapped.term, mapped.link
-    subject = [curies.of(term.concept_id, [mapping.source]), _cell(term.label)]
+    subject = [curies.of(term.concept_id, source), _cell(term.label)]
     if link.decision == "none":
         return [*subject, "skos:exactMatch", "sssom:NoTermFound", "", JUSTIFICATION, "", "", "none"]
     best = link.candidates[0]
-    target = [curies.of(best.concept_id, mapping.targets), _cell(best.label)]
+    target = [curies.of(best.concept_id, dictionary), _cell(best.label)]
     numbers = [f"{link.confidence:.3f}", f"{max(best.score, 0):.4f}"]
     tie = f", and {best.ties:,} more as well" if best.ties else ""
     comment = _cell(f"{link.decision}: {mapped.name} matches {best.name}{tie}")
     return [*subject, PREDICATES[link.decision], *target, JUSTIFICATION, *numbers, comment]
 
 
-def _stem(sources: list[Source]) -> str:
-    if not sources:
-        return "dictionary"
-    if sources[0].format == "umls" and getattr(sources[0], "ids", "cui") == "cui":
+def _vocabularies(mapping: VocabularyMapping) -> tuple[Vocabulary, Vocabulary]:
+    """Each is named after its file, unless that would give two files one name."""
+    own, [first, *others] = _name(mapping.source), map(_name, mapping.targets)
+    name = "merged" if others else first
+    if name == own != "UMLS":
+        name += "_target"
+    is_obo = any(each.format == "obo" for each in mapping.targets)
+    return Vocabulary(own, mapping.source.format == "obo"), Vocabulary(name, is_obo)
+
+
+def _name(source: Source) -> str:
+    if isinstance(source, UmlsNames) and source.ids == "cui":
         return "UMLS"
-    stem = re.sub(r"\W", "_", sources[0].public_path.partition(".")[0], flags=re.ASCII)
+    stem = re.sub(r"\W", "_", source.public_path.partition(".")[0], flags=re.ASCII)
     return stem if stem[:1].isalpha() else f"_{stem}"
 
 

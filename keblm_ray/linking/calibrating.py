@@ -6,11 +6,13 @@ from random import Random
 
 import numpy as np
 
-from keblm_ray.linking.confidence import CLUES, Calibration, clues, logistic_regression
-from keblm_ray.linking.linker import Linker, Match, Part
+from keblm_ray.linking.confidence import EQUAL_NAME, Calibration, clues, logistic_regression
+from keblm_ray.linking.linker import Linker, Part
+from keblm_ray.linking.ranking import Match
 
 NONSENSE, NONSENSE_WEIGHT = 200, 0.15
 """How many texts of random letters are added, and their weight beside all other examples'."""
+EQUAL_NAMES = 20
 MOST_NAMES, FEWEST_SYNONYMS = 1000, 100
 
 Example = tuple[list[Match], bool]
@@ -57,15 +59,20 @@ def on_own_names(linker: Linker) -> Calibration:
 
 
 def _fit(linker: Linker, examples: list[Example]) -> list[float]:
-    random = Random(0)
-    examples = [(matches, is_right) for matches, is_right in examples if matches]
+    """The examples may have no nonsense and no equal names, so some of each are added."""
+    random, dictionary = Random(0), linker.dictionary
+    rows = [(clues(matches), float(is_right), 1.0) for matches, is_right in examples if matches]
+
+    weight = NONSENSE_WEIGHT * max(len(rows), NONSENSE) / NONSENSE
     found = linker.match([_nonsense(random) for _ in range(NONSENSE)], 2)
-    nonsense = [(matches, False) for matches in found if matches and not matches[0].is_equal]
-    weight = NONSENSE_WEIGHT * max(len(examples), NONSENSE) / NONSENSE
-    counts = np.repeat([1, weight], [len(examples), len(nonsense)])
-    x = np.array([clues(matches) for matches, _ in examples + nonsense], float)
-    y = np.array([is_right for _, is_right in examples + nonsense], float)
-    return logistic_regression(x, y, counts).tolist() if len(y) else [0.0] * CLUES
+    rows += [(clues(own), 0.0, weight) for own in found if own and not own[0].is_equal]
+
+    names = dictionary.names_at(random.choices(range(len(dictionary.names)), k=EQUAL_NAMES))
+    found = linker.match([each.name for each in names], 2)
+    rows += [(clues(own), EQUAL_NAME / (1 + own[0].ties), 1.0) for own in found]
+
+    x, y, counts = (np.array(column, float) for column in zip(*rows, strict=True))
+    return logistic_regression(x, y, counts).tolist()
 
 
 def _nonsense(random: Random) -> str:

@@ -1,7 +1,7 @@
 """The chance that a mention's first candidate is right, and what to do with the mention.
 
 The chance is a logistic regression on a few clues. It is fitted on mentions whose concepts are
-known, beside random letters, which show it what a mention that means nothing looks like.
+known, which `calibrating.py` gathers.
 """
 
 import math
@@ -16,9 +16,9 @@ from keblm_ray.linking.candidate import Decision
 from keblm_ray.store import Record
 
 if TYPE_CHECKING:
-    from keblm_ray.linking.linker import Match, Part
+    from keblm_ray.linking.linker import Part
+    from keblm_ray.linking.ranking import Match
 
-CLUES = 6
 EVEN = 0.5
 """A mention must be more likely right than wrong to be accepted, whatever the others' precision."""
 HOPELESS = 0.15
@@ -83,17 +83,29 @@ class Calibration(Record):
         )
 
     def _chance(self, matches: Sequence["Match"]) -> float:
+        """Dev may have too few ties, signs and refusals to learn from, so they set limits."""
         if not matches:
             return 0.0
         first = matches[0]
-        chance = float(_sigmoid(np.dot(self.weights, clues(matches))))
-        if self.fitted_on != "dev":
-            chance = EQUAL_NAME if first.is_equal else min(chance, EQUAL_NAME)
-        return min(chance, 1 / (1 + first.ties), 1 if first.has_same_signs else EVEN)
+        limit = 1 / (1 + first.ties) if first.has_same_signs else min(EVEN, 1 / (1 + first.ties))
+        if first.refusals:
+            uses = first.name.uses if first.is_equal else 0
+            limit = min(limit, uses / (uses + first.refusals))
+        return min(self._estimate(matches), limit)
+
+    def _estimate(self, matches: Sequence["Match"]) -> float:
+        estimate = float(_sigmoid(np.dot(self.weights, clues(matches))))
+        if self.fitted_on == "dev":
+            return estimate
+        return EQUAL_NAME if matches[0].is_equal else min(estimate, EQUAL_NAME)
 
     def _has_hope(self, matches: Sequence["Match"]) -> bool:
         """A name that many concepts share is unlikely to give the right one, but worth a look."""
-        return bool(matches) and (matches[0].is_equal or self._chance(matches) >= HOPELESS)
+        if not matches:
+            return False
+        first = matches[0]
+        any_tied = self._estimate(matches) * (1 + first.ties)
+        return first.is_equal or (not first.refusals and any_tied >= HOPELESS)
 
 
 def clues(matches: Sequence["Match"]) -> list[float]:

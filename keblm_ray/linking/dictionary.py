@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
 
@@ -19,12 +19,13 @@ from keblm_ray.sources.tables import first_of_each
 from keblm_ray.store import Location, table_fingerprint
 
 T = TypeVar("T")
-FILES = "concepts.parquet", "names.parquet"
+FILES = "concepts.parquet", "names.parquet", "refused.parquet"
 _TEXT, _COUNT = pa.string(), pa.int32()
 CONCEPTS = pa.schema({"concept_id": _TEXT, "label": _TEXT, "alt_ids": pa.list_(_TEXT)})
 NAMES = pa.schema(
     {"concept": _COUNT, "name": _TEXT, "text": _TEXT, "uses": _COUNT, "is_added": pa.bool_()}
 )
+REFUSED = pa.schema({"text": _TEXT})
 
 
 class Concept(NamedTuple):
@@ -62,6 +63,8 @@ class Dictionary:
     concepts: pa.Table
     names: pa.Table
     """In the order of their files."""
+    refused: pa.Table
+    """The normalised text of each labelled mention that has no concept."""
     strip_punctuation: bool
 
     @classmethod
@@ -81,20 +84,25 @@ class Dictionary:
         columns = pc.index_in(rows["concept_id"], ids), rows["name"], texts
         names = pa.table([*columns, unused, unused.astype(bool)], schema=NAMES)
         concepts = pa.table([ids, labels, alt_ids], schema=CONCEPTS)
-        return cls(concepts.combine_chunks(), names.combine_chunks(), strip_punctuation)
+        tables = concepts.combine_chunks(), names.combine_chunks(), REFUSED.empty_table()
+        return cls(*tables, strip_punctuation)
 
     @classmethod
     def load(cls, folder: Location, strip_punctuation: bool) -> Self:
-        concepts, names = (_stored(folder / name) for name in FILES)
-        return cls(concepts, names, strip_punctuation)
+        concepts, names, refused = (_stored(folder / name) for name in FILES)
+        return cls(concepts, names, refused, strip_punctuation)
 
     def store(self, folder: Location, retry: bool = True) -> None:
-        for name, table in zip(FILES, (self.concepts, self.names), strict=True):
+        for name, table in zip(FILES, (self.concepts, self.names, self.refused), strict=True):
             (folder / name).write_table(table, retry=retry)
 
     @cached_property
     def fingerprint(self) -> str:
-        return table_fingerprint(self.concepts, self.names)
+        return table_fingerprint(self.concepts, self.names, self.refused)
+
+    @cached_property
+    def refusals(self) -> Counter[str]:
+        return Counter(self.refused["text"].to_pylist())
 
     @property
     def added(self) -> int:
@@ -126,8 +134,12 @@ class Dictionary:
         """Those that have any of them as an alternative id."""
         return [row for id in ids for row in self._by_alt_id.get(id, ())]
 
-    def plus(self, mentions: Sequence[LabelledText]) -> Self:
+    def plus(self, labelled: Sequence[LabelledText]) -> Self:
         """With labelled mentions as names. One that is already a name of its concept is counted."""
+        mentions = [each for each in labelled if each.ids]
+        refused = pa.table(
+            [[self.normalize(text) for text, ids in labelled if not ids]], schema=REFUSED
+        )
         concepts, row_of = self._with_concepts_of(mentions)
         texts = [self.normalize(name) for name, _ in mentions]
         keys = [(row_of[ids], text) for (_, ids), text in zip(mentions, texts, strict=True)]
@@ -143,7 +155,7 @@ class Dictionary:
                 added.append(Name(concept, name, text, uses[concept, text], True)._asdict())
         counted = self.names.set_column(NAMES.get_field_index("uses"), "uses", [counts])
         names = pa.concat_tables([counted, pa.Table.from_pylist(added, NAMES)])
-        return type(self)(concepts, names.combine_chunks(), self.strip_punctuation)
+        return replace(self, concepts=concepts, names=names.combine_chunks(), refused=refused)
 
     def _with_concepts_of(
         self, mentions: Sequence[LabelledText]

@@ -6,7 +6,7 @@ NO_CONCEPT = frozenset({"", "-", "-1", "cui-less"})
 _PREFIX = re.compile(r"(?i)^(MESH|OMIM|UMLS):\s*")
 _VARIANT = re.compile(r"(?i)(^|[,;\s])[cgmnpr]?\|(SUB|DEL|INS|INDEL|DELINS|DUP|FS|Allele)\|")
 """How tmVar's ids begin, such as `p|SUB|A|10|T`. Their bars and plus signs separate nothing."""
-_CODE = re.compile(r"(\w+:\s*)*[A-Za-z_]*\d[\w.]*(-\d+)?|-1")
+_CODE = re.compile(r"(\w+:\s*)*[A-Za-z_]*\d[\w.]*(-\d+)?")
 
 
 def concept_ids(cell: str) -> tuple[str, ...]:
@@ -21,7 +21,8 @@ def concept_ids(cell: str) -> tuple[str, ...]:
 def _listed(cell: str) -> list[str]:
     """Only codes are listed with commas: `1,2-diol` is one id."""
     items = [item.strip() for item in re.split(r"[,;]", cell)]
-    return items if all(map(_CODE.fullmatch, filter(None, items))) else [cell.strip()]
+    are_codes = all(_CODE.fullmatch(item) or item.lower() in NO_CONCEPT for item in items)
+    return items if are_codes else [cell.strip()]
 
 
 def _summed(cell: str) -> list[str]:

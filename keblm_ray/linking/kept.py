@@ -8,6 +8,7 @@ from typing import Self
 
 from keblm_ray.linking.confidence import Calibration
 from keblm_ray.linking.dictionary import FILES, Dictionary
+from keblm_ray.linking.linker import Splitting
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.store import Location, Record
 
@@ -25,7 +26,7 @@ class KeptLinker(Record):
     split: str
     """The split that it was scored on, with `top1`."""
     top1: float
-    splits_lists: bool
+    splitting: Splitting
     used_documents: bool
     """Whether that score had the help of the mentions' abstracts."""
     calibration: Calibration

@@ -1,10 +1,8 @@
 """The one linker. `finetune` and `evaluate` score it, and `link`, `annotate` and `map` use it."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +10,10 @@ from torch import Tensor
 from torch.nn.functional import normalize as unit
 
 from keblm_ray.linking.candidate import Candidate
-from keblm_ray.linking.dictionary import Concept, Dictionary, Name
+from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.index import EmbedBlock, Hit, Index, Vectors
-from keblm_ray.linking.mentions import signs, split_composite
+from keblm_ray.linking.mentions import split_composite
+from keblm_ray.linking.ranking import TIE, Match, Ranking
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
 
@@ -25,8 +24,9 @@ NGRAM_WEIGHT = 0.2
 DEPTH, DEEPEST = 10, 640
 """The concepts that are looked at first, whatever `top` is, and the most that ties bring in."""
 HITS_AT_ONCE = 2**19
-TIE = 2e-6
-"""Scores that differ by less are equal, since a vector's last bits depend on its batch."""
+
+Splitting = Literal["none", "bars", "lists"]
+"""Where a composite is split. `lists` is at bars, or else as in "breast and ovarian cancer"."""
 
 
 class Method(NamedTuple):
@@ -36,36 +36,6 @@ class Method(NamedTuple):
     max_length: int
     pooling: Pooling
     ngram_weight: float
-
-
-@dataclass(frozen=True)
-class Match:
-    """A concept's nearest name, with all that ranks it."""
-
-    row: int
-    name: Name
-    concept: Concept
-    cosine: float
-    rank_score: float
-    is_equal: bool
-    """Whether the name and the mention are one text, once they are normalised."""
-    has_same_signs: bool
-    ties: int = 0
-
-    @property
-    def merit(self) -> tuple[bool, float, bool, int]:
-        return self.is_equal, self.rank_score, self.has_same_signs, self.name.uses
-
-    def candidate(self) -> Candidate:
-        return Candidate(
-            concept_id=self.concept.concept_id,
-            name=self.name.name,
-            score=self.cosine,
-            label=self.concept.label,
-            rank_score=self.rank_score,
-            ties=self.ties,
-            alt_ids=tuple(self.concept.alt_ids),
-        )
 
 
 class Part(NamedTuple):
@@ -94,9 +64,9 @@ class Linker:
         with torch.no_grad():
             self.index = Index(texts, concepts.to_numpy(), embed, method.ngram_weight)
 
-    def link(self, mentions: Sequence[str], top: int, splits_lists: bool) -> list[list[Part]]:
+    def link(self, mentions: Sequence[str], top: int, splitting: Splitting) -> list[list[Part]]:
         """Each mention's parts. They have at least two matches where there are two concepts."""
-        parts = split_mentions(mentions, self.dictionary, splits_lists)
+        parts = split_mentions(mentions, self.dictionary, splitting)
         texts = list(dict.fromkeys(text for own in parts for text in own))
         found = dict(zip(texts, self.match(texts, max(2, top)), strict=True))
         return [[Part(text, found[text]) for text in own] for own in parts]
@@ -104,26 +74,14 @@ class Linker:
     def match(
         self, spelt: Sequence[str], top: int, hidden: Sequence[int] = ()
     ) -> list[list[Match]]:
-        """The best concepts for each text, as if the dictionary lacked the rows `hidden`.
-
-        Equal names come first. Vectors cannot tell "HER2+" from "HER2-", nor two names apart that
-        differ only in unknown characters or past the cut.
-        """
-        texts = list(map(self.dictionary.normalize, spelt))
-        distinct, absent = list(dict.fromkeys(texts)), set(hidden)
+        """The best concepts for each text, as if the dictionary lacked the rows `hidden`."""
+        texts = list(dict.fromkeys(map(self.dictionary.normalize, spelt)))
         with torch.no_grad():
-            hits = self._near(self._readable(distinct), top, hidden)
-        for text, rows in self.dictionary.rows_with(distinct).items():
-            equal = [Hit(row, 1.0, 1.0) for row in rows if row not in absent]
-            hits[text] = equal + hits.get(text, [])
-        rows = list({hit.row for own in hits.values() for hit in own})
-        names = self.dictionary.names_at(rows)
-        concepts = self.dictionary.concepts_at([name.concept for name in names])
-        entries = dict(zip(rows, zip(names, concepts, strict=True), strict=True))
-        return [
-            _ranked(mention, text, hits.get(text, []), entries)[:top]
-            for mention, text in zip(spelt, texts, strict=True)
-        ]
+            near = self._near(self._readable(texts), top, hidden)
+        ranking = Ranking(
+            self.dictionary, {text: near.get(text, []) for text in texts}, set(hidden)
+        )
+        return [ranking.of(mention)[:top] for mention in spelt]
 
     def _near(self, texts: list[str], top: int, hidden: Sequence[int]) -> dict[str, list[Hit]]:
         """Looks deeper for as long as the last hit ties with one that is wanted."""
@@ -162,17 +120,14 @@ def held_by(encoder: Encoder, method: Method, texts: list[str]) -> Vectors:
 
 
 def split_mentions(
-    mentions: Sequence[str], dictionary: Dictionary, splits_lists: bool
+    mentions: Sequence[str], dictionary: Dictionary, splitting: Splitting
 ) -> list[tuple[str, ...]]:
-    """Bars separate a composite's parts. So may the words of a list, with `splits_lists`.
-
-    A name in the dictionary's files, such as "head and neck cancer", is no composite.
-    """
+    """A name in the dictionary's files, such as "head and neck cancer", is no composite."""
     parts = {}
     for mention in mentions:
-        if "|" in mention:
+        if splitting != "none" and "|" in mention:
             parts[mention] = tuple(filter(None, map(str.strip, mention.split("|"))))
-        elif splits_lists and len(conjuncts := split_composite(mention)) > 1:
+        elif splitting == "lists" and len(conjuncts := split_composite(mention)) > 1:
             parts[mention] = conjuncts
     rows = dictionary.rows_with(map(dictionary.normalize, parts)) if parts else {}
     for mention in list(parts):
@@ -195,31 +150,3 @@ def _may_tie_on(hits: list[Hit], top: int, depth: int) -> bool:
     """In a model that has collapsed, all concepts tie. So the search gives up at some depth."""
     is_cut = len(hits) == depth < DEEPEST
     return is_cut and hits[top - 1].rank_score - hits[-1].rank_score < TIE
-
-
-def _ranked(
-    mention: str, text: str, hits: list[Hit], entries: dict[int, tuple[Name, Concept]]
-) -> list[Match]:
-    """One match for each concept. Of equal ones, the mention's own spelling and then the first."""
-    matches, level, own_signs, best_of_text = [], np.inf, signs(mention), dict[str, Match]()
-    for row, cosine, score in hits:
-        name, concept = entries[row]
-        is_equal, has_same_signs = name.text == text, signs(name.name) == own_signs
-        level = min(score, 1.0) if level - score >= TIE else level
-        cosine, score = (1.0, 1.0) if is_equal else (min(cosine, 1.0), level)
-        match = Match(row, name, concept, cosine, score, is_equal, has_same_signs)
-        twin = best_of_text.setdefault(name.text, match)
-        if has_same_signs and not twin.has_same_signs:  # Only the signs tell these two names apart.
-            match = replace(match, rank_score=twin.rank_score)
-        matches.append(match)
-
-    words = mention.lower().split()
-    matches.sort(key=lambda match: (match.name.name.lower().split() != words, match.row))
-    matches.sort(key=lambda match: match.merit, reverse=True)
-    best: dict[int, Match] = {}
-    for match in matches:
-        best.setdefault(match.name.concept, match)
-    equals = Counter(match.merit for match in best.values())
-    return [
-        replace(m, ties=equals[m.merit] - 1) if equals[m.merit] > 1 else m for m in best.values()
-    ]

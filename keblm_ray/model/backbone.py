@@ -35,8 +35,6 @@ class Backbone:
     has_head: bool
     """Whether it was published with its masked-LM head."""
     tokenizer: Tokenizer
-    pooling: Pooling | None = None
-    """The one that it states, if it is a sentence encoder."""
     copy: Location | None = None
     """Where a cluster's workers find a backbone that is a folder."""
 

@@ -18,7 +18,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from keblm_ray.errors import InputError
 from keblm_ray.model.architectures import ARCHITECTURES, architecture_of, first_position
 from keblm_ray.model.backbone import Backbone, Shape
-from keblm_ray.model.pooling import copy_pooling, stated_pooling
+from keblm_ray.model.pooling import copy_pooling
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.store import Location, fingerprint
 
@@ -81,7 +81,6 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
         shape=Shape(config.num_hidden_layers, config.hidden_size, inner, config.vocab_size),
         has_head=not any(key.endswith("weight") for key in missing),
         tokenizer=Tokenizer(definition, len(tokenizer), tokenizer.mask_token_id, special, limit),
-        pooling=stated_pooling(name, revision),
     )
 
 

@@ -1,7 +1,7 @@
 """From a model's name to its parts: a run, a model folder, or a plain Hugging Face encoder."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone, Pooling
@@ -28,14 +28,17 @@ class SavedModel:
         assert self.folder is not None
         return self.folder / name
 
-    @property
+    @cached_property
     def pooling(self) -> Pooling:
         """For linking: the one that it was trained on. Our objectives all read the first token."""
+        from keblm_ray.model.pooling import stated_pooling  # Only now: it imports the hub's client.
+
         tuned = self.manifest.finetuned
         if tuned and tuned.settings.get("pooling") == "mean":
             return "mean"
-        is_trained = tuned or self.adapters or self.manifest.joint
-        return "first" if is_trained else self.backbone.pooling or "first"
+        if tuned or self.adapters or self.manifest.joint:
+            return "first"
+        return stated_pooling(self.backbone.name, self.backbone.revision) or "first"
 
     @property
     def fingerprint(self) -> str:

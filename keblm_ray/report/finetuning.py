@@ -36,6 +36,13 @@ def write_finetuning_report(folder: Location, file: Location, errors: int) -> No
     file.write_bytes(page.encode(), retry=False)
 
 
+def discard_report(folder: Location) -> None:
+    """It would show earlier results. A page that is not ours stays."""
+    page = folder / "report.html"
+    if page.is_file() and b"A keblm-ray fine-tuning" in page.read_bytes():
+        page.delete()
+
+
 def _errors(folder: Location, results: Results, most: int) -> ResultTable:
     """From dev, so that what a reader learns from them does not flatter the score on test."""
     file = folder / f"predictions/seed-{results.seeds[results.best_seed]}/dev.jsonl"

@@ -1,7 +1,7 @@
 """Labelled examples, as every format gives them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 
@@ -17,6 +17,8 @@ class Mention(Example):
     parts: tuple[str, ...]
     """One text, or several for a composite such as "breast and ovarian cancer"."""
     concepts: tuple[str, ...]
+    id_cell: str = field(default="", compare=False, kw_only=True)
+    """The concepts, as its file has them."""
 
 
 @dataclass(frozen=True)

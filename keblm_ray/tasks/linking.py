@@ -106,7 +106,7 @@ class Linking(MultiSimilarity, Task[Any]):
 
     def read(self, labels: list[str] | None = None) -> Mentions:
         raw, splits_lists = self._read_splits(), self.format == "pubtator" and self.split_composites
-        corpus = Mentions({}, [], raw.notes, self.add_mentions, splits_lists)
+        corpus = Mentions({}, [], raw.notes, self.add_mentions, "lists" if splits_lists else "bars")
         sources = {repr(source): source for source in map(self._source, raw.splits)}
         read = cache(lambda key: Dictionary.read([sources[key]], self.strip_punctuation))
         for split, mentions in raw.splits.items():
@@ -146,16 +146,16 @@ class Linking(MultiSimilarity, Task[Any]):
         """For each part of each mention, its best candidates. Without an encoder, TF-IDF's."""
         linker = Linker(corpus.dictionaries[split], encoder, self.method)
         texts = [each.text for each in corpus.splits[split]]
-        return list(map(_answer, linker.link(texts, TOP, corpus.splits_lists)))
+        return list(map(_answer, linker.link(texts, TOP, corpus.splitting)))
 
     def final_answers(self, encoder: Encoder, corpus: Mentions) -> FinalAnswers:
         """Confidence is calibrated on dev, whose dictionary has none of dev's mentions."""
         calibration, answers, evidence = None, {}, {}
         for split in (each for each in SCORED if each in corpus.splits):
             scored = corpus.splits[split]
-            queries = scored + corpus.without_concept[split]
+            queries = scored + corpus.without_concept(split)
             linker = Linker(corpus.dictionaries[split], encoder, self.method)
-            found = linker.link([each.text for each in queries], TOP, corpus.splits_lists)
+            found = linker.link([each.text for each in queries], TOP, corpus.splitting)
             right = list(map(_are_right, queries, found))
             if split == "dev":
                 calibration = calibrating.on_dev(linker, found, right)
@@ -214,7 +214,8 @@ class Linking(MultiSimilarity, Task[Any]):
             if not wanted or type.casefold() in wanted:
                 given = each.parts if self.split_composites else ()
                 parts = tuple(expand(part, defined) for part in given or [abstract.text[start:end]])
-                yield Mention(f"{abstract.pmid}:{start}-{end}", abstract.pmid, parts, each.concepts)
+                id = f"{abstract.pmid}:{start}-{end}"
+                yield Mention(id, abstract.pmid, parts, each.concepts, id_cell=each.id_cell)
 
     def _source(self, split: str) -> Source:
         own = getattr(self, split) or self.train  # A dev split that was taken from train.

@@ -1,20 +1,18 @@
 """A linking task's mentions, each split with the dictionary that it is searched in."""
 
-import string
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from keblm_ray.errors import InputError
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
 from keblm_ray.linking.ids import concept_ids
-from keblm_ray.linking.linker import VERSION, split_mentions
+from keblm_ray.linking.linker import VERSION, Splitting, split_mentions
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.ctd import Ctd
 from keblm_ray.store import fingerprint
 from keblm_ray.tasks.base import SCORED, Corpus
 from keblm_ray.tasks.examples import Mention
-
-_ASCII_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation, " "))
+from keblm_ray.tasks.linking_identity import Row, identity
 
 
 @dataclass(frozen=True)
@@ -42,11 +40,11 @@ class Query(Mention):
 @dataclass
 class Mentions(Corpus[Query]):
     adds_mentions: bool = False
-    splits_lists: bool = False
+    splitting: Splitting = "bars"
     dictionaries: dict[str, Dictionary] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
-    without_concept: dict[str, list[Query]] = field(default_factory=dict)
-    """They have no place in `top1`. But to accept one of them is an error."""
+    queries: dict[str, list[Query]] = field(default_factory=dict)
+    """Those of `splits`, and those without a concept."""
 
     def add_split(
         self, split: str, mentions: list[Mention], source: Source, given: Dictionary
@@ -54,11 +52,10 @@ class Mentions(Corpus[Query]):
         """In the order train, dev, test."""
         if not any(given.concepts_with(each.concepts) for each in mentions):
             raise InputError(f"{split}: none of its concept ids is in {source.path}.")
-        earlier = self._earlier(split)
+        earlier = [part for each in self._earlier(split) for part in each.labelled_parts()]
         dictionary = given.plus(earlier) if earlier else given
-        queries = list(_queries(mentions, dictionary, self.splits_lists))
+        self.queries[split] = queries = list(_queries(mentions, dictionary, self.splitting))
         self.splits[split] = kept = [each for each in queries if each.concepts]
-        self.without_concept[split] = [each for each in queries if not each.concepts]
         self.dictionaries[split], self.sources[split] = dictionary, source
 
         note = f"{split}: {len(kept):,} mentions, against {self.describe_dictionary(split)}"
@@ -68,6 +65,10 @@ class Mentions(Corpus[Query]):
             note += f". {others:,} more have no concept, and count only where they are accepted"
         self.notes.append(f"{note}.")
 
+    def without_concept(self, split: str) -> list[Query]:
+        """They have no place in `top1`. But to accept one of them is an error."""
+        return [each for each in self.queries[split] if not each.concepts]
+
     def describe_dictionary(self, split: str) -> str:
         dictionary, file = self.dictionaries[split], self.sources[split].public_path
         names = f"the {len(dictionary.names) - dictionary.added:,} names of {file}"
@@ -75,52 +76,40 @@ class Mentions(Corpus[Query]):
         return names + added if dictionary.added else names
 
     def content(self, split: str) -> object:
-        """Trials and baselines are known by this, so it keeps the form of the first release."""
-        dictionary = self.dictionaries[split]
-
-        def plain(text: str) -> str:
-            bare = text.translate(_ASCII_PUNCTUATION) if dictionary.strip_punctuation else text
-            return " ".join((bare.strip() or text).lower().split())
-
-        ids = dictionary.concepts["concept_id"].to_pylist()
-        if isinstance(self.sources[split], Ctd):
-            others = dictionary.concepts["alt_ids"].to_pylist()
-            ids = ["|".join([id, *own]) for id, own in zip(ids, others, strict=True)]
-        given = dictionary.names[: len(dictionary.names) - dictionary.added].to_pydict()
-        rows = [(plain(x), ids[n]) for x, n in zip(given["name"], given["concept"], strict=True)]
-        known = {text for text, _ in rows}
-        added = ((plain(text), "|".join(own)) for text, own in self._earlier(split))
-        rows += [(text, own) for text, own in added if text not in known]
-        names, concepts = zip(*dict.fromkeys(rows), strict=True)
-        mentions = [
-            vars(Mention(each.id, each.document, tuple(map(plain, each.parts)), each.concepts))
-            for each in self.splits[split]
-        ]
-        return mentions, names, concepts
+        own, earlier = (list(map(_as_read, x)) for x in (self.queries[split], self._earlier(split)))
+        return identity(
+            own, earlier, self.dictionaries[split], isinstance(self.sources[split], Ctd)
+        )
 
     def final_fingerprint(self) -> str:
         """The final answers also depend on spelling, and on how this release links."""
         content = [
             [
-                [(each.text, each.concepts) for each in self.splits[s] + self.without_concept[s]],
+                [(each.text, each.concepts) for each in self.queries[s]],
                 self.dictionaries[s].fingerprint,
             ]
             for s in SCORED
             if s in self.splits
         ]
-        return fingerprint(VERSION, self.splits_lists, content)
+        return fingerprint(VERSION, self.splitting, content)
 
-    def _earlier(self, split: str) -> list[LabelledText]:
-        names = [*self.splits, split]
+    def _earlier(self, split: str) -> list[Query]:
+        """The mentions that the split's dictionary gains."""
+        names = [*self.queries, split]
         earlier = names[: names.index(split)] if self.adds_mentions else []
-        return [x for name in earlier for each in self.splits[name] for x in each.labelled_parts()]
+        return [each for name in earlier for each in self.queries[name]]
+
+
+def _as_read(query: Query) -> Row:
+    parts = query.text.split("|") if "|" in query.text else query.parts
+    return query.id, query.document, parts, query.id_cell
 
 
 def _queries(
-    mentions: list[Mention], dictionary: Dictionary, splits_lists: bool
+    mentions: list[Mention], dictionary: Dictionary, splitting: Splitting
 ) -> Iterator[Query]:
     texts = ["|".join(each.parts) for each in mentions]
-    parts = split_mentions(texts, dictionary, splits_lists)
+    parts = split_mentions(texts, dictionary, splitting)
     names = dictionary.rows_with({dictionary.normalize(part) for own in parts for part in own})
     cells, met = dictionary.concepts["concept_id"], set()
     for mention, text, own in zip(mentions, texts, parts, strict=True):
@@ -130,4 +119,5 @@ def _queries(
         plain = tuple(map(dictionary.normalize, own))
         is_unseen = (plain, right_ids) not in met and any(each not in names for each in plain)
         met.add((plain, right_ids))
-        yield Query(mention.id, mention.document, own, gold, text, right_ids, is_unseen)
+        fields = vars(replace(mention, parts=own))
+        yield Query(**fields, text=text, right_ids=right_ids, is_unseen=is_unseen)

@@ -48,6 +48,16 @@ def test_each_term_is_mapped_by_the_best_of_its_names(mapped):
     assert "Accepted: 2. To review: 1. Without a likely concept: 2." in mapped.err
 
 
+@pytest.mark.parametrize(("more", "prefix"), [([], "d_target"), (["terms.obo"], "merged")])
+def test_two_files_never_share_a_prefix(keblm, more, prefix):
+    Path("other").mkdir()
+    Path("d.tsv").write_text("1\tsore throat\n")
+    Path("other/d.tsv").write_text("2\tsore throat\n")
+    options = (f"--dictionary={each}" for each in ("other/d.tsv", *more))
+    keblm("map", "backbone", "d.tsv", *options, "--out", "m.tsv")
+    assert f"d:1\tsore throat\tskos:exactMatch\t{prefix}:2\t" in Path("m.tsv").read_text()
+
+
 @pytest.mark.skipif(not SSSOM.exists(), reason="`make test` installs the sssom package")
 def test_the_sssom_package_validates_it_and_keeps_every_row(mapped):
     done = subprocess.run([SSSOM, "-c", READ_BACK, "m.sssom.tsv"], capture_output=True, text=True)
@@ -63,8 +73,7 @@ def test_the_sssom_package_validates_it_and_keeps_every_row(mapped):
         ("d.tsv --dictionary terms.obo --out d.tsv", "it is a file that is read"),
         ("d.tsv --dictionary terms.obo --out m.csv", "should end in .sssom.tsv"),
         ("d.owl --dictionary terms.obo --out m.tsv", "SOURCE: its name does not tell its format"),
-        ("d.tsv --out m.tsv", "has kept none"),
-        ("d.tsv --out m.tsv --format obo", "none is given"),
+        ("d.tsv --out m.tsv", "Missing option"),
         ("d.tsv --dictionary terms.obo --out m.tsv --accept-at 95", "such as 0.95"),
     ],
 )

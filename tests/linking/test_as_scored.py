@@ -6,6 +6,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
@@ -19,6 +20,7 @@ TERMS = f"""
 [Term]\nid: H:2\nname: her2- skin\nalt_id: H:99\n
 [Term]\nid: T:1\nname: twin\n
 [Term]\nid: T:2\nname: Twin\n
+[Term]\nid: B:1\nname: one|two\n
 [Term]\nid: U:1\nname: 肾\n
 [Term]\nid: L:1\nname: {"rib " * 30}one\n
 [Term]\nid: L:2\nname: {"rib " * 30}two
@@ -27,7 +29,11 @@ TRAIN = [("secret slang", KIDNEY), ("own word", "NEW:1"), *[("twin", "T:2")] * 2
 RIGHT = [
     *[("Secret slang!", KIDNEY), ("own word", "NEW:1"), ("said on dev", HEART), ("twin", "T:2")],
     *[("HER2+ skin", "H:1"), ("HER2− skin", "H:99"), ("肾", "U:1"), (f"{'rib ' * 30}two", "L:2")],
-    *[("big kidney|small heart", f"{KIDNEY}|{HEART}"), ("small heart", f"T:1,{HEART}")],
+    *[
+        ("one|two", "B:1"),
+        ("big kidney | small heart|", f"{KIDNEY}|{HEART}"),
+        ("small heart", f"T:1,{HEART}"),
+    ],
 ]
 WRONG = [("twin", "T:1"), ("肝", "U:1"), ("big kidney|twin", f"{KIDNEY}|{HEART}"), ("?", "NEW:2")]
 
@@ -100,8 +106,11 @@ def test_a_plain_model_links_as_it_was_evaluated(keblm, rows):
     scores = json.loads(
         keblm("evaluate", "linking.yaml", "--model", "backbone", "pooling=null").out
     )
-    found = lines(keblm("link", "backbone", "--dictionary", "terms.obo", *(x for x, _ in rows)))
-    right = [is_right(x["candidates"][:1], gold) for x, (_, gold) in zip(found, rows, strict=True)]
+    model, right = keblm_ray.load("backbone"), []
+    for mention, gold in rows:
+        parts = mention.strip("|").split("|") if "kidney" in mention else [mention]
+        found = model.link(parts, "terms.obo", top=1)
+        right.append(all(is_right(list(map(vars, own)), gold) for own in found))
     assert scores["test"]["top1"] == sum(right) / len(rows)
 
 
@@ -144,6 +153,8 @@ def test_the_mentions_are_kept_beside_the_model_and_nowhere_else(keblm, rows, tm
     shutil.copytree("out/model", "shared/model")
     assert "has kept none, so give one" in keblm("link", "shared/model", "a", status=2).err
     assert "is not beside it" in keblm("link", "shared", "--dictionary", "terms.obo", "a").err
+    pq.write_table(pq.read_table("out/linker/names.parquet")[1:], "out/linker/names.parquet")
+    assert "linker is damaged" in keblm("link", "out", "a", status=2).err
     Path("out/linker/names.parquet").write_bytes(b"")
     assert "names.parquet is missing or damaged" in keblm("link", "out", "a", status=2).err
     finetune(keblm, "add_mentions=true")
@@ -164,13 +175,24 @@ def test_another_dictionary_is_told_what_the_score_assumed(keblm, rows, adds):
     finetune(keblm, f"add_mentions={adds}")
     top1 = read_json(Path("out/scores.json"))["test"]["top1"]
     _, err = keblm("link", "out", "--dictionary", "terms.obo", "--decide", "a")
-    assumed = f"test top1 of {top1:.1%} assumed the 451 names of terms.obo and 123 mentions"
+    assumed = f"test top1 of {top1:.1%} assumed the 452 names of terms.obo and 123 mentions"
     assert (assumed in err, "own synonyms" in err, "26 dev mentions" in err) == (
         adds,
         adds,
         not adds,
     )
     assert "scored with mean pooling" in keblm("link", "out", "--pooling", "first", "a").err
+
+
+def test_a_text_that_was_labelled_as_no_concept_is_not_accepted(keblm, rows):
+    append("linking-train.tsv", [("Weak hearts", ""), ("small heart", "-"), ("small heart", HEART)])
+    finetune(keblm, "add_mentions=true", "epochs=0")
+    refused, disputed, equal = keblm_ray.load("out").decide(
+        ["weak hearts", "small heart", "big eye"]
+    )
+    assert equal.confidence > 0.8  # Though no dev mention equals a name.
+    assert (refused.confidence, refused.decision) == (0, "none")
+    assert (disputed.confidence, disputed.decision) == (0.5, "review")
 
 
 def test_dev_is_calibrated_without_its_own_mentions(keblm, rows):
@@ -230,6 +252,7 @@ def test_the_report_shows_errors_only_on_request(keblm, rows):
     Path("out/predictions/seed-0/dev.jsonl").write_text("{")
     assert "damaged" in keblm("report", "out", "--errors", "1", status=2).err
     finetune(keblm, task="pairs.yaml")
+    assert not Path("out/report.html").exists()
     keblm("report", "out")
     assert "for linking" in keblm("report", "out", "--errors", "1", status=2).err
     Path("out/results.json").unlink()

@@ -13,6 +13,7 @@ from keblm_ray.linking.ids import concept_ids
         ("MESH:D1 | D2+omim: 3", ["D1", "D2", "3"]),
         ("D1,D2", ["D1", "D2"]),
         ("4313; HP:0000118, 1234-5,", ["4313", "HP:0000118", "1234-5"]),
+        ("D1,-,CUI-less", ["D1"]),
         ("UMLS:C1", ["C1"]),
         ("D002544|-1", ["D002544"]),
         *((none, []) for none in ("-1", "-", "CUI-less", " ", "-1,-1")),

@@ -209,6 +209,8 @@ def test_no_cell_that_is_written_is_a_formula(link):
         ("a\n1\n", "", "--csv with --column"),
         ("a\n1\n", "--column a mention", "Give mentions, or else"),
         ("a\n1\n", "--column a --dictionary gone.obo", "gone.obo does not exist"),
+        ("a\n1\n", "--column a --accept-at 95", "such as 0.95"),
+        ("a,a_label\n1,2\n", "--column a --decide", "already has a column a_label"),
         ("a\n1\n", "--column a --format pubmed", "is none of"),
         ("a\n1\n", "--column a --set columns.name=term", "has the columns of no table"),
     ],

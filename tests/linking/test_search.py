@@ -16,6 +16,7 @@ import keblm_ray
 from keblm_ray.linking.index import Index
 from keblm_ray.linking.mentions import signs
 from keblm_ray.linking.ngrams import TfIdf, Trigrams
+from keblm_ray.model.pooling import stated_pooling
 from tests.ontology import WORDS
 from tests.stock import stock_states
 
@@ -141,13 +142,44 @@ def test_several_dictionaries_merge(keblm, tmp_path):
     ]
 
 
-def test_bars_separate_parts_unless_they_are_in_a_name(model, tmp_path):
-    file = dictionary(tmp_path, "K1\tbig kidney", "H2\tsmall heart", "B3\tbig|small")
-    found = model.link(["small heart | Big kidney|", "big|small", "|"], file, top=1)
-    assert [(x.concept_id, x.name, x.score) for [x] in found[:2]] == [
-        ("H2|K1", "small heart|big kidney", 1),
-        ("B3", "big|small", 1),
-    ]
+def test_the_first_candidates_do_not_depend_on_how_many_are_asked_for(model, tmp_path):
+    """Many names differ only in their signs, also within a concept."""
+    rng = random.Random(0)
+
+    def text():
+        return " ".join(word + rng.choice(["", "+", "-"]) for word in rng.sample(WORDS[:7], 2))
+
+    file = dictionary(tmp_path, *(f"C{rng.randrange(120)}\t{text()}" for _ in range(300)))
+    mentions = [f"{text()} s" for _ in range(200)]
+    one, few, many = (
+        [
+            [(x.concept_id, x.name, x.ties) for x in own]
+            for own in model.link(mentions, file, top=top)
+        ]
+        for top in (1, 5, 60)
+    )
+    assert one == [own[:1] for own in many]
+    assert few == [own[:5] for own in many]
+
+
+def test_a_concept_is_known_by_its_name_that_has_the_signs(model, tmp_path):
+    file = dictionary(tmp_path, "P1\ther2+ rib", "N2\ther2 rib", "N2\ther2- rib")
+    [[best]] = model.link(["her2- ribs"], file, top=1)
+    assert (best.concept_id, best.name, best.ties) == ("N2", "her2- rib", 0)
+
+
+def test_with_a_dictionary_that_is_given_each_answer_is_one_concept(model, tmp_path):
+    file = dictionary(tmp_path, "K1\tbig kidney", "H2\tsmall heart")
+    [found] = model.link(["small heart|big kidney"], file)
+    assert {each.concept_id for each in found} == {"K1", "H2"}
+
+
+def test_a_close_name_of_many_concepts_is_for_review(model, tmp_path):
+    others = (f"A{n}\t{word} {WORDS[n - 1]}" for n, word in enumerate(WORDS))
+    file = dictionary(tmp_path, *others, *(f"K{n}\tduplicated gastric liver" for n in range(9)))
+    [link] = model.decide(["duplicated gastric livers"], file)
+    assert link.confidence <= 1 / 9
+    assert link.decision == "review"
 
 
 def test_an_open_dictionary_is_not_read_again_until_it_changes(model, tmp_path):
@@ -193,3 +225,14 @@ def test_a_damaged_statement_of_pooling_is_named(keblm):
     Path("backbone/1_Pooling").mkdir()
     Path("backbone/1_Pooling/config.json").write_text("{")
     assert "1_Pooling/config.json" in keblm("explain", "backbone", "a", status=2).err
+
+
+def test_a_pooling_that_cannot_be_looked_up_is_said(tmp_path, monkeypatch, caplog):
+    """The tests are offline. The hub's cache is as it is after a download."""
+    repository, commit = tmp_path / "models--lab--ours", "0" * 40
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert stated_pooling("lab/ours", commit) is None
+    assert "The hub does not say" in caplog.text
+    (file := repository / "snapshots" / commit / "1_Pooling/config.json").parent.mkdir(parents=True)
+    file.write_text('{"pooling_mode": "mean"}')
+    assert stated_pooling("lab/ours", commit) == "mean"

@@ -17,4 +17,4 @@ def read_queries(path: str) -> Iterator[Mention]:
                 raise line_error(file, number, "expected PMID||start|end||type||mention||id")
             document, _, _, text, concepts = cells
             id, parts = f"{plain_name(file)}:{number}", tuple(text.split("|"))
-            yield Mention(id, document, parts, concept_ids(concepts))
+            yield Mention(id, document, parts, concept_ids(concepts), id_cell=concepts)

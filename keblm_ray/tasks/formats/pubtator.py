@@ -15,9 +15,13 @@ _TEXT = re.compile(r"([^|\t]+)\|([ta])\|(.*)", re.IGNORECASE)
 @dataclass(frozen=True)
 class Annotation:
     span: TypedSpan
-    concepts: tuple[str, ...]
+    id_cell: str
     parts: tuple[str, ...]
     """Of a composite, where the corpus spells them out."""
+
+    @property
+    def concepts(self) -> tuple[str, ...]:
+        return concept_ids(self.id_cell)
 
 
 @dataclass
@@ -63,7 +67,7 @@ def _annotation(cells: list[str], text: str) -> Annotation:
     if not start < end <= len(text) or _letters(text[start:end]) != _letters(mention):
         raise ValueError("the mention is not at these offsets of the title, a space and the text")
     conjuncts = tuple(filter(None, parts.split("|")))
-    return Annotation(TypedSpan(start, end, type), concept_ids(concepts), conjuncts)
+    return Annotation(TypedSpan(start, end, type), concepts, conjuncts)
 
 
 def _letters(text: str) -> str:

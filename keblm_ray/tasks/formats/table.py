@@ -22,7 +22,7 @@ def read_pairs(path: str, columns: Mapping[str, str]) -> Iterator[Pair]:
 
 def read_mentions(path: str, columns: Mapping[str, str]) -> Iterator[Mention]:
     for id, document, (text, concepts) in _rows(path, ["mention", "concept_id"], columns):
-        yield Mention(id, document, tuple(text.split("|")), concept_ids(concepts))
+        yield Mention(id, document, tuple(text.split("|")), concept_ids(concepts), id_cell=concepts)
 
 
 def _rows(
