@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections.abc import Iterable, Mapping
 
 from abbreviation_extractor import extract_abbreviation_definition_pairs
@@ -15,6 +16,9 @@ _JOINER = re.compile(r",?\s+(?:and\s*/\s*or|and|or)\s+|,\s+|\s*/\s*", re.IGNOREC
 
 
 def normalize(text: str, strip_punctuation: bool) -> str:
+    text = unicodedata.normalize(
+        "NFC", text
+    )  # macOS may write an accent as a character of its own.
     bare = text.translate(_PUNCTUATION) if strip_punctuation else text
     return " ".join((bare.strip() or text).lower().split())
 

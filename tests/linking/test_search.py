@@ -128,6 +128,12 @@ def test_which_punctuation_is_a_sign(text, found):
     assert signs(text) == found
 
 
+def test_an_accent_is_equal_however_it_is_stored(model, tmp_path):
+    file = dictionary(tmp_path, "A1\tsjogren", "B2\tSj\u00f6gren")
+    [[best]] = model.link(["Sjo\u0308gren"], file, top=1)
+    assert (best.concept_id, best.rank_score) == ("B2", 1)
+
+
 def test_several_dictionaries_merge(keblm, tmp_path):
     own = dictionary(tmp_path, "XP:000000\tfat bean", "Z1\tsore throat")
     mentions = "fat bean", "sore throat", "small heart"
