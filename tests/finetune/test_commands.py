@@ -1,4 +1,4 @@
-"""The three commands, in this process. Only the last test starts Ray."""
+"""The three commands, in this process. Only the slow tests start Ray."""
 
 import json
 import re
@@ -192,7 +192,9 @@ def test_an_ablation_has_each_row_of_the_table(keblm, pretrained):
     rows = list(read_json(Path("ablation/ablation.json"))["rows"])
     only = [f"no-consolidation-only-{name}" for name in ("descriptions", "synonyms")]
     assert rows == ["full", "no-consolidation", *only, "untrained-adapters", "backbone"]
-    assert all(row in out for row in rows)
+    assert all(row in out for row in [*rows, "TF-IDF"])
+    keblm("report", "ablation")
+    assert all(f"<td>{row}" in Path("ablation/report.html").read_text() for row in rows)
 
     answers = {row: predictions(Path("ablation/rows", row)) for row in rows}
     assert len(set(map(str, answers.values()))) == len(rows)
@@ -253,3 +255,17 @@ def test_trials_on_ray_give_what_they_give_one_by_one(keblm, project, pretrained
     assert "2 to run on Ray" in done.stderr
     torch.testing.assert_close(weights_in("ray/model"), weights_in(OUT / "model"))
     assert predictions(Path("ray"), seed=1) == predictions(OUT, seed=1)
+
+
+@pytest.mark.slow
+def test_a_linker_that_trained_on_ray_links_as_it_was_scored(keblm, project):
+    settings = "seed=[0, 1]", "epochs=2", "add_mentions=true"
+    done = project.keblm(
+        "finetune", "linking.yaml", "--model", "backbone", "--out", "out", *settings
+    )
+    assert "2 to run on Ray" in done.stderr
+    rows = [line.split("\t") for line in Path("linking-test.tsv").read_text().splitlines()[1:]]
+    found = map(json.loads, keblm("link", "out", *(row[0] for row in rows)).out.splitlines())
+    first = [each["candidates"][0]["concept_id"] for each in found]
+    top1 = accuracy_score([row[1] for row in rows], first)
+    assert top1 == read_json(OUT / "scores.json")["test"]["top1"]

@@ -4,15 +4,19 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.measure import peak_bytes
+from keblm_ray.linking.index import Index
 from keblm_ray.model import layer
 from keblm_ray.model.attention import VarlenAttention, plan_attention
 from keblm_ray.model.device import autocast, is_ampere_or_newer
@@ -236,3 +240,18 @@ def test_deepspeed_steps_as_plain_torch_does_and_never_waits(shared_project, dev
         assert losses == pytest.approx(expected, rel=0.02)
         means = [adam.state[weight]["exp_avg"].flatten() for weight in learner.weights.values()]
         assert error(torch.tensor(moments), torch.cat(means).cpu()) < 0.05
+
+
+def test_the_search_leaves_the_names_on_the_host(device, monkeypatch):
+    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 64)
+    torch.manual_seed(0)
+    names, queries = (torch.nn.functional.normalize(torch.randn(n, 2048)) for n in (1000, 3))
+    texts, concepts = pa.array(map(str, range(1000))), np.arange(1000) % 200
+    index = Index(texts, concepts, lambda own: lambda: names[list(map(int, own))], ngram_weight=0.2)
+    search = partial(index.search, ["no", "shared", "trigram"], queries.to(device), 5)
+    best = (queries @ names.T).view(3, 5, 200).amax(1).topk(5)
+    found = search()
+    assert [[concepts[hit.row] for hit in own] for own in found] == best.indices.tolist()
+    scores = torch.tensor([[hit.rank_score for hit in own] for own in found])
+    torch.testing.assert_close(scores, 0.8 * best.values)
+    assert peak_bytes(search, device) < names.nbytes / 4
