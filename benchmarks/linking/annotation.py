@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 
 from keblm_ray.linking.ids import concept_ids
-from keblm_ray.tasks.formats.pubtator import read_abstracts
+from keblm_ray.tasks.formats.pubtator import read_documents
+from keblm_ray.tasks.formats.splits import SplitFiles
 
 
 def scores(name: str, hits: int, predicted: int, gold: int) -> str:
@@ -21,8 +22,8 @@ def main() -> None:
     parser.add_argument("annotations", type=Path, help="the JSON Lines")
     options = parser.parse_args()
     gold = {
-        (abstract.pmid, each.span.start, each.span.end): set(each.concepts)
-        for abstract in read_abstracts(options.gold)
+        (abstract.id, each.span.start, each.span.end): set(each.concepts)
+        for abstract in read_documents(SplitFiles(options.gold))
         for each in abstract.annotations
     }
     documents = map(json.loads, options.annotations.read_text().splitlines())

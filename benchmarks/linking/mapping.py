@@ -6,14 +6,14 @@ A term counts if it has a cross-reference to MeSH that is a concept of the dicti
 import argparse
 import csv
 import json
+from collections import defaultdict
 from pathlib import Path
 
 from keblm_ray.inference.mapping import best_matches
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.linker import Linker, Method
 from keblm_ray.sources.dictionaries import name_source
-from keblm_ray.sources.obo_syntax import read_stanzas
-from keblm_ray.store import Location
+from keblm_ray.sources.tables import XREF
 
 
 def main() -> None:
@@ -28,11 +28,10 @@ def main() -> None:
     with options.mapping.open(encoding="utf-8", newline="") as lines:
         table = csv.DictReader((x for x in lines if not x.startswith("#")), delimiter="\t")
         rows = {row["subject_id"]: row for row in table}
-    references = {
-        term.first("id"): {each.text().split()[0] for each in term.all("xref")} & known
-        for term in read_stanzas(Location.of(options.ontology))
-        if term.first("id") in rows
-    }
+    references = defaultdict(set)
+    for row in name_source(options.ontology).read().tables["xrefs"].to_pylist():
+        if row["kind"] == XREF and row["concept_id"] in rows and row["other_id"] in known:
+            references[row["concept_id"]].add(row["other_id"])
     gold = {
         id: mesh for id, own in references.items() if (mesh := {x for x in own if "MESH:" in x})
     }

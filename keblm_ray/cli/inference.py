@@ -13,6 +13,7 @@ from keblm_ray.cli.terminal import logging_to
 from keblm_ray.errors import InputError
 
 if TYPE_CHECKING:
+    from keblm_ray.reading.files import InputFile
     from keblm_ray.store import Location
 
 ModelName = Annotated[str, argument("M", "A run, a model folder, or a Hugging Face encoder.")]
@@ -38,8 +39,8 @@ def embed(
     from keblm_ray.inference.texts import in_blocks, lines_of
     from keblm_ray.inference.vector_files import writer_for
 
-    source = location(file)
-    target = output_file(out, source)
+    source = input_file(file)
+    target = output_file(out, source.location)
     write = writer_for(target)
     rows = sum(1 for _ in lines_of(source))
     loaded = keblm_ray.load(model, device=device)
@@ -59,9 +60,8 @@ def predict(
 ) -> None:
     """Print a fine-tuned model's labels or spans, as JSON Lines."""
     from keblm_ray.inference.questions import Columns, predictions
-    from keblm_ray.inference.texts import existing
 
-    source = existing(location(file))
+    source = input_file(file)
     columns = Columns(column or (), id_column)
     for answer in predictions(source, columns, keblm_ray.load(model, device=device)):
         print(json.dumps(answer))
@@ -80,6 +80,12 @@ def explain(
         print_explanation(explanation)
     else:
         print(json.dumps(asdict(explanation)))
+
+
+def input_file(path: str) -> "InputFile":
+    from keblm_ray.reading.finding import one_file
+
+    return one_file(location(path))
 
 
 def output_file(out: str, *read: "Location") -> "Location":

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import keblm_ray
-from keblm_ray.cli.inference import Device, IdColumn, ModelName, Pooling, output_file
-from keblm_ray.cli.parameters import Words, argument, location, option
+from keblm_ray.cli.inference import Device, IdColumn, ModelName, Pooling, input_file, output_file
+from keblm_ray.cli.parameters import Words, argument, option
 from keblm_ray.cli.terminal import logging_to
 from keblm_ray.errors import InputError
 from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Link
@@ -49,14 +49,17 @@ def link(
         bool, typer.Option("--decide", help="Add a confidence, and accept, review or none.")
     ] = False,
     accept_at: AcceptAt = None,
-    csv: Annotated[str | None, option("FILE", "Link a column of this CSV or TSV file.")] = None,
+    csv: Annotated[
+        str | None, option("FILE", "Link a column of this CSV, TSV or .xlsx file.")
+    ] = None,
     column: Annotated[str | None, option("NAME", "That column.")] = None,
+    sheet: Annotated[str | None, option("NAME", "Its sheet, if several have it.")] = None,
     out: Annotated[str | None, option("FILE", "Where its copy goes. By default, printed.")] = None,
     pooling: Pooling = None,
     device: Device = None,
 ) -> None:
     """Find the concepts that mentions mean."""
-    is_table, is_list = csv and column and not mentions, not (csv or column or out)
+    is_table, is_list = csv and column and not mentions, not (csv or column or sheet or out)
     if not (is_table or is_list):
         raise InputError("Give mentions, or else --csv with --column and perhaps --out.")
     if not (csv or mentions) and sys.stdin.isatty():
@@ -79,10 +82,11 @@ def link(
     if csv and column:
         from keblm_ray.inference.spreadsheet import Spreadsheet
 
-        target = output_file(out, location(csv), *read) if out else None
-        if target and not target.name.lower().endswith((".csv", ".tsv", ".txt")):
-            raise InputError("--out: its name should end in .csv, .tsv or .txt.")
-        _link_column(Spreadsheet(location(csv), column, count, decide), linker(), target)
+        file = input_file(csv)
+        target = output_file(out, file.location, *read) if out else None
+        if target and not target.name.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
+            raise InputError("--out: its name should end in .csv, .tsv, .txt or .xlsx.")
+        _link_column(Spreadsheet(file, column, count, decide, sheet), linker(), target)
     else:
         _link_lines(linker(), mentions)
 
@@ -102,12 +106,9 @@ def annotate(
 ) -> None:
     """Find the mentions in documents, and their concepts. Prints JSON Lines."""
     from keblm_ray.inference.questions import Columns, annotations, documents_in
-    from keblm_ray.inference.texts import existing
 
     precision, (keys, _) = _precision(accept_at), _dictionaries(dictionary, format, settings)
-    documents = documents_in(
-        existing(location(file)), Columns([column] if column else [], id_column)
-    )
+    documents = documents_in(input_file(file), Columns([column] if column else [], id_column))
     try:
         tags = keblm_ray.load(tagger, device=device)
     except InputError as error:
@@ -167,7 +168,7 @@ def _dictionaries(
     shared = {"format": format.lower()} if format else {}
     keys = [override({"path": path} | shared, settings or ()) for path in paths]
     try:
-        return keys, [file for each in keys for file in chain(*name_source(each).inputs())]
+        return keys, [file.location for each in keys for file in chain(*name_source(each).inputs())]
     except InputError as error:
         raise InputError(re.sub("^dictionary", called, str(error))) from None
 

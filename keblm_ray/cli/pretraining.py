@@ -1,7 +1,7 @@
 """The commands about a recipe and its run."""
 
 import json
-import sys
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 from keblm_ray.cli.parameters import Words, argument, location, option
@@ -79,14 +79,16 @@ def status(run: RunPath) -> None:
 
 def inspect(
     format: Annotated[str, argument("FORMAT", "Such as umls, pubmed or obo.")],
-    path: Annotated[str, argument("PATH", "A file, a folder or a glob.")],
+    path: Annotated[str, argument("PATH", "A file, a folder, a zip archive or a glob.")],
     settings: Annotated[
         Words, argument("[KEY=VALUE]...", "Such as 'scopes=[EXACT, NARROW]'.")
     ] = None,
     table: Annotated[str | None, option("T", "Print this table as JSON Lines.")] = None,
 ) -> None:
-    """Count the rows that one source gives, or print a table. Starts no Ray."""
+    """Count the rows that one source gives and show the first, or print a table. Starts no Ray."""
+    from keblm_ray.cli.terminal.inspection import print_rows, print_summary
     from keblm_ray.config.parsing import override, validate
+    from keblm_ray.data.inspection import partitions_of
     from keblm_ray.sources import FORMATS
 
     kind = FORMATS.get(format.lower())
@@ -94,19 +96,12 @@ def inspect(
         raise InputError(f"{format} is none of the formats: {', '.join(FORMATS)}.")
     if table is not None and table not in kind.tables:
         raise InputError(f"--table: {format} has no {table}. It has {', '.join(kind.tables)}.")
-    reading = validate(kind, override({"path": path}, settings or ())).read()
-
-    if table is None:
-        print(json.dumps({name: len(rows) for name, rows in reading.tables.items()}, indent=2))
-        print(f"Read {reading.tally.records:,} records.", file=sys.stderr)
-        for reason, count in sorted(reading.tally.dropped.items()):
-            print(f"Dropped {count:,}: {reason}.", file=sys.stderr)
-    else:
-        for batch in reading.tables[table].to_batches(4096):
-            for row in batch.to_pylist():
-                print(json.dumps(row))
-    for problem in reading.tally.skipped:
-        print(f"Skipped a file. {problem}", file=sys.stderr)
+    source = validate(kind, override({"path": path}, settings or ()))
+    with closing(partitions_of(source)) as partitions:
+        if table is None:
+            print_summary(partitions, source.is_clinical)
+        else:
+            print_rows(partitions, table)
 
 
 def report(

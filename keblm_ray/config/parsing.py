@@ -61,7 +61,9 @@ def override(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
         if not equals or not all(key.split(".")):
             raise InputError(f"{text}: an override is KEY=VALUE, as in adapters.synonyms.steps=50.")
         try:
-            fields = _with(fields, key.split("."), yaml.load(value, _Loader), key)
+            # A separator alone means itself. YAML would take `|` for an empty text.
+            parsed = value if value in ("|", ",", ">", "\t") else yaml.load(value, _Loader)
+            fields = _with(fields, key.split("."), parsed, key)
         except (yaml.YAMLError, ValueError, RecursionError):
             raise InputError(f"{key}: the value is not valid YAML. Try quoting it.") from None
     return fields

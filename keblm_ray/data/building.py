@@ -25,7 +25,8 @@ from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.runs import examples
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.stage import Feed
-from keblm_ray.sources.tables import SCHEMAS, Tally
+from keblm_ray.sources.tables import SCHEMAS
+from keblm_ray.sources.tally import Tally
 from keblm_ray.store import Location
 from keblm_ray.store.hashing import row_hashes
 
@@ -105,7 +106,11 @@ class _Builder:
         repeats = sum(each.rows for each in made.values()) - sum(rows) - len(held_out)
         tally.drop("reads the same as another example", repeats)
         counts = ExampleCounts(
-            files=rows, held_out=len(held_out), lookup=list(lookup), dropped=tally.dropped
+            files=rows,
+            held_out=len(held_out),
+            lookup=list(lookup),
+            dropped=tally.dropped,
+            suspicious=list(tally.suspicious),
         )
         counts.write(self.store.counts_file)
         self.scratch.delete()

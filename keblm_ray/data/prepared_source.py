@@ -6,8 +6,9 @@ from functools import partial
 from keblm_ray.data.phases import Build
 from keblm_ray.data.shards import KEY, KeyRange, Shard, Shards, ShardWriter
 from keblm_ray.errors import InputError
+from keblm_ray.reading.files import InputFile
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.tables import Tally
+from keblm_ray.sources.tally import Tally
 from keblm_ray.store import Location, Record
 
 SHARDS, SKIPPED = "shards.json", "skipped.json"
@@ -37,12 +38,13 @@ class SkippedInput(Record):
 
     @classmethod
     def now(cls, input: Input) -> "SkippedInput":
-        return cls(changed=[file.filesystem.get_file_info(file.path).mtime_ns for file in input])
+        return cls(changed=[file.location.stamp()[1] for file in input])
 
 
 class TableCounts(Record):
     partitions: int
     rows: dict[str, int]
+    """By table. An earlier release had fewer."""
     tally: Tally
 
 
@@ -58,7 +60,7 @@ class PreparedSource:
         return (self.folder / "counts.json").exists()
 
     @property
-    def files(self) -> list[Location]:
+    def files(self) -> list[InputFile]:
         return [file for input, _ in self.inputs for file in input]
 
     def build(self) -> Build:

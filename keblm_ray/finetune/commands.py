@@ -60,7 +60,7 @@ def finetune(
     if is_frozen and grid.task.task == "linking":
         raise InputError(f"tune: {model} has no fusion, and linking has no head to train.")
 
-    with _driving(out, origin, terminal):
+    with _driving(out, origin, corpus, terminal):
         complete([study], out / MARK)
         outcome = study.outcome()
         if other:
@@ -85,7 +85,7 @@ def ablate(
     else:
         rows = {name: (grid, saved) for name, saved in ablation.adapter_rows(full).items()}
     studies = [Study(name, *row, corpus, out, origin) for name, row in rows.items()]
-    with _driving(out, origin, terminal):
+    with _driving(out, origin, corpus, terminal):
         complete(studies, out / MARK)
         outcomes = {study.name: study.outcome() for study in studies}
         (out / "rows").delete()
@@ -156,11 +156,25 @@ def _tell_run(saved: SavedModel, task: Location, out: Location, rows: dict[str, 
 
 
 @contextmanager
-def _driving(out: Location, origin: Origin, terminal: Terminal) -> Iterator[None]:
+def _driving(out: Location, origin: Origin, corpus: Corpus, terminal: Terminal) -> Iterator[None]:
     from keblm_ray.report.finetuning import discard_report
 
     take_folder(out / MARK, origin, ENTRIES, "a fine-tuning")
     with claimed(out), terminal(out / LOG):
+        _tell_corrections(origin, corpus)
         origin.write(out / MARK)
         yield
         discard_report(out)
+
+
+def _tell_corrections(origin: Origin, corpus: Corpus) -> None:
+    """A trial is known by the names that it read, so it cannot keep an older reader."""
+    sources = {type(each).__name__: each for each in corpus.sources.values()}
+    for name, source in sources.items():
+        if origin.versions.get(name, source.version) < source.version:
+            log.warning(
+                f"dictionary: the format {source.format} has been corrected since this fine-tuning "
+                f"was made. {source.correction} If that changes its names, it trains again, and "
+                "its earlier trials are kept."
+            )
+    origin.keep_versions(sources.values(), take_corrections=True)

@@ -77,7 +77,7 @@ class Linkers:
     def get(self, dictionaries: Dictionaries, method: Method) -> OpenLinker:
         sources = sources_of(dictionaries)
         files = (file for source in sources for file in chain(*source.inputs()))
-        key = repr(sources), tuple((str(file), file.stamp()) for file in files), method
+        key = repr(sources), tuple((str(file), file.location.stamp()) for file in files), method
         opened = self._open.pop(key, None) or self._opened(sources, method)
         self._open[key] = opened
         if len(self._open) > OPEN_AT_ONCE:

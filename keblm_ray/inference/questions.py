@@ -4,18 +4,18 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries
 from keblm_ray.inference.model import Model
 from keblm_ray.inference.texts import in_blocks, lines_of
-from keblm_ray.sources.delimited import NoHeader, Sheet, plain
-from keblm_ray.sources.files import line_error, suffix_of
-from keblm_ray.sources.headers import open_table
-from keblm_ray.sources.records import TABLES, Records
-from keblm_ray.store import Location
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.headers import NoHeader
+from keblm_ray.reading.records import TABLES, Records, open_records
+from keblm_ray.reading.sheets import Sheet, plain
+from keblm_ray.sources.tally import Tally
 from keblm_ray.tasks.formats import pubtator
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Columns(NamedTuple):
     id: str | None
 
 
-def predictions(file: Location, columns: Columns, model: Model) -> Answers:
+def predictions(file: InputFile, columns: Columns, model: Model) -> Answers:
     model.predict(list[str]())  # Refuses a model that cannot.
     assert model.task is not None
     for block in in_blocks(_questions(file, model.task, columns), size=Question.size):
@@ -57,13 +57,13 @@ def predictions(file: Location, columns: Columns, model: Model) -> Answers:
             yield {"line": line} | ({} if id is None else {"id": id}) | answer
 
 
-def documents_in(file: Location, columns: Columns) -> Iterator[Question]:
+def documents_in(file: InputFile, columns: Columns) -> Iterator[Question]:
     """Also the abstracts of a PubTator file."""
-    if not any(columns) and suffix_of(file) not in TABLES:
+    if not any(columns) and file.suffix not in TABLES:
         first = next(filter(str.strip, lines_of(file)), "")
         if re.match(r"[^|\s]+\|[tT]\|", first):
-            abstracts = pubtator.read_abstracts(str(file))
-            return (Question(each.line, [each.text], each.pmid) for each in abstracts)
+            abstracts = pubtator.read_file(replace(file, format="pubtator"), Tally())
+            return (Question(each.line, [each.text], each.id) for each in abstracts)
     return _questions(file, "tagging", columns)
 
 
@@ -84,21 +84,21 @@ def annotations(
             yield {"id": own, "line": line, "spans": list(map(asdict, spans))}
 
 
-def _questions(file: Location, task: str, columns: Columns) -> Iterator[Question]:
+def _questions(file: InputFile, task: str, columns: Columns) -> Iterator[Question]:
     """A table is known by `columns`, or by its name. A TSV file need not have a header."""
     own = COLUMNS[task]
     if columns.texts and len(columns.texts) != len(own):
         times = "twice, for the two texts of a pair" if task == "pairs" else "once"
         raise InputError(f"--column: for this model, give it {times}.")
-    suffix, texts = suffix_of(file), columns.texts or own
+    suffix, texts = file.suffix, columns.texts or own
     if any(columns) or suffix in TABLES:
         with suppress(NoHeader):
-            records = open_table(file, texts)
+            records = open_records(file, texts, optional=[*ID_COLUMNS, *filter(None, [columns.id])])
             if records.has(*texts):
                 return _cells(records, texts, _id_column(records, texts, columns.id))
         if any(columns) or (suffix, task) != (".tsv", "pairs"):
             needed = " and ".join(texts)
-            raise InputError(f"{file} has no header with {needed}. Name yours with --column.")
+            raise file.error(f"has no header with {needed}. Name yours with --column")
         log.warning(f"{file}: line 1 is read as a pair. If it is a header, give --column twice.")
     return _lines(file, len(own))
 
@@ -116,15 +116,15 @@ def _cells(records: Records, texts: Sequence[str], id: str | None) -> Iterator[Q
         places = [*map(records.place, texts), *([records.header.index(plain(id))] if id else [])]
         rows = ((line, [cells[at] for at in places]) for line, cells in records.whole_rows())
     else:
-        rows = (row for row in records.raw_rows([*texts, id] if id else texts, any_type=id))
+        rows = (row for row in records.raw_rows([*texts, id] if id else texts, any_type=[id or ""]))
     return (Question(line, cells[: len(texts)], cells[-1] if id else None) for line, cells in rows)
 
 
-def _lines(file: Location, parts: int) -> Iterator[Question]:
+def _lines(file: InputFile, parts: int) -> Iterator[Question]:
     for number, line in enumerate(lines_of(file), start=1):
         texts = [line]
         if parts == 2:
             texts = line.split("\t") if line.strip() else ["", ""]
         if len(texts) != parts:
-            raise line_error(file, number, "expected two texts with a tab between them")
+            raise file.line_error(number, "expected two texts with a tab between them")
         yield Question(number, texts)

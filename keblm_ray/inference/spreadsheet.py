@@ -6,15 +6,18 @@ import io
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
 from keblm_ray.errors import InputError
-from keblm_ray.inference.texts import existing, in_blocks
+from keblm_ray.inference.texts import in_blocks
 from keblm_ray.linking.candidate import Candidate, Link
-from keblm_ray.sources.delimited import Sheet
-from keblm_ray.sources.files import open_plain, suffix_of
-from keblm_ray.sources.headers import open_table
+from keblm_ray.reading.delimited import Delimited
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.keys import TableKeys
+from keblm_ray.reading.records import open_records
+from keblm_ray.reading.sheets import Sheet
+from keblm_ray.reading.workbooks import MAX_CELL, MAX_ROWS, Typed, write_workbook
 from keblm_ray.store import Location
 
 log = logging.getLogger(__name__)
@@ -28,15 +31,18 @@ _HARMLESS = re.compile(r"\s*[+-](?:\d[\d.,]*|[.,]\d+)?(?:(?<=\d)[eE][+-]?\d+)?%?
 
 
 class Spreadsheet:
-    def __init__(self, file: Location, column: str, top: int, decides: bool) -> None:
+    def __init__(
+        self, file: InputFile, column: str, top: int, decides: bool, tab: str | None = None
+    ) -> None:
         """Reads the whole file once, so that a fault in it shows before any work is done."""
-        self.file = existing(file)
-        sheet = open_table(file, [column])
+        self.file = file
+        sheet = open_records(file, [column], keys=TableKeys(sheet=tab))
         if not isinstance(sheet, Sheet):
-            raise InputError(f"--csv: {file} is not CSV or TSV.")
-        self.sheet = sheet
-        self.place, self.header = sheet.place(column), sheet.titles
-        self.delimiter = sheet.delimiter if len(self.header) > 1 else ","
+            raise InputError(f"--csv: {file} is not CSV, TSV or a workbook.")
+        self.sheet, self.place, self.header = sheet, sheet.place(column), sheet.titles
+        self.delimiter = ","
+        if isinstance(sheet.grid, Delimited) and len(self.header) > 1:
+            self.delimiter = sheet.grid.delimiter
         ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
         title = self.header[self.place].strip()
         self.added = [f"{title}_{field}{rank}" for rank in ranks for field in FIELDS]
@@ -45,24 +51,40 @@ class Spreadsheet:
         self.top, self.tied, self.decisions = top, 0, Counter[str]()
         if taken := [name for name in self.added if sheet.has(name)]:
             raise InputError(f"{file} already has a column {taken[0]}. Rename or remove it.")
-        self._check_rows()
+        self._fits_a_workbook = self._check_rows()
 
     def write(self, link: LinkBlock, out: TextIO, delimiter: str | None = None) -> None:
-        """Every row in its place, with the candidates in new columns at its end."""
         writer = csv.writer(out, delimiter=delimiter or self.delimiter)
-        writer.writerow(map(as_text, self.header + self.added))
-        rows = (cells for _, cells in self.sheet.whole_rows())
-        for block in in_blocks(rows, size=lambda cells: sum(map(len, cells))):
-            for cells, found in zip(block, link([row[self.place] for row in block]), strict=True):
-                writer.writerow(map(as_text, cells + self._new_cells(cells[self.place], found)))
+        writer.writerows(map(as_text, row) for row in self._linked(link))
 
     def save(self, link: LinkBlock, out: Location) -> None:
         """With the file's own separator and byte-order mark, which suit its owner's spreadsheet."""
+        suffix = InputFile(out).suffix
+        if suffix == ".xlsx":
+            return self._save_workbook(link, out)
         by_name = {".tsv": "\t", ".csv": self.delimiter.replace("\t", ",")}
-        with open_plain(self.file) as start:
-            encoding = "utf-8-sig" if start.read(3) == codecs.BOM_UTF8 else "utf-8"
+        with self.file.open() as start:  # Without the mark, Excel misreads UTF-8.
+            is_marked = start.read(3) == codecs.BOM_UTF8 or not isinstance(
+                self.sheet.grid, Delimited
+            )
+        encoding = "utf-8-sig" if is_marked else "utf-8"
         with out.writing() as stream, io.TextIOWrapper(stream, encoding, newline="") as text:
-            self.write(link, text, by_name.get(suffix_of(out)))
+            return self.write(link, text, by_name.get(suffix))
+
+    def _save_workbook(self, link: LinkBlock, out: Location) -> None:
+        if not self._fits_a_workbook:
+            limits = f"{MAX_ROWS:,} rows, and {MAX_CELL:,} characters in a cell"
+            raise InputError(f"--out: a workbook holds at most {limits}. Write CSV.")
+        write_workbook(self._linked(link), content := io.BytesIO())
+        out.write_bytes(content.getvalue(), retry=False)
+
+    def _linked(self, link: LinkBlock) -> Iterator[list[str]]:
+        """Every row in its place, with the candidates in new columns at its end."""
+        yield self.header + self.added
+        rows = (cells for _, cells in self.sheet.whole_rows())
+        for block in in_blocks(rows, size=lambda cells: sum(map(len, cells))):
+            for cells, found in zip(block, link([row[self.place] for row in block]), strict=True):
+                yield cells + self._new_cells(cells[self.place], found)
 
     def _new_cells(self, mention: str, found: list[Candidate] | Link) -> list[str]:
         if not mention.strip():
@@ -70,22 +92,31 @@ class Spreadsheet:
         candidates = found.candidates if isinstance(found, Link) else found
         ties, lacking = candidates[0].ties if candidates else 0, self.top - len(candidates)
         self.tied += bool(ties)
-        cells = [x for c in candidates for x in (c.concept_id, c.name, f"{c.score:.4f}")]
+        cells = [x for c in candidates for x in (c.concept_id, c.name, _number(c.score, 4))]
         cells += [""] * len(FIELDS) * lacking
         if isinstance(found, Link):
             self.decisions[found.decision] += 1
             cells += [each.label for each in candidates] + [""] * lacking
-            cells += [str(ties), f"{found.confidence:.3f}", found.decision]
+            cells += [_number(ties, 0), _number(found.confidence, 3), found.decision]
         return cells
 
-    def _check_rows(self) -> None:
-        """Two stray quotation marks make one cell of the rows between them, and valid CSV."""
-        for number, cells in self.sheet.whole_rows():
+    def _check_rows(self) -> bool:
+        """Returns whether a workbook can hold them."""
+        fits = True
+        for count, (number, cells) in enumerate(self.sheet.whole_rows(), start=2):
+            fits = fits and count <= MAX_ROWS and max(map(len, cells)) <= MAX_CELL
+            # Two stray quotation marks make one cell of the rows between them, and valid CSV.
             inner = [line for cell in cells for line in cell.splitlines()[1:]]
-            if inner and all(x.count(self.delimiter) == len(cells) - 1 > 0 for x in inner):
+            has_rows = inner and all(x.count(self.delimiter) == len(cells) - 1 > 0 for x in inner)
+            if has_rows and isinstance(self.sheet.grid, Delimited):
                 log.warning(f"{self.file}, line {number}: a quoted cell here seems to hold rows.")
+        return fits
 
 
 def as_text(cell: str) -> str:
     """With an apostrophe in front, if a spreadsheet would otherwise run it as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
+
+
+def _number(value: float, decimals: int) -> str:
+    return Typed.of(f"{value:.{decimals}f}", round(value, decimals))

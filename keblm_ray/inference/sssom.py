@@ -12,7 +12,8 @@ import yaml
 from keblm_ray.inference.mapping import MappedTerm, VocabularyMapping
 from keblm_ray.inference.spreadsheet import as_text
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.dictionaries import UmlsNames
+from keblm_ray.sources.umls import is_rxnorm
+from keblm_ray.sources.umls_names import UmlsNames
 from keblm_ray.store import Location, fingerprint
 
 COLUMNS = (
@@ -97,7 +98,7 @@ def _vocabularies(mapping: VocabularyMapping) -> tuple[Vocabulary, Vocabulary]:
 
 def _name(source: Source) -> str:
     if isinstance(source, UmlsNames) and source.ids == "cui":
-        return "UMLS"
+        return "RXNORM" if is_rxnorm(source.files()[0]) else "UMLS"
     stem = re.sub(r"\W", "_", source.public_path.partition(".")[0], flags=re.ASCII)
     return stem if stem[:1].isalpha() else f"_{stem}"
 

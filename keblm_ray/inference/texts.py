@@ -1,12 +1,12 @@
 """Texts as they come from a caller or a file, checked, and in blocks that fit in memory."""
 
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.files import decode_lines, read_lines
-from keblm_ray.store import Location
+from keblm_ray.reading.files import InputFile
 
 T = TypeVar("T")
 TEXTS_AT_ONCE, CHARACTERS_AT_ONCE = 8192, 2_000_000
@@ -31,19 +31,17 @@ def in_blocks(items: Iterable[T], size: Callable[[Any], int] = len) -> Iterator[
         yield block
 
 
-def lines_of(file: Location) -> Iterator[str]:
+def lines_of(file: InputFile) -> Iterator[str]:
     """Every line, also an empty or a very long one, so that answers stay in step with the file."""
-    return _without_endings(read_lines(existing(file), limit=None, newline="\n"))
+    return _without_endings(file.lines(limit=None, newline="\n"))
 
 
 def lines_of_standard_input() -> Iterator[str]:
-    return _without_endings(decode_lines(sys.stdin.buffer, "Standard input", None, "\n"))
-
-
-def existing(file: Location) -> Location:
-    if not file.is_file():
-        raise InputError(f"{file} {'is not a file' if file.exists() else 'does not exist'}.")
-    return file
+    try:
+        with io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", newline="\n") as text:
+            yield from _without_endings(text)
+    except UnicodeDecodeError:
+        raise InputError("Standard input is not UTF-8 text.") from None
 
 
 def _without_endings(lines: Iterable[str]) -> Iterator[str]:

@@ -23,7 +23,6 @@ from keblm_ray.linking.index import Vectors
 from keblm_ray.linking.linker import VERSION, Linker, Method, unit_vectors
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.files import signature
 from keblm_ray.store import Location, Record, fingerprint
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ def cached_dictionary(sources: Sequence[Source], strip_punctuation: bool) -> Dic
         [
             source.model_dump(mode="json", include=source.content_keys()),
             source.version,
-            [signature(file) for input in source.inputs() for file in input],
+            [file.signature() for input in source.inputs() for file in input],
         ]
         for source in sources
     ]

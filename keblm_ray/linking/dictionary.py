@@ -71,12 +71,12 @@ class Dictionary:
     def read(cls, sources: Sequence[Source], strip_punctuation: bool) -> Self:
         """Sources that give one id give one concept, whose label is that of the first."""
         read = [read_names(source) for source in sources]
-        rows = pa.concat_tables(names for names, _ in read)
+        rows = pa.concat_tables(each.all for each in read)
         rows = first_of_each(rows, rows.column_names)
         ids = pc.unique(rows["concept_id"])
-        preferred = pa.concat_tables(preferred for _, preferred in read)
+        preferred = pa.concat_tables(each.preferred for each in read)
         labels = preferred["name"].take(pc.index_in(ids, preferred["concept_id"]))
-        others = _grouped(pair for source in sources for pair in source.alternative_ids())
+        others = _grouped(pair for each in read for pair in each.alternative_ids)
         alt_ids = [list(dict.fromkeys(others.get(id, ()))) for id in ids.to_pylist()]
         spelt = (name for batch in rows.to_batches(65_536) for name in batch["name"].to_pylist())
         texts = pa.array((normalize(name, strip_punctuation) for name in spelt), _TEXT)

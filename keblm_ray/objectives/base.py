@@ -16,7 +16,8 @@ from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.holdout import Holdout
-from keblm_ray.sources.tables import Tables, Tally
+from keblm_ray.sources.tables import Tables
+from keblm_ray.sources.tally import Tally
 
 HELD_OUT_TOKENS = 16_384
 """A held-out batch stays under this even if all its texts have `max_length` tokens."""

@@ -15,7 +15,7 @@ from keblm_ray.objectives.base import Examples, Partition
 from keblm_ray.objectives.concepts import pair_keys
 from keblm_ray.objectives.generation import generate
 from keblm_ray.objectives.masked_lm import MaskedLM
-from keblm_ray.sources.tables import Tally
+from keblm_ray.sources.tally import Tally
 
 
 class Descriptions(MaskedLM):
@@ -61,7 +61,9 @@ class Descriptions(MaskedLM):
         heads, tails = (concepts.find(triples[end])["name"] for end in ("head_id", "tail_id"))
         columns = triples["head_id"], triples["relation"], tails, pair_keys(heads, tails)
         facts = pa.table(list(columns), ["concept_id", "relation", "tail", "pair"])
-        facts = tally.keep(facts, facts["pair"].is_valid(), "a triple's concept has no name")
+        facts = tally.keep(
+            facts, facts["pair"].is_valid(), "a triple's concept has no name", suspicious=True
+        )
         is_held = self.held_out.may_choose(facts["pair"])
         facts = tally.keep(facts, ~is_held, "a triple that relations may hold out")
 

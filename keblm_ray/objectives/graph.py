@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from keblm_ray.model.batch import Integers
 from keblm_ray.objectives.base import Examples, Objective, Partition
 from keblm_ray.objectives.concepts import Concepts, pair_keys
-from keblm_ray.sources.tables import Tables, Tally
+from keblm_ray.sources.tables import Tables
+from keblm_ray.sources.tally import Tally
 from keblm_ray.store import hashes
 
 REDRAWS = 32
@@ -79,7 +80,9 @@ class OnGraph(Objective):
         heads, tails = (partition.concepts.find(rows[end]) for end in ("head_id", "tail_id"))
         columns = {"head": heads["node"], "relation": rows["relation"], "tail": tails["node"]}
         triples = pa.table(columns | {"pair": pair_keys(heads["name"], tails["name"])})
-        triples = tally.keep(triples, triples["pair"].is_valid(), "a concept has no name")
+        triples = tally.keep(
+            triples, triples["pair"].is_valid(), "a concept has no name", suspicious=True
+        )
         held = self.hold_out(triples["pair"], partition, "triples")
         triples = triples.drop_columns("pair")
         return Examples(triples.filter(~held), triples.filter(held), tally)

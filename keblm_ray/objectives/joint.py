@@ -31,7 +31,8 @@ from keblm_ray.objectives.masked_lm import MaskedLM, mask
 from keblm_ray.objectives.relation_tokens import RelationTokens
 from keblm_ray.objectives.sentence_pairs import PairTask, make_pairs, passages_of
 from keblm_ray.objectives.triples import Triples
-from keblm_ray.sources.tables import Tables, Tally, strings
+from keblm_ray.sources.tables import Tables, strings
+from keblm_ray.sources.tally import Tally
 from keblm_ray.store import hashes
 
 CHARACTERS_PER_TOKEN = 4

@@ -19,7 +19,8 @@ from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Examples, Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
-from keblm_ray.sources.tables import Tables, Tally
+from keblm_ray.sources.tables import Tables, distinct
+from keblm_ray.sources.tally import Tally
 from keblm_ray.store import hashes
 
 
@@ -82,7 +83,7 @@ class Synonyms(MultiSimilarity, Objective):
     def examples(self, partition: Partition) -> Examples:
         rows, tally = partition.tables["names"], Tally()
         names = pa.table({"concept_id": rows["concept_id"], "name": pc.utf8_lower(rows["name"])})
-        names = tally.distinct(names, "differs from another name only in case")
+        names = distinct(names, tally, "differs from another name only in case")
         names = names.sort_by([("concept_id", "ascending"), ("name", "ascending")])
         counts = pc.value_counts(names["concept_id"]).field("counts").to_numpy()
         names = tally.keep(names, np.repeat(counts > 1, counts), "the concept's only name")

@@ -21,7 +21,6 @@ from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.origin import Origin
 from keblm_ray.runs.recipe import Recipe
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.files import signature
 from keblm_ray.store import fingerprint
 
 
@@ -31,7 +30,7 @@ def name_tables(
     settings = origin.identity(source, source.content_keys())
 
     def of_raw_rows(input: Input) -> str:
-        content = fingerprint(settings, *map(signature, input))
+        content = fingerprint(settings, *(file.signature() for file in input))
         skipped = source.skip_bad_files and SkippedInput.find(run.parsed / content / SKIPPED)
         # A download that mends a file may leave its signature as it was.
         if skipped and skipped.changed != SkippedInput.now(input).changed:

@@ -23,8 +23,10 @@ def _of_source(tables: PreparedSource) -> SourceOverview:
         file=source.public_path,
         files=len(tables.files),
         records=counts.tally.records,
-        rows={name: counts.rows[name] for name in source.provides},
+        rows={name: counts.rows[name] for name in source.provides if name in counts.rows},
         dropped=dict(counts.tally.dropped.most_common()),
+        suspicious=list(counts.tally.suspicious),
+        doubts=dict(counts.tally.doubts),
         skipped_files=len(counts.tally.skipped),
     )
 
@@ -33,5 +35,9 @@ def _of_examples(plan: Plan, feed: Feed) -> ExamplesOverview:
     counts = feed.store.counts()
     sources = plan.recipe.sources_of(feed.name)
     return ExamplesOverview(
-        sources=sources, train=counts.train, held_out=counts.held_out, dropped=counts.dropped
+        sources=sources,
+        train=counts.train,
+        held_out=counts.held_out,
+        dropped=counts.dropped,
+        suspicious=counts.suspicious,
     )

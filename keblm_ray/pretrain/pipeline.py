@@ -21,6 +21,7 @@ from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.pretrain.supervisor import Supervisor
 from keblm_ray.report.page import write_report
 from keblm_ray.runs.folder import RunFolder
+from keblm_ray.runs.overview import ExamplesOverview, Overview, SourceOverview
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Stage
 from keblm_ray.runs.status import DONE, StageStatus, State, Watcher, keeping_status
@@ -84,7 +85,9 @@ def _complete(plan: Plan, watch: Watcher) -> None:
 
 @contextmanager
 def _connected(tables: dict[str, PreparedSource], folder: RunFolder) -> Iterator[Cluster]:
-    unread = {f"sources.{name}.path": t.files[0] for name, t in tables.items() if not t.is_done}
+    unread = {
+        f"sources.{name}.path": t.files[0].location for name, t in tables.items() if not t.is_done
+    }
     with connected() as cluster:
         cluster.require({"--out": folder.mark, **unread})
         yield cluster
@@ -162,15 +165,30 @@ def _build_examples(plan: Plan) -> None:
     if builds := plan.example_builds():
         log.info("Building examples for %s.", ", ".join(builds))
         run_builds(builds.values(), fan_out)
-    overview = overview_of(plan)
-    dropped = {f"sources.{name}": each.dropped for name, each in overview.sources.items()}
-    dropped |= {key_of(name): each.dropped for name, each in overview.examples.items()}
-    for key, reasons in dropped.items():
-        for reason, rows in reasons.items():
-            log.debug("%s drops %d rows: %s.", key, rows, reason)
-    total = sum(sum(reasons.values()) for reasons in dropped.values())
-    if builds and total:
-        log.info(f"Left out {total:,} rows. {plan.run.log.name} has the reasons.")
+    _tell_left_out(overview_of(plan), plan.run.log.name, is_news=bool(builds))
+
+
+def _tell_left_out(overview: Overview, log_name: str, is_news: bool) -> None:
+    parts: dict[str, SourceOverview | ExamplesOverview] = {
+        **{f"sources.{name}": each for name, each in overview.sources.items()},
+        **{key_of(name): each for name, each in overview.examples.items()},
+    }
+    expected, suspicious, level = 0, 0, logging.WARNING if is_news else logging.DEBUG
+    for key, each in parts.items():
+        for reason, rows in each.dropped.items():
+            if reason in each.suspicious:
+                suspicious += rows
+                log.log(level, f"{key} drops {rows:,} rows, which is suspicious: {reason}.")
+            else:
+                expected += rows
+                log.debug("%s drops %d rows: %s.", key, rows, reason)
+    for name, source in overview.sources.items():
+        for reason, rows in source.doubts.items():
+            log.log(level, f"sources.{name}: check {rows:,}: {reason}.")
+    if is_news and expected + suspicious:
+        odd = f"{suspicious:,}" if suspicious else "none"
+        total = f"{expected:,} rows for expected reasons, and {odd} for suspicious ones"
+        log.info(f"Left out {total}. {log_name} has the reasons.")
 
 
 def _work_left(plan: Plan, steps: dict[str, int]) -> dict[str, Work]:

@@ -75,8 +75,8 @@ def plan_tables(recipe: Recipe, run: RunFolder, origin: Origin) -> dict[str, Pre
     tables = {}
     for name, source in recipe.sources.items():
         try:
-            inputs = source.inputs()
-            if any(run.holds(file) for input in inputs for file in input):
+            inputs = source.inputs_of_version(origin.versions[type(source).__name__])
+            if any(run.holds(file.location) for input in inputs for file in input):
                 raise InputError(f"it takes in files that the run stores in {run.root}. Narrow it.")
             tables[name] = name_tables(source, inputs, run, origin)
         except (InputError, OSError) as error:

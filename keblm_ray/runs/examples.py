@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from pydantic import Field
 
 from keblm_ray.model.batch import Integers, offsets_of
 from keblm_ray.sources.tables import Tables
@@ -19,6 +20,8 @@ class ExampleCounts(Record):
     held_out: int
     lookup: list[str]
     dropped: dict[str, int]
+    suspicious: list[str] = Field([])
+    """The reasons that sound sources, read with the right keys, would not give."""
 
     @property
     def train(self) -> int:

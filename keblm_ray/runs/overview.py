@@ -15,6 +15,10 @@ class SourceOverview(BaseModel):
     """By table."""
     dropped: dict[str, int]
     """By reason."""
+    suspicious: list[str] = Field([])
+    """The reasons that sound sources, read with the right keys, would not give."""
+    doubts: dict[str, int] = Field({})
+    """Entries that were kept, though they may be misread."""
     skipped_files: int
 
 
@@ -23,6 +27,7 @@ class ExamplesOverview(BaseModel):
     train: int
     held_out: int
     dropped: dict[str, int]
+    suspicious: list[str] = Field([])
 
 
 class Overview(Record):

@@ -2,22 +2,25 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import ClassVar
 
 import pyarrow as pa
+from pydantic import JsonValue
 
 from keblm_ray.config.settings import Name, PathOrUri, Versioned
 from keblm_ray.errors import InputError
-from keblm_ray.sources.files import find_files
-from keblm_ray.sources.tables import RAW, RawRows, Tables, Tally, settle
-from keblm_ray.store import Location
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.finding import find_files
+from keblm_ray.reading.keys import Encoding
+from keblm_ray.sources.damaged_ids import refuse_rounded_ids
+from keblm_ray.sources.tables import RAW, RawRows, Sink, Tables, settle
+from keblm_ray.sources.tally import Tally
 from keblm_ray.store.location import is_store_fault
 
-Input = tuple[Location, ...]
-"""What one task parses: a file, or the parts of a file that was split."""
+Input = tuple[InputFile, ...]
+"""What one task parses: a file, its parts if it was split, or files that depend on each other."""
 
 
 @dataclass(frozen=True)
@@ -35,25 +38,30 @@ class Source(Versioned):
 
     tables: ClassVar[tuple[str, ...]]
     """The tables that this format can fill."""
-    file_names: ClassVar[str]
-    """A pattern for the files to take from a folder or a glob, without any `.gz`."""
+    file_names: ClassVar[tuple[str, ...]]
+    """Patterns for the files to take from a folder, without any `.gz`. The first to fit counts."""
     terms: ClassVar[str | None] = None
     """Of the one data set that is published in this format."""
+    is_clinical: ClassVar[bool] = False
+    """Whether its documents are known to be about patients, and so are shown only on request."""
     raw: ClassVar[dict[str, pa.Schema]] = RAW
+    value_before_added: ClassVar[dict[str, JsonValue]] = {"encoding": "utf-8"}
 
     format: str
     """How its files are read."""
     path: PathOrUri
-    """A file, a folder or a glob, local or as any URI that pyarrow opens."""
+    """A file, a folder, a zip archive or a glob, local or as any URI that pyarrow opens."""
     namespace: Name
     """Sources with the same namespace share their ids. If several name a concept, the one with the
     most concepts gives its preferred name and its types."""
+    encoding: Encoding = "utf-8"
+    """Of its text files, such as `cp1252` or `utf-16`. XML, workbooks and Parquet state theirs."""
     skip_bad_files: bool = False
     """Skip a file that is malformed or cut short, with a warning, where it would be an error. The
     file is tried again once it is replaced or touched."""
     licence: str | None = None
     """Its terms, in your words, for the model card. By default, those of the data set that the
-    format belongs to, or the licence in an OBO file's header."""
+    format belongs to, or the licence in an ontology's header."""
 
     @classmethod
     def content_keys(cls) -> set[str]:
@@ -83,20 +91,18 @@ class Source(Versioned):
     def gives_names(self) -> bool:
         return "concepts" in self.provides and not self.needs_names
 
-    def alternative_ids(self) -> Iterator[tuple[str, str]]:
-        """Pairs of a concept's id and another id by which a corpus may know it."""
-        for [file, *_] in self.inputs():
-            try:
-                yield from self._alternative_ids_in(file)
-            except InputError:
-                if not self.skip_bad_files:
-                    raise
+    def check(self) -> None:
+        """Raises an `InputError` if the settings do not fit the files, taken together."""
 
-    def _alternative_ids_in(self, file: Location) -> Iterable[tuple[str, str]]:
-        return ()
+    def files(self) -> list[InputFile]:
+        return find_files(self.path, self.file_names, self.encoding, self.format)
 
     def inputs(self) -> list[Input]:
-        return [(file,) for file in find_files(self.path, self.file_names)]
+        return [(file,) for file in self.files()]
+
+    def inputs_of_version(self, version: int) -> list[Input]:
+        """For a run that keeps that version, where a later one takes more of a folder's files."""
+        return self.inputs()
 
     @abstractmethod
     def parse(self, input: Input, rows: RawRows) -> None:
@@ -105,27 +111,33 @@ class Source(Versioned):
     def settle(self, raw: Tables, tally: Tally) -> Tables:
         return settle(raw, tally)
 
-    def stream(self, input: Input, sink: Callable[[str, pa.Table], None]) -> Tally:
+    def stream(self, input: Input, sink: Sink, names_only: bool = False) -> Tally:
         """Parse into `sink`. If the tally says that the input is skipped, discard what it got."""
-        rows = RawRows(self.raw, sink)
+
+        def checked(name: str, table: pa.Table) -> None:
+            refuse_rounded_ids(input[0], table)
+            sink(name, table)
+
+        rows = RawRows(self.raw, checked, names_only)
         try:
             self.parse(input, rows)
+            rows.flush()
         except InputError as error:
             if is_store_fault(error.__context__):  # The file may be sound.
                 raise OSError(str(error)) from None
             if not self.skip_bad_files:
                 raise
             return Tally(skipped=[str(error)])
-        rows.flush()
         return rows.tally
 
-    def read(self) -> Reading:
+    def read(self, names_only: bool = False) -> Reading:
         """The whole source in memory, as a single partition."""
+        self.check()
         tally = Tally()
         batches = [(name, schema.empty_table()) for name, schema in self.raw.items()]
         for input in self.inputs():
             before = len(batches)
-            own = self.stream(input, lambda *batch: batches.append(batch))
+            own = self.stream(input, lambda *batch: batches.append(batch), names_only)
             tally += own
             if own.skipped:
                 del batches[before:]

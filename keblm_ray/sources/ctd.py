@@ -1,14 +1,11 @@
 """The Comparative Toxicogenomics Database's vocabularies of diseases (MEDIC) and chemicals."""
 
-from collections.abc import Iterator
 from typing import Literal
 
 from keblm_ray.config.settings import Name
+from keblm_ray.reading.headers import by_header
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.delimited import Sheet
-from keblm_ray.sources.files import line_error
-from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
-from keblm_ray.store import Location
+from keblm_ray.sources.tables import ALTERNATIVE, PREFERRED, SYNONYM, RawRows
 
 KINDS = {"disease": ("DiseaseID", "DiseaseName"), "chemical": ("ChemicalID", "ChemicalName")}
 COMMON = ("Definition", "ParentIDs")
@@ -17,8 +14,8 @@ SYNONYMS = ("Synonyms", "MESHSynonyms", "CTDCuratedSynonyms")
 
 
 class Ctd(Source):
-    tables = ("concepts", "names", "descriptions", "triples")
-    file_names = r"(CTD_)?(diseases|chemicals|medic)[^_]*\.(tsv|csv)"
+    tables = ("concepts", "names", "descriptions", "triples", "xrefs")
+    file_names = (r"(CTD_)?(diseases|chemicals|medic)[^_]*\.(tsv|csv)",)
     terms = "Free, but its header requires you to cite, link to and notify CTD."
 
     format: Literal["ctd"] = "ctd"
@@ -26,13 +23,15 @@ class Ctd(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        sheet = Sheet.with_columns(file, *((*own, *COMMON) for own in KINDS.values()))
+        sheet = by_header(file, *((*own, *COMMON) for own in KINDS.values()))
         kind = next(kind for kind, own in KINDS.items() if sheet.has(*own))
-        for number, cells in sheet.rows([*KINDS[kind], *COMMON, *SYNONYMS], comments=True):
-            id, name, definition, parents, *synonyms = cells
-            if not (id and name):
-                raise line_error(file, number, f"{' or '.join(KINDS[kind])} is empty")
+        columns = [*KINDS[kind], *COMMON, "AltDiseaseIDs", *SYNONYMS]
+        for _, cells in sheet.rows(columns, comments=True):
+            id, name, definition, parents, other_ids, *synonyms = cells
             rows.tally.records += 1
+            if not (id and name):
+                rows.tally.suspect(f"{' or '.join(KINDS[kind])} is empty")
+                continue
             rows.add("names", id, name, PREFERRED)
             rows.add("types", id, kind)
             for synonym in _items(*synonyms):
@@ -41,13 +40,9 @@ class Ctd(Source):
                 rows.add("triples", id, "is a", parent)
             if definition:
                 rows.add("descriptions", id, definition)
-
-    def _alternative_ids_in(self, file: Location) -> Iterator[tuple[str, str]]:
-        """MEDIC merges OMIM's diseases into MeSH's, and a corpus may use either id."""
-        sheet, columns = Sheet.with_columns(file, COMMON), ("DiseaseID", "AltDiseaseIDs")
-        if sheet.has(*columns):
-            for _, (id, others) in sheet.rows(columns, comments=True):
-                yield from ((id, other) for other in _items(others))
+            # MEDIC merges OMIM's diseases into MeSH's, and a corpus may use either id.
+            for other in _items(other_ids):
+                rows.add("xrefs", id, ALTERNATIVE, other)
 
 
 def _items(*cells: str) -> list[str]:

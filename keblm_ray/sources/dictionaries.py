@@ -5,86 +5,96 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Union
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BeforeValidator, Field, ValidationInfo
 
 from keblm_ray.config.parsing import validate
 from keblm_ray.config.settings import Context, Settings
 from keblm_ray.errors import InputError
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.finding import ANY_NAME, find_files
+from keblm_ray.reading.headers import NoHeader, by_header
+from keblm_ray.reading.keys import known_encoding
+from keblm_ray.reading.records import TABLES
+from keblm_ray.reading.workbooks import WORKBOOKS
 from keblm_ray.sources import FORMATS
-from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.base import Source
 from keblm_ray.sources.biosyn import BiosynNames
-from keblm_ray.sources.delimited import NoHeader, Sheet
-from keblm_ray.sources.files import read_lines, suffix_of
-from keblm_ray.sources.records import TABLES
-from keblm_ray.sources.rrf import read_rrf
-from keblm_ray.sources.tables import RawRows
+from keblm_ray.sources.table import Table
+from keblm_ray.sources.tables import ALTERNATIVE, SCHEMAS
 from keblm_ray.sources.two_columns import TwoColumns
-from keblm_ray.sources.umls import COLUMNS, Umls
+from keblm_ray.sources.umls_names import UmlsNames
 from keblm_ray.store import Location
 
 log = logging.getLogger(__name__)
 
-BY_FILE_NAME = {
-    "umls": r"META|MRCONSO.*",
-    "ctd": r"CTD_.*",
-    "obo": r".*\.obo",
-    "hpoa": r".*\.hpoa",
-    "biosyn": r".*\.txt",
-    "table": f".*({'|'.join(map(re.escape, TABLES))})",
+KINDS = {name: kind for name, kind in FORMATS.items() if "names" in kind.tables}
+KINDS |= {"umls": UmlsNames, "biosyn": BiosynNames, "two-column": TwoColumns}
+RELEASES = {
+    "umls": r"META|MRCONSO.*|RXNCONSO\.RRF",
+    "snomed": r"x?sct2_Description_.*",
+    "omop": r"CONCEPT_(SYNONYM|RELATIONSHIP)\.\w+",
+    "icd10cm": r"icd10cm?[-_](tabular.*\.xml|(order|codes).*\.txt)",
 }
-
-
-class UmlsNames(Umls):
-    """MRCONSO alone."""
-
-    ids: Literal["cui", "code"] = "cui"
-    """`code` is each vocabulary's own id, such as SNOMED CT's."""
-
-    def inputs(self) -> list[Input]:
-        return [parts for parts in super().inputs() if parts[0].name.upper().startswith("MRCONSO")]
-
-    def parse(self, input: Input, rows: RawRows) -> None:
-        columns = COLUMNS["MRCONSO"].split()
-        if self.ids == "code":
-            columns = [{"CUI": "cui", "code": "CUI"}.get(each, each) for each in columns]
-        for block in read_rrf(input, columns, [each for each in columns if each.isupper()]):
-            self._add_names(block, rows)
+"""The name of a file that tells the format of the folder or the archive that it is in."""
+BY_FILE_NAME = {"obo": r".*\.(obo|owl|rdf)", "ctd": r"CTD_.*", "hpoa": r".*\.hpoa"} | RELEASES
+BY_ENDING = {"biosyn": r".*\.txt", "table": f".*({'|'.join(map(re.escape, TABLES))})"}
+"""For a glob, and for a file that has no first line to look at."""
+_NOTES = r"(readme|licen[cs]e).*"
+_TABLE_KEYS = Table.model_fields.keys() - Source.model_fields.keys()
 
 
 def _with_format(spec: object, info: ValidationInfo) -> object:
-    """A bare path is a source, and a source without a format has that of its file."""
+    """A bare path is a source, and a source without a format has that of its files."""
     spec = {"path": spec} if isinstance(spec, str) else spec
     if not isinstance(spec, dict) or "format" in spec or not isinstance(spec.get("path"), str):
         return spec
-    file = Location.of(spec["path"], (info.context or Context()).base)
-    if "columns" in spec:
+    if spec.keys() & _TABLE_KEYS:
         return spec | {"format": "table"}
-    for format, pattern in BY_FILE_NAME.items():
-        if re.fullmatch(rf"(?:{pattern})(\.gz|\.bz2|\.zst)?", file.name, re.IGNORECASE):
-            is_plain = format != "ctd" and suffix_of(file) in (".csv", ".tsv", ".txt")
-            return spec | {"format": _of_plain(file) if is_plain and file.is_file() else format}
-    raise ValueError("its name does not tell its format. Give that too")
+    place = Location.of(spec["path"], (info.context or Context()).base)
+    try:
+        files = find_files(place, ANY_NAME, known_encoding(str(spec.get("encoding", "utf-8"))))
+    except InputError:  # Reading it will say why, if it is ever read.
+        return spec | {"format": _by_name([InputFile(place)]) or "table"}
+    files = [file for file in files if not (file.entry and file.is_named(_NOTES))] or files
+    own = _of_file(files[0]) if len(files) == 1 else _by_name(files, RELEASES)
+    if not (format := own or _by_name([InputFile(place)], BY_FILE_NAME | BY_ENDING)):
+        raise ValueError("its name does not tell its format. Give that too")
+    return spec | {"format": format}
 
 
-def _of_plain(file: Location) -> str:
-    if "||" in next(filter(str.strip, read_lines(file)), ""):
+def _of_file(file: InputFile) -> str | None:
+    """By its beginning if that is telling, then by its name, and then by its columns."""
+    kind = file.kind()
+    if kind and kind.is_format and kind.read_as[0] in KINDS:
+        return kind.read_as[0]
+    if problem := file.mistaken():
+        raise InputError(problem)
+    if format := _by_name([file]):
+        return format
+    if file.suffix not in (".csv", ".tsv", ".txt", *WORKBOOKS):
+        return _by_name([file], BY_ENDING)
+    if file.suffix not in WORKBOOKS and "||" in next(filter(str.strip, file.lines()), ""):
         return "biosyn"
     with suppress(NoHeader):
-        Sheet.with_columns(file, ["concept_id", "name"])
+        by_header(file, ["concept_id", "name"])
         return "table"
     return "two-column"
+
+
+def _by_name(files: list[InputFile], names: dict[str, str] = BY_FILE_NAME) -> str | None:
+    fitting = (format for format, name in names.items() for file in files if file.is_named(name))
+    return next(fitting, None)
 
 
 if TYPE_CHECKING:
     NameSource = Source
 else:
-    _KINDS = {name: kind for name, kind in FORMATS.items() if "names" in kind.tables}
-    _KINDS |= {"umls": UmlsNames, "biosyn": BiosynNames, "two-column": TwoColumns}
     NameSource = Annotated[
-        Union[*_KINDS.values()], Field(discriminator="format"), BeforeValidator(_with_format)
+        Union[*KINDS.values()], Field(discriminator="format"), BeforeValidator(_with_format)
     ]
 
 
@@ -102,14 +112,27 @@ def name_source(dictionary: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
     return validate(_Argument, {"dictionary": keys}).dictionary
 
 
-def read_names(source: Source) -> tuple[pa.Table, pa.Table]:
-    """All names, and the preferred ones. Where a format marks none, a concept's first name is."""
-    reading = source.read()
-    names = reading.tables["names"]
+class Names(NamedTuple):
+    all: pa.Table
+    preferred: pa.Table
+    """Where a format marks none, all of them: a concept's first name then counts."""
+    alternative_ids: list[tuple[str, str]]
+    """A concept's id, and another by which a corpus may know it."""
+
+
+def read_names(source: Source) -> Names:
+    reading = source.read(names_only=True)
+    tables, tally = reading.tables, reading.tally
+    names, xrefs = tables["names"], tables.get("xrefs", SCHEMAS["xrefs"].empty_table())
     if not len(names):
-        raise InputError(f"{source.path} has no names.")
-    for problem in reading.tally.skipped:
+        raise InputError(
+            " ".join([f"{source.path} has no names.", *tally.warnings(), *tally.expected()])
+        )
+    for problem in tally.skipped:
         log.warning(f"Skipped a file. {problem}")
-    dropped = (f" Dropped {n:,}: {why}." for why, n in reading.tally.dropped.most_common())
-    log.info(f"Read {len(names):,} names, as {source.format}.{''.join(dropped)}")
-    return names, reading.tables.get("concepts", names).select(names.column_names)
+    log.info(" ".join([f"Read {len(names):,} names, as {source.format}.", *tally.expected()]))
+    for warning in tally.warnings():
+        log.warning(f"{source.public_path}: {warning}")
+    others = xrefs.filter(pc.equal(xrefs["kind"], ALTERNATIVE)).to_pydict()
+    pairs = list(zip(others["concept_id"], others["other_id"], strict=True))
+    return Names(names, tables.get("concepts", names).select(names.column_names), pairs)

@@ -4,10 +4,8 @@ import re
 from typing import Literal
 
 from keblm_ray.config.settings import Name
-from keblm_ray.errors import InputError
+from keblm_ray.reading.headers import by_header
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.delimited import Sheet
-from keblm_ray.sources.files import line_error
 from keblm_ray.sources.tables import PREFERRED, RawRows
 
 COLUMNS = ("database_id", "disease_name", "qualifier", "hpo_id", "frequency", "aspect")
@@ -24,7 +22,7 @@ NEVER = re.compile(r"0+([.,]0*)?\s*(/\s*\d+|%)?|HP:0040285|excluded", re.IGNOREC
 
 class Hpoa(Source):
     tables = ("concepts", "names", "triples")
-    file_names = r".*\.hpoa"
+    file_names = (r".*\.hpoa",)
     terms = "The licence of the Human Phenotype Ontology: https://hpo.jax.org/app/license"
 
     format: Literal["hpoa"] = "hpoa"
@@ -37,18 +35,18 @@ class Hpoa(Source):
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         names: dict[str, set[str]] = {}
-        for number, cells in Sheet.with_columns(file, COLUMNS).rows(COLUMNS, comments=True):
+        for _, cells in by_header(file, COLUMNS).rows(COLUMNS, comments=True):
             disease, name, qualifier, term, frequency, aspect = cells
-            if not (disease and name and term):
-                raise line_error(file, number, "database_id, disease_name or hpo_id is empty")
-            if qualifier.upper() not in ("", "NOT"):
-                raise line_error(file, number, "the qualifier is neither empty nor NOT")
-            if aspect.upper() not in RELATIONS:
-                raise line_error(file, number, f"the aspect is none of {', '.join(RELATIONS)}")
-
             rows.tally.records += 1
-            names.setdefault(disease, set()).add(name)
-            if qualifier:
+            if disease and name:
+                names.setdefault(disease, set()).add(name)
+            if not (disease and name and term):
+                rows.tally.suspect("database_id, disease_name or hpo_id is empty")
+            elif aspect.upper() not in RELATIONS:
+                rows.tally.suspect(f"the aspect is none of {', '.join(RELATIONS)}")
+            elif qualifier.upper() not in ("", "NOT"):
+                rows.tally.suspect("the qualifier is neither empty nor NOT")
+            elif qualifier:
                 rows.tally.drop("negated with NOT")
             elif NEVER.fullmatch(frequency):
                 rows.tally.drop("frequency of zero")
@@ -56,7 +54,7 @@ class Hpoa(Source):
                 rows.add("triples", disease, RELATIONS[aspect.upper()], term)
 
         if not names:
-            raise InputError(f"{file} has a header, but no annotations.")
+            raise file.error("has a header, but no annotations")
         for disease, spellings in names.items():
             rows.add("types", disease, "disease")
             # The file marks no spelling as preferred, and the order of its rows must not matter.

@@ -1,14 +1,14 @@
-"""MIMIC-III's `NOTEEVENTS.csv`. No message from here may quote a note."""
+"""The notes of MIMIC-III and of MIMIC-IV-Note. No message from here may quote a note."""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
 from keblm_ray.config.settings import Name
+from keblm_ray.reading.records import Records, open_records
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.delimited import Sheet
-from keblm_ray.sources.files import line_error
 from keblm_ray.sources.tables import RawRows
 
 CATEGORIES = (
@@ -16,24 +16,49 @@ CATEGORIES = (
     *("Nursing/other", "Nutrition", "Pharmacy", "Physician", "Radiology", "Rehab Services"),
     *("Respiratory", "Social Work"),
 )
-COLUMNS = ("ROW_ID", "CATEGORY", "ISERROR", "TEXT")
-IS_ERROR = {"": False, "0": False, "0.0": False, "1": True, "1.0": True}
+THREE, FOUR = ("ROW_ID", "CATEGORY", "ISERROR", "TEXT"), ("note_id", "note_type", "text")
+"""The columns of MIMIC-III, and of MIMIC-IV."""
+NOTE_TYPES = {
+    "DS": "Discharge summary",
+    "AD": "Discharge summary",
+    "RR": "Radiology",
+    "AR": "Radiology",
+}
+"""MIMIC-IV's notes and their addenda, as MIMIC-III's categories."""
+EMPTY = ("", "NA")
+"""R writes the second."""
+IS_ERROR = dict.fromkeys([*EMPTY, "0", "0.0"], False) | {"1": True, "1.0": True}
 """pandas saves this column as floats."""
-PLACEHOLDER = re.compile(r"\[\*\*[^\[\]]{0,200}?\*\*\]")
-"""Bounded, so that one that is never closed takes no text with it."""
+_ROW_ID = re.compile(r"\d+(\.0)?|\de\+0\d", re.ASCII)
+"""Also as pandas and R write numbers: 174.0 and 1e+05."""
+BRACKETED = re.compile(r"\[\*\*[^\[\]]{0,200}?\*\*\]")
+"""MIMIC-III's placeholder. Bounded, so that one that is never closed takes no text with it."""
+UNDERSCORES = re.compile(r"(?<!_)___(?!_)")
+"""MIMIC-IV's. A longer run is a rule that the writer drew."""
+
+
+class Note(NamedTuple):
+    id: str
+    category: str
+    is_error: bool
+    text: str
 
 
 def _known_category(category: str) -> str:
     for known in CATEGORIES:
         if known.casefold() == category.strip().casefold():
             return known
-    raise ValueError(f"it is none of MIMIC-III's categories: {', '.join(CATEGORIES)}")
+    raise ValueError(f"it is none of MIMIC's categories: {', '.join(CATEGORIES)}")
 
 
 class MimicNotes(Source):
     tables = ("documents",)
-    file_names = r".*NOTEEVENTS.*\.(csv|tsv)"
+    file_names = (
+        r".*NOTEEVENTS.*\.(csv|tsv)",
+        r"(NOTEEVENTS|discharge|radiology)\.(csv|tsv|parquet)",
+    )
     terms = "PhysioNet's data use agreement. The model may have memorised notes."
+    is_clinical = True
 
     format: Literal["mimic-notes"] = "mimic-notes"
     namespace: Name = "mimic"
@@ -42,22 +67,41 @@ class MimicNotes(Source):
     )
     """Keep only notes of these categories, such as `[Discharge summary, Nursing]`, in any case."""
     placeholders: Literal["drop", "keep"] = "drop"
-    """Whether to `drop` or `keep` the `[** … **]` that stand for names, places and dates."""
+    """Whether to `drop` or `keep` the `[** … **]` or `___` in place of names, places and dates."""
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         wanted = {category.casefold() for category in self.categories or ()}
-        notes = Sheet.with_columns(file, COLUMNS).rows(COLUMNS, prose=["TEXT"])
-        for line, (id, category, error, text) in notes:
+        records = open_records(file, THREE, FOUR)
+        read, placeholder = (
+            (_of_three, BRACKETED) if records.has(*THREE) else (_of_four, UNDERSCORES)
+        )
+        for id, category, is_error, text in read(records):
             rows.tally.records += 1
-            if not id.isdecimal():
-                raise line_error(file, line, "ROW_ID is not a whole number")
-            if error not in IS_ERROR:
-                raise line_error(file, line, "ISERROR is not 1, 0 or empty")
-            if IS_ERROR[error]:
+            if is_error:
                 rows.tally.drop("marked as an error")
             elif wanted and category.casefold() not in wanted:
                 rows.tally.drop("of another category")
             else:
-                kept = text if self.placeholders == "keep" else PLACEHOLDER.sub(" ", text)
-                rows.add_text("documents", id, kept.strip())
+                kept = text if self.placeholders == "keep" else placeholder.sub(" ", text)
+                rows.add_text("documents", id, "" if text in EMPTY else kept.strip())
+
+
+def _of_three(records: Records) -> Iterator[Note]:
+    for line, (id, category, error, text) in records.rows(THREE, prose=["TEXT"]):
+        if not _ROW_ID.fullmatch(id):
+            raise records.error(line, "ROW_ID is not a whole number")
+        if error not in IS_ERROR:
+            raise records.error(line, "ISERROR is not 1, 0 or empty")
+        yield Note(id if id.isdecimal() else f"{float(id):.0f}", category, IS_ERROR[error], text)
+
+
+def _of_four(records: Records) -> Iterator[Note]:
+    if not records.has(*FOUR):
+        raise records.file.error(
+            f"has neither the columns {', '.join(THREE)}, nor {', '.join(FOUR)}"
+        )
+    for line, (id, type, text) in records.rows(FOUR, prose=["text"]):
+        if id in EMPTY:
+            raise records.error(line, "note_id is empty")
+        yield Note(id, NOTE_TYPES.get(type.upper(), type), False, text)

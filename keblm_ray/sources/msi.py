@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from keblm_ray.config.settings import Name
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.headers import by_header
+from keblm_ray.reading.sheets import plain
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.delimited import Sheet, plain
-from keblm_ray.sources.files import line_error
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
-from keblm_ray.store import Location
 
 EDGES = ("node_1", "node_1_name", "node_1_type", "node_2", "node_2_name", "node_2_type")
 TREATMENTS = ("drug", "drug_name", "indication", "indication_name")
@@ -28,7 +28,8 @@ RELATIONS = {
     ("protein", "protein"): "interacts with",
     ("disease", "protein"): "is related to",
     ("protein", "biological function"): "has function",
-    ("biological function", "biological function"): "is a",
+    # The table does not say whether an edge is GO's "is a", "part of" or "regulates".
+    ("biological function", "biological function"): "falls under",
     ("drug", "disease"): "treats",
 }
 
@@ -41,8 +42,10 @@ class Node(NamedTuple):
 
 class Msi(Source):
     tables = ("concepts", "names", "triples")
-    file_names = r".*(_to_|drug_indication).*\.(tsv|csv)"
+    file_names = (r".*(_to_|drug_indication).*\.(tsv|csv)",)
     terms = "Derived from several databases, each under its own terms."
+    version = 2
+    correction = 'Version 1 said "is a" also of functions that regulate another, or are part of it.'
 
     format: Literal["msi"] = "msi"
     namespace: Name = "msi"
@@ -52,10 +55,10 @@ class Msi(Source):
         nodes: dict[Node, None] = {}
         for number, head, tail in _edges(file):
             if (relation := RELATIONS.get((head.type, tail.type))) is None:
-                raise line_error(file, number, "no table of the interactome links these node types")
+                raise file.line_error(number, "no table of the interactome links these node types")
             rows.tally.records += 1
             if not (head.id and tail.id):
-                rows.tally.drop("an id is empty")
+                rows.tally.suspect("an id is empty")
             elif head.id == tail.id:
                 rows.tally.drop("relation of a concept to itself")
             else:
@@ -70,8 +73,8 @@ class Msi(Source):
                 rows.add("names", id, id, SYNONYM)  # Drugs outside DrugBank go by their names.
 
 
-def _edges(file: Location) -> Iterator[tuple[int, Node, Node]]:
-    sheet = Sheet.with_columns(file, EDGES, TREATMENTS)
+def _edges(file: InputFile) -> Iterator[tuple[int, Node, Node]]:
+    sheet = by_header(file, EDGES, TREATMENTS)
     if sheet.has(*EDGES):
         for number, (head, head_name, head_type, tail, tail_name, tail_type) in sheet.rows(EDGES):
             head_type, tail_type = (TYPES.get(plain(each), "") for each in (head_type, tail_type))

@@ -1,129 +1,151 @@
-"""Ontologies in the OBO format. Obsolete terms are left out, and imports are not fetched."""
+"""Ontologies as OBO, OWL or OBO Graph JSON. Obsolete terms are left out, and nothing is fetched."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Literal, get_args
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
+from keblm_ray.reading.files import InputFile
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.files import line_error
-from keblm_ray.sources.obo_syntax import Stanza, read_stanzas
-from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
-from keblm_ray.store import Location
+from keblm_ray.sources.ontologies import obo_graph, obo_stanzas, owl
+from keblm_ray.sources.ontologies.survey import Survey
+from keblm_ray.sources.ontologies.terms import NOT_OF_ALL, Entry, Header, Term
+from keblm_ray.sources.relations import WITHOUT_WORDS, is_code
+from keblm_ray.sources.tables import ALTERNATIVE, PREFERRED, SYNONYM, XREF, RawRows
 
 Scope = Literal["EXACT", "NARROW", "BROAD", "RELATED"]
 Scopes = Annotated[
     list[Annotated[Scope, BeforeValidator(lambda scope: str(scope).upper())]],
     AfterValidator(lambda scopes: sorted(set(scopes))),
 ]
-_LICENCE = re.compile(r'\S*[:/]license\s+"?((?<=")[^"]+|\S+)')
+COMMON_RELATIONS = {
+    "BFO:0000050": "part of",
+    "BFO:0000051": "has part",
+    "BFO:0000066": "occurs in",
+    "RO:0000087": "has role",
+    "RO:0001025": "located in",
+    "RO:0002200": "has phenotype",
+    "RO:0002202": "develops from",
+    "RO:0002211": "regulates",
+    "RO:0002212": "negatively regulates",
+    "RO:0002213": "positively regulates",
+}
+"""An extract of an ontology often uses these without defining them."""
+_CAMEL_CASE = re.compile(r"(?<=[a-z])[A-Z](?=[a-z])")
 
 
 class Obo(Source):
-    tables = ("concepts", "names", "descriptions", "triples", "documents")
-    file_names = r".*\.obo"
+    tables = ("concepts", "names", "descriptions", "triples", "documents", "xrefs")
+    file_names = (r".*\.obo", r".*\.(owl|rdf)", r".*\.json")
+    value_before_added: ClassVar[dict[str, JsonValue]] = {
+        **Source.value_before_added,
+        "language": "en",
+        "relations": {},
+    }
+    version = 2
+    correction = (
+        "Version 1 took discarded synonyms for names, codes such as BFO:0000050 for relations, and "
+        "negated or conditional links for true ones. It cut a definition at an inner quotation "
+        "mark, and kept no cross-references."
+    )
 
     format: Literal["obo"] = "obo"
     namespace: Name = "obo"
     scopes: Scopes = Field(default=["EXACT"])
     """The synonyms that count as names: any of `EXACT`, `NARROW`, `BROAD` and `RELATED`."""
+    language: str = "en"
+    """Of the texts to take from OWL. Those that state none are always taken."""
+    relations: dict[str, str] = Field(default={})
+    """The words for relations, by their ids: `{"RO:0002162": in taxon}`. By default the file's."""
+
+    def files(self) -> list[InputFile]:
+        """Of a folder's JSON files, only those that begin as an ontology does."""
+        files = super().files()
+        is_given = len(files) == 1 and (files[0].entry or self.path.endswith(files[0].name))
+        own = [file for file in files if is_given or file.suffix != ".json" or file.kind()]
+        if not own:
+            raise InputError(f"{self.path} has no file whose name fits, but JSON of other kinds.")
+        return own
 
     def stated_terms(self) -> str | None:
         """OBO Foundry's ontologies give a licence in their header."""
         found = []
-        for [file] in self.inputs():
+        for file in self.files():
             with suppress(InputError):  # Such a file is one that `skip_bad_files` left out.
-                values = (each.text() for each in next(read_stanzas(file)).all("property_value"))
-                found += [match[1] for value in values if (match := _LICENCE.match(value))]
+                headers = (entry for entry in self._entries(file) if isinstance(entry, Header))
+                found += next(headers, Header([])).licences
         return self.licence or ", ".join(dict.fromkeys(found)) or None
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        header, *stanzas = read_stanzas(file)  # Whole: a stanza may refer to any later one.
-        terms = _by_id(file, stanzas, "term")
-        if not terms:
-            raise InputError(f"{file} has no [Term] stanza. Is it an OBO file?")
-        relations = _by_id(file, stanzas, "typedef")
-        obsolete = {id for id, term in terms.items() if term.first("is_obsolete").lower() == "true"}
-
-        rows.tally.records += len(terms)
-        for id, term in terms.items():
-            if id in obsolete:
+        survey = Survey(self._entries(file))
+        if not survey.has_terms:
+            raise file.error(
+                "has no [Term] stanza of OBO, and no class of OWL. If it only imports others, "
+                "which are not fetched, give the ontology's merged release"
+            )
+        for term in survey.whole_terms(self._entries(file)):
+            rows.tally.records += 1
+            if term.is_obsolete:
                 rows.tally.drop("obsolete term")
+                if len(term.replaced_by) == 1:
+                    rows.add("xrefs", term.replaced_by[0], ALTERNATIVE, term.id)
                 continue
-            if not (name := term.first("name")):
-                rows.tally.drop("term without a name")
-                continue
+            for reason in term.left_out:
+                rows.tally.drop(reason)
+            if any(term.names):
+                self._add_texts(term, survey, rows)
+                self._add_links(term, survey, rows)
+            else:
+                rows.tally.suspect("term without a name")
 
-            rows.add("names", id, name, PREFERRED)
-            if type := term.first("namespace") or header.first("default-namespace"):
-                rows.add("types", id, type)
-            for synonym, scope in _synonyms(term):
-                if scope not in self.scopes:
-                    rows.tally.drop(f"{scope} synonym")
-                else:
-                    rows.add_text("names", id, synonym, SYNONYM)
-            for clause in term.all("def"):
-                rows.add_text("descriptions", id, clause.quoted()[0])
-            for clause in term.all("comment"):
-                rows.add_text("documents", id, clause.text())
-            for relation, tail in _links(term, relations):
-                if tail in obsolete:
-                    rows.tally.drop("link to an obsolete term")
-                else:
-                    rows.add("triples", id, relation, tail)
+    def _entries(self, file: InputFile) -> Iterator[Entry]:
+        """By how the file begins: `.owl` is the name of several syntaxes."""
+        start = file.beginning()
+        if start.startswith(b"<") or file.suffix in (".xml", ".rdf"):
+            return owl.entries(file, self.language)
+        if start.startswith(b"{") or file.suffix == ".json":
+            return obo_graph.entries(file)
+        return obo_stanzas.entries(file)
 
-    def _alternative_ids_in(self, file: Location) -> Iterator[tuple[str, str]]:
-        """The ids of terms that were merged into another, or made obsolete in favour of one."""
-        for term in (stanza for stanza in read_stanzas(file) if stanza.kind == "term"):
-            id = term.first("id")
-            yield from ((id, clause.text()) for clause in term.all("alt_id"))
-            if len(term.all("replaced_by")) == 1:
-                yield term.first("replaced_by"), id
+    def _add_texts(self, term: Term, survey: Survey, rows: RawRows) -> None:
+        for name in filter(None, term.names):
+            rows.add("names", term.id, name, PREFERRED)
+        for synonym in term.synonyms:
+            if survey.is_discarded(term, synonym):
+                rows.tally.drop("discarded synonym")
+            elif synonym.scope not in self.scopes:
+                rows.tally.drop(f"{synonym.scope} synonym")
+            else:
+                rows.add_text("names", term.id, synonym.text, SYNONYM)
+        if type := next(filter(None, term.types), term.default_type):
+            rows.add("types", term.id, type)
+        for table, texts in ("descriptions", term.definitions), ("documents", term.comments):
+            for text in texts:
+                rows.add_text(table, term.id, text)
+        for kind, ids in (ALTERNATIVE, term.alternative_ids), (XREF, term.xrefs):
+            for id in filter(None, ids):
+                rows.add("xrefs", term.id, kind, id)
 
+    def _add_links(self, term: Term, survey: Survey, rows: RawRows) -> None:
+        for link in [*term.links, *map(survey.restrictions.get, term.restrictions)]:
+            if link is None:
+                rows.tally.drop(NOT_OF_ALL)
+            elif link.tail in survey.obsolete:
+                rows.tally.drop("link to an obsolete term")
+            elif words := self._in_words(link.relation, survey):
+                rows.add("triples", term.id, words, link.tail)
+            else:
+                rows.tally.suspect(f"{WITHOUT_WORDS} ({link.relation[:80]})")
 
-def _by_id(file: Location, stanzas: list[Stanza], kind: str) -> dict[str, Stanza]:
-    """The stanzas of one kind. Those with the same id describe one thing, and are merged."""
-    merged: dict[str, Stanza] = {}
-    for stanza in stanzas:
-        if stanza.kind != kind:
-            continue
-        if len(stanza.all("id")) != 1 or not (id := stanza.first("id")):
-            raise line_error(file, stanza.line, "a stanza needs exactly one id")
-        first = merged.setdefault(id, stanza)
-        if first is not stanza:
-            for tag, clauses in stanza.clauses.items():
-                first.clauses.setdefault(tag, []).extend(clauses)
-    return merged
-
-
-def _synonyms(term: Stanza) -> Iterator[tuple[str, str]]:
-    """Each synonym and its scope, which is RELATED where the file gives none."""
-    scopes = get_args(Scope)
-    for clause in term.all("synonym"):
-        synonym, rest = clause.quoted()
-        rest = rest.upper()
-        yield synonym, next((scope for scope in scopes if rest.startswith(scope)), "RELATED")
-    for scope in scopes:  # As OBO 1.0 wrote them.
-        for clause in term.all(f"{scope.lower()}_synonym"):
-            yield clause.quoted()[0], scope
-
-
-def _links(term: Stanza, relations: dict[str, Stanza]) -> Iterator[tuple[str, str]]:
-    """Each relation in words, and the id that it points to."""
-    for clause in term.all("is_a"):
-        words = clause.text().split()
-        if len(words) != 1:
-            raise clause.error("expected `is_a: ID`")
-        yield "is a", words[0]
-    for clause in term.all("relationship"):
-        words = clause.text().split()
-        if len(words) != 2:
-            raise clause.error("expected `relationship: RELATION ID`")
-        relation, tail = words
-        name = relations[relation].first("name") if relation in relations else ""
-        yield (name or relation).replace("_", " "), tail
+    def _in_words(self, relation: str, survey: Survey) -> str | None:
+        """The user's, the file's, ours, or else those of its id, as in `part_of` or `#hasPart`."""
+        names = [own.get(relation) for own in (self.relations, survey.labels, COMMON_RELATIONS)]
+        if not is_code(relation):
+            last_part = re.split("[/#:]", relation)[-1]
+            names.append(_CAMEL_CASE.sub(lambda capital: f" {capital[0].lower()}", last_part))
+        return next((name.replace("_", " ") for name in names if name and not is_code(name)), None)

@@ -1,14 +1,15 @@
-"""The five tables that every source is read into, and the raw rows that they are made from."""
+"""The tables that every source is read into, and the raw rows that they are made from."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from keblm_ray.sources.tally import Tally
+
 Tables = dict[str, pa.Table]
+Sink = Callable[[str, pa.Table], None]
 
 
 def strings(*names: str) -> pa.Schema:
@@ -21,12 +22,15 @@ SCHEMAS: dict[str, pa.Schema] = {
     "descriptions": strings("concept_id", "text"),
     "triples": strings("head_id", "relation", "tail_id"),
     "documents": strings("doc_id", "text"),
+    "xrefs": strings("concept_id", "kind", "other_id"),
 }
+ALTERNATIVE, XREF = "alternative", "xref"
+"""Kinds. An alternative id means the concept itself. A cross-reference may be only near it."""
 
 RAW: dict[str, pa.Schema] = {
     "names": SCHEMAS["names"].append(pa.field("rank", pa.int16())),
     "types": strings("concept_id", "type"),
-    **{name: SCHEMAS[name] for name in ("descriptions", "triples", "documents")},
+    **{name: SCHEMAS[name] for name in ("descriptions", "triples", "documents", "xrefs")},
 }
 """What readers give. The first column is an id, and all rows with that id are settled together."""
 PREFERRED, SYNONYM = 0, 1
@@ -35,43 +39,13 @@ PREFERRED, SYNONYM = 0, 1
 BATCH = 4096
 
 
-@dataclass
-class Tally:
-    """What was read, and what was left out."""
-
-    records: int = 0
-    """The files' own units: rows, stanzas or citations."""
-    dropped: Counter[str] = field(default_factory=Counter)
-    """How many entries, by reason."""
-    skipped: list[str] = field(default_factory=list)
-    """What is wrong with each file that `skip_bad_files` left out."""
-
-    def __add__(self, other: "Tally") -> "Tally":
-        records, dropped = self.records + other.records, self.dropped + other.dropped
-        return Tally(records, dropped, self.skipped + other.skipped)
-
-    def drop(self, reason: str, count: int = 1) -> None:
-        if count:
-            self.dropped[reason] += count
-
-    def keep(self, table: pa.Table, mask: pa.Array | np.ndarray, otherwise: str) -> pa.Table:
-        kept = table.filter(mask)
-        self.drop(otherwise, len(table) - len(kept))
-        return kept
-
-    def distinct(self, table: pa.Table, otherwise: str) -> pa.Table:
-        kept = first_of_each(table, table.column_names)
-        self.drop(otherwise, len(table) - len(kept))
-        return kept
-
-
 class RawRows:
     """Takes a reader's rows, and hands them on in batches, so that no file is in memory whole."""
 
-    def __init__(
-        self, schemas: dict[str, pa.Schema], sink: Callable[[str, pa.Table], None]
-    ) -> None:
+    def __init__(self, schemas: dict[str, pa.Schema], sink: Sink, names_only: bool = False) -> None:
         self.schemas, self.sink, self.tally = schemas, sink, Tally()
+        self.names_only = names_only
+        """A reader may then pass over the files that have no names."""
         self._rows: dict[str, list[tuple[object, ...]]] = {name: [] for name in schemas}
 
     def add(self, table: str, *row: object) -> None:
@@ -83,10 +57,14 @@ class RawRows:
         if text:
             self.add(table, id, text, *rest)
         else:
-            self.tally.drop(f"empty text for {table}")
+            self.tally.suspect(f"empty text for {table}")
 
-    def add_columns(self, table: str, *columns: Sequence[object] | pa.Array) -> None:
-        self.sink(table, pa.table(list(columns), schema=self.schemas[table]))
+    def add_columns(self, table: str, *columns: Sequence[object] | pa.Array | str | int) -> None:
+        """A single value stands for a column of it."""
+        rows = len(columns[0])  # type: ignore[arg-type]
+        whole = [pa.repeat(x, rows) if isinstance(x, str | int) else x for x in columns]
+        if not (self.names_only and table in ("descriptions", "triples", "documents")):
+            self.sink(table, pa.table(whole, schema=self.schemas[table]))
 
     def flush(self) -> None:
         for name, rows in self._rows.items():
@@ -96,9 +74,9 @@ class RawRows:
 
 
 def settle(raw: Tables, tally: Tally) -> Tables:
-    """The five tables, from all the raw rows of some ids, which are in the order of the files."""
+    """The tables, from all the raw rows of some ids, which are in the order of the files."""
     rows = {
-        name: tally.distinct(raw[name].select(schema.names), f"repeated row of {name}")
+        name: distinct(raw[name].select(schema.names), tally, f"repeated row of {name}")
         for name, schema in SCHEMAS.items()
         if name != "concepts"
     }
@@ -110,6 +88,12 @@ def settle(raw: Tables, tally: Tally) -> Tables:
     own = types["type_list"].take(pc.index_in(preferred["concept_id"], types["concept_id"]))
     columns = [preferred["concept_id"], preferred["name"], own.fill_null([])]
     return {"concepts": pa.table(columns, schema=SCHEMAS["concepts"]), **rows}
+
+
+def distinct(table: pa.Table, tally: Tally, otherwise: str) -> pa.Table:
+    kept = first_of_each(table, table.column_names)
+    tally.drop(otherwise, len(table) - len(kept))
+    return kept
 
 
 def first_of_each(table: pa.Table, columns: Sequence[str]) -> pa.Table:

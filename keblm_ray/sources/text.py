@@ -6,15 +6,14 @@ from itertools import chain
 from typing import Literal
 
 from keblm_ray.config.settings import Name
+from keblm_ray.reading.files import MAX_LINE, InputFile
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.files import MAX_LINE, line_error, read_lines
 from keblm_ray.sources.tables import RawRows
-from keblm_ray.store import Location
 
 
 class Text(Source):
     tables = ("documents",)
-    file_names = r"(?!readme|licen[cs]e).*\.txt"
+    file_names = (r"(?!readme|licen[cs]e).*\.txt",)
 
     format: Literal["text"] = "text"
     namespace: Name = "text"
@@ -23,20 +22,20 @@ class Text(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        texts = map(str.strip, read_lines(file)) if self.document == "line" else _paragraphs(file)
+        texts = map(str.strip, file.lines()) if self.document == "line" else _paragraphs(file)
         for text in filter(None, texts):
             rows.tally.records += 1
             rows.add("documents", blake2b(text.encode(), digest_size=8).hexdigest(), text)
 
 
-def _paragraphs(file: Location) -> Iterator[str]:
+def _paragraphs(file: InputFile) -> Iterator[str]:
     lines, length = list[str](), 0
-    for number, line in enumerate(map(str.strip, chain(read_lines(file), [""])), start=1):
+    for number, line in enumerate(map(str.strip, chain(file.lines(), [""])), start=1):
         length += len(line)
         if not line:
             yield " ".join(lines)
             lines, length = [], 0
         elif length > MAX_LINE:
-            raise line_error(file, number, f"this paragraph has over {MAX_LINE:,} characters")
+            raise file.line_error(number, f"this paragraph has over {MAX_LINE:,} characters")
         else:
             lines.append(line)

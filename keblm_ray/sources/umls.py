@@ -1,32 +1,36 @@
-"""The UMLS Metathesaurus: names, definitions, relations and semantic types."""
+"""The UMLS Metathesaurus, and RxNorm: names, definitions, relations and semantic types."""
 
-import html
-import re
 import string
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, StringConstraints
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
+from keblm_ray.reading.blocks import Unquoted
+from keblm_ray.reading.files import InputFile
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.files import find_files, plain_name
-from keblm_ray.sources.rrf import read_rrf
-from keblm_ray.sources.tables import RAW, RawRows, Tables, Tally, settle, strings
-from keblm_ray.store import Location
+from keblm_ray.sources.markup import strip_html
+from keblm_ray.sources.relations import replaced
+from keblm_ray.sources.tables import RAW, RawRows, Tables, settle, strings
+from keblm_ray.sources.tally import Tally
 
-# Each file's columns. Those that we read are in capitals.
+# Each file's columns, whether its name starts with MR or RXN. Those that we read are in capitals.
 COLUMNS = {
-    "MRCONSO": "CUI LAT TS lui STT sui ISPREF AUI saui scui sdui SAB tty code STR srl SUPPRESS cvf",
-    "MRDEF": "CUI AUI atui satui SAB DEF SUPPRESS cvf",
-    "MRREL": "CUI1 aui1 stype1 REL CUI2 aui2 stype2 RELA rui srui SAB sl rg dir SUPPRESS cvf",
-    "MRSTY": "CUI tui stn STY atui cvf",
+    "CONSO": "CUI LAT TS lui STT sui ISPREF AUI saui scui sdui SAB TTY CODE STR srl SUPPRESS cvf",
+    "DEF": "CUI AUI atui satui SAB DEF SUPPRESS cvf",
+    "REL": "CUI1 aui1 stype1 REL CUI2 aui2 stype2 RELA rui srui SAB sl rg dir SUPPRESS cvf",
+    "STY": "CUI tui stn STY atui cvf",
 }
-FILLS = {"MRCONSO": ("concepts", "names"), "MRDEF": ("descriptions",), "MRREL": ("triples",)}
+FILLS = {"CONSO": ("concepts", "names"), "DEF": ("descriptions",), "REL": ("triples",)}
+RXNORM_SYNONYMS = ["SY", "TMSY", "PSN", "ET"]
+"""RxNorm's term types that are not a concept's normalised name."""
 WORDS = {
     "isa": "is a",
     "inverse_isa": "has subtype",
@@ -44,26 +48,23 @@ WORDS = {
     "SY": "is a synonym of",
     "XR": "is not related to",
 }
-# By name, because definitions also compare: "a level <5 or >10", "T<B and B>C".
-_INLINE = "a|b|i|u|em|strong|sub|sup|span|font|small|abbr|cite|code"
-_BLOCKS = "p|br|hr|ul|ol|li|dl|dt|dd|h[1-6]|div|table|tbody|thead|tr|td|th|img|blockquote"
-_ATTRIBUTES = r"""(?:\s+[\w:-]++\s*=\s*(?:"[^"]*"|'[^']*'|[^\s<>]++))*+"""
-_TAG = re.compile(rf"</?(?:{_INLINE}|({_BLOCKS})){_ATTRIBUTES}\s*/?>", re.IGNORECASE)
-_ENTITY = re.compile(r"&#?\w{1,32};")
-
 Codes = Annotated[
     list[Annotated[str, StringConstraints(to_upper=True)]], Field(min_length=1, max_length=1000)
 ]
 
 
 class Umls(Source):
-    tables = ("concepts", "names", "descriptions", "triples")
-    file_names = r"MR(CONSO|DEF|REL|STY)\.RRF(\.[a-z]{2})?"
+    tables: ClassVar[tuple[str, ...]] = ("concepts", "names", "descriptions", "triples")
+    file_names = (r"MR(CONSO|DEF|REL|STY)\.RRF(\.[a-z]{2})?", r"RXN(CONSO|REL|STY)\.RRF")
     terms = "The UMLS licence, and further terms for some vocabularies."
     raw = RAW | {
         "definitions": strings("concept_id", "atom", "text"),
         "foreign_atoms": strings("concept_id", "atom"),
     }
+    version = 2
+    correction = (
+        "Version 1 left escapes such as &#x7C; in names, and read 10⁹ in definitions as 109."
+    )
 
     format: Literal["umls"] = "umls"
     namespace: Name = "umls"
@@ -79,30 +80,34 @@ class Umls(Source):
         return tuple(table for parts in self.inputs() for table in FILLS.get(_kind(parts[0]), ()))
 
     def inputs(self) -> list[Input]:
-        parts: dict[str, list[Location]] = defaultdict(list)
-        for file in find_files(self.path, self.file_names):
+        files, parts = self.files(), defaultdict[str, list[InputFile]](list)
+        # RxNorm's full release has a subset of itself in this folder.
+        for file in [each for each in files if not each.folder.endswith("/prescribe/rrf")] or files:
             parts[_kind(file)].append(file)
-        if "MRCONSO" not in parts:
-            raise InputError(f"{self.path} has no MRCONSO.RRF. Give the release's META folder.")
-        for kind, files in parts.items():
-            _check_parts(kind, files)
-        return [tuple(files) for files in parts.values()]
+        if "CONSO" not in parts:
+            problem = "has no MRCONSO.RRF or RXNCONSO.RRF. Give the release's META or rrf folder"
+            raise InputError(f"{self.path} {problem}.")
+        for own in parts.values():
+            _check_parts(own)
+        return [tuple(own) for own in parts.values()]
 
     def parse(self, input: Input, rows: RawRows) -> None:
-        kind = _kind(input[0])
-        columns = COLUMNS[kind].split()
-        for block in read_rrf(input, columns, [each for each in columns if each.isupper()]):
+        kind, unmet = _kind(input[0]), set(self.vocabularies or ())
+        for block in _blocks(input):
             rows.tally.records += len(block)
-            if kind == "MRSTY":
+            if kind == "STY":
                 rows.add_columns("types", block["CUI"], block["STY"])
-            elif kind == "MRCONSO":
-                self._add_names(block, rows)
-            elif kind == "MRDEF":
+            elif kind == "CONSO":
+                unmet.difference_update(pc.ascii_upper(block["SAB"].unique()).to_pylist())
+                self._add_names(self._names_in(block, rows, is_rxnorm(input[0])), rows)
+            elif kind == "DEF":
                 self._add_definitions(block, rows)
             else:
                 self._add_relations(block, rows)
         if not rows.tally.records:
-            raise InputError(f"{input[0]} is empty. Download it again, or remove it.")
+            raise input[0].error("is empty. Download it again, or remove it")
+        for vocabulary in sorted(unmet) if kind == "CONSO" else ():
+            rows.tally.doubt(f"vocabulary without any name: {vocabulary}")
 
     def settle(self, raw: Tables, tally: Tally) -> Tables:
         """A definition has no language of its own: it has that of the atom which it defines."""
@@ -113,17 +118,24 @@ class Umls(Source):
         rows = tally.keep(rows, is_named, "definition of a concept with no name left")
         return settle(raw | {"descriptions": rows}, tally)
 
-    def _add_names(self, block: pa.Table, rows: RawRows) -> None:
+    def _add_names(self, names: pa.Table, rows: RawRows) -> None:
+        rows.add_columns("names", names["CUI"], names["name"], names["rank"])
+
+    def _names_in(self, block: pa.Table, rows: RawRows, of_rxnorm: bool) -> pa.Table:
+        """The rows that are wanted, each with its `name` and `rank`."""
         is_wanted = pc.is_in(block["LAT"], pa.array(self.languages))
         foreign = block.filter(pc.invert(is_wanted))
         rows.add_columns("foreign_atoms", foreign["CUI"], foreign["AUI"])
         block = rows.tally.keep(block, is_wanted, "name in another language")
         block = self._filter(block, "name", "STR", rows.tally)
-        # The preferred term, then its preferred form, then that string's preferred atom.
         rank = pc.index_in(block["LAT"], pa.array(self.languages)).to_numpy()
-        for flag, best in ("TS", "P"), ("STT", "PF"), ("ISPREF", "Y"):
-            rank = 2 * rank + pc.not_equal(pc.ascii_upper(block[flag]), best).to_numpy()
-        rows.add_columns("names", block["CUI"], block["STR"], rank)
+        for is_best in _marks_of_preference(block, of_rxnorm):
+            rank = 2 * rank + np.logical_not(is_best.to_numpy())
+        names = block["STR"].combine_chunks()
+        has_markup = pc.match_substring_regex(names, "&#?[0-9A-Za-z]+;|</")
+        plain = pa.array(map(strip_html, names.filter(has_markup).to_pylist()), pa.string())
+        block = block.append_column("name", pc.replace_with_mask(names, has_markup, plain))
+        return block.append_column("rank", pa.array(rank, pa.int16()))
 
     def _add_definitions(self, block: pa.Table, rows: RawRows) -> None:
         texts = pa.array(map(strip_html, block["DEF"].to_pylist()), pa.string())
@@ -133,11 +145,13 @@ class Umls(Source):
     def _add_relations(self, block: pa.Table, rows: RawRows) -> None:
         labels = pc.if_else(pc.equal(block["RELA"], ""), block["REL"], block["RELA"])
         block = self._filter(block.append_column("label", labels), "relation", "label", rows.tally)
+        has_concepts = pc.and_(pc.not_equal(block["CUI1"], ""), pc.not_equal(block["CUI2"], ""))
+        block = rows.tally.keep(block, has_concepts, "relation between atoms, not concepts")
         differ = pc.not_equal(block["CUI1"], block["CUI2"])
         block = rows.tally.keep(block, differ, "relation of a concept to itself")
-        known = block["label"].unique()
-        words = [WORDS.get(label, label.replace("_", " ")) for label in known.to_pylist()]
-        relations = pa.array(words, pa.string()).take(pc.index_in(block["label"], known))
+        relations = replaced(
+            block["label"], lambda label: WORDS.get(label, label.replace("_", " "))
+        )
         # MRREL states the relation of the second concept to the first.
         rows.add_columns("triples", block["CUI2"], relations, block["CUI1"])
 
@@ -151,24 +165,42 @@ class Umls(Source):
         return tally.keep(block, pc.not_equal(block[text], ""), f"empty {what}")
 
 
-def strip_html(text: str) -> str:
-    text = _TAG.sub(lambda tag: " " if tag[1] else "", text)
-    return " ".join(_ENTITY.sub(lambda entity: html.unescape(entity[0]), text).split())
+def is_rxnorm(file: InputFile) -> bool:
+    return file.name.upper().startswith("RXN")
 
 
-def _kind(file: Location) -> str:
-    if (kind := file.name.partition(".")[0].upper()) not in COLUMNS:
-        raise InputError(f"{file}: its name starts with none of {', '.join(COLUMNS)}.")
+def _blocks(parts: Input) -> Iterator[pa.Table]:
+    """Rich Release Format: fields that each end in a bar, with no header and no quoting."""
+    columns = COLUMNS[_kind(parts[0])].split()
+    text = Unquoted(parts, "|", len(columns) + 1, f"{len(columns)} fields, each ending in |")
+    return text.blocks({name: place for place, name in enumerate(columns) if name.isupper()})
+
+
+def _marks_of_preference(names: pa.Table, of_rxnorm: bool) -> list[pa.ChunkedArray]:
+    """The weightiest first."""
+    if of_rxnorm:  # It leaves the Metathesaurus's flags empty.
+        is_synonym = pc.is_in(names["TTY"], pa.array(RXNORM_SYNONYMS))
+        return [pc.equal(names["SAB"], "RXNORM"), pc.invert(is_synonym)]
+    # The preferred term, then its preferred form, then that string's preferred atom.
+    flags = {"TS": "P", "STT": "PF", "ISPREF": "Y"}
+    return [pc.equal(pc.ascii_upper(names[flag]), best) for flag, best in flags.items()]
+
+
+def _kind(file: InputFile) -> str:
+    name = file.name.partition(".")[0].upper()
+    kind = name.removeprefix("RXN" if is_rxnorm(file) else "MR")
+    if kind == name or kind not in COLUMNS:
+        raise file.error("is none of MRCONSO, MRDEF, MRREL and MRSTY, or their RXN forms, by name")
     return kind
 
 
-def _check_parts(kind: str, files: list[Location]) -> None:
+def _check_parts(files: list[InputFile]) -> None:
     """One whole file, or parts `.aa`, `.ab` and so on without a gap."""
-    found = [plain_name(file).lower().partition(".rrf")[2] for file in files]
+    found = [file.plain_name.lower().partition(".rrf")[2] for file in files]
     letters = string.ascii_lowercase
     expected = [f".{first}{second}" for first in letters for second in letters][: len(files)]
     if found not in ([""], expected):
         raise InputError(
-            f"{kind} should be one file, or parts that run from .aa without a gap, but there is "
-            f"{', '.join(map(str, files))}."
+            f"{files[0].name.partition('.')[0]} should be one file, or parts that run from .aa "
+            f"without a gap, but there is {', '.join(map(str, files))}."
         )

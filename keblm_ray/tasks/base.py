@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, JsonValue, PositiveFloat, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -23,8 +23,11 @@ from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.reading.keys import Encoding
+from keblm_ray.sources.base import Source
 from keblm_ray.store import Record, fingerprint, hashes
 from keblm_ray.tasks.examples import Example
+from keblm_ray.tasks.formats.splits import SplitFiles
 
 E = TypeVar("E", bound=Example)
 Floats = NDArray[np.float64]
@@ -53,6 +56,8 @@ class Corpus(Generic[E]):
     labels: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What a reader of the scores should know."""
+    sources: dict[str, Source] = field(default_factory=dict, kw_only=True)
+    """That of each split's dictionary, if the task has one."""
 
     def content(self, split: str) -> object:
         """All that the answers on a split depend on, as JSON."""
@@ -80,10 +85,14 @@ class Task(Optimization, Generic[E]):
 
     metrics: ClassVar[tuple[str, ...]]
     """The first selects the epoch and the grid point."""
-    data_keys: ClassVar[frozenset[str]] = frozenset({"task", "format", "train", "dev", "test"})
+    data_keys: ClassVar[frozenset[str]] = frozenset(
+        {"task", "format", "train", "dev", "test", "encoding"}
+    )
     """They say what is read, so they form no grid."""
     answer_keys: ClassVar[frozenset[str]] = frozenset({"max_length"})
     """A model's answers depend on them, so a fine-tuned one keeps them."""
+
+    value_before_added: ClassVar[dict[str, JsonValue]] = {"encoding": "utf-8"}
 
     task: str
     format: str
@@ -91,6 +100,8 @@ class Task(Optimization, Generic[E]):
     dev: Split | None = None
     """By default a tenth of the training documents, which then do not train."""
     test: Split | None = None
+    encoding: Encoding = "utf-8"
+    """Of the splits' files."""
 
     tune: Literal["all", "fusion"] = "all"
     """`fusion` leaves the backbone and the adapters frozen."""
@@ -177,7 +188,7 @@ class Task(Optimization, Generic[E]):
         return {metric: float(value) for metric, value in self.measure(totals).items()}
 
     @abstractmethod
-    def _examples(self, split: str, path: str) -> Iterable[E]: ...
+    def _examples(self, split: str, files: SplitFiles) -> Iterable[E]: ...
 
     def _read_splits(self) -> Corpus[E]:
         given = {"train": self.train, "dev": self.dev, "test": self.test}
@@ -187,12 +198,17 @@ class Task(Optimization, Generic[E]):
         corpus = Corpus[E]({})
         for name, split in given.items():
             if split:
+                files = SplitFiles(split.path, self.encoding, self.format)
                 try:
-                    corpus.splits[name] = list(self._examples(name, split.path))
+                    corpus.splits[name] = list(self._examples(name, files))
                 except (InputError, OSError) as error:
                     raise InputError(f"{name}.path: {error}") from None
+                left_out = [*files.tally.warnings(), *files.tally.expected()]
+                corpus.notes += [f"{name}: {sentence}" for sentence in left_out]
                 if not corpus.splits[name]:
-                    raise InputError(f"{name}.path: {split.path} gives no examples.")
+                    raise InputError(
+                        " ".join([f"{name}.path: {split.path} gives no examples.", *left_out])
+                    )
         seen = set(corpus.splits.get("train", ()))
         for name, examples in corpus.splits.items():
             # Not just any: files of one name may have an equal row by chance.

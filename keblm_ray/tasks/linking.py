@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cache
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from pydantic import Field, JsonValue, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
 from keblm_ray.config.training import Count, Length, Precision, Share, Whole
@@ -27,11 +27,15 @@ from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.synonyms import MultiSimilarity
+from keblm_ray.reading.keys import Column, TableKeys
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.dictionaries import NameSource, UmlsNames
+from keblm_ray.sources.dictionaries import NameSource
+from keblm_ray.sources.umls_names import UmlsNames
 from keblm_ray.tasks.base import SCORED, Answer, Corpus, FinalAnswers, Floats, Split, Task
 from keblm_ray.tasks.examples import Mention
-from keblm_ray.tasks.formats import biosyn, pubtator, table
+from keblm_ray.tasks.formats import DOCUMENTS, biosyn, table
+from keblm_ray.tasks.formats.documents import Document
+from keblm_ray.tasks.formats.splits import SplitFiles
 from keblm_ray.tasks.linking_batches import TrainingSet
 from keblm_ray.tasks.linking_corpus import Mentions, Query
 
@@ -42,18 +46,20 @@ class Queries(Split):
     dictionary: NameSource | None = None
 
 
-class Linking(MultiSimilarity, Task[Any]):
+class Linking(MultiSimilarity, TableKeys, Task[Any]):
     metrics = ("top1", "top5", "unseen_top1")
     data_keys = Task.data_keys | {
-        *("dictionary", "add_mentions", "columns", "types"),
+        *("dictionary", "add_mentions", "columns", "types", *TableKeys.model_fields),
         *("strip_punctuation", "expand_abbreviations", "split_composites"),
     }
     answer_keys = Task.answer_keys | {"pooling", "strip_punctuation", "ngram_weight"}
-    value_before_added: ClassVar[dict[str, JsonValue]] = {"ngram_weight": 0}
+    value_before_added = (
+        Task.value_before_added | TableKeys.value_before_added | {"ngram_weight": 0}
+    )
     tiny_lr = 5e-4
 
     task: Literal["linking"] = "linking"
-    format: Literal["biosyn", "pubtator", "cometa", "table"]
+    format: Literal["bioc", "biosyn", "brat", "pubtator", "cometa", "table"]
     train: Queries | None = None
     dev: Queries | None = None
     test: Queries | None = None
@@ -61,10 +67,10 @@ class Linking(MultiSimilarity, Task[Any]):
     """For the splits without one of their own."""
     add_mentions: bool = False
     """Add the training mentions to dev's dictionary, and those and dev's to test's."""
-    columns: dict[Literal["id", "doc_id", "mention", "concept_id"], str] = Field({})
-    """What the files call our columns, where that differs."""
+    columns: dict[Literal["id", "doc_id", "mention", "concept_id"], Column] = Field({})
+    """What the files call our columns, or their positions from 1."""
     types: list[str] | None = Field(None, min_length=1)
-    """Keep only PubTator mentions of these types."""
+    """Keep only mentions of these types, in a format that has types."""
     strip_punctuation: bool = True
     expand_abbreviations: bool = True
     split_composites: bool = True
@@ -105,7 +111,7 @@ class Linking(MultiSimilarity, Task[Any]):
         return self.model_copy(update={"pooling": self.pooling or saved.pooling})
 
     def read(self, labels: list[str] | None = None) -> Mentions:
-        raw, splits_lists = self._read_splits(), self.format == "pubtator" and self.split_composites
+        raw, splits_lists = self._read_splits(), self.format in DOCUMENTS and self.split_composites
         corpus = Mentions({}, [], raw.notes, self.add_mentions, "lists" if splits_lists else "bars")
         sources = {repr(source): source for source in map(self._source, raw.splits)}
         read = cache(lambda key: Dictionary.read([sources[key]], self.strip_punctuation))
@@ -197,25 +203,25 @@ class Linking(MultiSimilarity, Task[Any]):
             del scores["unseen_top1"]
         return scores
 
-    def _examples(self, split: str, path: str) -> Iterable[Mention]:
+    def _examples(self, split: str, files: SplitFiles) -> Iterable[Mention]:
         if self.format == "biosyn":
-            return biosyn.read_queries(path)
-        if self.format == "pubtator":
-            return (m for each in pubtator.read_abstracts(path) for m in self._mentions_in(each))
+            return biosyn.read_queries(files)
+        if self.format in DOCUMENTS:
+            return (m for each in DOCUMENTS[self.format](files) for m in self._mentions_in(each))
         own = table.COMETA if self.format == "cometa" else {}
-        return table.read_mentions(path, own | self.columns)
+        return table.read_mentions(files, own | self.columns, self)
 
-    def _mentions_in(self, abstract: pubtator.Abstract) -> Iterator[Mention]:
-        spans = (each.span for each in abstract.annotations)
-        defined = find_abbreviations(abstract.text, spans) if self.expand_abbreviations else {}
+    def _mentions_in(self, document: Document) -> Iterator[Mention]:
+        spans = (each.span for each in document.annotations)
+        defined = find_abbreviations(document.text, spans) if self.expand_abbreviations else {}
         wanted = {type.casefold() for type in self.types or ()}
-        for each in abstract.annotations:
+        for each in document.annotations:
             start, end, type = each.span
             if not wanted or type.casefold() in wanted:
                 given = each.parts if self.split_composites else ()
-                parts = tuple(expand(part, defined) for part in given or [abstract.text[start:end]])
-                id = f"{abstract.pmid}:{start}-{end}"
-                yield Mention(id, abstract.pmid, parts, each.concepts, id_cell=each.id_cell)
+                parts = tuple(expand(x, defined) for x in given or [each.text_in(document.text)])
+                id = f"{document.id}:{start}-{end}"
+                yield Mention(id, document.id, parts, each.concepts, id_cell=each.id_cell)
 
     def _source(self, split: str) -> Source:
         own = getattr(self, split) or self.train  # A dev split that was taken from train.

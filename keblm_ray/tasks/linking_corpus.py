@@ -42,7 +42,6 @@ class Mentions(Corpus[Query]):
     adds_mentions: bool = False
     splitting: Splitting = "bars"
     dictionaries: dict[str, Dictionary] = field(default_factory=dict)
-    sources: dict[str, Source] = field(default_factory=dict)
     queries: dict[str, list[Query]] = field(default_factory=dict)
     """Those of `splits`, and those without a concept."""
 
@@ -51,7 +50,11 @@ class Mentions(Corpus[Query]):
     ) -> None:
         """In the order train, dev, test."""
         if not any(given.concepts_with(each.concepts) for each in mentions):
-            raise InputError(f"{split}: none of its concept ids is in {source.path}.")
+            problem = f"{split}: none of its concept ids is in {source.path}."
+            is_only_scored = split == "test" and not self.splits
+            if not (is_only_scored and any(each.concepts for each in mentions)):
+                raise InputError(problem)
+            self.notes.append(problem)
         earlier = [part for each in self._earlier(split) for part in each.labelled_parts()]
         dictionary = given.plus(earlier) if earlier else given
         self.queries[split] = queries = list(_queries(mentions, dictionary, self.splitting))

@@ -14,9 +14,11 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer, fit
+from keblm_ray.reading.keys import Column, TableKeys
 from keblm_ray.tasks.base import Corpus, Floats, Task, f1, spellings
 from keblm_ray.tasks.examples import Pair
 from keblm_ray.tasks.formats import pubmedqa, table
+from keblm_ray.tasks.formats.splits import SplitFiles
 
 MAX_LABELS = 1000
 """More, and the column surely holds something else."""
@@ -28,15 +30,16 @@ class Encoded(NamedTuple):
     is_cut: bool
 
 
-class Pairs(Task[Pair]):
+class Pairs(TableKeys, Task[Pair]):
     metrics = ("accuracy", "macro_f1")
-    data_keys = Task.data_keys | {"columns"}
+    data_keys = Task.data_keys | {"columns", *TableKeys.model_fields}
+    value_before_added = Task.value_before_added | TableKeys.value_before_added
     tiny_lr = 3e-4
 
     task: Literal["pairs"] = "pairs"
     format: Literal["mednli", "pubmedqa", "table"]
-    columns: dict[Literal["id", "doc_id", "sentence1", "sentence2", "label"], str] = Field({})
-    """What the files call our columns, where that differs."""
+    columns: dict[Literal["id", "doc_id", "sentence1", "sentence2", "label"], Column] = Field({})
+    """What the files call our columns, or their positions from 1."""
     epochs: PositiveFloat = 5
     batch_size: Count = 16
     max_length: int = Field(512, ge=8, strict=True)
@@ -95,11 +98,11 @@ class Pairs(Task[Pair]):
             "macro_f1": f1(hits, gold, predicted).sum(-1) / (gold + predicted > 0).sum(-1),
         }
 
-    def _examples(self, split: str, path: str) -> Iterable[Pair]:
+    def _examples(self, split: str, files: SplitFiles) -> Iterable[Pair]:
         if self.format == "pubmedqa":
-            return pubmedqa.read_questions(path, is_test=split == "test")
+            return pubmedqa.read_questions(files, is_test=split == "test")
         own = table.MEDNLI if self.format == "mednli" else {}
-        return table.read_pairs(path, own | self.columns)
+        return table.read_pairs(files, own | self.columns, self)
 
     def _encode(self, corpus: Corpus[Pair], split: str, tokenizer: Tokenizer) -> list[Encoded]:
         pairs = corpus.splits[split]

@@ -15,19 +15,24 @@ from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.tasks.base import Answer, Corpus, Floats, Task, f1, spellings
 from keblm_ray.tasks.examples import Passage, TypedSpan
-from keblm_ray.tasks.formats import conll, i2b2, pubtator
+from keblm_ray.tasks.formats import DOCUMENTS, conll, i2b2
+from keblm_ray.tasks.formats.documents import Document
+from keblm_ray.tasks.formats.splits import SplitFiles
 from keblm_ray.tasks.spans import OUTSIDE, Tag, spans_of, tags_of
 from keblm_ray.tasks.windows import Window, batch_of, windows_of
 
 
 class Tagging(Task[Passage]):
     metrics = ("f1",)
-    data_keys = Task.data_keys | {"types", "as_type"}
+    data_keys = Task.data_keys | {"types", "as_type", "columns"}
+    value_before_added = Task.value_before_added | {"columns": {}}
     answer_keys = Task.answer_keys | {"span_correction", "types", "as_type"}
     tiny_lr = 3e-4
 
     task: Literal["tagging"] = "tagging"
-    format: Literal["conll", "i2b2-2010", "i2b2-2012", "pubtator"]
+    format: Literal["bioc", "brat", "conll", "i2b2-2010", "i2b2-2012", "pubtator"]
+    columns: dict[conll.Column, Count] = Field({})
+    """Their positions in CoNLL, from 1. By default the word is first, and the tag last."""
     types: list[str] | None = Field(None, min_length=1)
     """Keep only spans of these types."""
     as_type: str | None = None
@@ -93,13 +98,20 @@ class Tagging(Task[Passage]):
     def measure(self, totals: Floats) -> dict[str, Floats]:
         return {"f1": f1(*np.moveaxis(totals, -1, 0))}
 
-    def _examples(self, split: str, path: str) -> Iterator[Passage]:
+    def _examples(self, split: str, files: SplitFiles) -> Iterator[Passage]:
         wanted = spellings(self.types or ())
-        for passage in READERS[self.format](path):
+        for passage in self._passages(files):
             kept = (s for s in passage.spans if not wanted or s.type.casefold() in wanted)
             spans = {span._replace(type=self.as_type or span.type) for span in kept}
             if passage.words:
                 yield replace(passage, spans=tuple(sorted(spans)))
+
+    def _passages(self, files: SplitFiles) -> Iterable[Passage]:
+        if self.format == "conll":
+            return conll.read_sentences(files, self.columns)
+        if self.format in DOCUMENTS:
+            return (_passage(each, files) for each in DOCUMENTS[self.format](files))
+        return i2b2.read_2010(files) if self.format == "i2b2-2010" else i2b2.read_2012(files)
 
     def _windows(
         self, passages: list[Passage], types: list[str], tokenizer: Tokenizer
@@ -111,18 +123,11 @@ class Tagging(Task[Passage]):
         return windows
 
 
-def _read_pubtator(path: str) -> Iterable[Passage]:
-    for each in pubtator.read_abstracts(path):
-        spans = [annotation.span for annotation in each.annotations]
-        yield Passage.of_text(each.pmid, each.pmid, each.text, spans)
-
-
-READERS = {
-    "conll": conll.read_sentences,
-    "i2b2-2010": i2b2.read_2010,
-    "i2b2-2012": i2b2.read_2012,
-    "pubtator": _read_pubtator,
-}
+def _passage(document: Document, files: SplitFiles) -> Passage:
+    spans = [each.span for each in document.annotations if not each.is_interrupted(document.text)]
+    reason = "mention that other words interrupt, which tags cannot mark"
+    files.tally.drop(reason, len(document.annotations) - len(spans))
+    return Passage.of_text(document.id, document.id, document.text, spans)
 
 
 def _tags(types: Sequence[str]) -> list[Tag]:

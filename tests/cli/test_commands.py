@@ -9,7 +9,9 @@ import pytest
 from typer.main import get_command
 
 from keblm_ray.cli import _app
+from keblm_ray.data import shards
 from keblm_ray.data.shards import KeyRange
+from keblm_ray.sources.obo import Obo
 
 
 @pytest.mark.parametrize("command", ["run", "plan"])
@@ -21,7 +23,7 @@ from keblm_ray.data.shards import KeyRange
         (["recipe.yaml", "sources.terms.path=gone.obo"], "sources.terms.path: "),
         (["recipe.yaml", "sources.terms.path=backbone"], "has no file whose name fits"),
         (["recipe.yaml", "sources.u={format: umls, path: gone}"], "sources.u.path: "),
-        (["recipe.yaml", "sources.t={format: table, path: terms.obo}"], "columns of no table"),
+        (["recipe.yaml", "sources.t={format: table, path: terms.obo}"], "Read it with format: obo"),
         (["recipe.yaml", "backbone=no/such-model"], "backbone: no/such-model is neither"),
         (["recipe.yaml", "backbone=./a/b/c"], "backbone: ./a/b/c is neither"),
         (["recipe.yaml", "adapters.descriptions.sources=[diseases]"], "descriptions table"),
@@ -43,10 +45,41 @@ def test_a_mistake_is_one_message_before_ray_starts(keblm, project, command, arg
 def test_inspect_counts_rows(keblm):
     out, _ = keblm("inspect", "obo", "terms.obo", status=0)
     counts = {"concepts": 156, "names": 444, "descriptions": 144, "triples": 144, "documents": 144}
-    assert json.loads(out) == counts
+    assert json.loads(out) == counts | {"xrefs": 0}
     out, err = keblm("inspect", "obo", "terms.obo", "scopes=[]", status=0)
     assert json.loads(out)["names"] == 156
-    assert err == "Read 156 records.\nDropped 288: EXACT synonym.\n"
+    assert err.endswith("Read 156 records.\nDropped 288: EXACT synonym.\n")
+
+
+def test_inspect_shows_the_first_rows_and_what_is_suspicious(keblm):
+    rows = "".join(f"{n};name \x1b{n}|other;{'long ' * 30}\n" for n in range(9))
+    Path("x.csv").write_text(f"code;term;text\n{rows};;orphan\n")
+    err = keblm("inspect", "table", "x.csv", "columns={concept_id: code, name: term}").err
+    assert "names\n  concept_id  name\n  0           name  0|other\n" in err
+    assert "long long…\n" in err
+    assert "name  3" not in err
+    assert "Dropped 1, which is suspicious: an empty cell in a row of names." in err
+    assert "Check 9: name with a bar in it" in err
+    keys = "columns={concept_id: code, name: term}", "split.term=|"
+    assert json.loads(keblm("inspect", "table", "x.csv", *keys).out)["names"] == 18
+
+
+def test_inspect_shows_no_clinical_note_unasked(keblm):
+    Path("discharge.csv").write_text("note_id,note_type,text\n1-DS-1,DS,Secret fever\n")
+    printed = keblm("inspect", "mimic-notes", "discharge.csv")
+    assert "1-DS-1  (12 characters)" in printed.err
+    assert "Secret" not in printed.out + printed.err
+
+
+def test_inspect_gives_the_same_in_many_partitions(keblm, monkeypatch):
+    whole = [keblm("inspect", "obo", "terms.obo", *more) for more in ([], ["--table", "names"])]
+    in_memory = Obo(path="terms.obo").read().tables["names"].to_pylist()
+    assert list(map(json.loads, whole[1].out.splitlines())) == in_memory
+    monkeypatch.setattr(shards, "PARTITION_BYTES", 4000)
+    assert keblm("inspect", "obo", "terms.obo").out == whole[0].out
+    parts = keblm("inspect", "obo", "terms.obo", "--table", "names").out
+    assert parts != whole[1].out
+    assert sorted(parts.splitlines()) == sorted(whole[1].out.splitlines())
 
 
 def test_inspect_prints_the_rows_that_a_run_stores(keblm, project):

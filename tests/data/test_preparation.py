@@ -15,8 +15,8 @@ from keblm_ray.data.phases import run_builds
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import InputError
 from keblm_ray.pretrain.plan import table_builds
+from keblm_ray.reading.files import InputFile
 from keblm_ray.runs import examples
-from keblm_ray.sources.files import signature
 from keblm_ray.store import Location
 from tests.sources.test_pubmed import article, articles
 
@@ -165,13 +165,13 @@ def test_a_skipped_file_is_read_once_it_is_mended(corpus):
     file = corpus.folder / "pubmed" / "pubmed00n0001.xml.gz"
     whole, middle = file.read_bytes(), file.stat().st_size // 2
     file.write_bytes(whole[:middle] + bytes(100) + whole[middle + 100 :])
-    skip, damaged = "sources.pubmed.skip_bad_files=true", signature(Location.of(file))
+    skip, damaged = "sources.pubmed.skip_bad_files=true", InputFile(Location.of(file)).signature()
     first = corpus.prepared(skip)
     assert first.tables["pubmed"].counts().rows == {"documents": 300}
     assert not jobs_of(corpus, skip)
 
     file.write_bytes(whole)
-    assert signature(Location.of(file)) == damaged
+    assert InputFile(Location.of(file)).signature() == damaged
     assert jobs_of(corpus, skip)["parse"] == 1
     second = corpus.plan(skip)
     assert second.tables["pubmed"].counts().rows == {"documents": 2000}

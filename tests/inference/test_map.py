@@ -72,7 +72,10 @@ def test_the_sssom_package_validates_it_and_keeps_every_row(mapped):
     [
         ("d.tsv --dictionary terms.obo --out d.tsv", "it is a file that is read"),
         ("d.tsv --dictionary terms.obo --out m.csv", "should end in .sssom.tsv"),
-        ("d.owl --dictionary terms.obo --out m.tsv", "SOURCE: its name does not tell its format"),
+        (
+            "recipe.yaml --dictionary terms.obo --out m.tsv",
+            "SOURCE: its name does not tell its format",
+        ),
         ("d.tsv --out m.tsv", "Missing option"),
         ("d.tsv --dictionary terms.obo --out m.tsv --accept-at 95", "such as 0.95"),
     ],

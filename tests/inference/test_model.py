@@ -91,7 +91,7 @@ def test_explain_has_each_of_alberts_depths(runs):
         (lambda m: m.embed(["\udc80"]), "not valid Unicode"),
         (lambda m: m.embed(["a"], pooling="max"), "first or mean"),
         (lambda m: m.link(["a"], "x.obo", top=0), "top: "),
-        (lambda m: m.link(["a"], "x.owl"), "does not tell its format"),
+        (lambda m: m.link(["a"], "x.owl"), "x.owl does not exist"),
         (lambda m: m.link(["a"], {"path": "x.obo", "scope": []}), "Did you mean scopes"),
         (lambda m: m.link(["a"], {"D1": "a"}), "give a file's path"),
         (lambda m: m.link(["a"], []), "the list is empty"),

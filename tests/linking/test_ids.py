@@ -27,6 +27,17 @@ def test_a_cell_of_ids(cell, ids):
     assert list(concept_ids(cell)) == ids
 
 
+def test_a_test_split_with_no_id_of_the_dictionary_scores_nothing_and_says_why(keblm):
+    Path("names.csv").write_text("concept_id,name\np|SUB|G|99|R,G99R\n")
+    Path("test.csv").write_text("mention,concept_id\nA10T,p|SUB|A|10|T\n")
+    Path("t.yaml").write_text(
+        "{task: linking, format: table, test: test.csv, dictionary: names.csv}"
+    )
+    out, err = keblm("evaluate", "t.yaml", "--model", "backbone")
+    assert json.loads(out)["test"]["top1"] == 0
+    assert "none of its concept ids is in" in err
+
+
 def test_ids_come_back_however_they_are_joined():
     rng = random.Random(0)
     for _ in range(500):

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import io
 import json
 import shutil
@@ -6,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import openpyxl
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -14,6 +16,7 @@ from keblm_ray.inference.spreadsheet import as_text
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.base import Source
 from tests.ontology import term_id
+from tests.sources.readings import workbook
 
 NAMES = "concept_id,name\nK1,Big kidney\nK1,enlarged renal\nH2,small heart\nL3,sore liver\n"
 
@@ -203,7 +206,7 @@ def test_no_cell_that_is_written_is_a_formula(link):
         ("a,a_score\n1,2\n", "--column a", "already has a column a_score"),
         ("a\n1\n", "--column a --out in.csv", "it is a file that is read"),
         ("a\n1\n", "--column a --out names.csv", "it is a file that is read"),
-        ("a\n1\n", "--column a --out out.xlsx", "should end in .csv"),
+        ("a\n1\n", "--column a --out out.ods", "should end in .csv"),
         ("id,kind,x\n1,a,2\n", "--column a", "line 2: a is in this row, and not in the header"),
         ("a\n1\n", "--column a --out backbone", "is not a file"),
         ("a\n1\n", "", "--csv with --column"),
@@ -222,3 +225,46 @@ def test_a_mistake_is_one_message_and_writes_nothing(link, content, arguments, m
     assert message in err
     assert Path("in.csv").read_text() == content
     assert not Path("out.csv").exists()
+
+
+def test_a_workbook_is_linked_into_a_workbook_or_a_csv(keblm):
+    Path("names.csv").write_text("concept_id,name\n007,big kidney\n8,=cyst\n")
+    day = datetime.datetime(2020, 1, 2)
+    rows = [
+        ["Ours"],
+        ["id", "term", "seen"],
+        [(7, "000"), "big kidney", (day, "d-mmm")],
+        [],
+        ["=1\x0b", "=cyst"],
+    ]
+    Path("in.xlsx").write_bytes(workbook(old=[["id", "term"]], new=rows))
+    command = (
+        "link",
+        "backbone",
+        "--dictionary",
+        "names.csv",
+        "--csv",
+        "in.xlsx",
+        "--column",
+        "term",
+    )
+    assert "--sheet" in keblm(*command, status=2).err
+    for out in "out.xlsx", "out.csv":
+        keblm(*command, "--sheet", "new", "--out", out)
+    _, first, empty, last = openpyxl.load_workbook("out.xlsx").active.rows
+    assert [cell.value for cell in first] == [7, "big kidney", day, "007", "big kidney", 1]
+    assert (first[0].number_format, {cell.value for cell in empty}) == ("000", {None})
+    assert [(last[at].value, last[at].data_type) for at in (0, 4)] == [
+        ("=1_x000B_", "s"),
+        ("=cyst", "s"),
+    ]
+    lines = Path("out.csv").read_bytes().decode().split("\r\n")
+    assert lines[0].startswith("\ufeffid,term,seen,term_concept_id")
+    assert lines[1] == "007,big kidney,2020-01-02,007,big kidney,1.0000"
+
+
+def test_a_cell_that_no_workbook_holds_is_refused(keblm):
+    Path("in.csv").write_text(f"term,note\na,{'b' * 40_000}\n")
+    command = "link", "backbone", "--dictionary", "terms.obo", "--csv", "in.csv", "--column", "term"
+    assert "32,767 characters" in keblm(*command, "--out", "out.xlsx", status=2).err
+    assert not Path("out.xlsx").exists()

@@ -21,6 +21,7 @@ from keblm_ray.config.settings import all_kinds
 from keblm_ray.model import shipping
 from keblm_ray.objectives.synonyms import Synonyms
 from keblm_ray.sources.obo import Obo
+from keblm_ray.sources.table import Table
 from tests.project import JOINT, Project
 from tests.releases.record import FINETUNE, RUNS
 from tests.tasks.corpora import write_tasks
@@ -61,7 +62,12 @@ LATER = {
     ],
     "tasks/pairs.py": [("max_length: int = Field(512,", "max_length: int = Field(9,")],
 }
-NEWER_CLASSES: dict[str, list[str]] = {}
+_SOURCE = ["format", "namespace", "skip_bad_files", "licence"]
+NEWER_CLASSES = {
+    "Icd10cm": [*_SOURCE, "inclusion_terms"],
+    "Omop": [*_SOURCE, "vocabularies", "domains", "standard", "languages", "quoting"],
+    "Snomed": [*_SOURCE, "language", "language_set"],
+}
 """The first keys of each settings class that the first release lacked."""
 IN_THE_LATER_RELEASE = """
 import json, sys
@@ -207,19 +213,22 @@ def test_a_correction_is_announced_and_taken_only_on_request(
         first_release(project.folder)
     else:
         finished(project, keblm)
-    before = project.plan(*overrides)
-    monkeypatch.setattr(kind, "version", 2)
+    before, today = project.plan(*overrides), kind.version
+    kept = 1 if release == "first" else today
+    monkeypatch.setattr(kind, "version", today + 1)
     monkeypatch.setattr(kind, "correction", "It lost every tenth name.")
 
     err = keblm("run", "recipe.yaml", *overrides).err
     assert "Nothing to train" in err
-    [note] = {line for line in err.splitlines() if "a correction" in line}
-    assert note.startswith(f"{key}: this run keeps what version 1 made, and version 2 has")
+    [note] = {line for line in err.splitlines() if line.startswith(f"{key}: ")}
+    assert f"this run keeps what version {kept} made, and version {today + 1} has" in note
     assert "It lost every tenth name. To take it, run again with take_corrections=true" in note
 
     taken = project.prepared(*overrides, "take_corrections=true")
+    rereads = kind is Obo or release == "first"  # Its reader of OBO has really been corrected.
+    redone = {stage.name for stage in taken.stages} if rereads else redone
     assert {stage.name for stage in taken.stages if not stage.is_done} == redone
-    assert (taken.tables["terms"].folder != before.tables["terms"].folder) == (kind is Obo)
+    assert (taken.tables["terms"].folder != before.tables["terms"].folder) == rereads
     keblm("prepare", "recipe.yaml", *overrides, "take_corrections=true")  # Only `run` decides.
     assert describe(project.plan(*overrides)) == describe(before)
 
@@ -230,9 +239,39 @@ def test_a_correction_is_announced_and_taken_only_on_request(
     assert "take_corrections" not in (project.out / "recipe.yaml").read_text()
 
 
+def test_a_first_release_run_is_told_of_its_corrected_readers_and_trains_nothing(keblm, project):
+    first_release(project.folder)
+    err = keblm("run", "recipe.yaml", *RUNS["recipe"]).err
+    assert "sources.terms: this run keeps what version 1 made" in err
+    assert "discarded synonyms" in err
+    assert "Nothing to train" in err
+
+
+def test_a_run_that_keeps_version_1_takes_no_further_file_of_a_folder(project, monkeypatch):
+    (folder := project.folder / "ours").mkdir()
+    (folder / "a.csv").write_text("concept_id,name\n1,a\n")
+    (folder / "b.json").write_text('[{"concept_id": 2, "name": "b"}]')
+    source = "sources.ours={format: table, path: ours}"
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Table, "version", 1)
+        project.opened(source)
+    for more, count in ([], 1), (["take_corrections=true"], 2):
+        assert len(project.plan(source, *more).tables["ours"].files) == count
+
+
+def test_a_fine_tuning_is_told_once_that_its_dictionarys_reader_was_corrected(keblm, monkeypatch):
+    write_tasks(Path())
+    command = "finetune", "linking.yaml", "--model", "backbone", "--out", "out", "steps=1"
+    assert "corrected" not in keblm(*command, "dictionary=terms.obo").err
+    monkeypatch.setattr(Obo, "version", Obo.version + 1)
+    assert "the format obo has been corrected" in keblm(*command, "dictionary=terms.obo").err
+    assert "corrected" not in keblm(*command, "dictionary=terms.obo").err
+    assert len(list(Path("out/trials").iterdir())) == 1
+
+
 def test_a_new_run_gets_the_corrected_version_without_a_word(keblm, project, monkeypatch):
     uncorrected = project.plan()
-    monkeypatch.setattr(Obo, "version", 2)
+    monkeypatch.setattr(Obo, "version", Obo.version + 1)
     assert project.plan().tables["terms"].folder != uncorrected.tables["terms"].folder
     finished(project, keblm)
     assert "correction" not in keblm("run", "recipe.yaml").err

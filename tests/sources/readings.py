@@ -2,6 +2,9 @@
 
 import csv
 import io
+import zipfile
+
+import xlsxwriter
 
 
 def rows_of(reading):
@@ -22,3 +25,23 @@ def saved_by_a_spreadsheet(rng, header, rows):
         lineterminator=rng.choice(["\n", "\r\n"]),
     ).writerows([["Our export, in full"], *lines])
     return (rng.choice(["", "\ufeff"]) + saved.getvalue()).encode()
+
+
+def zipped(path, files):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return str(path)
+
+
+def workbook(**sheets):
+    """By another library than the one that reads it. A pair is a value and its number format."""
+    options = {"strings_to_formulas": False, "strings_to_urls": False, "in_memory": True}
+    with xlsxwriter.Workbook(content := io.BytesIO(), options) as book:
+        for title, rows in sheets.items():
+            sheet = book.add_worksheet(title)
+            for row, cells in enumerate(rows):
+                for column, cell in enumerate(cells):
+                    value, format = cell if isinstance(cell, tuple) else (cell, "General")
+                    sheet.write(row, column, value, book.add_format({"num_format": format}))
+    return content.getvalue()

@@ -65,14 +65,24 @@ def test_the_header_of_older_releases(tmp_path):
         (CLEAN.replace("evidence", "Aspect"), "line 2: two columns are called aspect"),
         (CLEAN + "OMIM:9\tcut", "line 11: 2 cells, but the header has 12"),
         (CLEAN + ROWS[0] + "\tmore", "line 11: 13 cells"),
-        (CLEAN + annotation("OMIM:9", "a", "HP:1", aspect="Z"), "line 11: the aspect is none of"),
-        (CLEAN + annotation("OMIM:9", "a", "HP:1", "MAYBE"), "line 11: the qualifier"),
-        (CLEAN + annotation("OMIM:9", "a", ""), "line 11: .* is empty"),
-        (CLEAN.replace("\tNA\t", '\t"NA\t', 1), "line 7: .*quot"),
         (HPOA_HEADER, "no annotations"),
     ],
-    ids=range(9),
+    ids=range(5),
 )
 def test_bad_files_are_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (annotation("OMIM:9", "a", "HP:1", aspect=""), "the aspect is none of P, I, C, M, H"),
+        (annotation("OMIM:9", "a", "HP:1", "MAYBE"), "the qualifier is neither empty nor NOT"),
+        (annotation("OMIM:9", "a", ""), "database_id, disease_name or hpo_id is empty"),
+    ],
+)
+def test_an_odd_row_is_counted_and_the_rest_is_read(tmp_path, row, reason):
+    reading = read(tmp_path, CLEAN + row)
+    assert reading.tables["triples"] == read(tmp_path, CLEAN).tables["triples"]
+    assert reading.tally.suspicious == {reason: 1}

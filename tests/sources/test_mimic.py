@@ -75,3 +75,21 @@ def test_an_error_names_the_line_and_quotes_nothing(keblm, project, row):
     printed = keblm("inspect", "mimic-notes", "NOTEEVENTS.csv", status=2)
     assert "NOTEEVENTS.csv, line 2: " in printed.err
     assert "secret" not in printed.out + printed.err
+
+
+def test_notes_as_r_saves_them(tmp_path):
+    notes = [["1e+05", "7", "ECG", "x", "NA", "Sinus."], ["174.0", "7", "ECG", "x", "NA", "NA"]]
+    assert rows_of(read(write(tmp_path, notes)))["documents"] == [("100000", "Sinus.")]
+
+
+def test_mimic_iv_note(tmp_path):
+    header = "note_id,subject_id,hadm_id,note_type,note_seq,charttime,storetime,text\n"
+    (tmp_path / "discharge.csv").write_text(
+        header + '1-DS-1,1,2,DS,1,,," \nDr. ___, said\n_____"\n'
+    )
+    (tmp_path / "radiology.csv").write_text(header + "1-RR-1,1,2,RR,1,,,Clear.\n")
+    (tmp_path / "radiology_detail.csv").write_text("note_id,subject_id,field_name,field_value\n")
+    expected = [("1-DS-1", "Dr.  , said\n_____"), ("1-RR-1", "Clear.")]
+    assert rows_of(read(tmp_path))["documents"] == expected
+    assert rows_of(read(tmp_path, categories=["radiology"]))["documents"] == expected[1:]
+    assert "Dr. ___," in rows_of(read(tmp_path, placeholders="keep"))["documents"][0][1]

@@ -68,6 +68,7 @@ def test_every_table(tmp_path):
             ("X:2", "develops from", "Y:9"),
         ],
         "documents": [("X:2", "Rare! See {braces} too.")],
+        "xrefs": [],
     }
     assert reading.tally.dropped == {
         "repeated row of names": 1,
@@ -148,3 +149,71 @@ def test_reads_what_fastobo_writes(tmp_path, seed):
     reading = read(tmp_path, str(document))
     assert rows(reading, "names") == [(id, n) for id, each in expected.items() for n in each[:2]]
     assert rows(reading, "descriptions") == [(id, each[2]) for id, each in expected.items()]
+
+
+def term(*lines, header=""):
+    return f"{header}\n[Term]\nid: X:1\nname: a\n\n[Term]\nid: X:2\nname: b\n" + "\n".join(lines)
+
+
+IRI = '{http://purl.obolibrary.org/obo/IAO_0000233="https://example.org/1", b="c"}'
+
+
+@pytest.mark.parametrize(
+    ("lines", "table", "expected"),
+    [
+        (['def: "The so-called "big" one." []'], "descriptions", ['The so-called "big" one.']),
+        (['def: "A "[x]" 5" long" [a:1 "why"]'], "descriptions", ['A "[x]" 5" long']),
+        (['def: "Close."[PMID:1]'], "descriptions", ["Close."]),
+        (['def: "One \\', "two: \\", 'three." []'], "descriptions", ["One two: three."]),
+        (["comment: One \\", "two."], "documents", ["One two."]),
+        (["comment: See C:\\", "is_a: X:1"], "triples", ["is a"]),
+        (['synonym: "the "big" one" EXACT []'], "names", ["b", 'the "big" one']),
+        (['synonym: "c" exact_match []'], "names", ["b"]),
+        ([f"comment: Rare. {IRI}"], "documents", ["Rare."]),
+        (
+            [f"is_a: X:1 {IRI} ! a", f"relationship: part_of X:1 {IRI}"],
+            "triples",
+            ["is a", "part of"],
+        ),
+        (["relationship: BFO:0000050 X:1 ! part of a"], "triples", ["part of"]),
+        (
+            ["relationship: RO:9 X:1", "[Typedef]", "id: r", "name: eats", "xref: RO:9"],
+            "triples",
+            ["eats"],
+        ),
+        (["relationship: http://example.org/o#hasPart X:1"], "triples", ["has part"]),
+        (["relationship: RO:9 X:1"], "triples", []),
+        (['relationship: has_part X:1 {cardinality="0"}'], "triples", []),
+        (['is_a: X:1 {gci_relation="part_of", gci_filler="T:1"}'], "triples", []),
+        (["alt_id: X:9", 'xref: MESH:D1 "Its name" {a="b"}'], "xrefs", ["alternative", "xref"]),
+    ],
+)
+def test_what_real_ontologies_contain(tmp_path, lines, table, expected):
+    assert [
+        row[1] for row in rows(read(tmp_path, term(*lines)), table) if row[0] == "X:2"
+    ] == expected
+
+
+def test_a_relation_without_words_is_suspicious_until_it_is_given_some(tmp_path):
+    content = term("relationship: RO:9 X:1")
+    [reason] = read(tmp_path, content).tally.suspicious
+    assert "the key relations" in reason
+    assert "RO:9" in reason
+    assert rows(read(tmp_path, content, relations={"RO:9": "eats"}), "triples") == [
+        ("X:2", "eats", "X:1")
+    ]
+
+
+def test_a_synonyms_type_may_give_its_scope_or_discard_it(tmp_path):
+    header = 'synonymtypedef: old "discarded synonym"\nsynonymtypedef: uk "British" EXACT\n'
+    synonyms = ['"c" uk', '"d" BROAD uk', '"e" EXACT old', '"f" EXACT DEPRECATED']
+    reading = read(tmp_path, term(*(f"synonym: {each} []" for each in synonyms), header=header))
+    assert reading.tables["names"]["name"].to_pylist() == ["a", "b", "c"]
+    assert reading.tally.dropped == {"BROAD synonym": 1, "discarded synonym": 2}
+
+
+def test_another_encoding_is_named_by_its_line_and_read_by_its_key(tmp_path):
+    content = term(*["comment: filler"] * 2000, 'synonym: "Sjögren" EXACT []').encode("latin-1")
+    with pytest.raises(InputError, match=r"line 2009: this is not UTF-8.*the key encoding"):
+        read(tmp_path, content)
+    assert rows(read(tmp_path, content, encoding="latin-1"), "names")[-1] == ("X:2", "Sjögren")

@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources import pubmed
+from keblm_ray.reading import xml_files
 from keblm_ray.sources.pubmed import Pubmed
 from tests.sources.readings import rows_of
 
@@ -89,11 +89,11 @@ def test_later_files_win_whatever_their_folder(tmp_path):
 
 
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(pubmed, "MAX_RECORD", 1 << 20)
+    monkeypatch.setattr(xml_files, "MAX_ELEMENT", 1 << 20)
     assert (
         len(read(tmp_path, articles(*(article(n, "", "x" * 900) for n in range(2000))))[0]) == 2000
     )
-    with pytest.raises(InputError, match="1 MB of it hold no whole citation"):
+    with pytest.raises(InputError, match="an element of over 1 MB"):
         read(tmp_path, articles(article(1, "", "<i>x</i>" * 200_000)))
 
 
@@ -150,6 +150,8 @@ def test_no_dtd_and_no_entity_is_loaded(tmp_path):
         (articles(root="html"), "is not PubMed's XML"),
         (articles(article(1, "<i>" * 300 + "</i>" * 300)), "nested over 256 deep"),
         ("", "line 1: the XML is malformed"),
+        (articles(article(1, "kidney")) * 2, "line 6: the file holds several XML documents"),
+        ("PMID- 1\nTI  - kidney", "is PubMed's export for citation managers.*Give PubMed's XML"),
     ],
 )
 def test_a_bad_file_is_named_with_the_place_and_never_quoted(tmp_path, content, message):
@@ -162,3 +164,45 @@ def test_a_download_that_was_cut_short_is_an_error(tmp_path):
     whole = gzip.compress(articles(*(article(i, "T.", "A.") for i in range(500))).encode())
     with pytest.raises(InputError, match=r"x\.xml\.gz"):
         read(tmp_path, whole[: len(whole) // 2], "x.xml.gz")
+
+
+MATH = '<m:math xmlns:m="http://www.w3.org/1998/Math/MathML">{}</m:math>'
+
+
+@pytest.mark.parametrize(
+    ("marked", "plain"),
+    [
+        ("4 × 10<sup>9</sup>/L, p = 10<sup>−8</sup>", "4 × 10^9/L, p = 10^−8"),
+        ("10 <sup>9</sup>, 10<sup>-</sup><sup>3</sup>, 10<sup><i>n</i></sup>", "10^9, 10^-3, 10^n"),
+        (
+            "<i>10</i><sup>6</sup>, SO<sub>4</sub><sup>2-</sup>, P2<sub>1</sub>",
+            "10^6, SO4^2-, P2_1",
+        ),
+        ("log<sub>10</sub>5", "log10 5"),
+        (
+            "m<sup>2</sup>, CD4<sup>+</sup>, 1<sup>st</sup>, in 2019 <sup>18</sup>F",
+            "m2, CD4+, 1st, in 2019 18F",
+        ),
+        (MATH.format("<m:msup> <m:mn>10</m:mn> <m:mn>9</m:mn> </m:msup>"), "10^9"),
+        (MATH.format("<m:mfrac><m:mn>1</m:mn><m:mn>2</m:mn></m:mfrac>"), "1/2"),
+    ],
+)
+def test_raised_and_lowered_digits_stay_apart_from_their_neighbours(tmp_path, marked, plain):
+    assert read(tmp_path, articles(article(1, "", marked)))[0] == {"1": plain}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_deletion_removes_the_version_that_it_names(tmp_path, seed):
+    rng, entries, live = random.Random(seed), [], {}
+    for place in range(60):
+        pmid, version, kind = str(rng.randrange(8)), rng.randint(1, 3), rng.random()
+        if kind < 0.6:
+            entries.append(article(pmid, "", f"Text {place}.", version=version))
+            live[pmid, version] = f"Text {place}."
+        else:
+            named = f' Version="{version}"' if kind < 0.9 else ""
+            entries.append(f"<DeleteCitation><PMID{named}>{pmid}</PMID></DeleteCitation>")
+            for each in [version] if named else (1, 2, 3):
+                live.pop((pmid, each), None)
+    expected = {pmid: text for (pmid, _), text in sorted(live.items())}
+    assert read(tmp_path, articles(*entries))[0] == expected

@@ -14,8 +14,8 @@ SHEETS = {
     "diseases": (
         "ctd",
         [
-            ["DiseaseName", "DiseaseID", "Definition", "ParentIDs", "Synonyms", "SlimMappings"],
-            ["Cyst, renal", "MESH:D1", "A sac.", "MESH:C|OMIM:007", "NA|Kidney cyst", "x"],
+            ["DiseaseName", "DiseaseID", "Definition", "ParentIDs", "Synonyms", "AltDiseaseIDs"],
+            ["Cyst, renal", "MESH:D1", "A sac.", "MESH:C|OMIM:007", "NA|Kidney cyst", "OMIM:1"],
             ["Diseases", "MESH:C", "", "", "", ""],
         ],
         {
@@ -29,6 +29,7 @@ SHEETS = {
             ],
             "descriptions": [("MESH:D1", "A sac.")],
             "triples": [("MESH:D1", "is a", "MESH:C"), ("MESH:D1", "is a", "OMIM:007")],
+            "xrefs": [("MESH:D1", "alternative", "OMIM:1")],
         },
     ),
     "chemicals": (
@@ -49,6 +50,7 @@ SHEETS = {
             "names": [("MESH:C1", name) for name in ('2",3"-ol', "a", "b", "c")],
             "descriptions": [],
             "triples": [("MESH:C1", "is a", "MESH:D")],
+            "xrefs": [],
         },
     ),
     "molecules": (
@@ -115,7 +117,7 @@ def test_all_six_tables_of_the_interactome(tmp_path, function):
 
     rows = rows_of(FORMATS["msi"](path=str(tmp_path)).read())
     assert sorted(map(" ".join, rows["triples"])) == [
-        *("d interacts with p", "d treats i", "f is a g", "i is related to p"),
+        *("d interacts with p", "d treats i", "f falls under g", "i is related to p"),
         *("p has function f", "p interacts with q"),
     ]
     kinds = {"d": "drug", "i": "disease", "p": "protein", "q": "protein"}
@@ -127,10 +129,8 @@ def test_all_six_tables_of_the_interactome(tmp_path, function):
 @pytest.mark.parametrize(
     ("sheet", "row", "message"),
     [
-        ("diseases", ["", "MESH:D2", "", "", "", ""], "line 4: DiseaseID or DiseaseName is empty"),
         ("diseases", ["Cut", "MESH:D2", "sh"], "line 4: 3 cells, but the header has 6"),
         ("diseases", ["Cut", "MESH:D2", "", "", "Syno"], "line 4: 5 cells, but the header has 6"),
-        ("molecules", ["", "C", LONG], "line 4: CID is empty"),
         ("targets", ["a", "b", "gene", "drug", "A", "B"], "line 4: no table of the interactome"),
     ],
 )
@@ -139,3 +139,14 @@ def test_a_bad_row_is_named(tmp_path, sheet, row, message):
     (tmp_path / "x.tsv").write_text(tsv([*rows, row]))
     with pytest.raises(InputError, match=message):
         FORMATS[format](path=str(tmp_path / "x.tsv")).read()
+
+
+@pytest.mark.parametrize(
+    ("sheet", "row"),
+    [("diseases", ["", "MESH:D2", "", "", "", ""]), ("molecules", ["", "C", LONG])],
+)
+def test_a_row_without_its_id_or_name_is_counted(tmp_path, sheet, row):
+    format, rows, expected = SHEETS[sheet]
+    (tmp_path / "x.tsv").write_text(tsv([*rows, row]))
+    reading = FORMATS[format](path=str(tmp_path / "x.tsv")).read()
+    assert (rows_of(reading), reading.tally.suspicious.total()) == (expected, 1)

@@ -4,9 +4,11 @@ import random
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources import rrf
-from keblm_ray.sources.umls import Umls, strip_html
-from tests.sources.readings import rows_of
+from keblm_ray.reading import blocks
+from keblm_ray.sources.dictionaries import name_source
+from keblm_ray.sources.markup import strip_html
+from keblm_ray.sources.umls import Umls
+from tests.sources.readings import rows_of, zipped
 
 
 def name(cui, text, flags="S PF Y", language="ENG", vocabulary="MSH", suppress="N", atom="A0"):
@@ -114,7 +116,7 @@ def test_filters(release, settings, preferred, descriptions, triples):
 @pytest.mark.parametrize("seed", range(25))
 def test_parts_that_are_cut_anywhere_give_the_same_tables(release, monkeypatch, seed):
     rng, expected = random.Random(seed), Umls(path=str(release)).read()
-    monkeypatch.setattr(rrf, "BLOCK", rng.choice([7, 100, 10_000]))
+    monkeypatch.setattr(blocks, "BLOCK", rng.choice([7, 100, 10_000]))
     for kind, lines in FILES.items():
         text = rng.choice(["", "\n"]).join(lines).replace("\n", rng.choice(["\n", "\r\n"]))
         content = (rng.choice(["", "\ufeff"]) + rng.choice([text, text.rstrip()])).encode()
@@ -135,7 +137,7 @@ def test_parts_that_are_cut_anywhere_give_the_same_tables(release, monkeypatch, 
         ),
         ("MRREL.RRF", "\n" + FILES["MRSTY"][0], "MRREL.RRF, line 2: expected 16 fields"),
         ("MRDEF.RRF", "\n\n" + "Disease" * 2_000_000, "MRDEF.RRF, line 3: longer than 1,000,000"),
-        ("MRDEF.RRF", "Disease \udce9", "MRDEF.RRF is not UTF-8"),
+        ("MRDEF.RRF", "Disease \udce9", "MRDEF.RRF, line 1: this is not UTF-8"),
         ("MRREL.RRF", "", "MRREL.RRF is empty"),
         ("MRSTY.RRF.ab", "", "MRSTY should be one file, or parts that run from .aa"),
         ("MRSTY.RRF.gz", "", "MRSTY should be one file"),
@@ -143,7 +145,7 @@ def test_parts_that_are_cut_anywhere_give_the_same_tables(release, monkeypatch, 
     ids=range(7),
 )
 def test_a_bad_release_is_named_with_the_place(release, monkeypatch, file, content, message):
-    monkeypatch.setattr(rrf, "BLOCK", 300 if len(content) < 10_000 else 1 << 20)
+    monkeypatch.setattr(blocks, "BLOCK", 300 if len(content) < 10_000 else 1 << 20)
     (release / file).write_bytes(content.encode(errors="surrogateescape"))
     with pytest.raises(InputError, match=message) as raised:
         Umls(path=str(release)).read()
@@ -170,8 +172,57 @@ def test_a_release_provides_only_what_it_has(release):
     [
         ("<h3>Why?</h3><UL><li>One</li><li>Two<br/>three</li></UL>", "Why? One Two three"),
         ("H<sub>2</sub>O &lt;b&gt; &#946; <a href='/a>b' class=c>link</a>", "H2O <b> β link"),
+        ("4 × 10<SUP>9</SUP>/L, &notit;", "4 × 10^9/L, &notit;"),
         ("if x<a and y>b, p<0.05, R&D, ear&notch, <NAME>", None),
     ],
 )
 def test_html_goes_and_comparisons_stay(html, text):
     assert strip_html(html) == (text or html)
+
+
+def test_a_name_loses_its_escapes(tmp_path):
+    (tmp_path / "MRCONSO.RRF").write_text(name("C1", "a&#x7C;b &lt;5 R&D") + name("C2", "x<y"))
+    assert rows_of(Umls(path=str(tmp_path)).read())["names"] == [
+        ("C1", "a|b <5 R&D"),
+        ("C2", "x<y"),
+    ]
+
+
+def test_a_misspelt_vocabulary_is_named(release):
+    doubts = Umls(path=str(release), vocabularies=["MSH", "SNOMED"]).read().tally.doubts
+    assert doubts == {"vocabulary without any name: SNOMED": 1}
+
+
+def test_codes_are_one_concept_only_where_their_vocabularies_agree(tmp_path):
+    atoms = [
+        *(("C1", "MTH", "NOCODE"), ("C2", "MTH", "NOCODE")),
+        *(("C3", "RXNORM", "9606"), ("C4", "NCBI", "9606")),
+        *(("C5", "ICD10", "A00"), ("C5", "ICD10CM", "A00"), ("C6", "ICD10CM", "A00")),
+    ]
+    lines = (name(c, f"{c} {v}", vocabulary=v).replace("|D|", f"|{code}|") for c, v, code in atoms)
+    (tmp_path / "MRCONSO.RRF").write_text("".join(lines))
+    rows = rows_of(name_source({"path": tmp_path, "ids": "code"}).read())
+    assert [id for id, _ in rows["names"]] == ["RXNORM:9606", "NCBI:9606", "A00", "A00", "A00"]
+    assert rows["xrefs"] == [(f"{each}:9606", "alternative", "9606") for each in ("RXNORM", "NCBI")]
+
+
+def test_rxnorm_as_it_is_downloaded(tmp_path):
+    atoms = [
+        ("MMSL", "GN", "Examplamine"),
+        ("RXNORM", "SY", "exa"),
+        ("RXNORM", "IN", "examplamine"),
+    ]
+    files = {
+        "rrf/RXNCONSO.RRF": "".join(
+            f"11|ENG||||||1|1|11||{v}|{t}|11|{n}||N|4096|\n" for v, t, n in atoms
+        ),
+        "rrf/RXNREL.RRF": "11||CUI|RO|12||CUI|has_ingredient|1||RXNORM||||||\n"
+        "|1|AUI|SY||2|AUI||2||MMSL||||||\n",
+        "rrf/RXNSTY.RRF": "11|T121|A1|Pharmacologic Substance|||\n",
+        "prescribe/rrf/RXNCONSO.RRF": "",
+    }
+    path = zipped(tmp_path / "RxNorm_full.zip", files)
+    rows = rows_of(Umls(path=path).read())
+    assert rows["concepts"] == [("11", "examplamine", ["Pharmacologic Substance"])]
+    assert rows["triples"] == [("12", "has ingredient", "11")]
+    assert rows_of(name_source(path).read())["names"] == rows["names"]

@@ -2,20 +2,26 @@
 
 import json
 import random
+from functools import partial
 
 import pytest
 
 from keblm_ray.errors import InputError
+from keblm_ray.reading.headers import NO_KEYS
+from keblm_ray.reading.keys import TableKeys
 from keblm_ray.tasks.examples import Mention, Pair
 from keblm_ray.tasks.formats import biosyn, conll, i2b2, pubmedqa, pubtator, table
+from keblm_ray.tasks.formats.splits import SplitFiles
 from tests.ontology import WORDS
+
+read_conll = partial(conll.read_sentences, columns={})
 
 
 def write(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         (folder / name).write_bytes(content.encode())
-    return str(folder)
+    return SplitFiles(str(folder), format="pubtator")
 
 
 def found(passages):
@@ -49,7 +55,7 @@ def test_conll_in_any_scheme(tmp_path, scheme, gap, end):
             tags = [f"{place}-{type}" if type else "O" for place in places]
             lines += map(gap.join, zip(words, tags, strict=True))
         lines += [""] * rng.randint(1, 2)
-    passages = list(conll.read_sentences(write(tmp_path, {"a.txt": end.join(lines)})))
+    passages = list(read_conll(write(tmp_path, {"a.txt": end.join(lines)})))
     assert found(passages) == typed(sentences)
     assert {passage.document for passage in passages} == {"a.txt:1"}
 
@@ -91,7 +97,7 @@ H&P showed a sore rib
 def test_pubtator(tmp_path):
     text = "\n7|t|Sore rib\n7|a|Big and bent eye.\n7\t0\t8\tSore rib\tDisease\t MESH:D1\n"
     text += "7\t9\t25\tBig and bent eye\tDisease\tD2|-1\tBig eye|bent eye\n7\tCID\tD1\tD2\n"
-    [abstract] = pubtator.read_abstracts(write(tmp_path, {"a.txt": text}))
+    [abstract] = pubtator.read_documents(write(tmp_path, {"a.txt": text}))
     assert abstract.text == "Sore rib Big and bent eye."
     assert [(each.span, each.concepts, each.parts) for each in abstract.annotations] == [
         ((0, 8, "Disease"), ("D1",), ()),
@@ -110,7 +116,9 @@ def test_biosyn(tmp_path):
 def test_mednli(tmp_path):
     row = {"sentence1": "a", "pairID": "p", "sentence1_parse": "(a)", "sentence2": "b"}
     folder = write(tmp_path, {"mli_dev_v1.jsonl": json.dumps(row | {"gold_label": "neutral"})})
-    assert list(table.read_pairs(folder, table.MEDNLI)) == [Pair("p", "p", "a", "b", "neutral")]
+    assert list(table.read_pairs(folder, table.MEDNLI, NO_KEYS)) == [
+        Pair("p", "p", "a", "b", "neutral")
+    ]
 
 
 def test_pubmedqa_never_reads_the_long_answer(tmp_path):
@@ -129,11 +137,11 @@ def test_pubmedqa_never_reads_the_long_answer(tmp_path):
 @pytest.mark.parametrize(
     ("read", "files", "message"),
     [
-        (conll.read_sentences, {"a.txt": "a O\nSecret"}, "line 2: expected a word and its tag"),
-        (conll.read_sentences, {"a.txt": "O Secret"}, "line 1: the last column should be a tag"),
+        (read_conll, {"a.txt": "a O\nSecret"}, "line 2: expected a word and its tag"),
+        (read_conll, {"a.txt": "O Secret"}, "line 1: the last column should be a tag"),
         (biosyn.read_queries, {"a.concept": "7||Secret"}, "line 1: expected PMID"),
-        (pubtator.read_abstracts, {"a.txt": "7|t|Secret\n7\t1\t4\tSec\tT\tD"}, "not at these"),
-        (pubtator.read_abstracts, {"a.txt": "7|t|Secret\n8|a|Secret"}, "line 2: expected PMID"),
+        (pubtator.read_documents, {"a.txt": "7|t|Secret\n7\t1\t4\tSec\tT\tD"}, "not at these"),
+        (pubtator.read_documents, {"a.txt": "7|t|Secret\n8|a|Secret"}, "line 2: expected PMID"),
         (i2b2.read_2010, {"concept/1.con": ""}, "needs its note"),
         (
             i2b2.read_2010,
@@ -142,7 +150,7 @@ def test_pubmedqa_never_reads_the_long_answer(tmp_path):
         ),
         (i2b2.read_2012, {"1.xml": "<a><Secret></a>"}, "line 1: this is not well-formed"),
         (
-            lambda path: table.read_pairs(path, {}),
+            lambda path: table.read_pairs(path, {}, NO_KEYS),
             {"a.csv": "sentence1,sentence2,label\nSecret,Secret,\n"},
             "line 2: label is empty",
         ),
@@ -152,3 +160,41 @@ def test_an_error_names_the_line_and_quotes_no_text(tmp_path, read, files, messa
     with pytest.raises(InputError, match=message) as error:
         list(read(write(tmp_path, files)))
     assert "Secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("1\tShe\tO\n2\tache\tB-T\n3\tfever\tB-T\n", {}),
+        ("0 She PRP O\n1 ache NN B-T\n2 fever NN B-T\n", {}),
+        ("# doc_id = 1\n# text = Vitamin B\nShe\tO\nache\tB-T\nfever\tB-T\n", {}),
+        ("She\tO\n\xa0\tO\nache\tB-T\n \tB-T\nfever\tI-T\n", {}),
+        ("s1 She O x\ns1 ache B-T x\ns1 fever B-T x\n", {"word": 2, "tag": 3}),
+    ],
+)
+def test_conll_with_further_columns_and_odd_lines(tmp_path, content, columns):
+    passages = list(conll.read_sentences(write(tmp_path, {"a.txt": content}), columns))
+    assert [each.text for each in passages] == ["She ache fever"]
+    assert found(passages) == [[("ache", "T"), ("fever", "T")]]
+
+
+@pytest.mark.parametrize("content", ["s1 She O\ns1 ache O\n", "0 3 She O\n4 8 ache O\n"])
+def test_conll_without_words_in_its_first_column_is_refused(tmp_path, content):
+    with pytest.raises(InputError, match=r"columns: \{word: 2\}"):
+        list(read_conll(write(tmp_path, {"a.txt": content})))
+
+
+def test_a_tasks_table_takes_the_keys_of_a_sources(tmp_path):
+    (tmp_path / "a.txt").write_bytes(
+        'D1\tok\t"Sjögren\nD2\tbad\tx\nD3\tok\tfever\n'.encode("latin-1")
+    )
+    files, keys = SplitFiles(str(tmp_path / "a.txt"), "latin-1"), TableKeys(where={"2": "ok"})
+    mentions = table.read_mentions(files, {"concept_id": 1, "mention": 3}, keys)
+    assert [(*x.parts, *x.concepts) for x in mentions] == [('"Sjögren', "D1"), ("fever", "D3")]
+    assert files.tally.dropped.total() == 1
+
+
+def test_a_rounded_gold_id_is_refused(tmp_path):
+    files = write(tmp_path, {"a.csv": "mention,concept_id\na,3.38401E+15\n"})
+    with pytest.raises(InputError, match="line 2: concept_id has an id that a spreadsheet"):
+        list(table.read_mentions(files, {}, NO_KEYS))

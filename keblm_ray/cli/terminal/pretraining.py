@@ -34,12 +34,16 @@ def print_sources(tables: dict[str, PreparedSource]) -> None:
     table = new_table(["source", ""], ["rows"])
     for source, each in tables.items():
         counts, files = each.counts(), len(each.files)
+        tally = counts.tally
         read = f"read from {files:,} file{'s' if files > 1 else ''}"
-        table.add_row(source, read, f"{counts.tally.records:,}")
-        for name in each.source.provides:
+        table.add_row(source, read, f"{tally.records:,}")
+        for name in filter(counts.rows.__contains__, each.source.provides):
             table.add_row(source, name, f"{counts.rows[name]:,}")
-        for reason, rows in sorted(counts.tally.dropped.items()):
+        for reason, rows in sorted((tally.dropped - tally.suspicious).items()):
             table.add_row(source, f"dropped: {reason}", f"{rows:,}", style="dim")
+        for verb, reasons in ("dropped, suspicious", tally.suspicious), ("check", tally.doubts):
+            for reason, rows in sorted(reasons.items()):
+                table.add_row(source, Text(f"{verb}: {reason}"), f"{rows:,}", style="yellow")
     print_table(table)
 
 

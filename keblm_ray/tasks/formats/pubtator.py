@@ -4,72 +4,65 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from keblm_ray.linking.ids import concept_ids
-from keblm_ray.sources.files import find_files, line_error, read_lines
-from keblm_ray.store import Location
-from keblm_ray.tasks.examples import TypedSpan
+from keblm_ray.reading.files import InputFile
+from keblm_ray.sources.tally import Tally
+from keblm_ray.tasks.formats.documents import Annotation, Document
+from keblm_ray.tasks.formats.splits import SplitFiles
 
 _TEXT = re.compile(r"([^|\t]+)\|([ta])\|(.*)", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Annotation:
-    span: TypedSpan
-    id_cell: str
-    parts: tuple[str, ...]
-    """Of a composite, where the corpus spells them out."""
-
-    @property
-    def concepts(self) -> tuple[str, ...]:
-        return concept_ids(self.id_cell)
+_OFFSET = re.compile(r"\d{1,9}", re.ASCII)
 
 
 @dataclass
-class Abstract:
-    line: int
+class _Record:
     pmid: str
-    text: str
-    """The title, a space and the abstract, which is what the offsets count."""
-    annotations: list[Annotation] = field(default_factory=list)
+    line: int
+    texts: list[str]
+    mentions: list[tuple[int, list[str]]] = field(default_factory=list)
 
 
-def read_abstracts(path: str) -> Iterator[Abstract]:
-    for file in find_files(path, r".*\.(txt|pubtator)"):
-        yield from _read(file)
+def read_documents(files: SplitFiles) -> Iterator[Document]:
+    for file in files.named(r".*\.(txt|pubtator)"):
+        yield from read_file(file, files.tally)
 
 
-def _read(file: Location) -> list[Abstract]:
-    abstracts: list[Abstract] = []
-    for number, line in enumerate(read_lines(file), start=1):
+def read_file(file: InputFile, tally: Tally) -> Iterator[Document]:
+    record = None
+    for number, line in enumerate(file.lines(), start=1):
         if not line.strip():
             continue
-        text, cells = _TEXT.match(line), [cell.strip() for cell in line.split("\t")]
+        text, cells = _TEXT.match(line.lstrip()), [cell.strip() for cell in line.split("\t")]
         if text and text[2].lower() == "t":
-            abstracts.append(Abstract(number, text[1], text[3]))
-            continue
-        if not abstracts or (text[1] if text else cells[0]) != abstracts[-1].pmid:
-            raise line_error(file, number, "expected PMID|t|title, or a line of the PMID above")
-        if text:
-            abstracts[-1].text += f" {text[3]}"
-        elif len(cells) < 4 or cells[1].isdecimal():  # Any other row is a relation, such as CID.
-            try:
-                abstracts[-1].annotations.append(_annotation(cells, abstracts[-1].text))
-            except ValueError as error:
-                raise line_error(file, number, str(error)) from None
-    return abstracts
+            yield from [_document(file, record)] if record else []
+            record = _Record(text[1], number, [text[3]])
+        elif not record or (text[1] if text else cells[0]) != record.pmid:
+            raise file.line_error(number, "expected PMID|t|title, or a line of the PMID above")
+        elif text:
+            record.texts.append(text[3])
+        elif len(cells) > 1 and cells[1].isdecimal():
+            record.mentions.append((number, cells))
+        elif len(cells) < 4:  # Any longer row is a relation, such as CID.
+            tally.suspect("row that is neither a mention nor a relation")
+    yield from [_document(file, record)] if record else []
 
 
-def _annotation(cells: list[str], text: str) -> Annotation:
-    if len(cells) < 5 or not cells[2].isdecimal():
-        raise ValueError("expected PMID, start, end, text, type and id, with tabs between them")
-    start, end = int(cells[1]), int(cells[2])
-    mention, type, concepts, parts, *_ = [*cells[3:], "", ""]
-    if not start < end <= len(text) or _letters(text[start:end]) != _letters(mention):
-        raise ValueError("the mention is not at these offsets of the title, a space and the text")
+def _document(file: InputFile, record: _Record) -> Document:
+    """Offsets count the title, a space and the abstract, with or without spaces at their ends."""
+    stated = [(at, _annotation(file, at, cells), cells[3]) for at, cells in record.mentions]
+    first_misfits = []
+    for text in " ".join(record.texts), " ".join(map(str.rstrip, record.texts)):
+        misfits = [number for number, each, mention in stated if not each.is_at(text, mention)]
+        if not misfits:
+            return Document(record.pmid, text, record.line, [each for _, each, _ in stated])
+        first_misfits.append(misfits[0])
+    problem = "the mention is not at these offsets of the title, a space and the text"
+    raise file.line_error(max(first_misfits), problem)
+
+
+def _annotation(file: InputFile, number: int, cells: list[str]) -> Annotation:
+    if len(cells) < 5 or not all(map(_OFFSET.fullmatch, cells[1:3])):
+        problem = "expected PMID, start, end, text, type and id, with tabs between them"
+        raise file.line_error(number, problem)
+    type, concepts, parts, *_ = [*cells[4:], "", ""]
     conjuncts = tuple(filter(None, parts.split("|")))
-    return Annotation(TypedSpan(start, end, type), concepts, conjuncts)
-
-
-def _letters(text: str) -> str:
-    """NCBI-disease has a mention that is spelt with other punctuation than its span."""
-    return re.sub(r"\W", "", text).lower()
+    return Annotation(((int(cells[1]), int(cells[2])),), type, concepts, conjuncts)

@@ -1,53 +1,88 @@
-"""Examples as rows of CSV, TSV, JSON Lines or Parquet. MedNLI and COMETA are such tables."""
+"""Examples as the rows of a table. MedNLI and COMETA are such tables."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from keblm_ray.errors import InputError
 from keblm_ray.linking.ids import concept_ids
-from keblm_ray.sources.delimited import NoHeader
-from keblm_ray.sources.files import find_files, plain_name
-from keblm_ray.sources.records import open_records
-from keblm_ray.sources.table import Table
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.headers import NoHeader
+from keblm_ray.reading.keys import TableKeys
+from keblm_ray.reading.records import TABLE_NAMES, Records, items_of, open_records, positions_in
+from keblm_ray.sources.damaged_ids import ADVICE, ROUNDED
 from keblm_ray.tasks.examples import Mention, Pair
+from keblm_ray.tasks.formats.splits import SplitFiles
 
-MEDNLI = {"id": "pairID", "label": "gold_label"}
-COMETA = {"mention": "Term", "concept_id": "General SNOMED ID"}
-
-
-def read_pairs(path: str, columns: Mapping[str, str]) -> Iterator[Pair]:
-    rows = _rows(path, ["sentence1", "sentence2", "label"], columns)
-    for id, document, (first, second, label) in rows:
-        yield Pair(id, document, first, second, label)
+Columns = dict[Any, str | int]
+MEDNLI: Columns = {"id": "pairID", "label": "gold_label"}
+COMETA: Columns = {"mention": "Term", "concept_id": "General SNOMED ID"}
+OPTIONAL = ("id", "doc_id")
 
 
-def read_mentions(path: str, columns: Mapping[str, str]) -> Iterator[Mention]:
-    for id, document, (text, concepts) in _rows(path, ["mention", "concept_id"], columns):
+class Row(NamedTuple):
+    id: str
+    document: str
+    cells: list[str]
+
+
+def read_pairs(files: SplitFiles, columns: Columns, keys: TableKeys) -> Iterator[Pair]:
+    for id, document, cells in _rows(files, ["sentence1", "sentence2", "label"], columns, keys):
+        yield Pair(id, document, *cells)
+
+
+def read_mentions(files: SplitFiles, columns: Columns, keys: TableKeys) -> Iterator[Mention]:
+    for id, document, (text, concepts) in _rows(files, ["mention", "concept_id"], columns, keys):
         yield Mention(id, document, tuple(text.split("|")), concept_ids(concepts), id_cell=concepts)
 
 
-def _rows(
-    path: str, ours: list[str], columns: Mapping[str, str]
-) -> Iterator[tuple[str, str, list[str]]]:
-    """Each row's id, its document, and its cells. Without those two columns, it is its own."""
-    needed = [columns.get(name, name) for name in ours]
-    id, document = (columns.get(name, name) for name in ("id", "doc_id"))
-    required = needed + [columns[name] for name in ("id", "doc_id") if name in columns]
-    concepts = columns.get("concept_id", "concept_id")
-    for file in find_files(path, Table.file_names):
-        try:
-            records = open_records(file, needed, lists=[concepts])
-        except NoHeader:
-            records = None
-        if records is None or not records.has(*required):
-            raise InputError(
-                f"{file} needs the columns {', '.join(required)}. If yours have other names, give "
-                f"them under the key columns, as in columns: {{{ours[0]}: text}}."
-            )
-        names = needed + [name for name in (id, document) if records.has(name)]
-        for row, (number, cells) in enumerate(records.rows(names, prose=needed[:-1]), start=1):
-            cell = dict(zip(names, cells, strict=True))
-            if empty := [name for name in needed if not cell[name] and name != concepts]:
-                unit = getattr(records, "unit", "line")
-                raise InputError(f"{file}, {unit} {number}: {empty[0]} is empty.")
-            own = cell.get(id) or f"{plain_name(file)}:{row}"
-            yield own, cell.get(document) or own, cells[: len(needed)]
+def _rows(files: SplitFiles, ours: list[str], columns: Columns, keys: TableKeys) -> Iterator[Row]:
+    """Without the columns `id` and `doc_id`, a row is its own document."""
+    theirs = {name: str(columns.get(name, name)) for name in (*ours, *OPTIONAL)}
+    for file in files.named(*TABLE_NAMES):
+        records = _open(file, ours, columns, keys)
+        own = {name: column for name, column in theirs.items() if records.has(column)}
+        rows = items_of(records, list(own.values()), [theirs[name] for name in ours[:-1]], keys)
+        for place, (number, items) in enumerate(rows, start=1):
+            if items is None:
+                files.tally.drop("where or unless leaves it out")
+                continue
+            cells = {name: "|".join(items[column]) for name, column in own.items()}
+            for name, column in own.items():
+                if problem := _fault(name, items[column], is_needed=name in ours):
+                    raise records.error(
+                        number, f"{'column ' * column.isdecimal()}{column} {problem}"
+                    )
+            id = cells.get("id") or f"{file.plain_name}:{place}"
+            yield Row(id, cells.get("doc_id") or id, [cells[name] for name in ours])
+
+
+def _open(file: InputFile, ours: list[str], columns: Columns, keys: TableKeys) -> Records:
+    needed = [str(columns.get(name, name)) for name in ours]
+    required = needed + [str(columns[name]) for name in OPTIONAL if name in columns]
+    required += keys.filter_columns
+    try:
+        records = open_records(
+            file,
+            needed,
+            optional=[*required, *OPTIONAL],
+            keys=keys,
+            positions=positions_in(columns.values()),
+        )
+    except NoHeader:
+        records = None
+    if records is None or not records.has(*required):
+        raise file.error(
+            f"needs the columns {', '.join(required)}. Give the names of yours, or without a "
+            f"header their positions, under the key columns, as in columns: {{{ours[0]}: text}} "
+            f"or {{{', '.join(f'{name}: {at}' for at, name in enumerate(ours, start=1))}}}"
+        )
+    return records
+
+
+def _fault(name: str, items: list[str], is_needed: bool) -> str | None:
+    if name == "concept_id":  # It may list several, or none.
+        is_rounded = any(re.match(ROUNDED, id) for id in items)
+        return f"has an id that a spreadsheet has rounded. {ADVICE}" if is_rounded else None
+    if len(items) > 1:
+        return "is a list. Give each of its items a row"
+    return "is empty" if is_needed and not items else None

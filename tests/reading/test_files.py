@@ -5,8 +5,9 @@ import random
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources import files
-from keblm_ray.sources.files import find_files, signature
+from keblm_ray.reading import files
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.finding import find_files
 from keblm_ray.store import Location
 
 NAMES = ["b/1.xml", "a/2.XML.GZ", "a/2.xml.gz.md5", "3.xml", "a/._2.xml", ".cache/4.xml", "README"]
@@ -32,10 +33,10 @@ def test_a_file_a_folder_or_a_glob(tmp_path, path, expected):
         (root / name).touch()
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
-            find_files(str(root / path), r".*\.xml")
+            find_files(str(root / path), [r".*\.xml"])
     else:
-        found = find_files(str(root / path), r".*\.xml")
-        assert [file.path for file in found] == [str(root / name) for name in expected]
+        found = find_files(str(root / path), [r".*\.xml"])
+        assert [str(file) for file in found] == [str(root / name) for name in expected]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_a_change_in_the_middle_changes_the_signature(
         stored = gzip.compress(content, 0, mtime=0) if name.endswith("gz") else content
         (tmp_path / name).write_bytes(stored)
         os.utime(tmp_path / name, (at, at))
-        return signature(Location.of(tmp_path / name))
+        return InputFile(Location.of(tmp_path / name)).signature()
 
     first = written(at=1)
     assert (written(at=2) != first) == time_counts

@@ -1,0 +1,101 @@
+"""From a `path` to its files. A zip archive is searched as a folder is."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fsspec.utils import glob_translate
+
+from keblm_ray.errors import InputError
+from keblm_ray.reading.files import InputFile, open_archive
+from keblm_ray.store import Location
+
+ANY_NAME = (".*",)
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/)")
+"""Also what Excel and macOS leave beside a file."""
+
+
+def find_files(
+    path: str | Location, names: Sequence[str], encoding: str | None = None, format: str = ""
+) -> list[InputFile]:
+    """The file at `path`, or those of a folder, an archive or a glob that have fitting `names`.
+
+    Releases hold the same content in several forms, so the first of the patterns `names` that fits
+    any file decides. Files are in the order of their names, whatever their folder.
+    """
+    target = Location.of(path) if isinstance(path, str) else path
+    found = _listed(target)
+    if len(found) > 1 or not (found and _is_named_outright(found[0], target)):
+        found = _fitting(found, names, target, format)
+    files = (replace(file, encoding=encoding, format=format) for file in found)
+    return sorted(files, key=lambda file: (file.name, str(file)))
+
+
+def one_file(location: Location) -> InputFile:
+    """The file itself, or the only one in an archive."""
+    if location.exists() and not location.is_file():
+        raise InputError(f"{location} is not a file.")
+    first, *others = find_files(location, ANY_NAME)
+    if others:
+        raise InputError(f"{location} holds several files. Give one, as in {first}.")
+    return first
+
+
+def _is_named_outright(only: InputFile, target: Location) -> bool:
+    return str(only) == str(target) or (bool(only.entry) and only.location == target)
+
+
+def _fitting(
+    found: list[InputFile], names: Sequence[str], target: Location, format: str
+) -> list[InputFile]:
+    # Mirrors keep checksums and notes beside their data, and people the archive that they unpacked.
+    if fitting := _first_fit(found, names):
+        return fitting
+    archives = [file.location for file in found if not file.entry and _is_archive(file.location)]
+    if fitting := _first_fit([file for each in archives for file in _entries(each)], names):
+        return fitting
+    hints = (replace(file, format=format).mistaken() for file in found[:20])
+    hint = next(filter(None, hints), "")
+    raise InputError(f"{target} has no file whose name fits: {' or '.join(names)}. {hint}".strip())
+
+
+def _first_fit(files: list[InputFile], names: Sequence[str]) -> list[InputFile]:
+    fits = ([file for file in files if file.is_named(pattern)] for pattern in names)
+    return next(filter(None, fits), [])
+
+
+def _listed(target: Location) -> list[InputFile]:
+    if target.is_file():
+        return _entries(target) if _is_archive(target) else [InputFile(target)]
+    if target.exists():
+        return _below(target)
+    root = target
+    while re.search(r"(?i)[*?\[]|\.zip/", root.path) and not root.exists():
+        root = root.parent
+    rest = target.path[len(root.path) + 1 :]
+    matches = re.compile(glob_translate(rest)).match
+    if _is_archive(root) and root.is_file():
+        entries = _entries(root)
+        found = [file for file in entries if f"{file.entry}/".startswith(f"{rest}/")]
+        found = found or [file for file in entries if matches(file.entry)]
+    elif root == target or root.is_file():
+        found = []
+    else:
+        found = [each for each in _below(root) if matches(each.location.path[len(root.path) + 1 :])]
+    if not found:
+        raise InputError(f"{target} does not exist.")
+    return found
+
+
+def _below(folder: Location) -> list[InputFile]:
+    return [InputFile(folder / name) for name in folder.files() if not _HIDDEN.search(name)]
+
+
+def _entries(archive: Location) -> list[InputFile]:
+    names = dict.fromkeys(open_archive(archive).namelist())
+    shown = (name for name in names if not _HIDDEN.search(name.removeprefix("./")))
+    return [InputFile(archive, name) for name in shown if name and not name.endswith("/")]
+
+
+def _is_archive(file: Location) -> bool:
+    return file.name.lower().endswith(".zip")

@@ -1,0 +1,184 @@
+"""OMOP's vocabulary tables, as Athena packs them or as a database exports them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Annotated, Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+
+from keblm_ray.config.settings import Name
+from keblm_ray.errors import InputError
+from keblm_ray.reading.blocks import blocks_of, open_release_table, refuse
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.records import Records
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.numeric_ids import IdSet, Numbers, numbers
+from keblm_ray.sources.relations import replaced
+from keblm_ray.sources.tables import PREFERRED, SYNONYM, XREF, RawRows
+
+COLUMNS = {
+    "concept": ("concept_id", "concept_name", "domain_id", "vocabulary_id", "invalid_reason"),
+    "concept_synonym": ("concept_id", "concept_synonym_name", "language_concept_id"),
+    "concept_relationship": ("concept_id_1", "concept_id_2", "relationship_id", "invalid_reason"),
+    "relationship": ("relationship_id", "relationship_name"),
+}
+ENGLISH, UNSTATED = 4180186, ["0", "4093769"]
+"""Languages are concepts too. Older releases have the last for English."""
+NULLS = ["", "NA", "NULL", "\\N"]
+"""An empty cell, as R and databases write it."""
+_TABLE = re.compile(rf"(?i)({'|'.join(COLUMNS)})([-_]?\d+)?(\.\w+)*")
+_ORIGIN = re.compile(r"\s*\([^()]*\)$")
+"""As in "Has finding site (SNOMED)"."""
+
+Filter = Annotated[list[str], Field(min_length=1)] | None
+Files = dict[str, list[InputFile]]
+
+
+class Omop(Source):
+    tables = ("concepts", "names", "triples", "xrefs")
+    file_names = (r".*\.(csv|tsv|txt|parquet|xlsx)",)
+    terms = "OHDSI's Standardized Vocabularies. Each vocabulary has its own terms."
+
+    format: Literal["omop"] = "omop"
+    namespace: Name = "omop"
+    vocabularies: Filter = None
+    """Values of `vocabulary_id`, such as `[SNOMED, RxNorm]`, in any case. By default all."""
+    domains: Filter = None
+    """Values of `domain_id`, such as `[Condition, Drug]`. By default all."""
+    standard: bool = False
+    """Keep only the standard concepts."""
+    languages: list[int] = Field(default=[ENGLISH])
+    """The values of `language_concept_id` whose synonyms are names. The default is English."""
+    quoting: bool = False
+    """Whether files with tabs quote their cells, as pandas and R do. Athena's do not."""
+
+    @cached_property
+    def provides(self) -> tuple[str, ...]:
+        has_triples = "concept_relationship" in _by_table(self.inputs()[0])
+        return tuple(name for name in self.tables if has_triples or name != "triples")
+
+    def inputs(self) -> list[Input]:
+        """One, since a row is kept only if its concepts are. No table of patients is opened."""
+        files = self.files()
+        own = files if len(files) == 1 else list(filter(_table_of, files))
+        if "concept" not in _by_table(tuple(own)):
+            raise InputError(f"{self.path} has no table CONCEPT. Give the folder that has it.")
+        return [tuple(own)]
+
+    def parse(self, input: Input, rows: RawRows) -> None:
+        files = _by_table(input)
+        kept = IdSet(self._add_concepts(files, rows))
+        self._add_synonyms(files, kept, rows)
+        if not rows.names_only:
+            self._add_relationships(files, kept, rows)
+
+    def _add_concepts(self, files: Files, rows: RawRows) -> Iterator[Numbers]:
+        """Yields the ids that are kept."""
+        filters = {"vocabulary_id": self.vocabularies, "domain_id": self.domains}
+        met, tally = defaultdict[str, set[str]](set), rows.tally
+        needed = ["standard_concept"] * self.standard
+        for records, block in self._blocks(files, "concept", needed, optional=["concept_code"]):
+            tally.records += len(block)
+            for column, wanted in filters.items():
+                met[column].update(block[column].unique().to_pylist() if wanted else ())
+            block = tally.keep(block, _is_valid(records, block), "invalid concept")
+            for column, wanted in filters.items():
+                if wanted:
+                    is_wanted = pc.is_in(pc.utf8_upper(block[column]), pc.utf8_upper(wanted))
+                    reason = f"concept of another {column.removesuffix('_id')}"
+                    block = tally.keep(block, is_wanted, reason)
+            if self.standard:
+                is_standard = pc.equal(pc.ascii_upper(block["standard_concept"]), "S")
+                block = tally.keep(block, is_standard, "concept that is not standard")
+            # Athena leaves CPT-4's names empty until its script has fetched them.
+            is_named = pc.not_equal(block["concept_name"], "")
+            block = tally.keep(block, is_named, "concept without a name", suspicious=True)
+            yield numbers(records, block, "concept_id")
+            _add_concept_rows(block, rows)
+        _check_filter("vocabularies", self.vocabularies, met["vocabulary_id"])
+        _check_filter("domains", self.domains, met["domain_id"])
+
+    def _add_synonyms(self, files: Files, kept: IdSet, rows: RawRows) -> None:
+        languages = [*map(str, self.languages), *(UNSTATED + NULLS) * (ENGLISH in self.languages)]
+        for records, block in self._blocks(files, "concept_synonym"):
+            rows.tally.records += len(block)
+            is_kept = kept.has(numbers(records, block, "concept_id"))
+            block = rows.tally.keep(block, is_kept, "synonym of a concept that is left out")
+            is_wanted = pc.is_in(block["language_concept_id"], pa.array(languages, pa.string()))
+            block = rows.tally.keep(block, is_wanted, "synonym in another language")
+            is_named = pc.not_equal(block["concept_synonym_name"], "")
+            block = rows.tally.keep(block, is_named, "empty synonym", suspicious=True)
+            rows.add_columns("names", block["concept_id"], block["concept_synonym_name"], SYNONYM)
+
+    def _add_relationships(self, files: Files, kept: IdSet, rows: RawRows) -> None:
+        names: dict[str, str] = {}
+        for _, block in self._blocks(files, "relationship"):
+            names.update(zip(block[0].to_pylist(), block[1].to_pylist(), strict=True))
+        for records, block in self._blocks(files, "concept_relationship"):
+            rows.tally.records += len(block)
+            block = rows.tally.keep(block, _is_valid(records, block), "invalid relation")
+            differ = pc.not_equal(block["concept_id_1"], block["concept_id_2"])
+            block = rows.tally.keep(block, differ, "relation of a concept to itself")
+            head, tail = (numbers(records, block, f"concept_id_{end}") for end in (1, 2))
+            are_kept = kept.has(head) & kept.has(tail)
+            block = rows.tally.keep(block, are_kept, "relation of a concept that is left out")
+            words = replaced(block["relationship_id"], lambda id: _in_words(names.get(id) or id))
+            rows.add_columns("triples", block["concept_id_1"], words, block["concept_id_2"])
+
+    def _blocks(
+        self, files: Files, table: str, needed: Sequence[str] = (), optional: Sequence[str] = ()
+    ) -> Iterator[tuple[Records, pa.Table]]:
+        for file in files.get(table, ()):
+            columns = [*COLUMNS[table], *needed]
+            records = open_release_table(file, columns, quoting=self.quoting)
+            for block in blocks_of(records, [*columns, *filter(records.has, optional)]):
+                yield records, block
+
+
+def _add_concept_rows(block: pa.Table, rows: RawRows) -> None:
+    rows.add_columns("names", block["concept_id"], block["concept_name"], PREFERRED)
+    rows.add_columns("types", block["concept_id"], block["domain_id"])
+    doubled = pc.match_substring_regex(block["concept_name"], '^".*"".*"$')
+    rows.tally.doubt("name that seems quoted, which quoting: true undoes", pc.sum(doubled).as_py())
+    if "concept_code" in block.column_names:
+        block = block.filter(pc.not_equal(block["concept_code"], ""))
+        codes = pc.binary_join_element_wise(block["vocabulary_id"], block["concept_code"], ":")
+        rows.add_columns("xrefs", block["concept_id"], XREF, codes)
+
+
+def _table_of(file: InputFile) -> str | None:
+    """By its name, or that of its folder, as in `concept/part-0.parquet`."""
+    is_part = file.is_named(r"(part|data|\d).*")
+    found = _TABLE.fullmatch(file.folder.rpartition("/")[2] if is_part else file.name)
+    return found[1].lower() if found else None
+
+
+def _by_table(input: Input) -> Files:
+    """A file that is given alone holds the concepts, whatever its name."""
+    files = defaultdict(list)
+    for file in input:
+        files[_table_of(file) or "concept"].append(file)
+    return files
+
+
+def _is_valid(records: Records, block: pa.Table) -> pa.ChunkedArray:
+    reasons = pc.ascii_upper(block["invalid_reason"])
+    is_known = pc.is_in(reasons, pa.array(["D", "U", *NULLS]))
+    refuse(records, block, pc.invert(is_known), "invalid_reason is not D, U or empty")
+    return pc.is_in(reasons, pa.array(NULLS))
+
+
+def _check_filter(key: str, wanted: list[str] | None, met: set[str]) -> None:
+    for value in wanted or ():
+        if value.upper() not in map(str.upper, met):
+            known = ", ".join(sorted(met)[:200])
+            raise InputError(f"{key}: no concept is of {value}. The files have {known}.")
+
+
+def _in_words(name: str) -> str:
+    first, space, rest = _ORIGIN.sub("", name).partition(" ")
+    return (first.lower() if first.istitle() else first) + space + rest

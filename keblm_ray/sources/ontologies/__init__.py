@@ -1,0 +1,1 @@
+"""The three forms in which ontologies are released. Each gives the same terms."""

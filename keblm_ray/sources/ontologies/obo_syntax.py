@@ -1,0 +1,130 @@
+"""The syntax of OBO 1.2 and 1.4 files: stanzas of `tag: value` lines.
+
+We parse it ourselves because neither maintained parser reads what is published. fastobo 0.14
+refuses a whole release of the Disease Ontology over a space in a cross-reference, and obonet 1.3
+leaves quotes and escapes in place and cuts a quoted definition at " !". The tests compare us with
+fastobo on valid files.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from keblm_ray.errors import InputError
+from keblm_ray.reading.files import MAX_LINE, InputFile
+
+_TO_QUOTE = re.compile(r'(?:[^"\\]|\\.)*+"')
+_AFTER_QUOTED = [
+    re.compile(rf'(?:\s*+[^\s"\[]++){{0,{words}}}(?:\s++[\[{{!]|\s*+\[\]|\s*+$)')
+    for words in range(3)
+]
+# A "!" starts a comment only after a space: real names and comments leave others unescaped.
+_BEFORE_COMMENT = re.compile(r"(?:[^\\!]|\\.?|(?<=\S)!)*+")
+_MODIFIERS = re.compile(r'\s\{[\w:./#%~-]++\s*+=(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\}\s*+(?:!.*)?$')
+_SPECIAL = re.compile(r"[\\!{]")
+_STANZA = re.compile(r"\[(\w+)\]\s*(?:!.*)?")
+_NEW_CLAUSE = re.compile(rf"[a-z_]+: |{_STANZA.pattern}$")
+_ESCAPE = re.compile(r"\\(.)")
+_ESCAPED = {"n": " ", "t": " ", "W": " "}
+
+
+@dataclass(frozen=True, slots=True)
+class Clause:
+    """The value of one `tag: value` line, and where it stands."""
+
+    file: InputFile
+    line: int
+    value: str
+
+    def text(self) -> str:
+        """An unquoted value, without its trailing `{modifiers}` and `! comment`."""
+        if not _SPECIAL.search(self.value):
+            return " ".join(self.value.split())
+        match = _BEFORE_COMMENT.match(_MODIFIERS.sub("", self.value))
+        assert match
+        return _unescape(match[0].rstrip())
+
+    def quoted(self, words: int) -> tuple[str, str]:
+        """The quoted text that the value starts with, and the rest.
+
+        Inner quotation marks are often not escaped. The closing one is that which is followed by
+        at most `words` words, and then by the list of sources or by nothing.
+        """
+        ends = list(self._quotation_marks()) if self.value.startswith('"') else []
+        closing = (end for end in ends if _AFTER_QUOTED[words].match(self.value, end))
+        if (end := next(closing, ends[0] if len(ends) == 1 else None)) is None:
+            raise self.error(r"expected text between two quotation marks, with \" for any within")
+        return _unescape(self.value[1 : end - 1]), self.value[end:].strip()
+
+    def _quotation_marks(self) -> Iterator[int]:
+        """Where each ends, after the first, that is not escaped."""
+        end = 1
+        while found := _TO_QUOTE.match(self.value, end):
+            end = found.end()
+            yield end
+
+    def error(self, problem: str) -> InputError:
+        return self.file.line_error(self.line, problem)
+
+
+@dataclass
+class Stanza:
+    kind: str
+    """`header`, `term`, `typedef` or `instance`."""
+    line: int
+    clauses: dict[str, list[Clause]] = field(default_factory=dict)
+
+    def all(self, tag: str) -> list[Clause]:
+        return self.clauses.get(tag, [])
+
+    def texts(self, tag: str) -> list[str]:
+        return [clause.text() for clause in self.all(tag)]
+
+    def first(self, tag: str) -> str:
+        """The text of the tag's first clause, or an empty string."""
+        return self.clauses[tag][0].text() if tag in self.clauses else ""
+
+
+def read_stanzas(file: InputFile) -> Iterator[Stanza]:
+    """Yield the header, then each stanza."""
+    stanza = Stanza("header", 1)
+    for number, line in _whole_lines(file):
+        if not line or line.startswith("!"):
+            continue
+        if opening := _STANZA.fullmatch(line):
+            yield stanza
+            stanza = Stanza(opening[1].lower(), number)
+            continue
+        tag, colon, value = line.partition(":")
+        if colon:
+            clause = Clause(file, number, value.strip())
+            stanza.clauses.setdefault(tag.strip().lower(), []).append(clause)
+        elif stanza.kind != "header":  # Above the first stanza, it may be a title.
+            raise file.line_error(number, "expected `tag: value`, or a line such as `[Term]`")
+    yield stanza
+
+
+def _whole_lines(file: InputFile) -> Iterator[tuple[int, str]]:
+    """A backslash at the end joins a line to the next, unless that plainly starts a clause."""
+    first, parts, length = 0, list[str](), 0
+    for number, line in enumerate(map(str.strip, file.lines()), start=1):
+        if parts and _NEW_CLAUSE.match(line) and '"' not in parts[0]:
+            yield first, " ".join(parts) + "\\"
+            parts, length = [], 0
+        if line.endswith("\\") and (len(line) - len(line.rstrip("\\"))) % 2 and line[0] != "!":
+            first, length = first if parts else number, length + len(line)
+            parts.append(line[:-1])
+            if length > MAX_LINE:
+                raise file.line_error(first, f"longer than {MAX_LINE:,} characters")
+        elif parts:
+            yield first, " ".join([*parts, line])
+            parts, length = [], 0
+        else:
+            yield number, line
+    if parts:
+        yield first, " ".join(parts)
+
+
+def _unescape(text: str) -> str:
+    plain = _ESCAPE.sub(lambda match: _ESCAPED.get(match[1], match[1]), text)
+    return " ".join(plain.split())
