@@ -16,7 +16,7 @@ from keblm_ray.reading.blocks import blocks_of, open_release_table, refuse
 from keblm_ray.reading.files import InputFile
 from keblm_ray.reading.records import Records
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.numeric_ids import IdSet, Numbers, numbers
+from keblm_ray.sources.numeric_ids import DenseIds, Numbers, numbers
 from keblm_ray.sources.relations import replaced
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, XREF, RawRows
 
@@ -71,7 +71,7 @@ class Omop(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         files = _by_table(input)
-        kept = IdSet(self._add_concepts(files, rows))
+        kept = DenseIds(self._add_concepts(files, rows))
         self._add_synonyms(files, kept, rows)
         if not rows.names_only:
             self._add_relationships(files, kept, rows)
@@ -97,16 +97,16 @@ class Omop(Source):
             # Athena leaves CPT-4's names empty until its script has fetched them.
             is_named = pc.not_equal(block["concept_name"], "")
             block = tally.keep(block, is_named, "concept without a name", suspicious=True)
-            yield numbers(records, block, "concept_id")
+            yield _ids(records, block, "concept_id")
             _add_concept_rows(block, rows)
         _check_filter("vocabularies", self.vocabularies, met["vocabulary_id"])
         _check_filter("domains", self.domains, met["domain_id"])
 
-    def _add_synonyms(self, files: Files, kept: IdSet, rows: RawRows) -> None:
+    def _add_synonyms(self, files: Files, kept: DenseIds, rows: RawRows) -> None:
         languages = [*map(str, self.languages), *(UNSTATED + NULLS) * (ENGLISH in self.languages)]
         for records, block in self._blocks(files, "concept_synonym"):
             rows.tally.records += len(block)
-            is_kept = kept.has(numbers(records, block, "concept_id"))
+            is_kept = kept.has(_ids(records, block, "concept_id"))
             block = rows.tally.keep(block, is_kept, "synonym of a concept that is left out")
             is_wanted = pc.is_in(block["language_concept_id"], pa.array(languages, pa.string()))
             block = rows.tally.keep(block, is_wanted, "synonym in another language")
@@ -114,7 +114,7 @@ class Omop(Source):
             block = rows.tally.keep(block, is_named, "empty synonym", suspicious=True)
             rows.add_columns("names", block["concept_id"], block["concept_synonym_name"], SYNONYM)
 
-    def _add_relationships(self, files: Files, kept: IdSet, rows: RawRows) -> None:
+    def _add_relationships(self, files: Files, kept: DenseIds, rows: RawRows) -> None:
         names: dict[str, str] = {}
         for _, block in self._blocks(files, "relationship"):
             names.update(zip(block[0].to_pylist(), block[1].to_pylist(), strict=True))
@@ -123,7 +123,7 @@ class Omop(Source):
             block = rows.tally.keep(block, _is_valid(records, block), "invalid relation")
             differ = pc.not_equal(block["concept_id_1"], block["concept_id_2"])
             block = rows.tally.keep(block, differ, "relation of a concept to itself")
-            head, tail = (numbers(records, block, f"concept_id_{end}") for end in (1, 2))
+            head, tail = (_ids(records, block, f"concept_id_{end}") for end in (1, 2))
             are_kept = kept.has(head) & kept.has(tail)
             block = rows.tally.keep(block, are_kept, "relation of a concept that is left out")
             words = replaced(block["relationship_id"], lambda id: _in_words(names.get(id) or id))
@@ -163,6 +163,10 @@ def _by_table(input: Input) -> Files:
     for file in input:
         files[_table_of(file) or "concept"].append(file)
     return files
+
+
+def _ids(records: Records, block: pa.Table, column: str) -> Numbers:
+    return numbers(records, block, column, DenseIds.LIMIT)
 
 
 def _is_valid(records: Records, block: pa.Table) -> pa.ChunkedArray:

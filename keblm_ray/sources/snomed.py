@@ -14,7 +14,7 @@ from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
 from keblm_ray.reading.records import Records
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.numeric_ids import IdSet, Numbers, numbers
+from keblm_ray.sources.numeric_ids import Numbers, SparseIds, numbers
 from keblm_ray.sources.relations import replaced
 from keblm_ray.sources.rf2 import FILE_NAMES, Release
 from keblm_ray.sources.tables import ALTERNATIVE, RawRows
@@ -60,7 +60,9 @@ class Snomed(Source):
             raise input[0].error("comes without descriptions. Give the release's whole folder")
         concepts = None
         if release.has("concept"):
-            concepts = IdSet(numbers(*each, "id") for each in release.active("concept", rows.tally))
+            concepts = SparseIds(
+                numbers(*each, "id") for each in release.active("concept", rows.tally)
+            )
         else:
             rows.tally.doubt("source without its file of concepts, so retired ones have names too")
         attributes = self._add_descriptions(release, concepts, rows)
@@ -69,7 +71,7 @@ class Snomed(Source):
             _add_relationships(release, concepts, attributes, rows)
 
     def _add_descriptions(
-        self, release: Release, concepts: IdSet | None, rows: RawRows
+        self, release: Release, concepts: SparseIds | None, rows: RawRows
     ) -> dict[str, str]:
         """Returns the English name of each attribute, by its id."""
         (first, others), attributes = self._preferred(release), dict[str, str]()
@@ -100,7 +102,7 @@ class Snomed(Source):
             raise InputError(f"language: the release has only {', '.join(sorted(languages))}.")
         return attributes
 
-    def _preferred(self, release: Release) -> tuple[IdSet, IdSet]:
+    def _preferred(self, release: Release) -> tuple[SparseIds, SparseIds]:
         """The descriptions that the chosen language set prefers, and those that any other does."""
         by_set = defaultdict[str, list[Numbers]](list)
         for records, block in release.active("language set's row", Tally()):
@@ -110,9 +112,9 @@ class Snomed(Source):
                 by_set[id].append(numbers(records, own, "referencedComponentId").copy())
         if self.language_set and self.language_set not in by_set:
             raise InputError(f"language_set: the release has {', '.join(by_set) or 'none'}.")
-        chosen = IdSet(by_set.pop(self.language_set or US_ENGLISH, []))
+        chosen = SparseIds(by_set.pop(self.language_set or US_ENGLISH, []))
         others = (ids[~chosen.has(ids)] for own in by_set.values() for ids in own)
-        return chosen, IdSet(others)
+        return chosen, SparseIds(others)
 
 
 def _with_tags(block: pa.Table, rows: RawRows) -> pa.Table:
@@ -125,7 +127,7 @@ def _with_tags(block: pa.Table, rows: RawRows) -> pa.Table:
     return block
 
 
-def _add_retired_ids(release: Release, concepts: IdSet | None, rows: RawRows) -> None:
+def _add_retired_ids(release: Release, concepts: SparseIds | None, rows: RawRows) -> None:
     for records, block in release.active("association", Tally()):
         block = block.filter(pc.is_in(block["refsetId"], pa.array([REPLACED_BY, SAME_AS])))
         block = block.filter(_are_in(concepts, records, block, "targetComponentId"))
@@ -134,7 +136,7 @@ def _add_retired_ids(release: Release, concepts: IdSet | None, rows: RawRows) ->
 
 
 def _add_relationships(
-    release: Release, concepts: IdSet | None, attributes: dict[str, str], rows: RawRows
+    release: Release, concepts: SparseIds | None, attributes: dict[str, str], rows: RawRows
 ) -> None:
     words = {id: _in_words(name) for id, name in attributes.items()} | {IS_A: "is a"}
     for records, block in release.active("relationship", rows.tally):
@@ -157,6 +159,8 @@ def _in_language(block: pa.Table, language: str) -> pa.ChunkedArray:
     return pc.equal(pc.ascii_lower(block["languageCode"]), language.lower())
 
 
-def _are_in(concepts: IdSet | None, records: Records, block: pa.Table, column: str) -> np.ndarray:
+def _are_in(
+    concepts: SparseIds | None, records: Records, block: pa.Table, column: str
+) -> np.ndarray:
     ids = numbers(records, block, column)
     return np.ones(len(ids), bool) if concepts is None else concepts.has(ids)

@@ -9,7 +9,7 @@ import pytest
 from typer.main import get_command
 
 from keblm_ray.cli import _app
-from keblm_ray.data import shards
+from keblm_ray.data import inspection
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.sources.obo import Obo
 
@@ -75,7 +75,7 @@ def test_inspect_gives_the_same_in_many_partitions(keblm, monkeypatch):
     whole = [keblm("inspect", "obo", "terms.obo", *more) for more in ([], ["--table", "names"])]
     in_memory = Obo(path="terms.obo").read().tables["names"].to_pylist()
     assert list(map(json.loads, whole[1].out.splitlines())) == in_memory
-    monkeypatch.setattr(shards, "PARTITION_BYTES", 4000)
+    monkeypatch.setattr(inspection, "HELD_BYTES", 4000)
     assert keblm("inspect", "obo", "terms.obo").out == whole[0].out
     parts = keblm("inspect", "obo", "terms.obo", "--table", "names").out
     assert parts != whole[1].out

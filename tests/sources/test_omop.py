@@ -108,6 +108,7 @@ def test_filters(tmp_path, keys, ids, triples):
         ([], {"vocabularies": ["SNOMEDCT"]}, "no concept is of SNOMEDCT.*ATC, RxNorm, SNOMED"),
         (["5", "two", "words", "Drug", "ATC", "", "5", ""], {}, "line 6: expected 7 cells"),
         (["4.1E+07", "a", "Drug", "ATC", "", "5", ""], {}, "line 6: concept_id is not a whole"),
+        (["9999999999", "a", "Drug", "ATC", "", "5", ""], {}, "line 6: concept_id is not below"),
         (["5", "a", "Drug", "ATC", "", "5", "X"], {}, "line 6: invalid_reason is not D, U or"),
     ],
 )

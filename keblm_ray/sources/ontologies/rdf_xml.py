@@ -42,7 +42,10 @@ class Node:
         return [value.id if isinstance(value, Node) else value.text for value in own]
 
     def first(self, property: str) -> str:
-        return next(iter(self.all(property)), "")
+        for name, value in self.properties:
+            if name == property:
+                return value.id if isinstance(value, Node) else value.text
+        return ""
 
 
 def read_nodes(file: InputFile) -> Iterator[Node]:
@@ -57,7 +60,7 @@ def read_nodes(file: InputFile) -> Iterator[Node]:
 
 
 def _node(element: Element, language: str, found: list[Node]) -> Node:
-    node = Node(_id(element, _ABOUT))
+    node = Node(_id(element, element.get(_ABOUT), element.get(_NODE_ID)))
     if not node.id and (name := element.get(_ID)):
         node.id = _absolute(element, f"#{name}")
     if (type := _iri(element.tag)) != f"{RDF}Description":
@@ -72,15 +75,15 @@ def _filled(node: Node, element: Element, language: str, found: list[Node]) -> N
         if not name.startswith((f"{{{RDF}}}", _XML)):
             node.properties.append((_iri(name), Literal(text, language)))
     for child in element.iterchildren("*"):
-        own = child.get(_LANGUAGE, language)
-        node.properties.append((_iri(child.tag), _value(child, own, found)))
+        node.properties.append((_iri(child.tag), _value(child, language, found)))
     return node
 
 
 def _value(property: Element, language: str, found: list[Node]) -> Node | Literal:
-    parse_type = property.get(_PARSE_TYPE)
+    attributes = dict(property.items())  # Asking lxml for each one takes twice as long.
+    parse_type, language = attributes.get(_PARSE_TYPE), attributes.get(_LANGUAGE, language)
     if parse_type is None and not len(property):
-        id = _id(property, _RESOURCE)
+        id = _id(property, attributes.get(_RESOURCE), attributes.get(_NODE_ID))
         return Node(id) if id else Literal(property.text or "", language)
     if parse_type == "Resource":
         return _filled(Node(""), property, language, found)
@@ -90,10 +93,9 @@ def _value(property: Element, language: str, found: list[Node]) -> Node | Litera
     return nodes[0] if parse_type is None and nodes else Node("")
 
 
-def _id(element: Element, attribute: str) -> str:
-    if (iri := element.get(attribute)) is not None:
+def _id(element: Element, iri: str | None, name: str | None) -> str:
+    if iri is not None:
         return iri if ":" in iri.partition("#")[0] else _absolute(element, iri)
-    name = element.get(_NODE_ID)
     return f"_:{name}" if name else ""
 
 

@@ -1,0 +1,93 @@
+"""Reading a generated release of a real one's size, and a tenth of it. Prints JSON Lines."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+import yaml
+
+from benchmarks.generate_releases import write_omop, write_owl, write_rf2
+
+RELEASES = {
+    "omop": (write_omop, 6_000_000),
+    "snomed": (write_rf2, 520_000),
+    "obo": (write_owl, 200_000),
+}
+"""By format: what writes it, and its concepts."""
+COMMANDS = ("inspect", "prepare")
+SHARES = (0.001, 0.1, 1)
+"""The first shows the time that a command takes to start, which would flatter the ratio."""
+
+
+def measure(command: str, format: str, folder: Path) -> dict[str, float]:
+    arguments = [format, str(folder / "release")]
+    if command == "prepare":
+        recipe = {
+            "backbone": "google/bert_uncased_L-2_H-128_A-2",
+            "sources": {
+                "release": {"format": format, "path": "release"},
+                "text": {"format": "text", "path": "text.txt"},
+            },
+            "adapters": {"synonyms": {"objective": "synonyms"}},
+        }
+        (folder / "text.txt").write_text("A recipe needs some documents.")
+        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        arguments = [str(folder / "recipe.yaml"), "--out", str(folder / "run")]
+    start, peak = time.perf_counter(), 0
+    with (folder / "log").open("w") as log:
+        line = [sys.executable, "-m", "keblm_ray", command, *arguments]
+        process = subprocess.Popen(line, stdout=log, stderr=log)
+        while process.poll() is None:
+            peak = max(peak, _memory())
+            time.sleep(0.05 if command == "inspect" else 0.5)
+    if process.returncode:
+        sys.exit((folder / "log").read_text())
+    return {"seconds": round(time.perf_counter() - start, 1), "peak_mb": round(peak / 1e6)}
+
+
+def _memory() -> int:
+    """Of all that this process has started, with shared pages counted once."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += child.memory_full_info().pss
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.releases", description=__doc__)
+    parser.add_argument("--formats", nargs="+", choices=RELEASES, default=list(RELEASES))
+    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=COMMANDS)
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the sizes")
+    options = parser.parse_args()
+    for format in options.formats:
+        write, concepts = RELEASES[format]
+        results: dict[str, list[dict[str, float]]] = {each: [] for each in options.commands}
+        for share in SHARES:
+            with TemporaryDirectory() as folder:
+                (release := Path(folder, "release")).mkdir()
+                write(release, max(100, round(concepts * share * options.scale)))
+                size = round(sum(file.stat().st_size for file in release.iterdir()) / 1e6)
+                for command, own in results.items():
+                    own.append(measure(command, format, Path(folder)))
+                    line = {"format": format, "command": command, "input_mb": size, **own[-1]}
+                    print(json.dumps(line), flush=True)
+        for command, (least, tenth, whole) in results.items():
+            start = least["seconds"]
+            ratios = {
+                "time_ratio": whole["seconds"] / tenth["seconds"],
+                "without_start": (whole["seconds"] - start) / max(0.1, tenth["seconds"] - start),
+                "memory_ratio": whole["peak_mb"] / tenth["peak_mb"],
+            }
+            rounded = {key: round(value, 2) for key, value in ratios.items()}
+            print(json.dumps({"format": format, "command": command, **rounded}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
