@@ -1,4 +1,4 @@
-"""Turns GSC+, PsyTAR and AskAPatient, as they are published, into the tables that tasks read."""
+"""Turns GSC+, PsyTAR and AskAPatient, as they are published, into plain CSV with headers."""
 
 import argparse
 import csv

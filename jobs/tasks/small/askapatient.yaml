@@ -1,8 +1,12 @@
-# Patients' own words for side effects. `python -m benchmarks.linking.tables data` writes the tables.
+# Patients' own words for side effects. Each row is an id, its name and a mention.
 task: linking
 format: table
-train: ../../../data/tables/askapatient/train.csv
-dev: ../../../data/tables/askapatient/dev.csv
-test: ../../../data/tables/askapatient/test.csv
-dictionary: ../../../data/tables/askapatient/names.csv
+train: ../../../data/askapatient/AskAPatient.fold-0.train.txt
+dev: ../../../data/askapatient/AskAPatient.fold-0.validation.txt
+test: ../../../data/askapatient/AskAPatient.fold-0.test.txt
+columns: {concept_id: 1, mention: 3}
+encoding: latin-1
+dictionary:
+  path: ../../../data/askapatient/askapatient.json
+  columns: {concept_id: key, name: value.2}
 add_mentions: true

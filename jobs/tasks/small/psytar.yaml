@@ -1,8 +1,8 @@
-# Patients' own words for psychiatric symptoms. `python -m benchmarks.linking.tables data` writes
-# the tables.
+# Patients' own words for psychiatric symptoms.
 task: linking
 format: table
-train: ../../../data/tables/psytar/train.csv
-test: ../../../data/tables/psytar/test.csv
-dictionary: ../../../data/tables/psytar/names.csv
+train: ../../../data/psytar/train.txt
+test: ../../../data/psytar/test.txt
+columns: {concept_id: 1, mention: 2}
+dictionary: ../../../data/psytar/standard.txt
 add_mentions: true
