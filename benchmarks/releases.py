@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import mean
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -21,8 +22,8 @@ RELEASES = {
 }
 """By format: what writes it, and its concepts."""
 COMMANDS = ("inspect", "prepare")
-SHARES = (0.001, 0.1, 1)
-"""The first shows the time that a command takes to start, which would flatter the ratio."""
+SHARES = (0.1, 0.1, 1, 0.1)
+"""A short run is noisier, so the tenth is measured before and after the whole."""
 
 
 def measure(command: str, format: str, folder: Path) -> dict[str, float]:
@@ -78,13 +79,9 @@ def main() -> None:
                     own.append(measure(command, format, Path(folder)))
                     line = {"format": format, "command": command, "input_mb": size, **own[-1]}
                     print(json.dumps(line), flush=True)
-        for command, (least, tenth, whole) in results.items():
-            start = least["seconds"]
-            ratios = {
-                "time_ratio": whole["seconds"] / tenth["seconds"],
-                "without_start": (whole["seconds"] - start) / max(0.1, tenth["seconds"] - start),
-                "memory_ratio": whole["peak_mb"] / tenth["peak_mb"],
-            }
+        for command, own in results.items():
+            whole = own.pop(SHARES.index(1))
+            ratios = {f"{key}_ratio": whole[key] / mean(x[key] for x in own) for key in whole}
             rounded = {key: round(value, 2) for key, value in ratios.items()}
             print(json.dumps({"format": format, "command": command, **rounded}), flush=True)
 

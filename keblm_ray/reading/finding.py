@@ -1,14 +1,20 @@
 """From a `path` to its files. A zip archive is searched as a folder is."""
 
+import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from fsspec.utils import glob_translate
 
 from keblm_ray.errors import InputError
 from keblm_ray.reading.files import InputFile, open_archive
 from keblm_ray.store import Location
+
+warn_once = cache(logging.getLogger(__name__).warning)
+"""Files are looked for several times in a command."""
 
 ANY_NAME = (".*",)
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/)")
@@ -49,14 +55,35 @@ def _fitting(
     found: list[InputFile], names: Sequence[str], target: Location, format: str
 ) -> list[InputFile]:
     # Mirrors keep checksums and notes beside their data, and people the archive that they unpacked.
-    if fitting := _first_fit(found, names):
-        return fitting
     archives = [file.location for file in found if not file.entry and _is_archive(file.location)]
-    if fitting := _first_fit([file for each in archives for file in _entries(each)], names):
+    if fitting := _first_fit(found, names):
+        with suppress(InputError):
+            found = found + _in_archives(archives)
+    else:
+        found = _in_archives(archives) or found
+        fitting = _first_fit(found, names)
+    if fitting:
+        _tell_passed_over(fitting, [x for x in found if any(map(x.is_named, names))])
         return fitting
     hints = (replace(file, format=format).mistaken() for file in found[:20])
     hint = next(filter(None, hints), "")
     raise InputError(f"{target} has no file whose name fits: {' or '.join(names)}. {hint}".strip())
+
+
+def _tell_passed_over(taken: list[InputFile], fitting: list[InputFile]) -> None:
+    """Those that are not merely another form of one that is taken."""
+
+    def content(file: InputFile) -> str:
+        return re.sub(r"snapshot|full|delta|\d{8}", "", file.stem.lower())
+
+    read = set(map(content, taken))
+    if others := [file for file in fitting if content(file) not in read]:
+        more = f", and {len(others) - 1:,} more" if others[1:] else ""
+        warn_once(f"Passed over {others[0]}{more}. To read that too, give it a path of its own.")
+
+
+def _in_archives(archives: list[Location]) -> list[InputFile]:
+    return [file for archive in archives for file in _entries(archive)]
 
 
 def _first_fit(files: list[InputFile], names: Sequence[str]) -> list[InputFile]:

@@ -5,8 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 
 from keblm_ray.errors import InputError
 from keblm_ray.reading.delimited import DELIMITERS, Delimited
@@ -20,6 +19,9 @@ log = logging.getLogger(__name__)
 MAX_PREAMBLE = 100
 """Lines in which the header must appear, below any title and comments."""
 NO_KEYS = TableKeys()
+_ID_FIRST = ["concept_id", "name"]
+_CODE_SYSTEM = re.compile(r"[A-Za-z]{3,}[-_ ]?\d+\w*")
+"""Such as CPT4, which a gene's symbol also resembles."""
 _ID_HEADING = re.compile(
     r"\D*(?:(?i:(?:\b|_)(?:concept_?)?(?:id|code|cui|identifier))|[a-z]I[Dd])"
     r"|(?i:icd[-_ ]?(?:9|1[01])[-_ ]?(?:cm|pcs)?[-_ ]?(?:code)?)"
@@ -55,61 +57,88 @@ def by_header(file: InputFile, *layouts: Sequence[str], keys: TableKeys = NO_KEY
 
 
 def by_position(file: InputFile, columns: int, keys: TableKeys = NO_KEYS) -> Sheet:
-    """From the first row with at least that many cells. The columns are called 1, 2 and so on."""
-
-    def evidence(grid: Grid) -> tuple[int, bool, int]:
-        # Of two separators that split as many rows, a tab, or the earlier: text may hold the other.
-        _, rows = _usual_width(grid, columns)
-        is_tab = isinstance(grid, Delimited) and grid.delimiter == "\t"
-        return rows, is_tab, -sum(len(row[0]) for row in grid.first_rows if row)
-
-    grids = [grid for grid in _grids(file, keys) if _usual_width(grid, columns)[1]]
-    if not grids:
-        raise NoHeader(str(file.error(f"has no rows of {columns} cells or more")))
-    _refuse_several(grids)
-    grid = max(grids, key=evidence)
-    width, _ = _usual_width(grid, columns)
-    title = next(at for at, row in enumerate(grid.first_rows) if _width(row) >= min(2, columns))
-    return Sheet(grid, title + bool(keys.header), [str(at) for at in range(1, width + 1)])
+    """For rows of at least that many cells. The columns are called 1, 2 and so on."""
+    grid, *equals = _best_splits(file, columns, keys)
+    if equals:
+        raise file.error("splits as well at either of two separators. Give the key delimiter")
+    titles = [str(at) for at in range(1, _usual_length(grid, columns)[0] + 1)]
+    if keys.header:
+        return Sheet(grid, _title_lines(grid, min(2, columns)) + 1, titles)
+    # A title has no separator. But in a workbook, neither has a row whose other cells are empty.
+    has_title = keys.header is None and isinstance(grid, Delimited)
+    rows = takewhile(lambda row: has_title and len(row) < min(2, columns), grid.first_rows)
+    return Sheet(grid, len(list(rows)), titles)
 
 
 def of_ids_and_names(file: InputFile) -> Sheet:
     """Two columns, as `concept_id` and `name`. The id is first, unless a header says otherwise."""
-    columns, sheet = ["concept_id", "name"], None
-    with suppress(NoHeader):
-        sheet = by_position(file, 2)
-    rows = (
-        [(at, row) for at, row in enumerate(sheet.grid.first_rows, 1) if any(row)] if sheet else []
-    )
-    pairs = [(at, [x.strip() for x in row]) for at, row in rows if _width(row) == _filled(row) == 2]
-    if not sheet or 2 * len(pairs) < len(rows) or _FIXED_WIDTH.match(pairs[-1][1][0]):
-        raise file.error(f"has neither two columns, nor a header with concept_id and name. {_HOW}")
+    grid, pairs = _two_columns(file)
     for place, (number, cells) in enumerate(pairs[:3]):  # A title may have two cells too.
-        for id, order in enumerate((columns, columns[::-1])):
-            codes = [is_code(below[id]) for _, below in pairs[place + 1 :]]
-            heads_ids = _ID_HEADING.fullmatch(cells[id]) and 2 * sum(codes) > len(codes)
-            is_row = is_code(cells[id]) and not stands_out(replace(sheet, line=number - 1), id)
-            if heads_ids or (_NAME_HEADING.fullmatch(cells[1 - id]) and not is_row):
-                return Sheet(sheet.grid, number, order)
+        below = [cells for _, cells in pairs[place + 1 :]]
+        for id, order in enumerate((_ID_FIRST, _ID_FIRST[::-1])):
+            if _is_header(cells[id], cells[1 - id], [row[id] for row in below]):
+                return Sheet(grid, number, order)
+    sheet = Sheet(grid, _title_lines(grid, 2), _ID_FIRST)
     if stands_out(sheet, 0):
         raise sheet.error(sheet.line + 1, f"this may be a header or a row. {_HOW}")
-    if sum(is_code(cells[1]) - is_code(cells[0]) for _, cells in pairs) > len(pairs) / 2:
+    if sum(is_code(second) - is_code(first) for _, (first, second) in pairs) > len(pairs) / 2:
         raise file.error(f"seems to have its names first and its ids second. {_HOW}")
-    return replace(sheet, titles=columns)
+    return sheet
 
 
 def stands_out(sheet: Sheet, place: int) -> bool:
     """Whether the first row has a word where those below have codes, as a header would."""
-    rows = (row for row in sheet.grid.first_rows[sheet.line :] if row[place:])
-    first, *others = [row[place].strip() for row in rows if row[place].strip()] or [""]
-    if not others or not all(map(is_code, others)):
-        return False
-    is_word = re.fullmatch(r"[^\W\d]{3}[^:]*", first)  # Such as ICD10.
-    return not is_code(first) or bool(is_word and not any(x[:2].isalpha() for x in others))
+    cells = (row[place].strip() for row in sheet.grid.first_rows[sheet.line :] if row[place:])
+    first, *others = list(filter(None, cells)) or [""]
+    if _CODE_SYSTEM.fullmatch(first):
+        numbers = [cell for cell in others if is_code(cell) and sum(map(str.isalpha, cell)) < 2]
+        return len(numbers) > len(others) / 2
+    return bool(others) and not is_code(first) and all(map(is_code, others))
 
 
 def is_code(cell: str) -> bool:
     return any(map(str.isdigit, cell)) and " " not in cell.strip()
+
+
+def _two_columns(file: InputFile) -> tuple[Grid, list[tuple[int, list[str]]]]:
+    """With those of its first rows that have two cells, and their numbers."""
+    with suppress(NoHeader):
+        grid = _best_splits(file, 2, NO_KEYS)[0]
+        rows = [(at, row) for at, row in enumerate(grid.first_rows, start=1) if any(row)]
+        pairs = [
+            (at, [x.strip() for x in row[:2]])
+            for at, row in rows
+            if _width(row) == _filled(row) == 2
+        ]
+        if 2 * sum(not _FIXED_WIDTH.match(cells[0]) for _, cells in pairs) >= max(1, len(rows)):
+            return grid, pairs
+    raise file.error(f"has neither two columns, nor a header with concept_id and name. {_HOW}")
+
+
+def _is_header(id: str, name: str, ids_below: list[str]) -> bool:
+    """A heading may be a name too: "Full code" above no codes, or "Title" beside a usual id."""
+    if _ID_HEADING.fullmatch(id) and 2 * sum(map(is_code, ids_below)) > len(ids_below):
+        return True
+    shapes = [re.sub(r"\d+", "0", each) for each in (id, *ids_below)]
+    return bool(_NAME_HEADING.fullmatch(name)) and not (is_code(id) and shapes[0] in shapes[1:])
+
+
+def _best_splits(file: InputFile, columns: int, keys: TableKeys) -> list[Grid]:
+    """Those that split the most rows alike: a tab alone, or else the earliest separator first."""
+    grids = [grid for grid in _grids(file, keys) if _usual_length(grid, columns)[1]]
+    if not grids:
+        raise NoHeader(str(file.error(f"has no rows of {columns} cells or more")))
+    _refuse_several(grids)
+    most = max(_usual_length(grid, columns)[1] for grid in grids)
+    best = [grid for grid in grids if _usual_length(grid, columns)[1] == most]
+    tabs = [grid for grid in best if isinstance(grid, Delimited) and grid.delimiter == "\t"]
+    best.sort(key=lambda grid: sum(len(row[0]) for row in grid.first_rows if row))
+    return [*tabs] or best
+
+
+def _title_lines(grid: Grid, cells: int) -> int:
+    """Those above the first row that fills so many cells."""
+    return len(list(takewhile(lambda row: _width(row) < cells, grid.first_rows)))
 
 
 def _of_one_column(found: list[Sheet], column: str) -> Sheet:
@@ -160,14 +189,12 @@ def _refuse_several(grids: Sequence[Grid]) -> None:
         raise grids[0].file.error(f"has the columns in the sheets {', '.join(titles)}. {how}")
 
 
-def _usual_width(grid: Grid, least: int) -> tuple[int, int]:
+def _usual_length(grid: Grid, least: int) -> tuple[int, int]:
     """The most common among its first rows, and how many of them have it."""
-    widths = [_width(row) for row in grid.first_rows if _width(row) >= least]
-    if isinstance(grid, Worksheet):
-        return max(widths, default=0), len(widths)
-    lengths = Counter(len(row) for row in grid.first_rows if _width(row) >= least)
-    length, rows = max(lengths.items(), key=lambda each: (each[1], -each[0]), default=(0, 0))
-    return length, rows
+    lengths = Counter(len(row) for row in grid.first_rows if len(row) >= least and any(row))
+    if isinstance(grid, Worksheet):  # Its rows end at their last cell.
+        return max(lengths, default=0), lengths.total()
+    return max(lengths.items(), key=lambda each: (each[1], -each[0]), default=(0, 0))
 
 
 def _width(row: list[str]) -> int:

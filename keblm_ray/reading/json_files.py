@@ -13,7 +13,9 @@ def read_json(file: InputFile) -> object:
     try:
         return _decode("".join(file.lines(limit=None)))
     except json.JSONDecodeError as error:
-        raise file.line_error(error.lineno, f"this is not valid JSON: {error.msg}") from None
+        advice = ". With an object on each line, its name should end in .jsonl"
+        problem = f"this is not valid JSON: {error.msg}{advice if 'Extra' in error.msg else ''}"
+        raise file.line_error(error.lineno, problem) from None
     except (ValueError, RecursionError):
         raise file.error(f"should be JSON {_VALID}") from None
 

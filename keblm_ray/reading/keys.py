@@ -41,6 +41,8 @@ def _cells(values: object) -> list[str]:
 
 
 _Scalar = str | float | bool | None
+Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+"""A position or a code may be given as a number."""
 Encoding = Annotated[str, AfterValidator(known_encoding)]
 Column = Annotated[str | int, BeforeValidator(_name_or_position)]
 Columns = Annotated[str | int | list[str | int], BeforeValidator(_one_or_several)]
@@ -55,10 +57,10 @@ class TableKeys(Settings):
         **{"where": {}, "unless": {}, "quoting": True},
     }
 
-    where: dict[str, Values] = Field(default={})
+    where: dict[Text, Values] = Field(default={})
     """Keep only the rows with these values in the files' columns, in any letter case:
     `{active: 1, invalid_reason: "", domain: [Drug, Device]}`."""
-    unless: dict[str, Values] = Field(default={})
+    unless: dict[Text, Values] = Field(default={})
     """Leave out the rows with any of these values: `{status: retired}`."""
     header: bool | None = None
     """Whether there is a header to pass over, where `columns` are positions."""
@@ -78,12 +80,17 @@ class TableKeys(Settings):
     def row_filter(self) -> Callable[[Mapping[str, Sequence[str]]], bool]:
         """Whether a row is kept, given the items of its cells. It need not have every column."""
         rules = [
-            (column, {value.strip().casefold() for value in values}, is_wanted)
+            (column, {_comparable(value) for value in values}, is_wanted)
             for filters, is_wanted in ((self.where, True), (self.unless, False))
             for column, values in filters.items()
         ]
         return lambda row: all(
-            any(item.casefold() in values for item in row[column] or [""]) == is_wanted
+            any(_comparable(item) in values for item in row[column] or [""]) == is_wanted
             for column, values, is_wanted in rules
             if column in row
         )
+
+
+def _comparable(cell: str) -> str:
+    """pandas writes 1.0 for 1, in a column that has empty cells."""
+    return cell.strip().casefold().removesuffix(".0")

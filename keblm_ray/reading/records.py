@@ -1,10 +1,11 @@
 """A table of any kind: delimited text, a workbook, JSON or Parquet."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 
 from keblm_ray.errors import InputError
 from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.finding import warn_once
 from keblm_ray.reading.headers import NO_KEYS, by_header, by_position, stands_out
 from keblm_ray.reading.keys import TableKeys
 from keblm_ray.reading.objects import Json, Objects, Parquet
@@ -38,9 +39,11 @@ def open_records(
     if not positions:
         return by_header(file, *layouts, keys=keys)
     sheet = by_position(file, max(positions), keys)
-    if keys.header is None and any(stands_out(sheet, each - 1) for each in positions):
-        problem = "this may be a header or a row. Say which with the key header: true or false"
-        raise sheet.error(sheet.line + 1, problem)
+    if keys.header is not False and any(stands_out(sheet, each - 1) for each in positions):
+        if keys.header is None:
+            problem = "this may be a header or a row. Say which with the key header: true or false"
+            raise sheet.error(sheet.line + 1, problem)
+        warn_once(f"{file}: line {sheet.line + 1} is read as a row, though it looks like a header.")
     return sheet
 
 
@@ -53,7 +56,11 @@ def positions_in(columns: Iterable[str | int]) -> list[int]:
 
 
 def items_of(
-    records: Records, columns: Sequence[str], prose: Collection[str], keys: TableKeys
+    records: Records,
+    columns: Sequence[str],
+    prose: Collection[str],
+    keys: TableKeys,
+    separators: Mapping[str, str] | None = None,
 ) -> Iterable[tuple[int, dict[str, list[str]] | None]]:
     """The items of each row's cells by column, or None for a row that the keys leave out."""
     filters = list(filter(records.has, keys.filter_columns))
@@ -64,4 +71,11 @@ def items_of(
         rows = records.items(names, any_type=set(filters).difference(columns))
     for number, cells in rows:
         row = dict(zip(names, cells, strict=True))
+        for column, separator in (separators or {}).items():
+            if column in row:
+                row[column] = split_items(row[column], separator)
         yield number, row if not filters or is_kept(row) else None
+
+
+def split_items(items: list[str], separator: str) -> list[str]:
+    return [part for item in items for part in map(str.strip, item.split(separator)) if part]

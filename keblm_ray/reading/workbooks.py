@@ -16,7 +16,7 @@ WORKBOOKS = (".xlsx", ".xlsm")
 MAX_ROWS, MAX_CELL = 1_048_576, 32_767
 _EXACT = 10**15
 """A spreadsheet keeps 15 digits of a number."""
-_PADDED = re.compile(r"(0+)(?:\.(0+))?")
+_PADDED = re.compile(r'(?:"([^"]*)")?(0+)(?:\.(0+))?')
 _ESCAPED = re.compile(r"_x(00[01][\dA-F])_", re.IGNORECASE)
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f]")
 
@@ -130,12 +130,12 @@ def _text(cell: Any) -> str:
 
 
 def _number(value: float, number_format: str) -> str:
-    """With the zeros that its format shows, as in 007 or 250.10, and never rounded."""
+    """With the zeros that its format shows, as in 007, 250.10 or HP:0118, and never rounded."""
     if abs(value) >= _EXACT:
         return f"{value:.14E}"
     text, padded = f"{value:.15g}", _PADDED.fullmatch(number_format or "")
     if not padded or "e" in text:
         return text
     whole, _, fraction = text.partition(".")
-    fraction = fraction.ljust(len(padded[2] or ""), "0")
-    return whole.zfill(len(padded[1])) + (f".{fraction}" if fraction else "")
+    fraction = fraction.ljust(len(padded[3] or ""), "0")
+    return (padded[1] or "") + whole.zfill(len(padded[2])) + (f".{fraction}" if fraction else "")

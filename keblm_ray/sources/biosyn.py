@@ -11,7 +11,7 @@ class BiosynNames(Source):
     """No recipe takes this format: its dictionaries hold mentions from the task's own splits."""
 
     tables = ("names",)
-    file_names = (r".*\.txt",)
+    file_names = (r"(?!readme|licen[cs]e).*\.txt",)
 
     format: Literal["biosyn"] = "biosyn"
     namespace: Name = "biosyn"

@@ -23,7 +23,6 @@ from keblm_ray.reading.workbooks import WORKBOOKS
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.biosyn import BiosynNames
-from keblm_ray.sources.table import Table
 from keblm_ray.sources.tables import ALTERNATIVE, SCHEMAS
 from keblm_ray.sources.two_columns import TwoColumns
 from keblm_ray.sources.umls_names import UmlsNames
@@ -36,15 +35,14 @@ KINDS |= {"umls": UmlsNames, "biosyn": BiosynNames, "two-column": TwoColumns}
 RELEASES = {
     "umls": r"META|MRCONSO.*|RXNCONSO\.RRF",
     "snomed": r"x?sct2_Description_.*",
-    "omop": r"CONCEPT_(SYNONYM|RELATIONSHIP)\.\w+",
-    "icd10cm": r"icd10cm?[-_](tabular.*\.xml|(order|codes).*\.txt)",
+    "omop": r"CONCEPT\.parquet",
 }
 """The name of a file that tells the format of the folder or the archive that it is in."""
 BY_FILE_NAME = {"obo": r".*\.(obo|owl|rdf)", "ctd": r"CTD_.*", "hpoa": r".*\.hpoa"} | RELEASES
 BY_ENDING = {"biosyn": r".*\.txt", "table": f".*({'|'.join(map(re.escape, TABLES))})"}
 """For a glob, and for a file that has no first line to look at."""
 _NOTES = r"(readme|licen[cs]e).*"
-_TABLE_KEYS = Table.model_fields.keys() - Source.model_fields.keys()
+_ONLY_OF_TABLES = {"columns", "split", "where", "unless", "header", "delimiter", "sheet", "root"}
 
 
 def _with_format(spec: object, info: ValidationInfo) -> object:
@@ -52,25 +50,39 @@ def _with_format(spec: object, info: ValidationInfo) -> object:
     spec = {"path": spec} if isinstance(spec, str) else spec
     if not isinstance(spec, dict) or "format" in spec or not isinstance(spec.get("path"), str):
         return spec
-    if spec.keys() & _TABLE_KEYS:
+    if spec.keys() & _ONLY_OF_TABLES:
         return spec | {"format": "table"}
     place = Location.of(spec["path"], (info.context or Context()).base)
-    try:
-        files = find_files(place, ANY_NAME, known_encoding(str(spec.get("encoding", "utf-8"))))
-    except InputError:  # Reading it will say why, if it is ever read.
-        return spec | {"format": _by_name([InputFile(place)]) or "table"}
-    files = [file for file in files if not (file.entry and file.is_named(_NOTES))] or files
-    own = _of_file(files[0]) if len(files) == 1 else _by_name(files, RELEASES)
-    if not (format := own or _by_name([InputFile(place)], BY_FILE_NAME | BY_ENDING)):
+    format = _format_at(place, known_encoding(str(spec.get("encoding", "utf-8"))))
+    if format == "two-column" and "quoting" in spec:
+        format = "table"
+    if format is None:
         raise ValueError("its name does not tell its format. Give that too")
     return spec | {"format": format}
 
 
+def _format_at(place: Location, encoding: str) -> str | None:
+    by_name = _by_name([InputFile(place)], BY_FILE_NAME | BY_ENDING)
+    try:
+        files = find_files(place, ANY_NAME, encoding)
+    except InputError:  # Reading it will say why, if it is ever read.
+        return by_name or "table"
+    files = [file for file in files if not (file.entry and file.is_named(_NOTES))] or files
+    if len(files) == 1:
+        return _of_file(files[0]) or by_name
+    telling = (_by_content(file) for file in files if file.is_named(r"CONCEPT\.\w+|icd10c.*"))
+    return _by_name(files, RELEASES) or next(filter(None, telling), by_name)
+
+
+def _by_content(file: InputFile) -> str | None:
+    kind = file.kind()
+    return kind.read_as[0] if kind and kind.is_format and kind.read_as[0] in KINDS else None
+
+
 def _of_file(file: InputFile) -> str | None:
     """By its beginning if that is telling, then by its name, and then by its columns."""
-    kind = file.kind()
-    if kind and kind.is_format and kind.read_as[0] in KINDS:
-        return kind.read_as[0]
+    if format := _by_content(file):
+        return format
     if problem := file.mistaken():
         raise InputError(problem)
     if format := _by_name([file]):

@@ -17,7 +17,7 @@ Numbers = NDArray[np.int64]
 def numbers(records: Records, block: pa.Table, column: str, limit: int = 10**18) -> Numbers:
     cells = block[column]
     is_number = pc.and_(pc.ascii_is_decimal(cells), pc.less(pc.binary_length(cells), 19))
-    problem = f"{column} is not a whole number. Has a spreadsheet rounded it? {ADVICE}"
+    problem = f"{column} is not a whole number. If a spreadsheet has rounded it: {ADVICE.lower()}"
     refuse(records, block, pc.invert(is_number), problem)
     values = cells.cast(pa.int64())
     refuse(records, block, pc.greater_equal(values, limit), f"{column} is not below {limit:,}")

@@ -83,12 +83,9 @@ class Obo(Source):
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         survey = Survey(self._entries(file))
-        if not survey.has_terms:
-            raise file.error(
-                "has no [Term] stanza of OBO, and no class of OWL. If it only imports others, "
-                "which are not fetched, give the ontology's merged release"
-            )
         for term in survey.whole_terms(self._entries(file)):
+            if not (term.is_class and term.is_described):
+                continue
             rows.tally.records += 1
             if term.is_obsolete:
                 rows.tally.drop("obsolete term")
@@ -102,6 +99,11 @@ class Obo(Source):
                 self._add_links(term, survey, rows)
             else:
                 rows.tally.suspect("term without a name")
+        if not rows.tally.records:
+            raise file.error(
+                "has no [Term] stanza of OBO, and no class of OWL. If it only imports others, "
+                "which are not fetched, give the ontology's merged release"
+            )
 
     def _entries(self, file: InputFile) -> Iterator[Entry]:
         """By how the file begins: `.owl` is the name of several syntaxes."""

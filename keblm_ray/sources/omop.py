@@ -30,7 +30,7 @@ ENGLISH, UNSTATED = 4180186, ["0", "4093769"]
 """Languages are concepts too. Older releases have the last for English."""
 NULLS = ["", "NA", "NULL", "\\N"]
 """An empty cell, as R and databases write it."""
-_TABLE = re.compile(rf"(?i)({'|'.join(COLUMNS)})([-_]?\d+)?(\.\w+)*")
+_TABLE = re.compile(rf"(?i)({'|'.join(COLUMNS)})([-_]?(?:part[-_]?)?\d+)?(\.\w+)*")
 _ORIGIN = re.compile(r"\s*\([^()]*\)$")
 """As in "Has finding site (SNOMED)"."""
 
@@ -126,7 +126,7 @@ class Omop(Source):
             head, tail = (_ids(records, block, f"concept_id_{end}") for end in (1, 2))
             are_kept = kept.has(head) & kept.has(tail)
             block = rows.tally.keep(block, are_kept, "relation of a concept that is left out")
-            words = replaced(block["relationship_id"], lambda id: _in_words(names.get(id) or id))
+            words = replaced(block["relationship_id"], lambda id: _in_words(id, names.get(id, "")))
             rows.add_columns("triples", block["concept_id_1"], words, block["concept_id_2"])
 
     def _blocks(
@@ -153,7 +153,8 @@ def _add_concept_rows(block: pa.Table, rows: RawRows) -> None:
 def _table_of(file: InputFile) -> str | None:
     """By its name, or that of its folder, as in `concept/part-0.parquet`."""
     is_part = file.is_named(r"(part|data|\d).*")
-    found = _TABLE.fullmatch(file.folder.rpartition("/")[2] if is_part else file.name)
+    folders = (name for name in reversed(file.folder.split("/")) if "=" not in name)
+    found = _TABLE.fullmatch(next(folders, "") if is_part else file.name)
     return found[1].lower() if found else None
 
 
@@ -183,6 +184,8 @@ def _check_filter(key: str, wanted: list[str] | None, met: set[str]) -> None:
             raise InputError(f"{key}: no concept is of {value}. The files have {known}.")
 
 
-def _in_words(name: str) -> str:
-    first, space, rest = _ORIGIN.sub("", name).partition(" ")
+def _in_words(id: str, name: str) -> str:
+    """An id is cut to 20 characters, but a name that ends in "map" is no verb."""
+    name = _ORIGIN.sub("", name)
+    first, space, rest = (id if not name or name.endswith(" map") else name).partition(" ")
     return (first.lower() if first.istitle() else first) + space + rest

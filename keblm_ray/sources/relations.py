@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 WITHOUT_WORDS = "relation that is only a code, whose words the key relations can give"
-_CODE = re.compile(r"(?:\S*[:_/#])?[A-Za-z]{0,3}\d+")
+_CODE = re.compile(r"(?:\S*[:/#])?(?:[A-Za-z]{0,3}\d+|[A-Za-z]+_\d{3,})")
 
 
 def is_code(relation: str) -> bool:

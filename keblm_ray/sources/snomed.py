@@ -27,7 +27,7 @@ _TAGGED = r"^(?P<name>.*\S)\s+\((?P<tag>[^()]+)\)$"
 """A fully specified name, such as "Fever (finding)"."""
 _VERBAL = re.compile(
     r"(has|is|using|plays|occurs|inheres|interprets|characterizes|precedes|towards)\b.*"
-    r"|(.* )?(of|to|with|in|for|by|as|after|before|during)( \(.*\))?"
+    r"|(.* )?(of|on|to|with|in|for|by|as|after|before|during)( \(.*\))?"
 )
 """An attribute that can stand between two concepts as it is. Others need "has" in front."""
 

@@ -1,8 +1,7 @@
 """A user's own CSV, TSV, workbook, JSON or Parquet. A file's columns say which tables it fills."""
 
-import logging
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, JsonValue, StringConstraints
@@ -10,15 +9,13 @@ from pydantic import Field, JsonValue, StringConstraints
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
 from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.keys import Columns, TableKeys
+from keblm_ray.reading.finding import warn_once
+from keblm_ray.reading.keys import Columns, TableKeys, Text
 from keblm_ray.reading.records import TABLE_NAMES, items_of
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.table_columns import LAYOUTS, ColumnMap, OpenTable
 from keblm_ray.sources.table_rows import RowMaker
 from keblm_ray.sources.tables import RawRows
-
-log = logging.getLogger(__name__)
-_warn_once = cache(log.warning)
 
 Ours = Literal["concept_id", "name", "types", "text", "head_id", "relation", "tail_id", "doc_id"]
 Filled = Annotated[str, StringConstraints(min_length=1)]
@@ -44,9 +41,9 @@ class Table(TableKeys, Source):
     columns: dict[Ours, Columns] = Field(default={})
     """What the files call our columns, or their positions from 1: `{concept_id: code, name: [term,
     synonyms]}`. A dot leads into a nested field."""
-    split: dict[str, Filled] = Field(default={})
+    split: dict[Text, Filled] = Field(default={})
     """What separates several values within the cells of a file's column: `{synonyms: ";"}`."""
-    relations: dict[str, Filled] = Field(default={})
+    relations: dict[Text, Filled] = Field(default={})
     """The words for coded relations, `{116680003: is a}`, or for a column of `tail_id` where there
     is no column of relations, `{parent: is a}`."""
 
@@ -86,8 +83,8 @@ class Table(TableKeys, Source):
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         opened, left_out = self._map.open(file, self), 0
-        maker, prose = RowMaker(opened, self.split, self.relations), self._map.theirs("text")
-        for number, cells in items_of(opened.records, opened.read, prose, self):
+        maker, prose = RowMaker(opened, self.relations), self._map.theirs("text")
+        for number, cells in items_of(opened.records, opened.read, prose, self, self.split):
             rows.tally.records += 1
             if cells is None:
                 left_out += 1
@@ -115,7 +112,7 @@ class Table(TableKeys, Source):
         try:
             self._map.open(file, self)
         except InputError as error:
-            _warn_once(f"Passed over a file. {error}")
+            warn_once(f"Passed over a file. {error}")
             return False
         return True
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 
-from keblm_ray.sources.damaged_ids import REPLACED
+from keblm_ray.reading.records import split_items
+from keblm_ray.sources.damaged_ids import doubt_replaced
 from keblm_ray.sources.relations import WITHOUT_WORDS, is_code
 from keblm_ray.sources.table_columns import LAYOUTS, OpenTable
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
@@ -16,13 +17,9 @@ Cells = dict[str, list[str]]
 @dataclass(frozen=True)
 class RowMaker:
     source: OpenTable
-    separators: Mapping[str, str]
     relations: Mapping[str, str]
 
     def add(self, number: int, cells: Cells, rows: RawRows) -> None:
-        for column, separator in self.separators.items():
-            if column in cells:
-                cells[column] = _split(cells[column], separator)
         add = {"names": self._add_names, "triples": self._add_triples}
         unfilled = []
         for table in self.source.tables:
@@ -45,9 +42,8 @@ class RowMaker:
             rows.add("names", id, name, PREFERRED if is_listed and not place else SYNONYM)
             if "|" in name:
                 rows.tally.doubt("name with a bar in it, at which the key split can split it")
-            if REPLACED.fullmatch(name) or REPLACED.fullmatch(id):
-                rows.tally.doubt("id or name that a spreadsheet may have made a date or an error")
-        for type in _split(self._all(cells, "types"), "|"):
+            doubt_replaced(id, name, rows.tally)
+        for type in split_items(self._all(cells, "types"), "|"):
             rows.add("types", id, type)
 
     def _add_triples(self, number: int, head: str, cells: Cells, rows: RawRows) -> None:
@@ -76,7 +72,3 @@ class RowMaker:
                 number, f"{ours} is a list. Give each of its items a row"
             )
         return first
-
-
-def _split(items: list[str], separator: str) -> list[str]:
-    return [part for item in items for part in map(str.strip, item.split(separator)) if part]

@@ -5,12 +5,13 @@ from typing import Literal
 from keblm_ray.config.settings import Name
 from keblm_ray.reading.headers import of_ids_and_names
 from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.damaged_ids import doubt_replaced
 from keblm_ray.sources.tables import SYNONYM, RawRows
 
 
 class TwoColumns(Source):
     tables = ("names",)
-    file_names = (r".*\.(csv|tsv|txt)", r".*\.xlsx")
+    file_names = (r"(?!readme|licen[cs]e).*\.(csv|tsv|txt)", r".*\.xlsx")
     version = 2
     correction = "Version 1 read a header such as ICD10 as a concept."
 
@@ -21,4 +22,5 @@ class TwoColumns(Source):
         [file] = input
         for _, (id, name) in of_ids_and_names(file).rows(["concept_id", "name"]):
             rows.tally.records += 1
+            doubt_replaced(id, name, rows.tally)
             rows.add_text("names", id, name if id else "", SYNONYM)

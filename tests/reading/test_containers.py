@@ -164,3 +164,26 @@ def test_a_folder_of_such_files_says_so_too(tmp_path):
     for read in FORMATS["pubmed"](path=str(tmp_path)).read, lambda: name_source(tmp_path):
         with pytest.raises(InputError, match=r"saved\.nbib is PubMed's export"):
             read()
+
+
+def test_files_that_fit_and_are_passed_over_are_named(tmp_path, caplog):
+    for name in "hp.obo", "hp.owl", "doid.owl":
+        (tmp_path / name).touch()
+    zipped(tmp_path / "more.zip", {"hp.obo": "", "go.obo": ""})
+    assert [file.name for file in FORMATS["obo"](path=str(tmp_path)).files()] == ["hp.obo"]
+    assert f"Passed over {tmp_path}/doid.owl, and 1 more" in caplog.text
+
+
+def test_a_dictionarys_format_follows_its_content_and_keeps_its_own_keys(tmp_path):
+    files = {
+        "a/concept_synonym.csv": "concept_id,name\n1,a\n",
+        "b/CONCEPT.csv": "concept_id\tconcept_name\tdomain_id\tvocabulary_id\n",
+        "b/VOCABULARY.csv": "",
+        "c/terms.tsv": "D1\ta\n",
+        "c/README.txt": "hello, there\n",
+    }
+    for folder in "abc":
+        zipped(tmp_path / f"{folder}.zip", {k: x for k, x in files.items() if k[0] == folder})
+    assert name_source(tmp_path / "a.zip").format == "table"
+    assert name_source({"path": tmp_path / "b.zip", "quoting": True}).format == "omop"
+    assert rows_of(name_source(tmp_path / "c.zip").read())["names"] == [("D1", "a")]

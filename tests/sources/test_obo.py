@@ -163,6 +163,11 @@ IRI = '{http://purl.obolibrary.org/obo/IAO_0000233="https://example.org/1", b="c
     [
         (['def: "The so-called "big" one." []'], "descriptions", ['The so-called "big" one.']),
         (['def: "A "[x]" 5" long" [a:1 "why"]'], "descriptions", ['A "[x]" 5" long']),
+        (['def: "The "big" [sic] one." []'], "descriptions", ['The "big" [sic] one.']),
+        (['def: "Near."[PMID:1 "a paper"]'], "descriptions", ["Near."]),
+        (['def: "Sloppy." [a:b[1]]'], "descriptions", ["Sloppy."]),
+        (['def: "A." [] ! C:\\', 'synonym: "c" EXACT []'], "names", ["b", "c"]),
+        (["relationship: binds_CD4 X:1"], "triples", ["binds CD4"]),
         (['def: "Close."[PMID:1]'], "descriptions", ["Close."]),
         (['def: "One \\', "two: \\", 'three." []'], "descriptions", ["One two: three."]),
         (["comment: One \\", "two."], "documents", ["One two."]),

@@ -191,6 +191,17 @@ def test_owl_as_an_editor_saves_it(tmp_path):
     assert ("EFO:0001", "Niere") in owl(tmp_path, body, doctype, language="de")["names"]
 
 
+def test_only_classes_become_concepts_wherever_they_are_declared(tmp_path):
+    body = """<owl:ObjectProperty rdf:about="#RO_0009"/><owl:Class rdf:about="#X_001"/>
+    <rdf:Description rdf:about="#RO_0009" rdfs:label="eats"/>
+    <rdf:Description rdf:about="#author" rdfs:label="Not a class"/>
+    <rdf:Description rdf:about="#X_001" rdfs:label="cat"><rdfs:subClassOf rdf:parseType="Resource">
+      <owl:onProperty rdf:resource="#RO_0009"/><owl:someValuesFrom rdf:resource="#X_002"/>
+    </rdfs:subClassOf></rdf:Description>"""
+    rows = owl(tmp_path, body)
+    assert (rows["names"], rows["triples"]) == ([("X:001", "cat")], [("X:001", "eats", "X:002")])
+
+
 def test_owl_loads_no_other_file_and_expands_no_entity_without_end(tmp_path):
     (tmp_path / "other.txt").write_text("Secret")
     laughs = (

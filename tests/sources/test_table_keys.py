@@ -212,3 +212,19 @@ def test_a_quotation_mark_that_opens_no_cell_is_text_in_a_file_with_tabs(tmp_pat
     rows = [(str(id), name) for id, name in enumerate(names)]
     content = "".join(f"{id}\t{name}\t\n" for id, name in rows)
     assert rows_of(read(tmp_path, "x.csv", "concept_id\tname\tb\n" + content))["names"] == rows
+
+
+def test_positions_count_empty_cells_and_lose_no_first_row(tmp_path):
+    content = "\tnone, so, far\t\nD1\tFever, acute, mild\t\nD2\tCough, dry, bad\ttussis\n"
+    reading = read(tmp_path, "x.txt", content, columns={"concept_id": 1, "name": [2, 3]})
+    assert [id for id, _ in rows_of(reading)["names"]] == ["D1", "D2", "D2"]
+    assert reading.tally.records == 3
+    with pytest.raises(InputError, match="the key delimiter"):
+        read(tmp_path, "x.txt", "D1|D9,a\nD2|D8,b", columns={"concept_id": 1, "name": 2})
+
+
+def test_a_filter_sees_split_cells_and_pandas_floats(tmp_path):
+    keys = {"where": {3: "drug"}, "unless": {4: 1}, "split": {3: "|"}}
+    content = "1,a,Drug|Chem,\n2,b,Drug,1.0\n3,c,Chem,\n"
+    reading = read(tmp_path, "x.csv", content, columns={"concept_id": 1, "name": 2}, **keys)
+    assert rows_of(reading)["names"] == [("1", "a")]

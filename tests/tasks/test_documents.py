@@ -133,6 +133,12 @@ def test_the_conjuncts_of_a_composite_are_its_parts(tmp_path):
     ]
 
 
+def test_infons_of_other_names_and_types(tmp_path):
+    infons = {"NCBI Gene identifier": "7", "valid": True, "normalized": [7]}
+    [document], _ = read(tmp_path, "bioc", bioc(note("big", (0, 3), **infons)))
+    assert document.annotations[0].concepts == ("7",)
+
+
 def test_an_interrupted_mention_is_linked_and_not_tagged(tmp_path):
     ann = "T1\tT 0 3;13 16\tbig eye\nN1\tReference T1 X:1\t\nT2\tT 8 12;13 16\tbent eye\n?\tx\n"
     files = {"a.txt": "big and bent\r\neye", "a.ann": ann}
@@ -169,6 +175,7 @@ def test_an_odd_row_of_pubtator_is_counted(tmp_path):
         ),
         ("bioc", {"a.txt": "1|t|Secret"}, "Read it with format: pubtator"),
         ("pubtator", as_bioc_xml({}), "Read it with format: bioc"),
+        ("pubtator", {"a.txt": "1|t|Secret\n1\t0.0\t6.0\tSecret\tT\tD1"}, "line 2: expected PMID"),
         ("brat", {"a.ann": ""}, "needs its text, a.txt"),
         ("brat", {"a.ann": "T1\tT 2 8\tSecret", "a.txt": "Secret is"}, "line 1: .*not at these"),
         ("brat", {"a.ann": "T1\tT Secret", "a.txt": ""}, "line 1: expected T1"),

@@ -166,6 +166,7 @@ def test_an_error_names_the_line_and_quotes_no_text(tmp_path, read, files, messa
     ("content", "columns"),
     [
         ("1\tShe\tO\n2\tache\tB-T\n3\tfever\tB-T\n", {}),
+        ("1 She O\n2   O\n3 ache B-T\n4 fever B-T\n", {}),
         ("0 She PRP O\n1 ache NN B-T\n2 fever NN B-T\n", {}),
         ("# doc_id = 1\n# text = Vitamin B\nShe\tO\nache\tB-T\nfever\tB-T\n", {}),
         ("She\tO\n\xa0\tO\nache\tB-T\n \tB-T\nfever\tI-T\n", {}),
@@ -178,7 +179,9 @@ def test_conll_with_further_columns_and_odd_lines(tmp_path, content, columns):
     assert found(passages) == [[("ache", "T"), ("fever", "T")]]
 
 
-@pytest.mark.parametrize("content", ["s1 She O\ns1 ache O\n", "0 3 She O\n4 8 ache O\n"])
+@pytest.mark.parametrize(
+    "content", ["s1 She O\ns1 ache O\n", "0 3 She O\n4 8 ache O\n", "s1.1 a O\ns1.2 b O"]
+)
 def test_conll_without_words_in_its_first_column_is_refused(tmp_path, content):
     with pytest.raises(InputError, match=r"columns: \{word: 2\}"):
         list(read_conll(write(tmp_path, {"a.txt": content})))

@@ -64,13 +64,15 @@ def entries(file: InputFile) -> Iterator[Entry]:
         if edge.pred not in _NOT_OF_CLASSES and not edge.obj.endswith("owl#Thing"):
             relation = IS_A if edge.pred.endswith("#subClassOf") else short_id(edge.pred)
             links.setdefault(edge.sub, []).append(Link(relation, short_id(edge.obj)))
+    relations = {edge.pred for graph in graphs for edge in graph.edges}
     for node in (node for graph in graphs for node in graph.nodes):
-        if node.type == "PROPERTY" and node.lbl:
+        type = node.type or ("PROPERTY" if node.id in relations else "CLASS")
+        if type == "PROPERTY" and node.lbl:
             yield Label(short_id(node.id), node.lbl)
-        elif node.type in ("CLASS", None):
+        elif type == "CLASS":
             term = _term(node, links.pop(node.id, []))
-            if term != Term(term.id):  # An imported class is only declared.
-                yield term
+            term.is_described = term != Term(term.id)
+            yield term
 
 
 def _term(node: _Node, links: list[Link]) -> Term:

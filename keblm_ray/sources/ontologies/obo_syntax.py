@@ -9,15 +9,16 @@ fastobo on valid files.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from keblm_ray.errors import InputError
 from keblm_ray.reading.files import MAX_LINE, InputFile
 
 _TO_QUOTE = re.compile(r'(?:[^"\\]|\\.)*+"')
-_AFTER_QUOTED = [
-    re.compile(rf'(?:\s*+[^\s"\[]++){{0,{words}}}(?:\s++[\[{{!]|\s*+\[\]|\s*+$)')
-    for words in range(3)
-]
+_WORDS = r'(?:\s*+[^\s"\[]++){0,%d}'
+_SOURCES = r'\s*+(?:\[(?:[^\]"\\]|\\.|"(?:[^"\\]|\\.)*+")*+\]\s*+)?(?:[{!]|$)'
+_AFTER_QUOTED = [re.compile(_WORDS % words + _SOURCES) for words in range(3)]
+_SLOPPY_SOURCES = [re.compile(_WORDS % words + r"\s*+\[") for words in range(3)]
 # A "!" starts a comment only after a space: real names and comments leave others unescaped.
 _BEFORE_COMMENT = re.compile(r"(?:[^\\!]|\\.?|(?<=\S)!)*+")
 _MODIFIERS = re.compile(r'\s\{[\w:./#%~-]++\s*+=(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\}\s*+(?:!.*)?$')
@@ -50,8 +51,9 @@ class Clause:
         Inner quotation marks are often not escaped. The closing one is that which is followed by
         at most `words` words, and then by the list of sources or by nothing.
         """
-        ends = list(self._quotation_marks()) if self.value.startswith('"') else []
-        closing = (end for end in ends if _AFTER_QUOTED[words].match(self.value, end))
+        ends = list(islice(self._quotation_marks(), 100)) if self.value.startswith('"') else []
+        rests = _AFTER_QUOTED[words], _SLOPPY_SOURCES[words]
+        closing = (end for rest in rests for end in ends if rest.match(self.value, end))
         if (end := next(closing, ends[0] if len(ends) == 1 else None)) is None:
             raise self.error(r"expected text between two quotation marks, with \" for any within")
         return _unescape(self.value[1 : end - 1]), self.value[end:].strip()
@@ -108,7 +110,7 @@ def _whole_lines(file: InputFile) -> Iterator[tuple[int, str]]:
     """A backslash at the end joins a line to the next, unless that plainly starts a clause."""
     first, parts, length = 0, list[str](), 0
     for number, line in enumerate(map(str.strip, file.lines()), start=1):
-        if parts and _NEW_CLAUSE.match(line) and '"' not in parts[0]:
+        if parts and _NEW_CLAUSE.match(line) and not _is_in_quotes(parts[0]):
             yield first, " ".join(parts) + "\\"
             parts, length = [], 0
         if line.endswith("\\") and (len(line) - len(line.rstrip("\\"))) % 2 and line[0] != "!":
@@ -123,6 +125,10 @@ def _whole_lines(file: InputFile) -> Iterator[tuple[int, str]]:
             yield number, line
     if parts:
         yield first, " ".join(parts)
+
+
+def _is_in_quotes(line: str) -> bool:
+    return _ESCAPE.sub("", line).count('"') % 2 == 1
 
 
 def _unescape(text: str) -> str:

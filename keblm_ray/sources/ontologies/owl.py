@@ -45,11 +45,12 @@ def entries(file: InputFile, language: str) -> Iterator[Entry]:
                 yield Restriction(node.id, link)
         elif types & PROPERTIES:
             yield from (Label(short_id(node.id), name) for name in _term(node, language).names)
-        elif types & CLASSES or not types:  # A class may be declared here and described there.
+        elif types & CLASSES or not types:
             term = _term(node, language)
             term.is_obsolete |= f"{OWL}DeprecatedClass" in types
-            if term != Term(term.id):  # An imported class is only declared.
-                yield term
+            term.is_described, term.is_class = term != Term(term.id), bool(types)
+            yield term
+            yield from (Label(term.id, name) for name in term.names if not types)
 
 
 def _term(node: Node, language: str) -> Term:
@@ -63,6 +64,10 @@ def _term(node: Node, language: str) -> Term:
                 annotate(term, property, value.text)
         elif property == f"{RDFS}subClassOf":
             _add_parent(term, value)
+        elif property == f"{SKOS}broader" and value.has_iri:
+            term.links.append(Link("is_narrower_than", short_id(value.id)))
+        elif property == f"{OWL}equivalentClass" and not value.has_iri:
+            term.left_out.append(NOT_OF_ALL)
         elif property not in WORDED and value.has_iri:
             annotate(term, property, value.id)
     return term

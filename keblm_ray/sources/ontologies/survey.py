@@ -39,7 +39,6 @@ class Survey:
                 self.restrictions[entry.id] = entry.link
             elif isinstance(entry, TypedSynonym):
                 typed[entry.type].append(hash((entry.term, entry.text)))
-        self.has_terms = bool(ids)
         self._discarded = {x for type, own in typed.items() if self._discards(type) for x in own}
         distinct, counts = np.unique(ids, return_counts=True)
         repeated = zip(distinct[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True)

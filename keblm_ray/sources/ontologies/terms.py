@@ -36,6 +36,10 @@ class Term:
     xrefs: list[str] = field(default_factory=list)
     replaced_by: list[str] = field(default_factory=list)
     is_obsolete: bool = False
+    is_class: bool = True
+    """OWL may describe a thing in one place, and say in another what it is."""
+    is_described: bool = True
+    """An imported class is only declared."""
     left_out: list[str] = field(default_factory=list)
     """A reason for each statement that has no place here."""
 

@@ -39,11 +39,12 @@ def _document(file: InputFile, article: Article, tally: Tally) -> Document:
     document = Document(article.id, text)
     notes = [note for each in passages for note in each.annotations] + article.annotations
     for number, note in enumerate(notes, start=1):
-        infons = {plain(key): (value or "").strip() for key, value in note.infons.items()}
+        infons = {plain(key): x.strip() for key, x in note.infons.items() if isinstance(x, str)}
         if not note.locations:
             tally.drop("annotation of a whole document")
             continue
-        id = next(filter(None, map(infons.get, ID_KEYS)), "")
+        keys = [*ID_KEYS, *(key for key in infons if key.endswith("identifier"))]
+        id = next(filter(None, map(infons.get, keys)), "")
         type = infons.get("type") or "entity"
         readings = [Annotation(each, type, id) for each in _placings(note, stretches)]
         readings.sort(key=lambda each: each.text_in(text) != note.text)

@@ -20,7 +20,7 @@ class Place(BaseModel):
 class Note(BaseModel):
     """An annotation."""
 
-    infons: dict[str, str | None] = {}
+    infons: dict[str, object] = {}
     locations: list[Place] = []
     text: str | None = None
 

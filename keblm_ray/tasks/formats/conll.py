@@ -78,12 +78,13 @@ def _is_comment(line: str, cells: list[str], tag_place: int) -> bool:
 def _word_place(file: InputFile, sentences: list[Sentence]) -> int:
     """The first column, unless that numbers the words."""
     firsts = [[line.cells[0] for line in each.lines] for each in sentences]
-    if not firsts or any(len(line.cells) < 3 for each in sentences for line in each.lines):
+    lines = [line for each in sentences for line in each.lines]
+    if 2 * sum(len(line.cells) > 2 for line in lines) <= len(lines):
         return 0
     counted = all(own in ([*map(str, range(x, x + len(own)))] for x in (0, 1)) for own in firsts)
-    if counted and not all(each.lines[0].cells[1].isdecimal() for each in sentences):
+    if counted and not all("".join(line.cells[1:2]).isdecimal() for line in lines):
         return 1
-    are_numbers = all(cell.replace("-", "").isdecimal() for own in firsts for cell in own)
+    are_numbers = all(any(map(str.isdigit, line.cells[0])) for line in lines)
     repeat = any(own[1:] for own in firsts) and all(len(set(own)) == 1 for own in firsts)
     if are_numbers or repeat:
         raise file.error("has no words in its first column. Say where, as in columns: {word: 2}")
@@ -91,6 +92,8 @@ def _word_place(file: InputFile, sentences: list[Sentence]) -> int:
 
 
 def _tagged(file: InputFile, line: Line, word_place: int, tag_place: int) -> tuple[str, Tag]:
+    if len(line.cells) == 2 and (word_place, tag_place) == (1, -1):  # The word is a space.
+        line = Line(line.number, [line.cells[0], "", line.cells[1]])
     if len(line.cells) <= max(1, word_place, tag_place):
         problem = "expected a word and its tag, after a tab or a space"
         raise file.line_error(line.number, problem)

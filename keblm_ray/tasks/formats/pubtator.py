@@ -10,6 +10,7 @@ from keblm_ray.tasks.formats.documents import Annotation, Document
 from keblm_ray.tasks.formats.splits import SplitFiles
 
 _TEXT = re.compile(r"([^|\t]+)\|([ta])\|(.*)", re.IGNORECASE)
+_NO_WORD = re.compile(r"[\d\W]*")
 _OFFSET = re.compile(r"\d{1,9}", re.ASCII)
 
 
@@ -39,7 +40,9 @@ def read_file(file: InputFile, tally: Tally) -> Iterator[Document]:
             raise file.line_error(number, "expected PMID|t|title, or a line of the PMID above")
         elif text:
             record.texts.append(text[3])
-        elif len(cells) > 1 and cells[1].isdecimal():
+        elif len(cells) > 1 and (
+            cells[1].isdecimal() or (cells[4:] and _NO_WORD.fullmatch(cells[1]))
+        ):
             record.mentions.append((number, cells))
         elif len(cells) < 4:  # Any longer row is a relation, such as CID.
             tally.suspect("row that is neither a mention nor a relation")
