@@ -5,6 +5,7 @@ from typing import Literal
 
 from keblm_ray.config.settings import Name
 from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.headers import MAX_PREAMBLE
 from keblm_ray.reading.xml_files import Element, children
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.markup import text_of
@@ -38,7 +39,7 @@ class Icd10cm(Source):
         else:
             _add_fixed_width(file, rows)
         if not rows.tally.records:
-            raise file.error("has no codes")
+            raise file.error("has no codes of ICD-10-CM. Read other lists with format: table")
 
     def _add_tabular(self, file: InputFile, rows: RawRows) -> None:
         for chapter in children(file, ["ICD10CM.tabular"], "ICD-10-CM's tabular list"):
@@ -70,7 +71,7 @@ def _add_fixed_width(file: InputFile, rows: RawRows) -> None:
             _add_code(_dotted(code), found["long"], _dotted(parent), rows)
             if short := found.groupdict().get("short"):
                 rows.add_text("names", _dotted(code), short.strip(), SYNONYM)
-        elif line and not met and not title_lines and not line[0].isdigit():
+        elif line and not met and number <= MAX_PREAMBLE and not line[0].isdigit():
             title_lines += 1
         elif line:
             problem = (

@@ -180,7 +180,7 @@ def test_conll_with_further_columns_and_odd_lines(tmp_path, content, columns):
 
 
 @pytest.mark.parametrize(
-    "content", ["s1 She O\ns1 ache O\n", "0 3 She O\n4 8 ache O\n", "s1.1 a O\ns1.2 b O"]
+    "content", ["s1 She O\ns1 ache O\n", "0 3 She O\n4 8 ache O\n", "x a O\ns1.2 b O\ns1.3 c O"]
 )
 def test_conll_without_words_in_its_first_column_is_refused(tmp_path, content):
     with pytest.raises(InputError, match=r"columns: \{word: 2\}"):

@@ -6,7 +6,13 @@ from pydantic import BaseModel, Field, ValidationError
 
 from keblm_ray.reading.files import InputFile
 from keblm_ray.reading.json_files import read_json
-from keblm_ray.sources.ontologies.properties import LICENCES, OBO_IN_OWL, annotate, short_id
+from keblm_ray.sources.ontologies.properties import (
+    LICENCES,
+    OBO_IN_OWL,
+    annotate,
+    in_obo_order,
+    short_id,
+)
 from keblm_ray.sources.ontologies.terms import IS_A, Entry, Header, Label, Link, Term
 
 _NOT_OF_CLASSES = ("subPropertyOf", "inverseOf", "type")
@@ -91,6 +97,7 @@ def _term(node: _Node, links: list[Link]) -> Term:
         annotate(term, property, each.val, short_id(each.synonym_type))
     for each in meta.others:
         annotate(term, each.pred, each.val)
+    term.synonyms = in_obo_order(term.synonyms)
     return term
 
 

@@ -13,6 +13,7 @@ from keblm_ray.sources.ontologies.properties import (
     SKOS,
     WORDED,
     annotate,
+    in_obo_order,
     short_id,
 )
 from keblm_ray.sources.ontologies.rdf_xml import TYPE, Literal, Node, read_nodes
@@ -70,6 +71,7 @@ def _term(node: Node, language: str) -> Term:
             term.left_out.append(NOT_OF_ALL)
         elif property not in WORDED and value.has_iri:
             annotate(term, property, value.id)
+    term.synonyms = in_obo_order(term.synonyms)
     return term
 
 

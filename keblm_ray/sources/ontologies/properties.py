@@ -51,3 +51,8 @@ def annotate(term: Term, property: str, value: str, synonym_type: str = "") -> N
         getattr(term, FIELDS[property]).append(short_id(value) if is_id else value)
     elif property == f"{OWL}deprecated":
         term.is_obsolete |= value.lower() in ("true", "1")
+
+
+def in_obo_order(synonyms: list[Synonym]) -> list[Synonym]:
+    """As an OBO release lists them, so that each form gives its rows in one order."""
+    return sorted(synonyms, key=lambda synonym: (synonym.text.lower(), synonym.text))

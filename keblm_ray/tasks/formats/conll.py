@@ -84,7 +84,7 @@ def _word_place(file: InputFile, sentences: list[Sentence]) -> int:
     counted = all(own in ([*map(str, range(x, x + len(own)))] for x in (0, 1)) for own in firsts)
     if counted and not all("".join(line.cells[1:2]).isdecimal() for line in lines):
         return 1
-    are_numbers = all(any(map(str.isdigit, line.cells[0])) for line in lines)
+    are_numbers = 2 * sum(any(map(str.isdigit, x.cells[0])) for x in lines) > len(lines)
     repeat = any(own[1:] for own in firsts) and all(len(set(own)) == 1 for own in firsts)
     if are_numbers or repeat:
         raise file.error("has no words in its first column. Say where, as in columns: {word: 2}")
