@@ -150,10 +150,8 @@ def _of_one_column(found: list[Sheet], column: str) -> Sheet:
         return _filled(sheet.titles) > 1 and (is_first or 2 * sum(below) > len(below))
 
     sheet = next(filter(is_table, found), found[0])
-    width, above = (
-        _filled(sheet.titles),
-        list(map(_filled, sheet.grid.first_rows[: sheet.line - 1])),
-    )
+    width = _filled(sheet.titles)
+    above = list(map(_filled, sheet.grid.first_rows[: sheet.line - 1]))
     titles_as_wide = 1 if width == 2 else 0  # A title with a comma in it has two cells.
     if width > 1 and sum(cells >= width for cells in above) > titles_as_wide:
         raise sheet.error(sheet.line, f"{column} is in this row, and not in the header above it")

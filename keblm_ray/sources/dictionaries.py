@@ -68,6 +68,8 @@ def _format_at(place: Location, encoding: str) -> str | None:
     except InputError:  # Reading it will say why, if it is ever read.
         return by_name or "table"
     files = [file for file in files if not (file.entry and file.is_named(_NOTES))] or files
+    if not place.is_file() and _by_name([InputFile(place)]):  # A folder such as CTD_2024.
+        return by_name
     if len(files) == 1:
         return _of_file(files[0]) or by_name
     telling = (_by_content(file) for file in files if file.is_named(r"CONCEPT\.\w+|icd10c.*"))

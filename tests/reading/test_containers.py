@@ -184,6 +184,9 @@ def test_a_dictionarys_format_follows_its_content_and_keeps_its_own_keys(tmp_pat
     }
     for folder in "abc":
         zipped(tmp_path / f"{folder}.zip", {k: x for k, x in files.items() if k[0] == folder})
+    (tmp_path / "CTD_2024").mkdir()
+    (tmp_path / "CTD_2024/diseases.tsv").touch()
+    assert name_source(tmp_path / "CTD_2024").format == "ctd"
     assert name_source(tmp_path / "a.zip").format == "table"
     assert name_source({"path": tmp_path / "b.zip", "quoting": True}).format == "omop"
     assert rows_of(name_source(tmp_path / "c.zip").read())["names"] == [("D1", "a")]
