@@ -5,15 +5,14 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
 
-import psutil
 import yaml
 
 from benchmarks.generate_releases import write_omop, write_owl, write_rf2
+from benchmarks.scaling import memory_of_children
 
 RELEASES = {
     "omop": (write_omop, 6_000_000),
@@ -45,20 +44,11 @@ def measure(command: str, format: str, folder: Path) -> dict[str, float]:
         line = [sys.executable, "-m", "keblm_ray", command, *arguments]
         process = subprocess.Popen(line, stdout=log, stderr=log)
         while process.poll() is None:
-            peak = max(peak, _memory())
+            peak = max(peak, memory_of_children())
             time.sleep(0.05 if command == "inspect" else 0.5)
     if process.returncode:
         sys.exit((folder / "log").read_text())
     return {"seconds": round(time.perf_counter() - start, 1), "peak_mb": round(peak / 1e6)}
-
-
-def _memory() -> int:
-    """Of all that this process has started, with shared pages counted once."""
-    total = 0
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            total += child.memory_full_info().pss
-    return total
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ def measure(
         with _process() as pool:
             job, peak = pool.submit(_prepare_and_stream, Path(folder), stages, per_concept), 0
             while wait([job], timeout=1).not_done:
-                peak = max(peak, _memory())
+                peak = max(peak, memory_of_children())
             return job.result() | {"peak_memory_mb": round(peak / 1e6)}
 
 
@@ -35,7 +35,7 @@ def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def _memory() -> int:
+def memory_of_children() -> int:
     """Of all that this process has started, with shared pages counted once."""
     total = 0
     for child in psutil.Process().children(recursive=True):
