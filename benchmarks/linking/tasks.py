@@ -1,17 +1,18 @@
-"""The linking tasks of `jobs/tasks/small`, whose files are in `data/`."""
+"""The linking tasks of `jobs/tasks`, whose files are in `data/`."""
 
 from pathlib import Path
 
-from keblm_ray.finetune.grid import load_grid
 from keblm_ray.store import Location
+from keblm_ray.tasks.grid import load_grid
 from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.linking_corpus import Mentions
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-TASKS = Path(__file__).parents[2] / "jobs/tasks/small"
+TASKS = Path(__file__).parents[2] / "jobs/tasks"
 
 
 def read_task(name: str, *overrides: str) -> tuple[Linking, Mentions]:
-    task = load_grid(Location.of(TASKS / f"{name}.yaml"), overrides).task
+    file = TASKS / ("suite" if name == "gsc-plus" else "small") / f"{name}.yaml"
+    task = load_grid(Location.of(file), overrides).task
     assert isinstance(task, Linking)
     return task, task.read()

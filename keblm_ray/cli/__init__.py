@@ -21,6 +21,7 @@ EXAMPLES: dict[Callable[..., None], list[str]] = {
     pretraining.report: ["runs/demo", "runs/tuned --errors 20"],
     finetuning.finetune: ["task.yaml --model runs/demo --out runs/tuned"],
     finetuning.evaluate: ["task.yaml --model runs/tuned"],
+    finetuning.compare: ["jobs/tasks/suite --model runs/linker"],
     finetuning.ablate: ["task.yaml --run runs/demo --out runs/ablation"],
     linking.link: [
         "runs/demo --dictionary hp.obo 'enlarged kidney'",

@@ -4,6 +4,8 @@ import json
 import sys
 from typing import Annotated
 
+import typer
+
 from keblm_ray.cli.parameters import Words, argument, location, option
 
 TaskFile = Annotated[str, argument("TASK", "A YAML file, as in jobs/tasks.")]
@@ -42,6 +44,24 @@ def evaluate(task: TaskFile, model: Model, overrides: TaskOverrides = None) -> N
     for note in notes:
         print(note, file=sys.stderr)
     print(json.dumps(scores, indent=2))
+
+
+def compare(
+    tasks: Annotated[list[str], argument("TASK...", "YAML files, or folders of them.")],
+    model: Annotated[list[str], option("M", "As for evaluate. Several are taken as seeds.")],
+    baseline: Annotated[Words, option("M", "By default the model's backbone.")] = None,
+    test: Annotated[bool, typer.Option("--test", help="Score test in place of dev.")] = False,
+    out: Annotated[
+        str | None, option("DIR_OR_URI", "Keeps the scores, and reuses answers.")
+    ] = None,
+) -> None:
+    """Test a model's gain on linking and similarity tasks, without fine-tuning."""
+    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.cli.terminal.results import print_comparison
+    from keblm_ray.evaluation import command
+
+    split, folder = "test" if test else "dev", location(out) if out else None
+    print_comparison(command.compare(tasks, model, baseline or (), split, folder, showing_progress))
 
 
 def ablate(

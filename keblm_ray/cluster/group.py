@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.stream import Stream
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.runs.stage import Stage
+from keblm_ray.tasks.untuned import UntunedTask
 
 Item = TypeVar("Item")
 
@@ -52,6 +53,7 @@ class _Worker:
     iterators: list[DataIterator]
     held_out: ray.ObjectRef
     group: Group
+    tasks: ray.ObjectRef
 
     def run(self) -> None:
         collect_garbage_rarely()
@@ -66,10 +68,18 @@ class _Worker:
 
         torch.set_num_threads(self.group.threads)
         held_out = ray.get(self.held_out) if rank == 0 else {}
-        train(ray.get(stream.stage), stream.stop, data, held_out, device)
+        tasks = ray.get(self.tasks) if rank == 0 else ()
+        train(ray.get(stream.stage), stream.stop, data, held_out, device, tasks)
 
 
-def run_group(stage: Stage, start: int, steps: int, group: Group, is_private: bool) -> None:
+def run_group(
+    stage: Stage,
+    start: int,
+    steps: int,
+    group: Group,
+    is_private: bool,
+    tasks: Sequence[UntunedTask] = (),
+) -> None:
     """One attempt, from the checkpoint of step `start`. Groups run at once from several threads."""
     stream = Stream.of(stage, start, steps, group.workers)
     # Not a second dataset: one that is read only now and then can stall the first.
@@ -91,7 +101,7 @@ def run_group(stage: Stage, start: int, steps: int, group: Group, is_private: bo
     )
     iterators = stream.iterators()
     try:
-        work = _Worker(stream, iterators, held_out, group).run
+        work = _Worker(stream, iterators, held_out, group, ray.put(tasks)).run
         trainer = TorchTrainer(work, torch_config=_Config(), scaling_config=scaling, run_config=run)
         ray_internals.drop_helper_processes(trainer, is_private)
         trainer.fit()

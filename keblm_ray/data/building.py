@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from keblm_ray.data.exclusion import ID_COLUMNS, is_among, without
 from keblm_ray.data.phases import Build
 from keblm_ray.data.prepared_source import SHARDS, PreparedSource, ShardList
 from keblm_ray.data.shards import KEY, KeyRange, Shards, ShardWriter
@@ -29,8 +30,6 @@ from keblm_ray.sources.tables import SCHEMAS
 from keblm_ray.sources.tally import Tally
 from keblm_ray.store import Location
 from keblm_ray.store.hashing import row_hashes
-
-IDS = ("concept_id", "head_id", "tail_id")
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class _Source:
         """With ids that are unique across namespaces."""
         table = self.tables[name].read(keys, SCHEMAS[name]).drop_columns(KEY)
         for index, column in enumerate(table.column_names):
-            if column in IDS:
+            if column in ID_COLUMNS:
                 ids = pc.binary_join_element_wise(self.namespace, table[column], "/")
                 table = table.set_column(index, column, ids)
         return table
@@ -63,6 +62,7 @@ class _Builder:
     objective: Objective
     sources: list[_Source]
     store: ExampleStore
+    excluded: frozenset[str]
 
     @property
     def scratch(self) -> Location:
@@ -75,6 +75,10 @@ class _Builder:
         concepts = Concepts.of(rows)
         for source in self.sources:
             _check_named(source, concepts)
+        if self.excluded:
+            gone = rows.filter(is_among(rows["name"], self.excluded)).select(["concept_id"])
+            (self.scratch / "excluded.arrow").write_mappable(gone)
+            concepts = Concepts.of(rows.filter(pc.invert(pc.is_in(rows[0], gone[0]))))
         (self.scratch / "nodes.arrow").write_mappable(concepts.nodes)
         (self.scratch / "ids.arrow").write_mappable(concepts.ids)
 
@@ -85,11 +89,15 @@ class _Builder:
         nameless = [each.tables for each in self.sources if not each.tables["concepts"].rows]
         sizes["concepts"] = max(len(concepts.ids), sum(t["descriptions"].rows for t in nameless))
         tables = {name: self._read(name, keys) for name in self.objective.reads}
+        tally = Tally()
+        if self.excluded:
+            gone = (self.scratch / "excluded.arrow").map_table()["concept_id"].combine_chunks()
+            tables = {name: without(x, self.excluded, gone, tally) for name, x in tables.items()}
 
         made = self.objective.examples(Partition(tables, concepts, sizes, keys == KeyRange()))
         writer.add("train", made.train, row_hashes(made.train))
         writer.add("held_out", made.held_out, row_hashes(made.held_out))
-        ShardList(shards=writer.flush(), tally=made.tally).write(folder / SHARDS)
+        ShardList(shards=writer.flush(), tally=tally + made.tally).write(folder / SHARDS)
 
     def shuffle(self, train: Shards, keys: KeyRange, index: int) -> None:
         self.store.train_file(index).write_table(_in_order(train.read(keys)), examples.ROW_GROUP)
@@ -125,7 +133,10 @@ class _Builder:
 
 
 def build_examples(
-    feed: Feed, sources: Sequence[PreparedSource], name_sources: Sequence[PreparedSource]
+    feed: Feed,
+    sources: Sequence[PreparedSource],
+    name_sources: Sequence[PreparedSource],
+    excluded: frozenset[str] = frozenset(),
 ) -> Build:
     """`sources` give the tables that the objective reads, and `name_sources` only names."""
     store, objective = feed.store, feed.objective
@@ -133,7 +144,7 @@ def build_examples(
         _Source.of(each, objective.reads if each in sources else ["names"])
         for each in sorted([*sources, *name_sources], key=lambda each: each.folder.name)
     ]
-    builder = _Builder(objective, inputs, store)
+    builder = _Builder(objective, inputs, store, excluded if objective.reads_names else frozenset())
     yield [] if (builder.scratch / "ids.arrow").exists() else [builder.index]
 
     size = sum(each.tables[name].size for each in inputs for name in objective.reads)
@@ -165,7 +176,7 @@ def _in_order(table: pa.Table) -> pa.Table:
 def _check_named(source: _Source, concepts: Concepts) -> None:
     """A few triples may point outside the sources. If all in a sample do, a source is missing."""
     triples = source.read("triples", KeyRange.partitions(source.tables["triples"].size)[0])
-    heads, tails = (concepts.find(triples[end])["name"].is_valid() for end in IDS[1:])
+    heads, tails = (concepts.find(triples[end])["name"].is_valid() for end in ID_COLUMNS[1:])
     if len(triples) and not pc.any(pc.and_(heads, tails)).as_py():
         raise InputError(
             f"{source.path}: no triple has a name for both of its concepts. Add the source that "

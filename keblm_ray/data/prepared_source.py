@@ -72,7 +72,7 @@ class PreparedSource:
         if len(parsed.skipped) == len(self.inputs):
             raise InputError(f"Every file of {self.source.path} is bad. {parsed.skipped[0]}")
         ranges = KeyRange.partitions(sum(each.size for each in raw.values()))
-        folders = self._partitions(len(ranges))
+        folders = _partitions(self.folder, len(ranges))
         yield [
             partial(_settle, self.source, raw, keys, folder)
             for keys, folder in zip(ranges, folders, strict=True)
@@ -88,14 +88,21 @@ class PreparedSource:
         return TableCounts.read(self.folder / "counts.json")
 
     def shards(self) -> dict[str, Shards]:
-        return ShardList.gather(self._partitions(self.counts().partitions))[0]
+        return stored_shards(self.folder)
 
     def _has(self, parsed: Location) -> bool:
         written = ShardList.find(parsed / SHARDS)
         return written is not None and (self.source.skip_bad_files or not written.tally.skipped)
 
-    def _partitions(self, count: int) -> list[Location]:
-        return [self.folder / f"{index:05}-of-{count:05}" for index in range(count)]
+
+def stored_shards(folder: Location) -> dict[str, Shards]:
+    """The tables in the folder of a prepared source."""
+    count = TableCounts.read(folder / "counts.json").partitions
+    return ShardList.gather(_partitions(folder, count))[0]
+
+
+def _partitions(folder: Location, count: int) -> list[Location]:
+    return [folder / f"{index:05}-of-{count:05}" for index in range(count)]
 
 
 def _parse(source: Source, input: Input, folder: Location) -> None:

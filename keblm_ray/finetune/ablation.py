@@ -8,12 +8,12 @@ from dataclasses import replace
 from itertools import combinations
 
 from keblm_ray.errors import InputError
-from keblm_ray.finetune.grid import Grid
 from keblm_ray.model.saved import SavedModel, open_model, plain_model
 from keblm_ray.pretrain.driver import open_run
 from keblm_ray.pretrain.plan import Plan, make_plan
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.store import Location
+from keblm_ray.tasks.grid import Grid
 from keblm_ray.tasks.tagging import Tagging
 
 BASELINE, TEXT_ONLY = "backbone", "text-only"

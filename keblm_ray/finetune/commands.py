@@ -4,16 +4,18 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from keblm_ray.config.parsing import as_overrides
+import torch
+
+from keblm_ray.config.parsing import as_overrides, override, read_yaml
 from keblm_ray.errors import InputError
 from keblm_ray.finetune import ablation
 from keblm_ray.finetune.ablation import BASELINE, TEXT_ONLY
-from keblm_ray.finetune.grid import Grid, load_grid
 from keblm_ray.finetune.outcome import Outcome, with_evidence
 from keblm_ray.finetune.scheduling import complete
 from keblm_ray.finetune.study import Study
 from keblm_ray.finetune.trial import inference, with_new_head
 from keblm_ray.linking import kept
+from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.parameters import load_trained
 from keblm_ray.model.saved import TASK_HEAD, SavedModel, open_model
@@ -24,7 +26,10 @@ from keblm_ray.runs.results import Ablation, Downstream, Results
 from keblm_ray.runs.status import Terminal
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.claim import claimed, take_folder
-from keblm_ray.tasks.base import Corpus
+from keblm_ray.tasks.grid import Grid, load_grid
+from keblm_ray.tasks.labelled import Corpus
+from keblm_ray.tasks.similarity import Similarity
+from keblm_ray.tasks.untuned import load_untuned
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +108,8 @@ def evaluate(
     file: Location, overrides: Sequence[str], model: str
 ) -> tuple[Mapping[str, object], list[str]]:
     """The scores, and the notes on them. A fine-tuned model answers as it was trained to."""
+    if override(read_yaml(file), overrides).get("task") == "similarity":
+        return _evaluate_similarity(file, overrides, model)
     grid, saved = load_grid(file, overrides), open_model(model)
     tuned, labels = saved.manifest.finetuned, None
     if tuned and tuned.task == grid.task.task:
@@ -131,6 +138,23 @@ def evaluate(
     notes = task.notes(corpus, encoder.tokenizer)
     calibrated = [final.calibration.describe()] if final.calibration else []
     return with_evidence(scores, final.evidence), notes + calibrated
+
+
+def _evaluate_similarity(
+    file: Location, overrides: Sequence[str], model: str
+) -> tuple[Mapping[str, object], list[str]]:
+    from keblm_ray.model.assembly import assemble_saved
+
+    task, saved = load_untuned(file, overrides), open_model(model)
+    assert isinstance(task, Similarity)
+    task, corpus = task.for_model(saved), task.read()
+    encoder = assemble_saved(saved, torch.nn.Identity(), choose_device()).eval().encoder()
+    try:
+        with torch.no_grad():
+            scores = {split: task.beside_tfidf(encoder, corpus, split) for split in corpus.splits}
+    except NotFiniteError as error:
+        raise InputError(f"--model: {error}.") from None
+    return scores, corpus.notes
 
 
 def _for_training(file: Location, overrides: Sequence[str], origin: Origin) -> tuple[Grid, Corpus]:

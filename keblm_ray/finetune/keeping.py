@@ -2,7 +2,8 @@
 
 from keblm_ray.linking.kept import KeptLinker, discard_linker
 from keblm_ray.store import Location
-from keblm_ray.tasks.base import Corpus, FinalAnswers, Task
+from keblm_ray.tasks.base import FinalAnswers, Task
+from keblm_ray.tasks.labelled import Corpus
 from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.linking_corpus import Mentions
 

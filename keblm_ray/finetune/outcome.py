@@ -10,14 +10,13 @@ from typing import Self
 import numpy as np
 
 from keblm_ray.errors import InputError
-from keblm_ray.finetune.significance import paired_gains
+from keblm_ray.evaluation.significance import paired_gains, units_of
 from keblm_ray.linking.evidence import Evidence
 from keblm_ray.runs.results import Results, Spread
 from keblm_ray.store import Location, fingerprint
-from keblm_ray.tasks.base import SCORED, Answer, Corpus, Task
+from keblm_ray.tasks.base import Task
+from keblm_ray.tasks.labelled import SCORED, Answer, Corpus
 
-FEWEST_DOCUMENTS = 10
-"""Resampling fewer would show almost no spread."""
 SplitScores = dict[str, dict[str, float]]
 """By split, and then by metric."""
 BySeed = dict[int, dict[str, list[Answer]]]
@@ -53,9 +52,7 @@ class Outcome:
                 np.stack([task.counts(corpus, split, each[split]) for each in side.values()])
                 for side in (self.answers, baseline.answers)
             )
-            unit, units = "documents", [example.document for example in corpus.splits[split]]
-            if len(set(units)) < FEWEST_DOCUMENTS:
-                unit, units = "examples", list(map(str, range(len(units))))
+            unit, units = units_of(corpus.splits[split])
             gains = paired_gains(ours, theirs, units, task.measure)
             self.results.gains[split] = {metric: gains[metric] for metric in scores}
             self.results.notes.append(f"{split}: intervals resample {len(set(units)):,} {unit}.")

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from keblm_ray.errors import StageError
-from keblm_ray.finetune.grid import EXECUTION, Grid
 from keblm_ray.finetune.keeping import keep_linker
 from keblm_ray.finetune.outcome import Outcome, SplitScores, fingerprints, spreads, with_evidence
 from keblm_ray.finetune.trial import Trial
@@ -16,7 +15,9 @@ from keblm_ray.model.saved import SavedModel
 from keblm_ray.runs.origin import Origin
 from keblm_ray.runs.results import Point, Results, Spread
 from keblm_ray.store import Location, fingerprint
-from keblm_ray.tasks.base import Corpus, FinalAnswers, Task
+from keblm_ray.tasks.base import FinalAnswers, Task
+from keblm_ray.tasks.grid import EXECUTION, Grid
+from keblm_ray.tasks.labelled import Corpus
 
 Jobs = dict[str, Callable[[Corpus], None]]
 """Jobs that store their own results and may run side by side, each by a line about it."""

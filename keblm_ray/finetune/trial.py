@@ -21,7 +21,8 @@ from keblm_ray.model.encoder import Encoder, NotFiniteError, finite
 from keblm_ray.model.parameters import copy_weights, load_trained, load_weights, trainable
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.store import Location, Record
-from keblm_ray.tasks.base import Answer, Corpus, Task
+from keblm_ray.tasks.base import Task
+from keblm_ray.tasks.labelled import Answer, Corpus
 from keblm_ray.train.checkpoint import Checkpoint
 
 if TYPE_CHECKING:

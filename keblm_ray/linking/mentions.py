@@ -23,6 +23,11 @@ def normalize(text: str, strip_punctuation: bool) -> str:
     return " ".join((bare.strip() or text).lower().split())
 
 
+def plain(text: str) -> str:
+    """As the linker reads a name by default. Training spells names the same way."""
+    return normalize(text, strip_punctuation=True)
+
+
 def signs(text: str) -> str:
     """The punctuation that turns a meaning round, as in "HER2+", "ER-/PR-", "(-)" and "BMI > 30".
 

@@ -27,7 +27,7 @@ class Encoder:
     head: nn.Module
     tokenizer: Tokenizer
     tokens_at_once: int
-    _kept: dict[str, np.ndarray] = field(default_factory=dict)
+    _kept: dict[tuple[Pooling, int], dict[str, np.ndarray]] = field(default_factory=dict)
 
     def pooled(self, batch: Batch, pooling: Pooling) -> Tensor:
         """[N, d]: each text's first token, or the mean of all. `batch.rows` are all its tokens."""
@@ -47,10 +47,11 @@ class Encoder:
 
     def embed(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
         """Unit vectors, on the CPU. They are kept: a task's dictionaries share most names."""
-        if new := [text for text in dict.fromkeys(texts) if text not in self._kept]:
+        kept = self._kept.setdefault((pooling, max_length), {})
+        if new := [text for text in dict.fromkeys(texts) if text not in kept]:
             vectors = normalize(self.vectors(new, pooling, max_length)).cpu()
-            self._kept.update(zip(new, vectors.numpy(), strict=True))
-        return torch.from_numpy(np.stack([self._kept[text] for text in texts]))
+            kept.update(zip(new, vectors.numpy(), strict=True))
+        return torch.from_numpy(np.stack([kept[text] for text in texts]))
 
     def logits(self, batch: Batch) -> Tensor:
         """The head's, at each of `batch.rows`."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from keblm_ray.config.settings import Versioned
 from keblm_ray.config.training import Execution, Training
-from keblm_ray.model.backbone import Backbone, Shape
+from keblm_ray.model.backbone import Backbone, Pooling, Shape
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.concepts import Concepts
@@ -107,6 +107,15 @@ class Objective(Training, Versioned):
         return self.accepts
 
     @property
+    def reads_names(self) -> bool:
+        return self.table != "documents"
+
+    @property
+    def vector_pooling(self) -> Pooling | None:
+        """If its loss is on the texts' vectors, how those are made."""
+        return None
+
+    @property
     def examples_per_step(self) -> int:
         """Of its own. In joint pretraining, triples fill the rest of the batch."""
         return self.batch_size
@@ -170,6 +179,10 @@ class Objective(Training, Versioned):
     def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
         """What reads the hidden states. Its parameters that require gradients train."""
         return nn.Identity()
+
+    def has_new_head(self, backbone: Backbone) -> bool:
+        """Whether `head` starts from random weights."""
+        return False
 
     def saved_head(self, head: nn.Module) -> nn.Module:
         """The part of it that is not saved with the model."""

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from keblm_ray.model.backbone import Shape
+from keblm_ray.model.backbone import Backbone, Shape
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
@@ -29,6 +29,9 @@ class MaskedLM(Objective):
     ) -> Batch:
         batch = tokenizer(self.texts(examples, lookup), self.max_length)
         return mask(batch, self.mask_share, tokenizer, rng)
+
+    def has_new_head(self, backbone: Backbone) -> bool:
+        return not backbone.has_head
 
     def head_products(self, shape: Shape, batch: Batch) -> int:
         return len(batch.rows) * shape.width * (shape.width + shape.vocabulary)

@@ -52,6 +52,9 @@ class Relations(OnGraph):
         # No bias: it would cancel in every difference of scores.
         return nn.Linear(backbone.shape.width, 1, bias=False)
 
+    def has_new_head(self, backbone: Backbone) -> bool:
+        return True
+
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         true, false, usable = self._scores(forward, head, batch)
         return margin_loss(true, false, usable, self.margin)

@@ -66,6 +66,9 @@ class Triples(OnGraph):
     def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
         return nn.Linear(backbone.shape.width, 2)
 
+    def has_new_head(self, backbone: Backbone) -> bool:
+        return True
+
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         logits = full_precision(head(forward(batch)))  # [triples, 2]
         return cross_entropy(logits, to_device(batch.labels, logits.device))

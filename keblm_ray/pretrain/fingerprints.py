@@ -52,6 +52,7 @@ class Fingerprints:
     origin: Origin
     tables: dict[str, PreparedSource]
     backbone: Backbone
+    excluded: frozenset[str]
 
     def examples(self, feed: str) -> str:
         objective, first = self.objectives[feed], self.origin.first_adapters.get(feed, {})
@@ -74,4 +75,6 @@ class Fingerprints:
     def _with_tables(self, feed: str, settings: dict[str, Any]) -> str:
         sources = self.recipe.sources_of(feed), self.recipe.name_sources_of(feed)
         names = (sorted(self.tables[name].folder.name for name in own) for own in sources)
+        if self.excluded and self.objectives[feed].reads_names:
+            settings = settings | {"_excluded": sorted(self.excluded)}
         return fingerprint(settings, *names)

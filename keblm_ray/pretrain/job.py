@@ -1,6 +1,7 @@
 """A stage as the driver sees it during a run."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from keblm_ray.cluster.capacity import Group
@@ -8,6 +9,7 @@ from keblm_ray.cluster.cost import Work
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Progress, Stage
 from keblm_ray.runs.status import DONE, StageStatus, State
+from keblm_ray.tasks.untuned import UntunedTask
 from keblm_ray.train.checkpoint import checkpoint_progress
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,8 @@ class StageJob:
     state: State
     work: Work | None = None
     """Of the steps that are left, where it has been estimated."""
+    tasks: Sequence[UntunedTask] = ()
+    """Those that it may score on the way."""
     resumed: Progress = field(default_factory=lambda: Progress(started=0))
     """Where the current attempt began."""
     progress: Progress | None = None

@@ -13,6 +13,7 @@ def overview_of(plan: Plan) -> Overview:
         stages={stage.name: stage.fingerprint for stage in plan.stages},
         sources={name: _of_source(each) for name, each in plan.tables.items() if each.is_done},
         examples={feed.name: _of_examples(plan, feed) for feed in built},
+        tasks=[task.name for task in plan.tasks],
     )
 
 

@@ -14,6 +14,7 @@ from keblm_ray.data.phases import run_builds
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.pretrain.evaluating import evaluate, tasks_on_the_way
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.pretrain.overview import overview_of
 from keblm_ray.pretrain.plan import Plan, table_builds
@@ -81,6 +82,7 @@ def _complete(plan: Plan, watch: Watcher) -> None:
                 _train(plan, cluster, status.stages, report)
         publish_model(plan)
         plan.run.write_summary(plan.stages)
+        evaluate(plan)
 
 
 @contextmanager
@@ -111,7 +113,9 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
     overview_of(plan).write(plan.run.overview)
     has_range = any(isinstance(stage.objective.workers, tuple) for stage in plan.stages)
     jobs = _jobs(plan, capacity, estimate=capacity.use_gpu or has_range)
+    tasks = tasks_on_the_way(plan)
     for job in jobs:
+        job.tasks = tasks
         last = earlier.get(job.stage.name)
         if last and last.fingerprint == job.stage.fingerprint:
             job.restart_times, job.last_error = last.restart_times, last.last_error

@@ -14,6 +14,7 @@ from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.origin import Origin
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT, Recipe, key_of
 from keblm_ray.runs.stage import Feed, Stage
+from keblm_ray.tasks.untuned import UntunedTask, held_out_names, read_untuned
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Plan:
     tables: dict[str, PreparedSource]
     final: Stage
     """Consolidation, or joint pretraining."""
+    tasks: list[UntunedTask]
+    excluded: frozenset[str]
+    """The names that no stage may read."""
 
     @property
     def adapters(self) -> tuple[Stage, ...]:
@@ -45,7 +49,7 @@ class Plan:
         for feed in missing.values():
             sources = [self.tables[name] for name in self.recipe.sources_of(feed.name)]
             naming = [self.tables[name] for name in self.recipe.name_sources_of(feed.name)]
-            builds[feed.name] = build_examples(feed, sources, naming)
+            builds[feed.name] = build_examples(feed, sources, naming, self.excluded)
         return builds
 
     def steps(self, stage: Stage) -> int:
@@ -94,12 +98,17 @@ def make_plan(recipe: Recipe, run: RunFolder, origin: Origin | None = None) -> P
     """By default with the run's own origin. It adds to that what the run has not used before."""
     origin = origin or run.origin()
     tables = plan_tables(recipe, run, origin)
+    try:
+        tasks = read_untuned(recipe.evaluate, "dev", defaults=origin.defaults)
+    except InputError as error:
+        raise InputError(f"evaluate: {error}") from None
+    excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())
     backbone = _find_backbone(recipe, run, origin)
     _check_backbone(recipe, backbone)
     recipe = _resolve(recipe, backbone, origin)
     origin.keep_versions(recipe.feeds.values(), recipe.take_corrections)
     objectives = {name: origin.with_defaults(each) for name, each in recipe.feeds.items()}
-    fingerprints = Fingerprints(recipe, objectives, origin, tables, backbone)
+    fingerprints = Fingerprints(recipe, objectives, origin, tables, backbone, excluded)
 
     def feed(name: str) -> Feed:
         store = ExampleStore(run.examples / fingerprints.examples(name))
@@ -121,7 +130,7 @@ def make_plan(recipe: Recipe, run: RunFolder, origin: Origin | None = None) -> P
     adapters = tuple(stage(name) for name in sorted(recipe.adapters))
     final = stage(JOINT if recipe.joint else CONSOLIDATE, adapters)
     _check_fused_adapters_remain(final)
-    return Plan(recipe, run, origin, tables, final)
+    return Plan(recipe, run, origin, tables, final, tasks, excluded)
 
 
 def _find_backbone(recipe: Recipe, run: RunFolder, origin: Origin) -> Backbone:

@@ -33,8 +33,7 @@ def publish_model(plan: Plan) -> None:
 
 def _manifest(plan: Plan) -> Manifest:
     backbone, recipe = plan.final.backbone, plan.recipe
-    lists = (recipe.sources_of(feed) + recipe.name_sources_of(feed) for feed in recipe.feeds)
-    used = set().union(*lists)
+    used = set(recipe.used_sources)
     joint = None
     if recipe.joint:
         text, knowledge = recipe.joint.sources or [], recipe.joint.knowledge or []
@@ -65,7 +64,7 @@ def _public_recipe(plan: Plan, used: set[str]) -> dict[str, Any]:
     recipe, execution = plan.recipe, set(Execution.model_fields)
     exclude: dict[str, Any] = dict.fromkeys([CONSOLIDATE, JOINT], execution)
     exclude |= {"adapters": {"__all__": execution}, "sources": {"__all__": {"licence"}}}
-    exclude |= dict.fromkeys(["device", "cpus_per_worker", *recipe.other_keys], True)
+    exclude |= dict.fromkeys(["device", "cpus_per_worker", "evaluate", *recipe.other_keys], True)
     fields = recipe.model_dump(mode="json", exclude=exclude, exclude_none=True)
     paths = {name: each.public_path for name, each in recipe.sources.items() if name in used}
     sources = {name: fields["sources"][name] | {"path": path} for name, path in paths.items()}

@@ -130,7 +130,8 @@ class Supervisor:
                 file.delete()  # An earlier attempt's.
             self._pausing.discard(stage.name)
             job.state = "starting"
-            run_group(stage, job.resumed.step, job.steps, job.group, self.cluster.is_private)
+            start, is_private = job.resumed.step, self.cluster.is_private
+            run_group(stage, start, job.steps, job.group, is_private, job.tasks)
         finally:
             self.slots.release(stage.name)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from keblm_ray.errors import InputError
+from keblm_ray.runs.comparison import Comparison
 from keblm_ray.runs.curves import Curves, read_curves
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.overview import Overview
@@ -28,6 +29,7 @@ class Facts:
     stages: list[StageFacts]
     mixture: Mixture | None
     downstream: list[Downstream]
+    comparison: Comparison | None
 
 
 def read_facts(run: RunFolder) -> Facts:
@@ -39,7 +41,9 @@ def read_facts(run: RunFolder) -> Facts:
     left = [Downstream.read(run.downstream / name) for name in run.downstream.files()]
     mixture = Mixture.find(run.stage(final, model) / MIXTURE)
     downstream = sorted((e for e in left if e.model == model), key=lambda e: (e.task, e.out))
-    return Facts(run.root.name, status, overview, stages, mixture, downstream)
+    comparison = Comparison.find(run.task_scores)
+    comparison = comparison if comparison and comparison.models == [model] else None
+    return Facts(run.root.name, status, overview, stages, mixture, downstream, comparison)
 
 
 def _stage(run: RunFolder, status: Status, name: str, fingerprint: str) -> StageFacts:

@@ -7,6 +7,7 @@ import jinja2
 
 from keblm_ray.report import charts, result_tables
 from keblm_ray.report.charts import Chart
+from keblm_ray.report.comparison import NO_TASKS, findings, of_comparison, terms_of
 from keblm_ray.report.facts import Facts, StageFacts, read_facts
 from keblm_ray.report.result_tables import ResultTable
 from keblm_ray.runs.folder import RunFolder
@@ -36,16 +37,22 @@ def fill(template: str, **values: object) -> str:
 def render(facts: Facts) -> str:
     *adapters, final = stages = facts.stages
     colours, has_begun = charts.colours_of(stages), any(s.curves.attempts for s in stages)
+    scores = facts.comparison
     return fill(
         "page.html",
         facts=facts,
         standing="" if facts.status.outcome == "finished" else describe_driver(facts.status),
         is_whole=final.result is not None,
+        findings=findings(scores) if scores else [],
+        task_table=of_comparison(scores) if scores else None,
+        terms=terms_of(scores) if scores else {},
+        no_tasks=NO_TASKS,
+        task_curves=list(_scores_by_step(stages, "tasks/")),
         gains=list(_gains([final] if final.result else adapters)),
         colours=colours,
         timelines=[charts.timeline(stages, inches) for inches in (10.4, 3.4) if has_begun],
         losses=_curves(stages, "train/loss"),
-        held_out=list(_held_out(stages)),
+        held_out=list(_scores_by_step(stages, "held_out/")),
         rates=_curves(stages, "train/tokens_per_second", "count"),
         waits=_curves(stages, "train/data_wait", "%"),
         mixtures=list(_mixtures(facts)),
@@ -68,11 +75,11 @@ def _curves(stages: list[StageFacts], tag: str, unit: str = "") -> list[Chart]:
     ]
 
 
-def _held_out(stages: list[StageFacts]) -> Iterator[Chart]:
+def _scores_by_step(stages: list[StageFacts], section: str) -> Iterator[Chart]:
     for stage, colour in zip(stages, charts.colours_of(stages).values(), strict=True):
         for tag, points in stage.curves.by_tag.items():
-            if tag.startswith("held_out/") and any(points):
-                yield charts.held_out(stage.name, tag.removeprefix("held_out/"), points, colour)
+            if tag.startswith(section) and any(points):
+                yield charts.held_out(stage.name, tag.removeprefix(section), points, colour)
 
 
 def _mixtures(facts: Facts) -> Iterator[Chart]:

@@ -30,7 +30,9 @@ class CurveWriter:
 
     def add(self, step: int, section: str, values: dict[str, float]) -> None:
         scalars = [Summary.Value(tag=f"{section}/{k}", simple_value=x) for k, x in values.items()]
-        self._events.append(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+        if scalars:
+            event = Event(wall_time=time.time(), step=step, summary=Summary(value=scalars))
+            self._events.append(event)
 
     def store(self) -> None:
         """The new events, in a file of their own: an object store cannot append."""

@@ -10,7 +10,7 @@ from keblm_ray.store.claim import take_folder
 
 FOLDERS = ("model", "model.next", "parsed", "tables", "examples", "stages", "backbones", "drivers")
 FILES = ("recipe.yaml", "summary.json", "status.json", "overview.json", "report.html", "run.log")
-ENTRIES = (*FILES, *FOLDERS, "downstream")
+ENTRIES = (*FILES, *FOLDERS, "downstream", "task-scores")
 
 
 class Summary(Record):
@@ -27,6 +27,8 @@ class RunFolder:
         self.report = root / "report.html"
         self.overview = root / "overview.json"
         self.downstream = root / "downstream"
+        self.task_scores = root / "task-scores/comparison.json"
+        self.answers = root / "task-scores/answers"
         # Each of these has a folder for each fingerprint.
         self.parsed = (prepared or root) / "parsed"
         self.tables = (prepared or root) / "tables"
@@ -42,6 +44,9 @@ class RunFolder:
 
     def stage(self, name: str, fingerprint: str) -> Location:
         return self.root / "stages" / name / fingerprint
+
+    def excluded_names(self, model: str) -> Location:
+        return self.root / f"task-scores/excluded/{model}.json"
 
     def origin(self) -> Origin:
         return Origin.at(self.mark)

@@ -37,3 +37,4 @@ class Overview(Record):
     sources: dict[str, SourceOverview] = Field({})
     """Those that are prepared."""
     examples: dict[str, ExamplesOverview] = Field({})
+    tasks: list[str] = Field([])

@@ -2,13 +2,20 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Self, Union
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self, Union
 
-from pydantic import AfterValidator, Field, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
 from torch import nn
 
 from keblm_ray.config.parsing import override, read_yaml, validate
-from keblm_ray.config.settings import Context, Name, Settings
+from keblm_ray.config.settings import Context, Name, PathOrUri, Settings
 from keblm_ray.config.training import Count
 from keblm_ray.errors import InputError
 from keblm_ray.objectives import adapter_objectives
@@ -38,6 +45,11 @@ AdapterName = Annotated[Name, AfterValidator(_free_name)]
 
 
 class Recipe(Settings):
+    value_before_added: ClassVar[dict[str, JsonValue]] = {
+        "evaluate": [],
+        "exclude_task_names": False,
+    }
+
     backbone: Annotated[str, Field(min_length=1)]
     """A name on the Hugging Face Hub, a folder, or a folder's URI."""
     revision: str | None = None
@@ -50,6 +62,13 @@ class Recipe(Settings):
     """The stage that fuses the adapters."""
     joint: Joint | None = None
     """Trains the whole model, in place of `adapters` and `consolidate`."""
+
+    evaluate: list[PathOrUri] = Field([])
+    """Files of `linking` or `similarity` tasks, or folders of them. Their dev splits are scored
+    without fine-tuning, for the backbone, each adapter and the model."""
+    exclude_task_names: bool = False
+    """Keep those tasks' dev and test mentions out of pretraining, if a source has them as names
+    and their own dictionary does not."""
 
     reduction_factor: Count = 4
     """How many times narrower an adapter is than the backbone."""
@@ -81,6 +100,13 @@ class Recipe(Settings):
         """Those of the kind of recipe that this is not."""
         return {"adapters", CONSOLIDATE, "reduction_factor"} if self.joint else {JOINT}
 
+    @property
+    def used_sources(self) -> list[str]:
+        used = {
+            x for feed in self.feeds for x in self.sources_of(feed) + self.name_sources_of(feed)
+        }
+        return [name for name in self.sources if name in used]
+
     def sources_of(self, feed: str) -> list[str]:
         """The sources that a feed's examples are made from."""
         objective = self.feeds[feed]
@@ -101,6 +127,11 @@ class Recipe(Settings):
             if source.namespace in unnamed and source.gives_names
         ]
 
+    @field_validator("evaluate", mode="before")
+    @classmethod
+    def _one_task_is_a_list(cls, paths: object) -> object:
+        return [paths] if isinstance(paths, str) else paths
+
     @model_validator(mode="after")
     def _stages_can_run(self) -> Self:
         if not self.joint and not self.adapters:
@@ -110,6 +141,8 @@ class Recipe(Settings):
                 f"{odd[0]}: a joint recipe has no adapters. To combine the two, make its model "
                 "the backbone of a second recipe"
             )
+        if self.exclude_task_names and not self.evaluate:
+            raise ValueError("exclude_task_names: it needs the tasks, under evaluate")
         for name, source in self.sources.items():
             try:
                 _ = source.provides  # Some formats look at their files to know.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.objectives.base import Objective
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.store import Location, Record, in_folder
@@ -110,6 +110,12 @@ class Stage:
     def store(self) -> ExampleStore:
         """The examples that an epoch passes over."""
         return self.feeds[0].store
+
+    @property
+    def pooling(self) -> Pooling:
+        """That of its vectors. The papers' heads all read the first token."""
+        stated = (each.objective.vector_pooling for each in (self, *self.adapters))
+        return next(filter(None, stated), "first")
 
     @property
     def is_done(self) -> bool:

@@ -28,6 +28,13 @@ class Pair(Example):
     label: str
 
 
+@dataclass(frozen=True)
+class RatedPair(Example):
+    first: str
+    second: str
+    rating: float
+
+
 class TypedSpan(NamedTuple):
     """Character offsets. The end is exclusive."""
 

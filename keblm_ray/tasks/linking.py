@@ -31,11 +31,12 @@ from keblm_ray.reading.keys import Column, TableKeys
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.dictionaries import NameSource
 from keblm_ray.sources.umls_names import UmlsNames
-from keblm_ray.tasks.base import SCORED, Answer, Corpus, FinalAnswers, Floats, Split, Task
+from keblm_ray.tasks.base import FinalAnswers, Task
 from keblm_ray.tasks.examples import Mention
 from keblm_ray.tasks.formats import DOCUMENTS, biosyn, table
 from keblm_ray.tasks.formats.documents import Document
 from keblm_ray.tasks.formats.splits import SplitFiles
+from keblm_ray.tasks.labelled import SCORED, Answer, Corpus, Floats, Split
 from keblm_ray.tasks.linking_batches import TrainingSet
 from keblm_ray.tasks.linking_corpus import Mentions, Query
 
@@ -224,7 +225,7 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
                 yield Mention(id, document.id, parts, each.concepts, id_cell=each.id_cell)
 
     def _source(self, split: str) -> Source:
-        own = getattr(self, split) or self.train  # A dev split that was taken from train.
+        own = getattr(self, split) or self.train or self.test  # Dev may be taken from these.
         assert own is not None
         if not (source := own.dictionary or self.dictionary):
             raise InputError(f"{split}.dictionary: this key is required, or one for all splits.")

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from keblm_ray.errors import InputError
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
 from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.linker import VERSION, Splitting, split_mentions
+from keblm_ray.linking.mentions import plain
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.ctd import Ctd
 from keblm_ray.store import fingerprint
-from keblm_ray.tasks.base import SCORED, Corpus
 from keblm_ray.tasks.examples import Mention
+from keblm_ray.tasks.labelled import SCORED, Corpus
 from keblm_ray.tasks.linking_identity import Row, identity
 
 
@@ -72,6 +74,21 @@ class Mentions(Corpus[Query]):
         """They have no place in `top1`. But to accept one of them is an error."""
         return [each for each in self.queries[split] if not each.concepts]
 
+    def held_out_names(self) -> set[str]:
+        scored = (split for split in SCORED if split in self.splits)
+        return {plain(part) for split in scored for part in self._lacking(split)}
+
+    def knowing(self, names: set[str]) -> Self:
+        """For a model that has met these names. A mention with no other part is not unseen."""
+        splits = dict(self.splits)
+        for split in (split for split in SCORED if split in splits):
+            new = {part for part in self._lacking(split) if plain(part) not in names}
+            splits[split] = [
+                replace(each, is_unseen=each.is_unseen and not new.isdisjoint(each.parts))
+                for each in splits[split]
+            ]
+        return replace(self, splits=splits)
+
     def describe_dictionary(self, split: str) -> str:
         dictionary, file = self.dictionaries[split], self.sources[split].public_path
         names = f"the {len(dictionary.names) - dictionary.added:,} names of {file}"
@@ -95,6 +112,13 @@ class Mentions(Corpus[Query]):
             if s in self.splits
         ]
         return fingerprint(VERSION, self.splitting, content)
+
+    def _lacking(self, split: str) -> set[str]:
+        """The parts of its mentions that are no name in its dictionary."""
+        dictionary = self.dictionaries[split]
+        parts = {part for each in self.splits[split] for part in each.parts}
+        names = dictionary.rows_with(map(dictionary.normalize, parts))
+        return {part for part in parts if dictionary.normalize(part) not in names}
 
     def _earlier(self, split: str) -> list[Query]:
         """The mentions that the split's dictionary gains."""

@@ -15,10 +15,11 @@ from keblm_ray.model.batch import Batch
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer, fit
 from keblm_ray.reading.keys import Column, TableKeys
-from keblm_ray.tasks.base import Corpus, Floats, Task, f1, spellings
+from keblm_ray.tasks.base import Task, f1, spellings
 from keblm_ray.tasks.examples import Pair
 from keblm_ray.tasks.formats import pubmedqa, table
 from keblm_ray.tasks.formats.splits import SplitFiles
+from keblm_ray.tasks.labelled import Corpus, Floats
 
 MAX_LABELS = 1000
 """More, and the column surely holds something else."""

@@ -13,11 +13,12 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.tasks.base import Answer, Corpus, Floats, Task, f1, spellings
+from keblm_ray.tasks.base import Task, f1, spellings
 from keblm_ray.tasks.examples import Passage, TypedSpan
 from keblm_ray.tasks.formats import DOCUMENTS, conll, i2b2
 from keblm_ray.tasks.formats.documents import Document
 from keblm_ray.tasks.formats.splits import SplitFiles
+from keblm_ray.tasks.labelled import Answer, Corpus, Floats
 from keblm_ray.tasks.spans import OUTSIDE, Tag, spans_of, tags_of
 from keblm_ray.tasks.windows import Window, batch_of, windows_of
 

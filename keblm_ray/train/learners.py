@@ -1,8 +1,10 @@
 """What the loop trains: an adapter, the fusion or the whole model. None needs Ray or DeepSpeed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from keblm_ray.errors import StageError
 from keblm_ray.model.assembly import assemble
 from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast, hold_in_bf16, uses_bf16
+from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
 from keblm_ray.model.fusion import fusion_penalty
 from keblm_ray.model.heads import hold_decoder_in_bf16
@@ -21,7 +24,9 @@ from keblm_ray.model.padded import fusion_weights
 from keblm_ray.model.parameters import load_trained, trainable
 from keblm_ray.model.saving import save_head, save_route
 from keblm_ray.objectives.consolidation import Consolidation
-from keblm_ray.runs.stage import MIXTURE, Mixture, Scores, Stage
+from keblm_ray.runs.stage import MIXTURE, Mixture, Progress, Scores, Stage
+from keblm_ray.tasks.untuned import UntunedTask
+from keblm_ray.train.probe import fit_head
 
 HeldOut = dict[str, list[Batch]]
 """By the name of their feed."""
@@ -52,13 +57,28 @@ class Learner(ABC):
         with autocast(self.device, self.stage.objective.precision):
             return self._loss(micro)
 
-    def before(self, held_out: HeldOut) -> Scores:
-        """The bare backbone's scores, with the head as it was before training."""
+    def before(self, held_out: HeldOut, done: Progress) -> Scores:
+        """The bare backbone's scores, with its own head, or else with one that is fitted to it."""
         head = self._initial_head(self.stage, self.fused.model)
+        if self.stage.objective.has_new_head(self.stage.backbone):
+            fit_head(self.stage, done, partial(self.fused, route=BACKBONE), head)
         return self._scores(self.stage, BACKBONE, head, held_out)
 
     def after(self, held_out: HeldOut) -> Scores:
         return self._scores(self.stage, self.fused.route, self.fused.head, held_out)
+
+    def task_scores(self, tasks: Sequence[UntunedTask], route: str | None = None) -> Scores:
+        """By task and metric."""
+        encoder = replace(self.fused.encoder(), forward=partial(self.fused, route=route))
+        scores = {}
+        try:
+            for task in tasks:
+                with self._scoring():
+                    counts = task.counts(task.answers(encoder, self.stage.pooling))
+                scores[f"{task.name}/{task.main_metric}"] = task.score(counts, task.main_metric)
+        except NotFiniteError:
+            raise StageError("its outputs on a task are not finite. Try a lower lr.") from None
+        return scores
 
     def describe(self, held_out: HeldOut) -> None:  # noqa: B027
         """Store what else the report says about the trained stage."""
@@ -130,13 +150,13 @@ class FusionLearner(Learner):
         assert isinstance(self.stage.objective, Consolidation)
         return self.stage.objective.replay_loss(self.fused(micro.batch), teacher) + penalty
 
-    def before(self, held_out: HeldOut) -> Scores:
+    def before(self, held_out: HeldOut, done: Progress) -> Scores:
         """Each adapter has already measured the backbone on its own metric."""
         inherited = {
             self.stage.metric_key(adapter): adapter.result().before[adapter.objective.metric]
             for adapter in self.stage.adapters
         }
-        return inherited | super().before(held_out)
+        return inherited | super().before(held_out, done)
 
     def after(self, held_out: HeldOut) -> Scores:
         """Each adapter's metric through the fusion, with that adapter's own head."""
@@ -165,7 +185,7 @@ class BackboneLearner(Learner):
         head = stage.objective.head(model, stage.backbone)
         return assemble(model, head, stage.backbone, self.device, adapters={}).requires_grad_()
 
-    def before(self, held_out: HeldOut) -> Scores:
+    def before(self, held_out: HeldOut, done: Progress) -> Scores:
         return BackboneLearner(self.stage, self.device).after(held_out)
 
 

@@ -1,6 +1,7 @@
 """The one worker loop. Every worker of every stage runs it."""
 
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import chain
 
@@ -8,9 +9,11 @@ import torch
 import torch.distributed as dist
 
 from keblm_ray.model.batch import WorkerBatches
+from keblm_ray.model.fused import BACKBONE
 from keblm_ray.model.parameters import load_weights
 from keblm_ray.runs.stage import Progress, Stage, StageResult
 from keblm_ray.store import best_effort
+from keblm_ray.tasks.untuned import UntunedTask
 from keblm_ray.train.checkpoint import Checkpoint
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import HeldOut, Learner, make_learner
@@ -20,7 +23,12 @@ from keblm_ray.train.scoring import ScoringSchedule
 
 
 def train(
-    stage: Stage, steps: int, data: WorkerBatches, held_out: HeldOut, device: torch.device
+    stage: Stage,
+    steps: int,
+    data: WorkerBatches,
+    held_out: HeldOut,
+    device: torch.device,
+    tasks: Sequence[UntunedTask] = (),
 ) -> None:
     """Train from the checkpoint, if there is one, then score and save, unless asked to pause."""
     objective, rank = stage.objective, dist.get_rank()
@@ -31,7 +39,10 @@ def train(
     start = resumed or Progress(started=time.time())
     meter = Meter(start.model_copy(update={"device": device.type}))
     reporter, saved_at = Reporter(stage, meter.progress), time.monotonic()
-    scoring = ScoringSchedule(objective.score_every, steps, held_out, last=start)
+    scoring = ScoringSchedule.of_held_out(held_out, objective.score_every, steps, start)
+    task_scoring = [
+        (task, ScoringSchedule.of_task(task, len(tasks), steps, start)) for task in tasks
+    ]
     with reporter.running() if rank == 0 else nullcontext():
         for step, micro_batches in enumerate(meter.timing(data), start=start.step):
             torch.manual_seed(hash((stage.seed, step, rank)))  # So dropout survives a restart.
@@ -47,6 +58,9 @@ def train(
             if rank == 0 and scoring.take(meter.progress):
                 reporter.curves.add(done, "held_out", learner.after(held_out))
                 meter.skip()
+            if due := [task for task, schedule in task_scoring if schedule.take(meter.progress)]:
+                reporter.curves.add(done, "tasks", learner.task_scores(due))
+                meter.skip()
             is_late = time.monotonic() - saved_at >= 60 * objective.checkpoint_minutes
             is_late, pause = _as_rank_0_says(device, is_late, reporter.is_asked_to_pause)
             if done < steps and (is_checkpoint_step or is_late or pause):
@@ -58,6 +72,9 @@ def train(
                     return
                 saved_at = time.monotonic()
         if rank == 0:
+            scored = [task for task, schedule in task_scoring if schedule.last is not start]
+            reporter.curves.add(0, "tasks", learner.task_scores(scored, BACKBONE))
+            reporter.curves.add(steps, "tasks", learner.task_scores(scored))
             _finish(learner, meter.progress, held_out, reporter)
 
 
@@ -88,7 +105,7 @@ def _finish(learner: Learner, progress: Progress, held_out: HeldOut, reporter: R
         steps=progress.step,
         tokens_per_second=progress.tokens / progress.seconds,
         data_wait=progress.data_wait,
-        before=learner.before(held_out),
+        before=learner.before(held_out, progress),
         after=learner.after(held_out),
     )
     reporter.curves.add(0, "held_out", result.before)

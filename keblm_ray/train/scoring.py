@@ -1,28 +1,45 @@
-"""When a stage stops to score itself on the way, for the held-out curves."""
+"""When a stage stops to score itself on the way, for the curves of held-out and task scores."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from keblm_ray.model.batch import Batch
 from keblm_ray.runs.stage import Progress
+from keblm_ray.tasks.untuned import UntunedTask
 
 MOST_POINTS = 10
 TRAINED_FOR_EACH_SCORED = 5
 """Tokens. A scored one costs about half as much, so scoring stays near a tenth of the time."""
+TOKENS_IN_A_WORD = 3
+"""Of a biomedical name, with its share of the special tokens."""
 
 
 @dataclass
 class ScoringSchedule:
     every: int | None
     steps: int
-    held_out: Mapping[str, list[Batch]]
+    tokens: int
+    """Those that one scoring reads."""
     last: Progress
+
+    @classmethod
+    def of_held_out(
+        cls, held_out: Mapping[str, list[Batch]], every: int | None, steps: int, start: Progress
+    ) -> Self:
+        tokens = sum(len(batch.ids) for own in held_out.values() for batch in own)
+        return cls(every, steps, tokens, start)
+
+    @classmethod
+    def of_task(cls, task: UntunedTask, among: int, steps: int, start: Progress) -> Self:
+        """The tasks share another tenth of the time."""
+        return cls(None, steps, among * TOKENS_IN_A_WORD * task.words, start)
 
     def take(self, now: Progress) -> bool:
         """Whether to score now. The last step is scored anyway."""
         steps, tokens = now.step - self.last.step, now.tokens - self.last.tokens
-        scored = sum(len(batch.ids) for own in self.held_out.values() for batch in own)
-        is_cheap = steps * MOST_POINTS >= self.steps and tokens >= TRAINED_FOR_EACH_SCORED * scored
+        has_earned = tokens >= TRAINED_FOR_EACH_SCORED * self.tokens
+        is_cheap = steps * MOST_POINTS >= self.steps and has_earned
         is_due = (steps >= self.every if self.every else is_cheap) and now.step < self.steps
         if is_due:
             self.last = now

@@ -5,6 +5,7 @@ from transformers import AutoModelForMaskedLM
 
 from keblm_ray.model.fused import BACKBONE
 from keblm_ray.objectives.masked_lm import mask
+from keblm_ray.runs.stage import Progress
 from keblm_ray.train.learners import make_learner
 from tests.ontology import WORDS
 from tests.project import CPU, infer, whole_batches
@@ -34,7 +35,7 @@ def test_loss_and_score_are_the_published_models(stage):
     loss = stage.objective.loss(infer(learner, BACKBONE), learner.fused.head, parts[0].batch)
     assert loss.item() == pytest.approx(published_loss(parts[0].batch))
     unequal = [parts[0].batch, parts[1].batch.split(np.array([0, 3]))[0]]
-    score = learner.before({"descriptions": unequal})["description_loss"]
+    score = learner.before({"descriptions": unequal}, Progress(started=0))["description_loss"]
     assert score == pytest.approx(published_loss(*unequal))
 
 

@@ -12,11 +12,11 @@ from transformers import AutoModel, AutoModelForPreTraining, AutoTokenizer
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import InputError
 from keblm_ray.finetune.ablation import plan_text_only
-from keblm_ray.finetune.grid import load_grid
 from keblm_ray.model.fused import BACKBONE
 from keblm_ray.model.saved import open_model
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.store import Location
+from keblm_ray.tasks.grid import load_grid
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, JOINT, Project, finish_at_random, infer, scramble, whole_batches
 from tests.tasks.corpora import write_tasks

@@ -65,7 +65,7 @@ def supervise(machines, monkeypatch):
     """Runs jobs to their end. `before_step(name, step)` may raise, as a worker would."""
 
     def run(jobs, before_step, tick=lambda: None):
-        def run_group(stage, start, steps, group, is_private):
+        def run_group(stage, start, steps, group, is_private, tasks):
             def data():
                 for micro_batches in own_parts(stage, start, steps):
                     before_step(stage.name, micro_batches[0].step)

@@ -27,7 +27,7 @@ from tests.tasks.corpora import read_json, write_tasks
 from tests.train.workers import interrupt, train_to_the_end
 
 HOSTILE = "<img src=x onerror=alert(1)>$x$ {{7*7}}"
-SETTINGS = [f"sources.terms.path='{HOSTILE}.obo'"]
+SETTINGS = [f"sources.terms.path='{HOSTILE}.obo'", f"evaluate=['{HOSTILE}.yaml']"]
 for setting in ("steps=12", "log_every=2", "checkpoint_every=4", "score_every=4"):
     SETTINGS += everywhere(setting)
 CHROMIUM = next(
@@ -44,6 +44,7 @@ def trained(tmp_path_factory, one_worker):
     project = Project.create(tmp_path_factory.mktemp("report"))
     write_tasks(project.folder)
     shutil.copy(project.folder / "terms.obo", project.folder / f"{HOSTILE}.obo")
+    shutil.copy(project.folder / "linking.yaml", project.folder / f"{HOSTILE}.yaml")
     project.opened(*SETTINGS)
     plan = project.prepared(*SETTINGS)
     interrupt(relations := plan.adapters[1], 12, at=7)
@@ -81,18 +82,28 @@ def test_the_page_in_a_browser_wide_and_narrow(keblm, project):
 
         sections = page.eval_on_selector_all("section", "all => all.map(each => each.id)")
         assert sections == [
-            *("gains", "timeline", "curves", "throughput", "sources", "fusion", "downstream")
+            *(
+                "tasks",
+                "gains",
+                "timeline",
+                "curves",
+                "throughput",
+                "sources",
+                "fusion",
+                "downstream",
+            )
         ]
-        top1 = "{:.1%} → {:.1%}".format(*(scores[k]["synonym_top1"] for k in ("before", "after")))
+        top1 = "{:.1%}\t{:.1%}".format(*(scores[k]["synonym_top1"] for k in ("before", "after")))
         assert top1 in page.inner_text("#gains")
-        for section in ("timeline", "sources", "downstream"):
+        assert "Matching by spelling alone" in page.inner_text("#tasks")
+        for section in ("tasks", "timeline", "sources", "downstream"):
             assert HOSTILE in page.inner_text(f"#{section}")
         assert "12: the concept's only name" in page.inner_text("#sources")
 
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert page.locator("#gains strong").first.bounding_box()["y"] < 400
+            assert page.locator("#tasks .finding").first.bounding_box()["y"] < 400
             shrunk = "all => all.map(each => each.width / each.naturalWidth)"
             sizes = page.locator("img:visible").evaluate_all(shrunk)
             assert len(sizes) == 1 + 4 + 7 + 4 + 4 + 4

@@ -20,6 +20,7 @@ import keblm_ray
 from keblm_ray.config.settings import all_kinds
 from keblm_ray.model import shipping
 from keblm_ray.objectives.synonyms import Synonyms
+from keblm_ray.reading.keys import TableKeys
 from keblm_ray.sources.obo import Obo
 from keblm_ray.sources.table import Table
 from tests.project import JOINT, Project
@@ -66,6 +67,10 @@ _SOURCE = ["format", "namespace", "skip_bad_files", "licence"]
 NEWER_CLASSES = {
     "Icd10cm": [*_SOURCE, "inclusion_terms"],
     "Omop": [*_SOURCE, "vocabularies", "domains", "standard", "languages", "quoting"],
+    "Similarity": [
+        *("task", "format", "train", "dev", "test", "dev_share", "encoding", "columns"),
+        *("strip_punctuation", "pooling", "max_length", *TableKeys.model_fields),
+    ],
     "Snomed": [*_SOURCE, "language", "language_set"],
 }
 """The first keys of each settings class that the first release lacked."""

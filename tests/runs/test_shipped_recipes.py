@@ -1,15 +1,18 @@
 """The recipes that we ship."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from benchmarks.generate import write_umls
-from keblm_ray.finetune.grid import load_grid
 from keblm_ray.runs.recipe import load_recipe
 from keblm_ray.store import Location
+from keblm_ray.tasks.grid import load_grid
+from keblm_ray.tasks.untuned import load_untuned
 
 JOBS = Path(__file__).parents[2] / "jobs"
+SUITE = list(JOBS.glob("tasks/suite/*.yaml"))
 
 
 def test_the_papers_recipe(tmp_path):
@@ -41,7 +44,16 @@ def test_an_open_recipe_uses_each_of_its_sources(name):
     assert "umls" not in {source.format for source in recipe.sources.values()}
 
 
-@pytest.mark.parametrize("file", sorted(JOBS.glob("tasks/**/*.yaml")), ids=lambda file: file.stem)
+def test_the_suite_has_a_dev_split_in_every_task_and_adds_no_mentions():
+    tasks = [load_untuned(Location.of(file)) for file in SUITE]
+    assert Counter(task.task for task in tasks) == {"linking": 5, "similarity": 3}
+    assert all(task.test and (task.dev or task.dev_share) for task in tasks)
+    assert not any(getattr(task, "add_mentions", False) for task in tasks)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(set(JOBS.glob("tasks/**/*.yaml")) - set(SUITE)), ids=lambda file: file.stem
+)
 def test_a_task_file_has_its_papers_grid(file):
     grid = load_grid(Location.of(file))
     is_one_point = file.parent.name == "small" or grid.task.task == "tagging"

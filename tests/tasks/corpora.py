@@ -4,8 +4,8 @@ import itertools
 import json
 import random
 
-from keblm_ray.finetune.grid import load_grid
 from keblm_ray.store import Location
+from keblm_ray.tasks.grid import load_grid
 from tests.ontology import PARTS, QUALITIES, term_id
 
 SPLITS = ("train", "dev", "test")
@@ -61,3 +61,17 @@ def read_json(file):
 def predictions(out, split="test", seed=0):
     lines = (out / f"predictions/seed-{seed}/{split}.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
+
+
+def write_ratings(folder):
+    """Two terms are the nearer, the more words' meanings they share."""
+    rng, rows = random.Random(0), ["text1,text2,rating"]
+    for _ in range(200):
+        (q, p), (r, s) = ((rng.randrange(3), rng.randrange(3)) for _ in range(2))
+        texts = (
+            f"{QUALITIES[q][0]} {PARTS[p][0]}",
+            f"{QUALITIES[r][1]} {PARTS[s][rng.randrange(2)]}",
+        )
+        rows.append(f"{texts[0]},{texts[1]},{(q == r) + 1.5 * (p == s)}")
+    (folder / "ratings.csv").write_text("\n".join(rows) + "\n")
+    (folder / "similarity.yaml").write_text("task: similarity\ntest: ratings.csv\ndev_share: 0.5\n")

@@ -11,8 +11,8 @@ from keblm_ray.model.assembly import assemble_saved
 from keblm_ray.model.loading import find_backbone, load_tokenizer
 from keblm_ray.model.parameters import trainable
 from keblm_ray.model.saved import open_model
-from keblm_ray.tasks.base import Corpus
 from keblm_ray.tasks.examples import Pair
+from keblm_ray.tasks.labelled import Corpus
 from keblm_ray.tasks.pairs import Pairs, cut
 from tests.ontology import WORDS
 from tests.project import CPU, padded

@@ -5,8 +5,8 @@ from seqeval.metrics import f1_score
 from seqeval.scheme import IOB2
 
 from keblm_ray.model.loading import find_backbone
-from keblm_ray.tasks.base import Corpus
 from keblm_ray.tasks.examples import Passage, TypedSpan
+from keblm_ray.tasks.labelled import Corpus
 from keblm_ray.tasks.spans import Tag, spans_of, tags_of
 from keblm_ray.tasks.tagging import Tagging
 from keblm_ray.tasks.windows import batch_of, windows_of

@@ -5,7 +5,10 @@ import torch
 from adapters import AdapterSetup
 from adapters.composition import Fuse
 
+from keblm_ray.data.batches import held_out_batches
 from keblm_ray.model.architectures import ARCHITECTURES
+from keblm_ray.model.fused import BACKBONE
+from keblm_ray.runs.stage import Progress
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, scramble, whole_batches
 
@@ -64,3 +67,23 @@ def test_other_architectures_train_through_the_library(shared_project, model_typ
     for key, weight in learner.weights.items():
         assert re.match(allowed, key)
         assert weight.grad.any()
+
+
+def test_the_backbones_ranking_of_triples_comes_from_a_head_that_was_fitted(project, monkeypatch):
+    """This backbone tells whether a triple is true, along a direction that a head has to find."""
+    stage = project.stage("relations")
+    learner, generator = make_learner(stage, CPU), torch.Generator().manual_seed(0)
+    direction = -learner.fused.head.weight.detach()[0].sign()  # Against the random head.
+
+    def backbone(batch, route):
+        assert route == BACKBONE
+        texts_each = 16 if len(batch.rows) != 16 * 4 else 4
+        is_true = (torch.arange(len(batch.rows)) % texts_each == 0)[:, None]
+        return is_true * direction + 0.1 * torch.randn(
+            len(is_true), len(direction), generator=generator
+        )
+
+    monkeypatch.setattr(learner.fused, "forward", backbone)
+    held_out, done = held_out_batches(stage), Progress(started=0, step=60, tokens=30_000)
+    assert learner.before(held_out, done)["relation_mrr"] > 0.95
+    assert learner._scores(stage, BACKBONE, learner.fused.head, held_out)["relation_mrr"] < 0.1

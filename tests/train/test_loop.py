@@ -104,7 +104,7 @@ def test_scoring_on_the_way_changes_nothing(shared_project, tmp_path, model_type
 )
 def test_by_default_scoring_costs_little(tokens_each, expected):
     held_out = {"a": [Batch.of_all_tokens(np.zeros(16), np.array([16]))]}
-    schedule = ScoringSchedule(None, 100, held_out, Progress(started=0))
+    schedule = ScoringSchedule.of_held_out(held_out, None, 100, Progress(started=0))
     reports = (Progress(started=0, step=n, tokens=n * tokens_each) for n in range(5, 101, 5))
     assert [each.step for each in reports if schedule.take(each)] == list(expected)
 

@@ -5,16 +5,24 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from keblm_ray.cli.terminal.layout import new_table, print_table
+from keblm_ray.cli.terminal.results import print_comparison
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.pretrain.plan import Plan
+from keblm_ray.report.comparison import NO_TASKS
+from keblm_ray.runs.comparison import Comparison
 from keblm_ray.runs.metrics import score_changes, show
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.train.checkpoint import checkpoint_progress
 
 
 def print_gains(plan: Plan) -> None:
+    if comparison := Comparison.find(plan.run.task_scores):
+        print_comparison(comparison)
+    else:
+        print(NO_TASKS)
+    print("\nChecks of training, on the knowledge bases. They are no guide to your task.")
     fused = plan.final
     alone = {
         fused.metric_key(adapter): adapter.result().after[adapter.objective.metric]
@@ -24,7 +32,7 @@ def print_gains(plan: Plan) -> None:
     table = new_table(["held-out metric"], [*before, "enhanced model", "change"])
     for gain in score_changes(fused.result()):
         adapter = show(gain.metric, alone[gain.metric]) if gain.metric in alone else ""
-        change = Text(gain.change, "green" if gain.is_better else "red")
+        change = Text(gain.change, "" if gain.is_better else "red")
         table.add_row(gain.metric, *[gain.before, adapter][: len(before)], gain.after, change)
     print_table(table)
     print(f"\nThe model is in {plan.run.model}\nThe report is {plan.run.report}")

@@ -1,9 +1,11 @@
-"""What `finetune` and `ablate` end with."""
+"""What `finetune`, `ablate` and `compare` end with."""
 
 import sys
 
 from keblm_ray.cli.terminal.layout import new_table, print_table
 from keblm_ray.report import result_tables
+from keblm_ray.report.comparison import findings, of_comparison
+from keblm_ray.runs.comparison import Comparison
 from keblm_ray.runs.results import Ablation, Results
 
 
@@ -19,6 +21,11 @@ def print_results(results: Results) -> None:
 
 def print_ablation(ablation: Ablation) -> None:
     _print(result_tables.of_ablation(ablation.rows))
+
+
+def print_comparison(comparison: Comparison) -> None:
+    print(*(each.sentence for each in findings(comparison)), "", sep="\n")
+    _print(of_comparison(comparison))
 
 
 def _print(content: result_tables.ResultTable) -> None:

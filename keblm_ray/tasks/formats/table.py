@@ -10,13 +10,14 @@ from keblm_ray.reading.headers import NoHeader
 from keblm_ray.reading.keys import TableKeys
 from keblm_ray.reading.records import TABLE_NAMES, Records, items_of, open_records, positions_in
 from keblm_ray.sources.damaged_ids import ADVICE, ROUNDED
-from keblm_ray.tasks.examples import Mention, Pair
+from keblm_ray.tasks.examples import Mention, Pair, RatedPair
 from keblm_ray.tasks.formats.splits import SplitFiles
 
 Columns = dict[Any, str | int]
 MEDNLI: Columns = {"id": "pairID", "label": "gold_label"}
 COMETA: Columns = {"mention": "Term", "concept_id": "General SNOMED ID"}
 OPTIONAL = ("id", "doc_id")
+NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?"
 
 
 class Row(NamedTuple):
@@ -33,6 +34,13 @@ def read_pairs(files: SplitFiles, columns: Columns, keys: TableKeys) -> Iterator
 def read_mentions(files: SplitFiles, columns: Columns, keys: TableKeys) -> Iterator[Mention]:
     for id, document, (text, concepts) in _rows(files, ["mention", "concept_id"], columns, keys):
         yield Mention(id, document, tuple(text.split("|")), concept_ids(concepts), id_cell=concepts)
+
+
+def read_ratings(files: SplitFiles, columns: Columns, keys: TableKeys) -> Iterator[RatedPair]:
+    """A pair is its own document in either order, so that no pair is in both dev and test."""
+    for id, _, (first, second, rating) in _rows(files, ["text1", "text2", "rating"], columns, keys):
+        document = "\t".join(sorted([first.lower(), second.lower()]))
+        yield RatedPair(id, document, first, second, float(rating.replace(",", ".")))
 
 
 def _rows(files: SplitFiles, ours: list[str], columns: Columns, keys: TableKeys) -> Iterator[Row]:
@@ -85,4 +93,6 @@ def _fault(name: str, items: list[str], is_needed: bool) -> str | None:
         return f"has an id that a spreadsheet has rounded. {ADVICE}" if is_rounded else None
     if len(items) > 1:
         return "is a list. Give each of its items a row"
+    if name == "rating" and items and not re.fullmatch(NUMBER, items[0]):
+        return "is not a number such as 3, 2.5 or 2,5"
     return "is empty" if is_needed and not items else None

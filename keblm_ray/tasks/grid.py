@@ -39,8 +39,10 @@ def load_grid(
 ) -> Grid:
     fields = override(read_yaml(file), overrides)
     name = fields.get("task")
+    if name == "similarity":
+        raise InputError("task: similarity is only scored. Use evaluate or compare.")
     if not isinstance(name, str) or name not in TASKS:
-        raise InputError(f"task: it should be one of {', '.join(TASKS)}.")
+        raise InputError(f"task: it should be one of {', '.join(TASKS)}, similarity.")
     kind, context = TASKS[name], Context.of(file, defaults)
 
     free = kind.model_fields.keys() - kind.data_keys - EXECUTION

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import bootstrap
 
-from keblm_ray.finetune.significance import paired_gains
+from keblm_ray.evaluation.significance import Resampled, paired_gains, resample
 
 
 def gain(ours, theirs, documents=None):
@@ -38,3 +38,16 @@ def test_repeats_within_a_document_are_no_more_evidence():
 def test_one_lucky_seed_is_not_significant():
     ours, theirs = two_models()
     assert gain([ours, theirs, theirs], [theirs] * 3).p > 0.5
+
+
+def test_the_interval_of_a_mean_over_tasks_is_that_of_independent_samples():
+    rng = np.random.default_rng(0)
+    sides = [rng.random((2, 1, 400, 1)) < 0.5 for _ in range(4)]
+    documents = list(map(str, range(400)))
+    tasks = [
+        resample(*each.astype(float), documents, lambda x: {"m": x[..., 0] / 400}, task)["m"]
+        for task, each in enumerate([sides[0]] * 2 + sides[2:])
+    ]
+    errors = [np.std(1.0 * a - b) / 20 for a, b in [sides[0]] * 2 + sides[2:]]
+    mean = Resampled.mean_of(tasks).gain()
+    assert mean.high - mean.low == pytest.approx(2 * 1.96 * np.linalg.norm(errors) / 4, rel=0.05)

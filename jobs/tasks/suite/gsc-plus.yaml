@@ -1,4 +1,4 @@
-# Phenotypes in abstracts, for `keblm evaluate`: GSC+ has no training split.
+# Phenotypes in abstracts. GSC+ has no training split.
 # `python -m benchmarks.linking.tables data` writes the tables.
 task: linking
 format: table

@@ -1,0 +1,1 @@
+"""Scoring models on tasks without fine-tuning, and telling a gain from noise."""
