@@ -20,6 +20,7 @@ FILES = {
 }
 DATA_HELP = f"a folder with {', '.join(FILES.values())}"
 WITH_ADAPTERS = {
+    "method": "keblm",
     "adapters": {name: {"objective": name} for name in ("descriptions", "relations", "synonyms")},
     "consolidate": {"sources": ["pubmed"], "replay": 0},
 }

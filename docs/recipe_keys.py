@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterator
 
-from keblm_ray.cli.reference import TAGS, Schema, WithoutTitles, kinds_of, recipe_schema
+from keblm_ray.cli.reference import Schema, WithoutTitles, formats_of, recipe_schema
 from keblm_ray.config.training import Execution
-from keblm_ray.objectives.base import Objective
+from keblm_ray.objectives.base import Method, Objective
+from keblm_ray.objectives.contrastive import Contrastive
+from keblm_ray.runs.methods import OBJECTIVES
 from keblm_ray.sources.base import Source
 
 INTRODUCTION = """\
@@ -20,9 +22,9 @@ Each format and stage lists only the keys that it adds or changes.
 
 def reference_page() -> str:
     schema = recipe_schema()
-    source, stage = (
+    source, stage, contrastive = (
         kind.model_json_schema(schema_generator=WithoutTitles)["properties"]
-        for kind in (Source, Objective)
+        for kind in (Source, Objective, Contrastive)
     )
     execution = {key: stage[key] for key in Execution.model_fields}
 
@@ -37,22 +39,32 @@ def reference_page() -> str:
         text = f"By default {' and '.join(defaults)}." if defaults else text
         return "\n\n".join(filter(None, [title, text, "\n".join(rows) if rows[2:] else ""]))
 
-    def each_kind(key: str, common: Schema) -> Iterator[str]:
-        for name, kind in kinds_of(schema, key).items():
-            keys = {k: each for k, each in kind["properties"].items() if k != TAGS[key]}
-            yield section(f"### `{TAGS[key]}: {name}`", keys, common)
+    def each_format() -> Iterator[str]:
+        for name, kind in formats_of(schema).items():
+            keys = {key: each for key, each in kind["properties"].items() if key != "format"}
+            yield section(f"### `format: {name}`", keys, source)
+
+    def stages_of(method: Method, common: Schema, consolidation: str) -> Iterator[str]:
+        for name, kind in OBJECTIVES[method].items():
+            if kind.method == method:
+                keys = schema["$defs"][kind.__name__]["properties"]
+                yield section(f"### `{name}`, {method}", keys, common)
+        keys = schema["$defs"][consolidation]["properties"]
+        yield section(f"### `consolidate`, {method}", keys, stage)
 
     sections = [
         section("## The recipe", schema["properties"]),
         section("## Every source", source),
-        *each_kind("sources", source),
+        *each_format(),
         section("## Every stage", stage, execution),
         section(
             "### Spreading the work", execution, text="Changing one of these retrains nothing."
         ),
-        *each_kind("adapters", stage),
-        section("### `consolidate`", schema["$defs"]["Consolidation"]["properties"], stage),
-        section("### `joint`", schema["$defs"]["Joint"]["properties"], stage),
+        section("## Every contrastive adapter", contrastive, stage),
+        *stages_of("contrastive", contrastive, "Rehearsal"),
+        "## KEBLM's method",
+        *stages_of("keblm", stage, "Consolidation"),
+        section("## `joint`", schema["$defs"]["Joint"]["properties"], stage),
     ]
     return "\n\n".join([INTRODUCTION.strip(), *sections]) + "\n"
 

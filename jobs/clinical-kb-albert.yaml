@@ -16,6 +16,13 @@ joint:
   lr: 2e-5
   sgd_steps: 10000
   epochs: 1
+  pairs: next
+  mask_share: 0.15
+  sgd_lr: null
+  warmup: 0.06
+  weight_decay: 0
+  clip: 1
+  dropout: null
   workers: [1, 4]
   zero: 2
   activation_checkpointing: true

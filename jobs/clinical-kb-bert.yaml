@@ -15,5 +15,12 @@ joint:
   max_length: 150
   lr: 5e-5
   epochs: 1
+  pairs: next
+  mask_share: 0.15
+  sgd_steps: 0
+  warmup: 0.06
+  weight_decay: 0
+  clip: 1
+  dropout: null
   workers: 1
   checkpoint_every: 10000

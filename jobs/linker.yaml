@@ -1,25 +1,27 @@
-# MiniLM with a synonym adapter for diseases: 48 minutes on two CPU cores. docs/results.md has its
-# scores beside plain MiniLM's.
-# bf16 pays on a GPU, or on a CPU with AVX512-BF16 or AMX. Elsewhere, leave `precision` out.
+# The best recipe that we know for a linker on two CPU cores: MiniLM, with open ontologies of
+# diseases and symptoms. docs/results.md has its time and its scores.
 backbone: sentence-transformers/all-MiniLM-L6-v2
 sources:
   medic: {format: ctd, path: ../data/medic/CTD_diseases.tsv.gz}
   hpo: {format: obo, path: ../data/hpo}
+  doid: {format: obo, path: ../data/doid/doid.obo.gz}
+  mondo:
+    format: table
+    path: ../data/mondo/mondo.json.gz
+    columns: {concept_id: id, name: [name, synonyms], head_id: id, tail_id: relations.is_a}
+    relations: {relations.is_a: is a}
+  indications: {format: msi, path: ../data/msi/drug_indication_df.tsv}
+evaluate: [tasks/suite]
 adapters:
   synonyms:
     objective: synonyms
-    steps: 1200
-    lr: 1.5e-3
-    dropout: 0
-    precision: bf16
-    held_out: {share: 0.02}
-    candidates: 15000
-consolidate:  # One adapter leaves the fusion little to learn.
-  steps: 100
-  replay: 0.9
-  batch_size: 16
-  replay_batch_size: 128
-  max_length: 128
-  dropout: 0
-  precision: bf16
-  held_out: {share: 0.02}
+    sources: [medic, hpo, doid, mondo]
+    steps: 900
+    candidates: 4000
+    held_out: &few {share: 0.02, limit: 500}
+  descriptions: {objective: descriptions, steps: 380, held_out: *few}
+  relations: {objective: relations, steps: 300, held_out: *few}
+consolidate:
+  sources: [medic, hpo]
+  batch_size: 8
+  held_out: {limit: 100}

@@ -1,6 +1,7 @@
-# Knowledge that anyone may download, on BERT-tiny: minutes on a laptop. docs/data.md says where the
-# files come from, and on what terms.
+# Knowledge that anyone may download, on BERT-tiny, by the KEBLM paper's losses: minutes on a laptop.
+# docs/data.md says where the files come from, and on what terms.
 backbone: google/bert_uncased_L-2_H-128_A-2
+method: keblm
 sources:
   medic: {format: ctd, path: ../data/medic/CTD_diseases.tsv.gz}
   hpo: {format: obo, path: ../data/hpo}

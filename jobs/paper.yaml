@@ -4,8 +4,10 @@
 #   keblm run jobs/paper.yaml backbone=allenai/scibert_scivocab_uncased
 #
 # The paper gives the data, the adapters and the losses. It gives no batch sizes, rates or epochs:
-# those of the synonyms are SapBERT's, and the others are our defaults, untuned at this size.
+# those of the synonyms are SapBERT's, and the others are our choice, untuned at this size.
+# Each setting is spelt out, so that no change of a default can alter the method.
 backbone: dmis-lab/biobert-base-cased-v1.2
+method: keblm
 reduction_factor: 4
 sources:
   umls: {format: umls, path: ../data/umls/META}
@@ -14,25 +16,45 @@ sources:
   pubmed: {format: pubmed, path: ../data/pubmed}
 adapters:
   descriptions:
+    <<: &every {epochs: 1, warmup: 0.06, weight_decay: 0, clip: 1, dropout: null,
+      held_out: {share: 0.005}}
     objective: descriptions
     sources: [umls, pubchem]
     # The paper has 130 million. `keblm plan` shows how many this gives from your release.
     per_concept: 48
+    mask_share: 0.15
     batch_size: 3072
-    held_out: &few {share: 0.005}
+    max_length: 128
+    lr: 1.4e-4
   relations:
+    <<: *every
     objective: relations
     sources: [msi]
+    negatives: 8
+    margin: 1
     batch_size: 128
-    held_out: *few
+    max_length: 128
+    lr: 1.4e-4
   synonyms:
+    <<: *every
     objective: synonyms
     sources: [umls]
+    pairs_per_concept: 50
+    alpha: 2
+    beta: 50
+    base: 0.5
+    epsilon: 0.2
     batch_size: 256
+    max_length: 25
     lr: 5e-5
-    held_out: *few
 consolidate:
+  <<: *every
   sources: [pubmed]
+  replay: 0
+  mask_share: 0.15
   batch_size: 512
   micro_batch_size: 64
-  replay: 0
+  max_length: 512
+  lr: 6.8e-5
+  clip: 0
+  held_out: {share: 0.05}

@@ -28,6 +28,7 @@ JOINT = object()
 RECIPE = """\
 backbone: backbone
 device: cpu
+method: keblm
 sources:
   terms: {format: obo, path: terms.obo}
   diseases: {format: hpoa, path: diseases.hpoa}
@@ -43,8 +44,14 @@ adapters:
   synonyms: {<<: *common, objective: synonyms}
 consolidate: {batch_size: 16, steps: 60, lr: 3e-3, held_out: {share: 0.2}}
 """
+CONTRASTIVE = (
+    "method=contrastive",
+    "adapters.relations={objective: relations, batch_size: 16, steps: 60, lr: 1e-2}",
+    "adapters.relations.held_out.share=0.2",
+)
+"""Overrides."""
 JOINT_RECIPE = (
-    RECIPE.partition("adapters:")[0]
+    RECIPE.partition("adapters:")[0].replace("method: keblm\n", "")
     + "joint: {batch_size: 14, steps: 60, lr: 3e-3, max_length: 48, dropout: 0,"
     + " held_out: {share: 0.2}}"
 )

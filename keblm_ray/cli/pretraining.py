@@ -26,7 +26,7 @@ def demo(
     from keblm_ray.runs.folder import RunFolder
 
     folder = RunFolder(location(out))
-    _run(demo_recipe(overrides or (), folder.origin().defaults), folder)
+    _run(demo_recipe(folder, overrides or ()), folder)
 
 
 def run(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:

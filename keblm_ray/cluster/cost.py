@@ -43,7 +43,10 @@ def training_work(stage: Stage, micro: MicroBatch) -> Work:
     first_factors = [1, 1, 6 * adapters * d * m] if adapters else [1, 1, 5 * d * m]
     total = int(products[0] @ first_factors + products[1:].sum(0) @ factors)
     total += adapters * d * m * 7 * d * shape.layers  # Folding the fusion, and its gradient.
-    total += 2 * head if micro.teacher is None else forward_work(shape, batch, 2 * d * m)
+    if micro.teacher is None:
+        total += 2 * head
+    elif stage.adapters[micro.teacher].objective.method == "keblm":  # The teacher's pass.
+        total += forward_work(shape, batch, 2 * d * m)
     return Work(len(batch.ids), 2 * total)
 
 

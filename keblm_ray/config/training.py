@@ -33,8 +33,8 @@ class Execution(Settings):
     """A number that divides `batch_size`, or a range such as `[2, 8]`. By default one on CPUs,
     while GPUs are shared out by work."""
     micro_batch_size: Count | None = None
-    """The most examples in one worker's forward pass. Gradients accumulate over the rest. Not for
-    `synonyms`, whose loss needs the whole batch."""
+    """The most examples in one worker's forward pass. It saves memory and changes no loss, but
+    the contrastive method then computes each pass twice. Not for KEBLM's `synonyms`."""
     data_tasks: Count | None = None
     """The most Ray Data tasks that tokenize at once, each on one CPU. By default two a worker."""
     zero: Literal[0, 1, 2] = 1
@@ -76,7 +76,8 @@ class Optimization(Settings):
     """Tokens at which a text is cut, or the backbone's limit if that is lower."""
     lr: PositiveFloat | None = None
     """AdamW's peak rate. By default it falls with the backbone's width to the power 1.5, from its
-    value at width 128: 2e-3 for an adapter, 1e-3 for `consolidate` and 7e-4 for `joint`."""
+    value at width 128: 6e-3 for an adapter and 2.5e-3 for `consolidate`, or by KEBLM's method 2e-3
+    and 1e-3, and 7e-4 for `joint`."""
     warmup: Share = 0.06
     """The share of steps over which the rate rises. It then falls linearly to zero."""
     weight_decay: NonNegativeFloat = 0
@@ -93,7 +94,8 @@ class Optimization(Settings):
     def defaults(cls) -> dict[str, JsonValue]:
         return super().defaults() | {"tiny_lr": cls.tiny_lr}
 
-    def total_steps(self, examples: int) -> int:
+    def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
+        """`adapters` are the steps of those that it fuses."""
         return self.steps or math.ceil(self.epochs * examples / self.batch_size)
 
     def lr_at(self, step: int, steps: int) -> float:
@@ -106,6 +108,9 @@ class Optimization(Settings):
 
 
 class Training(Optimization, Execution):
+    accumulates: ClassVar[bool] = True
+    """Otherwise its loss needs the whole batch, and `micro_batch_size` works by recomputing."""
+
     @property
     def worker_range(self) -> tuple[int, int]:
         if isinstance(self.workers, tuple):
@@ -123,5 +128,7 @@ class Training(Optimization, Execution):
 
     def accumulation(self, workers: int) -> int:
         """Forward passes that each worker makes in a step."""
+        if not self.accumulates:
+            return 1
         per_worker = self.batch_size // workers
         return math.ceil(per_worker / (self.micro_batch_size or per_worker))

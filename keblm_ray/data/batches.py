@@ -13,7 +13,10 @@ import numpy as np
 
 from keblm_ray.data.order import Order
 from keblm_ray.model.batch import Batch, MicroBatch
+from keblm_ray.objectives.base import Draw
 from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.objectives.contrastive import Contrastive
+from keblm_ray.objectives.rehearsal import Rehearsal
 from keblm_ray.runs.examples import ROW_GROUP
 from keblm_ray.runs.stage import Feed, Stage
 from keblm_ray.sources.tables import Tables
@@ -25,28 +28,36 @@ class Step:
     batch: Batch
     examples: int
     teacher: int | None = None
+    is_gathered: bool = False
+    """Its loss is over all workers' pairs at once, and not a mean over rows."""
 
     def split(self, count: int) -> list[MicroBatch]:
         """Whole examples, as evenly as they go."""
         bounds = np.arange(count + 1) * self.examples // count
         texts_per_example = len(self.batch.lengths) // self.examples
         batches = self.batch.split(bounds * texts_per_example)
-        sizes, rows = np.diff(bounds).tolist(), len(self.batch.rows)
+        sizes = np.diff(bounds)
+        parts = sizes if self.is_gathered else np.array([len(batch.rows) for batch in batches])
+        shares = (parts / parts.sum()).tolist()
         return [
-            MicroBatch(self.number, batch, size, len(batch.rows) / rows, self.teacher)
-            for batch, size in zip(batches, sizes, strict=True)
+            MicroBatch(self.number, *each, self.teacher)
+            for each in zip(batches, sizes.tolist(), shares, strict=True)
         ]
 
 
 def make_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
     """Read, tokenize and mask steps `start` up to `stop`."""
-    draws = {n: stage.objective.draw_at(n, len(stage.adapters)) for n in range(start, stop)}
+    objective = stage.objective
+    draws = {n: objective.draw_at(n, len(stage.adapters)) for n in range(start, stop)}
     own = {number: draw.batch_index for number, draw in draws.items() if draw.teacher is None}
     feeds = [_batches(stage, feed, own) for feed in stage.feeds]
     for number, draw in draws.items():
         if draw.teacher is None:
             parts = [next(feed) for feed in feeds]
-            yield Step(number, stage.objective.mix(*parts), stage.objective.batch_size)
+            batch, is_gathered = objective.mix(*parts), isinstance(objective, Contrastive)
+            yield Step(number, batch, objective.batch_size, is_gathered=is_gathered)
+        elif isinstance(stage.adapters[draw.teacher].objective, Contrastive):
+            yield _rehearsal_step(stage, number, draw)
         else:
             batch = _replay_batch(stage, stage.adapters[draw.teacher], number)
             yield Step(number, batch, len(batch.lengths), draw.teacher)
@@ -72,12 +83,27 @@ def new_tokens(stage: Stage) -> dict[str, str]:
 def _batches(stage: Stage, feed: Feed, indices: dict[int, int]) -> Iterator[Batch]:
     """The feed's part of some steps. `indices` has each step's `Draw.batch_index`."""
     store, size = feed.store, feed.objective.examples_per_step
-    order = Order(store.counts().train, ROW_GROUP, _seed(stage, feed))
+    order = Order(store.counts().train, ROW_GROUP, _seed(stage, feed), feed.objective.neighbours)
     first = min(indices.values())
     examples = store.train(order.rows(first * size, (max(indices.values()) + 1) * size))
     for number, index in indices.items():
         own, rng = examples.slice((index - first) * size, size), _rng(stage, feed, number)
         yield feed.objective.encode(own, _lookup(feed), stage.backbone.tokenizer, rng)
+
+
+def _rehearsal_step(stage: Stage, number: int, draw: Draw) -> Step:
+    """An adapter's pairs, in another order than the one in which it learnt them."""
+    settings = stage.objective
+    assert isinstance(settings, Rehearsal)
+    assert draw.teacher is not None
+    [feed], size = stage.adapters[draw.teacher].feeds, settings.replay_pairs
+    count = min(settings.replay_examples, feed.store.counts().train)
+    order = Order(count, ROW_GROUP, _seed(stage, stage.feeds[0]), feed.objective.neighbours)
+    earlier = (number - draw.batch_index) // len(stage.adapters)
+    examples = feed.store.train(order.rows(earlier * size, (earlier + 1) * size))
+    rng = _rng(stage, feed, number)
+    batch = feed.objective.encode(examples, _lookup(feed), stage.backbone.tokenizer, rng)
+    return Step(number, batch, size, draw.teacher, is_gathered=True)
 
 
 def _replay_batch(stage: Stage, adapter: Stage, number: int) -> Batch:

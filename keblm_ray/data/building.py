@@ -94,8 +94,9 @@ class _Builder:
             gone = (self.scratch / "excluded.arrow").map_table()["concept_id"].combine_chunks()
             tables = {name: without(x, self.excluded, gone, tally) for name, x in tables.items()}
 
-        made = self.objective.examples(Partition(tables, concepts, sizes, keys == KeyRange()))
-        writer.add("train", made.train, row_hashes(made.train))
+        partition = Partition(tables, concepts, sizes, keys == KeyRange())
+        made = self.objective.examples(partition)
+        writer.add("train", made.train, self.objective.order_keys(made.train, partition))
         writer.add("held_out", made.held_out, row_hashes(made.held_out))
         ShardList(shards=writer.flush(), tally=tally + made.tally).write(folder / SHARDS)
 

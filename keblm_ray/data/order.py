@@ -17,6 +17,8 @@ class Order:
     examples: int
     row_group: int
     seed: int
+    neighbours: int = 1
+    """Rows stay together in runs of this many."""
 
     def rows(self, start: int, stop: int) -> Integers:
         """The examples at places `start` up to `stop`."""
@@ -31,6 +33,8 @@ class Order:
         stretches = []
         for group in np.flatnonzero((places[1:] > start) & (places[:-1] < stop)):
             rng = np.random.default_rng([self.seed, epoch, 1 + int(group)])
-            rows = firsts[group] + rng.permutation(sizes[group])
+            runs = rng.permutation(-(-sizes[group] // self.neighbours))
+            places_there = (runs[:, None] * self.neighbours + np.arange(self.neighbours)).ravel()
+            rows = firsts[group] + places_there[places_there < sizes[group]]
             stretches.append(rows[max(0, start - places[group]) : stop - places[group]])
         return stretches

@@ -52,9 +52,9 @@ class Model:
         self._saved = saved = open_model(name, key="model")
         tuned = saved.manifest.finetuned
         self._labels, self._task = tuned.labels if tuned else [], None
-        # Stored models depend on the first two values, and on `embed` reading the first token.
+        # Stored models depend on the first two values, and on what `embed` reads.
         method = Method(True, 25, saved.pooling, NGRAM_WEIGHT)
-        self._embeds_with: Pooling = "first"
+        self._embeds_with: Pooling = saved.manifest.pooling
         if tuned:  # Only the keys that answers depend on were stored, and only those are read here.
             kind = TASKS[tuned.task]
             self._task = task = kind.model_construct(**kind.of_a_stored_model(tuned.settings))
@@ -85,8 +85,8 @@ class Model:
     def embed(self, texts: Iterable[str], *, pooling: Pooling | None = None) -> NDArray[np.float32]:
         """A row for each text: its first token's last hidden state, or the mean of all tokens'.
 
-        `pooling` is by default that of a fine-tuned linker, and else "first". A text is cut at the
-        backbone's limit.
+        `pooling` is by default the one that keblm-ray trained it with, and else "first". A text is
+        cut at the backbone's limit.
         """
         if not pooling and self._saved.pooling != self._embeds_with:
             self._say_once(

@@ -33,10 +33,7 @@ class Encoder:
         """[N, d]: each text's first token, or the mean of all. `batch.rows` are all its tokens."""
         if pooling == "first":
             return full_precision(self.forward(batch.first_tokens(batch.lengths)))
-        hidden = full_precision(self.forward(batch))
-        text_of = to_device(np.repeat(np.arange(len(batch.lengths)), batch.lengths), hidden.device)
-        sums = hidden.new_zeros(len(batch.lengths), hidden.shape[1]).index_add(0, text_of, hidden)
-        return sums / to_device(batch.lengths, hidden.device)[:, None]
+        return mean_of_rows(full_precision(self.forward(batch)), batch)
 
     def vectors(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
         """[N, d]. Texts of about one length go together, for the backbones that need padding."""
@@ -57,6 +54,14 @@ class Encoder:
         """The head's, at each of `batch.rows`."""
         logits = [self.head(self.forward(part)) for part in batch.in_chunks(self.tokens_at_once)]
         return finite(torch.cat(logits))
+
+
+def mean_of_rows(hidden: Tensor, batch: Batch) -> Tensor:
+    """From [R, d] at the batch's `rows` to [N, d]."""
+    counts = batch.rows_per_text
+    text_of = to_device(np.repeat(np.arange(len(counts)), counts), hidden.device)
+    sums = hidden.new_zeros(len(counts), hidden.shape[1]).index_add(0, text_of, hidden)
+    return sums / to_device(counts, hidden.device)[:, None]
 
 
 def finite(values: Tensor) -> Tensor:

@@ -10,8 +10,10 @@ savings:
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from adapters.composition import Fuse
 from torch import Tensor, nn
@@ -80,6 +82,14 @@ class FusedModel(nn.Module):
             inputs = x, rows, attention, knowledge.get(layer), dropout, compiled
             x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
         return x
+
+    def in_parts(self, batch: Batch, texts: int) -> Tensor:
+        """The same, holding only one part's activations. The backward pass recomputes them."""
+        bounds = np.append(np.arange(0, len(batch.lengths), texts), len(batch.lengths))
+        # By this tensor, `checkpoint` finds the device whose random state it has to restore.
+        here = torch.empty(0, device=self.device)
+        recomputed = partial(checkpoint, lambda part, _: self(part), use_reentrant=False)
+        return torch.cat([recomputed(part, here) for part in batch.split(bounds)])
 
     def knowledge(self, route: str, is_learning: bool) -> dict[Layer, Knowledge]:
         """What the route adds to each layer's output."""

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from pydantic import BaseModel, Field, JsonValue
 
+from keblm_ray.model.backbone import Pooling
 from keblm_ray.store import Location, Record
 
 ENTRIES = (
@@ -49,7 +50,7 @@ class TaskEntry(BaseModel):
 
 class Manifest(Record):
     format: int = 1
-    """Model folders have not changed since, so every release opens them."""
+    """It is 2 only with mean pooling, which the first release would ignore."""
     fingerprint: str
     keblm_ray: str = Field(default_factory=lambda: version("keblm-ray"))
     backbone: str
@@ -58,6 +59,8 @@ class Manifest(Record):
     adapters: dict[str, AdapterEntry] = Field({})
     joint: JointEntry | None = None
     """The folder is then itself a Hugging Face model, and `backbone` is what it started from."""
+    pooling: Pooling = "first"
+    """Of the vectors that pretraining shaped."""
     sources: dict[str, SourceEntry] = Field({})
     recipe: dict[str, JsonValue] = Field({})
     """Of its pretraining, without the keys that only spread the work."""

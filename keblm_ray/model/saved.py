@@ -30,15 +30,15 @@ class SavedModel:
 
     @cached_property
     def pooling(self) -> Pooling:
-        """For linking: the one that it was trained on. Our objectives all read the first token."""
+        """For linking: the one that it was trained on."""
         from keblm_ray.model.pooling import stated_pooling  # Only now: it imports the hub's client.
 
         tuned = self.manifest.finetuned
-        if tuned and tuned.settings.get("pooling") == "mean":
-            return "mean"
+        if tuned and tuned.settings.get("pooling") in ("first", "mean"):
+            return "mean" if tuned.settings["pooling"] == "mean" else "first"
         if tuned or self.adapters or self.manifest.joint:
-            return "first"
-        return stated_pooling(self.backbone.name, self.backbone.revision) or "first"
+            return self.manifest.pooling
+        return stated_pooling(self.backbone.name, self.backbone.revision) or self.manifest.pooling
 
     @property
     def fingerprint(self) -> str:

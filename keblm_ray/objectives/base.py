@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from keblm_ray.config.settings import Versioned
 from keblm_ray.config.training import Execution, Training
 from keblm_ray.model.backbone import Backbone, Pooling, Shape
-from keblm_ray.model.batch import Batch, Forward
+from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.holdout import Holdout
 from keblm_ray.sources.tables import Tables
 from keblm_ray.sources.tally import Tally
+from keblm_ray.store.hashing import row_hashes
+
+Method = Literal["contrastive", "keblm"]
 
 HELD_OUT_TOKENS = 16_384
 """A held-out batch stays under this even if all its texts have `max_length` tokens."""
@@ -73,6 +76,12 @@ class Objective(Training, Versioned):
     loss_keys: ClassVar[frozenset[str]] = frozenset()
     """Those of its own settings that `examples` and `lookup` never read."""
     trains_backbone: ClassVar[bool] = False
+    method: ClassVar[Method] = "keblm"
+    """An `objective` may have a class for each. One with only this class serves both."""
+    starts_as_the_backbone: ClassVar[bool] = False
+    """Whether its new adapter adds nothing at first, where the library's adds a little noise."""
+    neighbours: ClassVar[int] = 1
+    """How many examples that are stored in a row also go into a batch together."""
 
     sources: list[str] | None = None
     """The sources that the stage learns from. By default, all that have its table."""
@@ -96,6 +105,10 @@ class Objective(Training, Versioned):
 
     def check_backbone(self, backbone: Backbone) -> None:
         """Raises an `InputError` for one that it cannot train."""
+
+    def for_backbone(self, backbone: Backbone) -> "Objective":
+        """With the settings that are left to the backbone."""
+        return self
 
     @property
     def accepts(self) -> tuple[str, ...]:
@@ -121,6 +134,10 @@ class Objective(Training, Versioned):
         return self.batch_size
 
     @property
+    def fewest_examples(self) -> int:
+        return self.examples_per_step
+
+    @property
     def bytes_per_concept(self) -> int:
         """If its examples are much larger than what it reads. Partitions are then made smaller."""
         return 0
@@ -132,6 +149,10 @@ class Objective(Training, Versioned):
     def hold_out(self, keys: pa.ChunkedArray, partition: Partition, table: str) -> np.ndarray:
         """Which of `keys` are held out, where each row of `table` has such a key."""
         return self.held_out.choose(keys, partition.sizes[table], at_least_one=partition.is_whole)
+
+    def order_keys(self, train: pa.Table, partition: Partition) -> Integers:
+        """The examples are stored in the order of these. Only equal rows have equal keys."""
+        return row_hashes(train)
 
     def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
         """Tables that any batch may need, such as the names to draw negatives from. Runs once."""

@@ -7,6 +7,7 @@ serves any objective. `replay: 0` is the KEBLM paper's method.
 """
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Self
 
@@ -62,7 +63,7 @@ class Consolidation(MaskedLM):
     def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
         return copy_masked_lm_head(model, backbone, trainable=True)
 
-    def total_steps(self, examples: int) -> int:
+    def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
         return self.steps or math.ceil(super().total_steps(examples) / (1 - self._exact_replay))
 
     def draw_at(self, step: int, adapters: int) -> Draw:

@@ -7,6 +7,7 @@ makes one batch of the two.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
@@ -216,7 +217,7 @@ class Joint(MaskedLM):
             scores |= self.triples.scores(forward, head.get_submodule("triples"), *feeds[1:])
         return scores
 
-    def total_steps(self, examples: int) -> int:
+    def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
         steps = self.steps or math.ceil(self.epochs * examples / self.examples_per_step)
         if steps <= self.sgd_steps:
             raise InputError(f"joint.sgd_steps: they leave Adam none of the {steps:,} steps.")

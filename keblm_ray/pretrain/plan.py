@@ -56,7 +56,8 @@ class Plan:
         """Known once the stage's examples are prepared. Refuses a stage that has too few."""
         for feed in stage.feeds:
             self._check_examples(feed, stage)
-        return stage.objective.total_steps(stage.store.counts().train)
+        adapters = [self.steps(adapter) for adapter in stage.adapters]
+        return stage.objective.total_steps(stage.store.counts().train, adapters)
 
     def _check_examples(self, feed: Feed, stage: Stage) -> None:
         objective, counts = feed.objective, feed.store.counts()
@@ -67,7 +68,7 @@ class Plan:
                 f"{key}: the {objective.table} of {sources} give {counts.train:,} examples to "
                 f"train on and {counts.held_out:,} to hold out, and it needs both.{dropped}"
             )
-        if counts.train < objective.examples_per_step:
+        if counts.train < objective.fewest_examples:
             raise InputError(
                 f"{key_of(stage.name)}.batch_size: {stage.objective.batch_size:,} takes more than "
                 f"the {counts.train:,} training examples that {sources} can give. Lower it."
@@ -173,6 +174,9 @@ def _resolve(recipe: Recipe, backbone: Backbone, origin: Origin) -> Recipe:
     for name, objective in recipe.stages.items():
         sources = {key: recipe.sources_of(f"{name}.{key}") for key in objective.further_feeds}
         sources["sources"] = recipe.sources_of(name)
-        stages[name] = origin.with_lr(objective, backbone.shape.width).model_copy(update=sources)
+        with_lr = origin.with_lr(objective.for_backbone(backbone), backbone.shape.width)
+        stages[name] = with_lr.model_copy(update=sources)
     adapters = {name: stages.pop(name) for name in recipe.adapters}
+    if len({each.vector_pooling for each in adapters.values()} - {None}) > 1:
+        raise InputError("adapters: the model has one vector, so give all of them one pooling.")
     return recipe.model_copy(update={"revision": backbone.revision, "adapters": adapters, **stages})

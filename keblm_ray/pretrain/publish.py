@@ -39,6 +39,8 @@ def _manifest(plan: Plan) -> Manifest:
         text, knowledge = recipe.joint.sources or [], recipe.joint.knowledge or []
         joint = JointEntry(text=text, knowledge=knowledge, tokens=new_tokens(plan.final))
     return Manifest(
+        format=1 if plan.final.pooling == "first" else 2,
+        pooling=plan.final.pooling,
         fingerprint=plan.final.fingerprint,
         backbone=backbone.public_name,
         revision=backbone.revision,

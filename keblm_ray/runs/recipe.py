@@ -1,14 +1,17 @@
 """The typed recipe. All that can be checked without reading the data is checked here."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self, Union
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union
 
 from pydantic import (
     AfterValidator,
     Field,
     JsonValue,
     PositiveFloat,
+    TypeAdapter,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -18,20 +21,21 @@ from keblm_ray.config.parsing import override, read_yaml, validate
 from keblm_ray.config.settings import Context, Name, PathOrUri, Settings
 from keblm_ray.config.training import Count
 from keblm_ray.errors import InputError
-from keblm_ray.objectives import adapter_objectives
-from keblm_ray.objectives.base import Objective
+from keblm_ray.objectives.base import Method, Objective
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.joint import Joint
+from keblm_ray.objectives.rehearsal import Rehearsal
+from keblm_ray.runs.methods import OBJECTIVES, implied_method
 from keblm_ray.sources import FORMATS, AnySource
 from keblm_ray.store import Location
 
 CONSOLIDATE, JOINT = "consolidate", "joint"
-OBJECTIVES = adapter_objectives()
-
 if TYPE_CHECKING:
     AnyObjective = Objective
 else:
-    AnyObjective = Annotated[Union[*OBJECTIVES.values()], Field(discriminator="objective")]
+    AnyObjective = Union[
+        *dict.fromkeys(kind for own in OBJECTIVES.values() for kind in own.values())
+    ]
 
 
 def _free_name(name: str) -> str:
@@ -44,10 +48,17 @@ def _free_name(name: str) -> str:
 AdapterName = Annotated[Name, AfterValidator(_free_name)]
 
 
+@cache
+def _adapters_by(method: Method) -> TypeAdapter[dict[str, Objective]]:
+    kinds: Any = Annotated[Union[*OBJECTIVES[method].values()], Field(discriminator="objective")]
+    return TypeAdapter(Annotated[dict[AdapterName, kinds], Field(min_length=1)])
+
+
 class Recipe(Settings):
     value_before_added: ClassVar[dict[str, JsonValue]] = {
         "evaluate": [],
         "exclude_task_names": False,
+        "method": "keblm",
     }
 
     backbone: Annotated[str, Field(min_length=1)]
@@ -56,9 +67,12 @@ class Recipe(Settings):
     """The hub's branch, tag or commit. A run's own `recipe.yaml` has the commit that it used."""
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)]
     """The data, under names that you choose."""
+    method: Method | None = None
+    """How the adapters learn: `contrastive`, or `keblm` for the paper's losses. The default is
+    `contrastive`, unless an adapter has a key that only `keblm` takes."""
     adapters: Annotated[dict[AdapterName, AnyObjective], Field(min_length=1)] = Field({})
     """The adapters, under names that you choose. Each needs an `objective`."""
-    consolidate: Consolidation = Consolidation()
+    consolidate: Rehearsal | Consolidation = Field(Consolidation(), validate_default=True)
     """The stage that fuses the adapters."""
     joint: Joint | None = None
     """Trains the whole model, in place of `adapters` and `consolidate`."""
@@ -98,7 +112,7 @@ class Recipe(Settings):
     @property
     def other_keys(self) -> set[str]:
         """Those of the kind of recipe that this is not."""
-        return {"adapters", CONSOLIDATE, "reduction_factor"} if self.joint else {JOINT}
+        return {"adapters", CONSOLIDATE, "reduction_factor", "method"} if self.joint else {JOINT}
 
     @property
     def used_sources(self) -> list[str]:
@@ -127,6 +141,26 @@ class Recipe(Settings):
             if source.namespace in unnamed and source.gives_names
         ]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_method(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("method") is None:
+            return given | {"method": implied_method(given.get("adapters"))}
+        return given
+
+    @field_validator("adapters", mode="wrap")
+    @classmethod
+    def _of_the_method(cls, given: object, _: object, info: ValidationInfo) -> dict[str, Objective]:
+        kinds = _adapters_by(info.data.get("method", "keblm"))
+        return kinds.validate_python(given, context=info.context)
+
+    @field_validator("consolidate", mode="wrap")
+    @classmethod
+    def _for_the_method(cls, given: object, _: object, info: ValidationInfo) -> Consolidation:
+        kind = Rehearsal if info.data.get("method") == "contrastive" else Consolidation
+        keys = given.model_dump(exclude_unset=True) if isinstance(given, Settings) else given
+        return kind.model_validate(keys, context=info.context)
+
     @field_validator("evaluate", mode="before")
     @classmethod
     def _one_task_is_a_list(cls, paths: object) -> object:
@@ -136,7 +170,7 @@ class Recipe(Settings):
     def _stages_can_run(self) -> Self:
         if not self.joint and not self.adapters:
             raise ValueError("adapters: this key is required, or else joint")
-        if self.joint and (odd := sorted(self.other_keys & self.model_fields_set)):
+        if self.joint and (odd := sorted(self.other_keys & self.model_fields_set - {"method"})):
             raise ValueError(
                 f"{odd[0]}: a joint recipe has no adapters. To combine the two, make its model "
                 "the backbone of a second recipe"
@@ -175,7 +209,9 @@ class Recipe(Settings):
                 tables = ", ".join(source.provides)
                 problem = f"it needs a {table} table, but {name} has only {tables}"
                 if table == "descriptions" and "triples" in source.provides:
-                    problem += ". Set per_concept to make descriptions from triples"
+                    problem += (
+                        ". Set per_concept to make descriptions from triples, by KEBLM's method"
+                    )
                 raise ValueError(f"{key}: {problem}")
             named = {other.namespace for other in self.sources.values() if other.gives_names}
             has_triples = "triples" in objective.reads and "triples" in source.provides

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from keblm_ray.data.batches import new_tokens
 from keblm_ray.errors import StageError
 from keblm_ray.model.assembly import assemble
-from keblm_ray.model.batch import Batch, MicroBatch
+from keblm_ray.model.batch import Batch, Forward, MicroBatch
 from keblm_ray.model.device import autocast, hold_in_bf16, uses_bf16
 from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
@@ -24,6 +24,7 @@ from keblm_ray.model.padded import fusion_weights
 from keblm_ray.model.parameters import load_trained, trainable
 from keblm_ray.model.saving import save_head, save_route
 from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.objectives.contrastive import Contrastive
 from keblm_ray.runs.stage import MIXTURE, Mixture, Progress, Scores, Stage
 from keblm_ray.tasks.untuned import UntunedTask
 from keblm_ray.train.probe import fit_head
@@ -88,7 +89,15 @@ class Learner(ABC):
         save_head(self.stage.objective.saved_head(self.fused.head), self.stage.head_file)
 
     def _loss(self, micro: MicroBatch) -> Tensor:
-        return self.stage.objective.loss(self.fused, self.fused.head, micro.batch)
+        return self.stage.objective.loss(self._forward_of(micro), self.fused.head, micro.batch)
+
+    def _forward_of(self, micro: MicroBatch) -> Forward:
+        """Where gradients cannot accumulate, memory is saved by computing each part twice."""
+        settings = self.stage.objective
+        most = settings.micro_batch_size or micro.examples
+        if settings.accumulates or micro.examples <= most:
+            return self.fused
+        return partial(self.fused.in_parts, texts=len(micro.batch.lengths) // micro.examples * most)
 
     def _scores(self, stage: Stage, route: str, head: nn.Module, held_out: HeldOut) -> Scores:
         def checked(batch: Batch) -> Tensor:
@@ -128,6 +137,10 @@ class AdapterLearner(Learner):
         head, adapters = self._initial_head(stage, model), {stage.name: stage.reduction_factor}
         fused = assemble(model, head, stage.backbone, self.device, adapters)
         fused.unfreeze(ADAPTER_WEIGHTS)
+        if stage.objective.starts_as_the_backbone:
+            for name, weight in trainable(model).items():
+                if ".adapter_up." in name:
+                    nn.init.zeros_(weight)
         return fused
 
 
@@ -145,6 +158,8 @@ class FusionLearner(Learner):
         penalty = fusion_penalty(self._values)
         if micro.teacher is None:
             return super()._loss(micro) + penalty
+        if isinstance(own := self.stage.adapters[micro.teacher].objective, Contrastive):
+            return own.loss(self._forward_of(micro), nn.Identity(), micro.batch) + penalty
         with torch.no_grad():
             teacher = self.fused(micro.batch, self.stage.adapters[micro.teacher].name)
         assert isinstance(self.stage.objective, Consolidation)

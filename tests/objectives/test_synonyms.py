@@ -6,7 +6,8 @@ import torch
 from pytorch_metric_learning.losses import MultiSimilarityLoss
 from pytorch_metric_learning.miners import MultiSimilarityMiner
 
-from keblm_ray.objectives.synonyms import Synonyms, sample_pairs
+from keblm_ray.objectives.names import sample_pairs
+from keblm_ray.objectives.synonyms import Synonyms
 from tests.objectives.partitions import examples_of
 
 

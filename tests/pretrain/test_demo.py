@@ -6,11 +6,15 @@ import pytest
 from pyhpo.parser.obo import terms_from_file
 
 from keblm_ray.pretrain.demo import demo_recipe
+from keblm_ray.runs.folder import RunFolder
+from keblm_ray.store import Location
+from keblm_ray.tasks.untuned import read_untuned
 
 
 @pytest.fixture(scope="module")
-def recipe():
-    return demo_recipe(["adapters.synonyms.steps=7"])
+def recipe(tmp_path_factory):
+    run = RunFolder(Location.of(tmp_path_factory.mktemp("demo")))
+    return demo_recipe(run, ["adapters.synonyms.steps=7"])
 
 
 def test_overrides_reach_the_demo(recipe):
@@ -27,3 +31,18 @@ def test_the_ontology_is_read_as_pyhpo_reads_it(recipe):
     triples = {(row["head_id"], row["tail_id"]) for row in tables["triples"].to_pylist()}
     assert triples == {(t["id"], line.split()[0]) for t in terms for line in t.get("is_a", [])}
     assert len(triples) > 20_000
+
+
+def test_its_task_is_fixed_and_its_dictionary_has_only_preferred_names(recipe):
+    [task] = read_untuned(recipe.evaluate, "dev")
+    dictionary, mentions = task.corpus.dictionaries["dev"], task.corpus.splits["dev"]
+    assert len(dictionary.names) == len(dictionary.concepts)
+    assert (len(mentions), sum(each.is_unseen for each in mentions)) == (0, 0)
+    assert recipe.exclude_task_names
+
+
+def test_a_demo_of_the_first_release_keeps_its_recipe(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 1}')
+    older = demo_recipe(RunFolder(Location.of(tmp_path)))
+    synonyms = older.adapters["synonyms"]
+    assert (older.method, older.evaluate, synonyms.steps, synonyms.lr) == ("keblm", [], 600, 8e-3)

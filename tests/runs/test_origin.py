@@ -64,7 +64,13 @@ LATER = {
     "tasks/pairs.py": [("max_length: int = Field(512,", "max_length: int = Field(9,")],
 }
 _SOURCE = ["format", "namespace", "skip_bad_files", "licence"]
+_FIRST = yaml.safe_load(files("keblm_ray.runs").joinpath("format_1.yaml").read_text())
+_PAIRS = [*_FIRST["Objective"], "batch_size", "max_length", "objective", "scale", "pooling"]
 NEWER_CLASSES = {
+    "DescriptionPairs": _PAIRS,
+    "RelationPairs": [*_PAIRS, "held_out_negatives"],
+    "SynonymPairs": [*_PAIRS, "pairs_per_concept", "candidates"],
+    "Rehearsal": _FIRST["Consolidation"],
     "Icd10cm": [*_SOURCE, "inclusion_terms"],
     "Omop": [*_SOURCE, "vocabularies", "domains", "standard", "languages", "quoting"],
     "Similarity": [
@@ -171,8 +177,7 @@ def test_a_later_release_with_other_defaults_and_new_keys_redoes_nothing(keblm, 
 
 
 def test_each_key_since_the_first_release_says_what_earlier_runs_did():
-    first = yaml.safe_load(files("keblm_ray.runs").joinpath("format_1.yaml").read_text())
-    first |= NEWER_CLASSES
+    first = _FIRST | NEWER_CLASSES
     kinds = {kind.__name__: kind for kind in all_kinds()}
     assert first.keys() <= kinds.keys(), "stored runs know these classes by their names"
     for name, kind in kinds.items():

@@ -58,3 +58,21 @@ def test_a_task_file_has_its_papers_grid(file):
     grid = load_grid(Location.of(file))
     is_one_point = file.parent.name == "small" or grid.task.task == "tagging"
     assert len(grid.points) == (1 if is_one_point else {"linking": 8, "pairs": 36}[grid.task.task])
+
+
+@pytest.mark.parametrize("name", ["paper", "clinical-kb-bert", "clinical-kb-albert"])
+def test_a_papers_recipe_spells_out_all_that_decides_what_is_learnt(tmp_path, name):
+    write_umls(tmp_path, 50)
+    recipe = load_recipe(Location.of(JOBS / f"{name}.yaml"), [f"sources.umls.path={tmp_path}"])
+    only_scoring = {"held_out", "candidates", "held_out_negatives", "precision"}
+    for stage in recipe.stages.values():
+        unused = {"replay_batch_size", "replay_examples", "replay_weight"}
+        unused |= set() if getattr(stage, "sgd_steps", 0) else {"sgd_lr"}
+        assert stage.method == "keblm"
+        assert stage.learning_keys() - only_scoring - unused <= stage.model_fields_set
+    if not recipe.joint:
+        assert {"method", "reduction_factor"} <= recipe.model_fields_set
+        synonyms, relations = recipe.adapters["synonyms"], recipe.adapters["relations"]
+        assert (synonyms.alpha, synonyms.beta, synonyms.base, synonyms.epsilon) == (2, 50, 0.5, 0.2)
+        assert (synonyms.pairs_per_concept, synonyms.max_length, synonyms.lr) == (50, 25, 5e-5)
+        assert (relations.negatives, relations.margin) == (8, 1)

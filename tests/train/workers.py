@@ -14,11 +14,12 @@ import torch.distributed as dist
 
 from keblm_ray.data.batches import held_out_batches, make_steps
 from keblm_ray.model.parameters import copy_weights
+from keblm_ray.runs.recipe import key_of
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.loop import train
-from tests.project import CPU, JOINT, Project, everywhere, scramble, update_of
+from tests.project import CONTRASTIVE, CPU, JOINT, Project, everywhere, scramble, update_of
 
 STEPS = 4
 # Each is a stage, its ZeRO stage, and further settings.
@@ -30,6 +31,9 @@ CASES = [
     *itertools.product(["consolidate"], [0, 1, 2], ["precision=bf16"]),
     *itertools.product(["joint"], [0, 1, 2], ["micro_batch_size=1"]),
     *itertools.product(["joint"], [0, 1, 2], ["sgd_steps=2"]),
+    ("contrastive descriptions", 0, "micro_batch_size=3"),
+    ("contrastive synonyms", 2, "clip=0"),
+    ("contrastive consolidate", 1, "micro_batch_size=3"),
     ("synonyms", 1, "clip=0.01"),
     ("consolidate", 2, "clip=0.5"),
     ("descriptions", 2, "weight_decay=0.1"),
@@ -40,6 +44,10 @@ def stage_of(project, case):
     name, zero, setting = case
     if name == "joint":
         return project.stage(name, JOINT, f"joint.zero={zero}", f"joint.{setting}")
+    if name.startswith("contrastive"):  # In a run of its own, with its own adapters to fuse.
+        name, key = name.split()[1], key_of(name.split()[1])
+        own = f"{key}.zero={zero}", f"{key}.{setting}", "consolidate.replay=0.7"
+        return Project(project.folder, "contrastive").stage(name, *CONTRASTIVE, *own)
     key = name if name == "consolidate" else f"adapters.{name}"
     return project.stage(name, *everywhere("dropout=0"), f"{key}.zero={zero}", f"{key}.{setting}")
 

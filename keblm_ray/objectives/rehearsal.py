@@ -1,0 +1,47 @@
+"""Consolidation, by the contrastive method: the fusion goes on with the adapters' own losses.
+
+A new fusion is about the mean of its adapters, which is already a good model. So the stage is
+short, and reads few documents, however many the corpus has.
+"""
+
+import math
+from collections.abc import Sequence
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from keblm_ray.config.training import Count, Length, Share
+from keblm_ray.objectives.consolidation import Consolidation
+
+SHARE_OF_STEPS, FEWEST_STEPS, MOST_STEPS = 0.15, 30, 2000
+PAIRS_IN_A_STEP = 128
+"""Stored runs depend on these four."""
+
+
+class Rehearsal(Consolidation):
+    method = "contrastive"
+    tiny_lr = 2.5e-3
+    accumulates = False
+
+    epochs: PositiveFloat | None = None  # type: ignore[assignment]
+    """Passes over the documents. By default it makes 15% as many steps as all adapters together,
+    from 30 to 2,000."""
+    max_length: Length = 128
+    clip: NonNegativeFloat = 1
+    """The largest norm of a step's gradient, or 0 for no clipping."""
+    dropout: Share | None = 0
+    replay: Share = 0.9
+    """The share of steps that train on an adapter's pairs, by its loss. The others predict masked
+    words in documents."""
+    replay_batch_size: Count | None = None
+    """The pairs in such a step, by default 128. It is rounded up to a multiple of `batch_size`."""
+
+    @property
+    def replay_pairs(self) -> int:
+        """Every worker needs equally many."""
+        wanted = self.replay_batch_size or PAIRS_IN_A_STEP
+        return math.ceil(wanted / self.batch_size) * self.batch_size
+
+    def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
+        if self.steps or self.epochs:
+            return super().total_steps(examples)
+        return min(MOST_STEPS, max(FEWEST_STEPS, math.ceil(SHARE_OF_STEPS * sum(adapters))))
