@@ -22,6 +22,6 @@ adapters:
   descriptions: {objective: descriptions, steps: 380, held_out: *few}
   relations: {objective: relations, steps: 300, held_out: *few}
 consolidate:
-  sources: [medic, hpo]
+  sources: [hpo]
   batch_size: 8
   held_out: {limit: 100}

@@ -10,7 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.linking.contenders import PEERS, Job, ours, peer
+from benchmarks.linking.contenders import ENVIRONMENTS, PEERS, Job, ours, peer
 from benchmarks.linking.tasks import MINILM, read_task
 from benchmarks.measure import afresh
 
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--split", default="test", choices=["dev", "test"])
     parser.add_argument("--sets", nargs="+", default=SETS, choices=SETS)
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
-    parser.add_argument("--environments", type=Path, default=Path(".venv/peers"))
+    parser.add_argument("--environments", type=Path, default=ENVIRONMENTS)
     options, rows = parser.parse_args(), defaultdict(list)
     for name in options.sets:
         task, corpus = read_task(name, "add_mentions=false")

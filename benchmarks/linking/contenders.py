@@ -15,8 +15,9 @@ import keblm_ray
 PEERS = {
     "tf-idf": ["scikit-learn"],
     "scispacy": ["scispacy==0.6.2", "scipy==1.10.1", "numpy<2"],
-    "sentence-transformers": ["sentence-transformers", f"torch=={version('torch').split('+')[0]}"],
+    "sentence-transformers": ["sentence-transformers[train]", f"torch=={version('torch').split('+')[0]}"],
 }
+ENVIRONMENTS = Path(".venv/peers")
 Job = dict[str, Any]
 """The `model`, the `dictionary` as a source's keys, its `names` with their ids, and `mentions`."""
 Found = dict[str, Any]
@@ -34,12 +35,18 @@ def ours(job: Job) -> Found:
     return {"ids": [own[0].concept_id if own else None for own in found], **seconds}
 
 
-def peer(name: str, environments: Path, job: Job) -> Found:
-    python, script = environments / name / "bin/python", Path(__file__).with_name("peers.py")
+def python_of(name: str, environments: Path) -> Path:
+    """That of a peer's own environment, which the first call installs."""
+    python = environments / name / "bin/python"
     if not (installed := environments / name / "installed").exists():
         venv.create(environments / name, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS[name]], check=True)
         installed.touch()
+    return python
+
+
+def peer(name: str, environments: Path, job: Job) -> Found:
+    python, script = python_of(name, environments), Path(__file__).with_name("peers.py")
     with TemporaryDirectory() as scratch:
         (file := Path(scratch, "job.json")).write_text(json.dumps(job))
         subprocess.run([python, "-P", script, name, file], check=True, stdout=subprocess.DEVNULL)

@@ -37,7 +37,7 @@ def test_its_task_is_fixed_and_its_dictionary_has_only_preferred_names(recipe):
     [task] = read_untuned(recipe.evaluate, "dev")
     dictionary, mentions = task.corpus.dictionaries["dev"], task.corpus.splits["dev"]
     assert len(dictionary.names) == len(dictionary.concepts)
-    assert (len(mentions), sum(each.is_unseen for each in mentions)) == (0, 0)
+    assert (len(mentions), sum(each.is_unseen for each in mentions)) == (1340, 1129)
     assert recipe.exclude_task_names
 
 

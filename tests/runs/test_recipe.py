@@ -17,7 +17,7 @@ def test_all_but_backbone_sources_and_objectives_has_a_default(tmp_path):
     )
     recipe = load(tmp_path, text=text)
     assert recipe.sources_of("1") == recipe.sources_of("consolidate") == ["no"]
-    assert recipe.consolidate.replay == 0.5
+    assert (recipe.method, recipe.consolidate.replay) == ("contrastive", 0.9)
 
 
 def test_an_override_changes_one_key_even_under_an_anchor(tmp_path):
@@ -91,7 +91,7 @@ def test_annotations_need_an_ontology(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (RECIPE + "backbone: other\n", "line 17: backbone is repeated"),
+        (RECIPE + "backbone: other\n", "line 18: backbone is repeated"),
         ("backbone: b\n\tseed: 1", "line 2"),
         ("backbone: !!python/object/apply:os.getcwd []", "line 1: could not determine"),
         ("", "should hold `key: value` lines"),

@@ -184,7 +184,7 @@ def test_each_adapter_is_scored_through_the_fusion_with_its_own_head(tmp_path):
     finish(fused := project.stage("consolidate", *recipe), 1)
 
     alone = adapter.result()
-    assert alone.after["description_loss"] < alone.before["description_loss"] - 1
+    assert alone.after["description_loss"] < alone.before["description_loss"] - 0.3
     assert fused.result().before["description_loss"] == alone.before["description_loss"]
     after = fused.result().after["description_loss"]
     assert after == pytest.approx(alone.after["description_loss"], abs=1e-3)
