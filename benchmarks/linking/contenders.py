@@ -15,7 +15,10 @@ import keblm_ray
 PEERS = {
     "tf-idf": ["scikit-learn"],
     "scispacy": ["scispacy==0.6.2", "scipy==1.10.1", "numpy<2"],
-    "sentence-transformers": ["sentence-transformers[train]", f"torch=={version('torch').split('+')[0]}"],
+    "sentence-transformers": [
+        "sentence-transformers[train]",
+        f"torch=={version('torch').split('+')[0]}",
+    ],
 }
 ENVIRONMENTS = Path(".venv/peers")
 Job = dict[str, Any]

@@ -5,6 +5,7 @@ So all kinds shape the one vector that linking and search use, and no adapter ne
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +40,8 @@ class Contrastive(Objective):
     accumulates = False
     starts_as_the_backbone = True
     neighbours = 4
+    is_directed: ClassVar[bool] = False
+    """Whether only the first text of a pair has to find its partner."""
 
     epochs: PositiveFloat | None = None  # type: ignore[assignment]
     """Passes over the examples. By default one, or up to four if that makes under 300 steps."""
@@ -99,20 +102,23 @@ class Contrastive(Objective):
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         vectors, concepts = vectors_of(forward, [batch])
         with torch.autocast(vectors.device.type, enabled=False):
-            return info_nce(gather(vectors), gather(concepts), self.scale)
+            return info_nce(gather(vectors), gather(concepts), self.scale, self.is_directed)
 
 
-def info_nce(vectors: Tensor, concepts: Tensor, scale: float) -> Tensor:
+def info_nce(vectors: Tensor, concepts: Tensor, scale: float, is_directed: bool = False) -> Tensor:
     """vectors: [2n, d], of unit length, with each pair's two in turn. concepts: [2n].
 
     With cosines S, text i's loss is −log(exp(scale·S_ip) / Σⱼ exp(scale·S_ij)), where p is its
-    partner, and j is p or a text of any pair that shares no concept with its own.
+    partner, and j is p or a text of any pair that shares no concept with its own. It is a mean
+    over all texts, or if the pairs are directed, over their first texts.
     """
     texts = torch.arange(len(vectors), device=vectors.device)
     partners = texts ^ 1
     is_rival = are_unrelated(concepts).repeat_interleave(2, 0).repeat_interleave(2, 1)
     counts = is_rival | (texts == partners[:, None])
-    return cross_entropy((scale * vectors @ vectors.T).where(counts, -torch.inf), partners)
+    logits = (scale * vectors @ vectors.T).where(counts, -torch.inf)
+    searching = slice(None, None, 2 if is_directed else 1)
+    return cross_entropy(logits[searching], partners[searching])
 
 
 def are_unrelated(concepts: Tensor) -> Tensor:

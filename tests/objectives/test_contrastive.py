@@ -21,6 +21,7 @@ from keblm_ray.objectives.lookalikes import lookalike_keys
 from keblm_ray.objectives.rehearsal import Rehearsal
 from keblm_ray.objectives.relation_pairs import RelationPairs
 from keblm_ray.objectives.synonym_pairs import SynonymPairs
+from keblm_ray.sources.umls import WORDS
 from keblm_ray.train.learners import make_learner
 from tests.objectives.partitions import examples_of
 from tests.project import CONTRASTIVE, CPU, infer, scramble, whole_batches
@@ -44,6 +45,9 @@ def test_the_loss_is_pytorch_metric_learnings(seed):
     texts = torch.arange(24)
     expected = NTXentLoss(1 / 7)(vectors, indices_tuple=(texts, texts ^ 1, *rivals.T))
     torch.testing.assert_close(info_nce(vectors, concepts, scale=7), expected)
+    firsts = texts[::2]
+    expected = NTXentLoss(1 / 7)(vectors, indices_tuple=(firsts, firsts + 1, *rivals.T))
+    torch.testing.assert_close(info_nce(vectors, concepts, 7, is_directed=True), expected)
 
 
 def test_a_batch_of_one_concept_has_no_loss_and_no_nan():
@@ -84,6 +88,23 @@ def test_a_held_out_relation_is_not_trained_on_the_other_way_round():
     assert len(held_out) > 3
     assert not train & held_out
     assert examples.tally.dropped == {"a concept has no name": 20}
+
+
+def test_a_hierarchy_leads_upwards_however_umls_words_it():
+    relations = [WORDS[key] for key in ("isa", "CHD", "RN", "inverse_isa", "PAR", "RB", "XR")]
+    concepts = [(f"{id}{n}", f"{id} {n}", []) for id in ("head", "tail") for n in range(7)]
+    triples = [(f"head{n}", relation, f"tail{n}") for n, relation in enumerate(relations)]
+    examples, _ = examples_of(RelationPairs(), concepts, triples=triples)
+    upwards = {(f"head {n}", f"tail {n}") for n in (0, 1, 2)}
+    assert pairs_of(examples) == upwards | {(f"tail {n}", f"head {n}") for n in (3, 4, 5)}
+
+
+def test_other_relations_lead_either_way():
+    concepts = [(f"{id}{n}", f"{id} {n}", []) for id in ("drug", "disease") for n in range(200)]
+    triples = [(f"drug{n}", "treats", f"disease{n}") for n in range(200)]
+    pairs = pairs_of(examples_of(RelationPairs(), concepts, triples=triples)[0])
+    assert len(pairs) == 200
+    assert 75 < sum(first.startswith("drug") for first, _ in pairs) < 125
 
 
 def test_a_tail_is_ranked_among_the_next_triples_tails():
