@@ -61,7 +61,7 @@ def reference_page() -> str:
             "### Spreading the work", execution, text="Changing one of these retrains nothing."
         ),
         section("## Every contrastive adapter", contrastive, stage),
-        *stages_of("contrastive", contrastive, "Rehearsal"),
+        *stages_of("contrastive", contrastive, "ContrastiveConsolidation"),
         "## KEBLM's method",
         *stages_of("keblm", stage, "Consolidation"),
         section("## `joint`", schema["$defs"]["Joint"]["properties"], stage),

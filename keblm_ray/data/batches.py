@@ -16,7 +16,7 @@ from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.objectives.base import Draw
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.contrastive import Contrastive
-from keblm_ray.objectives.rehearsal import Rehearsal
+from keblm_ray.objectives.contrastive_consolidation import ContrastiveConsolidation
 from keblm_ray.runs.examples import ROW_GROUP
 from keblm_ray.runs.stage import Feed, Stage
 from keblm_ray.sources.tables import Tables
@@ -57,7 +57,7 @@ def make_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
             batch, is_gathered = objective.mix(*parts), isinstance(objective, Contrastive)
             yield Step(number, batch, objective.batch_size, is_gathered=is_gathered)
         elif isinstance(stage.adapters[draw.teacher].objective, Contrastive):
-            yield _rehearsal_step(stage, number, draw)
+            yield _contrastive_replay_step(stage, number, draw)
         else:
             batch = _replay_batch(stage, stage.adapters[draw.teacher], number)
             yield Step(number, batch, len(batch.lengths), draw.teacher)
@@ -91,10 +91,10 @@ def _batches(stage: Stage, feed: Feed, indices: dict[int, int]) -> Iterator[Batc
         yield feed.objective.encode(own, _lookup(feed), stage.backbone.tokenizer, rng)
 
 
-def _rehearsal_step(stage: Stage, number: int, draw: Draw) -> Step:
+def _contrastive_replay_step(stage: Stage, number: int, draw: Draw) -> Step:
     """An adapter's pairs, in another order than the one in which it learnt them."""
     settings = stage.objective
-    assert isinstance(settings, Rehearsal)
+    assert isinstance(settings, ContrastiveConsolidation)
     assert draw.teacher is not None
     [feed], size = stage.adapters[draw.teacher].feeds, settings.replay_pairs
     count = min(settings.replay_examples, feed.store.counts().train)

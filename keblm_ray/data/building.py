@@ -78,7 +78,8 @@ class _Builder:
         if self.excluded:
             gone = rows.filter(is_among(rows["name"], self.excluded)).select(["concept_id"])
             (self.scratch / "excluded.arrow").write_mappable(gone)
-            concepts = Concepts.of(rows.filter(pc.invert(pc.is_in(rows[0], gone[0]))))
+            is_gone = pc.is_in(rows["concept_id"], gone["concept_id"])
+            concepts = Concepts.of(rows.filter(pc.invert(is_gone)))
         (self.scratch / "nodes.arrow").write_mappable(concepts.nodes)
         (self.scratch / "ids.arrow").write_mappable(concepts.ids)
 

@@ -34,6 +34,12 @@ def compare(
         theirs = [_contender(name, "--baseline", out) for name in baselines]
         if not theirs and len({x.saved.backbone.fingerprint for x in ours if x.saved}) > 1:
             raise InputError("--baseline: it is required, since the models' backbones differ.")
+        manifests = (each.saved.manifest for each in ours if each.saved)
+        if not theirs and any(each.joint or each.finetuned for each in manifests):
+            raise InputError(
+                "--baseline: it is required for a joint or fine-tuned model, whose backbone may "
+                "itself have been trained. Name the model that it started from."
+            )
         name = ", ".join(baselines) or None
         contest = Contest(ours, theirs or [ours[0].backbone()], baseline_name=name)
 

@@ -24,17 +24,24 @@ class Resampled(NamedTuple):
 
     seen: float
     resamples: Floats
+    disagreements: int
+    """The documents on which the models score differently."""
 
     @classmethod
     def mean_of(cls, tasks: Sequence[Self]) -> Self:
         resamples = np.mean([each.resamples for each in tasks], axis=0)
-        return cls(float(np.mean([each.seen for each in tasks])), resamples)
+        seen = float(np.mean([each.seen for each in tasks]))
+        return cls(seen, resamples, sum(each.disagreements for each in tasks))
 
     def gain(self) -> Gain:
         resamples = self.resamples.round(12)
         low, high = np.quantile(resamples, [0.025, 0.975])
         rarer = min((resamples <= 0).sum(), (resamples >= 0).sum())
         p = min(1, 2 * (rarer + 1) / (RESAMPLES + 1))
+        # Nearly every resample keeps one of four wins, yet a coin wins four times quite often.
+        by_coin = min(1, 2 * 0.5**self.disagreements)
+        if by_coin > 0.05:
+            low, high, p = min(low, 0), max(high, 0), max(p, by_coin)
         return Gain(mean=self.seen, low=low, high=high, p=p)
 
 
@@ -72,10 +79,20 @@ def resample(
     blocks = (_draw(len(names), for_documents) for _ in range(RESAMPLES // AT_ONCE))
     gains = np.hstack([resampled(sides[0], each) - resampled(sides[1], each) for each in blocks])
     seen = [measure(side.sum(1)) for side in sides]
+    disagreements = _disagreements(sides[0].mean(0), sides[1].mean(0), measure)
     return {
-        metric: Resampled(seen[0][metric].mean() - seen[1][metric].mean(), each)
+        metric: Resampled(
+            seen[0][metric].mean() - seen[1][metric].mean(), each, disagreements[metric]
+        )
         for metric, each in zip(seen[0], gains, strict=True)
     }
+
+
+def _disagreements(ours: Floats, theirs: Floats, measure: Measure) -> dict[str, int]:
+    """In how many documents our answers would change their score. Both are [documents, counts]."""
+    totals = theirs.sum(0)
+    own, with_one_of_ours = measure(totals), measure(totals + ours - theirs)
+    return {key: int((abs(with_one_of_ours[key] - own[key]) > 1e-12).sum()) for key in own}
 
 
 def _draw(count: int, rng: np.random.Generator) -> Floats:

@@ -29,7 +29,8 @@ class SynonymPairs(Contrastive, OnNames):
 
     def distinct_names(self, names: pa.Table, tally: Tally) -> pa.Table:
         """MeSH lists "kidney cyst", "kidney cysts" and "cyst, kidney". The shortest stays."""
-        names = names.append_column("words", [[_words(x) for x in names["name"].to_pylist()]])
+        words = pa.array(map(_words, names["name"].to_pylist()), pa.string())
+        names = names.append_column("words", words)
         names = names.append_column("length", pc.utf8_length(names["name"]))
         in_order = names.sort_by([("length", "ascending"), ("name", "ascending")])
         kept = first_of_each(in_order, ["concept_id", "words"])

@@ -4,6 +4,8 @@ import os
 from dataclasses import replace
 from functools import partial
 
+import ray
+
 from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.side_by_side import side_by_side
 from keblm_ray.data.exclusion import ExcludedNames
@@ -33,8 +35,8 @@ def evaluate(plan: Plan) -> None:
 def tasks_on_the_way(plan: Plan) -> list[UntunedTask]:
     """Those that a stage may score while it trains."""
     small = [task for task in plan.tasks if task.words <= MOST_WORDS_ON_THE_WAY]
-    known = _known_names(plan) if small else set()
-    return [task.knowing(known) for task in small]
+    known = _known_names(plan) if small else None
+    return [task.knowing(known or set()) for task in small]
 
 
 def _contest(plan: Plan) -> Contest:
@@ -50,7 +52,8 @@ def _contest(plan: Plan) -> Contest:
 def _answer(plan: Plan, contenders: list[Contender]) -> None:
     """On a cluster's nodes, since its driver may be small, and otherwise in this process."""
     device = None if plan.recipe.device == "auto" else plan.recipe.device
-    if not (contenders and os.environ.get("RAY_ADDRESS")):
+    has_cluster = os.environ.get("RAY_ADDRESS") or ray.is_initialized()
+    if not (contenders and has_cluster):
         for contender in contenders:
             contender.answer(plan.tasks, device)
         return
@@ -65,6 +68,9 @@ def _answer(plan: Plan, contenders: list[Contender]) -> None:
         side_by_side(cluster, jobs, plan.tasks, len(jobs), use_gpu=device != "cpu")
 
 
-def _known_names(plan: Plan) -> set[str]:
-    folders = [plan.tables[name].folder for name in plan.recipe.used_sources]
-    return names_in(folders, held_out_names(plan.tasks) - plan.excluded)
+def _known_names(plan: Plan) -> set[str] | None:
+    """None if the tables have been deleted, as they may be once a run is finished."""
+    tables = [plan.tables[name] for name in plan.recipe.used_sources]
+    if not all(each.is_done for each in tables):
+        return None
+    return names_in([each.folder for each in tables], held_out_names(plan.tasks) - plan.excluded)

@@ -75,6 +75,8 @@ class Fingerprints:
     def _with_tables(self, feed: str, settings: dict[str, Any]) -> str:
         sources = self.recipe.sources_of(feed), self.recipe.name_sources_of(feed)
         names = (sorted(self.tables[name].folder.name for name in own) for own in sources)
+        if (method := self.objectives[feed].method) != "keblm":  # Both may have the same keys.
+            settings = settings | {"_method": method}
         if self.excluded and self.objectives[feed].reads_names:
             settings = settings | {"_excluded": sorted(self.excluded)}
         return fingerprint(settings, *names)

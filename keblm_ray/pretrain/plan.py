@@ -100,7 +100,7 @@ def make_plan(recipe: Recipe, run: RunFolder, origin: Origin | None = None) -> P
     origin = origin or run.origin()
     tables = plan_tables(recipe, run, origin)
     try:
-        tasks = read_untuned(recipe.evaluate, "dev", defaults=origin.defaults)
+        tasks = read_untuned(recipe.evaluate, "dev")
     except InputError as error:
         raise InputError(f"evaluate: {error}") from None
     excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())

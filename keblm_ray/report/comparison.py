@@ -1,5 +1,6 @@
 """A comparison in words and as a table, for the terminal and the report."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 from keblm_ray.report.result_tables import ResultTable
@@ -31,7 +32,7 @@ class Finding(NamedTuple):
 
 def findings(comparison: Comparison) -> list[Finding]:
     """Losses first. Gains are told by each task's first metric, and losses by any."""
-    first = list({each.task: each for each in reversed(comparison.scores)}.values())[::-1]
+    first = [next(own) for _, own in groupby(comparison.scores, lambda each: each.task)]
     main = {each.metric for each in first}
     told = [*(each for each in comparison.means if each.metric in main), *first]
     everything = [*comparison.means, *comparison.scores]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from keblm_ray.runs.stage import StageSummary
 
 MEANINGS = {
-    "description_loss": "The loss on masked words in descriptions that it never saw.",
+    "description_loss": "The loss that it trained on, over descriptions that it never saw.",
     "document_loss": "The loss on masked words in documents that it never saw.",
     "pair_accuracy": "How often it knows whether two sentences belong together. Chance is 50%.",
     "relation_mrr": "The mean reciprocal rank of an unseen true triple among false ones.",

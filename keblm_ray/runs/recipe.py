@@ -23,8 +23,8 @@ from keblm_ray.config.training import Count
 from keblm_ray.errors import InputError
 from keblm_ray.objectives.base import Method, Objective
 from keblm_ray.objectives.consolidation import Consolidation
+from keblm_ray.objectives.contrastive_consolidation import ContrastiveConsolidation
 from keblm_ray.objectives.joint import Joint
-from keblm_ray.objectives.rehearsal import Rehearsal
 from keblm_ray.runs.methods import OBJECTIVES, implied_method
 from keblm_ray.sources import FORMATS, AnySource
 from keblm_ray.store import Location
@@ -69,10 +69,13 @@ class Recipe(Settings):
     """The data, under names that you choose."""
     method: Method | None = None
     """How the adapters learn: `contrastive`, or `keblm` for the paper's losses. The default is
-    `contrastive`, unless an adapter has a key that only `keblm` takes."""
+    `contrastive`, unless the recipe has a key that only `keblm` uses, a `triples` adapter, or
+    `replay: 0`."""
     adapters: Annotated[dict[AdapterName, AnyObjective], Field(min_length=1)] = Field({})
     """The adapters, under names that you choose. Each needs an `objective`."""
-    consolidate: Rehearsal | Consolidation = Field(Consolidation(), validate_default=True)
+    consolidate: ContrastiveConsolidation | Consolidation = Field(
+        Consolidation(), validate_default=True
+    )
     """The stage that fuses the adapters."""
     joint: Joint | None = None
     """Trains the whole model, in place of `adapters` and `consolidate`."""
@@ -145,7 +148,7 @@ class Recipe(Settings):
     @classmethod
     def _with_a_method(cls, given: object) -> object:
         if isinstance(given, dict) and given.get("method") is None:
-            return given | {"method": implied_method(given.get("adapters"))}
+            return given | {"method": implied_method(given.get("adapters"), given.get(CONSOLIDATE))}
         return given
 
     @field_validator("adapters", mode="wrap")
@@ -157,7 +160,9 @@ class Recipe(Settings):
     @field_validator("consolidate", mode="wrap")
     @classmethod
     def _for_the_method(cls, given: object, _: object, info: ValidationInfo) -> Consolidation:
-        kind = Rehearsal if info.data.get("method") == "contrastive" else Consolidation
+        kind = (
+            ContrastiveConsolidation if info.data.get("method") == "contrastive" else Consolidation
+        )
         keys = given.model_dump(exclude_unset=True) if isinstance(given, Settings) else given
         return kind.model_validate(keys, context=info.context)
 

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from keblm_ray.config.parsing import override, read_yaml, validate
-from keblm_ray.config.settings import Context, Defaults
+from keblm_ray.config.settings import Context
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
@@ -80,12 +80,7 @@ def held_out_names(tasks: Sequence[UntunedTask]) -> set[str]:
     return {name for corpus in corpora for name in corpus.held_out_names()}
 
 
-def read_untuned(
-    paths: Sequence[str],
-    split: str,
-    overrides: Sequence[str] = (),
-    defaults: Defaults | None = None,
-) -> list[UntunedTask]:
+def read_untuned(paths: Sequence[str], split: str) -> list[UntunedTask]:
     """Each path is a task file, or a folder of them."""
     tasks: dict[str, UntunedTask] = {}
     for file in (file for path in paths for file in _task_files(Location.of(path))):
@@ -93,7 +88,7 @@ def read_untuned(
         try:
             if name in tasks:
                 raise InputError(f"another task is also called {name}. Rename one of the files.")
-            settings = load_untuned(file, overrides, defaults)
+            settings = load_untuned(file)
             corpus = settings.read()
             if split not in corpus.splits:
                 advice = "Give it dev, or dev_share." if split == "dev" else ""
@@ -104,16 +99,14 @@ def read_untuned(
     return list(tasks.values())
 
 
-def load_untuned(
-    file: Location, overrides: Sequence[str] = (), defaults: Defaults | None = None
-) -> Linking | Similarity:
+def load_untuned(file: Location, overrides: Sequence[str] = ()) -> Linking | Similarity:
     fields = override(read_yaml(file), overrides)
     if fields.get("task") == "similarity":
-        similarity = validate(Similarity, fields, Context.of(file, defaults))
+        similarity = validate(Similarity, fields, Context.of(file))
         if not (similarity.dev or similarity.test):
             raise InputError(f"{file} names none of the splits: dev, test.")
         return similarity
-    grid = load_grid(file, overrides, defaults)
+    grid = load_grid(file, overrides)
     if not isinstance(grid.task, Linking):
         raise InputError(
             f"task: {grid.task.task} needs fine-tuning. Only linking and similarity need none."

@@ -81,6 +81,9 @@ class Learner(ABC):
             raise StageError("its outputs on a task are not finite. Try a lower lr.") from None
         return scores
 
+    def task_scores_before(self, tasks: Sequence[UntunedTask]) -> Scores:
+        return self.task_scores(tasks, BACKBONE)
+
     def describe(self, held_out: HeldOut) -> None:  # noqa: B027
         """Store what else the report says about the trained stage."""
 
@@ -202,6 +205,9 @@ class BackboneLearner(Learner):
 
     def before(self, held_out: HeldOut, done: Progress) -> Scores:
         return BackboneLearner(self.stage, self.device).after(held_out)
+
+    def task_scores_before(self, tasks: Sequence[UntunedTask]) -> Scores:
+        return BackboneLearner(self.stage, self.device).task_scores(tasks) if tasks else {}
 
 
 def make_learner(stage: Stage, device: torch.device) -> Learner:

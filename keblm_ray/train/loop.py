@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from keblm_ray.model.batch import WorkerBatches
-from keblm_ray.model.fused import BACKBONE
 from keblm_ray.model.parameters import load_weights
 from keblm_ray.runs.stage import Progress, Stage, StageResult
 from keblm_ray.store import best_effort
@@ -73,7 +72,7 @@ def train(
                 saved_at = time.monotonic()
         if rank == 0:
             scored = [task for task, schedule in task_scoring if schedule.last is not start]
-            reporter.curves.add(0, "tasks", learner.task_scores(scored, BACKBONE))
+            reporter.curves.add(0, "tasks", learner.task_scores_before(scored))
             reporter.curves.add(steps, "tasks", learner.task_scores(scored))
             _finish(learner, meter.progress, held_out, reporter)
 

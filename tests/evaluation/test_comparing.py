@@ -10,9 +10,10 @@ import torch
 from adapters import AdapterSetup
 from scipy.stats import spearmanr
 
+from keblm_ray.cluster.connection import connected
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.evaluation.answering import Contender
-from keblm_ray.pretrain.evaluating import tasks_on_the_way
+from keblm_ray.pretrain.evaluating import evaluate, tasks_on_the_way
 from keblm_ray.runs.curves import read_curves
 from keblm_ray.train.loop import train
 from tests.ontology import PARTS, QUALITIES, term_id
@@ -142,14 +143,37 @@ def test_tasks_change_no_stage(project):
 
 
 def test_a_joint_model_is_scored_too(keblm, project, one_worker):
-    from tests.train.workers import train_to_the_end
-
     project.opened(JOINT)
-    train_to_the_end(project.stage("joint", JOINT), 2)
+    plan = project.prepared(JOINT, "evaluate=similarity.yaml")
+    stage = plan.final
+    train(stage, 60, own_parts(stage, 0, 60), held_out_batches(stage), CPU, tasks_on_the_way(plan))
     keblm("run", "joint.yaml", TASKS, "--out", str(project.out))
     row = of_the_run(project)["similarity", "spearman"]
     assert row["adapters"] == {}
-    assert row["model"] != row["baseline"]
+    curve = read_curves(stage.folder).by_tag["tasks/similarity/spearman"]
+    assert row["model"] != pytest.approx(row["baseline"], abs=0.02)
+    assert [curve[0], curve[60]] == pytest.approx([row["baseline"], row["model"]], abs=0.01)
+    refused = keblm("compare", "similarity.yaml", "--model", str(project.out), status=2)
+    assert "--baseline: it is required for a joint" in refused.err
+
+
+def test_a_run_whose_tables_were_deleted_is_still_scored(keblm, project):
+    run(keblm, project)
+    shutil.rmtree(project.out / "tables")
+    assert "No run's sources are at hand" in keblm("run", "recipe.yaml", PLAIN).err
+    assert of_the_run(project)["plain", "unseen_top1"]["count"] == 48
+
+
+@pytest.mark.slow
+def test_a_callers_cluster_gives_the_scores_of_one_process(keblm, project, monkeypatch):
+    run(keblm, project, TASKS)
+    alone = of_the_run(project)
+    shutil.rmtree(project.out / "task-scores")
+    with connected():
+        monkeypatch.setattr(Contender, "_encoder", None)  # So this process cannot answer.
+        evaluate(project.plan(TASKS))
+    for key, row in of_the_run(project).items():
+        assert row["model"] == pytest.approx(alone[key]["model"], abs=0.01)
 
 
 def test_a_small_task_is_scored_on_the_way_and_training_stays_the_same(keblm, project, one_worker):

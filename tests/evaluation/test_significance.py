@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.stats import bootstrap
+from scipy.stats import binomtest, bootstrap
 
 from keblm_ray.evaluation.significance import Resampled, paired_gains, resample
 
@@ -51,3 +51,10 @@ def test_the_interval_of_a_mean_over_tasks_is_that_of_independent_samples():
     errors = [np.std(1.0 * a - b) / 20 for a, b in [sides[0]] * 2 + sides[2:]]
     mean = Resampled.mean_of(tasks).gain()
     assert mean.high - mean.low == pytest.approx(2 * 1.96 * np.linalg.norm(errors) / 4, rel=0.05)
+
+
+@pytest.mark.parametrize("wins", range(1, 9))
+def test_a_few_wins_are_no_more_evidence_than_by_the_sign_test(wins):
+    found = gain([np.arange(200) < 100 + wins], [np.arange(200) < 100])
+    is_significant = binomtest(wins, wins).pvalue < 0.05
+    assert (found.low > 0, found.p < 0.05) == (is_significant, is_significant)

@@ -16,14 +16,15 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.fused import BACKBONE
 from keblm_ray.objectives.contrastive import PAIRS, info_nce
+from keblm_ray.objectives.contrastive_consolidation import ContrastiveConsolidation
 from keblm_ray.objectives.description_pairs import DescriptionPairs
 from keblm_ray.objectives.lookalikes import lookalike_keys
-from keblm_ray.objectives.rehearsal import Rehearsal
 from keblm_ray.objectives.relation_pairs import RelationPairs
 from keblm_ray.objectives.synonym_pairs import SynonymPairs
+from keblm_ray.sources.tally import Tally
 from keblm_ray.sources.umls import WORDS
 from keblm_ray.train.learners import make_learner
-from tests.objectives.partitions import examples_of
+from tests.objectives.partitions import examples_of, table
 from tests.project import CONTRASTIVE, CPU, infer, scramble, whole_batches
 from tests.stock import load_stock
 from tests.train.workers import train_to_the_end
@@ -143,9 +144,12 @@ def test_a_stage_is_sized_for_its_examples(examples, steps):
 
 
 def test_consolidation_is_sized_by_the_adapters_and_not_by_the_corpus():
-    sizes = [Rehearsal().total_steps(30_000_000, each) for each in ([4], [300] * 3, [10**6])]
+    sizes = [
+        ContrastiveConsolidation().total_steps(30_000_000, each)
+        for each in ([4], [300] * 3, [10**6])
+    ]
     assert sizes == [30, 135, 2000]
-    assert Rehearsal(batch_size=24, replay_batch_size=64).replay_pairs == 72
+    assert ContrastiveConsolidation(batch_size=24, replay_batch_size=64).replay_pairs == 72
 
 
 def test_a_new_adapter_changes_nothing(project):
@@ -210,3 +214,11 @@ def test_every_stage_learns_and_the_model_gives_the_vectors_that_it_learnt(keblm
     left, right = (normalize(torch.tensor(model.embed(x))) for x in (queries["name"], names))
     found = np.array(names)[(left @ right.T).argmax(1)] == queries["preferred"]
     assert found.mean() == pytest.approx(plan.final.result().after["synonym_top1"])
+
+
+def test_a_source_without_names_and_a_partition_without_rows_are_built():
+    texts = [(f"C{n}", f"The molecule is acid number {n} of the list.") for n in range(40)]
+    examples, _ = examples_of(DescriptionPairs(), [], descriptions=texts)
+    keys = lookalike_keys(examples.train, pa.chunked_array([], pa.string()))
+    assert len(set(keys)) == len(examples.train) > 30
+    assert len(SynonymPairs().distinct_names(table("names", []), Tally())) == 0

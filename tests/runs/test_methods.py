@@ -12,11 +12,17 @@ def kinds(project, *overrides):
 
 
 def test_a_new_recipe_is_contrastive(project):
-    expected = ["contrastive", "SynonymPairs", "RelationPairs", "Rehearsal"]
+    expected = ["contrastive", "SynonymPairs", "RelationPairs", "ContrastiveConsolidation"]
     assert kinds(project) == kinds(project, "consolidate.mask_share=0.2") == expected
 
 
-@pytest.mark.parametrize("key", ["adapters.a.alpha=3", "adapters.b.negatives=2", "method=keblm"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("adapters.a.alpha=3", "adapters.b.negatives=2", "method=keblm"),
+        *("consolidate.replay=0", "consolidate.replay_weight=5"),
+    ],
+)
 def test_a_key_of_keblms_losses_selects_them(project, key):
     assert kinds(project, key) == ["keblm", "Synonyms", "Relations", "Consolidation"]
 
@@ -32,3 +38,14 @@ def test_a_run_of_the_first_release_keeps_its_method(tmp_path):
     project = first_release(tmp_path)
     assert "method" not in (tmp_path / "recipe.yaml").read_text()
     assert type(project.recipe(PLAIN).adapters["a"]).__name__ == "Synonyms"
+
+
+def test_an_objective_that_only_keblm_has_selects_it(project):
+    assert kinds(project, "adapters.b.objective=triples")[0] == "keblm"
+
+
+def test_the_methods_share_no_examples_or_weights(project):
+    both = PLAIN, "adapters.a.pairs_per_concept=3", "adapters.a.candidates=100"
+    plans = [project.plan(*both, f"method={method}") for method in ("keblm", "contrastive")]
+    paper, ours = ({str(x.store.folder) for x in plan.stages} for plan in plans)
+    assert paper.isdisjoint(ours)

@@ -17,7 +17,7 @@ PAIRS_IN_A_STEP = 128
 """Stored runs depend on these four."""
 
 
-class Rehearsal(Consolidation):
+class ContrastiveConsolidation(Consolidation):
     method = "contrastive"
     tiny_lr = 2.5e-3
     accumulates = False
