@@ -8,6 +8,6 @@ evaluate: [lay-terms.yaml]
 exclude_task_names: true
 adapters:
   descriptions: {objective: descriptions, sources: [hpo]}
-  relations: {objective: relations, sources: [hpo, annotations]}
+  relations: {objective: relations, sources: [hpo, annotations], steps: 400}
   synonyms: {objective: synonyms, sources: [hpo], steps: 600}
 consolidate: {sources: [hpo]}
