@@ -16,12 +16,11 @@ adapters:
   synonyms:
     objective: synonyms
     sources: [medic, hpo, doid, mondo]
-    steps: 500
-    score_every: 125
+    steps: 300
     candidates: 4000
     held_out: &few {share: 0.02, limit: 500}
-  descriptions: {objective: descriptions, steps: 200, score_every: 50, held_out: *few}
-  relations: {objective: relations, steps: 600, score_every: 150, held_out: *few}
+  descriptions: {objective: descriptions, steps: 80, held_out: *few}
+  relations: {objective: relations, steps: 160, held_out: *few}
 consolidate:
   sources: [hpo]
   batch_size: 8

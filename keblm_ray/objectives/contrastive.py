@@ -5,7 +5,6 @@ So all kinds shape the one vector that linking and search use, and no adapter ne
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +20,8 @@ from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.encoder import mean_of_rows
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Objective, Partition
+from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.gathering import gather
-from keblm_ray.objectives.lookalikes import lookalike_keys
 from keblm_ray.sources.tables import Tables, strings
 from keblm_ray.store import hashes
 
@@ -39,9 +37,6 @@ class Contrastive(Objective):
     loss_keys = frozenset({"scale", "pooling"})
     accumulates = False
     starts_as_the_backbone = True
-    neighbours = 4
-    is_directed: ClassVar[bool] = False
-    """Whether only the first text of a pair has to find its partner."""
 
     epochs: PositiveFloat | None = None  # type: ignore[assignment]
     """Passes over the examples. By default one, or up to four if that makes under 300 steps."""
@@ -49,8 +44,9 @@ class Contrastive(Objective):
     """The pairs of texts in a step."""
     max_length: Length = 32
     dropout: Share | None = 0
-    scale: PositiveFloat = 20
-    """The factor on cosines in the loss, which is one over its temperature."""
+    scale: PositiveFloat = 10
+    """The factor on cosines in the loss, which is one over its temperature. A higher one attends
+    more to the nearest rivals, and less to how related distant terms are."""
     pooling: Pooling | None = None
     """`first` or `mean`, the same for all adapters. By default the backbone's own, or else
     `mean`."""
@@ -76,9 +72,6 @@ class Contrastive(Objective):
         epoch = examples / self.batch_size
         return math.ceil(max(epoch, min(FEWEST_STEPS, MOST_EPOCHS * epoch)))
 
-    def order_keys(self, train: pa.Table, partition: Partition) -> Integers:
-        return lookalike_keys(train, partition.concepts.ids["name"])
-
     def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
         return _in_turn(examples, "first", "second")
 
@@ -102,23 +95,23 @@ class Contrastive(Objective):
     def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
         vectors, concepts = vectors_of(forward, [batch])
         with torch.autocast(vectors.device.type, enabled=False):
-            return info_nce(gather(vectors), gather(concepts), self.scale, self.is_directed)
+            return info_nce(gather(vectors), gather(concepts), self.scale)
 
 
-def info_nce(vectors: Tensor, concepts: Tensor, scale: float, is_directed: bool = False) -> Tensor:
+def info_nce(vectors: Tensor, concepts: Tensor, scale: float) -> Tensor:
     """vectors: [2n, d], of unit length, with each pair's two in turn. concepts: [2n].
 
-    With cosines S, text i's loss is −log(exp(scale·S_ip) / Σⱼ exp(scale·S_ij)), where p is its
-    partner, and j is p or a text of any pair that shares no concept with its own. It is a mean
-    over all texts, or if the pairs are directed, over their first texts.
+    With S_ij the cosine of pair i's first text and pair j's second, the loss of that first text is
+    −log(exp(scale·S_ii) / Σⱼ exp(scale·S_ij)), where j is i or any pair that shares no concept with
+    it. A second text searches the first ones likewise. The loss is the mean over all texts.
+
+    Texts of one side are no rivals. A drug is more like other drugs than like the disease that it
+    treats, and the quickest way to hide that would be to make all vectors alike.
     """
-    texts = torch.arange(len(vectors), device=vectors.device)
-    partners = texts ^ 1
-    is_rival = are_unrelated(concepts).repeat_interleave(2, 0).repeat_interleave(2, 1)
-    counts = is_rival | (texts == partners[:, None])
-    logits = (scale * vectors @ vectors.T).where(counts, -torch.inf)
-    searching = slice(None, None, 2 if is_directed else 1)
-    return cross_entropy(logits[searching], partners[searching])
+    pairs = torch.arange(len(vectors) // 2, device=vectors.device)
+    counts = are_unrelated(concepts) | (pairs == pairs[:, None])
+    logits = (scale * vectors[::2] @ vectors[1::2].T).where(counts, -torch.inf)
+    return (cross_entropy(logits, pairs) + cross_entropy(logits.T, pairs)) / 2
 
 
 def are_unrelated(concepts: Tensor) -> Tensor:

@@ -1,9 +1,6 @@
 """Relations, by the contrastive method: the names of a triple's two concepts are a pair.
 
 The relation is not worded. A user embeds bare names, and it is their vectors that should be close.
-
-In a hierarchy only the child has to find its parent. So a general concept comes nearer to a child
-than other children are, and a mention with more detail than any name is linked upwards.
 """
 
 from typing import Literal
@@ -18,20 +15,15 @@ from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.objectives.base import Examples, Partition
 from keblm_ray.objectives.concepts import pair_keys
 from keblm_ray.objectives.contrastive import PAIRS, Contrastive, spelt, vectors_of
-from keblm_ray.objectives.generation import PARENTHOOD
 from keblm_ray.objectives.relations import reciprocal_ranks
 from keblm_ray.sources.tally import Tally
-from keblm_ray.store.hashing import row_hashes
 
-DOWNWARDS = ("has subtype", "is a parent of", "is broader than")
-"""UMLS states each relation from both ends. These are turned round, to lead from the child."""
 DENIAL = "is not related to"
 
 
 class RelationPairs(Contrastive):
     table = "triples"
     metric = "relation_mrr"
-    is_directed = True
     loss_keys = Contrastive.loss_keys | {"held_out_negatives"}
 
     objective: Literal["relations"] = "relations"
@@ -45,14 +37,10 @@ class RelationPairs(Contrastive):
         heads, tails = (
             spelt(partition.concepts.find(rows[end])["name"]) for end in ("head_id", "tail_id")
         )
-        named = pa.table({"head": heads, "relation": rows["relation"], "tail": tails})
+        pairs = pa.table([heads, tails, heads, tails], schema=PAIRS)
         is_named = pair_keys(heads, tails).is_valid()
-        named = tally.keep(named, is_named, "a concept has no name", suspicious=True)
-        is_turned = _is_turned(named)
-        first = pc.if_else(is_turned, named["tail"], named["head"])
-        second = pc.if_else(is_turned, named["head"], named["tail"])
-        pairs = pa.table([first, second, first, second], schema=PAIRS)
-        held = self.hold_out(pair_keys(first, second), partition, "triples")
+        pairs = tally.keep(pairs, is_named, "a concept has no name", suspicious=True)
+        held = self.hold_out(pair_keys(pairs["first"], pairs["second"]), partition, "triples")
         return Examples(pairs.filter(~held), pairs.filter(held), tally)
 
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
@@ -64,14 +52,3 @@ class RelationPairs(Contrastive):
         shares = [(ends[:, :, None] == ends.roll(-n, 0)[:, None]).flatten(1).any(1) for n in shifts]
         usable = ~torch.stack(shares[1:], 1)
         return reciprocal_ranks(cosines[:, :1], cosines[:, 1:], usable).mean().item()
-
-
-def _is_turned(triples: pa.Table) -> pa.ChunkedArray:
-    """Whether the tail comes first. Outside a hierarchy, a hash turns half of the triples round.
-
-    If drugs only ever had to find diseases, the vectors would lose which drugs are alike.
-    """
-    is_downwards = pc.is_in(triples["relation"], pa.array(DOWNWARDS))
-    is_upwards = pc.is_in(triples["relation"], pa.array(PARENTHOOD))
-    is_drawn = pa.array(row_hashes(triples) % 2 == 1)
-    return pc.or_(is_downwards, pc.and_not(is_drawn, is_upwards))

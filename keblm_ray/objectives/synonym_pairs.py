@@ -5,12 +5,14 @@ from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import PositiveFloat
 from torch import nn
 
 from keblm_ray.config.training import Count
-from keblm_ray.model.batch import Batch, Forward
+from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.objectives.base import Examples, Partition
 from keblm_ray.objectives.contrastive import PAIRS, Contrastive, spelt, vectors_of
+from keblm_ray.objectives.lookalikes import lookalike_keys
 from keblm_ray.objectives.names import OnNames, top1
 from keblm_ray.sources.tables import first_of_each
 from keblm_ray.sources.tally import Tally
@@ -19,10 +21,13 @@ SMALL_WORDS = frozenset({"of", "the", "s"})
 
 
 class SynonymPairs(Contrastive, OnNames):
+    neighbours = 4
+
     objective: Literal["synonyms"] = "synonyms"
     """Two names of one concept are a pair."""
     pairs_per_concept: Count = 6
     candidates: Count = 10_000
+    scale: PositiveFloat = 14
 
     def spell(self, names: pa.ChunkedArray) -> pa.ChunkedArray:
         return spelt(names)
@@ -42,6 +47,9 @@ class SynonymPairs(Contrastive, OnNames):
         concept = spelt(partition.concepts.find(made.train["concept_id"])["name"])
         columns = [made.train["first"], made.train["second"], concept, concept]
         return replace(made, train=pa.table(columns, schema=PAIRS))
+
+    def order_keys(self, train: pa.Table, partition: Partition) -> Integers:
+        return lookalike_keys(train, partition.concepts.ids["name"])
 
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         return top1(*vectors_of(forward, batches))

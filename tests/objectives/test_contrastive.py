@@ -42,13 +42,11 @@ def test_the_loss_is_pytorch_metric_learnings(seed):
     vectors = normalize(torch.randn(24, 8, dtype=torch.float64)).requires_grad_()
     concepts = torch.randint(10 + 10 * seed, (24,))
     ends = [set(concepts[i // 2 * 2 :][:2].tolist()) for i in range(24)]
-    rivals = torch.tensor([(i, j) for i in range(24) for j in range(24) if not ends[i] & ends[j]])
+    across = [(i, j) for i in range(24) for j in range(24) if (i + j) % 2]
+    rivals = torch.tensor([(i, j) for i, j in across if not ends[i] & ends[j]])
     texts = torch.arange(24)
     expected = NTXentLoss(1 / 7)(vectors, indices_tuple=(texts, texts ^ 1, *rivals.T))
     torch.testing.assert_close(info_nce(vectors, concepts, scale=7), expected)
-    firsts = texts[::2]
-    expected = NTXentLoss(1 / 7)(vectors, indices_tuple=(firsts, firsts + 1, *rivals.T))
-    torch.testing.assert_close(info_nce(vectors, concepts, 7, is_directed=True), expected)
 
 
 def test_a_batch_of_one_concept_has_no_loss_and_no_nan():
@@ -91,21 +89,20 @@ def test_a_held_out_relation_is_not_trained_on_the_other_way_round():
     assert examples.tally.dropped == {"a concept has no name": 20}
 
 
-def test_a_hierarchy_leads_upwards_however_umls_words_it():
-    relations = [WORDS[key] for key in ("isa", "CHD", "RN", "inverse_isa", "PAR", "RB", "XR")]
-    concepts = [(f"{id}{n}", f"{id} {n}", []) for id in ("head", "tail") for n in range(7)]
-    triples = [(f"head{n}", relation, f"tail{n}") for n, relation in enumerate(relations)]
+def test_a_denied_relation_makes_no_pair():
+    concepts = [(f"{id}{n}", f"{id} {n}", []) for id in ("head", "tail") for n in range(3)]
+    triples = [(f"head{n}", WORDS[key], f"tail{n}") for n, key in enumerate(["isa", "XR", "PAR"])]
     examples, _ = examples_of(RelationPairs(), concepts, triples=triples)
-    upwards = {(f"head {n}", f"tail {n}") for n in (0, 1, 2)}
-    assert pairs_of(examples) == upwards | {(f"tail {n}", f"head {n}") for n in (3, 4, 5)}
+    assert pairs_of(examples) == {("head 0", "tail 0"), ("head 2", "tail 2")}
 
 
-def test_other_relations_lead_either_way():
-    concepts = [(f"{id}{n}", f"{id} {n}", []) for id in ("drug", "disease") for n in range(200)]
-    triples = [(f"drug{n}", "treats", f"disease{n}") for n in range(200)]
-    pairs = pairs_of(examples_of(RelationPairs(), concepts, triples=triples)[0])
-    assert len(pairs) == 200
-    assert 75 < sum(first.startswith("drug") for first, _ in pairs) < 125
+def test_the_loss_does_not_gain_by_making_two_types_of_concept_alike():
+    """Drugs and diseases lie apart, and each drug is somewhat nearer to its own disease."""
+    own = torch.eye(16).repeat_interleave(2, 0)
+    vectors = normalize(torch.cat([0.3 * own, torch.eye(2).repeat(16, 1)], 1))
+    collapsed = normalize(torch.ones_like(vectors))
+    scale, concepts = RelationPairs().scale, torch.arange(32)
+    assert info_nce(vectors, concepts, scale) < info_nce(collapsed, concepts, scale)
 
 
 def test_a_tail_is_ranked_among_the_next_triples_tails():
