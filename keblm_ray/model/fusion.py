@@ -15,7 +15,7 @@ gradients through the folding to Q, K and V. k₀ shifts every score alike, but 
 because dropout comes before the softmax.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -95,6 +95,15 @@ def fusion_penalty(values: Sequence[Tensor]) -> Tensor:
     identity = torch.eye(len(values[0]), dtype=values[0].dtype, device=values[0].device)
     squares = [F.mse_loss(V, identity, reduction="sum") for V in values]
     return REGULARISER * torch.stack(squares).sum()
+
+
+def make_plain_mean(weights: Mapping[str, Tensor]) -> None:
+    """With K = 0 all scores are equal. Q stays random, so that fine-tuning can still move K."""
+    for name, weight in weights.items():
+        if name.endswith(("key.weight", "key.bias")):
+            nn.init.zeros_(weight)
+        elif name.endswith("value.weight"):
+            nn.init.eye_(weight)
 
 
 def _with_constant(adapter: Adapter) -> tuple[Tensor, Tensor, Tensor, Tensor]:

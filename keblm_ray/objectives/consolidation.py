@@ -54,6 +54,10 @@ class Consolidation(MaskedLM):
     def example_keys(cls) -> set[str]:
         return {"held_out"}
 
+    @property
+    def learns_fusion(self) -> bool:
+        return True
+
     def examples(self, partition: Partition) -> Examples:
         rows = partition.tables["documents"].select(["text"])
         # By text, not by id: the same text often stands under several ids.
@@ -78,4 +82,4 @@ class Consolidation(MaskedLM):
 
     @property
     def _exact_replay(self) -> Fraction:
-        return Fraction(str(self.replay))
+        return Fraction(str(self.replay if self.learns_fusion else 0))

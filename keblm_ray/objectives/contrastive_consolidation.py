@@ -1,20 +1,23 @@
-"""Consolidation, by the contrastive method: the fusion goes on with the adapters' own losses.
+"""Consolidation, by the contrastive method: the adapters' mean, or a fusion on their losses.
 
-A new fusion is about the mean of its adapters, which is already a good model. So the stage is
-short, and reads few documents, however many the corpus has.
+The mean is already a good model. So the stage is short, and reads few documents, however many the
+corpus has.
 """
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from keblm_ray.config.training import Count, Length, Share
+from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.consolidation import Consolidation
 
 SHARE_OF_STEPS, FEWEST_STEPS, MOST_STEPS = 0.15, 30, 2000
 PAIRS_IN_A_STEP = 128
 """Stored runs depend on these four."""
+KEYS_OF_LEARNING = "steps", "epochs", "lr", "replay", "replay_batch_size", "replay_examples"
 
 
 class ContrastiveConsolidation(Consolidation):
@@ -22,9 +25,13 @@ class ContrastiveConsolidation(Consolidation):
     tiny_lr = 2.5e-3
     accumulates = False
 
+    fusion: Literal["learned", "mean"] | None = None
+    """`learned`, or `mean` for the plain mean of the adapters, with which only the masked-word head
+    trains. The default is `mean` if the backbone states a pooling, as sentence encoders do, unless
+    you set `steps`, `epochs`, `lr` or a key of replay."""
     epochs: PositiveFloat | None = None  # type: ignore[assignment]
-    """Passes over the documents. By default it makes 15% as many steps as all adapters together,
-    from 30 to 2,000."""
+    """Passes over the documents. By default a learned fusion makes 15% as many steps as all
+    adapters together, from 30 to 2,000, and a mean makes 30."""
     max_length: Length = 128
     clip: NonNegativeFloat = 1
     """The largest norm of a step's gradient, or 0 for no clipping."""
@@ -41,7 +48,20 @@ class ContrastiveConsolidation(Consolidation):
         wanted = self.replay_batch_size or PAIRS_IN_A_STEP
         return math.ceil(wanted / self.batch_size) * self.batch_size
 
+    @property
+    def learns_fusion(self) -> bool:
+        return self.fusion != "mean"
+
+    def for_backbone(self, backbone: Backbone) -> "ContrastiveConsolidation":
+        """A sentence encoder has much to lose, and the mean keeps it near its own vectors."""
+        from keblm_ray.model.pooling import stated_pooling  # Only now: it imports the hub's client.
+
+        is_tuned = not self.model_fields_set.isdisjoint(KEYS_OF_LEARNING)
+        is_mean = not is_tuned and stated_pooling(backbone.name, backbone.revision)
+        return self.model_copy(update={"fusion": self.fusion or ("mean" if is_mean else "learned")})
+
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
         if self.steps or self.epochs:
             return super().total_steps(examples)
-        return min(MOST_STEPS, max(FEWEST_STEPS, math.ceil(SHARE_OF_STEPS * sum(adapters))))
+        wanted = math.ceil(SHARE_OF_STEPS * sum(adapters)) if self.learns_fusion else 0
+        return min(MOST_STEPS, max(FEWEST_STEPS, wanted))

@@ -17,7 +17,7 @@ from keblm_ray.model.batch import Batch, Forward, MicroBatch
 from keblm_ray.model.device import autocast, hold_in_bf16, uses_bf16
 from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
-from keblm_ray.model.fusion import fusion_penalty
+from keblm_ray.model.fusion import fusion_penalty, make_plain_mean
 from keblm_ray.model.heads import hold_decoder_in_bf16
 from keblm_ray.model.loading import load_for_pretraining, load_model
 from keblm_ray.model.padded import fusion_weights
@@ -154,7 +154,12 @@ class FusionLearner(Learner):
         adapters = {adapter.name: adapter.weights for adapter in stage.adapters}
         fused = assemble(model, head, stage.backbone, self.device, adapters, fusion="new")
         fused.unfreeze(FUSION_WEIGHTS)
-        self._values = [w for name, w in trainable(model).items() if name.endswith("value.weight")]
+        weights = trainable(model)
+        self._values = [w for name, w in weights.items() if name.endswith("value.weight")]
+        assert isinstance(stage.objective, Consolidation)
+        if not stage.objective.learns_fusion:
+            model.requires_grad_(False)
+            make_plain_mean(weights)
         return fused
 
     def _loss(self, micro: MicroBatch) -> Tensor:

@@ -213,6 +213,52 @@ def test_every_stage_learns_and_the_model_gives_the_vectors_that_it_learnt(keblm
     assert found.mean() == pytest.approx(plan.final.result().after["synonym_top1"])
 
 
+def as_a_sentence_encoder(project):
+    (project.folder / "backbone/1_Pooling").mkdir()
+    (project.folder / "backbone/1_Pooling/config.json").write_text('{"pooling_mode": "mean"}')
+
+
+def test_only_a_sentence_encoders_fusion_is_the_mean_unless_the_recipe_tunes_it(project):
+    def fusion(keys):
+        return project.plan(*CONTRASTIVE, f"consolidate={keys}").recipe.consolidate.fusion
+
+    assert [fusion("{}"), fusion("{fusion: mean}")] == ["learned", "mean"]
+    as_a_sentence_encoder(project)
+    assert [fusion("{}"), fusion("{batch_size: 8}")] == ["mean", "mean"]
+    assert {fusion(x) for x in ("{steps: 9}", "{replay: 0.5}", "{fusion: learned}")} == {"learned"}
+
+
+@pytest.mark.usefixtures("one_worker")
+def test_a_mean_fusion_gives_what_one_stock_adapter_gives_that_holds_all_three(keblm, project):
+    as_a_sentence_encoder(project)
+    keys = *CONTRASTIVE, "consolidate={batch_size: 16, held_out: {share: 0.2}}"
+    project.opened(*keys)
+    stage = project.stage("consolidate", *keys)
+    assert project.plan(*keys).steps(stage) == 30
+    assert {step.teacher for step in make_steps(stage, 0, 30)} == {None}
+    train_to_the_end(stage, 30)
+    assert "Nothing to train" in keblm("run", "recipe.yaml", *keys).err
+    assert "Nothing to train" in keblm("run", "runs/recipe/recipe.yaml").err
+
+    stock, text = load_stock(project.out), "big kidney"
+    adapters = [each.name for each in stage.adapters]
+    for layer in stock["model"].base_model.encoder.layer:
+        own = [layer.output.adapters[name] for name in adapters]
+        for up in (each.adapter_up for each in own):
+            up.weight.data /= len(own)
+            up.bias.data /= len(own)
+        first = own[0]  # One adapter as wide as all three gives their sum.
+        down, up = first.adapter_down[0], first.adapter_up
+        down.weight.data = torch.cat([each.adapter_down[0].weight for each in own])
+        down.bias.data = torch.cat([each.adapter_down[0].bias for each in own])
+        up.weight.data = torch.cat([each.adapter_up.weight for each in own], 1)
+        up.bias.data = sum(each.adapter_up.bias for each in own)
+    stock["model"].set_active_adapters(adapters[0])
+    hidden = stock["model"](**stock["tokenizer"](text, return_tensors="pt"))[0][0]
+    ours = keblm_ray.load(project.out).embed([text])[0]
+    np.testing.assert_allclose(ours, hidden.mean(0).detach(), atol=1e-4)
+
+
 def test_a_source_without_names_and_a_partition_without_rows_are_built():
     texts = [(f"C{n}", f"The molecule is acid number {n} of the list.") for n in range(40)]
     examples, _ = examples_of(DescriptionPairs(), [], descriptions=texts)

@@ -70,7 +70,7 @@ NEWER_CLASSES = {
     "DescriptionPairs": _PAIRS,
     "RelationPairs": [*_PAIRS, "held_out_negatives"],
     "SynonymPairs": [*_PAIRS, "pairs_per_concept", "candidates"],
-    "ContrastiveConsolidation": _FIRST["Consolidation"],
+    "ContrastiveConsolidation": [*_FIRST["Consolidation"], "fusion"],
     "Icd10cm": [*_SOURCE, "inclusion_terms"],
     "Omop": [*_SOURCE, "vocabularies", "domains", "standard", "languages", "quoting"],
     "Similarity": [
