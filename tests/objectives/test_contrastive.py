@@ -188,8 +188,9 @@ def test_replay_takes_each_adapters_pairs_in_turn_and_triples_are_still_matched(
 
 @pytest.mark.usefixtures("one_worker")
 def test_every_stage_learns_and_the_model_gives_the_vectors_that_it_learnt(keblm, project):
-    project.opened(*CONTRASTIVE)
-    plan = project.prepared(*CONTRASTIVE)
+    keys = *CONTRASTIVE, "consolidate.lr=1e-2"
+    project.opened(*keys)
+    plan = project.prepared(*keys)
     for stage in plan.stages:
         train_to_the_end(stage, 60)
     for result in (stage.result() for stage in plan.adapters):
@@ -198,7 +199,7 @@ def test_every_stage_learns_and_the_model_gives_the_vectors_that_it_learnt(keblm
         for after in (result.after[metric], plan.final.result().after[metric]):
             assert sign * (after - before) > 0.05, metric
 
-    keblm("run", "recipe.yaml", *CONTRASTIVE)
+    keblm("run", "recipe.yaml", *keys)
     assert "Nothing to train" in keblm("run", "runs/recipe/recipe.yaml").err
     manifest = json.loads((project.out / "model/manifest.json").read_text())
     assert (manifest["pooling"], manifest["format"]) == ("mean", 2)
