@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import ray
 import torch
 from adapters import AdapterSetup
 from scipy.stats import spearmanr
@@ -169,6 +170,7 @@ def test_a_callers_cluster_gives_the_scores_of_one_process(keblm, project, monke
     run(keblm, project, TASKS)
     alone = of_the_run(project)
     shutil.rmtree(project.out / "task-scores")
+    monkeypatch.setattr(ray, "init", ray._private.worker.init)  # Which `keblm` forbids.
     with connected():
         monkeypatch.setattr(Contender, "_encoder", None)  # So this process cannot answer.
         evaluate(project.plan(TASKS))
