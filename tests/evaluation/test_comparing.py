@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import ray
 import torch
 from adapters import AdapterSetup
+from ray import init as start_ray
 from scipy.stats import spearmanr
 
 from keblm_ray.cluster.connection import connected
@@ -170,7 +170,7 @@ def test_a_callers_cluster_gives_the_scores_of_one_process(keblm, project, monke
     run(keblm, project, TASKS)
     alone = of_the_run(project)
     shutil.rmtree(project.out / "task-scores")
-    monkeypatch.setattr(ray, "init", ray._private.worker.init)  # Which `keblm` forbids.
+    monkeypatch.setattr("ray.init", start_ray)  # Which the `keblm` fixture forbids.
     with connected():
         monkeypatch.setattr(Contender, "_encoder", None)  # So this process cannot answer.
         evaluate(project.plan(TASKS))
