@@ -1,5 +1,8 @@
 """The recipes that we ship."""
 
+import gzip
+import json
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -36,8 +39,14 @@ def test_the_clinical_recipes(tmp_path, name, settings):
 
 
 @pytest.mark.parametrize("name", ["open-data", "joint-open-data", "linker"])
-def test_an_open_recipe_uses_each_of_its_sources(name):
-    recipe = load_recipe(Location.of(JOBS / f"{name}.yaml"))
+def test_an_open_recipe_uses_each_of_its_sources(tmp_path, name):
+    jobs = shutil.copytree(JOBS, tmp_path / "jobs")  # Away from any data in the checkout.
+    # A table is the one kind of source that a recipe opens as it loads.
+    term = {"id": "2", "name": "flu", "synonyms": ["grippe"], "relations": {"is_a": ["1"]}}
+    mondo = tmp_path / "data/mondo/mondo.json.gz"
+    mondo.parent.mkdir(parents=True)
+    mondo.write_bytes(gzip.compress(json.dumps([term]).encode()))
+    recipe = load_recipe(Location.of(jobs / f"{name}.yaml"))
     assert {name for stage in recipe.feeds for name in recipe.sources_of(stage)} == set(
         recipe.sources
     )
