@@ -61,6 +61,8 @@ JOINT_RECIPE = (
 class Project:
     folder: Path
     run: str = "recipe"
+    uri: str | None = None
+    """Of the run, in place of a folder."""
 
     @classmethod
     def create(cls, folder, model_type="bert", **backbone):
@@ -72,7 +74,7 @@ class Project:
 
     @property
     def out(self):
-        return self.folder / "runs" / self.run
+        return self.uri or self.folder / "runs" / self.run
 
     def recipe(self, *overrides):
         """The joint one, if the first override is `JOINT`."""

@@ -37,5 +37,5 @@ def run(
     plan = make_plan(*open_run(os.fspath(recipe), changes, os.fspath(out) if out else None))
     drive(plan, showing_progress)
     scores = plan.final.result()
-    model, report = str(plan.run.model), str(plan.run.report)
+    model, report = plan.run.model.uri, plan.run.report.uri
     return Run(model=model, report=report, before=scores.before, after=scores.after)

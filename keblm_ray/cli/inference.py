@@ -90,7 +90,7 @@ def input_file(path: str) -> "InputFile":
 
 def output_file(out: str, *read: "Location") -> "Location":
     target = location(out)
-    if str(target) in map(str, read):
+    if any(map(target.is_same_file, read)):
         raise InputError("--out: it is a file that is read. Choose another.")
     if target.exists() and not target.is_file():
         raise InputError(f"--out: {target} is not a file.")

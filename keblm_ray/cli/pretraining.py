@@ -115,17 +115,19 @@ def report(
     from keblm_ray.report.finetuning import write_finetuning_report
     from keblm_ray.report.page import write_report
     from keblm_ray.runs.folder import RunFolder
+    from keblm_ray.store import without_retries
 
     folder = RunFolder(location(run))
     if out and not out.lower().endswith((".html", ".htm")):
         raise InputError("--out: its name should end in .html.")
     file = location(out) if out else folder.report
-    if (folder.root / "study.json").exists():
-        write_finetuning_report(folder.root, file, errors)
-    elif errors:
-        raise InputError("--errors: it needs the results of a finetune for linking.")
-    else:
-        write_report(folder, file, retry=False)
+    with without_retries():
+        if (folder.root / "study.json").exists():
+            write_finetuning_report(folder.root, file, errors)
+        elif errors:
+            raise InputError("--errors: it needs the results of a finetune for linking.")
+        else:
+            write_report(folder, file)
     print(file)
 
 

@@ -11,6 +11,8 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
+from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.data import DataIterator
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchConfig, TorchTrainer
@@ -84,8 +86,6 @@ def run_group(
     stream = Stream.of(stage, start, steps, group.workers)
     # Not a second dataset: one that is read only now and then can stall the first.
     held_out = ray.remote(held_out_batches).remote(stream.stage)
-    scratch = stage.folder / "ray"
-    (scratch / "writable").write_bytes(b"")  # Ray Train would not wait for a store that refuses.
     scaling = ScalingConfig(
         num_workers=group.workers,
         use_gpu=group.use_gpu,
@@ -95,8 +95,9 @@ def run_group(
     # A new name, and no retries: the supervisor restarts, from our own checkpoint.
     run = RunConfig(
         name=f"{stage.name}-{uuid.uuid4().hex[:8]}",
-        storage_path=scratch.path,
-        storage_filesystem=scratch.filesystem,
+        # It stores nothing of ours, and its test of a store needs rights to the whole bucket.
+        storage_path="/unused",
+        storage_filesystem=PyFileSystem(FSSpecHandler(MemoryFileSystem())),
         failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
     )
     iterators = stream.iterators()
@@ -108,7 +109,6 @@ def run_group(
     except TrainingFailedError as error:
         raise _cause(error) from error
     finally:
-        scratch.discard()
         ray_internals.close_split(iterators)
 
 

@@ -40,7 +40,7 @@ class _Loader(yaml.SafeLoader):
 def read_yaml(file: Location) -> dict[str, Any]:
     if not file.is_file():
         raise InputError(f"{file} {'is a folder' if file.exists() else 'does not exist'}.")
-    if file.filesystem.get_file_info(file.path).size > MAX_BYTES:
+    if file.stamp()[0] > MAX_BYTES:
         raise InputError(f"{file} has over {MAX_BYTES:,} bytes, too many for a recipe.")
     try:
         fields = yaml.load(file.read_bytes(), _Loader)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -75,13 +76,12 @@ class Shards:
     def read(self, keys: KeyRange, schema: pa.Schema | None = None) -> pa.Table:
         """With their `KEY`. Rows with one key are in the order in which they were written."""
         if schema is None:
-            with self.files[0][0].open_table() as first:
-                empty = first.schema_arrow.empty_table()
+            empty = self.files[0][0].from_table(lambda first: first.schema_arrow.empty_table())
         else:
             empty = schema.append(pa.field(KEY, pa.int64())).empty_table()
         files = [file for file, each in self.files if each.rows and keys.meets(each.low, each.high)]
         with ThreadPoolExecutor(8) as pool:  # An object store is slow to answer.
-            tables = pool.map(lambda file: _read(file, keys), files)
+            tables = pool.map(lambda file: file.from_table(partial(_read, keys=keys)), files)
             return pa.concat_tables([empty, *tables], promote_options="permissive")
 
 
@@ -116,15 +116,14 @@ class ShardWriter:
         return dict(self._written)
 
 
-def _read(file: Location, keys: KeyRange) -> pa.Table:
-    with file.open_table() as shard:
-        groups, metadata = range(shard.num_row_groups), shard.metadata
+def _read(shard: pq.ParquetFile, keys: KeyRange) -> pa.Table:
+    groups, metadata = range(shard.num_row_groups), shard.metadata
 
-        def bounds(group: int) -> pq.Statistics:
-            return metadata.row_group(group).column(metadata.num_columns - 1).statistics
+    def bounds(group: int) -> pq.Statistics:
+        return metadata.row_group(group).column(metadata.num_columns - 1).statistics
 
-        start = bisect_left(groups, keys.low, key=lambda group: bounds(group).max)
-        stop = bisect_right(groups, keys.high, key=lambda group: bounds(group).min)
-        table = shard.read_row_groups(groups[start:stop], use_threads=False)
+    start = bisect_left(groups, keys.low, key=lambda group: bounds(group).max)
+    stop = bisect_right(groups, keys.high, key=lambda group: bounds(group).min)
+    table = shard.read_row_groups(groups[start:stop], use_threads=False)
     own = table[KEY].to_numpy()
     return table.filter((own >= keys.low) & (own <= keys.high))  # A copy: the rest is freed.

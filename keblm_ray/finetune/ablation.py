@@ -49,7 +49,7 @@ def plan_text_only(full: SavedModel, grid: Grid, out: Location) -> Plan:
         raise InputError("span_correction: the ablation has a row for each value. Give one.")
     if not run.is_run:
         raise InputError(f"--run: give the run that made {full.name}. Its recipe trains again.")
-    file = str(run.root / "recipe.yaml")
+    file = (run.root / "recipe.yaml").uri
     try:
         same = make_plan(*open_run(file, (), out=None))
     except InputError as error:
@@ -74,6 +74,6 @@ def joint_rows(full: SavedModel, grid: Grid, text_only: Plan) -> dict[str, tuple
         points = [[task.model_copy(update=other) for task in point] for point in grid.points]
         word = "with" if other["span_correction"] else "without"
         rows[f"full-{word}-span-correction"] = replace(grid, points=points), full
-    rows[TEXT_ONLY] = grid, open_model(str(text_only.run.root))
+    rows[TEXT_ONLY] = grid, open_model(text_only.run.root.uri)
     rows[BASELINE] = grid, plain_model(text_only.recipe.backbone, text_only.final.backbone)
     return rows

@@ -24,7 +24,7 @@ from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.origin import Origin
 from keblm_ray.runs.results import Ablation, Downstream, Results
 from keblm_ray.runs.status import Terminal
-from keblm_ray.store import Location, fingerprint
+from keblm_ray.store import Location, fingerprint, without_retries
 from keblm_ray.store.claim import claimed, take_folder
 from keblm_ray.tasks.grid import Grid, load_grid
 from keblm_ray.tasks.labelled import Corpus
@@ -173,8 +173,9 @@ def _tell_run(saved: SavedModel, task: Location, out: Location, rows: dict[str, 
 
     left = Downstream(model=saved.manifest.fingerprint, task=task.name, out=out.name, rows=rows)
     try:
-        left.write(run.downstream / f"{fingerprint(str(out))}.json", retry=False)
-        write_report(run, retry=False)
+        with without_retries():
+            left.write(run.downstream / f"{fingerprint(str(out))}.json")
+            write_report(run)
     except (OSError, InputError) as error:
         log.warning(f"The results could not be added to {run.report}: {error}")
 

@@ -75,8 +75,8 @@ class Spreadsheet:
         if not self._fits_a_workbook:
             limits = f"{MAX_ROWS:,} rows, and {MAX_CELL:,} characters in a cell"
             raise InputError(f"--out: a workbook holds at most {limits}. Write CSV.")
-        write_workbook(self._linked(link), content := io.BytesIO())
-        out.write_bytes(content.getvalue(), retry=False)
+        with out.writing() as stream:
+            write_workbook(self._linked(link), stream)
 
     def _linked(self, link: LinkBlock) -> Iterator[list[str]]:
         """Every row in its place, with the candidates in new columns at its end."""

@@ -1,6 +1,7 @@
 """Writing a file's vectors, a block at a time."""
 
 from collections.abc import Callable, Iterable
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from keblm_ray.store import Location
 
 Blocks = Iterable[tuple[list[str], NDArray[np.float32]]]
 """Texts, with their vectors."""
-Writer = Callable[[pa.NativeFile, Blocks, int, int], None]
+Writer = Callable[[IO[bytes], Blocks, int, int], None]
 """Also takes the numbers of rows and columns."""
 
 
@@ -23,7 +24,7 @@ def writer_for(out: Location) -> Writer:
     return writer
 
 
-def _write_npy(stream: pa.NativeFile, blocks: Blocks, rows: int, width: int) -> None:
+def _write_npy(stream: IO[bytes], blocks: Blocks, rows: int, width: int) -> None:
     header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
     np.lib.format.write_array_header_1_0(stream, header)
     for _, vectors in blocks:
@@ -33,7 +34,7 @@ def _write_npy(stream: pa.NativeFile, blocks: Blocks, rows: int, width: int) -> 
         raise StageError("The file changed while it was being read.")
 
 
-def _write_parquet(stream: pa.NativeFile, blocks: Blocks, rows: int, width: int) -> None:
+def _write_parquet(stream: IO[bytes], blocks: Blocks, rows: int, width: int) -> None:
     schema = pa.schema([("text", pa.string()), ("vector", pa.list_(pa.float32(), width))])
     with pq.ParquetWriter(stream, schema, use_dictionary=False) as writer:
         for texts, vectors in blocks:

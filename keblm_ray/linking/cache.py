@@ -23,7 +23,7 @@ from keblm_ray.linking.index import Vectors
 from keblm_ray.linking.linker import VERSION, Linker, Method, unit_vectors
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.base import Source
-from keblm_ray.store import Location, Record, fingerprint
+from keblm_ray.store import Location, Record, fingerprint, without_retries
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ def cached_dictionary(sources: Sequence[Source], strip_punctuation: bool) -> Dic
             raise InputError(f"{folder} is damaged. {ADVICE}") from None
     dictionary = Dictionary.read(sources, strip_punctuation)
     with _writing():
-        dictionary.store(folder, retry=False)
-        Record().write(folder / "dictionary.json", retry=False)
+        dictionary.store(folder)
+        Record().write(folder / "dictionary.json")
     return dictionary
 
 
@@ -67,7 +67,7 @@ def cached_calibration(linker: Linker, model: str) -> Calibration:
     if not (calibration := Calibration.find(file)):
         calibration = on_own_names(linker)
         with _writing():
-            calibration.write(file, retry=False)
+            calibration.write(file)
     return calibration
 
 
@@ -99,7 +99,7 @@ class _VectorFiles:
         vectors = distinct.cpu().numpy()[[places[text] for text in texts]]
         column = pa.FixedShapeTensorArray.from_numpy_ndarray(vectors)
         with _writing():
-            file.write_mappable(pa.table({"vector": column}), retry=False)
+            file.write_mappable(pa.table({"vector": column}))
 
 
 def _mapped(file: Location) -> Tensor:
@@ -119,7 +119,8 @@ def _cache() -> Location:
 @contextmanager
 def _writing() -> Iterator[None]:
     try:
-        yield
+        with without_retries():
+            yield
     except OSError as error:
         problem = f"Cannot write the cache. Set KEBLM_CACHE to another folder. {error}"
         raise OSError(problem) from None

@@ -92,9 +92,9 @@ class Dictionary:
         concepts, names, refused = (_stored(folder / name) for name in FILES)
         return cls(concepts, names, refused, strip_punctuation)
 
-    def store(self, folder: Location, retry: bool = True) -> None:
+    def store(self, folder: Location) -> None:
         for name, table in zip(FILES, (self.concepts, self.names, self.refused), strict=True):
-            (folder / name).write_table(table, retry=retry)
+            (folder / name).write_table(table)
 
     @cached_property
     def fingerprint(self) -> str:

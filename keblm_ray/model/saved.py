@@ -67,18 +67,18 @@ def _open(name: str, revision: str | None = None) -> SavedModel:
         if manifest := Manifest.find(folder / "manifest.json"):
             if manifest.joint:
                 own = manifest.model_copy(update={"revision": None})
-                return SavedModel(name, own, find(str(folder), None), folder)
+                return SavedModel(name, own, find(folder.uri, None), folder)
             parts = [f"adapters/{each}" for each in manifest.adapters]
             for part in [*parts, "fusion"] if parts else []:
                 if not any(file.endswith(".safetensors") for file in (folder / part).files()):
                     raise InputError(f"{folder / part} has no weights. Copy the whole folder.")
-            where = manifest.backbone if manifest.revision else str(folder / "backbone")
+            where = manifest.backbone if manifest.revision else (folder / "backbone").uri
             backbone = find(where, manifest.revision)
             return SavedModel(name, manifest, backbone, folder, tuple(manifest.adapters))
     if (root / "run.json").exists() or (root / "study.json").exists():
         raise InputError(f"{root} has no model: its command has not finished, or was `ablate`.")
     try:
-        return plain_model(name, find(str(root) if root.exists() else name, revision))
+        return plain_model(name, find(root.uri if root.exists() else name, revision))
     except InputError:
         uploaded = None if root.exists() else _from_the_hub(name)
         if not uploaded:

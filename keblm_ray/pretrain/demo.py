@@ -32,7 +32,7 @@ def demo_recipe(run: RunFolder, overrides: Sequence[str] = ()) -> Recipe:
     is_older = "method" not in origin.defaults["Recipe"]
     if not is_older:
         run.open(origin)
-        keys["evaluate"] = _write_task(data / "hp.obo", run.root / "demo-task")
+        keys["evaluate"] = _write_task(data / "hp.obo", run.root / "demo-task").uri
     recipe = Location.of(Path(__file__).with_name("demo-keblm.yaml" if is_older else "demo.yaml"))
     return load_recipe(recipe, [*as_overrides(keys), *overrides], Context(Path(), origin.defaults))
 
@@ -47,7 +47,7 @@ def _write_task(ontology: Path, folder: Location) -> Location:
     mentions, task = folder / "lay-terms.csv", folder / "lay-terms.yaml"
     mentions.write_bytes(table.getvalue().encode())
     dictionary = {"format": "obo", "path": str(ontology), "scopes": []}
-    keys = {"task": "linking", "format": "table", "dev": str(mentions), "dictionary": dictionary}
+    keys = {"task": "linking", "format": "table", "dev": mentions.uri, "dictionary": dictionary}
     task.write_bytes(yaml.safe_dump(keys, sort_keys=False).encode())
     return task
 

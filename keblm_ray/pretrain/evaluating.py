@@ -41,7 +41,7 @@ def tasks_on_the_way(plan: Plan) -> list[UntunedTask]:
 
 def _contest(plan: Plan) -> Contest:
     """With backbones that every node can load. A joint model is a backbone itself."""
-    saved, start = open_model(str(plan.run.model)), plan.final.backbone
+    saved, start = open_model(plan.run.model.uri), plan.final.backbone
     copy = plan.run.backbones / saved.backbone.fingerprint
     own = replace(saved.backbone, copy=copy) if plan.recipe.joint else start
     model = Contender("the model", replace(saved, backbone=own), saved.pooling, plan.run.answers)

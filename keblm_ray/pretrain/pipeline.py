@@ -53,8 +53,8 @@ def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
     try:
         _complete(plan, watch)
     except Exception:
-        with suppress(OSError, InputError, StageError):  # The first error is the one to tell.
-            write_report(plan.run, retry=False)
+        with suppress(InputError, StageError):  # The first error is the one to tell.
+            best_effort(partial(write_report, plan.run))
         raise
     write_report(plan.run)
 
@@ -137,7 +137,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
             tick=lambda: watch({job.stage.name: job.status() for job in jobs}),
         )
         if failed := [job for job in phase if job.state not in DONE]:
-            best_effort(lambda: plan.run.write_summary(plan.stages, retry=False))
+            best_effort(lambda: plan.run.write_summary(plan.stages))
             causes = "\n".join(f"{job.stage.name} failed: {job.last_error}" for job in failed)
             raise StageError(f"{causes}\nFinished stages are kept. The log is {plan.run.log}.")
 

@@ -83,7 +83,7 @@ class Supervisor:
         if left is None or name in self._pausing or not workers:
             return
         if left * (1 - job.group.workers / workers) > SECONDS_WORTH_A_RESTART:
-            job.stage.pause_file.write_bytes(b"", retry=False)
+            job.stage.pause_file.write_bytes(b"")
             self._pausing.add(name)
             log.info("%s stops at a checkpoint, to go on with %d workers.", name, workers)
 

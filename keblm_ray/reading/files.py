@@ -100,7 +100,7 @@ class InputFile:
         if self.entry or self._compression:
             yield io.BytesIO(self.read_bytes())
         else:
-            with self.location.filesystem.open_input_file(self.location.path) as stream:
+            with self.location.open() as stream:
                 yield stream
 
     def read_bytes(self) -> bytes:
@@ -188,8 +188,10 @@ class InputFile:
         (size, changed), is_gzip = self.location.stamp(), self._compression == "gzip"
         if size <= (END if is_gzip else HASHED_WHOLE):
             return self.location.digest()
-        with self.location.filesystem.open_input_file(self.location.path) as stream:
-            ends = stream.read_at(END, 0) + stream.read_at(END, size - END)
+        with self.location.open() as stream:
+            ends = stream.read(END)
+            stream.seek(size - END)
+            ends += stream.read(END)
         facts = f"{size} {None if is_gzip else changed}"
         return hashlib.sha256(facts.encode() + ends).hexdigest()
 
@@ -199,10 +201,8 @@ class InputFile:
 
     @contextmanager
     def _stored(self) -> Iterator[IO[bytes]]:
-        filesystem, path = self.location.filesystem, self.location.path
         try:
-            stream = self._open_entry() if self.entry else filesystem.open_input_stream(path, None)
-            with stream:
+            with self._open_entry() if self.entry else self.location.open() as stream:
                 yield stream
         except DAMAGE as error:
             raise OSError(str(error) or "it is cut short") from None
@@ -227,4 +227,4 @@ def open_archive(archive: Location) -> zipfile.ZipFile:
 @lru_cache(maxsize=4)
 def _kept_open(archive: Location, stamp: tuple[int, int]) -> zipfile.ZipFile:
     """A corpus has thousands of entries, and opening an archive reads the list of them all."""
-    return zipfile.ZipFile(archive.filesystem.open_input_file(archive.path))
+    return zipfile.ZipFile(archive.open())

@@ -33,7 +33,7 @@ def write_finetuning_report(folder: Location, file: Location, errors: int) -> No
         ablation=result_tables.of_ablation(ablation.rows) if ablation else None,
         errors=_errors(folder, results, errors) if results and errors else None,
     )
-    file.write_bytes(page.encode(), retry=False)
+    file.write_bytes(page.encode())
 
 
 def discard_report(folder: Location) -> None:

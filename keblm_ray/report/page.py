@@ -17,8 +17,8 @@ from keblm_ray.runs.status import describe_driver, duration
 from keblm_ray.store import Location
 
 
-def write_report(run: RunFolder, file: Location | None = None, retry: bool = True) -> None:
-    (file or run.report).write_bytes(render(read_facts(run)).encode(), retry)
+def write_report(run: RunFolder, file: Location | None = None) -> None:
+    (file or run.report).write_bytes(render(read_facts(run)).encode())
 
 
 def fill(template: str, **values: object) -> str:

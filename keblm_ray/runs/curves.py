@@ -44,7 +44,7 @@ class CurveWriter:
                 RecordWriter(content).write(event.SerializeToString())
             # TensorBoard reads the files in the order of their names.
             file = self.folder / f"events.out.tfevents.{time.time_ns()}"
-            file.write_bytes(content.getvalue(), retry=False)
+            file.write_bytes(content.getvalue())
             del self._events[: len(events)]
 
 

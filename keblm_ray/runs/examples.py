@@ -1,6 +1,7 @@
 """An objective's examples as they are stored: shuffled Parquet, a held-out set, and lookups."""
 
 from dataclasses import dataclass
+from operator import methodcaller
 
 import numpy as np
 import pyarrow as pa
@@ -55,8 +56,8 @@ class ExampleStore:
         for index in np.unique(file_of):
             own = rows[file_of == index] - starts[index]
             groups, place = np.unique(own // ROW_GROUP, return_inverse=True)
-            with self.train_file(index).open_table() as file:
-                table = file.read_row_groups(groups.tolist(), use_threads=False)
+            read = methodcaller("read_row_groups", groups.tolist(), use_threads=False)
+            table = self.train_file(index).from_table(read)
             parts.append(table.take(place * ROW_GROUP + own % ROW_GROUP))
         return pa.concat_tables(parts).take(np.argsort(np.argsort(file_of, kind="stable")))
 

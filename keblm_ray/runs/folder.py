@@ -59,6 +59,6 @@ class RunFolder:
         text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
         (self.root / "recipe.yaml").write_bytes(text.encode())
 
-    def write_summary(self, stages: tuple[Stage, ...], retry: bool = True) -> None:
+    def write_summary(self, stages: tuple[Stage, ...]) -> None:
         summary = Summary(stages={stage.name: stage.result() for stage in stages if stage.is_done})
-        summary.write(self.root / "summary.json", retry)
+        summary.write(self.root / "summary.json")

@@ -92,7 +92,7 @@ def keeping_status(run: Location) -> Iterator[Status]:
 
     def renew() -> None:
         status.renewed = time.time()
-        status.write(file, retry=False)
+        status.write(file)
 
     with repeating(renew, SECONDS_BETWEEN_RENEWALS):
         try:

@@ -17,7 +17,7 @@ from keblm_ray.reading.keys import Encoding
 from keblm_ray.sources.damaged_ids import refuse_rounded_ids
 from keblm_ray.sources.tables import RAW, RawRows, Sink, Tables, settle
 from keblm_ray.sources.tally import Tally
-from keblm_ray.store.location import is_store_fault
+from keblm_ray.store.retrying import is_store_fault
 
 Input = tuple[InputFile, ...]
 """What one task parses: a file, its parts if it was split, or files that depend on each other."""

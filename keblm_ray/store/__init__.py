@@ -4,6 +4,7 @@ from keblm_ray.store.hashing import fingerprint, hashes, table_fingerprint
 from keblm_ray.store.location import Location, in_folder
 from keblm_ray.store.periodic import best_effort, repeating
 from keblm_ray.store.record import Record
+from keblm_ray.store.retrying import without_retries
 
 __all__ = [
     "Location",
@@ -14,4 +15,5 @@ __all__ = [
     "in_folder",
     "repeating",
     "table_fingerprint",
+    "without_retries",
 ]

@@ -22,6 +22,7 @@ from keblm_ray.errors import InputError, StageError
 from keblm_ray.store.location import Location
 from keblm_ray.store.periodic import repeating
 from keblm_ray.store.record import Record
+from keblm_ray.store.retrying import without_retries
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ def take_folder(mark: Location, record: Record, entries: Sequence[str], owner: s
                 f"{root} is not {owner}'s folder, and {owner} would overwrite its {taken[0]}. "
                 "Choose another --out."
             )
-        record.write(mark, retry=False)
+        with without_retries():
+            record.write(mark)
     except OSError as error:
         raise InputError(f"--out: cannot write to {root}: {error}") from None
 
@@ -58,7 +60,7 @@ def claimed(run: Location) -> Iterator[None]:
 
     def renew() -> None:
         if own.exists():
-            Claim().write(own, retry=False)
+            Claim().write(own)
         elif not lost.is_set():
             lost.set()
             _thread.interrupt_main(signal.SIGUSR1)  # SIGINT is ignored in a background job.

@@ -1,38 +1,49 @@
-"""Files and folders on any pyarrow file system."""
+"""Files and folders, on a disk or in an object store."""
 
 import hashlib
-import logging
-import os
-import uuid
+import io
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import SpooledTemporaryFile, TemporaryDirectory, TemporaryFile
+from typing import IO, TypeVar
+from urllib.parse import quote, unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
-import tenacity
 
-from keblm_ray.errors import InputError, StageError
+from keblm_ray.errors import InputError
+from keblm_ray.store.retrying import retried_read, retried_write, without_retries
+from keblm_ray.store.transfers import (
+    BYTES_IN_FLIGHT,
+    DRAFT,
+    Download,
+    Fill,
+    replace_on_disk,
+    upload,
+)
 
-log = logging.getLogger(__name__)
-
-DRAFT = ".partial"
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Location:
     """A path on a file system. A file that is written through it appears whole or not at all.
 
-    A write that the store refuses is tried again, unless `retry` is false.
+    A store that fails is tried again, as `retrying.py` says. As text it is for people to read.
     """
 
     filesystem: pafs.FileSystem = field(hash=False)
     path: str
     scheme: str = ""
+    given: str = field(default="", repr=False, compare=False)
+    """The URI from which it was reached."""
+    root: str = field(default="", repr=False, compare=False)
+    """The start of `path` that comes from that URI's host, such as the bucket."""
 
     @classmethod
     def of(cls, path_or_uri: str | Path, base: Path = Path()) -> "Location":
@@ -47,14 +58,25 @@ class Location:
             filesystem, path = pafs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{text}: {error}") from None
-        scheme = "" if filesystem.type_name == "local" else text.partition("://")[0] + "://"
-        return cls(filesystem, path.rstrip("/"), scheme)
+        if filesystem.type_name == "local":
+            return cls(filesystem, path.rstrip("/"))
+        parts, path = urlsplit(text), path.rstrip("/")
+        root = path.removesuffix(unquote(parts.path).strip("/")).rstrip("/")
+        return cls(filesystem, path, f"{parts.scheme}://", text, root)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.filesystem, f"{self.path}/{name}", self.scheme)
+        return replace(self, path=f"{self.path}/{name}")
 
     def __str__(self) -> str:
         return self.scheme + self.path
+
+    @property
+    def uri(self) -> str:
+        """What `of` opens again. It has the store's options, which may be secret."""
+        if self.is_local:
+            return self.path
+        inside = quote(self.path.removeprefix(self.root).lstrip("/"))
+        return urlsplit(self.given)._replace(path=f"/{inside}").geturl()
 
     @property
     def name(self) -> str:
@@ -62,85 +84,109 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.filesystem, self.path.rpartition("/")[0], self.scheme)
+        return replace(self, path=self.path.rpartition("/")[0])
 
     @property
     def is_local(self) -> bool:
         return not self.scheme
 
     def exists(self) -> bool:
-        return self.filesystem.get_file_info(self.path).type != pafs.FileType.NotFound
+        return self._info().type != pafs.FileType.NotFound
 
     def is_file(self) -> bool:
-        return self.filesystem.get_file_info(self.path).is_file
+        return self._info().is_file
+
+    def is_same_file(self, other: "Location") -> bool:
+        """Also through a link, or by another letter case where the disk ignores that."""
+        with suppress(OSError):
+            if self.is_local and other.is_local:
+                return Path(self.path).samefile(other.path)
+        return self == other
 
     def files(self) -> list[str]:
         """The relative paths of all files below this folder."""
-        return [name for name in self._entries() if not name.endswith(DRAFT)]
+        return list(self.sizes())
+
+    def sizes(self) -> dict[str, int]:
+        """Of those files, from one listing."""
+        return {name: size for name, size in self._entries() if not name.endswith(DRAFT)}
 
     def drafts(self) -> list["Location"]:
         """What was being written below this folder when its writer was killed."""
-        return [self / name for name in self._entries() if name.endswith(DRAFT)]
+        return [self / name for name, _ in self._entries() if name.endswith(DRAFT)]
 
     def stamp(self) -> tuple[int, int]:
         """The file's size, and the time of its last change."""
-        info = self.filesystem.get_file_info(self.path)
+        info = self._info()
         return info.size, info.mtime_ns
+
+    def open(self) -> io.BufferedReader:
+        if self.is_local:
+            return Path(self.path).open("rb")
+        stream = self._read(partial(self.filesystem.open_input_file, self.path))
+        return io.BufferedReader(Download(str(self), stream))
 
     def digest(self) -> str:
         """The SHA-256 of the file's bytes."""
-        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+        with self.open() as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
     def read_bytes(self) -> bytes:
-        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
-            return stream.read()
+        def read() -> bytes:
+            with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+                return stream.read()
 
-    def write_bytes(self, content: bytes, retry: bool = True) -> None:
-        self._write(lambda stream: stream.write(content), retry)
+        return self._read(read)
+
+    def write_bytes(self, content: bytes) -> None:
+        self._write(lambda stream: stream.write(content))
 
     @contextmanager
-    def writing(self) -> Iterator[pa.NativeFile]:
-        """For a file that is too long to hold in memory, and so to try again."""
-        draft = self.parent / f"{uuid.uuid4().hex}{DRAFT}"
+    def writing(self) -> Iterator[IO[bytes]]:
+        """For a user's long output. Until its end it has no name, so a kill leaves nothing."""
+        beside = Path(self.path).parent if self.is_local else None
         try:
-            self.filesystem.create_dir(self.parent.path)
-            with self.filesystem.open_output_stream(draft.path, compression=None) as stream:
-                yield stream
-            self.filesystem.move(draft.path, self.path)
-        except BaseException:
-            draft.discard()
-            raise
+            if beside:
+                beside.mkdir(parents=True, exist_ok=True)
+            with TemporaryFile(dir=beside) as spool:
+                with open(spool.fileno(), "wb", closefd=False) as stream:
+                    yield stream
+                spool.seek(0)
+                if beside:
+                    replace_on_disk(Path(self.path), partial(shutil.copyfileobj, spool))
+                else:
+                    retried_write(self, partial(upload, spool, self.filesystem, self.path))
+        except OSError as error:
+            raise OSError(f"{self} could not be written: {error.strerror or error}") from None
 
-    def open_table(self) -> pq.ParquetFile:
-        return pq.ParquetFile(self.path, filesystem=self.filesystem)
+    def from_table(self, read: Callable[[pq.ParquetFile], Result]) -> Result:
+        """What `read` takes from this Parquet file."""
+
+        def attempt() -> Result:
+            with pq.ParquetFile(self.path, filesystem=self.filesystem) as file:
+                return read(file)
+
+        return self._read(attempt)
 
     def read_table(self) -> pa.Table:
-        with self.open_table() as file:
-            return file.read()
+        return self.from_table(pq.ParquetFile.read)
 
     def count_rows(self) -> int:
-        return pq.read_metadata(self.path, filesystem=self.filesystem).num_rows
+        return self.from_table(lambda file: file.metadata.num_rows)
 
     def write_table(
-        self,
-        table: pa.Table,
-        row_group: int | None = None,
-        statistics: Sequence[str] = (),
-        retry: bool = True,
+        self, table: pa.Table, row_group: int | None = None, statistics: Sequence[str] = ()
     ) -> None:
         """As Parquet, with each row group's range of values in the columns `statistics`."""
         options = {"row_group_size": row_group, "write_statistics": list(statistics)}
-        self._write(
-            lambda stream: pq.write_table(table, stream, compression="zstd", **options), retry
-        )
+        self._write(lambda stream: pq.write_table(table, stream, compression="zstd", **options))
 
-    def write_mappable(self, table: pa.Table, retry: bool = True) -> None:
-        def fill(stream: pa.NativeFile) -> None:
+    def write_mappable(self, table: pa.Table) -> None:
+        def fill(stream: IO[bytes]) -> None:
             with pa.ipc.new_file(stream, table.schema) as writer:
                 writer.write_table(table.combine_chunks())
 
-        self._write(fill, retry)
+        self._write(fill)
 
     def map_table(self) -> pa.Table:
         """On a disk, all processes share one copy, and only the pages that they touch."""
@@ -153,27 +199,33 @@ class Location:
             (target / name).write_bytes((self / name).read_bytes())
 
     def move_to(self, target: "Location") -> None:
-        """A file, within its file system."""
+        """A file, within its file system. An object store has no rename, so there it is copied."""
 
-        def move() -> None:
+        def rename() -> None:
             self.filesystem.create_dir(target.parent.path)
             self.filesystem.move(self.path, target.path)
 
-        target._change(move, retry=True)
+        if self.is_local:
+            retried_write(target, rename)
+        else:
+            target.write_bytes(self.read_bytes())
+            self.delete()
 
-    def delete(self, retry: bool = True) -> None:
+    def delete(self) -> None:
         def delete() -> None:
-            if self.is_file():
-                self.filesystem.delete_file(self.path)
-            elif self.exists():
-                self.filesystem.delete_dir(self.path)
+            # On Google's store, pyarrow empties a folder, and then misses the object that marks it.
+            with suppress(FileNotFoundError):
+                if self.is_file():
+                    self.filesystem.delete_file(self.path)
+                elif self.exists():
+                    self.filesystem.delete_dir(self.path)
 
-        self._change(delete, retry)
+        retried_write(self, delete)
 
     def discard(self) -> None:
         """Delete what does no harm if the store will not let it go."""
-        with suppress(OSError):
-            self.delete(retry=False)
+        with suppress(OSError), without_retries():
+            self.delete()
 
     @contextmanager
     def downloaded(self) -> Iterator[Path]:
@@ -189,44 +241,23 @@ class Location:
             yield Path(folder)
             Location.of(folder).copy_to(self)
 
-    def _entries(self) -> list[str]:
+    def _info(self) -> pafs.FileInfo:
+        return self._read(partial(self.filesystem.get_file_info, self.path))
+
+    def _entries(self) -> list[tuple[str, int]]:
         selector = pafs.FileSelector(self.path, recursive=True, allow_not_found=True)
-        found = self.filesystem.get_file_info(selector)
-        return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
+        found = self._read(partial(self.filesystem.get_file_info, selector))
+        return sorted((x.path[len(self.path) + 1 :], x.size) for x in found if x.is_file)
 
-    def _write(self, fill: Callable[[pa.NativeFile], object], retry: bool = True) -> None:
-        def write() -> None:
-            with self.writing() as stream:
-                fill(stream)
+    def _read(self, read: Callable[[], Result]) -> Result:
+        return read() if self.is_local else retried_read(self, read)
 
-        self._change(write, retry)
-
-    def _change(self, change: Callable[[], None], retry: bool) -> None:
-        if not retry:
-            return change()
-        seconds = float(os.environ.get("KEBLM_STORE_SECONDS", 120))
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(OSError),
-            wait=tenacity.wait_exponential(multiplier=0.5, max=10),
-            stop=tenacity.stop_after_delay(seconds),
-            before_sleep=self._warn_once,
-            reraise=True,
-        )
-        try:
-            retrying(change)
-        except OSError as error:
-            problem = f"{self} could not be written in {seconds:g} s of trying: {error}"
-            raise StageError(problem) from None
-
-    def _warn_once(self, state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 1 and state.outcome:
-            log.warning("Cannot write %s, and will try again: %s", self, state.outcome.exception())
-
-
-def is_store_fault(error: BaseException | None) -> bool:
-    """Whether an object store failed, which pyarrow tells from a damaged file only in words."""
-    marks = ("AWS Error", "google::cloud::Status", "Azure Error")
-    return isinstance(error, OSError) and any(mark in str(error) for mark in marks)
+    def _write(self, fill: Fill) -> None:
+        if self.is_local:
+            return retried_write(self, partial(replace_on_disk, Path(self.path), fill))
+        with SpooledTemporaryFile(BYTES_IN_FLIGHT) as spool:
+            fill(spool)
+            return retried_write(self, partial(upload, spool, self.filesystem, self.path))
 
 
 def in_folder(name: str) -> cached_property[Location]:

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from keblm_ray.store.retrying import without_retries
+
 log = logging.getLogger(__name__)
 
 
@@ -31,6 +33,7 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
 def best_effort(action: Callable[[], object]) -> None:
     """Ignores a store that fails. For what is soon done again, or what a run can do without."""
     try:
-        action()
+        with without_retries():
+            action()
     except OSError as error:
         log.debug("The store failed: %s", error)

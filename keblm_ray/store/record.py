@@ -21,8 +21,8 @@ class Record(BaseModel):
 
     format: int = FORMAT
 
-    def write(self, file: Location, retry: bool = True) -> None:
-        file.write_bytes(self.model_dump_json(indent=2).encode() + b"\n", retry)
+    def write(self, file: Location) -> None:
+        file.write_bytes(self.model_dump_json(indent=2).encode() + b"\n")
 
     @classmethod
     def find(cls, file: Location) -> Self | None:

@@ -52,8 +52,8 @@ def checkpoint_progress(file: Location) -> Progress:
 
 def _read_header(file: Location, kind: type[Standing]) -> Standing:
     """The file starts with the header's length in eight bytes, and then that much JSON."""
-    with file.filesystem.open_input_file(file.path) as stream:
-        header = stream.read(min(int.from_bytes(stream.read(8), "little"), stream.size()))
+    with file.open() as stream:
+        header = stream.read(min(int.from_bytes(stream.read(8), "little"), file.stamp()[0]))
     try:
         return kind.parse(json.loads(header)["__metadata__"]["progress"], file)
     except (ValueError, KeyError):

@@ -37,5 +37,5 @@ class Reporter:
         self.is_asked_to_pause = self.stage.pause_file.exists()
         progress = self.progress  # The training thread may replace it meanwhile.
         if progress is not self._reported:
-            progress.write(self.stage.progress_file, retry=False)
+            progress.write(self.stage.progress_file)
             self._reported = progress

@@ -75,6 +75,10 @@ class Store:
         finally:
             (self.folder / rule).unlink()
 
+    def with_the_shipped_policy(self):
+        policy = (ROOT / "cluster/iam/aws-node.json").read_text()
+        return self.set_to("policy", policy.replace("YOUR_BUCKET", "bucket"))
+
 
 class Cluster:
     def __init__(self, folder, store, autoscaling):

@@ -3,6 +3,7 @@ import pytest
 
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location, Record
+from tests.project import full_disk
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -22,3 +23,19 @@ def test_a_record_that_cannot_be_read_is_named(tmp_path, content, message):
     (tmp_path / "run.json").write_text(content)
     with pytest.raises(InputError, match=f"run.json .*{message}"):
         Record.read(Location.of(tmp_path / "run.json"))
+
+
+def test_an_output_keeps_its_permissions_and_has_no_name_until_it_is_whole(tmp_path):
+    (path := tmp_path / "out.csv").write_text("old")
+    path.chmod(0o600)
+    with Location.of(path).writing() as stream:
+        stream.write(b"new")
+        assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
+
+
+def test_an_output_that_cannot_be_written_is_named(tmp_path):
+    file, message = Location.of(tmp_path / "out.csv"), r"out\.csv could not be written: File too"
+    with full_disk(10), pytest.raises(OSError, match=message), file.writing() as stream:
+        stream.write(b"x" * 100)
+    assert not list(tmp_path.iterdir())

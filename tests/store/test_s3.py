@@ -1,18 +1,27 @@
 """Reading and writing a real S3 server."""
 
 import gzip
+import io
+import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
+import keblm_ray
 from benchmarks.corpus import build_here
 from keblm_ray.errors import StageError
 from keblm_ray.pretrain.plan import plan_tables, table_builds
+from keblm_ray.pretrain.publish import publish_model
+from keblm_ray.reading.files import InputFile
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.status import Status
 from keblm_ray.sources.obo import Obo
-from keblm_ray.store import Location
-from tests.cluster.machines import until
+from keblm_ray.store import Location, transfers, without_retries
+from tests.cluster.machines import free_port, until
 
 
 def test_sources_on_s3_give_the_tables_of_the_same_files_on_disk(store, project):
@@ -69,3 +78,94 @@ def test_a_record_can_be_read_while_it_is_replaced(store):
     writer.join()
     assert lengths == sorted(lengths)
     assert len(set(lengths)) > 5, "the reads did not meet the writes"
+
+
+def test_a_write_is_one_upload_with_no_folder_and_no_copy(store):
+    with store.set_to("count", ".") as requests:
+        Location.of("s3://bucket/one/a/b/c/file").write_bytes(b"x")
+        assert {line.split()[1].partition("?")[0] for line in requests()} == {
+            "/bucket/one/a/b/c/file"
+        }
+
+
+def test_a_long_output_appears_whole_or_not_at_all(store, monkeypatch):
+    monkeypatch.setenv("KEBLM_STORE_SECONDS", "0")
+    monkeypatch.setattr(transfers, "BYTES_IN_FLIGHT", 11 << 20)
+    (file := Location.of("s3://bucket/long/file")).write_bytes(b"old")
+    content = np.random.default_rng(0).bytes(25 << 20)
+
+    def write(error=None):
+        with file.writing() as stream:
+            stream.write(content)
+            if error:
+                raise error
+
+    with pytest.raises(KeyboardInterrupt):
+        write(KeyboardInterrupt)
+    with store.set_to("refuse", "partNumber=2"), pytest.raises(StageError, match="Not now"):
+        write()
+    assert file.read_bytes() == b"old"
+    write()
+    assert file.read_bytes() == content
+
+
+def test_a_uris_options_reach_every_file_below_it_and_no_message(store, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    options = f"endpoint_override=127.0.0.1:{store.port}&scheme=http&region=us-east-1"
+    file = Location.of(f"s3://me:secret@bucket/a%20b/?{options}") / "c#d%/e"
+    file.write_bytes(b"x")
+    assert Location.of(file.uri).read_bytes() == b"x"
+    assert Location.of(file.parent.parent.parent.uri).path == "bucket"
+    assert str(file) == "s3://bucket/a b/c#d%/e"
+    assert "secret" not in repr(file)
+
+
+@pytest.mark.parametrize("read", ["read_bytes", "read_table", "digest", "stamp", "count_rows"])
+def test_a_failed_read_is_tried_again_also_in_another_process(store, monkeypatch, read):
+    (file := Location.of(f"s3://bucket/{read}/a")).write_table(pa.table({"x": [1, 2]}))
+    expected, shipped = getattr(file, read)(), pickle.loads(pickle.dumps(file))
+    with ThreadPoolExecutor(1) as thread:
+        with store.set_to("fail", read) as failed:
+            result = thread.submit(getattr(shipped, read))
+            until(lambda: len(failed()) > 1, unless=lambda: result.done() and result.result())
+        assert result.result() == expected
+    monkeypatch.setenv("KEBLM_STORE_SECONDS", "0")
+    with store.set_to("fail", read), pytest.raises(StageError, match=f"{file} could not be read"):
+        getattr(file, read)()
+
+
+def test_a_compressed_source_is_read_in_few_requests_of_which_any_may_fail(store):
+    content = np.random.default_rng(0).bytes(8 << 20)
+    (file := Location.of("s3://bucket/large/a.gz")).write_bytes(gzip.compress(content, 1))
+    with store.set_to("count", "large") as requests:
+        assert InputFile(file).read_bytes() == content
+        assert len(requests()) <= 6  # In pyarrow's pieces of 64 KB, it would be 128.
+    with store.set_to("flaky", "2") as failed:
+        assert InputFile(file).read_bytes() == content
+        assert len(failed()) >= 3
+
+
+def test_an_object_reads_as_the_same_bytes_in_memory_do(store, monkeypatch):
+    monkeypatch.setattr(transfers, "FIRST_REQUEST", 1000)
+    rng = np.random.default_rng(1)
+    (file := Location.of("s3://bucket/sought")).write_bytes(content := rng.bytes(100_000))
+    with file.open() as actual, io.BytesIO(content) as expected:
+        for _ in range(60):
+            offset, whence = int(rng.integers(110_000)), rng.integers(4)
+            if whence < 3:
+                offset = (offset, offset // 20, -min(offset, len(content)))[whence]
+                assert actual.seek(offset, whence) == expected.seek(offset, whence)
+            size = int(rng.choice([0, 1, 900, 9000, 40_000, -1]))
+            assert actual.read(size) == expected.read(size)
+
+
+def test_a_model_is_made_and_loaded_with_the_rights_of_the_shipped_policy(store, project):
+    terms = Location.of("s3://bucket/sources/terms.obo")
+    terms.write_bytes((project.folder / "terms.obo").read_bytes())
+    project = replace(project, uri="s3://bucket/runs/narrow")
+    with store.with_the_shipped_policy() as refused:
+        publish_model(plan := project.finished(f"sources.terms.path={terms}"))
+        assert keblm_ray.load(plan.run.model.uri).embed(["a"]).shape == (1, 32)
+        assert refused() == []
+        with pytest.raises(OSError, match="ACCESS_DENIED"), without_retries():
+            terms.write_bytes(b"")

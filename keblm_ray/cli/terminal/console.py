@@ -61,7 +61,7 @@ def _local_copy(log: Location) -> Iterator[Path]:
     with TemporaryDirectory(prefix="keblm-") as folder:
         copy = Path(folder, log.name)
         copy.write_bytes(log.read_bytes() if log.exists() else b"")
-        with repeating(lambda: log.write_bytes(copy.read_bytes(), retry=False), 30):
+        with repeating(lambda: log.write_bytes(copy.read_bytes()), 30):
             yield copy
 
 
