@@ -37,6 +37,8 @@ class Backbone:
     tokenizer: Tokenizer
     copy: Location | None = None
     """Where a cluster's workers find a backbone that is a folder."""
+    stated_pooling: Pooling | None = None
+    """It is looked up only for a run whose defaults depend on it."""
 
     @property
     def public_name(self) -> str:

@@ -61,9 +61,7 @@ class Contrastive(Objective):
         return 2
 
     def for_backbone(self, backbone: Backbone) -> "Contrastive":
-        from keblm_ray.model.pooling import stated_pooling  # Only now: it imports the hub's client.
-
-        pooling = self.pooling or stated_pooling(backbone.name, backbone.revision) or "mean"
+        pooling = self.pooling or backbone.stated_pooling or "mean"
         return self.model_copy(update={"pooling": pooling})
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:

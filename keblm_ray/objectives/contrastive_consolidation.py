@@ -17,7 +17,6 @@ from keblm_ray.objectives.consolidation import Consolidation
 SHARE_OF_STEPS, FEWEST_STEPS, MOST_STEPS = 0.15, 30, 2000
 PAIRS_IN_A_STEP = 128
 """Stored runs depend on these four."""
-KEYS_OF_LEARNING = "steps", "epochs", "lr", "replay", "replay_batch_size", "replay_examples"
 
 
 class ContrastiveConsolidation(Consolidation):
@@ -54,10 +53,9 @@ class ContrastiveConsolidation(Consolidation):
 
     def for_backbone(self, backbone: Backbone) -> "ContrastiveConsolidation":
         """A sentence encoder has much to lose, and the mean keeps it near its own vectors."""
-        from keblm_ray.model.pooling import stated_pooling  # Only now: it imports the hub's client.
-
-        is_tuned = not self.model_fields_set.isdisjoint(KEYS_OF_LEARNING)
-        is_mean = not is_tuned and stated_pooling(backbone.name, backbone.revision)
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
+        is_tuned = any(key in ("steps", "epochs", "lr") or "replay" in key for key in given)
+        is_mean = backbone.stated_pooling and not is_tuned
         return self.model_copy(update={"fusion": self.fusion or ("mean" if is_mean else "learned")})
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:

@@ -43,6 +43,13 @@ def driving(
 ) -> Iterator[Watcher]:
     run.open(origin)
     with claimed(run.root), terminal(run.log) as watch:
+        if origin.method not in (None, recipe.method) and not recipe.joint:
+            log.warning(
+                f"method: it was {origin.method}, and the recipe now means {recipe.method}, which "
+                f"shares no stage with that. To keep the adapters, set method: {origin.method}."
+            )
+        if trains and not recipe.joint:
+            origin.method = recipe.method
         if trains or not recipe.take_corrections:  # `plan` only shows what taking them would redo.
             origin.write(run.mark)
         used: dict[str, Versioned] = {f"sources.{k}": each for k, each in recipe.sources.items()}

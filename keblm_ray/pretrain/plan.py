@@ -7,7 +7,7 @@ from keblm_ray.data.building import build_examples
 from keblm_ray.data.phases import Build
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.errors import InputError
-from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.pretrain.fingerprints import Fingerprints, name_tables
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.runs.folder import RunFolder
@@ -141,10 +141,22 @@ def _find_backbone(recipe: Recipe, run: RunFolder, origin: Origin) -> Backbone:
     from keblm_ray.model.shipping import open_backbone
 
     backbone = open_backbone(recipe.backbone, origin.revision(recipe.backbone, recipe.revision))
+    if recipe.method == "contrastive" and not recipe.joint:
+        backbone = replace(backbone, stated_pooling=_stated_pooling(backbone, origin))
     if backbone.revision is None:
         return replace(backbone, copy=run.backbones / backbone.fingerprint)
     origin.keep_revision(recipe.backbone, recipe.revision, backbone.revision)
     return backbone
+
+
+def _stated_pooling(backbone: Backbone, origin: Origin) -> Pooling | None:
+    from keblm_ray.model.pooling import stated_pooling  # Only now: it imports the hub's client.
+
+    if backbone.revision is None:
+        return stated_pooling(backbone.name, None)
+    if backbone.revision not in origin.poolings:
+        origin.poolings[backbone.revision] = stated_pooling(backbone.name, backbone.revision)
+    return origin.poolings[backbone.revision]
 
 
 def _check_backbone(recipe: Recipe, backbone: Backbone) -> None:

@@ -12,6 +12,8 @@ def implied_method(adapters: object, consolidate: object) -> Method:
     """For a recipe that names none. One that tunes KEBLM's losses has to go on working."""
     entries = adapters.values() if isinstance(adapters, dict) else ()
     fusing = consolidate if isinstance(consolidate, dict) else {}
+    if "fusion" in fusing:
+        return "contrastive"
     fuses_as_keblm = fusing.get("replay") == 0 or "replay_weight" in fusing
     return "keblm" if fuses_as_keblm or any(map(_needs_keblm, entries)) else "contrastive"
 

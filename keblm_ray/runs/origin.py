@@ -15,6 +15,7 @@ from keblm_ray.config.parsing import read_yaml, validate
 from keblm_ray.config.settings import Context, Defaults, Settings, Versioned, all_kinds
 from keblm_ray.config.training import Optimization
 from keblm_ray.errors import InputError
+from keblm_ray.model.backbone import Pooling
 from keblm_ray.store import Location, Record
 
 Kind = TypeVar("Kind", bound=Settings)
@@ -25,6 +26,10 @@ class Origin(Record):
     defaults: Defaults = Field({})
     revisions: dict[str, str] = Field({})
     """The commit that each `backbone@revision` was, when the run first used it."""
+    poolings: dict[str, Pooling | None] = Field({})
+    """What each of those commits states, since the hub may not be there to say so again."""
+    method: str | None = None
+    """That of its latest command."""
     versions: dict[str, int] = Field({})
     """Of each format and objective, by its class, when the run first used it."""
     first_adapters: dict[str, dict[str, Any]] = Field({})

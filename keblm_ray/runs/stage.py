@@ -40,6 +40,11 @@ class Mixture(Record):
     weights: dict[str, list[list[float]]]
     """On the held-out texts of each stage, by layer and adapter."""
 
+    @property
+    def is_plain_mean(self) -> bool:
+        shares = [x for layers in self.weights.values() for layer in layers for x in layer]
+        return len(self.adapters) > 1 and max(shares) - min(shares) < 1e-6
+
 
 class Progress(Record):
     """How far a stage has come. A checkpoint holds one too."""

@@ -225,8 +225,9 @@ def test_only_a_sentence_encoders_fusion_is_the_mean_unless_the_recipe_tunes_it(
 
     assert [fusion("{}"), fusion("{fusion: mean}")] == ["learned", "mean"]
     as_a_sentence_encoder(project)
-    assert [fusion("{}"), fusion("{batch_size: 8}")] == ["mean", "mean"]
-    assert {fusion(x) for x in ("{steps: 9}", "{replay: 0.5}", "{fusion: learned}")} == {"learned"}
+    assert {fusion(x) for x in ("{}", "{batch_size: 8}", "{steps: null, lr: null}")} == {"mean"}
+    tuned = "{steps: 9}", "{replay: 0.5}", "{replay_weight: 2}", "{fusion: learned}"
+    assert set(map(fusion, tuned)) == {"learned"}
 
 
 @pytest.mark.usefixtures("one_worker")
@@ -240,6 +241,7 @@ def test_a_mean_fusion_gives_what_one_stock_adapter_gives_that_holds_all_three(k
     train_to_the_end(stage, 30)
     assert "Nothing to train" in keblm("run", "recipe.yaml", *keys).err
     assert "Nothing to train" in keblm("run", "runs/recipe/recipe.yaml").err
+    assert "is the plain mean" in (project.out / "report.html").read_text()
 
     stock, text = load_stock(project.out), "big kidney"
     adapters = [each.name for each in stage.adapters]

@@ -1,6 +1,11 @@
+from contextlib import nullcontext
+
 import pytest
 
+from benchmarks.corpus import build_here
 from keblm_ray.errors import InputError
+from keblm_ray.pretrain.driver import driving
+from keblm_ray.pretrain.plan import table_builds
 from tests.runs.test_origin import first_release
 
 PLAIN = "adapters={a: {objective: synonyms}, b: {objective: relations}}"
@@ -49,3 +54,18 @@ def test_the_methods_share_no_examples_or_weights(project):
     plans = [project.plan(*both, f"method={method}") for method in ("keblm", "contrastive")]
     paper, ours = ({str(x.store.folder) for x in plan.stages} for plan in plans)
     assert paper.isdisjoint(ours)
+
+
+def test_a_fusion_selects_the_contrastive_method(project):
+    assert kinds(project, "consolidate={fusion: mean, replay: 0}")[0] == "contrastive"
+
+
+def test_a_run_is_warned_when_a_key_changes_its_method(keblm, project):
+    plain, triples = ("method=null", PLAIN), "adapters.c.objective=triples"
+    plan = project.plan(*plain)
+    with driving(plan.recipe, plan.run, plan.origin, lambda _: nullcontext(), trains=True):
+        build_here(table_builds(plan.tables).values())
+    assert "method:" not in keblm("prepare", "recipe.yaml", *plain).err
+    assert "set method: contrastive" in keblm("prepare", "recipe.yaml", *plain, triples).err
+    kept = project.plan(PLAIN, triples, "method=contrastive")
+    assert kept.adapters[0].fingerprint == plan.adapters[0].fingerprint

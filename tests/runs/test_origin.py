@@ -18,12 +18,12 @@ import yaml
 
 import keblm_ray
 from keblm_ray.config.settings import all_kinds
-from keblm_ray.model import shipping
+from keblm_ray.model import pooling, shipping
 from keblm_ray.objectives.synonyms import Synonyms
 from keblm_ray.reading.keys import TableKeys
 from keblm_ray.sources.obo import Obo
 from keblm_ray.sources.table import Table
-from tests.project import JOINT, Project
+from tests.project import CONTRASTIVE, JOINT, Project
 from tests.releases.record import FINETUNE, RUNS
 from tests.tasks.corpora import write_tasks
 
@@ -86,7 +86,7 @@ from pathlib import Path
 from keblm_ray.cli.terminal.progress import showing_progress
 from keblm_ray.finetune.commands import finetune
 from keblm_ray.store import Location
-from tests.project import JOINT, Project
+from tests.project import CONTRASTIVE, JOINT, Project
 from tests.runs.test_origin import describe
 
 found = {}
@@ -324,3 +324,14 @@ def test_a_fine_tuning_keeps_the_commit_of_a_plain_encoder(keblm, project, hub):
         hub["main"] = commit
         keblm("finetune", "pairs.yaml", "--model", "our/model", "--out", "out", "steps=1")
     assert len(list(Path("out/trials").iterdir())) == 1
+
+
+def test_a_run_keeps_its_backbones_pooling_when_the_hub_is_not_there(project, hub, monkeypatch):
+    keys = *CONTRASTIVE, "backbone=our/model", "consolidate={}"
+    (stated := project.folder / "pooling.json").write_text('{"pooling_mode": "cls"}')
+    monkeypatch.setattr(pooling, "_from_the_hub", lambda *_: stated)
+    first = project.opened(*keys)
+    monkeypatch.setattr(pooling, "_from_the_hub", lambda *_: None)
+    assert (first.final.pooling, first.recipe.consolidate.fusion) == ("first", "mean")
+    assert describe(project.plan(*keys)) == describe(first)
+    assert Project(project.folder, "new").plan(*keys).recipe.consolidate.fusion == "learned"
