@@ -7,3 +7,13 @@ class InputError(Exception):
 
 class StageError(Exception):
     """A stage could not finish, or a store went on refusing a write. Finished work is kept."""
+
+
+class DamageError(InputError):
+    """A file that keblm-ray stored is no longer what it was."""
+
+    def __init__(self, file: object, advice: str = "") -> None:
+        super().__init__(str(file), advice)
+
+    def __str__(self) -> str:
+        return "{} is missing or damaged. {}".format(*self.args).strip()

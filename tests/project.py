@@ -183,4 +183,4 @@ def finish_at_random(adapter, seed):
     scores = {adapter.objective.metric: 0.0}
     figures = {"started": 0, "finished": 0, "steps": 0, "examples": 0, "tokens": 0}
     figures |= {"tokens_per_second": 0, "data_wait": 0}
-    StageResult(**figures, before=scores, after=scores).write(adapter.result_file)
+    adapter.finish(StageResult(**figures, before=scores, after=scores))

@@ -59,8 +59,9 @@ def _app() -> typer.Typer:
 
 def main() -> None:
     collect_garbage_rarely()
-    # `ray job stop` sends this. Like Ctrl-C, it should give up the claim on its way out.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # From `ray job stop` and from Slurm. Like Ctrl-C, they should let a run end in order.
+    for each in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
     try:
         _app()(prog_name="keblm")
     except (InputError, StageError, OSError) as error:

@@ -8,21 +8,25 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 
 import ray
 
 from keblm_ray.cluster import ray_internals
+from keblm_ray.cluster.address import cluster_address
+from keblm_ray.cluster.allotment import Allotment
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.errors import InputError
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
+_LONGEST_TEMPORARY = 32
+"""Ray adds some 70 characters for its sockets, whose paths may have only 103."""
 
 
 @contextmanager
 def connected() -> Iterator[Cluster]:
     """A connection that the caller has made is used, and left open."""
-    address = "caller's" if ray.is_initialized() else os.environ.get("RAY_ADDRESS") or "local"
+    address = "caller's" if ray.is_initialized() else cluster_address() or "local"
     with ExitStack() as stack:
         stack.enter_context(_environment(ray_internals.WITHOUT_PREEMPTION_WATCHER))
         if not ray.is_initialized():
@@ -55,16 +59,30 @@ def _private() -> Iterator[None]:
         "env_vars": {"HOME": str(Path.home())},  # Tasks and workers get the real one back.
         "worker_process_setup_hook": "keblm_ray.cluster.startup.collect_garbage_rarely",
     }
-    # One CPU is kept for Ray Data, so a single core must count as two.
-    cpus = 2 if ray_internals.cpus_here() < 2 else None
+    options = Allotment.here().as_ray_options()
     with (
         TemporaryDirectory(prefix="keblm-") as home,
         _environment(variables | ray_internals.PRIVATE_RAY),
         ray_internals.kept_to_this_machine(Path(home)),
+        _short_temporary_folder(),
     ):
         with _environment({"HOME": home}):
-            context = ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env=env)
+            context = ray.init("local", include_dashboard=False, runtime_env=env, **options)
         with context:
+            yield
+
+
+@contextmanager
+def _short_temporary_folder() -> Iterator[None]:
+    """Through a link, Ray's files stay on the disk that the user has chosen."""
+    folder = os.environ.get("RAY_TMPDIR") or gettempdir()
+    if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY:
+        yield
+        return
+    with TemporaryDirectory(prefix="keblm-", dir="/tmp") as short:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        (link := Path(short, "t")).symlink_to(Path(folder).resolve())
+        with _environment({"RAY_TMPDIR": str(link)}):
             yield
 
 

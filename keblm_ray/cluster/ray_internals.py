@@ -5,6 +5,9 @@ are used, since small tasks import this module too.
 """
 
 import os
+import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -71,12 +74,16 @@ def cause_of_death(failure: BaseException) -> Exception | None:
     return cause if isinstance(cause, ray.exceptions.RayError) else None
 
 
-def abort_groups() -> None:
-    """Makes every group of this driver fail. Ray Train keeps its controllers to itself."""
-    job = ray.get_runtime_context().get_job_id()
-    for id, actor in ray._private.state.actors().items():
-        if (actor["JobID"], actor["ActorClassName"]) == (job, "TrainController"):
-            ray._private.worker.global_worker.core_worker.kill_actor(ray.ActorID.from_hex(id), True)
+def abort_group(thread: threading.Thread) -> None:
+    """Makes the group fail that this thread waits for, and no other.
+
+    Ray Train keeps a group's controller in a local variable, and gives it no name.
+    """
+    innermost = sys._current_frames().get(thread.ident or 0)
+    for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+        is_rays = frame.f_code.co_name == "_initialize_and_run_controller"
+        if is_rays and (controller := frame.f_locals.get("controller")) is not None:
+            ray.kill(controller)
 
 
 def close_split(iterators: list[Any]) -> None:

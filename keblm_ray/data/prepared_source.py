@@ -1,24 +1,42 @@
 """A source's tables: each input is parsed once, and then each range of ids is settled."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 
+from keblm_ray.data.inputs import PlannedInput
 from keblm_ray.data.phases import Build
 from keblm_ray.data.shards import KEY, KeyRange, Shard, Shards, ShardWriter
-from keblm_ray.errors import InputError
+from keblm_ray.errors import DamageError, InputError
 from keblm_ray.reading.files import InputFile
-from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.base import Source
 from keblm_ray.sources.tally import Tally
 from keblm_ray.store import Location, Record
+from keblm_ray.store.checksums import Sized
 
-SHARDS, SKIPPED = "shards.json", "skipped.json"
+log = logging.getLogger(__name__)
+
+SHARDS = "shards.json"
 
 
-class ShardList(Record):
+class ShardList(Sized):
     """A folder's shards, and what was read and dropped on the way to them."""
 
     shards: dict[str, list[Shard]]
     tally: Tally
+
+    def store_in(self, folder: Location) -> None:
+        self.write_after((x.file for own in self.shards.values() for x in own), folder / SHARDS)
+
+    @classmethod
+    def find_in(cls, folder: Location) -> "ShardList | None":
+        """None also if the folder is damaged, so that the job which fills it runs again."""
+        try:
+            return cls.of_whole_folder(folder / SHARDS)
+        except DamageError as error:
+            log.warning(f"{error} It is prepared again.")
+            (folder / SHARDS).delete()
+            return None
 
     @classmethod
     def gather(cls, folders: list[Location]) -> tuple[dict[str, Shards], Tally]:
@@ -28,17 +46,6 @@ class ShardList(Record):
             for name in dict.fromkeys(name for record in records for name in record.shards)
         }
         return tables, sum((record.tally for record in records), Tally())
-
-
-class SkippedInput(Record):
-    """Marks the folder of an input that could not be read."""
-
-    changed: list[int | None]
-    """When each of its files had last been changed."""
-
-    @classmethod
-    def now(cls, input: Input) -> "SkippedInput":
-        return cls(changed=[file.location.stamp()[1] for file in input])
 
 
 class TableCounts(Record):
@@ -51,8 +58,7 @@ class TableCounts(Record):
 @dataclass(frozen=True)
 class PreparedSource:
     source: Source
-    inputs: list[tuple[Input, Location]]
-    """Each with the folder of its raw rows, which is named by its content alone."""
+    inputs: list[PlannedInput]
     folder: Location
 
     @property
@@ -61,14 +67,15 @@ class PreparedSource:
 
     @property
     def files(self) -> list[InputFile]:
-        return [file for input, _ in self.inputs for file in input]
+        return [file for input in self.inputs for file in input.files]
 
     def build(self) -> Build:
-        distinct = {folder.name: (input, folder) for input, folder in self.inputs}.values()
-        parse = partial(_parse, self.source)
-        yield [partial(parse, input, folder) for input, folder in distinct if not self._has(folder)]
+        distinct = {input.folder.name: input for input in self.inputs}.values()
+        yield [
+            partial(_parse, self.source, each) for each in distinct if not self._has(each.folder)
+        ]
 
-        raw, parsed = ShardList.gather([folder for _, folder in self.inputs])
+        raw, parsed = ShardList.gather([input.folder for input in self.inputs])
         if len(parsed.skipped) == len(self.inputs):
             raise InputError(f"Every file of {self.source.path} is bad. {parsed.skipped[0]}")
         ranges = KeyRange.partitions(sum(each.size for each in raw.values()))
@@ -76,13 +83,22 @@ class PreparedSource:
         yield [
             partial(_settle, self.source, raw, keys, folder)
             for keys, folder in zip(ranges, folders, strict=True)
-            if not (folder / SHARDS).exists()
+            if not ShardList.find_in(folder)
         ]
 
         tables, settled = ShardList.gather(folders)
         rows = {name: tables[name].rows for name in self.source.tables}
         counts = TableCounts(partitions=len(ranges), rows=rows, tally=parsed + settled)
         counts.write(self.folder / "counts.json")
+
+    def discard_if_damaged(self) -> bool:
+        if not self.is_done:
+            return False
+        counts = TableCounts.find_whole(self.folder / "counts.json")
+        if counts and all(map(ShardList.find_in, _partitions(self.folder, counts.partitions))):
+            return False
+        (self.folder / "counts.json").delete()
+        return True
 
     def counts(self) -> TableCounts:
         return TableCounts.read(self.folder / "counts.json")
@@ -91,7 +107,7 @@ class PreparedSource:
         return stored_shards(self.folder)
 
     def _has(self, parsed: Location) -> bool:
-        written = ShardList.find(parsed / SHARDS)
+        written = ShardList.find_in(parsed)
         return written is not None and (self.source.skip_bad_files or not written.tally.skipped)
 
 
@@ -105,12 +121,10 @@ def _partitions(folder: Location, count: int) -> list[Location]:
     return [folder / f"{index:05}-of-{count:05}" for index in range(count)]
 
 
-def _parse(source: Source, input: Input, folder: Location) -> None:
-    writer = ShardWriter(folder)
-    tally = source.stream(input, writer.add)
-    if tally.skipped:
-        SkippedInput.now(input).write(folder / SKIPPED)
-    ShardList(shards={} if tally.skipped else writer.flush(), tally=tally).write(folder / SHARDS)
+def _parse(source: Source, input: PlannedInput) -> None:
+    writer = ShardWriter(input.folder)
+    tally = input.parse(source, writer.add)
+    ShardList(shards={} if tally.skipped else writer.flush(), tally=tally).store_in(input.folder)
 
 
 def _settle(source: Source, raw: dict[str, Shards], keys: KeyRange, folder: Location) -> None:
@@ -122,4 +136,4 @@ def _settle(source: Source, raw: dict[str, Shards], keys: KeyRange, folder: Loca
     tables = source.settle(rows, tally)
     for name in source.tables:
         writer.add(name, tables[name])
-    ShardList(shards=writer.flush(), tally=tally).write(folder / SHARDS)
+    ShardList(shards=writer.flush(), tally=tally).store_in(folder)

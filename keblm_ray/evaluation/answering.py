@@ -52,7 +52,7 @@ class Contender:
         return replace(self, label=f"{adapter} alone", saved=saved, adapter=adapter)
 
     def unanswered(self, tasks: Sequence[UntunedTask]) -> list[UntunedTask]:
-        return [task for task in tasks if not self._file(task).exists()]
+        return [task for task in tasks if not Answers.find_whole(self._file(task))]
 
     def answer(self, tasks: Sequence[UntunedTask], device: str | None = None) -> None:
         """With one encoder, which keeps its vectors: several tasks may share a dictionary."""

@@ -17,8 +17,9 @@ from keblm_ray.finetune.trial import inference, with_new_head
 from keblm_ray.linking import kept
 from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import NotFiniteError
+from keblm_ray.model.manifest import TASK_HEAD
 from keblm_ray.model.parameters import load_trained
-from keblm_ray.model.saved import TASK_HEAD, SavedModel, open_model
+from keblm_ray.model.saved import SavedModel, open_model
 from keblm_ray.pretrain.driver import drive
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.origin import Origin

@@ -1,10 +1,10 @@
 """Where trials run: one by one in this process, or side by side on each GPU or core of a Ray."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from keblm_ray.cluster.address import cluster_address
 from keblm_ray.finetune.study import Study
 from keblm_ray.store import Location
 
@@ -19,7 +19,7 @@ def complete(studies: Sequence[Study], mark: Location) -> None:
         cluster = None
         for phase in (Study.training, Study.testing):
             jobs = {label: job for study in studies for label, job in phase(study).items()}
-            is_wanted = os.environ.get("RAY_ADDRESS") or (len(jobs) > 1 and most != 1)
+            is_wanted = cluster_address() or (len(jobs) > 1 and most != 1)
             if jobs and (cluster or is_wanted):
                 cluster = cluster or _connect(studies, mark, stack)
                 from keblm_ray.cluster.side_by_side import side_by_side

@@ -9,7 +9,7 @@ from keblm_ray.errors import StageError
 from keblm_ray.finetune.keeping import keep_linker
 from keblm_ray.finetune.outcome import Outcome, SplitScores, fingerprints, spreads, with_evidence
 from keblm_ray.finetune.trial import Trial
-from keblm_ray.model.card import model_card
+from keblm_ray.model.card import model_card, write_card
 from keblm_ray.model.manifest import TaskEntry, replacing
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.runs.origin import Origin
@@ -56,7 +56,7 @@ class Study:
         return {
             f"{trial.label}, final scores": partial(trial.test, fingerprint=self._final)
             for trial in self.selected
-            if not trial.final_file(self._final).exists()
+            if not FinalAnswers.find_whole(trial.final_file(self._final))
         }
 
     @cached_property
@@ -109,7 +109,8 @@ class Study:
         labels, revision = self.corpus.labels, None if is_changed else start.revision
         entry = TaskEntry(task=task.task, labels=labels, settings=settings, training=training)
         changes = {"fingerprint": trial.folder.name, "revision": revision, "finetuned": entry}
-        manifest = start.model_copy(update=changes | {"joint": None})
+        trained = trial.history().checksum
+        manifest = start.model_copy(update=changes | {"joint": None, "trained": trained})
         scores: SplitScores = {
             split: {metric: spread.seeds[place] for metric, spread in metrics.items()}
             for split, metrics in results.scores.items()
@@ -122,12 +123,13 @@ class Study:
         file = self.root / "scores.json"
         content = f"{json.dumps(with_evidence(scores, results.linking), indent=2)}\n".encode()
         if not manifest.is_in(self.root / "model"):
+            fused = trial.trained(self.corpus)
             file.delete()
             with replacing(self.root / "model", manifest) as draft:
-                fused = trial.trained(self.corpus)
                 save_finetuned(fused, draft, with_backbone=manifest.revision is None)
-        if not file.exists() or file.read_bytes() != content:  # Else its owner's edits stay.
-            (self.root / "model/README.md").write_bytes(card)
+        has_card = (self.root / "model/README.md").exists()
+        if not (has_card and file.exists() and file.read_bytes() == content):
+            write_card(self.root / "model", card)
             file.write_bytes(content)
         keep_linker(self.root, manifest.fingerprint, task, self.corpus, self._final_answers(trial))
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -16,11 +17,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from keblm_ray.errors import DamageError
 from keblm_ray.model.device import autocast, choose_device
 from keblm_ray.model.encoder import Encoder, NotFiniteError, finite
 from keblm_ray.model.parameters import copy_weights, load_trained, load_weights, trainable
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.store import Location, Record
+from keblm_ray.store.checksums import is_cut_short
 from keblm_ray.tasks.base import Task
 from keblm_ray.tasks.labelled import Answer, Corpus
 from keblm_ray.train.checkpoint import Checkpoint
@@ -43,6 +46,8 @@ class History(Record):
     steps: int = 0
     seconds: float = 0
     diverged: bool = False
+    checksum: str | None = None
+    """Of the best epoch's weights, once they are stored."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,16 @@ class Trial:
         return (self.folder / "result.json").exists()
 
     def history(self) -> History:
-        return History.read(self.folder / "result.json")
+        if history := History.find_whole(self.folder / "result.json"):
+            return history
+        raise DamageError(self.folder / "result.json", "Delete it to train that trial again.")
+
+    def best_file(self) -> Location:
+        """Checked."""
+        file, checksum = self.folder / "best.safetensors", self.history().checksum
+        if not file.exists() or (file.digest() != checksum if checksum else is_cut_short(file)):
+            raise DamageError(file, f"Put it back, or delete {self.folder} to train it again.")
+        return file
 
     def final_file(self, fingerprint: str) -> Location:
         return self.folder / f"test-{fingerprint}.json"
@@ -81,7 +95,7 @@ class Trial:
     def trained(self, corpus: Corpus) -> "FusedModel":
         fused = self.untrained(corpus)
         if self.history().steps:
-            load_trained(fused, self.folder / "best.safetensors")
+            load_trained(fused, self.best_file())
         return fused
 
 
@@ -135,7 +149,12 @@ class Tuner:
             self.history.diverged = True
         self.history.seconds = self._seconds()
         if self.steps and self.best:
-            (self.trial.folder / "best.safetensors").write_bytes(safetensors.torch.save(self.best))
+            weights = safetensors.torch.save(self.best)
+            (self.trial.folder / "best.safetensors").write_bytes(weights)
+            self.history.checksum = sha256(weights).hexdigest()
+        for name in self.trial.folder.files():
+            if name.startswith("test-"):  # They are those of an earlier training's weights.
+                (self.trial.folder / name).delete()
         self.history.write(self.trial.folder / "result.json")
         self.checkpoint_file.discard()
 

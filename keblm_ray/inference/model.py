@@ -23,9 +23,10 @@ from keblm_ray.model.assembly import assemble_saved
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import NotFiniteError
+from keblm_ray.model.manifest import TASK_HEAD
 from keblm_ray.model.padded import fusion_weights
 from keblm_ray.model.parameters import load_trained
-from keblm_ray.model.saved import TASK_HEAD, open_model
+from keblm_ray.model.saved import open_model
 from keblm_ray.tasks import TASKS
 from keblm_ray.tasks.examples import Passage
 from keblm_ray.tasks.linking import Linking

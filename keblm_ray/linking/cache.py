@@ -22,6 +22,7 @@ from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.index import Vectors
 from keblm_ray.linking.linker import VERSION, Linker, Method, unit_vectors
 from keblm_ray.model.encoder import Encoder
+from keblm_ray.reading.files import InputFile
 from keblm_ray.sources.base import Source
 from keblm_ray.store import Location, Record, fingerprint, without_retries
 
@@ -37,7 +38,7 @@ def cached_dictionary(sources: Sequence[Source], strip_punctuation: bool) -> Dic
         [
             source.model_dump(mode="json", include=source.content_keys()),
             source.version,
-            [file.signature() for input in source.inputs() for file in input],
+            [_content(file) for input in source.inputs() for file in input],
         ]
         for source in sources
     ]
@@ -100,6 +101,10 @@ class _VectorFiles:
         column = pa.FixedShapeTensorArray.from_numpy_ndarray(vectors)
         with _writing():
             file.write_mappable(pa.table({"vector": column}))
+
+
+def _content(file: InputFile) -> str:
+    return file.location.digest() if file.is_long_gzip else file.signature()
 
 
 def _mapped(file: Location) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import DamageError
 from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.mentions import normalize, signs
 from keblm_ray.sources.base import Source
@@ -204,5 +204,5 @@ def _rows(table: pa.Table, rows: Sequence[int]) -> Iterable[tuple]:
 def _stored(file: Location) -> pa.Table:
     try:
         return file.read_table().combine_chunks()
-    except (pa.ArrowInvalid, OSError):
-        raise InputError(f"{file} is missing or damaged.") from None
+    except DamageError:
+        raise DamageError(file, "Run its finetune again, which mends it.") from None

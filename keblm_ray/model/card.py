@@ -1,5 +1,6 @@
 """The model folder's README, with the metadata that the Hugging Face Hub reads."""
 
+import logging
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -9,9 +10,30 @@ import jinja2
 import yaml
 
 from keblm_ray.model.manifest import Manifest
+from keblm_ray.store import Location, fingerprint
+
+log = logging.getLogger(__name__)
+
+SEAL = "\n<!-- By this, keblm-ray tells whether you have edited the card: {} -->\n"
 
 
-def model_card(manifest: Manifest, scores: Sequence[Sequence[str]]) -> bytes:
+def write_card(model: Location, card: str) -> None:
+    """A card that its owner has edited stays, and the new one goes beside it."""
+    file, beside = model / "README.md", model / "README.new.md"
+    earlier = file.read_bytes().decode(errors="replace") if file.exists() else _sealed("")
+    if earlier in (card, _sealed(earlier.rpartition(SEAL.partition("{")[0])[0])):
+        file.write_bytes(_sealed(card).encode())
+        beside.delete()
+    elif SEAL.format(fingerprint(card)) not in earlier:  # Else it is an edit of this very card.
+        beside.write_bytes(_sealed(card).encode())
+        log.warning(f"{file} may have your edits, so it stays. The model's new card is {beside}.")
+
+
+def _sealed(card: str) -> str:
+    return card + SEAL.format(fingerprint(card))
+
+
+def model_card(manifest: Manifest, scores: Sequence[Sequence[str]]) -> str:
     """`scores` are the rows of a table, with its titles first."""
     cards = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -19,7 +41,7 @@ def model_card(manifest: Manifest, scores: Sequence[Sequence[str]]) -> bytes:
     as_yaml = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True, default_flow_style=None)
     cards.filters.update(text=_as_text, yaml=as_yaml)
     template = cards.from_string(files(__package__).joinpath("card.md").read_text("utf-8"))
-    return template.render(manifest, metadata=_metadata(manifest), scores=scores).encode()
+    return template.render(manifest, metadata=_metadata(manifest), scores=scores)
 
 
 def _metadata(manifest: Manifest) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """What a model folder says about itself, and how one replaces another."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -8,9 +9,13 @@ from pydantic import BaseModel, Field, JsonValue
 
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.store import Location, Record
+from keblm_ray.store.checksums import Checksums, checksums_of, damaged, is_cut_short
 
+log = logging.getLogger(__name__)
+
+TASK_HEAD = "heads/task.safetensors"
 ENTRIES = (
-    *("manifest.json", "README.md", "adapters", "fusion", "heads", "tokenizer", "backbone"),
+    *("manifest.json", "adapters", "fusion", "heads", "tokenizer", "backbone"),
     *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "spiece.model"),
 )
@@ -65,10 +70,39 @@ class Manifest(Record):
     recipe: dict[str, JsonValue] = Field({})
     """Of its pretraining, without the keys that only spread the work."""
     finetuned: TaskEntry | None = None
+    trained: str | None = None
+    """Tells apart two trainings by the same settings, which on a GPU give other weights."""
+    checksums: Checksums = Field({})
+    """Of every file but this one and the card."""
 
     def is_in(self, model: Location) -> bool:
+        """And whole."""
         _draft_of(model).delete()  # A killed driver may have left one.
-        return Manifest.find(model / "manifest.json") == self
+        stored = Manifest.find_whole(model / "manifest.json")
+        if stored != self.model_copy(update={"checksums": stored.checksums if stored else {}}):
+            return False
+        if file := stored.damaged_file(model):
+            log.warning(f"{file} is missing or damaged, so the model is put together again.")
+        return file is None
+
+    def damaged_file(self, model: Location) -> Location | None:
+        if self.checksums:
+            return next((model / name for name in damaged(model, self.checksums)), None)
+        own = [name for name in model.files() if name.partition("/")[0] in ENTRIES]
+        for name in (name for name in self._needed_files() if name not in own):
+            return model / name
+        return next(filter(is_cut_short, (model / name for name in own)), None)
+
+    def _needed_files(self) -> Iterator[str]:
+        for name in self.adapters:
+            yield from (f"adapters/{name}/adapter{x}" for x in (".safetensors", "_config.json"))
+        if self.adapters:
+            yield from (
+                "fusion/model_adapter_fusion.safetensors",
+                "fusion/adapter_fusion_config.json",
+            )
+        if self.finetuned and self.finetuned.labels:
+            yield TASK_HEAD
 
 
 @contextmanager
@@ -79,7 +113,8 @@ def replacing(model: Location, manifest: Manifest) -> Iterator[Location]:
     """
     draft = _draft_of(model)
     yield draft
-    manifest.write(draft / "manifest.json")
+    checksums = checksums_of(draft, draft.files())
+    manifest.model_copy(update={"checksums": checksums}).write(draft / "manifest.json")
     for entry in ENTRIES:
         (model / entry).delete()
     for name in sorted(draft.files(), key=lambda name: name == "manifest.json"):

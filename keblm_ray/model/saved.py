@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import DamageError, InputError
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.manifest import Manifest
 from keblm_ray.store import Location, fingerprint
 
-TASK_HEAD = "heads/task.safetensors"
+MEND = "Copy the whole folder again, or run the command that made it, which mends it."
+OWN_CHANGE = "If you changed it yourself, take the checksums out of the manifest."
 
 
 @dataclass(frozen=True)
@@ -65,18 +66,19 @@ def _open(name: str, revision: str | None = None) -> SavedModel:
     root, find = Location.of(name), partial(open_backbone, plain=True)
     for folder in (root, root / "model"):
         if manifest := Manifest.find(folder / "manifest.json"):
+            if file := manifest.damaged_file(folder):
+                raise DamageError(file, f"{MEND} {OWN_CHANGE}")
             if manifest.joint:
                 own = manifest.model_copy(update={"revision": None})
                 return SavedModel(name, own, find(folder.uri, None), folder)
-            parts = [f"adapters/{each}" for each in manifest.adapters]
-            for part in [*parts, "fusion"] if parts else []:
-                if not any(file.endswith(".safetensors") for file in (folder / part).files()):
-                    raise InputError(f"{folder / part} has no weights. Copy the whole folder.")
             where = manifest.backbone if manifest.revision else (folder / "backbone").uri
             backbone = find(where, manifest.revision)
             return SavedModel(name, manifest, backbone, folder, tuple(manifest.adapters))
     if (root / "run.json").exists() or (root / "study.json").exists():
-        raise InputError(f"{root} has no model: its command has not finished, or was `ablate`.")
+        file = root / "model/manifest.json"
+        raise InputError(f"{file} is missing: its command has not finished, or was `ablate`.")
+    if (root / "tokenizer").exists() and not (root / "config.json").exists():
+        raise DamageError(root / "manifest.json", MEND)
     try:
         return plain_model(name, find(root.uri if root.exists() else name, revision))
     except InputError:

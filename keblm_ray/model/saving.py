@@ -9,8 +9,8 @@ from torch import nn
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
 from keblm_ray.model.loading import export_backbone, load_tokenizer
+from keblm_ray.model.manifest import TASK_HEAD
 from keblm_ray.model.parameters import copy_weights, trainable
-from keblm_ray.model.saved import TASK_HEAD
 from keblm_ray.store import Location
 
 

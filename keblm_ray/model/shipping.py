@@ -4,11 +4,18 @@ import atexit
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from pydantic import Field
+
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.loading import SUFFIXES, export_backbone, find_backbone
 from keblm_ray.model.pooling import copy_pooling
 from keblm_ray.store import Location, Record
+from keblm_ray.store.checksums import Checksums, checksums_of, damaged
+
+
+class _Copy(Record):
+    checksums: Checksums = Field({})
 
 
 def open_backbone(name: str, revision: str | None, plain: bool = False) -> Backbone:
@@ -38,7 +45,11 @@ def _fetch(uri: str, plain: bool) -> Backbone:
 
 def share_backbone(backbone: Backbone) -> None:
     """Store the copy that workers then load, in place of a folder that only the driver has."""
-    if backbone.copy and not backbone.is_copied:
-        with backbone.copy.uploading() as local:
+    if not (copy := backbone.copy):
+        return
+    stored = _Copy.find_whole(copy / "copy.json")
+    if not stored or damaged(copy, stored.checksums):
+        (copy / "copy.json").delete()
+        with copy.uploading() as local:
             export_backbone(Path(backbone.name), local)
-        Record().write(backbone.copy / "copy.json")
+        _Copy(checksums=checksums_of(copy, copy.files())).write(copy / "copy.json")

@@ -1,11 +1,11 @@
 """A run's last step: its model, each adapter and its backbone answer the recipe's tasks."""
 
-import os
 from dataclasses import replace
 from functools import partial
 
 import ray
 
+from keblm_ray.cluster.address import cluster_address
 from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.side_by_side import side_by_side
 from keblm_ray.data.exclusion import ExcludedNames
@@ -52,7 +52,7 @@ def _contest(plan: Plan) -> Contest:
 def _answer(plan: Plan, contenders: list[Contender]) -> None:
     """On a cluster's nodes, since its driver may be small, and otherwise in this process."""
     device = None if plan.recipe.device == "auto" else plan.recipe.device
-    has_cluster = os.environ.get("RAY_ADDRESS") or ray.is_initialized()
+    has_cluster = cluster_address() or ray.is_initialized()
     if not (contenders and has_cluster):
         for contender in contenders:
             contender.answer(plan.tasks, device)

@@ -12,9 +12,11 @@ So a change redoes what lies after it, and nothing else. Stored runs depend on t
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from keblm_ray.data.prepared_source import SKIPPED, PreparedSource, SkippedInput
+from keblm_ray.data.inputs import PlannedInput
+from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.runs.folder import RunFolder
@@ -28,20 +30,14 @@ def name_tables(
     source: Source, inputs: list[Input], run: RunFolder, origin: Origin
 ) -> PreparedSource:
     settings = origin.identity(source, source.content_keys())
-
-    def of_raw_rows(input: Input) -> str:
-        content = fingerprint(settings, *(file.signature() for file in input))
-        skipped = source.skip_bad_files and SkippedInput.find(run.parsed / content / SKIPPED)
-        # A download that mends a file may leave its signature as it was.
-        if skipped and skipped.changed != SkippedInput.now(input).changed:
-            return fingerprint(content, SkippedInput.now(input).changed)
-        return content
-
+    plan = partial(
+        PlannedInput.of, settings=settings, parsed=run.parsed, may_skip=source.skip_bad_files
+    )
     with ThreadPoolExecutor(16) as pool:  # An object store is slow to answer.
-        parsed = list(pool.map(of_raw_rows, inputs))
+        planned = list(pool.map(plan, inputs))
+    parsed = [each.folder.name for each in planned]
     tables = run.tables / fingerprint(parsed, source.namespace, source.skip_bad_files)
-    folders = (run.parsed / name for name in parsed)
-    return PreparedSource(source, list(zip(inputs, folders, strict=True)), tables)
+    return PreparedSource(source, planned, tables)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class StageJob:
         """Read what the workers have reported."""
         is_read = self.progress is not None and self.progress.step == self.steps
         if self.state in ("starting", "done") and not is_read:
-            self.progress = Progress.find(self.stage.progress_file)
+            self.progress = Progress.find_whole(self.stage.progress_file)
         if progress := self.progress:
             self._warn_if_starved(progress)
             if self.group.use_gpu and progress.device == "cpu":

@@ -16,6 +16,7 @@ from keblm_ray.errors import InputError, StageError
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.pretrain.evaluating import evaluate, tasks_on_the_way
 from keblm_ray.pretrain.job import StageJob
+from keblm_ray.pretrain.mending import check_weights, discard_damaged_data, mend_weights
 from keblm_ray.pretrain.overview import overview_of
 from keblm_ray.pretrain.plan import Plan, table_builds
 from keblm_ray.pretrain.publish import publish_model
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 
 def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
     """Parse the sources that are new or changed."""
+    for each in tables.values():
+        each.discard_if_damaged()
     is_done = all(each.is_done for each in tables.values())
     with nullcontext() if is_done else _connected(tables, folder):
         _prepare(tables)
@@ -41,6 +44,7 @@ def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
 
 def preview(plan: Plan) -> tuple[list[StageJob], Capacity]:
     """What `run` would do. Prepares the data, since only that gives the rows and steps."""
+    discard_damaged_data(plan)
     with _connected(plan.tables, plan.run) as cluster:
         capacity = _capacity(plan, cluster)
         _prepare(plan.tables)
@@ -66,6 +70,7 @@ def check_fit(plan: Plan, capacity: Capacity) -> None:
 
 
 def _complete(plan: Plan, watch: Watcher) -> None:
+    is_damaged = discard_damaged_data(plan)
     overview_of(plan).write(plan.run.overview)
     with keeping_status(plan.run.root) as status:
 
@@ -75,9 +80,14 @@ def _complete(plan: Plan, watch: Watcher) -> None:
 
         if all(stage.is_done for stage in plan.stages):
             log.info("Nothing to train: every stage is already done.")
+            if is_damaged:
+                with _connected(plan.tables, plan.run):
+                    _prepare_all(plan)
             plan.run.write_recipe(plan.recipe)
             status.stages = {s.name: _as_reused(s, status.stages) for s in plan.stages}
         else:
+            mend_weights(plan)
+            check_weights(plan)
             with _connected(plan.tables, plan.run) as cluster:
                 _train(plan, cluster, status.stages, report)
         publish_model(plan)
@@ -104,13 +114,17 @@ def _prepare(tables: dict[str, PreparedSource]) -> None:
             log.warning("%s skips a file. %s", name, problem)
 
 
-def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch: Watcher) -> None:
-    capacity, backbone = _capacity(plan, cluster), plan.final.backbone
-    check_fit(plan, capacity)
+def _prepare_all(plan: Plan) -> None:
     _prepare(plan.tables)
     overview_of(plan).write(plan.run.overview)
     _build_examples(plan)
     overview_of(plan).write(plan.run.overview)
+
+
+def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch: Watcher) -> None:
+    capacity, backbone = _capacity(plan, cluster), plan.final.backbone
+    check_fit(plan, capacity)
+    _prepare_all(plan)
     has_range = any(isinstance(stage.objective.workers, tuple) for stage in plan.stages)
     jobs = _jobs(plan, capacity, estimate=capacity.use_gpu or has_range)
     tasks = tasks_on_the_way(plan)

@@ -176,8 +176,8 @@ def _check_fused_adapters_remain(consolidation: Stage) -> None:
         for adapter in consolidation.adapters:
             if not adapter.is_done:
                 raise InputError(
-                    f"{adapter.folder} is gone, and the fusion was trained on it. Put it back, or "
-                    f"delete {consolidation.folder} too, to train both again."
+                    f"{adapter.result_file} is gone, and the fusion was trained on that adapter. "
+                    f"Put it back, or delete {consolidation.folder} too, to train both again."
                 )
 
 

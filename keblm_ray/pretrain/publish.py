@@ -5,36 +5,48 @@ from typing import Any
 from keblm_ray.config.training import Execution
 from keblm_ray.data.batches import new_tokens
 from keblm_ray.data.prepared_source import PreparedSource
-from keblm_ray.model.card import model_card
+from keblm_ray.model.card import model_card, write_card
 from keblm_ray.model.manifest import AdapterEntry, JointEntry, Manifest, SourceEntry, replacing
+from keblm_ray.pretrain.mending import check_weights, mend_weights
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.metrics import score_changes
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
+from keblm_ray.store import Location, fingerprint
 
 
 def publish_model(plan: Plan) -> None:
     manifest = _manifest(plan)
-    if manifest.is_in(plan.run.model):
-        return
+    mend_weights(plan)
+    if not manifest.is_in(plan.run.model):
+        check_weights(plan)
+        with replacing(plan.run.model, manifest) as draft:
+            _assemble(plan, draft)
+            write_card(plan.run.model, _card(plan, manifest))
+    elif not (plan.run.model / "README.md").exists():
+        write_card(plan.run.model, _card(plan, manifest))
+
+
+def _assemble(plan: Plan, folder: Location) -> None:
     # Imported only now: a run whose model is whole needs no transformers here.
     from keblm_ray.model.fused import BACKBONE, FUSION
     from keblm_ray.model.saving import save_pretrained
 
-    final = plan.final
+    final, is_joint = plan.final, bool(plan.recipe.joint)
     routes = {stage.name: stage.weights for stage in plan.adapters}
-    routes[BACKBONE if manifest.joint else FUSION] = final.weights
-    heads = {"triples" if manifest.joint else each.name: each.head_file for each in plan.stages}
-    rows = [(row.metric, row.before, row.after) for row in score_changes(final.result())]
-    scores = [("Held-out metric", "Backbone", "This model"), *rows]
-    with replacing(plan.run.model, manifest) as draft:
-        save_pretrained(final.backbone, routes, heads, list(new_tokens(final).values()), draft)
-        (draft / "README.md").write_bytes(model_card(manifest, scores))
+    routes[BACKBONE if is_joint else FUSION] = final.weights
+    heads = {"triples" if is_joint else each.name: each.head_file for each in plan.stages}
+    save_pretrained(final.backbone, routes, heads, list(new_tokens(final).values()), folder)
+
+
+def _card(plan: Plan, manifest: Manifest) -> str:
+    rows = [(row.metric, row.before, row.after) for row in score_changes(plan.final.result())]
+    return model_card(manifest, [("Held-out metric", "Backbone", "This model"), *rows])
 
 
 def _manifest(plan: Plan) -> Manifest:
     backbone, recipe = plan.final.backbone, plan.recipe
     used = set(recipe.used_sources)
-    joint = None
+    joint, checksums = None, [stage.result().checksums for stage in plan.stages]
     if recipe.joint:
         text, knowledge = recipe.joint.sources or [], recipe.joint.knowledge or []
         joint = JointEntry(text=text, knowledge=knowledge, tokens=new_tokens(plan.final))
@@ -48,6 +60,7 @@ def _manifest(plan: Plan) -> Manifest:
         joint=joint,
         sources={name: _source_entry(each) for name, each in plan.tables.items() if name in used},
         recipe=_public_recipe(plan, used),
+        trained=fingerprint(checksums) if any(checksums) else None,
     )
 
 

@@ -16,7 +16,7 @@ from functools import partial
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.group import WorkersUnavailableError, describe, run_group
 from keblm_ray.cluster.nodes import Cluster
-from keblm_ray.cluster.ray_internals import abort_groups
+from keblm_ray.cluster.ray_internals import abort_group
 from keblm_ray.cluster.slots import WorkerSlots
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.job import StageJob
@@ -25,7 +25,7 @@ from keblm_ray.store import best_effort
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LOOKS = 0.5
-SECONDS_TO_STOP = 20
+SECONDS_TO_PAUSE, SECONDS_TO_STOP = 60, 20
 SECONDS_MORE_AFTER_EACH_FAILURE = 15
 SECONDS_WORTH_A_RESTART = 60
 """What more workers must save, for a running stage to stop and take them."""
@@ -49,25 +49,40 @@ class Supervisor:
             self._watch(jobs)
             for thread in threads:
                 thread.start()
-            for thread in threads:
-                while thread.is_alive():
-                    thread.join(SECONDS_BETWEEN_LOOKS)
-                    self._watch(jobs)
-                    tick()
-        except BaseException:
-            self._stop(threads)
+            # Not `join`: in Python 3.11, a thread counts as ended once that is interrupted.
+            while any(thread.is_alive() for thread in threads):
+                time.sleep(SECONDS_BETWEEN_LOOKS)
+                self._watch(jobs)
+                tick()
+        except (KeyboardInterrupt, SystemExit):
+            self._pause(dict(zip(threads, jobs, strict=True)))
             raise
+        finally:
+            self._abort(threads)
         self._watch(jobs)
         tick()
 
-    def _stop(self, threads: list[threading.Thread]) -> None:
-        """A thread that is still inside Ray 2.61 when that shuts down ends the process at once."""
+    def _pause(self, jobs: dict[threading.Thread, StageJob]) -> None:
+        """Lets each stage that trains store a checkpoint. A second signal ends the wait."""
         self._stopping.set()
-        deadline = time.monotonic() + SECONDS_TO_STOP
-        for thread in threads:
+        training = {x: job for x, job in jobs.items() if x.is_alive() and job.progress}
+        if training:
+            log.warning(f"Stopping at a checkpoint, in at most {SECONDS_TO_PAUSE} s.")
+        for job in training.values():
+            best_effort(partial(job.stage.pause_file.write_bytes, b""))
+        deadline = time.monotonic() + SECONDS_TO_PAUSE
+        for thread in training:
             while thread.is_alive() and time.monotonic() < deadline:
-                abort_groups()
-                thread.join(SECONDS_BETWEEN_LOOKS)
+                time.sleep(SECONDS_BETWEEN_LOOKS / 5)
+
+    def _abort(self, threads: list[threading.Thread]) -> None:
+        """A thread that is still inside Ray 2.61 when that shuts down ends the process at once."""
+        deadline = time.monotonic() + SECONDS_TO_STOP
+        while (alive := [x for x in threads if x.is_alive()]) and time.monotonic() < deadline:
+            self._stopping.set()
+            for thread in alive:
+                abort_group(thread)
+            time.sleep(SECONDS_BETWEEN_LOOKS)
 
     def _watch(self, jobs: list[StageJob]) -> None:
         live = self.capacity.on(self.cluster.live_nodes())

@@ -8,9 +8,9 @@ import posixpath
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import IO
@@ -41,6 +41,8 @@ class InputFile:
     """None is UTF-8, where the user has no key to say otherwise."""
     format: str = ""
     """What it is read as. An error says so if the file is something else."""
+    on_digest: Callable[[str], None] | None = field(default=None, compare=False)
+    """Is told the SHA-256 of a gzip file that has been read to its end."""
 
     def __str__(self) -> str:
         return f"{self.location}/{self.entry}" if self.entry else str(self.location)
@@ -88,6 +90,8 @@ class InputFile:
         """Decompressed. Any damage is an `OSError`."""
         with ExitStack() as stack:
             stream = stack.enter_context(self._stored())
+            if self.on_digest and self._compression == "gzip":
+                stream = _Hashing(stream, self.on_digest)  # type: ignore[assignment]
             if self._compression == "xz":
                 stream = stack.enter_context(lzma.open(stream))
             elif self._compression:
@@ -196,6 +200,11 @@ class InputFile:
         return hashlib.sha256(facts.encode() + ends).hexdigest()
 
     @property
+    def is_long_gzip(self) -> bool:
+        """If it was joined from several, its signature misses a change in any but the last."""
+        return self._compression == "gzip" and not self.entry and self.location.stamp()[0] > END
+
+    @property
     def _compression(self) -> str | None:
         return COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
 
@@ -215,6 +224,20 @@ class InputFile:
         except RuntimeError:
             problem = "it has a password, or a compression such as Deflate64. Unpack the archive"
             raise OSError(problem) from None
+
+
+class _Hashing(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], on_digest: Callable[[str], None]) -> None:
+        self._stream, self._on_digest, self._hash = stream, on_digest, hashlib.sha256()
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        self._hash.update(part := self._stream.read(size))
+        if size and not part:
+            self._on_digest(self._hash.hexdigest())
+        return part
 
 
 def open_archive(archive: Location) -> zipfile.ZipFile:

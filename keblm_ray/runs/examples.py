@@ -1,5 +1,6 @@
 """An objective's examples as they are stored: shuffled Parquet, a held-out set, and lookups."""
 
+import logging
 from dataclasses import dataclass
 from operator import methodcaller
 
@@ -7,15 +8,19 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
+from keblm_ray.errors import DamageError
 from keblm_ray.model.batch import Integers, offsets_of
 from keblm_ray.sources.tables import Tables
-from keblm_ray.store import Location, Record, in_folder
+from keblm_ray.store import Location, in_folder
+from keblm_ray.store.checksums import Sized
+
+log = logging.getLogger(__name__)
 
 ROW_GROUP = 4096
 """Training examples in a Parquet row group, the unit in which they are read and reordered."""
 
 
-class ExampleCounts(Record):
+class ExampleCounts(Sized):
     files: list[int]
     """The training examples in each file."""
     held_out: int
@@ -44,6 +49,20 @@ class ExampleStore:
 
     def lookup_file(self, name: str) -> Location:
         return self.folder / f"{name}.arrow"
+
+    def finish(self, counts: ExampleCounts) -> None:
+        files = [*map(self.train_file, range(len(counts.files))), self.held_out_file]
+        files += map(self.lookup_file, counts.lookup)
+        counts.write_after((file.name for file in files), self.counts_file)
+
+    def discard_if_damaged(self) -> bool:
+        try:
+            ExampleCounts.of_whole_folder(self.counts_file)
+        except DamageError as error:
+            log.warning(f"{error} Its examples are made again.")
+            self.folder.delete()
+            return True
+        return False
 
     def counts(self) -> ExampleCounts:
         return ExampleCounts.read(self.counts_file)

@@ -1,13 +1,16 @@
 """One stage of a run: all that its data tasks and its workers need to know, and what they store."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from keblm_ray.errors import DamageError
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.objectives.base import Objective
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.store import Location, Record, in_folder
+from keblm_ray.store.checksums import Checksums, checksums_of, damaged, is_cut_short
 
 Scores = dict[str, float]
 RESULT, MIXTURE = "result.json", "mixture.json"
@@ -30,7 +33,8 @@ class StageSummary(BaseModel):
 
 
 class StageResult(StageSummary, Record):
-    pass
+    checksums: Checksums = Field({})
+    """Of the files that it trained."""
 
 
 class Mixture(Record):
@@ -127,10 +131,27 @@ class Stage:
         return self.result_file.exists()
 
     def result(self) -> StageResult:
-        return StageResult.read(self.result_file)
+        if result := StageResult.find_whole(self.result_file):
+            return result
+        raise DamageError(self.result_file, "Put it back, or delete it to train that stage again.")
+
+    def finish(self, result: StageResult) -> None:
+        """Once its weights are stored."""
+        checksums = checksums_of(self.folder, self._trained_files())
+        result.model_copy(update={"checksums": checksums}).write(self.result_file)
+
+    def damaged_file(self) -> Location | None:
+        if checksums := self.result().checksums:
+            return next((self.folder / name for name in damaged(self.folder, checksums)), None)
+        if not {".json", ".safetensors"} <= {PurePath(x).suffix for x in self.weights.files()}:
+            return self.weights
+        return next(filter(is_cut_short, (self.folder / x for x in self._trained_files())), None)
 
     def metric_key(self, adapter: "Stage") -> str:
         """What consolidation calls an adapter's metric. A shared one gets the adapter's name."""
         metric = adapter.objective.metric
         shared = sum(other.objective.metric == metric for other in self.adapters) > 1
         return f"{metric}/{adapter.name}" if shared else metric
+
+    def _trained_files(self) -> list[str]:
+        return [name for name in self.folder.files() if name.startswith(("weights/", "head."))]

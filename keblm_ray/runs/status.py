@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import DamageError, InputError
 from keblm_ray.store import Location, repeating
 from keblm_ray.store.claim import SECONDS_BETWEEN_RENEWALS, SECONDS_TO_EXPIRE, Claim
 
@@ -54,8 +54,10 @@ class Status(Claim):
 
 
 def read_status(run: Location) -> Status:
-    if status := Status.find(run / "status.json"):
+    if status := Status.find_whole(run / "status.json"):
         return status
+    if (run / "stages").exists() or (run / "status.json").exists():
+        raise DamageError(run / "status.json", "`keblm run` writes it again.")
     if (run / "run.json").exists():
         raise InputError(f"`keblm run` has not yet been started on {run}.")
     raise InputError(f"{run} is not a run's folder. Give what --out was.")
@@ -84,7 +86,7 @@ def describe_driver(status: Status) -> str:
 def keeping_status(run: Location) -> Iterator[Status]:
     """A status for the driver to change. It starts with the stages as the last driver left them."""
     file = run / "status.json"
-    earlier = Status.find(file)
+    earlier = Status.find_whole(file)
     status = Status(stages=earlier.stages if earlier else {})
     for stage in status.stages.values():
         if stage.state not in DONE:

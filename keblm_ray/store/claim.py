@@ -5,16 +5,16 @@ afterwards, so of two that start together, at least one sees the other. Machines
 the time: a claim has expired when a newcomer has watched it stay the same.
 """
 
-import _thread
+import ctypes
 import logging
 import os
-import signal
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from pydantic import Field
 
@@ -43,8 +43,8 @@ def take_folder(mark: Location, record: Record, entries: Sequence[str], owner: s
             return
         if taken := [entry for entry in entries if (root / entry).exists()]:
             raise InputError(
-                f"{root} is not {owner}'s folder, and {owner} would overwrite its {taken[0]}. "
-                "Choose another --out."
+                f"{root} is not {owner}'s folder, since there is no {mark}, and {owner} would "
+                f"overwrite its {taken[0]}. Choose another --out."
             )
         with without_retries():
             record.write(mark)
@@ -52,33 +52,49 @@ def take_folder(mark: Location, record: Record, entries: Sequence[str], owner: s
         raise InputError(f"--out: cannot write to {root}: {error}") from None
 
 
+class ClaimLost(BaseException):
+    """Like Ctrl-C, it is raised wherever the driver is, and no handler of errors holds it up."""
+
+
 @contextmanager
 def claimed(run: Location) -> Iterator[None]:
     """Refuses a live run. A driver that was taken for dead, and is not, stops when it notices."""
     own = run / "drivers" / f"{uuid.uuid4().hex}.json"
-    lost = threading.Event()
-
-    def renew() -> None:
-        if own.exists():
-            Claim().write(own)
-        elif not lost.is_set():
-            lost.set()
-            _thread.interrupt_main(signal.SIGUSR1)  # SIGINT is ignored in a background job.
-
-    def stop(*_: object) -> None:
-        raise StageError(f"Another driver has taken over {run}, so this one stops.")
-
     _outwait_others(own)
     Claim().write(own)
-    with ExitStack() as stack:
-        stack.callback(own.discard)
+    try:
         if others := _others(own):
             raise _refusal(run, others)
-        if threading.current_thread() is threading.main_thread():
-            earlier_handler = signal.signal(signal.SIGUSR1, stop)
-            stack.callback(signal.signal, signal.SIGUSR1, earlier_handler)
-        with repeating(renew, SECONDS_BETWEEN_RENEWALS):
+        with repeating(_Renewal(own, threading.get_ident()).renew, SECONDS_BETWEEN_RENEWALS):
             yield
+    except ClaimLost:
+        raise StageError(f"Another driver has taken over {run}, so this one stops.") from None
+    finally:
+        own.discard()
+
+
+@dataclass
+class _Renewal:
+    own: Location
+    driver: int
+    """Its thread."""
+    renewed: float = field(default_factory=time.time)
+    is_lost: bool = False
+
+    def renew(self) -> None:
+        if self.is_lost:
+            return
+        now = time.time()
+        if is_there := self.own.exists():
+            Claim().write(self.own)
+        # After a stall, that write may have brought back a claim that a newcomer had deleted.
+        is_late = time.time() - self.renewed > SECONDS_TO_EXPIRE
+        if not is_there or (is_late and _others(self.own)):
+            self.is_lost = True
+            # Unlike a signal, this reaches a driver that is not the main thread.
+            thread, error = ctypes.c_ulong(self.driver), ctypes.py_object(ClaimLost)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+        self.renewed = now
 
 
 def _outwait_others(own: Location) -> None:
@@ -96,7 +112,7 @@ def _outwait_others(own: Location) -> None:
 
 def _others(own: Location) -> dict[str, Claim]:
     names = (name for name in own.parent.files() if name != own.name)
-    claims = {name: Claim.find(own.parent / name) for name in names}
+    claims = {name: Claim.find_whole(own.parent / name) for name in names}
     return {name: claim for name, claim in claims.items() if claim}
 
 

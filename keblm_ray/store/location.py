@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
-from keblm_ray.errors import InputError
-from keblm_ray.store.retrying import retried_read, retried_write, without_retries
+from keblm_ray.errors import DamageError, InputError
+from keblm_ray.store.retrying import is_store_fault, retried_read, retried_write, without_retries
 from keblm_ray.store.transfers import (
     BYTES_IN_FLIGHT,
     DRAFT,
@@ -28,6 +28,7 @@ from keblm_ray.store.transfers import (
 )
 
 Result = TypeVar("Result")
+MADE_AGAIN = "Delete it if it is there, and `keblm run` or `keblm plan` makes it again."
 
 
 @dataclass(frozen=True)
@@ -163,10 +164,17 @@ class Location:
         """What `read` takes from this Parquet file."""
 
         def attempt() -> Result:
-            with pq.ParquetFile(self.path, filesystem=self.filesystem) as file:
+            options = {"filesystem": self.filesystem, "page_checksum_verification": True}
+            with pq.ParquetFile(self.path, **options) as file:
                 return read(file)
 
-        return self._read(attempt)
+        try:
+            return self._read(attempt)
+        except (pa.ArrowInvalid, OSError) as error:
+            is_gone = isinstance(error, FileNotFoundError)
+            if not is_gone and (is_store_fault(error) or getattr(error, "errno", None)):
+                raise
+            raise DamageError(self, MADE_AGAIN) from None
 
     def read_table(self) -> pa.Table:
         return self.from_table(pq.ParquetFile.read)
@@ -179,7 +187,8 @@ class Location:
     ) -> None:
         """As Parquet, with each row group's range of values in the columns `statistics`."""
         options = {"row_group_size": row_group, "write_statistics": list(statistics)}
-        self._write(lambda stream: pq.write_table(table, stream, compression="zstd", **options))
+        write = partial(pq.write_table, table, compression="zstd", write_page_checksum=True)
+        self._write(partial(write, **options))
 
     def write_mappable(self, table: pa.Table) -> None:
         def fill(stream: IO[bytes]) -> None:

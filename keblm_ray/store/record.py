@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import DamageError, InputError
 from keblm_ray.store.location import Location
 
 FORMAT = 2
@@ -32,6 +32,14 @@ class Record(BaseModel):
             return None
 
     @classmethod
+    def find_whole(cls, file: Location) -> Self | None:
+        """For a record that can be made again."""
+        try:
+            return cls.find(file)
+        except DamageError:
+            return None
+
+    @classmethod
     def read(cls, file: Location) -> Self:
         content = file.read_bytes()
         try:
@@ -53,4 +61,4 @@ class Record(BaseModel):
                 )
             return cls.model_validate(fields)
         except (ValueError, TypeError, KeyError, ValidationError):
-            raise InputError(f"{file} is damaged, or was not written by keblm-ray.") from None
+            raise DamageError(file, "Or it was not written by keblm-ray.") from None

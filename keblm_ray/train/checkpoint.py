@@ -5,17 +5,19 @@ their names, and what is kept for each as `KIND/NAME`, such as Adam's `exp_avg`.
 position in the data and the random state all follow from the step's number.
 """
 
-import json
+import zlib
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import DamageError
 from keblm_ray.model.parameters import copy_weights
 from keblm_ray.runs.stage import Progress
 from keblm_ray.store import Location, Record
+from keblm_ray.store.checksums import safetensors_metadata
 
 Standing = TypeVar("Standing", bound=Record)
 
@@ -26,8 +28,9 @@ class Checkpoint(Generic[Standing]):
     tensors: dict[str, Tensor]
 
     def write(self, file: Location) -> None:
-        metadata = {"progress": self.progress.model_dump_json()}
-        file.write_bytes(safetensors.torch.save(copy_weights(self.tensors), metadata))
+        tensors = copy_weights(self.tensors)
+        metadata = {"progress": self.progress.model_dump_json(), "checksum": _checksum(tensors)}
+        file.write_bytes(safetensors.torch.save(tensors, metadata))
 
     @classmethod
     def find(cls, file: Location, kind: type[Standing]) -> "Checkpoint[Standing] | None":
@@ -38,7 +41,9 @@ class Checkpoint(Generic[Standing]):
         except safetensors.SafetensorError:
             raise _damaged(file) from None
         if "history" not in tensors:
-            return cls(_read_header(file, kind), tensors)
+            if _metadata(file).get("checksum") not in (None, _checksum(tensors)):
+                raise _damaged(file)
+            return cls(_progress(file, kind), tensors)
         # In format 1, a trial had its record in a tensor, `NAME/now` and `NAME/KIND`.
         progress = kind.parse(tensors.pop("history").numpy().tobytes(), file)
         turned = {"/".join(key.split("/")[::-1]): tensor for key, tensor in tensors.items()}
@@ -47,18 +52,27 @@ class Checkpoint(Generic[Standing]):
 
 def checkpoint_progress(file: Location) -> Progress:
     """Where a stage with this checkpoint file, or none, goes on. It reads no tensor."""
-    return _read_header(file, Progress) if file.exists() else Progress(started=0)
+    return _progress(file, Progress) if file.exists() else Progress(started=0)
 
 
-def _read_header(file: Location, kind: type[Standing]) -> Standing:
-    """The file starts with the header's length in eight bytes, and then that much JSON."""
-    with file.open() as stream:
-        header = stream.read(min(int.from_bytes(stream.read(8), "little"), file.stamp()[0]))
+def _progress(file: Location, kind: type[Standing]) -> Standing:
+    return kind.parse(_metadata(file).get("progress", ""), file)
+
+
+def _metadata(file: Location) -> dict[str, str]:
     try:
-        return kind.parse(json.loads(header)["__metadata__"]["progress"], file)
+        return safetensors_metadata(file)
     except (ValueError, KeyError):
         raise _damaged(file) from None
 
 
-def _damaged(file: Location) -> InputError:
-    return InputError(f"{file} is damaged. Delete it to start that training again.")
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    """A CRC, since the workers wait for it."""
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def _damaged(file: Location) -> DamageError:
+    return DamageError(file, "Delete it to start that training again.")

@@ -111,5 +111,5 @@ def _finish(learner: Learner, progress: Progress, held_out: HeldOut, reporter: R
     reporter.curves.add(progress.step, "held_out", result.after)
     learner.describe(held_out)
     learner.save()
-    result.write(learner.stage.result_file)
+    learner.stage.finish(result)
     learner.stage.checkpoint_file.discard()

@@ -43,9 +43,9 @@ class Run:
         self.cluster, self.project = cluster, project
         self.ledger = Ledger(project.folder / "ledger")
         self.ledger.folder.mkdir()
-        self.files = Location.of(f"s3://bucket/{uuid.uuid4().hex}")
+        self.files = Location.of(f"s3://bucket/sources/{uuid.uuid4().hex}")
         Location.of(project.folder).copy_to(self.files)
-        self.out = self.files / "run"
+        self.out = Location.of(f"s3://bucket/runs/{self.files.name}")
 
     def submit(self, *overrides, out=None, upload=False, **variables):
         """By the line in the manual, but for its recipe and its paths."""

@@ -3,13 +3,17 @@
 import re
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import requests
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.cluster.machines import until
+import keblm_ray
+from keblm_ray.runs.status import Status
+from keblm_ray.store import Location
+from tests.cluster.machines import free_port, until
 from tests.cluster.runs import STEPS, stages
 
 pytestmark = pytest.mark.slow
@@ -130,18 +134,22 @@ def test_a_driver_is_killed_stopped_and_killed_while_it_stores(by_hand, store):
         run.driver().kill()
         run.ends(1)
         until(lambda: not cluster.training())
-    assert any("/descriptions/" in draft.path for draft in run.out.drafts())
+    assert run.status().stages["descriptions"].step >= 14
     until(lambda: not run.status().is_alive, 60)
     assert "is gone" in run.project.keblm("status", str(run.out)).stdout
 
     gate = ledger.hold("descriptions", 35)
     run.submit(*stages(descriptions=1))
     held_at(run, gate, 1)
-    run.stop()
+    with ThreadPoolExecutor(1) as pool:
+        stopping = pool.submit(run.stop)
+        until(lambda: any(name.endswith("/pause") for name in run.out.files()))
+        time.sleep(3)  # For the workers to have seen it.
+        gate.open()
+        stopping.result()
     assert run.status().outcome == "stopped"
     assert not (run.out / "drivers").files()
     until(lambda: not cluster.training())
-    gate.open()
 
     with store.set_to("stall", "model/fusion/.*safetensors") as stalled:
         run.submit(*stages(descriptions=1))
@@ -153,8 +161,7 @@ def test_a_driver_is_killed_stopped_and_killed_while_it_stores(by_hand, store):
     assert "Nothing to train" in run.ends(0)
 
     assert (run.out / "model/manifest.json").exists()
-    assert not (run.out / "stages").drafts()
-    assert ledger.history("descriptions") == [(0, 2), (10, 1), (30, 1)]
+    assert ledger.history("descriptions") == [(0, 2), (10, 1), (36, 1)]
     run.assert_as_without_faults("descriptions")
 
 
@@ -189,6 +196,20 @@ def test_a_store_that_refuses_and_an_adapter_that_fails_for_good(by_hand, store)
     assert ledger.history("synonyms") == [(0, 1), (20, 1)]
     for name in ("descriptions", "synonyms"):
         run.assert_as_without_faults(name)
+
+
+def test_a_store_with_the_shipped_policy_that_fails_now_and_then_restarts_no_group(project, store):
+    terms = Location.of("s3://bucket/sources/terms.obo")
+    terms.write_bytes((project.folder / "terms.obo").read_bytes())
+    options = f"endpoint_override=127.0.0.1:{store.port}&scheme=http&region=us-east-1"
+    out, source = f"s3://bucket/runs/flaky?{options}", f"sources.terms.path={terms}?{options}"
+    nowhere = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+    with store.with_the_shipped_policy() as refused, store.set_to("flaky", "20") as failed:
+        project.keblm("run", "recipe.yaml", "--out", out, source, *stages(synonyms=1), **nowhere)
+        assert (refused(), len(failed()) > 30) == ([], True)
+    status = Status.read(Location.of(out) / "status.json")
+    assert [(x.state, x.restarts) for x in status.stages.values()] == [("done", 0)] * 2
+    assert keblm_ray.load(out).embed(["kidney"]).shape == (1, 32)
 
 
 def test_what_cannot_work_on_this_cluster_is_refused(autoscaled, tmp_path):

@@ -5,8 +5,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -23,6 +24,7 @@ from ray.dashboard.modules.usage_stats import usage_stats_head
 from ray.experimental.internal_kv import _internal_kv_get
 
 from keblm_ray.cluster import ray_internals
+from keblm_ray.cluster.allotment import Allotment
 from keblm_ray.cluster.capacity import Group
 from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.fan_out import fan_out
@@ -34,8 +36,10 @@ ONE_WORKER = Group(1, {"CPU": 0.25}, 1)
 
 
 @pytest.fixture(scope="module")
-def private_ray():
-    with connected():
+def private_ray(tmp_path_factory):
+    too_long_for_a_socket = tmp_path_factory.mktemp("x" * 100)
+    with patch.dict(os.environ, RAY_TMPDIR=str(too_long_for_a_socket)), connected():
+        assert list(too_long_for_a_socket.glob("ray/session_*/logs"))
         yield
 
 
@@ -88,7 +92,7 @@ class TestOnRay:
         [node] = ray.nodes()
         assert node["NodeManagerAddress"] == "127.0.0.1"
         assert fan_out([ray.util.get_node_ip_address]) == ["127.0.0.1"]
-        assert node["Resources"]["CPU"] == max(2, ray_internals.cpus_here())
+        assert node["Resources"]["CPU"] == max(2, Allotment.here().cpus)
         assert ray_internals.HEAD in node["Resources"]
 
     def test_it_keeps_idle_processes_and_collects_no_metrics(self):
@@ -128,7 +132,9 @@ class TestOnRay:
                     psutil.Process(running["RayTrainWorker"]).kill()
                     assert isinstance(group.exception(120), WorkerLostError)
                 else:
-                    ray_internals.abort_groups()
+                    ray_internals.abort_group(threading.current_thread())  # It has no group.
+                    assert not wait([group], timeout=3).done
+                    ray_internals.abort_group(*pool._threads)
                     assert group.exception(120) is not None
             finally:
                 stage.pause_file.write_bytes(b"")  # So that a failed test does not train on.

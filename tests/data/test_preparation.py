@@ -1,6 +1,8 @@
 """From generated UMLS and PubMed files to batches, in partitions of a few kilobytes."""
 
 import gzip
+import hashlib
+import json
 import re
 import shutil
 from collections import Counter
@@ -9,11 +11,13 @@ import numpy as np
 import pytest
 
 from benchmarks import generate
+from benchmarks.corpus import build_here
 from keblm_ray.data import shards
 from keblm_ray.data.order import Order
 from keblm_ray.data.phases import run_builds
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import InputError
+from keblm_ray.linking.cache import cached_dictionary
 from keblm_ray.pretrain.plan import table_builds
 from keblm_ray.reading.files import InputFile
 from keblm_ray.runs import examples
@@ -156,6 +160,61 @@ def test_a_bad_file_is_an_error_or_else_is_skipped_whole_and_listed(corpus, monk
     assert tables.source.read().tally == counts.tally
     with pytest.raises(InputError, match=r"pubmed00n0002\.xml\.gz"):
         corpus.prepared()
+
+
+def joined_gzip(file, middle):
+    """As `cat` joins three. Its size and its ends do not depend on `middle`."""
+    filler = [f"{each:x}" for each in np.random.default_rng(0).integers(2**62, size=5000)]
+    stanzas = "".join(f"[Term]\nid: A:{name}\nname: {name}\n\n" for name in filler)
+    parts = stanzas, f"[Term]\nid: B:1\nname: {middle}\n\n", stanzas.replace("A:", "C:")
+    file.write_bytes(b"".join(gzip.compress(each.encode(), 0, mtime=0) for each in parts))
+
+
+def test_a_change_in_one_member_of_a_gzip_file_is_seen_and_a_touch_is_not(project):
+    file, key = project.folder / "joined.obo.gz", "sources.terms.path=joined.obo.gz"
+
+    def prepared(middle):
+        joined_gzip(file, middle)
+        tables = project.plan(key).tables["terms"]
+        build_here([tables.build()])
+        assert middle in tables.shards()["names"].read(KeyRange())["name"].to_pylist()
+        assert middle in cached_dictionary([tables.source], True).names["text"].to_pylist()
+        return tables.folder
+
+    first = prepared("old")
+    assert prepared("old") == first
+    assert prepared("new") != first
+    assert prepared("old") == first
+
+
+def test_parsing_hashes_a_gzip_file_without_reading_it_twice(project, monkeypatch):
+    joined_gzip(file := project.folder / "joined.obo.gz", "x")
+    tables = project.plan("sources.terms.path=joined.obo.gz").tables["terms"]
+    monkeypatch.setattr(Location, "digest", lambda _: pytest.fail("it was read again"))
+    build_here([tables.build()])
+    read = json.loads((tables.inputs[0].folder / "read.json").read_bytes())
+    assert read["digests"] == [hashlib.sha256(file.read_bytes()).hexdigest()]
+
+
+def test_a_source_that_is_saved_after_the_plan_is_not_stored_as_the_planned_one(project):
+    file, tables = project.folder / "terms.obo", project.plan().tables["terms"]
+    planned = file.read_text()
+    file.write_text("[Term]\nid: X:1\nname: other\n")
+    with pytest.raises(InputError, match=r"terms\.obo has changed since the command began"):
+        build_here([tables.build()])
+    file.write_text(planned)
+    rows = project.prepared().tables["terms"].counts().rows
+    assert rows["names"] == len(tables.source.read().tables["names"]) > 1
+
+
+def test_a_changed_bit_in_a_table_is_named_as_it_is_read(project):
+    [(file, _)] = (names := project.prepared().tables["terms"].shards()["names"]).files
+    content = bytearray(file.read_bytes())
+    keys = file.from_table(lambda table: table.metadata.row_group(0).column(2))
+    content[keys.data_page_offset - 1] ^= 1  # Among the keys, which do not compress.
+    file.write_bytes(content)
+    with pytest.raises(InputError, match=f"{file} is missing or damaged"):
+        names.read(KeyRange())
 
 
 def test_a_skipped_file_is_read_once_it_is_mended(corpus):

@@ -84,3 +84,11 @@ def test_a_mistake_writes_nothing(keblm, arguments, message):
     Path("d.tsv").write_text("A1\tbig kidney\n")
     assert message in keblm("map", "backbone", *arguments.split(), status=2).err
     assert not list(Path().glob("m.*"))
+
+
+def test_a_file_that_is_read_through_a_link_is_not_overwritten(keblm):
+    Path("real.sssom.tsv").write_text(content := "concept_id\tname\nA\tkidney\n")
+    Path("link.tsv").symlink_to("real.sssom.tsv")
+    arguments = "terms.obo", "--dictionary", "link.tsv", "--out", "real.sssom.tsv"
+    assert "it is a file that is read" in keblm("map", "backbone", *arguments, status=2).err
+    assert Path("real.sssom.tsv").read_text() == content

@@ -59,6 +59,11 @@ def test_a_loaded_model_is_cached_as_what_it_was_and_damage_is_named(runs, tmp_p
     )
     old, [weights] = keblm_ray.load(folder), folder.glob("fusion/*.safetensors")
     save_file({name: 3 * each for name, each in load_file(weights).items()}, weights)
+    with pytest.raises(keblm_ray.InputError, match="take the checksums out"):
+        keblm_ray.load(folder)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["checksums"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
     old.link([], file)
     keblm_ray.load(folder).link([], file)
     [first, _] = cached = list(tmp_path.glob("cache/**/*.arrow"))

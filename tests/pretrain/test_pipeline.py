@@ -17,6 +17,7 @@ import yaml
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.model.assembly import assemble_saved
 from keblm_ray.model.saved import open_model
+from keblm_ray.runs.stage import Progress
 from keblm_ray.train.checkpoint import checkpoint_progress
 from tests.cluster.machines import is_running, until
 from tests.project import CPU, Project, whole_batches
@@ -181,13 +182,17 @@ def interrupt(project, arguments, number, when):
 @pytest.mark.cluster
 def test_ctrl_c_and_sigterm_leave_nothing_running_and_the_command_resumes(finished):
     arguments = ["run", "recipe.yaml", *FIRST_RUN, "consolidate.steps=700"]
-    arguments.append("consolidate.checkpoint_every=50")
     stage = finished.stage("consolidate", *arguments[2:])
     saved = partial(checkpoint_progress, stage.checkpoint_file)
 
-    interrupt(finished, arguments, signal.SIGINT, when=lambda: saved().step)
+    def reached():
+        return (Progress.find(stage.progress_file) or Progress(started=0)).step
+
+    interrupt(finished, arguments, signal.SIGINT, when=lambda: reached() > 20)
     first = saved()
-    interrupt(finished, arguments, signal.SIGTERM, when=lambda: saved().step > first.step)
+    assert first.step > 20
+    interrupt(finished, arguments, signal.SIGTERM, when=lambda: reached() > first.step)
+    assert saved().step > first.step
     finished.keblm(*arguments)
     fused = finished.summary()["consolidate"]
     assert fused["started"] == first.started

@@ -9,7 +9,8 @@ from keblm_ray.model.loading import load_model
 from keblm_ray.model.shipping import share_backbone
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.store import Location
-from tests.project import Project, full_disk
+from tests.cluster.runs import weights_in
+from tests.project import Project, finish_at_random, full_disk
 
 
 def test_a_model_stays_whole_when_the_disk_fills_under_the_next(project, monkeypatch):
@@ -65,3 +66,26 @@ def test_the_card_has_sources_terms_recipe_and_scores_and_no_path(project):
     assert project.plan().final.fingerprint == plan.final.fingerprint
     for name in plan.run.model.files():
         assert str(project.folder).encode() not in (plan.run.model / name).read_bytes(), name
+
+
+def test_an_edited_card_stays_and_an_unedited_one_is_replaced(project, caplog):
+    card, beside = (project.out / f"model/README{each}.md" for each in ("", ".new"))
+    publish_model(project.finished())
+    publish_model(project.plan("sources.terms.licence=First"))
+    assert ("First" in card.read_text(), beside.exists()) == (True, False)
+
+    card.write_text(edited := card.read_text().replace("First", "Ours"))
+    (project.out / "model/fusion/adapter_fusion_config.json").unlink()
+    publish_model(project.plan("sources.terms.licence=First"))
+    assert (card.read_text(), beside.exists()) == (edited, False)
+    publish_model(project.plan("sources.terms.licence=Second"))
+    assert card.read_text() == edited
+    assert "Second" in beside.read_text()
+    assert str(beside) in caplog.text
+
+
+def test_a_stage_that_was_trained_again_replaces_the_model(project):
+    publish_model(plan := project.finished())
+    finish_at_random(plan.final, seed=5)
+    publish_model(plan)
+    assert weights_in(plan.run.model / "fusion").equal(weights_in(plan.final.weights))

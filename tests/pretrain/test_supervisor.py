@@ -19,7 +19,9 @@ from keblm_ray.errors import StageError
 from keblm_ray.pretrain import supervisor
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.store import Location
+from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
+from tests.cluster.machines import until
 from tests.cluster.runs import weights_in
 from tests.project import CPU
 from tests.train.workers import own_parts, train_to_the_end
@@ -174,11 +176,36 @@ def test_a_stage_takes_a_new_node_if_that_is_worth_a_pause(
     assert_as_without_faults(job, tmp_path / "straight")
 
 
-def test_ctrl_c_aborts_the_running_group_and_starts_no_other(
+@pytest.mark.parametrize("signal", [KeyboardInterrupt, SystemExit])
+def test_a_signal_stores_a_checkpoint_and_no_step_is_done_twice(
+    project, machines, supervise, tmp_path, signal
+):
+    job, trained = job_of(project, "relations", "checkpoint_every=100"), []
+
+    def before_step(name, step):
+        trained.append(step)
+        if step >= 5 and len(machines.attempts) == 1:
+            until(job.stage.pause_file.exists, 60)
+            time.sleep(0.1)  # For the request to reach the loop before its end.
+
+    def tick():
+        if 5 in trained and job.progress:
+            raise signal
+
+    with pytest.raises(signal):
+        supervise([job], before_step, tick)
+    assert 5 < checkpoint_progress(job.stage.checkpoint_file).step == len(trained) < STEPS
+    supervise([job], before_step)
+    assert trained == list(range(STEPS))
+    assert_as_without_faults(job, tmp_path / "straight")
+
+
+def test_ctrl_c_aborts_a_group_that_hangs_and_starts_no_other(
     project, machines, supervise, monkeypatch
 ):
     is_training, is_aborted, threads = threading.Event(), threading.Event(), []
-    monkeypatch.setattr(supervisor, "abort_groups", is_aborted.set)
+    monkeypatch.setattr(supervisor, "abort_group", lambda thread: is_aborted.set())
+    monkeypatch.setattr(supervisor, "SECONDS_TO_PAUSE", 0.1)
 
     def before_step(name, step):
         if step == 5:

@@ -57,7 +57,8 @@ def test_of_drivers_that_start_together_never_two_go_on(run):
     assert entered == [1]
 
 
-def test_a_driver_that_was_taken_for_dead_stops(run):
+@pytest.mark.parametrize("is_main_thread", [True, False])
+def test_a_driver_that_was_taken_for_dead_stops(run, is_main_thread):
     def drive():
         with claimed(run):
             for _ in range(3000):
@@ -65,4 +66,28 @@ def test_a_driver_that_was_taken_for_dead_stops(run):
                 time.sleep(0.02)
 
     with pytest.raises(StageError, match="Another driver has taken over"):
-        drive()
+        drive() if is_main_thread else ThreadPoolExecutor(1).submit(drive).result()
+
+
+def test_a_renewal_that_stalls_past_the_expiry_does_not_bring_its_driver_back(run, monkeypatch):
+    monkeypatch.setattr(claim, "SECONDS_TO_EXPIRE", 0.3)
+    is_stalled, is_taken, write = threading.Event(), threading.Event(), Claim.write
+
+    def stalling(self, file):
+        if threading.current_thread().daemon and not is_stalled.is_set():
+            is_stalled.set()
+            is_taken.wait(60)
+        write(self, file)
+
+    def drive():
+        with claimed(run):
+            for _ in range(1000):
+                time.sleep(0.02)
+
+    monkeypatch.setattr(Claim, "write", stalling)
+    first = ThreadPoolExecutor(1).submit(drive)
+    assert is_stalled.wait(60)
+    with claimed(run):
+        is_taken.set()
+        assert "Another driver has taken over" in str(first.exception(60))
+        assert len(run.files()) == 1

@@ -171,7 +171,7 @@ def test_tensorboard_shows_each_step_once_after_a_restart(project):
 def test_a_damaged_checkpoint_is_named_and_kept(project):
     stage = project.stage("relations")
     stage.checkpoint_file.write_bytes(b"not a checkpoint")
-    with pytest.raises(InputError, match=r"checkpoint\.safetensors is damaged"):
+    with pytest.raises(InputError, match=r"checkpoint\.safetensors is missing or damaged"):
         checkpoint_progress(stage.checkpoint_file)
     assert stage.checkpoint_file.exists()
 

@@ -1,0 +1,44 @@
+"""The part of this machine that we were given. Left alone, Ray would take all of it."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from keblm_ray.cluster import ray_internals
+
+SHARE_FOR_OBJECTS = 0.3
+"""Of the memory, as in Ray."""
+
+
+@dataclass(frozen=True)
+class Allotment:
+    cpus: int
+    memory: int | None
+    """Bytes, or None where Ray finds the limit itself, as it does in a container."""
+    gpus: int | None
+    """None for those that `CUDA_VISIBLE_DEVICES` shows."""
+
+    @classmethod
+    def here(cls) -> Self:
+        """Slurm states a job's share in variables, and not every site also enforces it."""
+        cpus = ray_internals.cpus_here()
+        if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
+            cpus = min(cpus, len(os.sched_getaffinity(0)))
+        if "SLURM_JOB_ID" not in os.environ:
+            return cls(cpus, None, None)
+        given = _number("SLURM_CPUS_ON_NODE") or cpus
+        megabytes = _number("SLURM_MEM_PER_NODE") or _number("SLURM_MEM_PER_CPU") * given
+        gpus = None if "CUDA_VISIBLE_DEVICES" in os.environ else 0
+        return cls(min(cpus, given), megabytes << 20 or None, gpus)
+
+    def as_ray_options(self) -> dict[str, int | None]:
+        # One CPU is kept for Ray Data, so a single core must count as two.
+        options = {"num_cpus": max(2, self.cpus), "num_gpus": self.gpus}
+        if self.memory:
+            objects = int(SHARE_FOR_OBJECTS * self.memory)
+            options |= {"object_store_memory": objects, "_memory": self.memory - objects}
+        return options
+
+
+def _number(variable: str) -> int:
+    return int(os.environ.get(variable, 0))
