@@ -180,6 +180,8 @@ def _link_lines(link: "LinkBlock", mentions: list[str] | None) -> None:
     lines = mentions or lines_of_standard_input()
     is_typed = not mentions and sys.stdin.isatty()
     for block in ([line] for line in lines) if is_typed else in_blocks(lines):
+        if not mentions and any(re.match(r'\{"\w+": ', line) for line in block):
+            raise InputError("Standard input is JSON. To link a tagger's spans, use `annotate`.")
         answers = list(zip(block, link(block), strict=True))
         if sys.stdout.isatty():
             print_candidates(answers)

@@ -15,6 +15,8 @@ TEXTS_AT_ONCE, CHARACTERS_AT_ONCE = 8192, 2_000_000
 def checked(texts: Iterable[object]) -> Iterator[str]:
     if isinstance(texts, str | bytes):
         raise InputError("Give a list of texts, not one text.")
+    if getattr(texts, "ndim", 1) > 1:  # A DataFrame would give the names of its columns.
+        raise InputError("Give one column of texts, not a table.")
     return map(_text, texts, range(sys.maxsize))
 
 

@@ -56,4 +56,5 @@ def _metadata(manifest: Manifest) -> dict[str, object]:
 
 def _as_text(text: str) -> str:
     """Users' names and terms, as one line in which Markdown and HTML mean nothing."""
+    text = "".join(each if each.isprintable() else " " for each in text)
     return re.sub(r"([\\`*\[\]<>|&$~]|\b_|_\b)", r"\\\1", " ".join(text.split()))

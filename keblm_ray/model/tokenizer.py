@@ -11,6 +11,11 @@ import tokenizers
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.word_cache import WordCache
 
+LONG = 32_768
+"""Characters. The library would tokenize all of a longer text before it cuts it."""
+TOKENS_IN_A_WORD = 100
+"""At most, in WordPiece. Cutting a text can change only those of its last word."""
+
 
 @dataclass(frozen=True)
 class Tokenizer:
@@ -25,6 +30,7 @@ class Tokenizer:
     def __call__(self, texts: list[str], max_length: int) -> Batch:
         """Tokenize `texts`, each cut to `max_length` tokens with its special tokens."""
         max_length = min(max_length, self.max_length)
+        texts = [self._start_of(text) if len(text) > LONG else text for text in texts]
         if cache := _word_cache(self.definition):
             return Batch.of_all_tokens(*cache(texts, max_length))
         ids = [each.ids for each in _backend(self.definition, max_length).encode_batch_fast(texts)]
@@ -65,6 +71,11 @@ class Tokenizer:
             lengths.append(len(ids) - start)
         batch = Batch.of_all_tokens(np.array(ids), np.array(lengths))
         return replace(batch, segments=np.array(segments))
+
+    def _start_of(self, text: str) -> str:
+        """As much as gives the tokens that the backbone has positions for."""
+        [tokens] = self.pieces([text[:LONG]])
+        return text[:LONG] if len(tokens) > self.max_length + TOKENS_IN_A_WORD else text
 
 
 def fit(first: int, second: int, room: int) -> tuple[int, int]:

@@ -1,7 +1,9 @@
 """`embed`, `predict` and `explain`."""
 
 import gzip
+import io
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -118,3 +120,9 @@ def test_explain_for_a_program_and_for_a_person(keblm, runs, monkeypatch):
     lines = Text.from_ansi(keblm("explain", str(runs()), "big kidney").out).plain.splitlines()
     assert lines[0].split() == ["token", *piped["adapters"]]
     assert lines[4].split()[1::2] == [f"{weight:.0%}" for weight in means[2]]
+
+
+def test_what_predict_prints_is_not_linked_as_mentions(keblm, monkeypatch):
+    printed = json.dumps({"text": "big kidney", "spans": []}).encode()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(printed)))
+    assert "use `annotate`" in keblm("link", "backbone", "--dictionary", "terms.obo", status=2).err

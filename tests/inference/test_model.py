@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from adapters.methods.modeling import BertFusion
@@ -139,3 +140,10 @@ def test_the_manual_lists_the_whole_public_interface():
         assert f"`{name}" in page
     for member in vars(keblm_ray.Model):
         assert member.startswith("_") or f"`Model.{member}" in page
+
+
+def test_a_table_is_not_taken_for_its_columns_names(project):
+    model, table = keblm_ray.load(project.folder / "backbone"), pd.DataFrame({"text": ["a", "b"]})
+    with pytest.raises(keblm_ray.InputError, match="one column of texts"):
+        model.embed(table)
+    assert len(model.embed(table["text"])) == 2

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import tokenizers
 import transformers
 
 from keblm_ray.model import word_cache
@@ -44,3 +45,13 @@ def test_only_an_added_token_that_spans_words_needs_the_whole_text(tmp_path, tok
     theirs.add_tokens([token])
     assert WordCache.is_exact_for(theirs.backend_tokenizer) == is_exact
     assert_same_tokens(theirs, ["a Big kidney", "the Nephrons of a nephron"], 32)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta"])
+@pytest.mark.parametrize("unit", ["kidney,", "big kidney ", "x", " " * 999 + "liver"])
+def test_a_very_long_text_gives_the_librarys_tokens(shared_project, model_type, unit):
+    tokenizer = shared_project(model_type).plan().final.backbone.tokenizer
+    library = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    library.enable_truncation(tokenizer.max_length)
+    text = f"{unit * (50_000 // len(unit))} eye"
+    assert tokenizer([text], 10_000).ids.tolist() == library.encode(text).ids

@@ -54,7 +54,7 @@ def test_the_card_has_sources_terms_recipe_and_scores_and_no_path(project):
     terms = project.folder / "terms.obo"
     terms.write_text(f'property_value: dcterms:license "CC BY 4.0" xsd:string\n{terms.read_text()}')
     publish_model(first := project.finished())
-    publish_model(plan := project.plan('sources.diseases.licence="<b>Ours</b> |\\n only"'))
+    publish_model(plan := project.plan('sources.diseases.licence="<b>Ours</b> |\\n\\e only"'))
     assert plan.final.fingerprint == first.final.fingerprint
 
     card = ModelCard.load(project.out / "model/README.md")

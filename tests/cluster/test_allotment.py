@@ -1,0 +1,48 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from keblm_ray.cluster.allotment import Allotment
+
+
+@pytest.fixture(autouse=True)
+def large_node(monkeypatch):
+    monkeypatch.setattr("keblm_ray.cluster.ray_internals.cpus_here", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    for name in [x for x in os.environ if x.startswith(("SLURM_", "CUDA_VISIBLE"))]:
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, (16, None, None)),
+        ({"JOB_ID": 1, "CPUS_ON_NODE": 4, "MEM_PER_NODE": 8192}, (4, 8 << 30, 0)),
+        ({"JOB_ID": 1, "CPUS_ON_NODE": 4, "MEM_PER_CPU": 1024}, (4, 4 << 30, 0)),
+        ({"JOB_ID": 1, "CPUS_ON_NODE": 32, "MEM_PER_NODE": 0}, (16, None, 0)),
+    ],
+)
+def test_only_what_was_given_is_taken(monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert Allotment.here() == Allotment(*expected)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    assert Allotment.here().gpus is None
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("symmetric-run --address node1:6379 --", "node1:6379"),
+        ("symmetric-run --min-nodes 2 --address=node1:6379 --", "node1:6379"),
+        ("other --address node1:6379", "None"),
+    ],
+)
+def test_the_cluster_of_symmetric_run_is_found_by_its_command_line(words, expected):
+    """The real command ends with `ray stop`, so a parent with its words stands in for it."""
+    child = "from keblm_ray.cluster.address import cluster_address as f; print(f())"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    printed = subprocess.check_output([sys.executable, "-c", parent, *words.split()], text=True)
+    assert printed.strip() == expected
