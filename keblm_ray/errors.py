@@ -1,8 +1,18 @@
 """The failures that reach the user as a message instead of a traceback."""
 
+import re
+
+
+def without_secrets(text: str) -> str:
+    """Each URI in it loses its password and its options, which may hold a token."""
+    return re.sub(r"(\w://)(?:[^\s/]*:[^\s/]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
+
 
 class InputError(Exception):
     """A mistake in the recipe, the command or a file. The message names the key or the place."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class StageError(Exception):

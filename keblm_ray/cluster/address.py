@@ -11,9 +11,11 @@ def cluster_address() -> str | None:
     """`ray symmetric-run` starts a cluster for its command, and tells it nothing."""
     if address := os.environ.get("RAY_ADDRESS"):
         return address
-    for parent in psutil.Process().parents():
-        with suppress(psutil.Error):
-            line = " ".join(words := parent.cmdline())
-            if "symmetric-run" in words and (found := re.search(r"--address[ =](\S+)", line)):
+    with suppress(psutil.Error):  # Some sites hide the processes of other users.
+        process = psutil.Process()
+        while process := process.parent():
+            words = process.cmdline()
+            found = re.search(r"--address[ =](\S+)", " ".join(words))
+            if found and "symmetric-run" in words:
                 return found[1]
     return None

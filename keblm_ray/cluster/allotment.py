@@ -1,10 +1,15 @@
 """The part of this machine that we were given. Left alone, Ray would take all of it."""
 
+import logging
 import os
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from keblm_ray.cluster import ray_internals
+
+log = logging.getLogger(__name__)
 
 SHARE_FOR_OBJECTS = 0.3
 """Of the memory, as in Ray."""
@@ -28,14 +33,17 @@ class Allotment:
             return cls(cpus, None, None)
         given = _number("SLURM_CPUS_ON_NODE") or cpus
         megabytes = _number("SLURM_MEM_PER_NODE") or _number("SLURM_MEM_PER_CPU") * given
-        gpus = None if "CUDA_VISIBLE_DEVICES" in os.environ else 0
+        gpus = None if "CUDA_VISIBLE_DEVICES" in os.environ else _number("SLURM_GPUS_ON_NODE")
+        if gpus == 0 and Path("/dev/nvidiactl").exists():
+            log.warning("Slurm gave this job no GPU. If some are yours, set CUDA_VISIBLE_DEVICES.")
         return cls(min(cpus, given), megabytes << 20 or None, gpus)
 
     def as_ray_options(self) -> dict[str, int | None]:
         # One CPU is kept for Ray Data, so a single core must count as two.
         options = {"num_cpus": max(2, self.cpus), "num_gpus": self.gpus}
         if self.memory:
-            objects = int(SHARE_FOR_OBJECTS * self.memory)
+            shared = shutil.disk_usage("/dev/shm").free  # Ray refuses a larger object store.
+            objects = int(min(SHARE_FOR_OBJECTS * self.memory, max(0.9 * shared, 2**30)))
             options |= {"object_store_memory": objects, "_memory": self.memory - objects}
         return options
 

@@ -36,7 +36,7 @@ def fan_out(
         while waiting and len(running) < (at_once or len(jobs)):
             index, job = waiting.popleft()
             running[task.remote(job, *shared)] = index
-        ray.wait(list(running), timeout=SECONDS_BETWEEN_LINES)
+        ray.wait(list(running), timeout=1)  # Only between waits does a lost claim reach us.
         for ended in ray.wait(list(running), num_returns=len(running), timeout=0)[0]:
             index, failure = running.pop(ended), None
             try:

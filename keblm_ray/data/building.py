@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from keblm_ray.data.exclusion import ID_COLUMNS, is_among, without
 from keblm_ray.data.phases import Build
-from keblm_ray.data.prepared_source import PreparedSource, ShardList
+from keblm_ray.data.prepared_source import SHARDS, PreparedSource, ShardList
 from keblm_ray.data.shards import KEY, KeyRange, Shards, ShardWriter
 from keblm_ray.errors import InputError
 from keblm_ray.objectives.base import Objective, Partition
@@ -99,7 +99,7 @@ class _Builder:
         made = self.objective.examples(partition)
         writer.add("train", made.train, self.objective.order_keys(made.train, partition))
         writer.add("held_out", made.held_out, row_hashes(made.held_out))
-        ShardList(shards=writer.flush(), tally=tally + made.tally).store_in(folder)
+        ShardList(shards=writer.flush(), tally=tally + made.tally).write(folder / SHARDS)
 
     def shuffle(self, train: Shards, keys: KeyRange, index: int) -> None:
         self.store.train_file(index).write_table(_in_order(train.read(keys)), examples.ROW_GROUP)
@@ -122,7 +122,7 @@ class _Builder:
             dropped=tally.dropped,
             suspicious=list(tally.suspicious),
         )
-        self.store.finish(counts)
+        counts.write(self.store.counts_file)
         self.scratch.delete()
 
     def _concepts(self) -> Concepts:

@@ -9,7 +9,7 @@ from keblm_ray.sources.base import Input, Sink, Source
 from keblm_ray.sources.tally import Tally
 from keblm_ray.store import Location, Record, best_effort, fingerprint
 
-SKIPPED, READ = "skipped.json", "read.json"
+SKIPPED = "skipped.json"
 
 
 class SkippedInput(Record):
@@ -41,7 +41,7 @@ class PlannedInput:
         # A download that mends a file may leave its signature as it was.
         if skipped and skipped.changed != _changed(files):
             name = fingerprint(name, _changed(files))
-        elif digests := _other_digests(files, parsed / name / READ):
+        elif digests := _other_digests(files, _read_record(parsed / name)):
             name = fingerprint(name, digests)
         return cls(files, signatures, parsed / name)
 
@@ -58,12 +58,17 @@ class PlannedInput:
             SkippedInput(changed=changed).write(self.folder / SKIPPED)
         elif gzips := _long_gzips(self.files):
             digests = [seen.get(str(file)) or file.location.digest() for file in gzips]
-            ReadInput(changed=_changed(gzips), digests=digests).write(self.folder / READ)
+            ReadInput(changed=_changed(gzips), digests=digests).write(_read_record(self.folder))
         return tally
 
     def _change(self) -> InputError:
         names = " or ".join(map(str, self.files))
         return InputError(f"{names} has changed since the command began. Run it again.")
+
+
+def _read_record(raw_rows: Location) -> Location:
+    """Outside `parsed/`, which users may empty: the names of the tables depend on it."""
+    return raw_rows.parent.parent / f"gzip-digests/{raw_rows.name}.json"
 
 
 def _other_digests(files: Input, record: Location) -> list[str] | None:

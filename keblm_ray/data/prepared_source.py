@@ -25,8 +25,8 @@ class ShardList(Sized):
     shards: dict[str, list[Shard]]
     tally: Tally
 
-    def store_in(self, folder: Location) -> None:
-        self.write_after((x.file for own in self.shards.values() for x in own), folder / SHARDS)
+    def names(self) -> list[str]:
+        return [shard.file for own in self.shards.values() for shard in own]
 
     @classmethod
     def find_in(cls, folder: Location) -> "ShardList | None":
@@ -124,7 +124,8 @@ def _partitions(folder: Location, count: int) -> list[Location]:
 def _parse(source: Source, input: PlannedInput) -> None:
     writer = ShardWriter(input.folder)
     tally = input.parse(source, writer.add)
-    ShardList(shards={} if tally.skipped else writer.flush(), tally=tally).store_in(input.folder)
+    shards = {} if tally.skipped else writer.flush()
+    ShardList(shards=shards, tally=tally).write(input.folder / SHARDS)
 
 
 def _settle(source: Source, raw: dict[str, Shards], keys: KeyRange, folder: Location) -> None:
@@ -136,4 +137,4 @@ def _settle(source: Source, raw: dict[str, Shards], keys: KeyRange, folder: Loca
     tables = source.settle(rows, tally)
     for name in source.tables:
         writer.add(name, tables[name])
-    ShardList(shards=writer.flush(), tally=tally).store_in(folder)
+    ShardList(shards=writer.flush(), tally=tally).write(folder / SHARDS)

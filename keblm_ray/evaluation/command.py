@@ -40,7 +40,7 @@ def compare(
                 "--baseline: it is required for a joint or fine-tuned model, whose backbone may "
                 "itself have been trained. Name the model that it started from."
             )
-        name = ", ".join(baselines) or None
+        name = ", ".join(each.label for each in theirs) or None
         contest = Contest(ours, theirs or [ours[0].backbone()], baseline_name=name)
 
         take_folder(out / "compare.json", Record(), (RESULT, ANSWERS, LOG), "a comparison")
@@ -58,4 +58,4 @@ def compare(
 
 def _contender(name: str, key: str, out: Location) -> Contender:
     saved = open_model(name, key)
-    return Contender(name, saved, saved.pooling, out / ANSWERS)
+    return Contender(saved.name, saved, saved.pooling, out / ANSWERS)

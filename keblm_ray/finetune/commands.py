@@ -59,7 +59,7 @@ def finetune(
     saved = open_model(model, revision=origin.revision(model))
     if not saved.folder and saved.backbone.revision:
         origin.keep_revision(model, None, saved.backbone.revision)
-    study = Study(model, grid, saved, corpus, out, origin)
+    study = Study(saved.name, grid, saved, corpus, out, origin)
     if any(f"{each}/".startswith(f"{out}/model/") for each in (saved.folder, saved.backbone.name)):
         raise InputError("--out: it holds the model to start from. Choose another.")
     is_frozen = all(point[0].tune == "fusion" for point in grid.points) and not saved.adapters

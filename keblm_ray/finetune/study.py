@@ -127,6 +127,7 @@ class Study:
             file.delete()
             with replacing(self.root / "model", manifest) as draft:
                 save_finetuned(fused, draft, with_backbone=manifest.revision is None)
+                write_card(self.root / "model", card)
         has_card = (self.root / "model/README.md").exists()
         if not (has_card and file.exists() and file.read_bytes() == content):
             write_card(self.root / "model", card)

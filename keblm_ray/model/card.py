@@ -14,19 +14,32 @@ from keblm_ray.store import Location, fingerprint
 
 log = logging.getLogger(__name__)
 
-SEAL = "\n<!-- By this, keblm-ray tells whether you have edited the card: {} -->\n"
+SEAL_START = "\n<!-- By this, keblm-ray tells whether you have edited the card: "
+SEAL = SEAL_START + "{} -->\n"
 
 
 def write_card(model: Location, card: str) -> None:
-    """A card that its owner has edited stays, and the new one goes beside it."""
+    """A card that its owner has edited stays, and the new one goes beside it.
+
+    The first release sealed no card. So there the new one goes in, and the old one beside it.
+    """
     file, beside = model / "README.md", model / "README.new.md"
     earlier = file.read_bytes().decode(errors="replace") if file.exists() else _sealed("")
-    if earlier in (card, _sealed(earlier.rpartition(SEAL.partition("{")[0])[0])):
+    if earlier in (card, _sealed(earlier.rpartition(SEAL_START)[0])):
         file.write_bytes(_sealed(card).encode())
         beside.delete()
+    elif SEAL_START not in earlier and _is_of_the_first_release(model):
+        (beside := model / "README.old.md").write_bytes(file.read_bytes())
+        file.write_bytes(_sealed(card).encode())
+        log.warning(f"The model has a new card. If you had edited the last one, see {beside}.")
     elif SEAL.format(fingerprint(card)) not in earlier:  # Else it is an edit of this very card.
         beside.write_bytes(_sealed(card).encode())
         log.warning(f"{file} may have your edits, so it stays. The model's new card is {beside}.")
+
+
+def _is_of_the_first_release(model: Location) -> bool:
+    stored = Manifest.find_whole(model / "manifest.json")
+    return stored is not None and not stored.checksums
 
 
 def _sealed(card: str) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from keblm_ray.errors import DamageError, InputError
+from keblm_ray.errors import DamageError, InputError, without_secrets
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.manifest import Manifest
 from keblm_ray.store import Location, fingerprint
@@ -55,7 +55,7 @@ class SavedModel:
 def open_model(name: str, key: str = "--model", revision: str | None = None) -> SavedModel:
     """Errors name `key`. `revision` is for a plain encoder on the hub."""
     try:
-        return _open(name, revision)
+        return replace(_open(name, revision), name=without_secrets(name))
     except (InputError, OSError) as error:
         raise InputError(f"{key}: {str(error).removeprefix('backbone: ')}") from None
 
@@ -85,7 +85,7 @@ def _open(name: str, revision: str | None = None) -> SavedModel:
         uploaded = None if root.exists() else _from_the_hub(name)
         if not uploaded:
             raise
-    return replace(_open(uploaded), name=name)
+    return _open(uploaded)
 
 
 def _from_the_hub(name: str) -> str | None:

@@ -16,6 +16,7 @@ from keblm_ray.store.checksums import Sized
 
 log = logging.getLogger(__name__)
 
+TRAIN, HELD_OUT, LOOKUP = "train-{:05}.parquet", "held_out.parquet", "{}.arrow"
 ROW_GROUP = 4096
 """Training examples in a Parquet row group, the unit in which they are read and reordered."""
 
@@ -33,27 +34,26 @@ class ExampleCounts(Sized):
     def train(self) -> int:
         return sum(self.files)
 
+    def names(self) -> list[str]:
+        train = map(TRAIN.format, range(len(self.files)))
+        return [*train, HELD_OUT, *map(LOOKUP.format, self.lookup)]
+
 
 @dataclass(frozen=True)
 class ExampleStore:
     folder: Location
     counts_file = in_folder("counts.json")
-    held_out_file = in_folder("held_out.parquet")
+    held_out_file = in_folder(HELD_OUT)
 
     @property
     def is_done(self) -> bool:
         return self.counts_file.exists()
 
     def train_file(self, index: int) -> Location:
-        return self.folder / f"train-{index:05}.parquet"
+        return self.folder / TRAIN.format(index)
 
     def lookup_file(self, name: str) -> Location:
-        return self.folder / f"{name}.arrow"
-
-    def finish(self, counts: ExampleCounts) -> None:
-        files = [*map(self.train_file, range(len(counts.files))), self.held_out_file]
-        files += map(self.lookup_file, counts.lookup)
-        counts.write_after((file.name for file in files), self.counts_file)
+        return self.folder / LOOKUP.format(name)
 
     def discard_if_damaged(self) -> bool:
         try:

@@ -5,6 +5,7 @@ records have each file's size, and Parquet checks each page as it is read.
 """
 
 import json
+from abc import abstractmethod
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
@@ -61,17 +62,22 @@ class Sized(Record):
     sizes: dict[str, int] = Field({})
     """Of the files beside it. The first release stored none."""
 
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Of those files."""
+
     @classmethod
     def of_whole_folder(cls, file: Location) -> Self | None:
         """None if there is no such record. Raises `DamageError` if it, or a file, is not whole."""
-        if (record := cls.find(file)) and record.sizes:
+        if record := cls.find(file):
             found = file.parent.sizes()
-            for name, size in record.sizes.items():
-                if found.get(name) != size:
+            for name in record.names():
+                if name not in found or record.sizes.get(name, found[name]) != found[name]:
                     raise DamageError(file.parent / name)
         return record
 
-    def write_after(self, names: Iterable[str], file: Location) -> None:
-        """Once those files beside it are stored."""
+    def write(self, file: Location) -> None:
+        """Once the files beside it are stored."""
         found = file.parent.sizes()
-        self.model_copy(update={"sizes": {name: found[name] for name in names}}).write(file)
+        self.sizes = {name: found[name] for name in self.names()}
+        super().write(file)

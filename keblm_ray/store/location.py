@@ -158,7 +158,7 @@ class Location:
                 else:
                     retried_write(self, partial(upload, spool, self.filesystem, self.path))
         except OSError as error:
-            raise OSError(f"{self} could not be written: {error.strerror or error}") from None
+            raise OSError(f"{self} could not be written: {error}") from None
 
     def from_table(self, read: Callable[[pq.ParquetFile], Result]) -> Result:
         """What `read` takes from this Parquet file."""

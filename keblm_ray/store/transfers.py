@@ -40,8 +40,20 @@ def replace_on_disk(path: Path, fill: Fill) -> None:
 
 
 def upload(source: IO[bytes], filesystem: pafs.FileSystem, path: str) -> None:
-    """An object appears when its upload ends, so it needs no draft, and no folder either."""
+    """On S3 and Google's store, an object needs no folder, and appears when its upload ends.
 
+    Others, such as HDFS and Azure, empty a file when it is opened. So they get a draft.
+    """
+    if filesystem.type_name in ("s3", "gcs"):
+        _send(source, filesystem, path)
+        return
+    folder = path.rpartition("/")[0]
+    filesystem.create_dir(folder)
+    _send(source, filesystem, draft := f"{folder}/{uuid.uuid4().hex}{DRAFT}")
+    filesystem.move(draft, path)
+
+
+def _send(source: IO[bytes], filesystem: pafs.FileSystem, path: str) -> None:
     def send() -> None:
         source.seek(0)
         with filesystem.open_output_stream(path, compression=None) as stream:

@@ -183,7 +183,9 @@ def test_a_change_in_one_member_of_a_gzip_file_is_seen_and_a_touch_is_not(projec
 
     first = prepared("old")
     assert prepared("old") == first
-    assert prepared("new") != first
+    assert (second := prepared("new")) != first
+    shutil.rmtree(project.out / "parsed")
+    assert prepared("new") == second
     assert prepared("old") == first
 
 
@@ -192,7 +194,7 @@ def test_parsing_hashes_a_gzip_file_without_reading_it_twice(project, monkeypatc
     tables = project.plan("sources.terms.path=joined.obo.gz").tables["terms"]
     monkeypatch.setattr(Location, "digest", lambda _: pytest.fail("it was read again"))
     build_here([tables.build()])
-    read = json.loads((tables.inputs[0].folder / "read.json").read_bytes())
+    read = json.loads(next(project.out.glob("gzip-digests/*")).read_bytes())
     assert read["digests"] == [hashlib.sha256(file.read_bytes()).hexdigest()]
 
 

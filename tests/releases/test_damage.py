@@ -161,6 +161,9 @@ def test_the_first_releases_weights_have_no_checksums_and_are_still_checked(atte
     (model / "fusion").delete()
     assert attempt(*command) is None
     assert weights_in(model.path) == weights
+    assert {"README.md", "README.old.md"} < set(model.files())
+    (examples := next(Path("runs/recipe/examples").rglob("train-*"))).unlink()
+    assert (attempt(*command), examples.exists()) == (None, True)
     for file in each_harmed(next(Path("runs/recipe/stages/synonyms").glob("*/weights"))):
         assert str(file.parent) in attempt(*command, "sources.terms.licence=new")
         assert weights_in(model.path) == weights

@@ -1,7 +1,8 @@
 import pyarrow as pa
+import pyarrow.fs as pafs
 import pytest
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import InputError, StageError
 from keblm_ray.store import Location, Record
 from tests.project import full_disk
 
@@ -35,7 +36,17 @@ def test_an_output_keeps_its_permissions_and_has_no_name_until_it_is_whole(tmp_p
 
 
 def test_an_output_that_cannot_be_written_is_named(tmp_path):
-    file, message = Location.of(tmp_path / "out.csv"), r"out\.csv could not be written: File too"
+    file, message = Location.of(tmp_path / "out.csv"), r"out\.csv could not be written: .*File too"
     with full_disk(10), pytest.raises(OSError, match=message), file.writing() as stream:
         stream.write(b"x" * 100)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_store_that_writes_in_place_gets_a_draft(tmp_path, monkeypatch):
+    """Such as HDFS, for which a disk stands in."""
+    monkeypatch.setenv("KEBLM_STORE_SECONDS", "0")
+    file = Location(pafs.SubTreeFileSystem(str(tmp_path), pafs.LocalFileSystem()), "a/b", "hdfs://")
+    file.write_bytes(b"old")
+    with full_disk(10), pytest.raises(StageError):
+        file.write_bytes(b"x" * 100)
+    assert (file.read_bytes(), file.parent.files()) == (b"old", ["b"])

@@ -22,6 +22,7 @@ from keblm_ray.runs.status import Status
 from keblm_ray.sources.obo import Obo
 from keblm_ray.store import Location, transfers, without_retries
 from tests.cluster.machines import free_port, until
+from tests.tasks.corpora import write_tasks
 
 
 def test_sources_on_s3_give_the_tables_of_the_same_files_on_disk(store, project):
@@ -169,3 +170,20 @@ def test_a_model_is_made_and_loaded_with_the_rights_of_the_shipped_policy(store,
         assert refused() == []
         with pytest.raises(OSError, match="ACCESS_DENIED"), without_retries():
             terms.write_bytes(b"")
+
+
+def test_a_uris_secrets_reach_no_message_log_or_result(store, project, keblm):
+    write_tasks(project.folder)
+    Location.of("backbone").copy_to(Location.of("s3://bucket/plain"))
+    uri = f"s3://me:hunter2@bucket/plain?endpoint_override=127.0.0.1:{store.port}&scheme=http"
+    uri += "&region=hunter2"
+    printed = [
+        keblm("finetune", "linking.yaml", "--model", uri, "--out", "out", "steps=1"),
+        keblm("predict", uri, "recipe.yaml", status=2),
+        keblm("inspect", "umls", uri, status=2),
+        keblm("status", f"{uri}&mistyped=1", status=2),
+    ]
+    assert all("s3://bucket/plain" in each.err for each in printed)
+    assert "hunter2" not in str(printed)
+    stored = (Location.of("out") / name for name in Location.of("out").files())
+    assert not [file.name for file in stored if b"hunter2" in file.read_bytes()]
