@@ -31,6 +31,8 @@ def open_run(path: str, overrides: Sequence[str], out: str | None) -> tuple[Reci
 
 
 def drive(plan: Plan, terminal: Terminal) -> None:
+    inputs = {name: [x.folder.name for x in each.inputs] for name, each in plan.tables.items()}
+    plan.origin.inputs = inputs
     with driving(plan.recipe, plan.run, plan.origin, terminal, trains=True) as watch:
         from keblm_ray.pretrain import pipeline
 

@@ -34,7 +34,10 @@ def name_tables(
         PlannedInput.of, settings=settings, parsed=run.parsed, may_skip=source.skip_bad_files
     )
     with ThreadPoolExecutor(16) as pool:  # An object store is slow to answer.
-        planned = list(pool.map(plan, inputs))
+        return tables_of(source, list(pool.map(plan, inputs)), run)
+
+
+def tables_of(source: Source, planned: list[PlannedInput], run: RunFolder) -> PreparedSource:
     parsed = [each.folder.name for each in planned]
     tables = run.tables / fingerprint(parsed, source.namespace, source.skip_bad_files)
     return PreparedSource(source, planned, tables)

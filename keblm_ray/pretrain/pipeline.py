@@ -44,6 +44,8 @@ def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
 
 def preview(plan: Plan) -> tuple[list[StageJob], Capacity]:
     """What `run` would do. Prepares the data, since only that gives the rows and steps."""
+    for note in plan.notes:
+        log.warning(note)
     discard_damaged_data(plan)
     with _connected(plan.tables, plan.run) as cluster:
         capacity = _capacity(plan, cluster)
@@ -54,6 +56,8 @@ def preview(plan: Plan) -> tuple[list[StageJob], Capacity]:
 
 def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
     """Train every stage that is not yet done, assemble the model, and write the report."""
+    for note in plan.notes:
+        log.warning(note)
     try:
         _complete(plan, watch)
     except Exception:

@@ -9,6 +9,11 @@ from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.pretrain.fingerprints import Fingerprints, name_tables
+from keblm_ray.pretrain.new_files import (
+    checkpoint_left_behind,
+    note_on_new_files,
+    tables_before_new_files,
+)
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.origin import Origin
@@ -29,6 +34,8 @@ class Plan:
     tasks: list[UntunedTask]
     excluded: frozenset[str]
     """The names that no stage may read."""
+    notes: list[str]
+    """On the sources' new files that it leaves out."""
 
     @property
     def adapters(self) -> tuple[Stage, ...]:
@@ -108,6 +115,26 @@ def make_plan(recipe: Recipe, run: RunFolder, origin: Origin | None = None) -> P
     _check_backbone(recipe, backbone)
     recipe = _resolve(recipe, backbone, origin)
     origin.keep_versions(recipe.feeds.values(), recipe.take_corrections)
+    final = _final_stage(recipe, run, origin, tables, backbone, excluded)
+    notes: list[str] = []
+    if not recipe.take_new_files and (begun := tables_before_new_files(tables, origin, run)):
+        earlier = _final_stage(recipe, run, origin, tables | begun, backbone, excluded)
+        if stage := checkpoint_left_behind(earlier, final):
+            notes = [note_on_new_files(x, tables[x], begun[x], stage) for x in begun]
+            tables, final = tables | begun, earlier
+    _check_fused_adapters_remain(final)
+    return Plan(recipe, run, origin, tables, final, tasks, excluded, notes)
+
+
+def _final_stage(
+    recipe: Recipe,
+    run: RunFolder,
+    origin: Origin,
+    tables: dict[str, PreparedSource],
+    backbone: Backbone,
+    excluded: frozenset[str],
+) -> Stage:
+    """It holds the adapters' stages."""
     objectives = {name: origin.with_defaults(each) for name, each in recipe.feeds.items()}
     fingerprints = Fingerprints(recipe, objectives, origin, tables, backbone, excluded)
 
@@ -129,9 +156,7 @@ def make_plan(recipe: Recipe, run: RunFolder, origin: Origin | None = None) -> P
         )
 
     adapters = tuple(stage(name) for name in sorted(recipe.adapters))
-    final = stage(JOINT if recipe.joint else CONSOLIDATE, adapters)
-    _check_fused_adapters_remain(final)
-    return Plan(recipe, run, origin, tables, final, tasks, excluded)
+    return stage(JOINT if recipe.joint else CONSOLIDATE, adapters)
 
 
 def _find_backbone(recipe: Recipe, run: RunFolder, origin: Origin) -> Backbone:

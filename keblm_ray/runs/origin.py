@@ -29,7 +29,9 @@ class Origin(Record):
     poolings: dict[str, Pooling | None] = Field({})
     """What each of those commits states, since the hub may not be there to say so again."""
     method: str | None = None
-    """That of its latest command."""
+    """That of its latest training."""
+    inputs: dict[str, list[str]] = Field({})
+    """Each source's at that training, by the fingerprints of their raw rows."""
     versions: dict[str, int] = Field({})
     """Of each format and objective, by its class, when the run first used it."""
     first_adapters: dict[str, dict[str, Any]] = Field({})

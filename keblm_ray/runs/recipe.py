@@ -58,6 +58,7 @@ class Recipe(Settings):
     value_before_added: ClassVar[dict[str, JsonValue]] = {
         "evaluate": [],
         "exclude_task_names": False,
+        "take_new_files": False,
         "method": "keblm",
     }
 
@@ -97,6 +98,8 @@ class Recipe(Settings):
     """What a worker reserves where there are no GPUs. Below 1, workers share a core."""
     take_corrections: bool = Field(False, exclude=True)
     """Redo whatever the run made with a format or an objective that was corrected since."""
+    take_new_files: bool = Field(False, exclude=True)
+    """Take in a source's new files at once, though a stage must then leave its checkpoint."""
 
     @property
     def stages(self) -> dict[str, Objective]:

@@ -1,0 +1,48 @@
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from benchmarks import generate
+from keblm_ray.pretrain import pipeline
+from tests.train.workers import interrupt, train_to_the_end
+
+pytestmark = pytest.mark.usefixtures("one_worker")
+KEYS = "sources.pubmed={format: pubmed, path: pubmed}", "consolidate.checkpoint_every=2"
+
+
+@pytest.fixture
+def begun(keblm, project, monkeypatch):
+    """Consolidation, as a run began it before PubMed gained its third file."""
+    monkeypatch.setattr(generate, "ABSTRACTS_IN_A_FILE", 30)
+    generate.write_pubmed(project.folder / "pubmed", 90)
+    update = shutil.move(project.folder / "pubmed/pubmed00n0003.xml.gz", project.folder)
+    with patch.object(pipeline, "_complete"), patch.object(pipeline, "write_report"):
+        project.opened(*KEYS)
+        stage = project.finished(*KEYS).final
+        keblm("run", "recipe.yaml", *KEYS)
+    stage.result_file.delete()
+    shutil.move(update, project.folder / "pubmed")
+    return stage
+
+
+def test_a_new_file_waits_for_a_stage_that_has_a_checkpoint(project, begun):
+    with_update = project.plan(*KEYS).final.fingerprint
+    assert with_update != begun.fingerprint
+
+    interrupt(begun, 6, at=3)
+    plan = project.plan(*KEYS)
+    assert plan.final.fingerprint == begun.fingerprint
+    assert "sources.pubmed has gained pubmed00n0003.xml.gz. Since consolidate" in plan.notes[0]
+    assert project.plan(*KEYS, "take_new_files=true").final.fingerprint == with_update
+    assert not project.plan(*KEYS, "consolidate.steps=7").notes
+
+    train_to_the_end(plan.final, 6)
+    assert project.plan(*KEYS).final.fingerprint == with_update
+
+
+def test_a_file_that_was_taken_away_is_not_trained_on(project, begun):
+    interrupt(begun, 6, at=3)
+    (project.folder / "pubmed/pubmed00n0001.xml.gz").unlink()
+    assert project.plan(*KEYS).final.fingerprint != begun.fingerprint
+    assert begun.checkpoint_file.exists()
