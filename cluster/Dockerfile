@@ -1,6 +1,9 @@
-# From the repository's root:  docker build -f cluster/Dockerfile -t YOUR_REGISTRY/keblm-ray:0.1.0 .
-# Ray's GPU image has what `ray up` and KubeRay expect, and the CUDA toolkit that DeepSpeed looks for.
-FROM rayproject/ray:2.61.0-py311-gpu
+# docs/cluster.md has the command that builds it.
+# Ray's image has what `ray up` and KubeRay expect. torch brings its own CUDA libraries.
+FROM rayproject/ray:2.61.0-py311-cpu
+# By these, NVIDIA's runtime adds the node's driver. Google's Kubernetes mounts it in that folder.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 COPY --chown=ray pyproject.toml constraints.txt README.md LICENSE keblm-ray/
 COPY --chown=ray keblm_ray keblm-ray/keblm_ray

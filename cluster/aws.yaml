@@ -14,6 +14,10 @@ docker:
   image: YOUR_REGISTRY/keblm-ray:0.1.0
   container_name: keblm
   run_options: [--ulimit nofile=65536:65536]
+initialization_commands:
+  - >-
+    aws ecr get-login-password --region us-east-2 |
+    docker login --username AWS --password-stdin YOUR_REGISTRY
 
 head_node_type: head
 available_node_types:
@@ -23,6 +27,7 @@ available_node_types:
       InstanceType: m6i.2xlarge
       ImageId: &image YOUR_AMI
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}]
+      IamInstanceProfile: {Name: keblm-head}
   data: # Prepares and tokenizes.
     min_workers: 1
     max_workers: 4
@@ -31,7 +36,7 @@ available_node_types:
       InstanceType: m6i.8xlarge
       ImageId: *image
       BlockDeviceMappings: *disk
-      IamInstanceProfile: &profile {Name: YOUR_INSTANCE_PROFILE}
+      IamInstanceProfile: &profile {Name: keblm-node}
   gpu: # Without CPUs, or the autoscaler would rent it to parse files.
     min_workers: 0
     max_workers: 1

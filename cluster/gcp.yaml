@@ -15,6 +15,10 @@ docker:
   image: YOUR_REGISTRY/keblm-ray:0.1.0
   container_name: keblm
   run_options: [--ulimit nofile=65536:65536]
+initialization_commands:
+  - >-
+    gcloud auth print-access-token |
+    docker login --username oauth2accesstoken --password-stdin "$(echo YOUR_REGISTRY | cut -d/ -f1)"
 
 head_node_type: head
 available_node_types:
@@ -26,7 +30,13 @@ available_node_types:
         - boot: true
           autoDelete: true
           type: PERSISTENT
-          initializeParams: {diskSizeGb: 300, sourceImage: YOUR_IMAGE}
+          initializeParams:
+            diskSizeGb: 300
+            diskType: zones/us-central1-a/diskTypes/pd-balanced
+            sourceImage: YOUR_IMAGE
+      serviceAccounts:
+        - email: keblm-head@YOUR_PROJECT.iam.gserviceaccount.com
+          scopes: &scopes [https://www.googleapis.com/auth/cloud-platform]
   data: # Prepares and tokenizes.
     min_workers: 1
     max_workers: 4
@@ -35,8 +45,8 @@ available_node_types:
       machineType: n2-standard-32
       disks: *disks
       serviceAccounts: &accounts
-        - email: ray-autoscaler-sa-v1@YOUR_PROJECT.iam.gserviceaccount.com
-          scopes: [https://www.googleapis.com/auth/cloud-platform]
+        - email: keblm-node@YOUR_PROJECT.iam.gserviceaccount.com
+          scopes: *scopes
   gpu: # Without CPUs, or the autoscaler would rent it to parse files.
     min_workers: 0
     max_workers: 1

@@ -6,10 +6,20 @@ metadata:
 spec:
   entrypoint: >-
     keblm run keblm-ray/jobs/paper.yaml --out s3://YOUR_BUCKET/runs/paper
-    sources.umls.path=s3://YOUR_BUCKET/umls/META sources.pubchem.path=s3://YOUR_BUCKET/pubchem
-    sources.msi.path=s3://YOUR_BUCKET/msi sources.pubmed.path=s3://YOUR_BUCKET/pubmed
-  backoffLimit: 2 # If the head is lost, a new cluster resumes the run.
+    sources.umls.path=s3://YOUR_BUCKET/sources/umls/META
+    sources.pubchem.path=s3://YOUR_BUCKET/sources/pubchem
+    sources.msi.path=s3://YOUR_BUCKET/sources/msi
+    sources.pubmed.path=s3://YOUR_BUCKET/sources/pubmed
+  backoffLimit: 0 # KubeRay would try a mistake in the recipe again too, each time on a new cluster.
   shutdownAfterJobFinishes: true
+  submitterPodTemplate: # KubeRay's own would lack the registry's secret.
+    spec:
+      restartPolicy: Never
+      imagePullSecrets: &registry [{name: YOUR_REGISTRY_SECRET}]
+      containers:
+        - name: submitter
+          image: &image YOUR_REGISTRY/keblm-ray:0.1.0
+          resources: {limits: {cpu: "1", memory: 1Gi}}
   rayClusterSpec:
     rayVersion: 2.61.0
     authOptions: {mode: token}
@@ -20,13 +30,11 @@ spec:
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
+          imagePullSecrets: *registry
           containers:
             - name: ray
-              image: &image YOUR_REGISTRY/keblm-ray:0.1.0
+              image: *image
               envFrom: &credentials [{secretRef: {name: YOUR_STORE_SECRET}}]
-              env: # With this and KubeRay's RAY_CLUSTER_NAME, the driver reads the groups below.
-                - name: RAY_CLUSTER_NAMESPACE
-                  valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
               resources: {limits: {cpu: "8", memory: 32Gi}}
     workerGroupSpecs:
       - groupName: data # Prepares and tokenizes.
@@ -36,6 +44,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            imagePullSecrets: *registry
             containers:
               - name: ray
                 image: *image
@@ -48,6 +57,7 @@ spec:
         rayStartParams: {num-cpus: "0"}
         template:
           spec:
+            imagePullSecrets: *registry
             nodeSelector: {YOUR_SPOT_LABEL: YOUR_SPOT_VALUE}
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:

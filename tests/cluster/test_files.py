@@ -1,10 +1,14 @@
 """The files in `cluster/`, none of which a test can take to a cloud."""
 
+import gzip
+import json
 import re
 import tomllib
 from importlib.metadata import version
+from pathlib import Path
 from zipfile import ZipFile
 
+import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
@@ -13,10 +17,12 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME
 
 from keblm_ray.cluster.nodes import most_workers
 from tests.cluster.machines import ROOT
 
+CRD = ROOT / "data/kuberay/ray.io_rayjobs.yaml.gz"
 NAMES = ["aws", "gcp", "local", "rayjob"]
 
 
@@ -61,14 +67,51 @@ def test_the_rayjob_has_valid_pods_a_token_and_no_open_dashboard():
     cluster = load("rayjob")["spec"]["rayClusterSpec"]
     assert cluster["authOptions"] == {"mode": "token"}
     assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "x"}, **group["template"]}
+    templates = [x["template"] for x in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
+    for template in (*templates, load("rayjob")["spec"]["submitterPodTemplate"]):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "x"}, **template}
         kubernetes_validate.validate(pod, "1.31", strict=True)
+        assert template["spec"]["imagePullSecrets"]
+
+
+@pytest.mark.skipif(not CRD.exists(), reason="It needs KubeRay's config/crd/bases/, gzipped.")
+def test_the_rayjob_fits_kuberays_definition():
+    def closed(schema):
+        """Kubernetes would drop a key that it does not know."""
+        if not isinstance(schema, dict):
+            return schema
+        extra = {"additionalProperties": False} if "properties" in schema else {}
+        return extra | {key: closed(each) for key, each in schema.items()}
+
+    versions = yaml.load(gzip.decompress(CRD.read_bytes()), yaml.CSafeLoader)["spec"]["versions"]
+    [schema] = [each["schema"]["openAPIV3Schema"] for each in versions if each["name"] == "v1"]
+    spec, schema = load("rayjob")["spec"], closed(schema["properties"]["spec"])
+    jsonschema.validate(spec, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(spec | {"backofLimit": 0}, schema)
+
+
+def test_the_head_on_aws_may_pass_the_workers_role_and_acts_only_on_its_cluster():
+    config, policy = load("aws"), json.loads((ROOT / "cluster/iam/aws-head.json").read_text())
+    profiles = {
+        name: each["node_config"]["IamInstanceProfile"]["Name"]
+        for name, each in config["available_node_types"].items()
+    }
+    made = re.search("for role in (.*);", (ROOT / "cluster/iam/aws.sh").read_text())[1]
+    assert set(made.split()) == set(profiles.values())
+    [passing] = [each for each in policy["Statement"] if "iam:PassRole" in each["Action"]]
+    assert {x.rpartition("/")[2] for x in passing["Resource"]} == {
+        profiles["data"],
+        profiles["gpu"],
+    }
+    [ending] = [each for each in policy["Statement"] if "ec2:TerminateInstances" in each["Action"]]
+    tag = {f"aws:ResourceTag/{TAG_RAY_CLUSTER_NAME}": config["cluster_name"]}
+    assert ending["Condition"] == {"StringEquals": tag}
 
 
 def test_versions_agree_with_the_package():
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    files = [*(ROOT / "cluster").iterdir(), ROOT / "docs/cluster.md"]
+    files = [*filter(Path.is_file, (ROOT / "cluster").iterdir()), ROOT / "docs/cluster.md"]
     text = "\n".join(file.read_text() for file in files)
     assert set(re.findall(r"/keblm-ray:(\S+)", text)) == {ours}
     rays = re.findall(r"(?:rayproject/ray:|rayVersion: )([\d.]+)", text)

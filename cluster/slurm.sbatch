@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# sbatch --gpus-per-node=4 cluster/slurm.sbatch run recipe.yaml    See docs/slurm.md.
+#SBATCH --job-name=keblm
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=16
+#SBATCH --mem=64G
+#SBATCH --time=4:00:00
+#SBATCH --signal=B:USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+within=() # For a container: within=(apptainer exec --nv keblm-ray.sif)
+most_requeues=20
+
+# On one node, keblm starts a private Ray. On several, each runs Ray as a step of this job.
+start_cluster() {
+  local nodes cpus=$SLURM_CPUS_PER_TASK port=$((20000 + SLURM_JOB_ID % 10000))
+  mapfile -t nodes < <(scontrol show hostnames)
+  RAY_ADDRESS=$(hostname):$port # $HOSTNAME is what Slurm calls the node, which DNS need not know.
+  RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+  export RAY_ADDRESS RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+
+  # Other jobs may share a node, so Ray gets only our part of it, and no fixed ports.
+  local step=(srun --nodes=1 --ntasks=1 --cpus-per-task="$cpus" --overlap)
+  local ray=(
+    "${within[@]}" ray start --block --num-cpus="$cpus" --num-gpus="${SLURM_GPUS_ON_NODE:-0}"
+    --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0
+  )
+  if ((${SLURM_MEM_PER_NODE:-0})); then
+    # Ray refuses over 10 GB for objects where /dev/shm is smaller, and we need less.
+    local objects=$((SLURM_MEM_PER_NODE * 300000))
+    ray+=(--object-store-memory=$((objects < 9000000000 ? objects : 9000000000)))
+    ray+=(--memory=$((SLURM_MEM_PER_NODE * 700000)))
+  fi
+  "${step[@]}" --nodelist="$SLURMD_NODENAME" "${ray[@]}" --head --port="$port" \
+    --include-dashboard=false --ray-client-server-port=$((port + 10000)) \
+    --temp-dir="/tmp/keblm-$SLURM_JOB_ID" >>"slurm-$SLURM_JOB_ID-ray.out" 2>&1 &
+  wait_for_nodes 1
+  for node in "${nodes[@]}"; do
+    if [[ $node != "$SLURMD_NODENAME" ]]; then
+      "${step[@]}" --nodelist="$node" "${ray[@]}" --address="$RAY_ADDRESS" \
+        >>"slurm-$SLURM_JOB_ID-ray.out" 2>&1 &
+    fi
+  done
+  wait_for_nodes "${#nodes[@]}"
+}
+
+wait_for_nodes() {
+  local count="import ray; ray.init(); print(sum(node['Alive'] for node in ray.nodes()))"
+  local deadline=$((SECONDS + 300))
+  until [[ $(timeout 30 "${within[@]}" python -c "$count" 2>/dev/null | tail -1) == "$1" ]]; do
+    if ((SECONDS > deadline)); then
+      echo "Ray did not start on $1 nodes. See slurm-$SLURM_JOB_ID-ray.out." >&2
+      exit 1
+    fi
+    sleep 2
+  done
+}
+
+if ((SLURM_JOB_NUM_NODES > 1)); then start_cluster; fi
+
+signal='' status=0
+trap 'signal=USR1; kill -USR1 $driver' USR1
+trap 'signal=TERM; kill -TERM $driver' TERM
+"${within[@]}" keblm "$@" &
+driver=$!
+wait $driver || status=$?
+if [[ $signal ]]; then # It has ended that wait, and the driver now stores checkpoints.
+  status=0
+  wait $driver || status=$?
+fi
+if [[ $signal == USR1 ]] && ((status && ${SLURM_RESTART_COUNT:-0} < most_requeues)); then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status
