@@ -94,7 +94,7 @@ def test_a_fusion_is_not_reused_with_an_adapter_that_was_trained_again(project):
     fused = project.stage("consolidate")
     fused.checkpoint_file.write_bytes(b"")
     fused.adapters[0].folder.delete()
-    with pytest.raises(InputError, match="is gone, and the fusion was trained on it"):
+    with pytest.raises(InputError, match="is gone, and the fusion was trained on that"):
         project.plan()
     fused.folder.delete()
     assert not project.plan().adapters[0].is_done
