@@ -1,6 +1,5 @@
 import os
 import sys
-from unittest.mock import patch
 
 # Tests make their own backbones and a Ray of their own. Only those marked `cuda` use a GPU.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -72,7 +71,9 @@ def store(tmp_path_factory):
     from tests.cluster.machines import Store
 
     store = Store(tmp_path_factory.mktemp("store"))
-    with patch.dict(os.environ, store.environment):
+    with pytest.MonkeyPatch.context() as patch:  # `patch.dict` would also undo `one_worker`'s.
+        for name, value in store.environment.items():
+            patch.setenv(name, value)
         yield store
     store.process.kill()
     store.process.wait()
