@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, Positi
 
 from keblm_ray.config.settings import Settings
 
-Precision = Literal["auto", "bf16", "fp32"]
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Whole = Annotated[int, Field(ge=0, strict=True)]
 Length = Annotated[int, Field(ge=3, strict=True)]
@@ -88,7 +88,8 @@ class Optimization(Settings):
     """Replaces every dropout rate of the backbone and the fusion. The padding-free path never
     drops attention weights."""
     precision: Precision = "auto"
-    """`bf16`, `fp32`, or `auto`: bf16 on Ampere and newer GPUs, and fp32 elsewhere."""
+    """`bf16`, `fp16`, `fp32`, or `auto`: bf16 on Ampere and newer GPUs, fp16 on older ones, and
+    fp32 on a CPU."""
 
     @classmethod
     def defaults(cls) -> dict[str, JsonValue]:

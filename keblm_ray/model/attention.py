@@ -1,7 +1,7 @@
 """Attention within each text of a batch that has no padding.
 
-Both kinds take queries [R, heads, size] with keys and values [T, heads, size], and return
-[R, heads, size]. Neither drops attention weights: the GPU kernel cannot, and a recipe should train
+All kinds take queries [R, heads, size] with keys and values [T, heads, size], and return
+[R, heads, size]. None drops attention weights: FlashAttention cannot here, and a recipe should train
 the same way everywhere.
 """
 
@@ -15,21 +15,26 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from keblm_ray.model.batch import Integers, offsets_of
-from keblm_ray.model.device import is_ampere_or_newer, to_device
+from keblm_ray.model.device import autocast_type, is_ampere_or_newer, to_device
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 GROUP_SPREAD = 8
 """The texts of a group differ by fewer tokens than this."""
+MOST_TEXTS_IN_A_KERNEL = 65_535
 
 
 def plan_attention(
     queries: Integers, keys: Integers, head_size: int, device: torch.device
 ) -> Attention:
     """Lay out attention once for all layers. `queries` and `keys` are each text's counts."""
-    if is_ampere_or_newer(device) and torch.is_autocast_enabled("cuda") and head_size % 8 == 0:
+    dtype = autocast_type(device)
+    if device.type != "cuda" or head_size % 8 != 0 or len(keys) > MOST_TEXTS_IN_A_KERNEL:
+        return GroupedAttention(queries, keys, device)
+    if dtype and is_ampere_or_newer(device):
         return VarlenAttention(queries, keys, device)
-    return GroupedAttention(queries, keys, device)
+    kind = GroupedAttention if dtype == torch.bfloat16 else EfficientAttention
+    return kind(queries, keys, device)
 
 
 class VarlenAttention:
@@ -45,6 +50,27 @@ class VarlenAttention:
         output = varlen_attn(query, key, value, *offsets, self.most_queries, self.most_keys)
         assert isinstance(output, Tensor)
         return output
+
+
+class EfficientAttention(VarlenAttention):
+    """The same for float32, and for fp16 on older GPUs, by torch's memory-efficient kernel.
+
+    Its public form takes nested tensors, which cost the host far more than this one call.
+    """
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output, *_ = torch.ops.aten._efficient_attention_forward(
+            *(each[None] for each in (query, key, value)),
+            bias=None,
+            cu_seqlens_q=self.query_offsets,
+            cu_seqlens_k=self.key_offsets,
+            max_seqlen_q=self.most_queries,
+            max_seqlen_k=self.most_keys,
+            dropout_p=0.0,
+            custom_mask_type=0,
+            compute_log_sumexp=any(each.requires_grad for each in (query, key, value)),
+        )
+        return output.squeeze(0)
 
 
 class GroupedAttention:

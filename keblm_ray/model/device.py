@@ -31,25 +31,33 @@ def is_ampere_or_newer(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def uses_bf16(device: torch.device, precision: Precision) -> bool:
-    """`auto` is bf16 on a GPU that has it, and fp32 elsewhere: most CPUs only emulate bf16."""
-    return is_ampere_or_newer(device) if precision == "auto" else precision == "bf16"
+def half_type(device: torch.device, precision: Precision) -> torch.dtype | None:
+    """That of matrix products, or None for float32. Most CPUs only emulate the others."""
+    if precision == "auto" and device.type == "cuda":
+        return torch.bfloat16 if is_ampere_or_newer(device) else torch.float16
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device, precision))
+    dtype = half_type(device, precision)
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    """The `half_type` that is in force."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def for_products(tensor: Tensor) -> Tensor:
     """Rounded once, as autocast would round it for each matrix product that reads it."""
-    return tensor.bfloat16() if torch.is_autocast_enabled(tensor.device.type) else tensor
+    return tensor.to(autocast_type(tensor.device) or tensor.dtype)
 
 
-def hold_in_bf16(frozen: nn.Module) -> None:
+def hold_in_half(frozen: nn.Module, dtype: torch.dtype) -> None:
     """Round the matrices once. Autocast would give the same values, at every pass."""
     for module in frozen.modules():
         if isinstance(module, nn.Linear):
-            module.bfloat16()
+            module.to(dtype)
 
 
 def full_precision(tensor: Tensor) -> Tensor:

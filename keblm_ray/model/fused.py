@@ -24,6 +24,7 @@ from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
 from keblm_ray.model.encoder import TOKENS_AT_ONCE, Encoder
+from keblm_ray.model.fusion import Fusion
 from keblm_ray.model.layer import Embeddings, Knowledge, Layer
 from keblm_ray.model.padded import padded_forward
 
@@ -55,6 +56,8 @@ class FusedModel(nn.Module):
             self.dropout = base.embeddings.dropout  # BERT has one rate for all hidden states.
             self.distinct_layers = nn.ModuleList(own.values())
             self.layers = [own[each] for each in layout.layers(base)]
+            by_layer: list[Any] = [list(layer.adapters.values()) for layer in own.values()]
+            self.fusion = Fusion([layer.fusion for layer in own.values()], by_layer)
 
     @property
     def device(self) -> torch.device:
@@ -93,13 +96,10 @@ class FusedModel(nn.Module):
 
     def knowledge(self, route: str, is_learning: bool) -> dict[Layer, Knowledge]:
         """What the route adds to each layer's output."""
-        added: dict[Layer, Knowledge] = {}
-        for layer in dict.fromkeys(self.layers):
-            if route == FUSION and layer.fusion:
-                added[layer] = layer.fusion.folded(list(layer.adapters.values()), is_learning)
-            elif route != BACKBONE:
-                added[layer] = layer.adapters[route]
-        return added
+        layers = dict.fromkeys(self.layers)
+        if route == FUSION:
+            return dict(zip(layers, self.fusion.folded(is_learning), strict=True))
+        return {} if route == BACKBONE else {layer: layer.adapters[route] for layer in layers}
 
     def library_setup(self, route: str) -> str | Fuse | None:
         """The route, as `adapters` names it."""

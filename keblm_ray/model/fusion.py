@@ -17,6 +17,7 @@ because dropout comes before the softmax.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -60,41 +61,53 @@ class FoldedFusion:
 
 
 class Fusion(nn.Module):
-    def __init__(self, source: Any) -> None:
+    """Of all L layers. They are folded at once, since a GPU would wait for each small product."""
+
+    def __init__(self, sources: Sequence[Any], adapters: Sequence[Sequence[Adapter]]) -> None:
         super().__init__()
-        self.query, self.key, self.value = source.query, source.key, source.value
-        self.dropout = source.dropout
-        self._kept: FoldedFusion | None = None
+        self.sources, self.adapters = sources, adapters
+        self._kept: list[FoldedFusion] | None = None
+        self._frozen_units: list[Tensor] | None = None
 
     def train(self, mode: bool = True) -> Self:
-        self._kept = None
+        self._kept = self._frozen_units = None
         return super().train(mode)
 
-    def folded(self, adapters: Sequence[Any], is_learning: bool) -> FoldedFusion:
+    def folded(self, is_learning: bool) -> list[FoldedFusion]:
         """For inference it is folded once, and kept until `train` or `eval` is next called."""
         if self.training or torch.is_grad_enabled():
-            return self._fold(adapters, self.dropout.p if is_learning else 0)
-        self._kept = self._kept or self._fold(adapters, dropout=0)
+            return self._fold(self.sources[0].dropout.p if is_learning else 0)
+        self._kept = self._kept or self._fold(dropout=0)
         return self._kept
 
-    def _fold(self, adapters: Sequence[Adapter], dropout: float) -> FoldedFusion:
-        """In the weights' own precision. Only the results are rounded to autocast's."""
-        Q, q0 = self.query.weight, self.query.bias
-        K, k0 = self.key.weight, self.key.bias
-        V = self.value.weight
-        with torch.autocast(V.device.type, enabled=False):
-            D, c, U, is_constant = map(torch.cat, zip(*map(_with_constant, adapters), strict=True))
-            KU = torch.addr(U @ K.T, is_constant, k0)  # [Nm, d], as U is here.
-            folded = D, c, KU @ Q, KU @ q0, V @ U.T
-        D, c, query, query_bias, value = map(for_products, folded)
-        return FoldedFusion(len(adapters), (D, c), (query, query_bias), value, dropout)
+    def _fold(self, dropout: float) -> list[FoldedFusion]:
+        names = "query.weight", "query.bias", "key.weight", "key.bias", "value.weight"
+        Q, q0, K, k0, V = (torch.stack(list(map(attrgetter(x), self.sources))) for x in names)
+        D, c, U, is_constant = self._units()
+        KU = torch.baddbmm(is_constant[:, :, None] * k0[:, None], U, K.mT)  # [L, Nm, d], as U is.
+        folded = D, c, KU @ Q, (KU @ q0[:, :, None]).squeeze(2), V @ U.mT
+        layers = zip(*(for_products(each).unbind() for each in folded), strict=True)
+        count = len(self.adapters[0])
+        return [FoldedFusion(count, (D, c), (Q, q0), V, dropout) for D, c, Q, q0, V in layers]
+
+    def _units(self) -> list[Tensor]:
+        """Each part of `_with_constant`, as [L, Nm, ...]. Those of frozen adapters are kept."""
+        trains = any(each.down.weight.requires_grad for each in self.adapters[0])
+        if self._frozen_units and not trains:
+            return self._frozen_units
+        each = [_with_constant(adapter) for layer in self.adapters for adapter in layer]
+        by_layer = (len(self.adapters), -1)
+        units = [torch.cat(parts).unflatten(0, by_layer) for parts in zip(*each, strict=True)]
+        if self.training and not trains:
+            self._frozen_units = units
+        return units
 
 
 def fusion_penalty(values: Sequence[Tensor]) -> Tensor:
     """0.01·‖I − V‖² summed over the layers' V, which keeps the fusion near a plain mixture."""
-    identity = torch.eye(len(values[0]), dtype=values[0].dtype, device=values[0].device)
-    squares = [F.mse_loss(V, identity, reduction="sum") for V in values]
-    return REGULARISER * torch.stack(squares).sum()
+    V = torch.stack(list(values))
+    identity = torch.eye(V.shape[1], dtype=V.dtype, device=V.device)
+    return REGULARISER * F.mse_loss(V, identity.expand_as(V), reduction="sum")
 
 
 def make_plain_mean(weights: Mapping[str, Tensor]) -> None:

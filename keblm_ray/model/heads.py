@@ -26,11 +26,11 @@ def copy_masked_lm_head(model: Any, backbone: Backbone, trainable: bool) -> nn.M
     return head
 
 
-def hold_decoder_in_bf16(head: nn.Module, model: Any) -> None:
+def hold_decoder_in_half(head: nn.Module, model: Any, dtype: torch.dtype) -> None:
     """If `head` reads the model's frozen decoder, give it a copy that is quicker to multiply."""
     for name, module in list(head.named_modules()):
         if isinstance(module, nn.Linear) and module.weight is model.get_output_embeddings().weight:
-            head.set_submodule(name, _AlignedDecoder(module))
+            head.set_submodule(name, _AlignedDecoder(module, dtype))
 
 
 class _AlignedDecoder(nn.Module):
@@ -38,10 +38,10 @@ class _AlignedDecoder(nn.Module):
 
     weight: Tensor
 
-    def __init__(self, decoder: nn.Linear) -> None:
+    def __init__(self, decoder: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
         self.extra, self.bias = -decoder.out_features % 64, decoder.bias
-        self.register_buffer("weight", pad(decoder.weight.bfloat16(), (0, 0, 0, self.extra)))
+        self.register_buffer("weight", pad(decoder.weight.to(dtype), (0, 0, 0, self.extra)))
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, pad(self.bias, (0, self.extra), value=-torch.inf))

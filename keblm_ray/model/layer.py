@@ -13,7 +13,7 @@ from keblm_ray.model.architectures import Layout, first_position
 from keblm_ray.model.attention import Attention
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
-from keblm_ray.model.fusion import Adapter, Fusion
+from keblm_ray.model.fusion import Adapter
 
 CPU_ROWS = 1024
 """The most rows that a CPU takes through a layer at once. Larger tensors leave its cache, and
@@ -66,7 +66,7 @@ class Layer(nn.Module):
         if adapters:
             slot = part(layout.adapters)
             self.adapters.update({name: Adapter(slot.adapters[name]) for name in adapters})
-            self.fusion = next(map(Fusion, slot.adapter_fusion_layer.values()), None)
+            self.fusion = next(iter(slot.adapter_fusion_layer.values()), None)
         self._frozen_qkv: tuple[Tensor, Tensor] | None = None
 
     def forward(

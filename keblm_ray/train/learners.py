@@ -14,11 +14,11 @@ from keblm_ray.data.batches import new_tokens
 from keblm_ray.errors import StageError
 from keblm_ray.model.assembly import assemble
 from keblm_ray.model.batch import Batch, Forward, MicroBatch
-from keblm_ray.model.device import autocast, hold_in_bf16, uses_bf16
+from keblm_ray.model.device import autocast, half_type, hold_in_half
 from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
 from keblm_ray.model.fusion import fusion_penalty, make_plain_mean
-from keblm_ray.model.heads import hold_decoder_in_bf16
+from keblm_ray.model.heads import hold_decoder_in_half
 from keblm_ray.model.loading import load_for_pretraining, load_model
 from keblm_ray.model.padded import fusion_weights
 from keblm_ray.model.parameters import load_trained, trainable
@@ -122,15 +122,15 @@ class Learner(ABC):
 
     def _frozen_backbone(self) -> PreTrainedModel:
         model = load_model(self.stage.backbone)
-        if uses_bf16(self.device, self.stage.objective.precision):
-            hold_in_bf16(model.base_model)
+        if dtype := half_type(self.device, self.stage.objective.precision):
+            hold_in_half(model.base_model, dtype)
         return model
 
     def _initial_head(self, stage: Stage, model: PreTrainedModel) -> nn.Module:
         torch.manual_seed(stage.seed)
         head = stage.objective.head(model, stage.backbone)
-        if uses_bf16(self.device, self.stage.objective.precision):
-            hold_decoder_in_bf16(head, model)
+        if dtype := half_type(self.device, self.stage.objective.precision):
+            hold_decoder_in_half(head, model, dtype)
         return head.to(self.device)
 
 

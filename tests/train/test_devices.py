@@ -120,7 +120,7 @@ def test_bf16_is_as_near_to_the_librarys_fp32_as_the_librarys_bf16(shared_projec
 def test_weights_held_in_bf16_give_what_autocast_gives(shared_project, device, name):
     stage = stage_with(shared_project(), name, "dropout=0", "precision=bf16")
     held = learner_on(device, stage)
-    with patch.object(learners, "uses_bf16", return_value=False):
+    with patch.object(learners, "half_type", return_value=None):
         cast = learner_on(device, stage)
     dtypes = [each.fused.layers[0].qkv()[0].dtype for each in (held, cast)]
     assert dtypes == [torch.bfloat16, torch.float32]
