@@ -66,7 +66,7 @@ def tokenize(backend: tokenizers.Tokenizer, calls: list[list[str]]) -> int:
 def stream(stage: Stage, steps: int) -> int:
     source = Stream.of(stage, 0, steps, workers=1)
     [iterator] = source.iterators()
-    return sum(len(micro.batch.ids) for parts in source.read(iterator) for micro in parts)
+    return sum(len(own.batch.ids) for own in source.read(iterator))
 
 
 def first_pass(stage: Stage) -> int:

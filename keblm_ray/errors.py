@@ -27,3 +27,19 @@ class DamageError(InputError):
 
     def __str__(self) -> str:
         return "{} is missing or damaged. {}".format(*self.args).strip()
+
+
+class GpuMemoryError(StageError):
+    """A pass of that many examples did not fit."""
+
+    def __init__(self, examples: int) -> None:
+        super().__init__(examples)
+        self.examples = examples
+
+    def __str__(self) -> str:
+        if self.examples > 1:
+            return f"its GPU ran out of memory with {self.examples:,} examples in a pass."
+        return (
+            "its GPU has too little memory for one example. Set activation_checkpointing, "
+            "lower max_length, or end what else uses that GPU."
+        )

@@ -153,9 +153,9 @@ def infer(learner, route=None):
     return torch.no_grad()(lambda batch: learner.fused(batch, route))
 
 
-def update_of(stage, micro_batches):
+def update_of(stage, own):
     """The stage's own optimizer at that step, at a constant rate."""
-    return stage.objective.update_at(micro_batches[0].step, 100)._replace(lr=LR)
+    return stage.objective.update_at(own.step, 100)._replace(lr=LR)
 
 
 def scramble(learner, seed=0):

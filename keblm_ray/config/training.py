@@ -33,8 +33,8 @@ class Execution(Settings):
     """A number that divides `batch_size`, or a range such as `[2, 8]`. By default one on CPUs,
     while GPUs are shared out by work."""
     micro_batch_size: Count | None = None
-    """The most examples in one worker's forward pass. It saves memory and changes no loss, but
-    the contrastive method then computes each pass twice. Not for KEBLM's `synonyms`."""
+    """The most examples in one worker's forward pass. By default as many as fit its GPU. It
+    changes no loss, but a loss that compares a whole batch then computes each pass twice."""
     data_tasks: Count | None = None
     """The most Ray Data tasks that tokenize at once, each on one CPU. By default two a worker."""
     zero: Literal[0, 1, 2] = 1

@@ -1,4 +1,4 @@
-"""The batch of every step of a stage, and its split into micro-batches.
+"""The batch of every step of a stage, and its split among the workers.
 
 A step's examples, masks and negatives follow from the seed and the step's number. So the number of
 workers does not change what is learned, and a stage's position in its data is just its step.
@@ -6,7 +6,7 @@ workers does not change what is learned, and a stage's position in its data is j
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -32,17 +32,10 @@ class Step:
     """Its loss is over all workers' pairs at once, and not a mean over rows."""
 
     def split(self, count: int) -> list[MicroBatch]:
-        """Whole examples, as evenly as they go."""
-        bounds = np.arange(count + 1) * self.examples // count
-        texts_per_example = len(self.batch.lengths) // self.examples
-        batches = self.batch.split(bounds * texts_per_example)
-        sizes = np.diff(bounds)
-        parts = sizes if self.is_gathered else np.array([len(batch.rows) for batch in batches])
-        shares = (parts / parts.sum()).tolist()
-        return [
-            MicroBatch(self.number, *each, self.teacher)
-            for each in zip(batches, sizes.tolist(), shares, strict=True)
-        ]
+        parts = MicroBatch(self.number, self.batch, self.examples, 1.0, self.teacher).split(count)
+        if self.is_gathered:
+            return [replace(part, share=part.examples / self.examples) for part in parts]
+        return parts
 
 
 def make_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:

@@ -28,7 +28,7 @@ ARRAYS = {
 
 @dataclass(frozen=True)
 class Stream:
-    """Steps `start` up to `stop` of a stage, as one dataset whose rows are micro-batches.
+    """Steps `start` up to `stop` of a stage, as one dataset whose rows are workers' parts.
 
     A task makes a run of steps, and lists all that is worker 0's, then all of worker 1's, and so
     on. The result is cut into one block for each worker, and Ray deals equal blocks in turn.
@@ -39,7 +39,6 @@ class Stream:
     start: int
     stop: int
     workers: int
-    accumulation: int
     steps_per_task: int
     tasks_at_once: int
 
@@ -49,18 +48,17 @@ class Stream:
         most = math.ceil(TOKENS_PER_TASK / (settings.batch_size * settings.max_length))
         tasks = math.ceil((stop - start) / min(most, MAX_STEPS_PER_TASK))
         steps_per_task = math.ceil((stop - start) / tasks)
-        accumulation, at_once = settings.accumulation(workers), settings.tasks_for(workers)
-        return cls(ray.put(stage), start, stop, workers, accumulation, steps_per_task, at_once)
+        at_once = settings.tasks_for(workers)
+        return cls(ray.put(stage), start, stop, workers, steps_per_task, at_once)
 
     def iterators(self) -> list[ray.data.DataIterator]:
         """One for each worker to `read`."""
         tasks = len(range(self.start, self.stop, self.steps_per_task))
         pool = ray.data.TaskPoolStrategy(size=self.tasks_at_once)
-        rows = self.steps_per_task * self.accumulation
         dataset = (
             ray.data.range(tasks, override_num_blocks=tasks)
             .map_batches(self.tokenize, batch_size=None, batch_format="pyarrow", compute=pool)
-            .repartition(target_num_rows_per_block=rows, strict=True)
+            .repartition(target_num_rows_per_block=self.steps_per_task, strict=True)
         )
         ahead = BYTES_AHEAD_PER_WORKER * self.workers
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
@@ -78,22 +76,18 @@ class Stream:
             # The last task may run past `stop`, which keeps all blocks the same size.
             start = self.start + task * self.steps_per_task
             steps = make_steps(stage, start, start + self.steps_per_task)
-            split = [step.split(self.workers * self.accumulation) for step in steps]
-            by_rank = []
-            for rank in range(self.workers):
-                for micro_batches in split:
-                    by_rank += micro_batches[rank :: self.workers]
-            yield _to_table(by_rank)
+            split = [step.split(self.workers) for step in steps]
+            yield _to_table([parts[rank] for rank in range(self.workers) for parts in split])
 
     def read(self, iterator: ray.data.DataIterator) -> WorkerBatches:
-        """In a worker: its micro-batches of each step."""
+        """In a worker: its part of each step."""
         # Without `iter`, each loop over the blocks would run the whole dataset anew.
         blocks = iter(iterator.iter_batches(batch_size=None, batch_format="pyarrow"))
         micro_batches = (micro for block in blocks for micro in _from_table(block))
         for number in range(self.start, self.stop):
-            own = [next(micro_batches) for _ in range(self.accumulation)]
-            if any(micro.step != number for micro in own):
-                raise RuntimeError(f"Ray Data delivered step {own[0].step} in place of {number}.")
+            own = next(micro_batches)
+            if own.step != number:
+                raise RuntimeError(f"Ray Data delivered step {own.step} in place of {number}.")
             yield own
         for _ in blocks:  # Ray Data gives up its share of the cluster only at the end.
             pass

@@ -27,6 +27,7 @@ from keblm_ray.store.checksums import is_cut_short
 from keblm_ray.tasks.base import Task
 from keblm_ray.tasks.labelled import Answer, Corpus
 from keblm_ray.train.checkpoint import Checkpoint
+from keblm_ray.train.loss_scale import LossScale
 
 if TYPE_CHECKING:
     from keblm_ray.model.fused import FusedModel
@@ -122,6 +123,7 @@ class Tuner:
         self.fused = trial.untrained(corpus)
         self.fused.set_dropout(self.task.dropout)
         self.weights, self.optimizer = trainable(self.fused), self._optimizer()
+        self.scale = LossScale(self.fused.device, self.task.precision)
         self.examples = self.task.training_examples(corpus, trial.saved.backbone.tokenizer)
         per_epoch = math.ceil(len(self.examples) / self.task.batch_size)
         planned = self.task.steps or math.ceil(self.task.epochs * per_epoch)
@@ -184,9 +186,8 @@ class Tuner:
         for batch in islice(batches, self.steps - history.steps):
             with autocast(device, task.precision):
                 loss = task.loss(encoder, batch)
-            loss.backward()
-            if task.clip:
-                torch.nn.utils.clip_grad_norm_(self.weights.values(), task.clip)
+            self.scale.scaled(loss).backward()
+            self.scale.prepare(self.optimizer, task.clip)
             for group in self.optimizer.param_groups:
                 group["lr"] = group["factor"] * task.lr_at(history.steps, self.steps)
             self.optimizer.step()
@@ -214,13 +215,14 @@ class Tuner:
         for name, weight in self.weights.items():
             state = self.optimizer.state[weight] | {"best": self.best[name]}
             tensors |= {f"{kind}/{name}": tensor for kind, tensor in state.items()}
-        Checkpoint(history, tensors).write(self.checkpoint_file)
+        Checkpoint(history, tensors | self.scale.stored()).write(self.checkpoint_file)
 
     def _restore(self, checkpoint: Checkpoint[History]) -> None:
         self.history, tensors = checkpoint.progress, checkpoint.tensors
         if "answers" in tensors:
             self.history.answers = json.loads(tensors["answers"].numpy().tobytes())
         load_weights(self.weights, tensors)
+        self.scale.restore(tensors)
         self.best = {name: tensors[f"best/{name}"] for name in self.weights}
         for key, tensor in tensors.items():
             kind, _, name = key.partition("/")

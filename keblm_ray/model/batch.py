@@ -91,7 +91,7 @@ Forward = Callable[[Batch], "Tensor"]
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The part of a step's batch that one worker puts through one forward pass."""
+    """A part of a step's batch: all of one worker's, or what it puts through one forward pass."""
 
     step: int
     batch: Batch
@@ -101,9 +101,22 @@ class MicroBatch:
     teacher: int | None = None
     """On a replay step, the index of the adapter to match."""
 
+    def split(self, count: int) -> list["MicroBatch"]:
+        """Whole examples, as evenly as they go."""
+        return self._parts(np.arange(count + 1) * self.examples // count) if count > 1 else [self]
 
-WorkerBatches = Iterator[list[MicroBatch]]
-"""One worker's micro-batches of each step that is left."""
+    def head(self, examples: int) -> "MicroBatch":
+        return self._parts(np.array([0, examples]))[0]
+
+    def _parts(self, bounds: Integers) -> list["MicroBatch"]:
+        batches = self.batch.split(bounds * (len(self.batch.lengths) // self.examples))
+        shares = [self.share * len(batch.rows) / len(self.batch.rows) for batch in batches]
+        parts = zip(batches, np.diff(bounds).tolist(), shares, strict=True)
+        return [MicroBatch(self.step, *each, self.teacher) for each in parts]
+
+
+WorkerBatches = Iterator[MicroBatch]
+"""One worker's part of each step that is left."""
 
 
 def offsets_of(lengths: Integers) -> Integers:

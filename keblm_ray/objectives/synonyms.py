@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, field_validator
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
@@ -55,6 +55,7 @@ class MultiSimilarity(Settings):
 
 class Synonyms(MultiSimilarity, OnNames):
     loss_keys = frozenset(MultiSimilarity.model_fields)
+    accumulates = False
 
     objective: Literal["synonyms"] = "synonyms"
     """The names of one concept are to have close vectors."""
@@ -63,12 +64,6 @@ class Synonyms(MultiSimilarity, OnNames):
     max_length: Length = 25
     pairs_per_concept: Count = 50
     candidates: Count = 50_000
-
-    @field_validator("micro_batch_size")
-    @classmethod
-    def _never_accumulates(cls, size: int | None) -> None:
-        if size is not None:
-            raise ValueError("this loss compares all of a batch at once; use more workers instead")
 
     def spell(self, names: pa.ChunkedArray) -> pa.ChunkedArray:
         return pc.utf8_lower(names)

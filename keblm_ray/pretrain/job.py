@@ -47,6 +47,8 @@ class StageJob:
             self.progress = Progress.find_whole(self.stage.progress_file)
         if progress := self.progress:
             self._warn_if_starved(progress)
+            for note in progress.notes:
+                self._warn(note, note)
             if self.group.use_gpu and progress.device == "cpu":
                 self._warn("device", "holds GPUs that torch cannot see, and trains on CPUs.")
 

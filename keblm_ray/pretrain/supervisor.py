@@ -18,7 +18,7 @@ from keblm_ray.cluster.group import WorkersUnavailableError, describe, run_group
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.cluster.ray_internals import abort_group
 from keblm_ray.cluster.slots import WorkerSlots
-from keblm_ray.errors import InputError, StageError
+from keblm_ray.errors import GpuMemoryError, InputError, StageError
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.store import best_effort
 
@@ -115,21 +115,27 @@ class Supervisor:
                         self._restart_or_give_up(job, error, failures)
 
     def _restart_or_give_up(self, job: StageJob, error: Exception, failures: _Failures) -> None:
-        name = job.stage.name
-        log.debug("%s failed", name, exc_info=error)
+        log.debug("%s failed", job.stage.name, exc_info=error)
         job.last_error = describe(error)
         with suppress(OSError, InputError):
             job.rewind()
+        if isinstance(error, GpuMemoryError) and error.examples > 1:
+            job.stage = job.stage.with_micro_batch_size(half := error.examples // 2)
+            self._queue_again(job, f"{job.last_error} It now takes at most {half:,}.")
+            return
         standing = (job.resumed.step, self.cluster.nodes_lost)
         failures[standing] += 1
         times = failures[standing]
         if isinstance(error, StageError | InputError) or times > job.stage.objective.max_restarts:
             job.state = "failed"
             return
-        job.restart_times.append(time.time())
-        log.warning(f"{name} restarts from step {job.resumed.step:,}, after {job.last_error}")
-        job.state, job.waits_for = "queued", "its restart"
+        self._queue_again(job, job.last_error)
         self._stopping.wait(SECONDS_MORE_AFTER_EACH_FAILURE * (times - 1))
+
+    def _queue_again(self, job: StageJob, cause: str) -> None:
+        job.restart_times.append(time.time())
+        log.warning(f"{job.stage.name} restarts from step {job.resumed.step:,}, after {cause}")
+        job.state, job.waits_for = "queued", "its restart"
 
     def _attempt(self, job: StageJob) -> None:
         """Ends when the stage is done, or has paused to take more workers."""

@@ -1,6 +1,6 @@
 """One stage of a run: all that its data tasks and its workers need to know, and what they store."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
 from pydantic import BaseModel, Field
@@ -66,6 +66,8 @@ class Progress(Record):
     tokens_per_second: float | None = None
     """Since the last report."""
     device: str | None = None
+    notes: list[str] = Field([])
+    """For the user, on how the workers have fitted the stage to their devices."""
 
     @property
     def data_wait(self) -> float:
@@ -129,6 +131,11 @@ class Stage:
     @property
     def is_done(self) -> bool:
         return self.result_file.exists()
+
+    def with_micro_batch_size(self, size: int) -> "Stage":
+        own, *further = self.feeds
+        objective = own.objective.model_copy(update={"micro_batch_size": size})
+        return replace(self, feeds=(replace(own, objective=objective), *further))
 
     def result(self) -> StageResult:
         if result := StageResult.find_whole(self.result_file):

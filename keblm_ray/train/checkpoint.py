@@ -6,8 +6,10 @@ position in the data and the random state all follow from the step's number.
 """
 
 import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import safetensors.torch
 import torch
@@ -28,9 +30,17 @@ class Checkpoint(Generic[Standing]):
     tensors: dict[str, Tensor]
 
     def write(self, file: Location) -> None:
-        tensors = copy_weights(self.tensors)
-        metadata = {"progress": self.progress.model_dump_json(), "checksum": _checksum(tensors)}
-        file.write_bytes(safetensors.torch.save(tensors, metadata))
+        self.snapshot(file)()
+
+    def snapshot(self, file: Location) -> Callable[[], None]:
+        """Copies the tensors now. What it returns writes them, while training may go on."""
+        tensors, progress = copy_weights(self.tensors), self.progress.model_dump_json()
+
+        def write() -> None:
+            metadata = {"progress": progress, "checksum": _checksum(tensors)}
+            file.write_bytes(safetensors.torch.save(tensors, metadata))
+
+        return write
 
     @classmethod
     def find(cls, file: Location, kind: type[Standing]) -> "Checkpoint[Standing] | None":
@@ -50,6 +60,27 @@ class Checkpoint(Generic[Standing]):
         return cls(progress, {key.removeprefix("now/"): tensor for key, tensor in turned.items()})
 
 
+class Background:
+    """Stores one thing at a time. A failure is raised by the next call, or on leaving."""
+
+    def __enter__(self) -> Self:
+        self._thread = ThreadPoolExecutor(1)
+        self._storing: list[Future[None]] = []
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._thread.shutdown()
+        self.wait()
+
+    def start(self, *stores: Callable[[], None]) -> None:
+        self.wait()
+        self._storing = [self._thread.submit(store) for store in stores]
+
+    def wait(self) -> None:
+        while self._storing:
+            self._storing.pop(0).result()
+
+
 def checkpoint_progress(file: Location) -> Progress:
     """Where a stage with this checkpoint file, or none, goes on. It reads no tensor."""
     return _progress(file, Progress) if file.exists() else Progress(started=0)
@@ -67,7 +98,7 @@ def _metadata(file: Location) -> dict[str, str]:
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:
-    """A CRC, since the workers wait for it."""
+    """A CRC, which is several times as fast as a digest."""
     crc = 0
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)

@@ -1,5 +1,6 @@
 """DeepSpeed, behind one method for a step and two for its state."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,11 +10,11 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from torch import Tensor, nn
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from keblm_ray.model.batch import MicroBatch
 from keblm_ray.objectives.base import Update
 from keblm_ray.train.learners import Learner
+from keblm_ray.train.loss_scale import LossScale, gradient_norm
 
 OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -39,7 +40,12 @@ class Engine:
         self.accumulation = self.settings.accumulation(self.workers)
         self._start(optimizer)
 
-    def step(self, micro_batches: Sequence[MicroBatch], update: Update) -> Tensor:
+    @property
+    def examples_in_a_pass(self) -> int:
+        own = math.ceil(self.settings.batch_size / (self.workers * self.accumulation))
+        return min(own, self.settings.micro_batch_size or own)
+
+    def step(self, own: MicroBatch, update: Update) -> Tensor:
         """One update. Returns this worker's share of the step's loss: the shares add up to it.
 
         The loss is NaN if the gradient was not finite. Nothing here makes the host wait for a GPU.
@@ -48,9 +54,10 @@ class Engine:
             self.deepspeed.destroy()  # Under ZeRO, an engine cannot change its optimizer.
             self._start(update.optimizer)
         self.optimizer.param_groups[0]["lr"] = update.lr
+        micro_batches = own.split(self.accumulation)
         losses = [self._pass(partial(self._weighted_loss, each)) for each in micro_batches]
         loss = torch.stack(losses).sum() / (self.workers * self.accumulation)
-        return loss.where(self._gradient_norm.isfinite(), torch.nan)
+        return loss.where(self._is_sound, torch.nan)
 
     def _weighted_loss(self, micro: MicroBatch) -> Tensor:
         # DeepSpeed takes the plain mean over workers and passes. With unequal numbers of masked
@@ -59,25 +66,23 @@ class Engine:
 
     def _pass(self, compute_loss: Callable[[], Tensor]) -> Tensor:
         loss = self.deepspeed(compute_loss)
-        self.deepspeed.backward(loss)
+        self.deepspeed.backward(self.scale.scaled(loss))
         self.deepspeed.step()  # It runs the optimizer at every `accumulation`-th call.
         return loss.detach()
 
     def _clip(self) -> None:
         """Runs just before the optimizer, when ZeRO has given each worker its slice."""
-        weights = self.optimizer.param_groups[0]["params"]
-        norm = get_total_norm([each.grad for each in weights if each.grad is not None])
+        norm = gradient_norm(self.optimizer)
         if self.settings.zero and self.workers > 1:
             dist.all_reduce(norm.square_())
             norm.sqrt_()
-        if self.settings.clip:
-            clip_grads_with_norm_(weights, self.settings.clip, norm)
-        self._gradient_norm = norm
+        self._is_sound = self.scale.prepare(self.optimizer, self.settings.clip, norm)
 
     def _start(self, name: str) -> None:
         weights, zero = list(self.weights.values()), self.settings.zero
         self.optimizer_name, decay = name, self.settings.weight_decay
         self.optimizer = OPTIMIZERS[name](weights, weight_decay=decay, fused=True)
+        self.scale = LossScale(self.learner.device, self.settings.precision)
         self.optimizer.register_step_pre_hook(lambda *_: self._clip())
         # On a CPU, DeepSpeed 0.20 otherwise spends 30 s compiling a shared-memory all-reduce, and
         # fails where there is no C++ compiler.
@@ -101,8 +106,11 @@ class Engine:
         self.deepspeed, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
     def moments(self) -> dict[str, Tensor]:
-        """Adam's state for each whole weight, whatever the ZeRO stage. All workers must call it."""
-        moments = {}
+        """Adam's state for each whole weight, whatever the ZeRO stage, and the loss's scale.
+
+        All workers must call it.
+        """
+        moments = self.scale.stored()
         for key, weight, moment in self._moment_keys():
             if self.settings.zero:
                 moments[key] = safe_get_full_optimizer_state(weight, moment)
@@ -116,8 +124,9 @@ class Engine:
         self.optimizer.param_groups[0]["lr"] = 0.0
         for _ in range(self.accumulation):
             self._pass(lambda: 0 * torch.stack([w.sum() for w in self.weights.values()]).sum())
+        self.scale.restore(moments)
         for state in filter(None, self.optimizer.state.values()):
-            state["step"].fill_(updates)
+            state["step"].copy_(updates - self.scale.skipped_steps)
         for key, weight, moment in self._moment_keys():
             if self.settings.zero:
                 safe_set_full_optimizer_state(weight, moments[key].to(weight.device), moment)

@@ -55,8 +55,11 @@ class Learner(ABC):
 
     def loss(self, micro: MicroBatch) -> Tensor:
         """The micro-batch's mean loss."""
-        with autocast(self.device, self.stage.objective.precision):
+        with self.arithmetic():
             return self._loss(micro)
+
+    def arithmetic(self) -> torch.autocast:
+        return autocast(self.device, self.stage.objective.precision)
 
     def before(self, held_out: HeldOut, done: Progress) -> Scores:
         """The bare backbone's scores, with its own head, or else with one that is fitted to it."""
@@ -116,7 +119,7 @@ class Learner(ABC):
     @contextmanager
     def _scoring(self) -> Iterator[None]:
         self.fused.eval()
-        with torch.no_grad(), autocast(self.device, self.stage.objective.precision):
+        with torch.no_grad(), self.arithmetic():
             yield
         self.fused.train()
 

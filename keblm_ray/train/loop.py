@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 
 import torch
@@ -13,8 +14,9 @@ from keblm_ray.model.parameters import load_weights
 from keblm_ray.runs.stage import Progress, Stage, StageResult
 from keblm_ray.store import best_effort
 from keblm_ray.tasks.untuned import UntunedTask
-from keblm_ray.train.checkpoint import Checkpoint
+from keblm_ray.train.checkpoint import Background, Checkpoint
 from keblm_ray.train.engine import Engine
+from keblm_ray.train.fitting import fit_to_device, out_of_memory_at
 from keblm_ray.train.learners import HeldOut, Learner, make_learner
 from keblm_ray.train.meter import Meter
 from keblm_ray.train.reporter import Reporter
@@ -31,23 +33,23 @@ def train(
 ) -> None:
     """Train from the checkpoint, if there is one, then score and save, unless asked to pause."""
     objective, rank = stage.objective, dist.get_rank()
-    learner = make_learner(stage, device)
+    learner, first = make_learner(stage, device), next(data)
+    notes = fit_to_device(learner, first)
     engine, resumed = _resume(learner, steps)
 
-    data = chain([next(data)], data)  # The clock starts when the first batch is here.
     start = resumed or Progress(started=time.time())
-    meter = Meter(start.model_copy(update={"device": device.type}))
+    meter = Meter(start.model_copy(update={"device": device.type, "notes": notes}))
     reporter, saved_at = Reporter(stage, meter.progress), time.monotonic()
     scoring = ScoringSchedule.of_held_out(held_out, objective.score_every, steps, start)
     task_scoring = [
         (task, ScoringSchedule.of_task(task, len(tasks), steps, start)) for task in tasks
     ]
-    with reporter.running() if rank == 0 else nullcontext():
-        for step, micro_batches in enumerate(meter.timing(data), start=start.step):
+    with reporter.running() if rank == 0 else nullcontext(), Background() as background:
+        for step, own in enumerate(meter.timing(chain([first], data)), start=start.step):
             torch.manual_seed(hash((stage.seed, step, rank)))  # So dropout survives a restart.
             update = objective.update_at(step, steps)
-            loss = engine.step(micro_batches, update)
-            meter.add(micro_batches, loss)
+            with out_of_memory_at(engine.examples_in_a_pass):
+                meter.add(own, engine.step(own, update))
             done = step + 1
             is_checkpoint_step = done % objective.checkpoint_every == 0
             if done % objective.log_every != 0 and not is_checkpoint_step and done < steps:
@@ -65,11 +67,12 @@ def train(
             if done < steps and (is_checkpoint_step or is_late or pause):
                 checkpoint = Checkpoint(meter.progress, {**engine.weights, **engine.moments()})
                 if rank == 0:
-                    best_effort(reporter.curves.store)
-                    checkpoint.write(stage.checkpoint_file)
+                    store_curves = partial(best_effort, reporter.curves.store)
+                    background.start(store_curves, checkpoint.snapshot(stage.checkpoint_file))
                 if pause:
                     return
                 saved_at = time.monotonic()
+        background.wait()
         if rank == 0:
             scored = [task for task, schedule in task_scoring if schedule.last is not start]
             reporter.curves.add(0, "tasks", learner.task_scores_before(scored))

@@ -21,18 +21,18 @@ class Meter:
         self._read_at = time.monotonic()
 
     def timing(self, data: WorkerBatches) -> WorkerBatches:
-        """`data`, noting how long each step's micro-batches take to come."""
+        """`data`, noting how long each step's batch takes to come."""
         asked = time.monotonic()
-        for micro_batches in data:
+        for own in data:
             self._waited += time.monotonic() - asked
-            yield micro_batches
+            yield own
             asked = time.monotonic()
 
-    def add(self, micro_batches: list[MicroBatch], loss: Tensor) -> None:
+    def add(self, own: MicroBatch, loss: Tensor) -> None:
         """Note one step. The loss stays on its device until `read`."""
         self._losses.append(loss)
-        self._examples += sum(each.examples for each in micro_batches)
-        self._tokens += sum(len(each.batch.ids) for each in micro_batches)
+        self._examples += own.examples
+        self._tokens += len(own.batch.ids)
 
     def skip(self) -> None:
         """The time since the last `read` was not spent on training."""
@@ -60,6 +60,7 @@ class Meter:
             loss=sum(losses) / len(losses),
             tokens_per_second=tokens / (now - self._read_at),
             device=self.progress.device,
+            notes=self.progress.notes,
         )
         self._losses, self._examples, self._tokens, self._waited = [], 0, 0, 0.0
         self._read_at = now

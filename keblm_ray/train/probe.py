@@ -12,6 +12,7 @@ from keblm_ray.model.device import autocast
 from keblm_ray.model.parameters import trainable
 from keblm_ray.objectives.base import HELD_OUT_TOKENS
 from keblm_ray.runs.stage import Progress, Stage
+from keblm_ray.train.loss_scale import LossScale
 
 SHARE, MOST_TOKENS = 0.2, 500_000
 """It learns from that share of the stage's first steps, or from fewer if they have more tokens."""
@@ -24,12 +25,14 @@ def fit_head(stage: Stage, done: Progress, backbone: Forward, head: nn.Module) -
     arithmetic = autocast(weights[0].device, stage.objective.precision)
     with torch.no_grad(), arithmetic:
         sample = [(batch, backbone(batch)) for batch in _first_batches(stage, done)]
-    optimizer, updates = torch.optim.Adam(weights), PASSES * len(sample)
+    optimizer, updates = torch.optim.Adam(weights, fused=True), PASSES * len(sample)
+    scale = LossScale(weights[0].device, stage.objective.precision)
     for number, (batch, hidden) in enumerate(sample * PASSES):
         optimizer.param_groups[0]["lr"] = LR * (1 - number / updates)
         with arithmetic:
             loss = stage.objective.loss(_giving(hidden), head.eval(), batch)
-        loss.backward()
+        scale.scaled(loss).backward()
+        scale.prepare(optimizer, clip=0)
         optimizer.step()
         optimizer.zero_grad()
 

@@ -30,15 +30,14 @@ def plain(parts):
 )
 def test_each_worker_gets_its_parts(shared_project, monkeypatch, name, workers, start, stop):
     monkeypatch.setattr(stream_module, "MAX_STEPS_PER_TASK", 3)
-    stage = shared_project().stage(name, *[JOINT] * (name == "joint"), f"{name}.micro_batch_size=3")
+    stage = shared_project().stage(name, *[JOINT] * (name == "joint"))
     stream = Stream.of(stage, start, stop, workers)
     with ThreadPoolExecutor(workers) as pool:
         delivered = list(pool.map(lambda own: list(stream.read(own)), stream.iterators()))
 
-    steps = [step.split(workers * stream.accumulation) for step in make_steps(stage, start, stop)]
+    steps = [step.split(workers) for step in make_steps(stage, start, stop)]
     for rank, own in enumerate(delivered):
-        assert list(map(plain, own)) == [plain(parts[rank::workers]) for parts in steps]
-    assert max(part.examples for parts in steps for part in parts) <= 3
+        assert plain(own) == plain([parts[rank] for parts in steps])
 
 
 def test_each_step_is_tokenized_once(shared_project, monkeypatch, tmp_path):

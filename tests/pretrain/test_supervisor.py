@@ -69,9 +69,9 @@ def supervise(machines, monkeypatch):
     def run(jobs, before_step, tick=lambda: None):
         def run_group(stage, start, steps, group, is_private, tasks):
             def data():
-                for micro_batches in own_parts(stage, start, steps):
-                    before_step(stage.name, micro_batches[0].step)
-                    yield micro_batches
+                for own in own_parts(stage, start, steps):
+                    before_step(stage.name, own.step)
+                    yield own
 
             machines.attempts.append((start, group.workers))
             train(stage, steps, data(), held_out_batches(stage), CPU)

@@ -61,7 +61,6 @@ def test_a_backbone_in_the_working_folder_gets_its_whole_path(tmp_path, monkeypa
         ("consolidate.replay_batch_size=2", "consolidate: replay_batch_size must be at least"),
         ("consolidate.zero=3", "consolidate.zero: it should be 0, 1 or 2"),
         ("consolidate.workers=3", "consolidate.workers: 3 workers cannot share a batch_size of 16"),
-        ("adapters.synonyms.micro_batch_size=4", "micro_batch_size: this loss compares all"),
         ("adapters.synonyms.sources=[umls]", "adapters.synonyms.sources: umls is none of"),
         ("adapters.descriptions.sources=[diseases]", "needs a descriptions table, but diseases"),
         ("consolidate.sources=[]", "consolidate.sources: it needs a source with a documents table"),

@@ -211,9 +211,9 @@ def step_with_deepspeed(stages, device, rendezvous):
     for stage in stages:
         engine = Engine(learner_on(device, stage))
         first, *later = whole_batches(stage, 0, 4)
-        losses = [engine.step([first], update_of(stage, [first]))]
+        losses = [engine.step(first, update_of(stage, first))]
         with no_waiting(device):
-            losses += [engine.step([part], update_of(stage, [part])) for part in later]
+            losses += [engine.step(part, update_of(stage, part)) for part in later]
         moments = [engine.moments()[f"exp_avg/{name}"].flatten() for name in engine.weights]
         outcomes.append((torch.stack(losses).tolist(), torch.cat(moments).tolist()))
     dist.destroy_process_group()

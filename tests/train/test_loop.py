@@ -139,7 +139,7 @@ def test_a_stage_that_is_asked_to_pause_loses_no_step(project):
     stage = project.stage("relations")
     stage.pause_file.write_bytes(b"")
     train(stage, 50, data := own_parts(stage, 0, 50), held_out_batches(stage), CPU)
-    assert checkpoint_progress(stage.checkpoint_file).step == next(data)[0].step == 10
+    assert checkpoint_progress(stage.checkpoint_file).step == next(data).step == 10
     assert not stage.is_done
 
 

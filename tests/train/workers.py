@@ -35,6 +35,8 @@ CASES = [
     ("contrastive synonyms", 2, "clip=0"),
     ("contrastive consolidate", 1, "micro_batch_size=3"),
     ("synonyms", 1, "clip=0.01"),
+    ("synonyms", 2, "micro_batch_size=3"),
+    *itertools.product(["consolidate"], [0, 1, 2], ["precision=fp16"]),
     ("consolidate", 2, "clip=0.5"),
     ("descriptions", 2, "weight_decay=0.1"),
 ]
@@ -55,7 +57,7 @@ def stage_of(project, case):
 def own_parts(stage, start, stop):
     rank, workers = dist.get_rank(), dist.get_world_size()
     for step in make_steps(stage, start, stop):
-        yield step.split(workers * stage.objective.accumulation(workers))[rank::workers]
+        yield step.split(workers)[rank]
 
 
 def train_to_the_end(stage, steps):
