@@ -8,7 +8,6 @@ os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import pytest
-import ray
 import torch
 
 from keblm_ray.cli import main
@@ -31,7 +30,7 @@ def project(tmp_path):
 def keblm(project, monkeypatch, capfd):
     """Runs the command in this process, where starting Ray is a failure."""
     monkeypatch.chdir(project.folder)
-    monkeypatch.setattr(ray, "init", lambda *args, **kwargs: pytest.fail("Ray was started"))
+    monkeypatch.setattr("ray.init", lambda *args, **kwargs: pytest.fail("Ray was started"))
 
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["keblm", *arguments])

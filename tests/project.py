@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import pytest
 import torch
 
 from benchmarks.corpus import build_here
@@ -23,6 +24,7 @@ from tests.backbones import save_backbone
 from tests.ontology import write_ontology
 
 CPU = torch.device("cpu")
+GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 LR = 1e-3
 JOINT = object()
 RECIPE = """\

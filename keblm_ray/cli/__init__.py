@@ -14,6 +14,7 @@ EXAMPLES: dict[Callable[..., None], list[str]] = {
     pretraining.demo: ["--out runs/demo"],
     pretraining.run: ["recipe.yaml adapters.synonyms.steps=50"],
     pretraining.plan: ["recipe.yaml"],
+    pretraining.check: ["recipe.yaml --out s3://bucket/run"],
     pretraining.prepare: ["recipe.yaml --out s3://bucket/run"],
     pretraining.inspect: ["obo hp.obo --table names"],
     pretraining.schema: ["> recipe.schema.json"],

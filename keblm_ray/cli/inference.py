@@ -21,7 +21,13 @@ Pooling = Annotated[
     Literal["first", "mean"] | None,
     typer.Option(help="A text's vector: its first token's, or the mean of all."),
 ]
-Device = Annotated[str | None, option("D", "Such as cpu or cuda:1. By default any GPU.")]
+Device = Annotated[
+    str | None, option("D", "Such as cpu, cuda:1 or mps. By default any NVIDIA GPU.")
+]
+Precision = Annotated[
+    Literal["fp32", "bf16", "fp16", "auto"],
+    typer.Option(help="Half precision is faster on a GPU. auto picks one for the device."),
+]
 IdColumn = Annotated[
     str | None, option("NAME", "A table's column of ids. By default id or doc_id.")
 ]
@@ -34,6 +40,7 @@ def embed(
     out: Annotated[str, option("VECTORS", "A .npy or .parquet file.")],
     pooling: Pooling = None,
     device: Device = None,
+    precision: Precision = "fp32",
 ) -> None:
     """Write a vector for each line of a file."""
     from keblm_ray.inference.texts import in_blocks, lines_of
@@ -43,7 +50,7 @@ def embed(
     target = output_file(out, source.location)
     write = writer_for(target)
     rows = sum(1 for _ in lines_of(source))
-    loaded = keblm_ray.load(model, device=device)
+    loaded = keblm_ray.load(model, device=device, precision=precision)
     blocks = ((own, loaded.embed(own, pooling=pooling)) for own in in_blocks(lines_of(source)))
     with target.writing() as stream:
         write(stream, blocks, rows, loaded.width)

@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import keblm_ray
-from keblm_ray.cli.inference import Device, IdColumn, ModelName, Pooling, input_file, output_file
+from keblm_ray.cli.inference import (
+    Device,
+    IdColumn,
+    ModelName,
+    Pooling,
+    Precision,
+    input_file,
+    output_file,
+)
 from keblm_ray.cli.parameters import Words, argument, option
 from keblm_ray.cli.terminal import logging_to
 from keblm_ray.errors import InputError
@@ -57,6 +65,7 @@ def link(
     out: Annotated[str | None, option("FILE", "Where its copy goes. By default, printed.")] = None,
     pooling: Pooling = None,
     device: Device = None,
+    precision: Precision = "fp32",
 ) -> None:
     """Find the concepts that mentions mean."""
     is_table, is_list = csv and column and not mentions, not (csv or column or sheet or out)
@@ -64,16 +73,16 @@ def link(
         raise InputError("Give mentions, or else --csv with --column and perhaps --out.")
     if not (csv or mentions) and sys.stdin.isatty():
         print("Type a mention on each line, and end with Ctrl-D.", file=sys.stderr)
-    decide, precision = decide or accept_at is not None, _precision(accept_at)
+    decide, wanted = decide or accept_at is not None, _precision(accept_at)
     keys, read = _dictionaries(dictionary, format, settings)
     count = top or (1 if csv else 5)
 
     def linker() -> "LinkBlock":
-        loaded = keblm_ray.load(model, device=device)
+        loaded = keblm_ray.load(model, device=device, precision=precision)
 
         def link_block(block: list[str]) -> Sequence[Any]:
             if decide:
-                return loaded.decide(block, keys, accept_at=precision, top=count, pooling=pooling)
+                return loaded.decide(block, keys, accept_at=wanted, top=count, pooling=pooling)
             return loaded.link(block, keys, top=count, pooling=pooling)
 
         link_block([])  # A faulty dictionary is an error before anything is written.

@@ -69,6 +69,21 @@ def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> No
     pipeline.check_fit(planned, capacity)
 
 
+def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
+    """Try the recipe on each node, and time a few steps of each stage. Keeps only prepared data."""
+    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.pretrain.driver import driving, open_run
+    from keblm_ray.pretrain.plan import make_plan
+
+    planned = make_plan(*open_run(recipe, overrides or (), out))
+    with driving(planned.recipe, planned.run, planned.origin, showing_progress) as watch:
+        from keblm_ray.cli.terminal.pretraining import print_check
+        from keblm_ray.pretrain import checking
+
+        found = checking.check(planned, watch)
+    print_check(found)
+
+
 def status(run: RunPath) -> None:
     """Show where a run stands, and whether its driver is alive. Works from any machine."""
     from keblm_ray.cli.terminal.status import print_status

@@ -4,10 +4,10 @@ import logging
 import os
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from keblm_ray.cluster import ray_internals
+from keblm_ray.model.device import NVIDIA_DRIVER, why_no_gpu
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,13 @@ class Allotment:
         if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
             cpus = min(cpus, len(os.sched_getaffinity(0)))
         if "SLURM_JOB_ID" not in os.environ:
-            return cls(cpus, None, None)
+            return cls(cpus, None, _usable_gpus())
         given = _number("SLURM_CPUS_ON_NODE") or cpus
         megabytes = _number("SLURM_MEM_PER_NODE") or _number("SLURM_MEM_PER_CPU") * given
         gpus = None if "CUDA_VISIBLE_DEVICES" in os.environ else _number("SLURM_GPUS_ON_NODE")
-        if gpus == 0 and Path("/dev/nvidiactl").exists():
+        if gpus != 0 and _usable_gpus() == 0:
+            gpus = 0
+        elif gpus == 0 and NVIDIA_DRIVER.exists():
             log.warning("Slurm gave this job no GPU. If some are yours, set CUDA_VISIBLE_DEVICES.")
         return cls(min(cpus, given), megabytes << 20 or None, gpus)
 
@@ -46,6 +48,14 @@ class Allotment:
             objects = int(min(SHARE_FOR_OBJECTS * self.memory, max(0.9 * shared, 2**30)))
             options |= {"object_store_memory": objects, "_memory": self.memory - objects}
         return options
+
+
+def _usable_gpus() -> int | None:
+    """Ray would count any GPU, and a stage would then train on one thread of the CPU."""
+    if reason := why_no_gpu():
+        log.warning(f"Only the CPU is used, since {reason}.")
+        return 0
+    return None
 
 
 def _number(variable: str) -> int:

@@ -23,6 +23,7 @@ from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.stream import Stream
 from keblm_ray.errors import InputError, StageError
+from keblm_ray.model.device import has_usable_gpu
 from keblm_ray.runs.stage import Stage
 from keblm_ray.tasks.untuned import UntunedTask
 
@@ -40,7 +41,7 @@ class WorkerLostError(Exception):
 class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
     def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
         """A node may declare GPUs that it lacks, as those of `cluster/local.yaml` do."""
-        if not all(worker_group.execute(lambda: torch.cuda.is_available())):
+        if not all(worker_group.execute(has_usable_gpu)):
             backend_config = replace(backend_config, backend="gloo")
         super().on_start(worker_group, backend_config)
 
@@ -67,11 +68,16 @@ class _Worker:
         os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
         # Imported only now: DeepSpeed reads those once, and only workers need transformers.
         from keblm_ray.train.loop import train
+        from keblm_ray.train.timing import time_steps
 
         torch.set_num_threads(self.group.threads)
+        stage = ray.get(stream.stage)
         held_out = ray.get(self.held_out) if rank == 0 else {}
         tasks = ray.get(self.tasks) if rank == 0 else ()
-        train(ray.get(stream.stage), stream.stop, data, held_out, device, tasks)
+        if stage.is_check:
+            time_steps(stage, stream.stop, data, device)
+        else:
+            train(stage, stream.stop, data, held_out, device, tasks)
 
 
 def run_group(

@@ -33,6 +33,13 @@ class Node:
     def of(cls, resources: Resources) -> Self:
         return cls(resources.get("CPU", 0), int(resources.get("GPU", 0)))
 
+    @property
+    def resources(self) -> Resources:
+        return {name: n for name, n in (("CPU", self.cpus), ("GPU", self.gpus)) if n}
+
+    def __str__(self) -> str:
+        return " and ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
+
 
 class Cluster:
     def __init__(self, is_private: bool) -> None:

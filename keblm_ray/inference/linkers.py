@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
+
 from keblm_ray.errors import InputError
 from keblm_ray.linking.cache import cached_calibration, cached_dictionary, cached_linker
 from keblm_ray.linking.candidate import Candidate, Link
@@ -65,9 +67,13 @@ class OpenLinker:
 
 
 class Linkers:
-    def __init__(self, saved: SavedModel, encoder: Encoder, method: Method) -> None:
+    def __init__(
+        self, saved: SavedModel, encoder: Encoder, method: Method, half: torch.dtype | None
+    ) -> None:
         self.saved, self.encoder, self.method = saved, encoder, method
         self.fingerprint = saved.fingerprint  # Now: its folder may later hold another model.
+        if half:  # Its vectors are cached apart.
+            self.fingerprint += "-" + str(half).removeprefix("torch.")
         self._open: dict[object, OpenLinker] = {}
 
     @cached_property

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 from typing import Any, get_args, overload
 
@@ -12,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.annotation import link_spans
 from keblm_ray.inference.answers import Explanation, Label, LinkedSpan, Span
@@ -21,7 +23,7 @@ from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Link
 from keblm_ray.linking.linker import NGRAM_WEIGHT, Method
 from keblm_ray.model.assembly import assemble_saved
 from keblm_ray.model.backbone import Pooling
-from keblm_ray.model.device import choose_device
+from keblm_ray.model.device import autocast, choose_device, half_type
 from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.manifest import TASK_HEAD
 from keblm_ray.model.padded import fusion_weights
@@ -38,18 +40,21 @@ log = logging.getLogger(__name__)
 Pathname = str | os.PathLike[str]
 
 
-def load(model: Pathname, *, device: str | None = None) -> "Model":
+def load(model: Pathname, *, device: str | None = None, precision: Precision = "fp32") -> "Model":
     """Open a run, a fine-tuning, a model folder or a Hugging Face encoder, by path, URI or name.
 
-    `device` is torch's, such as "cpu" or "cuda:1". By default it is a GPU if there is one.
+    `device` is torch's, such as "cpu", "cuda:1" or "mps". By default it is an NVIDIA GPU if there
+    is one. `precision` may also be "bf16", "fp16", or "auto" for the one that suits the device.
     """
-    return Model(os.fspath(model), choose_device(device))
+    if precision not in get_args(Precision):
+        raise InputError("precision: it should be fp32, bf16, fp16 or auto.")
+    return Model(os.fspath(model), choose_device(device), precision)
 
 
 class Model:
-    """Only `load` makes one. It computes in float32, with its fusion folded once."""
+    """Only `load` makes one. Its fusion is folded once."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, precision: Precision) -> None:
         self._saved = saved = open_model(name, key="model")
         tuned = saved.manifest.finetuned
         self._labels, self._task = tuned.labels if tuned else [], None
@@ -67,8 +72,11 @@ class Model:
             self._fused = assemble_saved(saved, head, device).eval()
         if self._labels:
             load_trained(head, saved / TASK_HEAD)
-        self._encoder = self._fused.encoder()
-        self._linkers, self._said = Linkers(saved, self._encoder, method), set[str]()
+        # Only the layers take the precision. Heads and searches stay in float32.
+        forward = autocast(device, precision)(self._fused.forward)
+        self._encoder = replace(self._fused.encoder(), forward=forward)
+        self._linkers = Linkers(saved, self._encoder, method, half_type(device, precision))
+        self._said = set[str]()
 
     def __repr__(self) -> str:
         return f"keblm_ray.load({self._saved.name!r})"

@@ -1,7 +1,7 @@
 """Attention within each text of a batch that has no padding.
 
 All kinds take queries [R, heads, size] with keys and values [T, heads, size], and return
-[R, heads, size]. None drops attention weights: FlashAttention cannot here, and a recipe should train
+[R, heads, size]. None drops attention weights: `varlen_attn` cannot, and a recipe should train
 the same way everywhere.
 """
 

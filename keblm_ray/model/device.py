@@ -1,4 +1,8 @@
-"""Moving host arrays to the device, and choosing the precision of arithmetic there."""
+"""Choosing a device and the precision of arithmetic there, and moving host arrays to it."""
+
+import os
+import re
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -7,18 +11,43 @@ from torch import Tensor, nn
 from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
 
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
+
 
 def choose_device(name: str | None = None) -> torch.device:
-    """By default a GPU, if there is one."""
+    """By default an NVIDIA GPU, if there is one that torch can use."""
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name or ("cuda" if has_usable_gpu() else "cpu"))
     except RuntimeError:
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError("device: it should be cpu, cuda, or one GPU such as cuda:1.")
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise InputError("device: it should be cpu, cuda, one GPU such as cuda:1, or mps.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise InputError("device: torch sees no Apple GPU here.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device: torch sees {torch.cuda.device_count()} GPUs here.")
     return device
+
+
+def has_usable_gpu() -> bool:
+    return torch.cuda.is_available() and not why_no_gpu()
+
+
+def why_no_gpu() -> str | None:
+    """If this machine has a GPU that cannot train, the reason."""
+    if torch.backends.mps.is_available():
+        return "an Apple GPU cannot run DeepSpeed"
+    if not torch.cuda.is_available():
+        is_shown = NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+        return f"torch {torch.__version__} cannot reach the NVIDIA GPU" if is_shown else None
+    built_for = [int(n) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    for index in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(index)
+        if 10 * major + minor < min(built_for, default=0):
+            return (
+                f"the {torch.cuda.get_device_name(index)} is too old for torch {torch.__version__}"
+            )
+    return None
 
 
 def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

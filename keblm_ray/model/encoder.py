@@ -13,7 +13,7 @@ from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
 
-TOKENS_AT_ONCE = {"cuda": 8192, "cpu": 2048}
+TOKENS_AT_ONCE = {"cuda": 16_384, "mps": 8192, "cpu": 2048}
 """On a CPU, malloc maps the pages of larger tensors afresh each time, which costs a sixth."""
 
 

@@ -96,3 +96,9 @@ class StageJob:
         if topic not in self._warnings:
             self._warnings.add(topic)
             log.warning("%s %s", self.stage.name, message)
+
+
+def failures(ended: Sequence[StageJob]) -> str:
+    """A line for each job that has failed."""
+    failed = (job for job in ended if job.state not in DONE)
+    return "\n".join(f"{job.stage.name} failed: {job.last_error}" for job in failed)

@@ -15,8 +15,8 @@ from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.pretrain.evaluating import evaluate, tasks_on_the_way
-from keblm_ray.pretrain.job import StageJob
-from keblm_ray.pretrain.mending import check_weights, discard_damaged_data, mend_weights
+from keblm_ray.pretrain.job import StageJob, failures
+from keblm_ray.pretrain.mending import discard_damaged_data, require_weights
 from keblm_ray.pretrain.overview import overview_of
 from keblm_ray.pretrain.plan import Plan, table_builds
 from keblm_ray.pretrain.publish import publish_model
@@ -44,14 +44,24 @@ def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
 
 def preview(plan: Plan) -> tuple[list[StageJob], Capacity]:
     """What `run` would do. Prepares the data, since only that gives the rows and steps."""
+    with joined_cluster(plan) as (_, capacity):
+        return prepared_jobs(plan, capacity), capacity
+
+
+@contextmanager
+def joined_cluster(plan: Plan) -> Iterator[tuple[Cluster, Capacity]]:
+    """For a command that prepares the data, and does not train."""
     for note in plan.notes:
         log.warning(note)
     discard_damaged_data(plan)
     with _connected(plan.tables, plan.run) as cluster:
-        capacity = _capacity(plan, cluster)
-        _prepare(plan.tables)
-        _build_examples(plan)
-        return _jobs(plan, capacity, estimate=True), capacity
+        yield cluster, _capacity(plan, cluster)
+
+
+def prepared_jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
+    _prepare(plan.tables)
+    _build_examples(plan)
+    return _jobs(plan, capacity, estimate=True)
 
 
 def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
@@ -73,6 +83,13 @@ def check_fit(plan: Plan, capacity: Capacity) -> None:
             capacity.check(stage.name, stage.objective.fewest_workers)
 
 
+def share_backbone(plan: Plan, cluster: Cluster) -> None:
+    if not cluster.is_private:
+        from keblm_ray.model import shipping
+
+        shipping.share_backbone(plan.final.backbone)
+
+
 def _complete(plan: Plan, watch: Watcher) -> None:
     is_damaged = discard_damaged_data(plan)
     overview_of(plan).write(plan.run.overview)
@@ -90,8 +107,7 @@ def _complete(plan: Plan, watch: Watcher) -> None:
             plan.run.write_recipe(plan.recipe)
             status.stages = {s.name: _as_reused(s, status.stages) for s in plan.stages}
         else:
-            mend_weights(plan)
-            check_weights(plan)
+            require_weights(plan)
             with _connected(plan.tables, plan.run) as cluster:
                 _train(plan, cluster, status.stages, report)
         publish_model(plan)
@@ -138,10 +154,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
         if last and last.fingerprint == job.stage.fingerprint:
             job.restart_times, job.last_error = last.restart_times, last.last_error
     plan.run.write_recipe(plan.recipe)
-    if not cluster.is_private:
-        from keblm_ray.model.shipping import share_backbone
-
-        share_backbone(backbone)
+    share_backbone(plan, cluster)
     if not backbone.has_head:
         heads = ", ".join(s.name for s in plan.stages if isinstance(s.objective, MaskedLM))
         log.info(f"The backbone has no masked-LM head, so a new one trains in: {heads}.")
@@ -154,9 +167,8 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
             [job for job in phase if job.state == "waiting"],
             tick=lambda: watch({job.stage.name: job.status() for job in jobs}),
         )
-        if failed := [job for job in phase if job.state not in DONE]:
+        if causes := failures(phase):
             best_effort(lambda: plan.run.write_summary(plan.stages))
-            causes = "\n".join(f"{job.stage.name} failed: {job.last_error}" for job in failed)
             raise StageError(f"{causes}\nFinished stages are kept. The log is {plan.run.log}.")
 
 

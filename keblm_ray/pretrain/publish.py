@@ -7,7 +7,7 @@ from keblm_ray.data.batches import new_tokens
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.model.card import model_card, write_card
 from keblm_ray.model.manifest import AdapterEntry, JointEntry, Manifest, SourceEntry, replacing
-from keblm_ray.pretrain.mending import check_weights, mend_weights
+from keblm_ray.pretrain.mending import mend_weights, require_weights
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.metrics import score_changes
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
@@ -16,13 +16,14 @@ from keblm_ray.store import Location, fingerprint
 
 def publish_model(plan: Plan) -> None:
     manifest = _manifest(plan)
-    mend_weights(plan)
     if not manifest.is_in(plan.run.model):
-        check_weights(plan)
+        require_weights(plan)
         with replacing(plan.run.model, manifest) as draft:
             _assemble(plan, draft)
             write_card(plan.run.model, _card(plan, manifest))
-    elif not (plan.run.model / "README.md").exists():
+        return
+    mend_weights(plan)
+    if not (plan.run.model / "README.md").exists():
         write_card(plan.run.model, _card(plan, manifest))
 
 

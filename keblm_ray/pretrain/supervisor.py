@@ -120,7 +120,8 @@ class Supervisor:
         with suppress(OSError, InputError):
             job.rewind()
         if isinstance(error, GpuMemoryError) and error.examples > 1:
-            job.stage = job.stage.with_micro_batch_size(half := error.examples // 2)
+            half = error.examples // 2
+            job.stage = job.stage.with_settings(micro_batch_size=half)
             self._queue_again(job, f"{job.last_error} It now takes at most {half:,}.")
             return
         standing = (job.resumed.step, self.cluster.nodes_lost)

@@ -26,6 +26,8 @@ class RunFolder:
         self.log = root / "run.log"
         self.report = root / "report.html"
         self.overview = root / "overview.json"
+        self.checks = root / "stages/.check"
+        """No adapter's name begins with a dot."""
         self.downstream = root / "downstream"
         self.task_scores = root / "task-scores/comparison.json"
         self.answers = root / "task-scores/answers"

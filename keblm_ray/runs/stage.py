@@ -1,7 +1,9 @@
 """One stage of a run: all that its data tasks and its workers need to know, and what they store."""
 
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
+from typing import Self
 
 from pydantic import BaseModel, Field
 
@@ -10,7 +12,7 @@ from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.objectives.base import Objective
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.store import Location, Record, in_folder
-from keblm_ray.store.checksums import Checksums, checksums_of, damaged, is_cut_short
+from keblm_ray.store.checksums import Checksums, checksums_of, is_cut_short
 
 Scores = dict[str, float]
 RESULT, MIXTURE = "result.json", "mixture.json"
@@ -35,6 +37,28 @@ class StageSummary(BaseModel):
 class StageResult(StageSummary, Record):
     checksums: Checksums = Field({})
     """Of the files that it trained."""
+
+    @classmethod
+    def of(cls, progress: "Progress", before: Scores, after: Scores) -> Self:
+        return cls(
+            **progress.model_dump(include={"started", "examples", "tokens"}),
+            finished=time.time(),
+            steps=progress.step,
+            tokens_per_second=progress.tokens / progress.seconds,
+            data_wait=progress.data_wait,
+            before=before,
+            after=after,
+        )
+
+
+class Timing(Record):
+    """What a check has found out about a stage."""
+
+    device: str
+    tokens_per_second: float
+    peak_bytes: int
+    """Of the worker that needed the most: on its GPU, or else in its process."""
+    notes: list[str]
 
 
 class Mixture(Record):
@@ -98,6 +122,8 @@ class Stage:
     """Named by the fingerprint, so that other settings never resume or replace what is in it."""
     adapters: tuple["Stage", ...] = ()
     """For consolidation, the stages whose adapters it fuses."""
+    is_check: bool = False
+    """If so, its workers only time a few steps."""
 
     weights = in_folder("weights")
     """The trained adapter, fusion or whole model, as its library saves it."""
@@ -107,6 +133,7 @@ class Stage:
     progress_file = in_folder("progress.json")
     pause_file = in_folder("pause")
     """The driver's request to stop at a checkpoint."""
+    timing_file = in_folder("timing.json")
     result_file = in_folder(RESULT)
 
     @property
@@ -132,9 +159,10 @@ class Stage:
     def is_done(self) -> bool:
         return self.result_file.exists()
 
-    def with_micro_batch_size(self, size: int) -> "Stage":
+    def with_settings(self, **execution: object) -> "Stage":
+        """For keys of `Execution`, which leave its fingerprint as it is."""
         own, *further = self.feeds
-        objective = own.objective.model_copy(update={"micro_batch_size": size})
+        objective = own.objective.model_copy(update=execution)
         return replace(self, feeds=(replace(own, objective=objective), *further))
 
     def result(self) -> StageResult:
@@ -147,9 +175,8 @@ class Stage:
         checksums = checksums_of(self.folder, self._trained_files())
         result.model_copy(update={"checksums": checksums}).write(self.result_file)
 
-    def damaged_file(self) -> Location | None:
-        if checksums := self.result().checksums:
-            return next((self.folder / name for name in damaged(self.folder, checksums)), None)
+    def file_cut_short(self) -> Location | None:
+        """The damage that shows without checksums, which the first release did not store."""
         if not {".json", ".safetensors"} <= {PurePath(x).suffix for x in self.weights.files()}:
             return self.weights
         return next(filter(is_cut_short, (self.folder / x for x in self._trained_files())), None)

@@ -34,7 +34,7 @@ def fit_to_device(learner: Learner, first: MicroBatch) -> list[str]:
         if learner.device.type == "cuda" and not settings.micro_batch_size:
             most = _examples_that_fit(learner, sample)
             if most < settings.batch_size // dist.get_world_size():
-                learner.stage = learner.stage.with_micro_batch_size(most)
+                learner.stage = learner.stage.with_settings(micro_batch_size=most)
                 notes.append(f"takes at most {most:,} examples in a pass, to fit its GPUs.")
         if settings.compile and (problem := _try_compiling(learner, sample)):
             notes.append(f"runs without torch.compile, which failed: {problem}")
@@ -58,7 +58,9 @@ def _examples_that_fit(learner: Learner, sample: MicroBatch) -> int:
     torch.autograd.grad(learner.loss(sample), weights, allow_unused=True)
     held = torch.cuda.memory_allocated(device)
     each = (torch.cuda.max_memory_allocated(device) - held) / sample.examples
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
+    unused, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(torch.cuda.current_device())
+    free = min(unused + torch.cuda.memory_reserved(device), allowed) - held
     free -= COPIES_OF_THE_WEIGHTS * sum(weight.nbytes for weight in weights)
     most = torch.tensor(max(1, int(SHARE_OF_MEMORY * free / each)), device=device)
     dist.all_reduce(most, dist.ReduceOp.MIN)
@@ -76,5 +78,6 @@ def _try_compiling(learner: Learner, sample: MicroBatch) -> str | None:
             torch.autograd.grad(total, list(learner.weights.values()), allow_unused=True)
     except torch._dynamo.exc.TorchDynamoException as error:
         fused.compile_layers = False
-        return str(error).strip().splitlines()[0]
+        cause = getattr(error, "inner_exception", error)
+        return str(cause).strip().partition("\n")[0]
     return None

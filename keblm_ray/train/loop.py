@@ -101,15 +101,7 @@ def _as_rank_0_says(device: torch.device, *answers: bool) -> list[bool]:
 
 def _finish(learner: Learner, progress: Progress, held_out: HeldOut, reporter: Reporter) -> None:
     """The backbone is scored only now, so that no first step, and no restart, waits for it."""
-    result = StageResult(
-        **progress.model_dump(include={"started", "examples", "tokens"}),
-        finished=time.time(),
-        steps=progress.step,
-        tokens_per_second=progress.tokens / progress.seconds,
-        data_wait=progress.data_wait,
-        before=learner.before(held_out, progress),
-        after=learner.after(held_out),
-    )
+    result = StageResult.of(progress, learner.before(held_out, progress), learner.after(held_out))
     reporter.curves.add(0, "held_out", result.before)
     reporter.curves.add(progress.step, "held_out", result.after)
     learner.describe(held_out)

@@ -10,14 +10,11 @@ from pathlib import Path
 import numpy as np
 
 
-def example_ids(parts):
+def example_ids(part):
     """An example is known by its tokens, as they reach the model."""
-    ids = []
-    for part in parts:
-        ends = np.cumsum(part.batch.lengths)[:: -(len(part.batch.lengths) // part.examples)][::-1]
-        examples = np.split(part.batch.ids.astype(np.int64), ends[:-1])
-        ids += [zlib.crc32(example.tobytes()) for example in examples]
-    return ids
+    ends = np.cumsum(part.batch.lengths)[:: -(len(part.batch.lengths) // part.examples)][::-1]
+    examples = np.split(part.batch.ids.astype(np.int64), ends[:-1])
+    return [zlib.crc32(example.tobytes()) for example in examples]
 
 
 @dataclass(frozen=True)

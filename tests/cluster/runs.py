@@ -47,11 +47,12 @@ class Run:
         Location.of(project.folder).copy_to(self.files)
         self.out = Location.of(f"s3://bucket/runs/{self.files.name}")
 
-    def submit(self, *overrides, out=None, upload=False, **variables):
+    def submit(self, *overrides, out=None, upload=False, command="run", **variables):
         """By the line in the manual, but for its recipe and its paths."""
         self.overrides, self.id = overrides, uuid.uuid4().hex
         manual = (ROOT / "docs/cluster.md").read_text().replace("\\\n", " ")
         line = shlex.split(re.search(r"^ray (job submit .*? run) ", manual, re.MULTILINE)[1])
+        line[-1] = command
         environment = yaml.safe_load((ROOT / line[line.index("--runtime-env") + 1]).read_text())
         if not upload:  # Raylets of one machine unpack it over each other, under running workers.
             del environment["working_dir"]

@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from keblm_ray.cluster.allotment import Allotment
+from keblm_ray.model.device import choose_device
 
 
 @pytest.fixture(autouse=True)
@@ -46,3 +49,35 @@ def test_the_cluster_of_symmetric_run_is_found_by_its_command_line(words, expect
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     printed = subprocess.check_output([sys.executable, "-c", parent, *words.split()], text=True)
     assert printed.strip() == expected
+
+
+def old_card(monkeypatch, capability):
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "get_arch_list": ["sm_75", "sm_90a", "sm_120", "compute_120"],
+        "get_device_capability": capability,
+        "get_device_name": "Tesla V100",
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+
+@pytest.mark.parametrize("machine", ["Apple GPU", "V100 is too old", "cannot reach"])
+def test_a_gpu_that_torch_cannot_use_leaves_the_run_its_cores(monkeypatch, caplog, machine):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    if machine == "Apple GPU":
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    elif machine == "cannot reach":
+        monkeypatch.setattr("keblm_ray.model.device.NVIDIA_DRIVER", Path(__file__))
+    else:
+        old_card(monkeypatch, (7, 0))
+    assert Allotment.here() == Allotment(16, None, 0)
+    [line] = caplog.messages
+    assert machine in line
+    assert choose_device().type == "cpu"
+
+
+def test_the_oldest_gpu_that_torch_was_built_for_is_used(monkeypatch, caplog):
+    old_card(monkeypatch, (7, 5))
+    assert (Allotment.here().gpus, caplog.messages, choose_device().type) == (None, [], "cuda")

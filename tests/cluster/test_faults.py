@@ -198,6 +198,20 @@ def test_a_store_that_refuses_and_an_adapter_that_fails_for_good(by_hand, store)
         run.assert_as_without_faults(name)
 
 
+@pytest.mark.cluster
+def test_a_check_brings_up_each_kind_of_node_and_names_one_that_cannot_read(autoscaled, store):
+    run = autoscaled
+    run.submit(*stages(descriptions=2), command="check")
+    log = run.ends(0)
+    assert "Each of 2 nodes reads the sources" in log
+    assert re.search(r"descriptions +CPU +2 × 1 GPU", log)
+    assert not any(name.startswith("stages/") for name in run.out.files())
+
+    with store.set_to("deny", "/nodes/"):
+        run.submit(*stages(descriptions=2), command="check")
+        assert re.search(r"On node \w+ \(.+ GPU\), --out cannot be written", run.ends(1))
+
+
 def test_a_store_with_the_shipped_policy_that_fails_now_and_then_restarts_no_group(project, store):
     terms = Location.of("s3://bucket/sources/terms.obo")
     terms.write_bytes((project.folder / "terms.obo").read_bytes())

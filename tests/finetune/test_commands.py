@@ -122,9 +122,11 @@ def test_the_best_epoch_is_kept_and_not_the_last(keblm):
     assert scores["dev"]["accuracy"] == max(curve) > curve[-1]
 
 
-@pytest.mark.parametrize("task", ["linking", "pairs"])
-def test_an_interrupted_trial_resumes_exactly(keblm, pretrained, task):
-    settings, train_epoch = ["epochs=3", "checkpoint_minutes=0"], Tuner._train_epoch
+@pytest.mark.parametrize(("task", "precision"), [("linking", "fp32"), ("pairs", "fp16")])
+def test_an_interrupted_trial_resumes_exactly(keblm, pretrained, monkeypatch, task, precision):
+    monkeypatch.setattr("keblm_ray.train.loss_scale.FIRST_SCALE", 2.0**22)
+    settings = "epochs=3", "checkpoint_minutes=0", f"precision={precision}"
+    train_epoch = Tuner._train_epoch
     finetune(keblm, task, *settings, model=pretrained, out="whole")
 
     def stop_in_the_third(self, model):

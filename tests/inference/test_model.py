@@ -103,6 +103,7 @@ def test_explain_has_each_of_alberts_depths(runs):
         (lambda m: keblm_ray.load("no/such"), "model: no/such is neither"),
         (lambda m: keblm_ray.load("x", device="cuda:99"), "device: torch sees"),
         (lambda m: keblm_ray.load("x", device="gpu"), "device: it should be"),
+        (lambda m: keblm_ray.load("x", precision="half"), "precision: it should be"),
     ],
 )
 def test_a_mistake_is_an_input_error(model, call, message):

@@ -3,6 +3,7 @@
 `tests/cluster/test_faults.py` has the same faults on real clusters.
 """
 
+import math
 import threading
 import time
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from keblm_ray.cluster.group import WorkerLostError, WorkersUnavailableError
 from keblm_ray.cluster.nodes import Node
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import StageError
+from keblm_ray.model.fused import FusedModel
 from keblm_ray.pretrain import supervisor
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.store import Location
@@ -226,3 +228,42 @@ def test_ctrl_c_aborts_a_group_that_hangs_and_starts_no_other(
     assert machines.attempts == [(0, 1)]
     assert [job.status().restarts for job in jobs] == [0, 0]
     assert sum(job.stage.checkpoint_file.exists() for job in jobs) == 1
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """A forward pass in training fails if it has more than `texts` texts."""
+    limit, forward = {"texts": math.inf}, FusedModel.forward
+
+    def limited(fused, batch, route=None):
+        if torch.is_grad_enabled() and len(batch.lengths) > limit["texts"]:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return forward(fused, batch, route)
+
+    monkeypatch.setattr(FusedModel, "forward", limited)
+    return limit
+
+
+@pytest.mark.parametrize(("name", "texts_each"), [("relations", 4), ("synonyms", 2)])
+def test_out_of_memory_halves_the_pass_and_learns_the_same(
+    project, machines, supervise, small_gpu, tmp_path, caplog, name, texts_each
+):
+    job = job_of(project, name, "max_restarts=0", "dropout=0", "lr=1e-3")
+    train_to_the_end(whole := replace(job.stage, folder=Location.of(tmp_path / "whole")), STEPS)
+
+    def before_step(name, step):
+        if step == 6:
+            small_gpu["texts"] = 5 * texts_each
+
+    supervise([job], before_step)
+    assert (job.state, machines.attempts) == ("done", [(0, 1), (4, 1), (4, 1)])
+    assert "memory with 8 examples in a pass. It now takes at most 4." in caplog.text
+    actual, expected = weights_in(job.stage.weights), weights_in(whole.weights)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
+def test_a_gpu_that_holds_no_example_is_named(project, machines, supervise, small_gpu):
+    small_gpu["texts"] = 0
+    supervise([job := job_of(project, "relations", "micro_batch_size=2")], failing_once_at())
+    assert (job.state, len(machines.attempts)) == ("failed", 2)
+    assert job.last_error.startswith("its GPU has too little memory for one example")

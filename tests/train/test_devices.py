@@ -15,14 +15,22 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import keblm_ray
 from benchmarks.measure import peak_bytes
 from keblm_ray.linking.index import Index
 from keblm_ray.model import layer
-from keblm_ray.model.attention import VarlenAttention, plan_attention
-from keblm_ray.model.device import autocast, is_ampere_or_newer
+from keblm_ray.model.attention import (
+    EfficientAttention,
+    GroupedAttention,
+    VarlenAttention,
+    plan_attention,
+)
+from keblm_ray.model.device import autocast, half_type, is_ampere_or_newer
+from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.train import learners
 from keblm_ray.train.learners import make_learner
 from tests.project import (
+    GPU,
     JOINT,
     LR,
     everywhere,
@@ -34,7 +42,6 @@ from tests.project import (
 
 STAGES = ["descriptions", "relations", "synonyms", "consolidate", "joint"]
 CHECKPOINTING = "activation_checkpointing=true"
-GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=GPU)])
@@ -73,13 +80,26 @@ def error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
-def test_attention_in_bf16(device):
+@pytest.mark.parametrize(
+    ("precision", "is_new", "on_a_gpu", "tolerance"),
+    [
+        ("bf16", True, VarlenAttention, 0.02),
+        ("fp16", True, VarlenAttention, 0.003),
+        ("fp32", True, EfficientAttention, 1e-5),
+        ("fp16", False, EfficientAttention, 0.003),
+        ("bf16", False, GroupedAttention, 0.02),
+    ],
+)
+def test_attention(device, monkeypatch, precision, is_new, on_a_gpu, tolerance):
+    if is_new and device.type == "cuda" and not is_ampere_or_newer(device):
+        pytest.skip("This GPU is older than Ampere.")
+    monkeypatch.setattr("keblm_ray.model.attention.is_ampere_or_newer", lambda _: is_new)
     rng = np.random.default_rng(0)
     keys = rng.integers(1, 300, 20)
     queries = rng.integers(1, keys + 1)
-    with autocast(device, "bf16"):
+    with autocast(device, precision):
         attention = plan_attention(queries, keys, 64, device)
-    assert isinstance(attention, VarlenAttention) == is_ampere_or_newer(device)
+    assert type(attention) is (on_a_gpu if device.type == "cuda" else GroupedAttention)
 
     torch.manual_seed(0)
     q, kv = (torch.randn(n.sum(), m, 2, 64, device=device) for n, m in ((queries, 1), (keys, 2)))
@@ -91,10 +111,11 @@ def test_attention_in_bf16(device):
         weights = ((torch.einsum("qhd,khd->hqk", q, k) / 8, v) for q, k, v in texts)
         return torch.cat([torch.einsum("hqk,khd->qhd", s.softmax(-1), v) for s, v in weights])
 
-    for each, dtype in ((attention, torch.bfloat16), (each_text_alone, torch.float64)):
+    own = half_type(device, precision) or torch.float32
+    for each, dtype in ((attention, own), (each_text_alone, torch.float64)):
         output = each(*q.to(dtype).unbind(1), *kv.to(dtype).unbind(1)).float()
         outcomes.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
-    assert max(map(error, *outcomes)) < 0.02
+    assert max(map(error, *outcomes)) < tolerance
 
 
 @pytest.mark.parametrize("name", STAGES)
@@ -225,10 +246,14 @@ def test_deepspeed_steps_as_plain_torch_does_and_never_waits(shared_project, dev
         stage_with(shared_project(), name, "dropout=0", "precision=bf16", "clip=1", f"zero={zero}")
         for name, zero in zip(STAGES * 2, [0, 1, 2, 0, 1, 1, 2, 1, 1, 2], strict=True)
     ]
+    fp16 = stage_with(shared_project(), "descriptions", "dropout=0", "precision=fp16", "clip=1")
+    stages += [fp16.with_settings(zero=zero) for zero in range(3)]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         outcomes = pool.submit(step_with_deepspeed, stages, device, tmp_path / "group").result()
 
     for stage, (losses, moments) in zip(stages, outcomes, strict=True):
+        if stage.objective.precision == "fp16":  # Plain torch would not scale its loss.
+            stage = stage_with(shared_project(), "descriptions", "dropout=0", "precision=fp32")
         learner, expected = learner_on(device, stage), []
         adam = torch.optim.AdamW(learner.weights.values(), LR, weight_decay=0)
         for part in whole_batches(stage, 0, 4):
@@ -255,3 +280,23 @@ def test_the_search_leaves_the_names_on_the_host(device, monkeypatch):
     scores = torch.tensor([[hit.rank_score for hit in own] for own in found])
     torch.testing.assert_close(scores, 0.8 * best.values)
     assert peak_bytes(search, device) < names.nbytes / 4
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 3e-3), ("bf16", 0.03)]
+)
+def test_a_loaded_model_answers_as_on_the_cpu(project, device, precision, tolerance):
+    project.opened()
+    publish_model(plan := project.finished())
+    plain = keblm_ray.load(plan.run.model.path, device="cpu")
+    model = keblm_ray.load(plan.run.model.path, device=device.type, precision=precision)
+    texts, names = ["big kidney", "", "eye " * 999], project.folder / "terms.obo"
+    vectors, expected = model.embed(texts, pooling="mean"), plain.embed(texts, pooling="mean")
+    assert vectors.dtype == np.float32
+    distance = np.linalg.norm(vectors - expected) / np.linalg.norm(expected)
+    assert distance < tolerance
+    assert (distance > 1e-5) == (precision != "fp32")
+    [found], [exact] = (each.link(["big kidneys"], names, top=1) for each in (model, plain))
+    assert found[0].score == pytest.approx(exact[0].score, abs=tolerance)
+    caches = list((project.folder / "cache/vectors").iterdir())
+    assert len(caches) == (1 if precision == "fp32" else 2)

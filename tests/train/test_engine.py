@@ -2,10 +2,13 @@ import pytest
 import torch
 
 from keblm_ray.data.batches import make_steps
+from keblm_ray.train import loss_scale
 from keblm_ray.train.engine import MOMENTS, Engine
 from keblm_ray.train.learners import make_learner
-from tests.project import CPU, JOINT, LR, Project, scramble, update_of, whole_batches
+from tests.project import CPU, JOINT, LR, Project, everywhere, scramble, update_of, whole_batches
 from tests.train.workers import CASES, STEPS, own_parts, stage_of
+
+NO_DROPOUT = everywhere("dropout=0")
 
 
 def plain_torch(stage):
@@ -22,6 +25,10 @@ def plain_torch(stage):
     return learner, adam, torch.stack(losses).detach()
 
 
+def in_float32(stage):
+    return stage.with_settings(precision="fp32")
+
+
 def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
@@ -34,8 +41,8 @@ def test_two_workers_equal_plain_torch_on_the_whole_batch(two_workers, case):
         halves = [step.split(2) for step in make_steps(stage, 0, STEPS) if step.teacher is None]
         assert any(len(one.batch.rows) != len(other.batch.rows) for one, other in halves)
     start = flat(scramble(make_learner(stage, CPU)).weights.values())
-    learner, adam, losses = plain_torch(stage)
-    tolerance = 0.1 if "bf16" in case[2] else 2e-4
+    learner, adam, losses = plain_torch(in_float32(stage) if "fp16" in case[2] else stage)
+    tolerance = {"precision=bf16": 0.1, "precision=fp16": 0.02}.get(case[2], 2e-4)
 
     def assert_near(actual, expected, tolerance=tolerance):
         assert (actual - expected).norm() <= tolerance * expected.norm()
@@ -129,3 +136,31 @@ def test_a_gradient_that_is_not_finite_shows_in_the_loss(shared_project, zero):
     assert [engine.step(parts, update_of(stage, parts)) for parts in own_parts(stage, 0, 2)][
         -1
     ].isnan()
+
+
+@pytest.mark.usefixtures("one_worker")
+def test_scaling_keeps_a_gradient_that_fp16_would_round_to_zero(shared_project, monkeypatch):
+    stage = shared_project().stage("descriptions", *everywhere("precision=fp16"), *NO_DROPOUT)
+
+    def gradient(stage):
+        learner = scramble(make_learner(stage, CPU))
+        learner.loss = lambda micro, loss=learner.loss: 1e-5 * loss(micro)
+        engine, [own] = Engine(learner), own_parts(stage, 0, 1)
+        engine.step(own, update_of(stage, own))
+        return flat(engine.moments()[f"exp_avg/{name}"] for name in engine.weights)
+
+    exact, scaled = gradient(in_float32(stage)), gradient(stage)
+    monkeypatch.setattr(loss_scale, "FIRST_SCALE", 1.0)
+    assert (scaled - exact).norm() < 0.01 * exact.norm() < (gradient(stage) - exact).norm() / 10
+
+
+@pytest.mark.usefixtures("one_worker")
+def test_an_overflow_is_skipped_and_one_that_no_scale_mends_shows_in_the_loss(shared_project):
+    stage = shared_project().stage("relations", *everywhere("precision=fp16"))
+    learner = make_learner(stage, CPU)
+    learner.fused.head.weight.register_hook(lambda gradient: gradient * torch.inf)
+    engine = Engine(learner)
+    start = flat(engine.weights.values())
+    losses = [engine.step(own, update_of(stage, own)) for own in own_parts(stage, 0, 15)]
+    assert [loss.isnan().item() for loss in losses] == [False] * 14 + [True]
+    assert torch.equal(flat(engine.weights.values()), start)

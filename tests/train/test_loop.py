@@ -1,3 +1,4 @@
+import threading
 import time
 from dataclasses import replace
 
@@ -9,9 +10,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import InputError, StageError
+from keblm_ray.model import layer
 from keblm_ray.model.batch import Batch
 from keblm_ray.runs.stage import Progress
 from keblm_ray.store import Location
+from keblm_ray.train import checkpoint
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
 from keblm_ray.train.meter import Meter
@@ -188,3 +191,52 @@ def test_each_adapter_is_scored_through_the_fusion_with_its_own_head(tmp_path):
     assert fused.result().before["description_loss"] == alone.before["description_loss"]
     after = fused.result().after["description_loss"]
     assert after == pytest.approx(alone.after["description_loss"], abs=1e-3)
+
+
+def test_resuming_in_fp16_is_bit_exact_after_skipped_steps(shared_project, tmp_path, monkeypatch):
+    monkeypatch.setattr("keblm_ray.train.loss_scale.FIRST_SCALE", 2.0**24)
+    monkeypatch.setattr("keblm_ray.train.loss_scale.STEPS_UNTIL_DOUBLED", 3)
+    settings = "precision=fp16", "checkpoint_every=12"
+    stage = shared_project().stage("consolidate", *(f"consolidate.{each}" for each in settings))
+    straight, stopped = elsewhere(stage, tmp_path / "a"), elsewhere(stage, tmp_path / "b")
+    interrupt(stopped, 20, at=13)
+    scale, _, skipped = load_file(stopped.checkpoint_file.path)["loss_scale"].tolist()
+    assert 0 < skipped < 12
+    assert scale > 2 ** (24 - skipped)
+    torch.testing.assert_close(finish(stopped, 20), finish(straight, 20), rtol=0, atol=0)
+
+
+def test_training_goes_on_while_a_checkpoint_is_stored(project, monkeypatch, tmp_path):
+    """It still holds the weights of its own step."""
+    stage = project.stage("relations", "adapters.relations.checkpoint_every=4")
+    interrupt(plain := elsewhere(stage, tmp_path / "plain"), 20, at=5)
+    has_gone_on, checksum = threading.Event(), checkpoint._checksum
+
+    def slowly(tensors):
+        assert has_gone_on.wait(60)
+        return checksum(tensors)
+
+    def data():
+        yield from own_parts(stage, 0, 7)
+        has_gone_on.set()
+        raise InterruptedError
+
+    monkeypatch.setattr(checkpoint, "_checksum", slowly)
+    with pytest.raises(InterruptedError):
+        train(stage, 20, data(), held_out_batches(stage), CPU)
+    stored, expected = (load_file(each.checkpoint_file.path) for each in (stage, plain))
+    torch.testing.assert_close(stored, expected, rtol=0, atol=0)
+
+
+def test_a_compiler_that_fails_is_named_and_done_without(project, monkeypatch, tmp_path):
+    def no_compiler(graph, inputs):
+        raise FileNotFoundError("no C compiler")
+
+    failing = torch.compile(layer.Layer.finish, fullgraph=True, backend=no_compiler)
+    monkeypatch.setattr(layer, "_compiled_finish", lambda: failing)
+    stage = project.stage("relations")
+    actual = finish(stage.with_settings(compile=True), 4)
+    torch.testing.assert_close(actual, finish(elsewhere(stage, tmp_path / "a"), 4), rtol=0, atol=0)
+    [note] = Progress.read(stage.progress_file).notes
+    assert note.startswith("runs without torch.compile, which failed")
+    assert "no C compiler" in note

@@ -8,6 +8,7 @@ from keblm_ray.cli.terminal.layout import new_table, print_table
 from keblm_ray.cli.terminal.results import print_comparison
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.data.prepared_source import PreparedSource
+from keblm_ray.pretrain.checking import Check
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.report.comparison import NO_TASKS
@@ -53,6 +54,24 @@ def print_sources(tables: dict[str, PreparedSource]) -> None:
             for reason, rows in sorted(reasons.items()):
                 table.add_row(source, Text(f"{verb}: {reason}"), f"{rows:,}", style="yellow")
     print_table(table)
+
+
+def print_check(check: Check) -> None:
+    nodes = f"Each of {check.nodes} nodes" if check.nodes > 1 else "The one node"
+    print(f"{nodes} reads the sources, writes to --out and loads the backbone.\n")
+    if not check.stages:
+        print("Every stage is already done.")
+        return
+    table = new_table(["stage", "device"], ["workers", "peak memory", "tokens/s", "minutes"])
+    for stage in check.stages:
+        timing = stage.timing
+        memory, rate = f"{timing.peak_bytes / 1e9:.1f} GB", f"{timing.tokens_per_second:,.0f}"
+        minutes = f"{stage.seconds / 60:,.1f}"
+        table.add_row(stage.name, timing.device, str(stage.group), memory, rate, minutes)
+    print_table(table)
+    notes = [f"{stage.name} {note}" for stage in check.stages for note in stage.timing.notes]
+    total = f"Training is projected to take {check.seconds / 60:,.1f} minutes"
+    print("", *notes, f"{total}, without start-up and scoring.", sep="\n")
 
 
 def print_plan(jobs: Sequence[StageJob], capacity: Capacity) -> None:

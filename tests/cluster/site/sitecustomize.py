@@ -9,14 +9,14 @@ from pathlib import Path
 
 
 def with_ledger(step):
-    def noted(engine, parts, update):
+    def noted(engine, part, update):
         import ray
         import torch.distributed as dist
 
         from tests.cluster.ledger import example_ids
 
         folder, stage = Path(os.environ["LEDGER"]), engine.learner.stage.name
-        gate = folder / f"hold-{stage}-{parts[0].step}"
+        gate = folder / f"hold-{stage}-{part.step}"
         while gate.exists():
             gate.with_suffix(f".{os.getpid()}").touch()
             time.sleep(0.1)
@@ -24,15 +24,15 @@ def with_ledger(step):
             time.sleep(1)
         if (folder / f"fail-{stage}").exists():
             raise RuntimeError("a fault that stays")
-        loss = step(engine, parts, update)
+        loss = step(engine, part, update)
         line = {
             "stage": stage,
             "attempt": os.environ["MASTER_PORT"],
-            "step": parts[0].step,
+            "step": part.step,
             "workers": dist.get_world_size(),
             "node": ray.get_runtime_context().get_node_id(),
             "time": time.time(),
-            "examples": example_ids(parts),
+            "examples": example_ids(part),
         }
         with (folder / f"{os.getpid()}.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
