@@ -298,5 +298,5 @@ def test_a_loaded_model_answers_as_on_the_cpu(project, device, precision, tolera
     assert (distance > 1e-5) == (precision != "fp32")
     [found], [exact] = (each.link(["big kidneys"], names, top=1) for each in (model, plain))
     assert found[0].score == pytest.approx(exact[0].score, abs=tolerance)
-    caches = list((project.folder / "cache/vectors").iterdir())
+    caches = list((project.folder / "cache").glob("**/vectors/*"))
     assert len(caches) == (1 if precision == "fp32" else 2)
