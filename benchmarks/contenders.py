@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.backbones import save_random_bert
-from benchmarks.measure import bytes_held, peak_bytes
+from benchmarks.measure import bytes_held
 from benchmarks.stock import Stock
 from keblm_ray.cluster.cost import Work, forward_work
 from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast
-from keblm_ray.model.fused import FUSION
 from keblm_ray.model.loading import find_backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.consolidation import Consolidation
@@ -87,16 +86,22 @@ def training(learner: Learner | Stock) -> Contender:
 def inference(learner: Learner | Stock) -> Contender:
     """Each text's vector, through the fusion."""
     precision = autocast(learner.device, learner.stage.objective.precision)
-    held = bytes_held(cast(Any, learner.fused.model).base_model.state_dict().values())
     forward: Callable[[Batch], Tensor]
     if isinstance(learner, Stock):
         learner.fused.eval()
         forward = learner.first_tokens
     else:
-        forward = fused = learner.fused.eval()
-        with torch.no_grad(), precision:  # The folded fusion is held too.
-            held += peak_bytes(lambda: fused.knowledge(FUSION, False), learner.device)
-    return Contender(torch.no_grad()(precision(forward)), lambda: held)
+        forward = learner.fused.eval()
+
+    def held() -> int:
+        tensors = list(cast(Any, learner.fused.model).base_model.state_dict().values())
+        if isinstance(learner, Learner):
+            with torch.no_grad(), precision:
+                for folded in learner.fused.fusion.folded(is_learning=False):
+                    tensors += [*folded.down, *folded.query, folded.value]
+        return bytes_held(tensors)
+
+    return Contender(torch.no_grad()(precision(forward)), held)
 
 
 def inference_work(stage: Stage, batch: Batch) -> Work:

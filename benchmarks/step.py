@@ -26,14 +26,13 @@ STAGES = ("consolidate", "descriptions", "synonyms", "relations", "joint", "infe
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def workload_of(name: str, stage: Stage, lengths: Lengths, options: argparse.Namespace) -> Workload:
+def workload_of(name: str, stage: Stage, lengths: Lengths, device: str, steps: int) -> Workload:
     def of(kind: str, masked: bool) -> Workload:
-        size, steps = BATCH_SIZES[options.device.type][kind], options.repeats * options.steps
+        size = BATCH_SIZES[device][kind]
         return Workload.of(lengths[kind], size, steps, stage.backbone.tokenizer, masked)
 
     if name == "joint":
-        size = BATCH_SIZES[options.device.type][name]
-        return joint_workload(stage, lengths, size, options.repeats * options.steps)
+        return joint_workload(stage, lengths, BATCH_SIZES[device][name], steps)
     if name == "inference":
         return of("synonyms", masked=False) + of("consolidate", masked=False)
     return of(name, masked=isinstance(stage.objective, MaskedLM))
@@ -134,7 +133,9 @@ def main() -> None:
         stages = random_stages(Path(folder), options.size, **settings)
         for name in options.stages:
             stage = stages["consolidate" if name == "inference" else name]
-            line = compare(name, stage, workload_of(name, stage, lengths, options), options)
+            steps = options.repeats * options.steps
+            workload = workload_of(name, stage, lengths, options.device.type, steps)
+            line = compare(name, stage, workload, options)
             print(json.dumps(line | machine), flush=True)
 
 

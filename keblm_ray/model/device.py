@@ -16,6 +16,8 @@ NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 def choose_device(name: str | None = None) -> torch.device:
     """By default an NVIDIA GPU, if there is one that torch can use."""
+    if cores := os.environ.get("SLURM_CPUS_ON_NODE"):  # Not every site enforces a job's share.
+        torch.set_num_threads(min(int(cores), torch.get_num_threads()))
     try:
         device = torch.device(name or ("cuda" if has_usable_gpu() else "cpu"))
     except RuntimeError:

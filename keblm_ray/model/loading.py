@@ -18,6 +18,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from keblm_ray.errors import InputError
 from keblm_ray.model.architectures import ARCHITECTURES, architecture_of, first_position
 from keblm_ray.model.backbone import Backbone, Shape
+from keblm_ray.model.hub import is_local_only
 from keblm_ray.model.pooling import copy_pooling
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.store import Location, fingerprint
@@ -35,7 +36,7 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
     One that is used `plain`, without adapters, may have any architecture with a masked-LM head.
     """
     try:
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, **_options(name, revision))
     except (OSError, ValueError) as error:
         raise InputError(
             f"backbone: {name} is neither a model folder nor a model that the Hugging Face Hub "
@@ -124,14 +125,14 @@ def _load_as(kind: Any, backbone: Backbone) -> PreTrainedModel:
 
 def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerFast:
     """The backbone's tokenizer, with the two settings that older checkpoints leave out."""
-    load = partial(AutoTokenizer.from_pretrained, name, revision=revision, trust_remote_code=False)
+    load = partial(AutoTokenizer.from_pretrained, name, **_options(name, revision))
     tokenizer = load()
     # BERT's tokenizer lower-cases unless told otherwise, which is wrong for a cased vocabulary
     # that comes as a bare vocab.txt.
-    stated = "do_lower_case" in get_tokenizer_config(name, revision=revision)
+    stated = "do_lower_case" in get_tokenizer_config(name, **_options(name, revision))
     if getattr(tokenizer, "do_lower_case", False) and not stated and _is_cased(tokenizer):
         tokenizer = load(do_lower_case=False)
-    config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(name, **_options(name, revision))
     tokenizer.model_max_length = config.max_position_embeddings - first_position(config)
     return tokenizer
 
@@ -158,15 +159,19 @@ def _load_weights(kind: Any, name: str, revision: str | None) -> tuple[PreTraine
         torch.default_generator.manual_seed(0)  # A missing head starts alike in every stage.
         model, report = kind.from_pretrained(
             name,
-            revision=revision,
             dtype=torch.float32,
             weights_only=True,
-            trust_remote_code=False,
             output_loading_info=True,
+            **_options(name, revision),
         )
     if Path(name).is_dir():  # `adapters` would store the whole path with the weights.
         model.config.name_or_path = Path(name).name
     return model, report["missing_keys"]
+
+
+def _options(name: str, revision: str | None) -> dict[str, Any]:
+    local_only = is_local_only(name)
+    return {"revision": revision, "local_files_only": local_only, "trust_remote_code": False}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Pooling
+from keblm_ray.model.hub import is_local_only
 from keblm_ray.store import Location
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,9 @@ def _from_the_hub(name: str, revision: str) -> Path | None:
     """The cache also remembers that a commit has no such file, so the hub is asked only once."""
     try:
         file = try_to_load_from_cache(name, FILE, revision=revision)
-        file = file or hf_hub_download(name, FILE, revision=revision)
+        file = file or hf_hub_download(
+            name, FILE, revision=revision, local_files_only=is_local_only(name)
+        )
     except OSError as error:
         responses = (getattr(each, "response", None) for each in (error, error.__cause__))
         if not any(each is not None and each.status_code == 404 for each in responses):

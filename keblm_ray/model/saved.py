@@ -92,11 +92,13 @@ def _from_the_hub(name: str) -> str | None:
     """The local copy of a model folder that was uploaded, if `name` is one."""
     from huggingface_hub import hf_hub_download, snapshot_download
 
+    from keblm_ray.model.hub import is_local_only
+
     try:
-        hf_hub_download(name, "manifest.json")
+        hf_hub_download(name, "manifest.json", local_files_only=is_local_only(name))
     except (OSError, ValueError):
         return None
-    return snapshot_download(name)
+    return snapshot_download(name, local_files_only=is_local_only(name))
 
 
 def plain_model(name: str, backbone: Backbone) -> SavedModel:

@@ -14,6 +14,7 @@ from keblm_ray.store.claim import SECONDS_BETWEEN_RENEWALS, SECONDS_TO_EXPIRE, C
 
 State = Literal["waiting", "queued", "starting", "training", "scoring", "done", "reused", "failed"]
 DONE: tuple[State, ...] = ("done", "reused")
+RENEWALS_AWAITED = 1.5
 
 
 class StageStatus(BaseModel):
@@ -55,12 +56,25 @@ class Status(Claim):
 
 def read_status(run: Location) -> Status:
     if status := Status.find_whole(run / "status.json"):
-        return status
+        return _by_our_clock(status, run / "status.json")
     if (run / "stages").exists() or (run / "status.json").exists():
         raise DamageError(run / "status.json", "`keblm run` writes it again.")
     if (run / "run.json").exists():
         raise InputError(f"`keblm run` has not yet been started on {run}.")
     raise InputError(f"{run} is not a run's folder. Give what --out was.")
+
+
+def _by_our_clock(status: Status, file: Location) -> Status:
+    """A report that seems old, or from the future, may be a live driver's whose clock differs."""
+    if status.outcome or abs(status.age) < SECONDS_TO_EXPIRE:
+        return status
+    time.sleep(RENEWALS_AWAITED * SECONDS_BETWEEN_RENEWALS)
+    later = Status.find_whole(file) or status
+    if later.renewed != status.renewed:
+        later.renewed = time.time()
+    else:
+        later.renewed = min(later.renewed, time.time() - SECONDS_TO_EXPIRE)
+    return later
 
 
 def duration(seconds: float) -> str:

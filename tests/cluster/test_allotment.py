@@ -81,3 +81,10 @@ def test_a_gpu_that_torch_cannot_use_leaves_the_run_its_cores(monkeypatch, caplo
 def test_the_oldest_gpu_that_torch_was_built_for_is_used(monkeypatch, caplog):
     old_card(monkeypatch, (7, 5))
     assert (Allotment.here().gpus, caplog.messages, choose_device().type) == (None, [], "cuda")
+
+
+def test_the_drivers_own_arithmetic_keeps_to_its_share(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
+    torch.set_num_threads(2)
+    choose_device()
+    assert torch.get_num_threads() == 1

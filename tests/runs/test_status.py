@@ -59,3 +59,18 @@ def test_a_driver_leaves_its_outcome_and_the_next_one_its_restarts(tmp_path, err
 def test_a_folder_that_is_no_run(tmp_path):
     with pytest.raises(InputError, match="is not a run's folder"):
         read_status(Location.of(tmp_path))
+
+
+@pytest.mark.parametrize("clock", [-1e4, 1e4])
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_a_drivers_clock_does_not_decide_whether_it_is_alive(
+    tmp_path, monkeypatch, clock, is_alive
+):
+    run = Location.of(tmp_path)
+
+    def report(_=None):
+        Status(renewed=Status().renewed + clock).write(run / "status.json")
+
+    report()
+    monkeypatch.setattr("time.sleep", report if is_alive else lambda _: None)
+    assert read_status(run).is_alive == is_alive

@@ -1,0 +1,30 @@
+"""What a step asks of a GPU, counted on a pretended one, beside the stock libraries. JSON Lines."""
+
+import argparse
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.pretended import run_with_shim
+
+STAGES = ("consolidate", "descriptions", "synonyms", "relations", "joint", "inference")
+
+
+def main(options: argparse.Namespace) -> None:
+    from benchmarks.contenders import random_stages
+    from benchmarks.counted import counted_step
+
+    with TemporaryDirectory() as folder:
+        stages = random_stages(Path(folder), options.size, precision=options.precision)
+        for name in options.stages:
+            stage = stages["consolidate" if name == "inference" else name]
+            print(json.dumps(counted_step(name, stage)), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.cuda_counts", description=__doc__)
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument("--size", choices=["base", "tiny"], default="base", help="of the BERT")
+    parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default="bf16")
+    options = parser.parse_args()
+    run_with_shim(lambda: main(options))
