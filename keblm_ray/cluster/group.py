@@ -89,7 +89,7 @@ def run_group(
     tasks: Sequence[UntunedTask] = (),
 ) -> None:
     """One attempt, from the checkpoint of step `start`. Groups run at once from several threads."""
-    stream = Stream.of(stage, start, steps, group.workers)
+    stream = Stream.of(stage, start, steps, group.workers, group.use_gpu)
     # Not a second dataset: one that is read only now and then can stall the first.
     held_out = ray.remote(held_out_batches).remote(stream.stage)
     scaling = ScalingConfig(

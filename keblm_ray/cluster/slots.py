@@ -7,7 +7,7 @@ tokenized, and it would choose numbers of workers that do not divide the batch.
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 SECONDS_FOR_MORE_NODES = 30
@@ -73,13 +73,22 @@ class WorkerSlots:
             if self._held.pop(name, 0):
                 self._released_at = time.monotonic()
 
-    def could_grow(self, name: str) -> int:
-        """The larger group that a running one could become, or 0. Waiting stages come first."""
+    def could_grow(self, name: str, beyond: Sequence[int] = ()) -> int:
+        """The larger group that a running one could become, or 0. Waiting stages come first.
+
+        Beside the counts that it wants, it may take any of `beyond` for which slots lie idle.
+        """
         with self._lock:
             if name not in self._held or self.counts.keys() - self._held.keys():
                 return 0
-            workers = self._best(name, self._held[name] + self.free)
+            slots = self._held[name] + self.free
+            workers = max([self._best(name, slots), *(n for n in beyond if n <= slots)])
             return workers if workers > self._held[name] else 0
+
+    def want_up_to(self, name: str, workers: int) -> None:
+        with self._lock:
+            if name in self.counts and workers > self.counts[name][-1]:
+                self.counts[name] = [*self.counts[name], workers]
 
     def _best(self, name: str, slots: int) -> int:
         counts = self.counts[name]

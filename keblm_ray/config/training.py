@@ -36,7 +36,8 @@ class Execution(Settings):
     """The most examples in one worker's forward pass. By default as many as fit its GPU. It
     changes no loss, but a loss that compares a whole batch then computes each pass twice."""
     data_tasks: Count | None = None
-    """The most Ray Data tasks that tokenize at once, each on one CPU. By default two a worker."""
+    """The most Ray Data tasks that tokenize at once, each on one CPU. By default two for each
+    worker, or four for each GPU."""
     zero: Literal[0, 1, 2] = 1
     """DeepSpeed's ZeRO stage: 0, 1 or 2."""
     compile: bool = False
@@ -58,8 +59,8 @@ class Execution(Settings):
     """Steps between held-out scores, to within `log_every`. By default a stage is scored ten
     times, or less often if that would take over a tenth of its time."""
 
-    def tasks_for(self, workers: int) -> int:
-        return self.data_tasks or 2 * workers
+    def tasks_for(self, workers: int, use_gpu: bool) -> int:
+        return self.data_tasks or (4 if use_gpu else 2) * workers
 
 
 class Optimization(Settings):

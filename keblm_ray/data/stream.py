@@ -43,12 +43,14 @@ class Stream:
     tasks_at_once: int
 
     @classmethod
-    def of(cls, stage: "Stage", start: int, stop: int, workers: int) -> "Stream":
+    def of(
+        cls, stage: "Stage", start: int, stop: int, workers: int, use_gpu: bool = False
+    ) -> "Stream":
         settings = stage.objective
         most = math.ceil(TOKENS_PER_TASK / (settings.batch_size * settings.max_length))
         tasks = math.ceil((stop - start) / min(most, MAX_STEPS_PER_TASK))
         steps_per_task = math.ceil((stop - start) / tasks)
-        at_once = settings.tasks_for(workers)
+        at_once = settings.tasks_for(workers, use_gpu)
         return cls(ray.put(stage), start, stop, workers, steps_per_task, at_once)
 
     def iterators(self) -> list[ray.data.DataIterator]:

@@ -18,6 +18,7 @@ from pydantic import Field
 from torch import Tensor
 
 from keblm_ray.errors import DamageError
+from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import autocast, choose_device
 from keblm_ray.model.encoder import Encoder, NotFiniteError, finite
 from keblm_ray.model.parameters import copy_weights, load_trained, load_weights, trainable
@@ -184,17 +185,20 @@ class Tuner:
             batches = task.epoch(number, self.examples, self.corpus, before, rng)
         encoder, total = self.fused.train().encoder(), torch.zeros((), device=device)
         for batch in islice(batches, self.steps - history.steps):
-            with autocast(device, task.precision):
-                loss = task.loss(encoder, batch)
-            self.scale.scaled(loss).backward()
-            self.scale.prepare(self.optimizer, task.clip)
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["factor"] * task.lr_at(history.steps, self.steps)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            total += loss.detach()
-            history.steps += 1
+            total += self._step(encoder, batch)
         finite(total)
+
+    def _step(self, encoder: Encoder, batch: Batch) -> Tensor:
+        with autocast(self.fused.device, self.task.precision):
+            loss = self.task.loss(encoder, batch)
+        self.scale.scaled(loss).backward()
+        self.scale.prepare(self.optimizer, self.task.clip)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["factor"] * self.task.lr_at(self.history.steps, self.steps)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.history.steps += 1
+        return loss.detach()
 
     def _score(self, encoder: Encoder) -> None:
         history, metric = self.history, self.task.metrics[0]

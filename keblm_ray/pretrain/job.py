@@ -88,7 +88,8 @@ class StageJob:
     def _warn_if_starved(self, progress: Progress) -> None:
         share, seconds = progress.data_wait, progress.seconds_waited
         if share > HIGH_DATA_WAIT and seconds > SECONDS_WORTH_A_WARNING:
-            key, tasks = key_of(self.stage.name), self.stage.objective.tasks_for(self.group.workers)
+            key = key_of(self.stage.name)
+            tasks = self.stage.objective.tasks_for(self.group.workers, self.group.use_gpu)
             advice = f"Raise {key}.data_tasks from {tasks}, and leave a CPU free for each task."
             self._warn("data", f"has waited for data {share:.0%} of the time. {advice}")
 

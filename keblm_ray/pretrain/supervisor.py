@@ -90,15 +90,21 @@ class Supervisor:
         self.cluster.ask_for([self.capacity.per_worker] * self.slots.missing)
         for job in jobs:
             best_effort(job.refresh)
-            best_effort(partial(self._grow, job))
+        last = max(jobs, key=lambda job: job.seconds_left or 0, default=None)
+        for job in jobs:
+            best_effort(partial(self._grow, job, ends_last=job is last))
 
-    def _grow(self, job: StageJob) -> None:
+    def _grow(self, job: StageJob, ends_last: bool) -> None:
+        """Each stage takes its planned share. The one that ends last also takes idle GPUs."""
         name, left = job.stage.name, job.seconds_left
-        workers = self.slots.could_grow(name)
+        takes_more = ends_last and job.group.use_gpu and not self._pausing
+        beyond = job.stage.objective.worker_counts(self.slots.live) if takes_more else []
+        workers = self.slots.could_grow(name, beyond)
         if left is None or name in self._pausing or not workers:
             return
         if left * (1 - job.group.workers / workers) > SECONDS_WORTH_A_RESTART:
             job.stage.pause_file.write_bytes(b"")
+            self.slots.want_up_to(name, workers)
             self._pausing.add(name)
             log.info("%s stops at a checkpoint, to go on with %d workers.", name, workers)
 
@@ -113,6 +119,7 @@ class Supervisor:
                 except Exception as error:  # The other groups go on.
                     if not self._stopping.is_set():
                         self._restart_or_give_up(job, error, failures)
+        self._pausing.discard(name)
 
     def _restart_or_give_up(self, job: StageJob, error: Exception, failures: _Failures) -> None:
         log.debug("%s failed", job.stage.name, exc_info=error)

@@ -23,7 +23,7 @@ class LossScale:
 
     def __init__(self, device: torch.device, precision: Precision) -> None:
         self.is_used = half_type(device, precision) == torch.float16
-        self._state = torch.tensor([FIRST_SCALE, 0, 0], device=device)
+        self._state = torch.tensor([FIRST_SCALE, 0, 0]).to(device)
         self._scale, self._steps_at_scale, self.skipped_steps = self._state
 
     def scaled(self, loss: Tensor) -> Tensor:

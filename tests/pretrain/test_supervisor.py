@@ -20,6 +20,7 @@ from keblm_ray.errors import StageError
 from keblm_ray.model.fused import FusedModel
 from keblm_ray.pretrain import supervisor
 from keblm_ray.pretrain.job import StageJob
+from keblm_ray.runs.stage import Progress, StageResult
 from keblm_ray.store import Location
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
@@ -68,13 +69,14 @@ def machines(monkeypatch):
 def supervise(machines, monkeypatch):
     """Runs jobs to their end. `before_step(name, step)` may raise, as a worker would."""
 
-    def run(jobs, before_step, tick=lambda: None):
+    def run(jobs, before_step, tick=lambda: None, before_start=lambda name: None):
         def run_group(stage, start, steps, group, is_private, tasks):
             def data():
                 for own in own_parts(stage, start, steps):
                     before_step(stage.name, own.step)
                     yield own
 
+            before_start(stage.name)
             machines.attempts.append((start, group.workers))
             train(stage, steps, data(), held_out_batches(stage), CPU)
 
@@ -267,3 +269,35 @@ def test_a_gpu_that_holds_no_example_is_named(project, machines, supervise, smal
     supervise([job := job_of(project, "relations", "micro_batch_size=2")], failing_once_at())
     assert (job.state, len(machines.attempts)) == ("failed", 2)
     assert job.last_error.startswith("its GPU has too little memory for one example")
+
+
+@pytest.mark.parametrize(("setting", "workers"), [("workers=null", [1, 2]), ("workers=1", [1])])
+def test_the_last_adapter_takes_the_gpu_of_one_that_has_finished(
+    project, machines, supervise, monkeypatch, tmp_path, setting, workers
+):
+    monkeypatch.setattr(supervisor, "SECONDS_WORTH_A_RESTART", 0)
+    machines.gpus, job = 2, job_of(project, "relations", setting)
+    other, has_stayed = job_of(project, "synonyms"), []
+
+    def before_step(name, step):
+        if step == 5:
+            time.sleep(0.3)
+            has_stayed.append(not job.stage.pause_file.exists())
+            other.stage.finish(StageResult.of(Progress(started=0, seconds=1), {}, {}))
+            other_may_end.set()
+            deadline = time.monotonic() + (60 if len(workers) > 1 else 0.5)
+            while not job.stage.pause_file.exists() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        if step >= 5:
+            time.sleep(0.05)  # For the request to reach the loop before its end.
+
+    def before_start(name):
+        if name == "synonyms":  # It only holds its GPU: two stages cannot train in one process.
+            assert other_may_end.wait(60)
+            raise WorkersUnavailableError
+
+    other_may_end = threading.Event()
+    supervise([job, other], before_step, before_start=before_start)
+    assert has_stayed == [True]
+    assert [count for _, count in machines.attempts] == workers
+    assert (job.state, job.status().restarts) == ("done", 0)
