@@ -1,4 +1,7 @@
-"""The KEBLM paper's pretraining of BERT-base in GPU hours. A projection: it times nothing."""
+"""The KEBLM paper's pretraining of BERT-base, as `keblm plan --hardware` would project it.
+
+It takes the paper's numbers of examples and `jobs/paper.yaml`'s batches, and times nothing.
+"""
 
 import argparse
 import json
@@ -6,44 +9,65 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import yaml
 
 from benchmarks.contenders import random_stages, whole
 from benchmarks.lengths import stored_lengths
-from benchmarks.workloads import BATCH_SIZES, Workload
-from keblm_ray.cluster.cost import Work, training_work
+from benchmarks.workloads import Workload
+from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.cost import Work, training_work, with_compiling_settled
+from keblm_ray.cluster.hardware import Hardware
 from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.runs.stage import Stage
 
+RECIPE = Path(__file__).parents[1] / "jobs/paper.yaml"
 EXAMPLES = {
     "descriptions": 130_000_000,
     "relations": 484_654,
     "synonyms": 11_800_000,
     "consolidate": 30_000_000,
 }
-STEPS = 50
+SAMPLED_STEPS = 10
+
+
+def work_of(stage: Stage) -> Work:
+    size, masked = stage.objective.batch_size, isinstance(stage.objective, MaskedLM)
+    lengths, tokenizer = stored_lengths()[stage.name], stage.backbone.tokenizer
+    batches = Workload.of(lengths, size, SAMPLED_STEPS, tokenizer, masked).drawn
+    sample = [training_work(stage, whole(batch)) for batch in batches]
+    return Work(*(np.mean(sample, axis=0) * EXAMPLES[stage.name] / size).tolist())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.projection", description=__doc__)
-    parser.add_argument("--tflops", type=float, default=360, help="what one GPU sustains")
-    parser.add_argument("--core", type=float, default=500_000, help="tokens a second per CPU core")
-    options, lengths = parser.parse_args(), stored_lengths()
+    parser.add_argument("--hardware", type=Hardware.parse, default="8xH100")
+    hardware, recipe = parser.parse_args().hardware, yaml.safe_load(RECIPE.read_text())
+    keys = recipe["adapters"] | {"consolidate": recipe["consolidate"]}
     with TemporaryDirectory() as folder:
-        stages = random_stages(Path(folder), "base")
-    for name, examples in EXAMPLES.items():
-        stage, size = stages[name], BATCH_SIZES["cuda"][name]
-        masked = isinstance(stage.objective, MaskedLM)
-        batches = Workload.of(lengths[name], size, STEPS, stage.backbone.tokenizer, masked).drawn
-        sample = [training_work(stage, whole(batch)) for batch in batches]
-        work = Work(*(np.mean(sample, axis=0) * examples / size).tolist())
-        seconds = work.flop / (options.tflops * 1e12)
+        made = random_stages(Path(folder), "base")
+    stages = [made[name].with_settings(batch_size=keys[name]["batch_size"]) for name in EXAMPLES]
+    work = {stage.name: work_of(stage) for stage in stages}
+    capacity = Capacity([hardware.node], "cuda", 1)
+    groups = capacity.groups(stages[:-1], work) | capacity.groups(stages[-1:], work)
+    times = []
+    for stage in stages:
+        own, workers = work[stage.name], groups[stage.name].workers
+        steps = EXAMPLES[stage.name] // stage.objective.batch_size
+        projected = hardware.project(
+            with_compiling_settled(stage, own, workers), own, steps, workers
+        )
+        times.append((workers, projected.seconds))
         line = {
-            "stage": name,
-            "billion_tokens": round(work.tokens / 1e9, 2),
-            "mflop_per_token": round(work.flop / work.tokens / 1e6),
-            "projected_gpu_hours": round(seconds / 3600, 2),
-            "projected_cores_per_gpu": round(work.tokens / seconds / options.core, 1),
+            "stage": stage.name,
+            "billion_tokens": round(own.tokens / 1e9, 2),
+            "gpus": workers,
+            "projected_minutes": round(projected.seconds / 60, 1),
+            "projected_peak_gb": round(projected.peak_bytes / 1e9, 1),
+            "million_tokens_per_second": round(own.tokens / projected.seconds / 1e6, 1),
         }
         print(json.dumps(line))
+    seconds = capacity.seconds_in_all(times)
+    print(json.dumps({"hardware": str(hardware), "projected_minutes": round(seconds / 60, 1)}))
 
 
 if __name__ == "__main__":

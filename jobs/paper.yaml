@@ -53,7 +53,6 @@ consolidate:
   replay: 0
   mask_share: 0.15
   batch_size: 512
-  micro_batch_size: 64
   max_length: 512
   lr: 6.8e-5
   clip: 0

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -25,6 +26,10 @@ from tests.ontology import write_ontology
 
 CPU = torch.device("cpu")
 GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+PRETENDED = pytest.mark.skipif(
+    bool(torch.version.cuda) or sys.platform != "linux" or not shutil.which("g++"),
+    reason="needs Linux, g++ and a CPU build of torch",
+)
 LR = 1e-3
 JOINT = object()
 RECIPE = """\

@@ -13,7 +13,7 @@ from keblm_ray.errors import InputError, StageError
 EXAMPLES: dict[Callable[..., None], list[str]] = {
     pretraining.demo: ["--out runs/demo"],
     pretraining.run: ["recipe.yaml adapters.synonyms.steps=50"],
-    pretraining.plan: ["recipe.yaml"],
+    pretraining.plan: ["recipe.yaml", "recipe.yaml --hardware 8xH100"],
     pretraining.check: ["recipe.yaml --out s3://bucket/run"],
     pretraining.prepare: ["recipe.yaml --out s3://bucket/run"],
     pretraining.inspect: ["obo hp.obo --table names"],

@@ -53,7 +53,14 @@ def prepare(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) ->
     print_sources(tables)
 
 
-def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    out: Out = None,
+    hardware: Annotated[
+        str | None, option("GPUS", "Project minutes and memory on these, such as 8xH100.")
+    ] = None,
+) -> None:
     """Show the stages, their steps and their resources. Prepares the data, but trains nothing."""
     from keblm_ray.cli.terminal.progress import showing_progress
     from keblm_ray.pretrain.driver import driving, open_run
@@ -61,12 +68,16 @@ def plan(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> No
 
     planned = make_plan(*open_run(recipe, overrides or (), out))
     with driving(planned.recipe, planned.run, planned.origin, showing_progress):
-        from keblm_ray.cli.terminal.pretraining import print_plan
+        from keblm_ray.cli.terminal.planning import print_plan, print_projection
+        from keblm_ray.cluster.hardware import Hardware
         from keblm_ray.pretrain import pipeline
 
-        jobs, capacity = pipeline.preview(planned)
+        gpus = Hardware.parse(hardware) if hardware else None
+        jobs, capacity = pipeline.preview(planned, gpus)
     print_plan(jobs, capacity)
     pipeline.check_fit(planned, capacity)
+    if gpus:
+        print_projection(jobs, capacity, gpus)
 
 
 def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
@@ -77,7 +88,7 @@ def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> N
 
     planned = make_plan(*open_run(recipe, overrides or (), out))
     with driving(planned.recipe, planned.run, planned.origin, showing_progress) as watch:
-        from keblm_ray.cli.terminal.pretraining import print_check
+        from keblm_ray.cli.terminal.planning import print_check
         from keblm_ray.pretrain import checking
 
         found = checking.check(planned, watch)

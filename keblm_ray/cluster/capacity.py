@@ -95,6 +95,15 @@ class Capacity:
             for name, count in workers.items()
         }
 
+    def seconds_in_all(self, stages: Sequence[tuple[int, float]]) -> float:
+        """From each stage's workers and seconds. An adapter starts as soon as it has room, and
+        the last stage after all of them."""
+        free_at = [0.0] * self.workers
+        for workers, seconds in stages[:-1]:
+            free_at.sort()
+            free_at[:workers] = [free_at[workers - 1] + seconds] * workers
+        return max(free_at) + stages[-1][1] if stages else 0
+
     def check(self, name: str, workers: int) -> None:
         """Refuse a group that could not start even if it had the cluster to itself."""
         if self.cpus < 1:

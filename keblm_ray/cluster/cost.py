@@ -15,6 +15,9 @@ from keblm_ray.runs.stage import Stage
 
 SAMPLED_STEPS = 24
 """By default, whole rounds of replay for up to four adapters."""
+UNITS_WORTH_COMPILING = 1e12
+"""Tokens × layers × width on each worker. For BERT-base that is 110 million tokens, or about three
+minutes on an H100."""
 
 
 class Work(NamedTuple):
@@ -27,6 +30,15 @@ def stage_work(stage: Stage, start: int, stop: int) -> Work:
     sample = make_steps(stage, start, min(stop, start + SAMPLED_STEPS))
     steps = [training_work(stage, *step.split(1)) for step in sample]
     return Work(*(np.mean(steps, axis=0) * (stop - start)).tolist())
+
+
+def with_compiling_settled(stage: Stage, work: Work, gpus: int) -> Stage:
+    """Where the recipe leaves it open, a stage compiles if it is long enough to repay that."""
+    if stage.objective.compile is not None:
+        return stage
+    shape, is_possible = stage.backbone.shape, stage.backbone.architecture.layout is not None
+    units = work.tokens / gpus * shape.layers * shape.width
+    return stage.with_settings(compile=is_possible and units >= UNITS_WORTH_COMPILING)
 
 
 def training_work(stage: Stage, micro: MicroBatch) -> Work:

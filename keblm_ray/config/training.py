@@ -40,9 +40,9 @@ class Execution(Settings):
     worker, or four for each GPU."""
     zero: Literal[0, 1, 2] = 1
     """DeepSpeed's ZeRO stage: 0, 1 or 2."""
-    compile: bool = False
+    compile: bool | None = None
     """Run each layer through `torch.compile`, which delays the first step. Only on the padding-free
-    path."""
+    path. By default, on a GPU if the stage takes several minutes."""
     activation_checkpointing: bool = False
     """Keep only each layer's input, and compute the rest again in the backward pass. Only on the
     padding-free path."""

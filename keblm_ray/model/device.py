@@ -12,6 +12,9 @@ from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
 
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
+SHARE_OF_MEMORY = 0.75
+"""Of a GPU's free memory, what a pass is sized for. The rest is for batches of longer texts, and
+for the gaps between torch's blocks."""
 
 
 def choose_device(name: str | None = None) -> torch.device:

@@ -59,18 +59,8 @@ def check(plan: Plan, watch: Watcher) -> Check:
             if causes := failures(phase):
                 raise StageError(f"{causes}\nThe log is {plan.run.log}.")
         stages = list(map(_checked, jobs, trials))
-    last = stages[-1].seconds if stages else 0
-    return Check(nodes, stages, seconds_side_by_side(stages[:-1], capacity.workers) + last)
-
-
-def seconds_side_by_side(stages: list[CheckedStage], slots: int) -> float:
-    """Each starts, in turn, as soon as there are slots for its workers."""
-    free_at = [0.0] * slots
-    for stage in stages:
-        free_at.sort()
-        workers = stage.group.workers
-        free_at[:workers] = [free_at[workers - 1] + stage.seconds] * workers
-    return max(free_at, default=0)
+    times = [(stage.group.workers, stage.seconds) for stage in stages]
+    return Check(nodes, stages, capacity.seconds_in_all(times))
 
 
 @contextmanager

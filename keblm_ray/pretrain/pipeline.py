@@ -7,8 +7,9 @@ from functools import partial
 
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.cost import Work, stage_work
+from keblm_ray.cluster.cost import Work, stage_work, with_compiling_settled
 from keblm_ray.cluster.fan_out import fan_out
+from keblm_ray.cluster.hardware import Hardware
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.data.phases import run_builds
 from keblm_ray.data.prepared_source import PreparedSource
@@ -42,9 +43,11 @@ def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
         _prepare(tables)
 
 
-def preview(plan: Plan) -> tuple[list[StageJob], Capacity]:
+def preview(plan: Plan, hardware: Hardware | None = None) -> tuple[list[StageJob], Capacity]:
     """What `run` would do. Prepares the data, since only that gives the rows and steps."""
     with joined_cluster(plan) as (_, capacity):
+        if hardware:
+            capacity = Capacity([hardware.node], "cuda", plan.recipe.cpus_per_worker)
         return prepared_jobs(plan, capacity), capacity
 
 
@@ -191,6 +194,8 @@ def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[StageJob]:
     for stage in plan.stages:
         name = stage.name
         state: State = "reused" if stage.is_done else "waiting"
+        if capacity.use_gpu and name in work:
+            stage = with_compiling_settled(stage, work[name], groups[name].workers)
         jobs.append(StageJob(stage, steps[name], groups[name], state, work.get(name)))
     return jobs
 

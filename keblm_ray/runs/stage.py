@@ -159,10 +159,10 @@ class Stage:
     def is_done(self) -> bool:
         return self.result_file.exists()
 
-    def with_settings(self, **execution: object) -> "Stage":
-        """For keys of `Execution`, which leave its fingerprint as it is."""
+    def with_settings(self, **settings: object) -> "Stage":
+        """It keeps its folder, so in a run this is only for the keys of `Execution`."""
         own, *further = self.feeds
-        objective = own.objective.model_copy(update=execution)
+        objective = own.objective.model_copy(update=settings)
         return replace(self, feeds=(replace(own, objective=objective), *further))
 
     def result(self) -> StageResult:

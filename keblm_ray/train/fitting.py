@@ -9,14 +9,13 @@ import torch.distributed as dist
 
 from keblm_ray.errors import GpuMemoryError
 from keblm_ray.model.batch import MicroBatch
+from keblm_ray.model.device import SHARE_OF_MEMORY
 from keblm_ray.train.learners import Learner
 
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 4096
 """If all texts had `max_length`."""
-SHARE_OF_MEMORY = 0.75
-"""The rest is for batches of longer texts, and for the gaps between torch's blocks."""
 COPIES_OF_THE_WEIGHTS = 5
 """Beside those that train: their gradients, Adam's two moments, and DeepSpeed's buffers."""
 

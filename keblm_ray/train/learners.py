@@ -41,7 +41,7 @@ class Learner(ABC):
     def __init__(self, stage: Stage, device: torch.device) -> None:
         self.stage, self.device, settings = stage, device, stage.objective
         self.fused = self._assemble().train()
-        self.fused.compile_layers = settings.compile
+        self.fused.compile_layers = bool(settings.compile)
         self.fused.recompute_layers = settings.activation_checkpointing
         self.fused.set_dropout(settings.dropout)
 

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from keblm_ray.cluster.capacity import Group
+from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.nodes import Node
 from keblm_ray.cluster.visiting import bring_up, kinds_missing
 from keblm_ray.errors import StageError
-from keblm_ray.pretrain.checking import CheckedStage, _first_problem, seconds_side_by_side
+from keblm_ray.pretrain.checking import _first_problem
 from keblm_ray.store import Location
 from tests.project import whole_batches
 
@@ -50,11 +50,10 @@ def test_a_node_names_what_it_cannot_do(project, gone, problem):
     assert (found and found.partition(":")[0]) == problem
 
 
-@pytest.mark.parametrize(("slots", "expected"), [(4, 30), (3, 40), (2, 60)])
+@pytest.mark.parametrize(("slots", "expected"), [(4, 35), (3, 45), (2, 65)])
 def test_adapters_that_do_not_fit_at_once_take_turns(slots, expected):
-    shapes = (2, 30), (1, 10), (1, 30)
-    stages = [CheckedStage("", Group(n, {"GPU": 1}, 1), None, seconds) for n, seconds in shapes]
-    assert seconds_side_by_side(stages, slots) == expected
+    capacity = Capacity([Node(8, slots)], "cuda", 1)
+    assert capacity.seconds_in_all([(2, 30), (1, 10), (1, 30), (2, 5)]) == expected
 
 
 def test_one_node_does_not_stand_for_two_kinds():

@@ -215,6 +215,16 @@ def test_prepare_then_a_request_that_can_never_fit(project):
     assert "can never start: it asks for 1 × 4096 CPU" in refused.stderr
 
 
+def test_plan_projects_minutes_on_gpus_that_are_not_here(finished):
+    longer = "adapters.synonyms.steps=900000"
+    printed = finished.keblm("plan", "recipe.yaml", *FIRST_RUN, longer, "--hardware", "4xT4").stdout
+    rows = re.findall(r"^(\w+) +(\d) × 1 GPU +\S+ GB +(\S+) *$", printed, re.MULTILINE)
+    assert [row[:2] for row in rows] == [("synonyms", "2"), ("consolidate", "4")]
+    total = re.search(r"On 4 × T4, that is about (\S+) minutes", printed)[1]
+    assert float(total) == pytest.approx(sum(float(row[2]) for row in rows), abs=0.11)
+    assert "A larger adapters.synonyms.batch_size would end sooner." in printed
+
+
 def test_a_malformed_file_is_named_with_its_line(project):
     (project.folder / "terms.obo").write_text("[Term]\nid: X:1\nname: a\ndef: unquoted\n")
     assert "terms.obo, line 4: " in project.keblm("prepare", "recipe.yaml", status=2).stderr

@@ -1,26 +1,21 @@
 """No step leaves a tensor on the host or waits for the GPU, on a new card or on an old one."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from keblm_ray.pretrain.publish import publish_model
-from tests.project import Project
+from tests.project import PRETENDED, Project
 from tests.tasks.corpora import write_tasks
 
 OBJECTIVES = ["descriptions", "relations", "synonyms", "consolidate"]
 CASES = [*OBJECTIVES, *(f"contrastive {name}" for name in OBJECTIVES), "joint"]
 CASES += ["linking", "pairs", "tagging", "inference fp32", "inference auto"]
 
-pytestmark = pytest.mark.skipif(
-    bool(torch.version.cuda) or sys.platform != "linux" or not shutil.which("g++"),
-    reason="needs Linux, g++ and a CPU build of torch",
-)
+pytestmark = PRETENDED
 
 
 @pytest.fixture(scope="module")

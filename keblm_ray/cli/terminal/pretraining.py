@@ -1,21 +1,14 @@
-"""The tables that the commands end with."""
-
-from collections.abc import Sequence
+"""The tables that `run` and `prepare` end with."""
 
 from rich.text import Text
 
 from keblm_ray.cli.terminal.layout import new_table, print_table
 from keblm_ray.cli.terminal.results import print_comparison
-from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.data.prepared_source import PreparedSource
-from keblm_ray.pretrain.checking import Check
-from keblm_ray.pretrain.job import StageJob
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.report.comparison import NO_TASKS
 from keblm_ray.runs.comparison import Comparison
 from keblm_ray.runs.metrics import score_changes, show
-from keblm_ray.runs.recipe import key_of
-from keblm_ray.train.checkpoint import checkpoint_progress
 
 
 def print_gains(plan: Plan) -> None:
@@ -54,89 +47,3 @@ def print_sources(tables: dict[str, PreparedSource]) -> None:
             for reason, rows in sorted(reasons.items()):
                 table.add_row(source, Text(f"{verb}: {reason}"), f"{rows:,}", style="yellow")
     print_table(table)
-
-
-def print_check(check: Check) -> None:
-    nodes = f"Each of {check.nodes} nodes" if check.nodes > 1 else "The one node"
-    print(f"{nodes} reads the sources, writes to --out and loads the backbone.\n")
-    if not check.stages:
-        print("Every stage is already done.")
-        return
-    table = new_table(["stage", "device"], ["workers", "peak memory", "tokens/s", "minutes"])
-    for stage in check.stages:
-        timing = stage.timing
-        memory, rate = f"{timing.peak_bytes / 1e9:.1f} GB", f"{timing.tokens_per_second:,.0f}"
-        minutes = f"{stage.seconds / 60:,.1f}"
-        table.add_row(stage.name, timing.device, str(stage.group), memory, rate, minutes)
-    print_table(table)
-    notes = [f"{stage.name} {note}" for stage in check.stages for note in stage.timing.notes]
-    total = f"Training is projected to take {check.seconds / 60:,.1f} minutes"
-    print("", *notes, f"{total}, without start-up and scoring.", sep="\n")
-
-
-def print_plan(jobs: Sequence[StageJob], capacity: Capacity) -> None:
-    numbers = ["examples", "held out", "steps", "tokens", "FLOP", "lr", "workers"]
-    table = new_table(["stage", "to do"], numbers)
-    dropped = []
-    for job in jobs:
-        stage, counts = job.stage, job.stage.store.counts()
-        start = checkpoint_progress(stage.checkpoint_file).step
-        to_do = f"resume at {start:,}" if start else "train"
-        table.add_row(
-            stage.name,
-            "reuse" if job.state == "reused" else to_do,
-            *(f"{count:,}" for count in (counts.train, counts.held_out, job.steps)),
-            *(map(_short, job.work) if job.work else ("", "")),
-            f"{stage.objective.lr:g}",
-            str(job.group),
-        )
-        for feed in stage.feeds:
-            counts = feed.store.counts()
-            if feed.name != stage.name:
-                table.add_row(feed.name, "", f"{counts.train:,}", f"{counts.held_out:,}")
-            for reason, rows in counts.dropped.items():
-                dropped.append(f"{feed.name} drops {rows:,} rows: {reason}.")
-    print_table(table)
-
-    asked = sum(job.group.workers for job in jobs[:-1] if job.state != "reused")
-    print("", *dropped, f"The cluster {capacity.verb} {capacity}.", sep="\n")
-    if asked:
-        outcome = "they train at once" if asked <= capacity.workers else "they do not fit at once"
-        print(f"The adapters ask for {asked} in all, so {outcome}.")
-    if capacity.use_gpu:
-        for at_once in (jobs[:-1], jobs[-1:]):
-            _print_idle_gpus([job for job in at_once if job.work], capacity.gpus)
-        if asked <= capacity.gpus:
-            _print_turns([job for job in jobs[:-1] if job.work], capacity.gpus)
-
-
-def _print_turns(jobs: list[StageJob], gpus: int) -> None:
-    """One adapter may have so much of the work that no split lets them end together."""
-    flop = {job.stage.name: job.work.flop for job in jobs if job.work}
-    if len(jobs) > 1 and all(job.stage.objective.batch_size % gpus == 0 for job in jobs):
-        at_once = max(flop[job.stage.name] / job.group.workers for job in jobs)
-        saving = 1 - sum(flop.values()) / gpus / at_once
-        if saving > 0.15:
-            print(
-                f"With workers: {gpus} on each, the adapters would take turns, and end up to "
-                f"{saving:.0%} sooner."
-            )
-
-
-def _print_idle_gpus(jobs: list[StageJob], gpus: int) -> None:
-    idle = gpus - sum(job.group.workers for job in jobs)
-    if jobs and idle > 0:
-        last = max(jobs, key=lambda job: job.work.flop / job.group.workers if job.work else 0)
-        key, workers = key_of(last.stage.name), last.group.workers + idle
-        unset = f", and leave {key}.workers unset" if last.stage.objective.workers else ""
-        print(
-            f"{idle} GPU would be idle while {last.stage.name} trains. To use them, make "
-            f"{key}.batch_size a multiple of {workers}{unset}."
-        )
-
-
-def _short(number: float) -> str:
-    """1234567 is 1.23M."""
-    rounded = float(f"{number:.3g}")
-    thousands = min(6, (len(f"{rounded:.0f}") - 1) // 3)
-    return f"{rounded / 1000**thousands:g}{' kMGTPE'[thousands]}".strip()
