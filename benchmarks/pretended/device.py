@@ -26,7 +26,7 @@ def pretending(capability: tuple[int, int] = HOPPER) -> Iterator[Counting]:
         for tensor in chain(module.parameters(), module.buffers()):
             if not tensor.is_cuda:
                 fake = counting.uploaded(tensor).requires_grad_(tensor.requires_grad)
-                fake._is_param = isinstance(tensor, nn.Parameter)  # type: ignore[attr-defined]
+                fake._is_param = isinstance(tensor, nn.Parameter)
                 torch.utils.swap_tensors(tensor, fake)
         return module
 

@@ -25,6 +25,7 @@ WITHOUT_PREEMPTION_WATCHER = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # At its default of 15, any other program starves the workers.
     # A process that has imported torch is worth keeping between tasks.
     "RAY_idle_worker_killing_time_threshold_ms": "600000",
 }

@@ -11,6 +11,7 @@ import yaml
 
 from keblm_ray.model.manifest import Manifest
 from keblm_ray.store import Location, fingerprint
+from keblm_ray.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -69,5 +70,4 @@ def _metadata(manifest: Manifest) -> dict[str, object]:
 
 def _as_text(text: str) -> str:
     """Users' names and terms, as one line in which Markdown and HTML mean nothing."""
-    text = "".join(each if each.isprintable() else " " for each in text)
-    return re.sub(r"([\\`*\[\]<>|&$~]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*\[\]<>|&$~]|\b_|_\b)", r"\\\1", " ".join(printable(text).split()))

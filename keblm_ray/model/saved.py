@@ -46,9 +46,10 @@ class SavedModel:
         """Follows the weights that are loaded, whichever folder has them."""
         folders = [f"adapters/{name}" for name in self.adapters if self.has_trained_adapters]
         folders += ["fusion"] if self.adapters and self.has_trained_fusion else []
-        weights = [self / f"{f}/{name}" for f in folders for name in (self / f).files()]
-        shapes = [(self / f"adapters/{name}/adapter_config.json") for name in self.adapters]
-        digests = [file.digest() for file in weights + shapes]
+        weights = [f"{f}/{name}" for f in folders for name in (self / f).files()]
+        shapes = [f"adapters/{name}/adapter_config.json" for name in self.adapters]
+        verified = self.manifest.checksums  # When the model was opened.
+        digests = [verified.get(file) or (self / file).digest() for file in weights + shapes]
         return fingerprint(self.backbone.fingerprint, self.adapters, digests)
 
 

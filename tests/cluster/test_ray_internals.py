@@ -178,3 +178,9 @@ class TestOnRay:
             fan_out(jobs)
         assert len(fan_out(jobs, on_end=ended.__setitem__)) == 1
         assert (type(ended[0]), ended[1]) == (ValueError, None)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("private_ray")
+def test_workers_have_the_priority_of_their_driver():
+    assert fan_out([partial(os.nice, 0)]) == [os.nice(0)]

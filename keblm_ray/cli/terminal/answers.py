@@ -6,6 +6,7 @@ from statistics import fmean
 from keblm_ray.cli.terminal.layout import new_table, print_table
 from keblm_ray.inference.answers import Explanation
 from keblm_ray.linking.candidate import Candidate, Link
+from keblm_ray.text import printable
 
 BARS = "▁▂▃▄▅▆▇█"
 LONGEST = 200
@@ -20,7 +21,7 @@ def print_candidates(answers: Sequence[tuple[str, list[Candidate] | Link]]) -> N
         first, *others = [_row(each) for each in candidates] or [["none", "", "", ""]]
         decided = [f"{found.decision} {found.confidence:.0%}"] if isinstance(found, Link) else []
         for row in ([mention, *first, *decided], *(["", *each] for each in others)):
-            table.add_row(*map(_printable, row))
+            table.add_row(*map(_shown, row))
     print_table(table)
 
 
@@ -34,7 +35,7 @@ def print_explanation(explanation: Explanation) -> None:
     table = new_table(["token", *explanation.adapters], [])
     by_token = zip(*explanation.weights, strict=True)
     for token, layers in zip(explanation.tokens, by_token, strict=True):
-        table.add_row(_printable(token), *map(_over_layers, zip(*layers, strict=True)))
+        table.add_row(_shown(token), *map(_over_layers, zip(*layers, strict=True)))
     print_table(table)
     print("\nThe mean weight, and a bar for each layer from the first to the last.")
 
@@ -44,7 +45,6 @@ def _over_layers(weights: tuple[float, ...]) -> str:
     return f"{fmean(weights):4.0%} {bars}"
 
 
-def _printable(text: str) -> str:
-    """A terminal would obey the control characters in a file's text."""
-    shown = "".join(each if each.isprintable() else " " for each in text[:LONGEST])
+def _shown(text: str) -> str:
+    shown = printable(text[:LONGEST])
     return f"{shown}…" if len(text) > LONGEST else shown

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from keblm_ray.sources.base import Reading
 from keblm_ray.sources.tally import Tally
+from keblm_ray.text import printable
 
 SHOWN, CELL = 3, 70
 """Rows of each table, and characters of each cell."""
@@ -57,5 +58,5 @@ def _aligned(rows: list[dict[str, object]], hides_text: bool) -> list[str]:
 
 def _shown(cell: object) -> str:
     text = ", ".join(cell) if isinstance(cell, list) else str(cell)
-    start = "".join(each if each.isprintable() else " " for each in text[:CELL])
+    start = printable(text[:CELL])
     return start if len(text) <= CELL else f"{start[:-1]}…"
