@@ -35,7 +35,8 @@ def choose_device(name: str | None = None) -> torch.device:
 
 
 def has_usable_gpu() -> bool:
-    return torch.cuda.is_available() and not why_no_gpu()
+    """Of several, the first."""
+    return torch.cuda.is_available() and not _is_too_old(0)
 
 
 def why_no_gpu() -> str | None:
@@ -45,14 +46,18 @@ def why_no_gpu() -> str | None:
     if not torch.cuda.is_available():
         is_shown = NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
         return f"torch {torch.__version__} cannot reach the NVIDIA GPU" if is_shown else None
-    built_for = [int(n) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
-    for index in range(torch.cuda.device_count()):
-        major, minor = torch.cuda.get_device_capability(index)
-        if 10 * major + minor < min(built_for, default=0):
-            return (
-                f"the {torch.cuda.get_device_name(index)} is too old for torch {torch.__version__}"
-            )
+    count = torch.cuda.device_count()
+    for index in filter(_is_too_old, range(count)):
+        advice = ". To use the others, hide it with CUDA_VISIBLE_DEVICES" if count > 1 else ""
+        name = torch.cuda.get_device_name(index)
+        return f"the {name} is too old for torch {torch.__version__}{advice}"
     return None
+
+
+def _is_too_old(index: int) -> bool:
+    built_for = [int(n) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    major, minor = torch.cuda.get_device_capability(index)
+    return 10 * major + minor < min(built_for, default=0)
 
 
 def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -15,6 +15,7 @@ from functools import partial
 
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.group import WorkersUnavailableError, describe, run_group
+from keblm_ray.cluster.hardware import SECONDS_TO_COMPILE
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.cluster.ray_internals import abort_group
 from keblm_ray.cluster.slots import WorkerSlots
@@ -29,6 +30,8 @@ SECONDS_TO_PAUSE, SECONDS_TO_STOP = 60, 20
 SECONDS_MORE_AFTER_EACH_FAILURE = 15
 SECONDS_WORTH_A_RESTART = 60
 """What more workers must save, for a running stage to stop and take them."""
+TOKENS_WORTH_A_GPU = 8000
+"""In a step. With fewer, a GPU waits for its host, and a further one gains nothing."""
 
 _Failures = Counter[tuple[int, int]]
 """By checkpoint and nodes lost so far. If either is new, it is not the same fault again."""
@@ -97,12 +100,15 @@ class Supervisor:
     def _grow(self, job: StageJob, ends_last: bool) -> None:
         """Each stage takes its planned share. The one that ends last also takes idle GPUs."""
         name, left = job.stage.name, job.seconds_left
-        takes_more = ends_last and job.group.use_gpu and not self._pausing
-        beyond = job.stage.objective.worker_counts(self.slots.live) if takes_more else []
-        workers = self.slots.could_grow(name, beyond)
-        if left is None or name in self._pausing or not workers:
+        if left is None or not job.progress or name in self._pausing:
             return
-        if left * (1 - job.group.workers / workers) > SECONDS_WORTH_A_RESTART:
+        settings, beyond = job.stage.objective, []
+        if ends_last and job.group.use_gpu and not self._pausing:
+            busy = job.progress.tokens // (job.progress.step * TOKENS_WORTH_A_GPU)
+            beyond = settings.worker_counts(min(busy, self.slots.live))
+        workers = self.slots.could_grow(name, beyond)
+        cost = SECONDS_WORTH_A_RESTART + (SECONDS_TO_COMPILE if settings.compile else 0)
+        if workers and left * (1 - job.group.workers / workers) > cost:
             job.stage.pause_file.write_bytes(b"")
             self.slots.want_up_to(name, workers)
             self._pausing.add(name)

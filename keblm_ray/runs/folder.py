@@ -8,7 +8,10 @@ from keblm_ray.runs.stage import Stage, StageSummary
 from keblm_ray.store import Location, Record
 from keblm_ray.store.claim import take_folder
 
-FOLDERS = ("model", "model.next", "parsed", "tables", "examples", "stages", "backbones", "drivers")
+FOLDERS = (
+    *("model", "model.next", "parsed", "tables", "examples"),
+    *("stages", "backbones", "drivers", ".check"),
+)
 FILES = ("recipe.yaml", "summary.json", "status.json", "overview.json", "report.html", "run.log")
 ENTRIES = (*FILES, *FOLDERS, "downstream", "task-scores")
 
@@ -26,8 +29,7 @@ class RunFolder:
         self.log = root / "run.log"
         self.report = root / "report.html"
         self.overview = root / "overview.json"
-        self.checks = root / "stages/.check"
-        """No adapter's name begins with a dot."""
+        self.checks = root / ".check"
         self.downstream = root / "downstream"
         self.task_scores = root / "task-scores/comparison.json"
         self.answers = root / "task-scores/answers"

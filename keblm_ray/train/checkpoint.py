@@ -61,24 +61,33 @@ class Checkpoint(Generic[Standing]):
 
 
 class Background:
-    """Stores one thing at a time. A failure is raised by the next call, or on leaving."""
+    """Stores one thing at a time, each of which replaces the last."""
 
     def __enter__(self) -> Self:
         self._thread = ThreadPoolExecutor(1)
-        self._storing: list[Future[None]] = []
+        self._storing: Future[None] | None = None
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: type | None, *details: object) -> None:
         self._thread.shutdown()
-        self.wait()
+        if (failure := self.wait()) and kind is None:
+            raise failure
 
     def start(self, *stores: Callable[[], None]) -> None:
-        self.wait()
-        self._storing = [self._thread.submit(store) for store in stores]
+        """After a failure it stores at once, and raises if that fails too."""
 
-    def wait(self) -> None:
-        while self._storing:
-            self._storing.pop(0).result()
+        def store_all() -> None:
+            for store in stores:
+                store()
+
+        if self.wait():
+            store_all()
+        else:
+            self._storing = self._thread.submit(store_all)
+
+    def wait(self) -> BaseException | None:
+        storing, self._storing = self._storing, None
+        return storing.exception() if storing else None
 
 
 def checkpoint_progress(file: Location) -> Progress:

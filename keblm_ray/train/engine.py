@@ -40,10 +40,12 @@ class Engine:
         self.accumulation = self.settings.accumulation(self.workers)
         self._start(optimizer)
 
-    @property
-    def examples_in_a_pass(self) -> int:
-        own = math.ceil(self.settings.batch_size / (self.workers * self.accumulation))
-        return min(own, self.settings.micro_batch_size or own)
+    def examples_in_a_pass(self, own: MicroBatch) -> int:
+        """As `micro_batch_size` counts them. Where passes accumulate, a replay step follows the
+        number of passes of the other steps."""
+        if self.settings.accumulates:
+            return math.ceil(self.settings.batch_size / (self.workers * self.accumulation))
+        return min(own.examples, self.settings.micro_batch_size or own.examples)
 
     def step(self, own: MicroBatch, update: Update) -> Tensor:
         """One update. Returns this worker's share of the step's loss: the shares add up to it.
@@ -98,6 +100,7 @@ class Engine:
             "zero_optimization": {
                 "stage": zero,
                 "compute_grad_norm": zero == 0,  # ZeRO 0 has none, and refuses False.
+                "parameter_alignment": True,  # Kernels that were compiled before this rely on it.
                 # The default allocates 2 GB, however few weights train.
                 "reduce_bucket_size": min(sum(map(torch.numel, weights)), 50_000_000),
             },

@@ -38,6 +38,8 @@ def train(
     engine, resumed = _resume(learner, steps)
 
     start = resumed or Progress(started=time.time())
+    if start.step != first.step:  # The last attempt's rank 0 has stored one more. So restart.
+        raise RuntimeError(f"The checkpoint is of step {start.step}, the data of {first.step}.")
     meter = Meter(start.model_copy(update={"device": device.type, "notes": notes}))
     reporter, saved_at = Reporter(stage, meter.progress), time.monotonic()
     scoring = ScoringSchedule.of_held_out(held_out, objective.score_every, steps, start)
@@ -48,7 +50,7 @@ def train(
         for step, own in enumerate(meter.timing(chain([first], data)), start=start.step):
             torch.manual_seed(hash((stage.seed, step, rank)))  # So dropout survives a restart.
             update = objective.update_at(step, steps)
-            with out_of_memory_at(engine.examples_in_a_pass):
+            with out_of_memory_at(engine.examples_in_a_pass(own)):
                 meter.add(own, engine.step(own, update))
             done = step + 1
             is_checkpoint_step = done % objective.checkpoint_every == 0
@@ -72,7 +74,7 @@ def train(
                 if pause:
                     return
                 saved_at = time.monotonic()
-        background.wait()
+        background.wait()  # If that checkpoint has failed, the weights replace it.
         if rank == 0:
             scored = [task for task, schedule in task_scoring if schedule.last is not start]
             reporter.curves.add(0, "tasks", learner.task_scores_before(scored))

@@ -47,7 +47,7 @@ class Meter:
         for step, loss in enumerate(losses, start=self.progress.step + 1):
             if not math.isfinite(loss):
                 problem = f"the loss or its gradient is not finite at step {step}."
-                raise StageError(f"{problem} Try a lower lr.")
+                raise StageError(f"{problem} Try a lower lr, or fp32 in place of fp16.")
 
         now = time.monotonic()
         self.progress = Progress(

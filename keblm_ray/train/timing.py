@@ -28,7 +28,7 @@ def time_steps(stage: Stage, steps: int, data: WorkerBatches, device: torch.devi
 
     def run(meter: Meter, count: int) -> Progress:
         for own in meter.timing(islice(data, count)):
-            with out_of_memory_at(engine.examples_in_a_pass):
+            with out_of_memory_at(engine.examples_in_a_pass(own)):
                 meter.add(own, engine.step(own, Update(0.0, "adamw", own.step)))
         return meter.read()
 

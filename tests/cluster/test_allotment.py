@@ -88,3 +88,11 @@ def test_the_drivers_own_arithmetic_keeps_to_its_share(monkeypatch):
     torch.set_num_threads(2)
     choose_device()
     assert torch.get_num_threads() == 1
+
+
+def test_an_old_second_card_is_named_and_leaves_the_first_for_inference(monkeypatch, caplog):
+    old_card(monkeypatch, None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (6, 1)].__getitem__)
+    assert (Allotment.here().gpus, choose_device().type) == (0, "cuda")
+    assert "hide it with CUDA_VISIBLE_DEVICES" in caplog.text

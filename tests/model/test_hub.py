@@ -1,6 +1,7 @@
 import shutil
 import socket
 from functools import cache
+from types import SimpleNamespace
 
 from requests import Session
 from requests.adapters import HTTPAdapter
@@ -33,6 +34,7 @@ def test_a_silent_hub_is_asked_once_and_the_cache_serves(project, monkeypatch, c
         monkeypatch.setattr(hub, "get_session", Session)
         monkeypatch.setattr(hub, "SECONDS_TO_ANSWER", 0.1)
         monkeypatch.setattr(hub, "_answers", cache(hub._answers.__wrapped__))
+        monkeypatch.setattr(hub, "time", SimpleNamespace(monotonic=lambda: 0))
         assert find_backbone("lab/tiny").revision == commit
     assert asked == [f"{endpoint}/"]
     assert caplog.messages == ["The Hugging Face Hub does not answer, so only its cache is used."]

@@ -26,8 +26,7 @@ def test_a_check_projects_each_stage_that_is_left_and_keeps_only_the_data(projec
     assert not plan.example_builds()
     tokens = sum(len(each.batch.ids) for each in whole_batches(plan.adapters[0], 0, 90))
     assert minutes == pytest.approx(10_000 * tokens / rate / 60, rel=0.1)
-    assert not list((project.out / "stages").iterdir())
-    assert not (project.out / "model").exists()
+    assert not {"stages", "model", ".check"} & {each.name for each in project.out.iterdir()}
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
 from tests.cluster.machines import until
 from tests.cluster.runs import weights_in
-from tests.project import CPU
+from tests.project import CONTRASTIVE, CPU
 from tests.train.workers import own_parts, train_to_the_end
 
 pytestmark = pytest.mark.usefixtures("one_worker")
@@ -271,10 +271,14 @@ def test_a_gpu_that_holds_no_example_is_named(project, machines, supervise, smal
     assert job.last_error.startswith("its GPU has too little memory for one example")
 
 
-@pytest.mark.parametrize(("setting", "workers"), [("workers=null", [1, 2]), ("workers=1", [1])])
+@pytest.mark.parametrize(
+    ("setting", "tokens", "workers"),
+    [("workers=null", 1, [1, 2]), ("workers=1", 1, [1]), ("workers=null", 8000, [1])],
+)
 def test_the_last_adapter_takes_the_gpu_of_one_that_has_finished(
-    project, machines, supervise, monkeypatch, tmp_path, setting, workers
+    project, machines, supervise, monkeypatch, setting, tokens, workers
 ):
+    monkeypatch.setattr(supervisor, "TOKENS_WORTH_A_GPU", tokens)
     monkeypatch.setattr(supervisor, "SECONDS_WORTH_A_RESTART", 0)
     machines.gpus, job = 2, job_of(project, "relations", setting)
     other, has_stayed = job_of(project, "synonyms"), []
@@ -301,3 +305,14 @@ def test_the_last_adapter_takes_the_gpu_of_one_that_has_finished(
     assert has_stayed == [True]
     assert [count for _, count in machines.attempts] == workers
     assert (job.state, job.status().restarts) == ("done", 0)
+
+
+def test_out_of_memory_in_a_replay_step_halves_the_replays_pairs(
+    project, machines, supervise, small_gpu, caplog
+):
+    settings = "consolidate.replay=0.5", "consolidate.replay_batch_size=64"
+    stage = project.stage("consolidate", *CONTRASTIVE, *settings)
+    small_gpu["texts"] = 2 * 32
+    supervise([job := StageJob(stage, 4, Group(1, {"GPU": 1.0}, 1), "waiting")], failing_once_at())
+    assert (job.state, len(machines.attempts)) == ("done", 2)
+    assert "with 64 examples in a pass. It now takes at most 32." in caplog.text

@@ -164,3 +164,12 @@ def test_an_overflow_is_skipped_and_one_that_no_scale_mends_shows_in_the_loss(sh
     losses = [engine.step(own, update_of(stage, own)) for own in own_parts(stage, 0, 15)]
     assert [loss.isnan().item() for loss in losses] == [False] * 14 + [True]
     assert torch.equal(flat(engine.weights.values()), start)
+
+
+@pytest.mark.parametrize("zero", [1, 2])
+@pytest.mark.usefixtures("one_worker")
+def test_weights_stay_aligned_for_compiled_kernels(shared_project, zero):
+    stage = shared_project().stage("synonyms", "reduction_factor=16", *everywhere(f"zero={zero}"))
+    engine = Engine(make_learner(stage, CPU))
+    assert any(weight.nbytes % 16 for weight in engine.weights.values())
+    assert {weight.data_ptr() % 16 for weight in engine.weights.values()} == {0}

@@ -240,3 +240,32 @@ def test_a_compiler_that_fails_is_named_and_done_without(project, monkeypatch, t
     [note] = Progress.read(stage.progress_file).notes
     assert note.startswith("runs without torch.compile, which failed")
     assert "no C compiler" in note
+
+
+@pytest.mark.parametrize("failing", [4, 8])
+def test_one_checkpoint_that_fails_costs_nothing(project, monkeypatch, failing):
+    """The next is stored, or else the weights."""
+    stage = project.stage("relations", "adapters.relations.checkpoint_every=4")
+    snapshot, stored = checkpoint.Checkpoint.snapshot, []
+
+    def failing_once(self, file):
+        write, step = snapshot(self, file), self.progress.step
+
+        def attempt():
+            if step == failing:
+                raise StageError("the store is down.")
+            write()
+            stored.append(step)
+
+        return attempt
+
+    monkeypatch.setattr(checkpoint.Checkpoint, "snapshot", failing_once)
+    finish(stage, 10)
+    assert stored == [12 - failing]
+
+
+def test_data_that_starts_before_the_checkpoint_is_refused(project):
+    stage = project.stage("relations", "adapters.relations.checkpoint_every=4")
+    interrupt(stage, 20, at=5)
+    with pytest.raises(RuntimeError, match="of step 4, the data of 0"):
+        train(stage, 20, own_parts(stage, 0, 20), held_out_batches(stage), CPU)
