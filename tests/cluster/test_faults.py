@@ -178,7 +178,7 @@ def test_a_store_that_refuses_and_an_adapter_that_fails_for_good(by_hand, store)
         run.until(lambda: run.status().stages["relations"].state == "failed")
     with store.set_to("refuse", ".") as refused:
         brief.open()
-        run.until(lambda: ledger.attempts("descriptions")[0].lines[-1]["step"] == 19)
+        run.until(lambda: ledger.attempts("descriptions")[0].lines[-1]["step"] >= 19)
         since = time.time()
         run.until(lambda: refused() and time.time() > since + 6)
     with store.set_to("refuse", "/synonyms/"):

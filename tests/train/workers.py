@@ -35,6 +35,7 @@ CASES = [
     ("contrastive synonyms", 2, "clip=0"),
     ("contrastive consolidate", 1, "micro_batch_size=3"),
     ("synonyms", 1, "clip=0.01"),
+    ("narrow synonyms", 1, "clip=0"),
     ("synonyms", 2, "micro_batch_size=3"),
     *itertools.product(["consolidate"], [0, 1, 2], ["precision=fp16"]),
     ("consolidate", 2, "clip=0.5"),
@@ -50,6 +51,9 @@ def stage_of(project, case):
         name, key = name.split()[1], key_of(name.split()[1])
         own = f"{key}.zero={zero}", f"{key}.{setting}", "consolidate.replay=0.7"
         return Project(project.folder, "contrastive").stage(name, *CONTRASTIVE, *own)
+    if name.startswith("narrow"):  # ZeRO pads between its weights.
+        own = *everywhere("dropout=0"), *everywhere(f"zero={zero}"), *everywhere(setting)
+        return project.stage(name.split()[1], "reduction_factor=16", *own)
     key = name if name == "consolidate" else f"adapters.{name}"
     return project.stage(name, *everywhere("dropout=0"), f"{key}.zero={zero}", f"{key}.{setting}")
 
