@@ -27,6 +27,11 @@ class Group:
     def use_gpu(self) -> bool:
         return "GPU" in self.per_worker
 
+    @property
+    def units(self) -> int:
+        """Its GPUs, or its threads."""
+        return self.workers * self.threads
+
     def __str__(self) -> str:
         [(kind, amount)] = self.per_worker.items()
         return f"{self.workers} × {amount:g} {kind}"

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from keblm_ray.cluster.capacity import Group
+from keblm_ray.cluster.capacity import Capacity, Group
 from keblm_ray.cluster.cost import Work
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Progress, Stage
@@ -28,7 +28,9 @@ class StageJob:
     """As planned, and then as it last started."""
     state: State
     work: Work | None = None
-    """Of the steps that are left, where it has been estimated."""
+    """Of the steps that were left when the run began. None if there were none."""
+    first_step: int = 0
+    """The first of those."""
     tasks: Sequence[UntunedTask] = ()
     """Those that it may score on the way."""
     resumed: Progress = field(default_factory=lambda: Progress(started=0))
@@ -65,6 +67,10 @@ class StageJob:
             return None
         return (self.steps - now.step) * (now.seconds - start.seconds) / (now.step - start.step)
 
+    @property
+    def flop_a_step(self) -> float:
+        return self.work.flop / (self.steps - self.first_step) if self.work else 0
+
     def status(self) -> StageStatus:
         state, progress = self.state, self.progress
         if state == "starting" and progress:
@@ -97,6 +103,33 @@ class StageJob:
         if topic not in self._warnings:
             self._warnings.add(topic)
             log.warning("%s %s", self.stage.name, message)
+
+
+def statuses(jobs: Sequence[StageJob], capacity: Capacity) -> dict[str, StageStatus]:
+    """Of all of a run's stages. Until the last one trains, it says when that should end."""
+    stages = {job.stage.name: job.status() for job in jobs}
+    if jobs[-1].state == "waiting":
+        stages[jobs[-1].stage.name].run_seconds_left = _seconds_to_the_end(jobs, capacity)
+    return stages
+
+
+def _seconds_to_the_end(jobs: Sequence[StageJob], capacity: Capacity) -> float | None:
+    """A stage that has yet to start is taken to do its arithmetic as fast as the fastest so far."""
+    rates = [
+        job.flop_a_step * job.progress.step / job.progress.seconds / job.group.units
+        for job in jobs
+        if job.work and job.progress and job.progress.seconds
+    ]
+    if not rates:
+        return None
+    running, to_come = [], []
+    for job in (job for job in jobs if job.work and job.state != "failed"):
+        if job.seconds_left is not None:
+            running.append((job.group.workers, job.seconds_left))
+        elif job.state != "done":
+            flop = job.flop_a_step * (job.steps - max(job.first_step, job.resumed.step))
+            to_come.append((job.group.workers, flop / max(rates) / job.group.units))
+    return capacity.seconds_in_all(running + to_come)
 
 
 def failures(ended: Sequence[StageJob]) -> str:

@@ -16,7 +16,7 @@ from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.pretrain.evaluating import evaluate, tasks_on_the_way
-from keblm_ray.pretrain.job import StageJob, failures
+from keblm_ray.pretrain.job import StageJob, failures, statuses
 from keblm_ray.pretrain.mending import discard_damaged_data, require_weights
 from keblm_ray.pretrain.overview import overview_of
 from keblm_ray.pretrain.plan import Plan, table_builds
@@ -64,7 +64,7 @@ def joined_cluster(plan: Plan) -> Iterator[tuple[Cluster, Capacity]]:
 def prepared_jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
     _prepare(plan.tables)
     _build_examples(plan)
-    return _jobs(plan, capacity, estimate=True)
+    return _jobs(plan, capacity)
 
 
 def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
@@ -148,8 +148,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
     capacity, backbone = _capacity(plan, cluster), plan.final.backbone
     check_fit(plan, capacity)
     _prepare_all(plan)
-    has_range = any(isinstance(stage.objective.workers, tuple) for stage in plan.stages)
-    jobs = _jobs(plan, capacity, estimate=capacity.use_gpu or has_range)
+    jobs = _jobs(plan, capacity)
     tasks = tasks_on_the_way(plan)
     for job in jobs:
         job.tasks = tasks
@@ -168,7 +167,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
         plan.run.write_summary(plan.stages)
         supervisor.run_at_once(
             [job for job in phase if job.state == "waiting"],
-            tick=lambda: watch({job.stage.name: job.status() for job in jobs}),
+            tick=lambda: watch(statuses(jobs, capacity)),
         )
         if causes := failures(phase):
             best_effort(lambda: plan.run.write_summary(plan.stages))
@@ -184,9 +183,11 @@ def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
     )
 
 
-def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[StageJob]:
+def _jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
     steps = {stage.name: plan.steps(stage) for stage in plan.stages}
-    work = _work_left(plan, steps) if estimate else {}
+    left = (stage for stage in plan.stages if not stage.is_done)
+    starts = {stage.name: checkpoint_progress(stage.checkpoint_file).step for stage in left}
+    work = _work_left(plan, starts, steps)
     unfinished = [stage for stage in plan.adapters if not stage.is_done]
     groups = capacity.groups(plan.adapters, work) | capacity.groups([plan.final], work)
     groups |= capacity.groups(unfinished, work)  # They take over the share of those that are done.
@@ -196,7 +197,8 @@ def _jobs(plan: Plan, capacity: Capacity, estimate: bool) -> list[StageJob]:
         state: State = "reused" if stage.is_done else "waiting"
         if capacity.use_gpu and name in work:
             stage = with_compiling_settled(stage, work[name], groups[name].workers)
-        jobs.append(StageJob(stage, steps[name], groups[name], state, work.get(name)))
+        job = StageJob(stage, steps[name], groups[name], state, work.get(name), starts.get(name, 0))
+        jobs.append(job)
     return jobs
 
 
@@ -230,13 +232,10 @@ def _tell_left_out(overview: Overview, log_name: str, is_news: bool) -> None:
         log.info(f"Left out {total}. {log_name} has the reasons.")
 
 
-def _work_left(plan: Plan, steps: dict[str, int]) -> dict[str, Work]:
-    left = {}
-    for stage in plan.stages:
-        if not stage.is_done:
-            start = checkpoint_progress(stage.checkpoint_file).step
-            left[stage.name] = partial(stage_work, stage, start, steps[stage.name])
-    return dict(zip(left, fan_out(list(left.values())), strict=True))
+def _work_left(plan: Plan, starts: dict[str, int], steps: dict[str, int]) -> dict[str, Work]:
+    stages = {stage.name: stage for stage in plan.stages}
+    tasks = [partial(stage_work, stages[name], at, steps[name]) for name, at in starts.items()]
+    return dict(zip(starts, fan_out(tasks), strict=True))
 
 
 def _capacity(plan: Plan, cluster: Cluster) -> Capacity:

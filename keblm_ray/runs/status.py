@@ -1,7 +1,7 @@
 """`status.json`: where a run stands, as its driver last knew it. Reading it needs no Ray."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Literal
@@ -28,6 +28,8 @@ class StageStatus(BaseModel):
     loss: float | None = None
     tokens_per_second: float | None = None
     seconds_left: float | None = None
+    run_seconds_left: float | None = None
+    """Only of the last stage, while it waits: until its training ends."""
     restarts: int = 0
     restart_times: list[float] = Field([])
     last_error: str | None = None
@@ -81,6 +83,12 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=max(0, round(seconds))))
 
 
+def describe_the_end(stages: Mapping[str, StageStatus]) -> str:
+    """Empty if only one stage is left, whose own time says it, or if none has yet trained."""
+    seconds = next((x.run_seconds_left for x in stages.values() if x.run_seconds_left), None)
+    return f"All training ends in about {duration(seconds)}." if seconds else ""
+
+
 def describe_driver(status: Status) -> str:
     driver, ago = f"The driver, {status.driver},", f"{duration(status.age)} ago"
     match status.outcome:
@@ -104,7 +112,7 @@ def keeping_status(run: Location) -> Iterator[Status]:
     status = Status(stages=earlier.stages if earlier else {})
     for stage in status.stages.values():
         if stage.state not in DONE:
-            stage.state = "waiting"
+            stage.state, stage.run_seconds_left = "waiting", None
 
     def renew() -> None:
         status.renewed = time.time()

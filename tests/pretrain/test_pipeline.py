@@ -84,7 +84,7 @@ def test_the_terminal_has_our_lines_and_the_log_has_rays(first_run):
     top1 = [project.summary()["consolidate"][when]["synonym_top1"] for when in ("before", "after")]
     assert re.search(r"synonym_top1 +{:.1%} +\S+ +{:.1%}".format(*top1), done.stdout)
     for line in done.stderr.splitlines():
-        assert line.split()[0] in ("Reading", "Building", "Left", "consolidate", *ADAPTERS)
+        assert line.split()[0] in ("Reading", "Building", "Left", "All", "consolidate", *ADAPTERS)
     log = (project.out / "run.log").read_text()
     assert "Started a local Ray instance" in log
     assert "Left out 12 rows" in done.stderr

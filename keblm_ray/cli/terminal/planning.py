@@ -8,7 +8,6 @@ from keblm_ray.cluster.hardware import Hardware
 from keblm_ray.pretrain.checking import Check
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.runs.recipe import key_of
-from keblm_ray.train.checkpoint import checkpoint_progress
 
 SECONDS_WORTH_ADVICE = 180
 
@@ -37,8 +36,7 @@ def print_plan(jobs: Sequence[StageJob], capacity: Capacity) -> None:
     dropped = []
     for job in jobs:
         stage, counts = job.stage, job.stage.store.counts()
-        start = checkpoint_progress(stage.checkpoint_file).step
-        to_do = f"resume at {start:,}" if start else "train"
+        to_do = f"resume at {job.first_step:,}" if job.first_step else "train"
         table.add_row(
             stage.name,
             "reuse" if job.state == "reused" else to_do,
@@ -73,7 +71,7 @@ def print_projection(jobs: Sequence[StageJob], capacity: Capacity, hardware: Har
         if not job.work:
             continue
         name, workers = job.stage.name, job.group.workers
-        steps = job.steps - checkpoint_progress(job.stage.checkpoint_file).step
+        steps = job.steps - job.first_step
         own = hardware.project(job.stage, job.work, steps, workers)
         table.add_row(name, str(job.group), _gigabytes(own.peak_bytes), _minutes(own.seconds))
         times.append((workers, own.seconds))

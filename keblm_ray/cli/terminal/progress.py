@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from keblm_ray.cli.terminal.console import quiet_console
-from keblm_ray.runs.status import StageStatus, Watcher, duration
+from keblm_ray.runs.status import StageStatus, Watcher, describe_the_end, duration
 from keblm_ray.store import Location
 
 SECONDS_BETWEEN_LINES = 30
@@ -28,7 +28,8 @@ def showing_progress(log: Location) -> Iterator[Watcher]:
 
         def show(stages: dict[str, StageStatus]) -> None:
             live.start()
-            live.update(_rows(stages), refresh=True)
+            end = describe_the_end(stages)
+            live.update(Group(_rows(stages), end) if end else _rows(stages), refresh=True)
 
         stack.callback(live.stop)
         yield show if console.is_interactive else _Lines(console)
@@ -47,6 +48,7 @@ class _Lines:
     def __init__(self, console: Console) -> None:
         self.console = console
         self.last: dict[str, tuple[str, float]] = {}
+        self.end_told = time.monotonic()
 
     def __call__(self, stages: dict[str, StageStatus]) -> None:
         now, width = time.monotonic(), max(map(len, stages))
@@ -57,6 +59,10 @@ class _Lines:
                 line = f"{name:{width}}  {stage.state:8}  {_figures(stage)}"
                 self.console.print(line, soft_wrap=True)
                 self.last[name] = stage.state, now
+        end = describe_the_end(stages)
+        if end and now - self.end_told >= SECONDS_BETWEEN_LINES:
+            self.console.print(end)
+            self.end_told = now
 
 
 def _figures(stage: StageStatus) -> str:

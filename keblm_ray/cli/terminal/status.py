@@ -1,7 +1,7 @@
 """What `keblm status` prints."""
 
 from keblm_ray.cli.terminal.layout import new_table, print_table
-from keblm_ray.runs.status import DONE, Status, describe_driver, duration
+from keblm_ray.runs.status import DONE, Status, describe_driver, describe_the_end, duration
 
 
 def print_status(status: Status) -> None:
@@ -25,6 +25,8 @@ def print_status(status: Status) -> None:
             )
         print()
         print_table(table)
+    if status.is_alive and (end := describe_the_end(status.stages)):
+        print(end)
     for name, stage in status.stages.items():
         if stage.state == "queued" and stage.waits_for and status.is_alive:
             print(f"{name} waits for {stage.waits_for}.")
