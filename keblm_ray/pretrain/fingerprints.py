@@ -10,7 +10,6 @@ So a change redoes what lies after it, and nothing else. Stored runs depend on t
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +22,7 @@ from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.origin import Origin
 from keblm_ray.runs.recipe import Recipe
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.store import fingerprint
+from keblm_ray.store import fingerprint, in_threads
 
 
 def name_tables(
@@ -33,8 +32,7 @@ def name_tables(
     plan = partial(
         PlannedInput.of, settings=settings, parsed=run.parsed, may_skip=source.skip_bad_files
     )
-    with ThreadPoolExecutor(16) as pool:  # An object store is slow to answer.
-        return tables_of(source, list(pool.map(plan, inputs)), run)
+    return tables_of(source, in_threads(plan, inputs), run)
 
 
 def tables_of(source: Source, planned: list[PlannedInput], run: RunFolder) -> PreparedSource:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from operator import methodcaller
 
 import numpy as np
@@ -11,7 +12,7 @@ from pydantic import Field
 from keblm_ray.errors import DamageError
 from keblm_ray.model.batch import Integers, offsets_of
 from keblm_ray.sources.tables import Tables
-from keblm_ray.store import Location, in_folder
+from keblm_ray.store import Location, in_folder, in_threads
 from keblm_ray.store.checksums import Sized
 
 log = logging.getLogger(__name__)
@@ -61,23 +62,31 @@ class ExampleStore:
         except DamageError as error:
             log.warning(f"{error} Its examples are made again.")
             self.folder.delete()
+            vars(self).pop("_counts", None)
             return True
         return False
 
     def counts(self) -> ExampleCounts:
+        """Read once, and then sent along to each task that is given this store."""
+        return self._counts
+
+    @cached_property
+    def _counts(self) -> ExampleCounts:
         return ExampleCounts.read(self.counts_file)
 
     def train(self, rows: Integers) -> pa.Table:
         """The training examples at `rows`, in that order. Reads only their row groups."""
         starts = offsets_of(np.array(self.counts().files))
         file_of = np.searchsorted(starts, rows, "right") - 1
-        parts = []
-        for index in np.unique(file_of):
+
+        def rows_in(index: int) -> pa.Table:
             own = rows[file_of == index] - starts[index]
             groups, place = np.unique(own // ROW_GROUP, return_inverse=True)
             read = methodcaller("read_row_groups", groups.tolist(), use_threads=False)
             table = self.train_file(index).from_table(read)
-            parts.append(table.take(place * ROW_GROUP + own % ROW_GROUP))
+            return table.take(place * ROW_GROUP + own % ROW_GROUP)
+
+        parts = in_threads(rows_in, np.unique(file_of).tolist(), threads=8)
         return pa.concat_tables(parts).take(np.argsort(np.argsort(file_of, kind="stable")))
 
     def held_out(self) -> pa.Table:

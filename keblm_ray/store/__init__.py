@@ -5,6 +5,7 @@ from keblm_ray.store.location import Location, in_folder
 from keblm_ray.store.periodic import best_effort, repeating
 from keblm_ray.store.record import Record
 from keblm_ray.store.retrying import without_retries
+from keblm_ray.store.threads import in_threads
 
 __all__ = [
     "Location",
@@ -13,6 +14,7 @@ __all__ = [
     "fingerprint",
     "hashes",
     "in_folder",
+    "in_threads",
     "repeating",
     "table_fingerprint",
     "without_retries",

@@ -191,8 +191,11 @@ class Location:
         self._write(partial(write, **options))
 
     def write_mappable(self, table: pa.Table) -> None:
+        """An object cannot be mapped, only downloaded, so that is compressed."""
+        options = pa.ipc.IpcWriteOptions(compression=None if self.is_local else "zstd")
+
         def fill(stream: IO[bytes]) -> None:
-            with pa.ipc.new_file(stream, table.schema) as writer:
+            with pa.ipc.new_file(stream, table.schema, options=options) as writer:
                 writer.write_table(table.combine_chunks())
 
         self._write(fill)
