@@ -1,8 +1,8 @@
 """From the sources' tables to a stage's examples, in four phases.
 
 1. One task indexes the concepts, so that any later task can name any id.
-2. A task for each range of ids makes their examples, and keys each by a hash of its content.
-3. A task for each range of those keys sorts them, which shuffles them and shows the repeats.
+2. For each range of ids, a task makes their examples, and keys each by a hash of its content.
+3. For each range of those keys, a task sorts them, which shuffles them and shows the repeats.
 4. One task gathers the held-out set, and the objective's lookups.
 
 The result depends on the rows alone: not on their order, their files or the number of tasks.
@@ -20,6 +20,7 @@ from keblm_ray.data.exclusion import ID_COLUMNS, is_among, without
 from keblm_ray.data.phases import Build
 from keblm_ray.data.prepared_source import SHARDS, PreparedSource, ShardList
 from keblm_ray.data.shards import KEY, KeyRange, Shards, ShardWriter
+from keblm_ray.data.shares import Share, reading, shares_left
 from keblm_ray.errors import InputError
 from keblm_ray.objectives.base import Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
@@ -28,7 +29,7 @@ from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.stage import Feed
 from keblm_ray.sources.tables import SCHEMAS
 from keblm_ray.sources.tally import Tally
-from keblm_ray.store import Location
+from keblm_ray.store import Location, in_threads
 from keblm_ray.store.hashing import row_hashes
 
 
@@ -83,17 +84,25 @@ class _Builder:
         (self.scratch / "nodes.arrow").write_mappable(concepts.nodes)
         (self.scratch / "ids.arrow").write_mappable(concepts.ids)
 
-    def make(self, keys: KeyRange, folder: Location) -> None:
-        concepts, writer = self._concepts(), ShardWriter(folder)
+    def make(self, share: Share) -> None:
+        """A table's shard has only a narrow range of ids, so each range reads its own."""
+        concepts = self._concepts()
+        gone = (self.scratch / "excluded.arrow").map_table() if self.excluded else None
+        for keys, folder in share:
+            self._make_one(keys, folder, concepts, gone)
+
+    def _make_one(
+        self, keys: KeyRange, folder: Location, concepts: Concepts, gone: pa.Table | None
+    ) -> None:
         sizes = {name: sum(each.tables[name].rows for each in self.sources) for name in SCHEMAS}
         # Descriptions may come without any names, as ChEBI-20's do.
         nameless = [each.tables for each in self.sources if not each.tables["concepts"].rows]
         sizes["concepts"] = max(len(concepts.ids), sum(t["descriptions"].rows for t in nameless))
         tables = {name: self._read(name, keys) for name in self.objective.reads}
-        tally = Tally()
-        if self.excluded:
-            gone = (self.scratch / "excluded.arrow").map_table()["concept_id"].combine_chunks()
-            tables = {name: without(x, self.excluded, gone, tally) for name, x in tables.items()}
+        tally, writer = Tally(), ShardWriter(folder)
+        if gone is not None:
+            ids = gone["concept_id"].combine_chunks()
+            tables = {name: without(x, self.excluded, ids, tally) for name, x in tables.items()}
 
         partition = Partition(tables, concepts, sizes, keys == KeyRange())
         made = self.objective.examples(partition)
@@ -101,18 +110,20 @@ class _Builder:
         writer.add("held_out", made.held_out, row_hashes(made.held_out))
         ShardList(shards=writer.flush(), tally=tally + made.tally).write(folder / SHARDS)
 
-    def shuffle(self, train: Shards, keys: KeyRange, index: int) -> None:
-        self.store.train_file(index).write_table(_in_order(train.read(keys)), examples.ROW_GROUP)
+    def shuffle(self, train: Shards, share: Share) -> None:
+        with reading(train, share) as read:
+            for keys, file in share:
+                file.write_table(_in_order(read(keys)), examples.ROW_GROUP)
 
-    def finish(self, made: dict[str, Shards], tally: Tally, files: int) -> None:
+    def finish(self, made: dict[str, Shards], tally: Tally, files: list[Location]) -> None:
         held_out = _in_order(made["held_out"].read(KeyRange()))
         self.store.held_out_file.write_table(held_out)
-        train = (self.store.train_file(index).read_table() for index in range(files))
+        train = (file.read_table() for file in files)
         lookup = self.objective.lookup(self._concepts(), train, held_out)
         for name, table in lookup.items():
             self.store.lookup_file(name).write_mappable(table)
 
-        rows = [self.store.train_file(index).count_rows() for index in range(files)]
+        rows = in_threads(Location.count_rows, files)
         repeats = sum(each.rows for each in made.values()) - sum(rows) - len(held_out)
         tally.drop("reads the same as another example", repeats)
         counts = ExampleCounts(
@@ -153,20 +164,15 @@ def build_examples(
     size += objective.bytes_per_concept * sum(each.tables["concepts"].rows for each in inputs)
     ranges = KeyRange.partitions(size)
     folders = [builder.scratch / f"{i:05}-of-{len(ranges):05}" for i in range(len(ranges))]
-    yield [
-        partial(builder.make, keys, folder)
-        for keys, folder in zip(ranges, folders, strict=True)
-        if not ShardList.find_in(folder)
-    ]
+    shares = shares_left(ranges, folders, ShardList.find_in)
+    yield [partial(builder.make, share) for share in shares]
 
     made, tally = ShardList.gather(folders)
     ranges = KeyRange.partitions(made["train"].size)
-    yield [
-        partial(builder.shuffle, made["train"], keys, index)
-        for index, keys in enumerate(ranges)
-        if not store.train_file(index).exists()
-    ]
-    yield [partial(builder.finish, made, tally, len(ranges))]
+    files = [store.train_file(index) for index in range(len(ranges))]
+    shares = shares_left(ranges, files, Location.exists)
+    yield [partial(builder.shuffle, made["train"], share) for share in shares]
+    yield [partial(builder.finish, made, tally, files)]
 
 
 def _in_order(table: pa.Table) -> pa.Table:

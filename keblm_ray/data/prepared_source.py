@@ -1,17 +1,19 @@
 """A source's tables: each input is parsed once, and then each range of ids is settled."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 from keblm_ray.data.inputs import PlannedInput
 from keblm_ray.data.phases import Build
 from keblm_ray.data.shards import KEY, KeyRange, Shard, Shards, ShardWriter
+from keblm_ray.data.shares import Reader, Share, Target, reading, shares_left
 from keblm_ray.errors import DamageError, InputError
 from keblm_ray.reading.files import InputFile
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.tally import Tally
-from keblm_ray.store import Location, Record
+from keblm_ray.store import Location, Record, in_threads
 from keblm_ray.store.checksums import Sized
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ class ShardList(Sized):
 
     @classmethod
     def gather(cls, folders: list[Location]) -> tuple[dict[str, Shards], Tally]:
-        records = [cls.read(folder / SHARDS) for folder in folders]
+        records = in_threads(cls.read, [folder / SHARDS for folder in folders])
         tables = {
             name: Shards.of(zip(folders, (r.shards.get(name, []) for r in records), strict=True))
             for name in dict.fromkeys(name for record in records for name in record.shards)
@@ -71,8 +73,11 @@ class PreparedSource:
 
     def build(self) -> Build:
         distinct = {input.folder.name: input for input in self.inputs}.values()
+        are_parsed = in_threads(self._is_parsed, distinct)
         yield [
-            partial(_parse, self.source, each) for each in distinct if not self._has(each.folder)
+            partial(_parse, self.source, input)
+            for input, is_parsed in zip(distinct, are_parsed, strict=True)
+            if not is_parsed
         ]
 
         raw, parsed = ShardList.gather([input.folder for input in self.inputs])
@@ -80,11 +85,8 @@ class PreparedSource:
             raise InputError(f"Every file of {self.source.path} is bad. {parsed.skipped[0]}")
         ranges = KeyRange.partitions(sum(each.size for each in raw.values()))
         folders = _partitions(self.folder, len(ranges))
-        yield [
-            partial(_settle, self.source, raw, keys, folder)
-            for keys, folder in zip(ranges, folders, strict=True)
-            if not ShardList.find_in(folder)
-        ]
+        shares = shares_left(ranges, folders, ShardList.find_in)
+        yield [partial(_settle, self.source, raw, share) for share in shares]
 
         tables, settled = ShardList.gather(folders)
         rows = {name: tables[name].rows for name in self.source.tables}
@@ -95,7 +97,8 @@ class PreparedSource:
         if not self.is_done:
             return False
         counts = TableCounts.find_whole(self.folder / "counts.json")
-        if counts and all(map(ShardList.find_in, _partitions(self.folder, counts.partitions))):
+        folders = _partitions(self.folder, counts.partitions) if counts else []
+        if counts and all(in_threads(ShardList.find_in, folders)):
             return False
         (self.folder / "counts.json").delete()
         return True
@@ -106,8 +109,8 @@ class PreparedSource:
     def shards(self) -> dict[str, Shards]:
         return stored_shards(self.folder)
 
-    def _has(self, parsed: Location) -> bool:
-        written = ShardList.find_in(parsed)
+    def _is_parsed(self, input: PlannedInput) -> bool:
+        written = ShardList.find_in(input.folder)
         return written is not None and (self.source.skip_bad_files or not written.tally.skipped)
 
 
@@ -128,13 +131,20 @@ def _parse(source: Source, input: PlannedInput) -> None:
     ShardList(shards=shards, tally=tally).write(input.folder / SHARDS)
 
 
-def _settle(source: Source, raw: dict[str, Shards], keys: KeyRange, folder: Location) -> None:
-    rows = {
-        name: raw.get(name, Shards(())).read(keys, schema).drop_columns(KEY)
-        for name, schema in source.raw.items()
-    }
-    tally, writer = Tally(), ShardWriter(folder)
+def _settle(source: Source, raw: dict[str, Shards], share: Share) -> None:
+    with ExitStack() as stack:
+        readers = {
+            name: stack.enter_context(reading(raw.get(name, Shards(())), share, schema))
+            for name, schema in source.raw.items()
+        }
+        for target in share:
+            _settle_one(source, readers, target)
+
+
+def _settle_one(source: Source, readers: dict[str, Reader], target: Target) -> None:
+    rows = {name: read(target.keys).drop_columns(KEY) for name, read in readers.items()}
+    tally, writer = Tally(), ShardWriter(target.place)
     tables = source.settle(rows, tally)
     for name in source.tables:
         writer.add(name, tables[name])
-    ShardList(shards=writer.flush(), tally=tally).write(folder / SHARDS)
+    ShardList(shards=writer.flush(), tally=tally).write(target.place / SHARDS)

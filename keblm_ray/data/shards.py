@@ -8,7 +8,6 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -18,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from keblm_ray.store import Location, hashes
+from keblm_ray.store import Location, hashes, in_threads
 from keblm_ray.store.hashing import HASHES
 
 KEY = "key"
@@ -26,6 +25,8 @@ PARTITION_BYTES = 48 << 20
 """About how much one task reads or buffers. Its peak memory is several times that."""
 ROW_GROUP_BYTES = 256 << 10
 """The least that can be read of a shard."""
+READERS = 8
+"""The shards that a task reads at once."""
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,17 @@ class Shards:
 
     def read(self, keys: KeyRange, schema: pa.Schema | None = None) -> pa.Table:
         """With their `KEY`. Rows with one key are in the order in which they were written."""
+        tables = in_threads(partial(read_range, keys=keys), self.files_with(keys), READERS)
+        return pa.concat_tables([self.empty(schema), *tables], promote_options="permissive")
+
+    def files_with(self, keys: KeyRange) -> list[Location]:
+        return [file for file, each in self.files if each.rows and keys.meets(each.low, each.high)]
+
+    def empty(self, schema: pa.Schema | None) -> pa.Table:
+        """By default with the columns of the first file."""
         if schema is None:
-            empty = self.files[0][0].from_table(lambda first: first.schema_arrow.empty_table())
-        else:
-            empty = schema.append(pa.field(KEY, pa.int64())).empty_table()
-        files = [file for file, each in self.files if each.rows and keys.meets(each.low, each.high)]
-        with ThreadPoolExecutor(8) as pool:  # An object store is slow to answer.
-            tables = pool.map(lambda file: file.from_table(partial(_read, keys=keys)), files)
-            return pa.concat_tables([empty, *tables], promote_options="permissive")
+            return self.files[0][0].from_table(lambda first: first.schema_arrow.empty_table())
+        return schema.append(pa.field(KEY, pa.int64())).empty_table()
 
 
 class ShardWriter:
@@ -114,6 +118,10 @@ class ShardWriter:
             written.append(Shard(file=file, rows=len(table), size=table.nbytes, low=low, high=high))
         self._size = 0
         return dict(self._written)
+
+
+def read_range(shard: Location, keys: KeyRange) -> pa.Table:
+    return shard.from_table(partial(_read, keys=keys))
 
 
 def _read(shard: pq.ParquetFile, keys: KeyRange) -> pa.Table:

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import generate
 from benchmarks.corpus import build_here
-from keblm_ray.data import shards
+from keblm_ray.data import shards, shares
 from keblm_ray.data.order import Order
 from keblm_ray.data.phases import run_builds
 from keblm_ray.data.shards import KeyRange
@@ -50,6 +50,7 @@ def corpus(project, monkeypatch):
 def small_partitions(monkeypatch):
     monkeypatch.setattr(shards, "PARTITION_BYTES", 60_000)
     monkeypatch.setattr(shards, "ROW_GROUP_BYTES", 4000)
+    monkeypatch.setattr(shares, "TASKS", 3)
     monkeypatch.setattr(examples, "ROW_GROUP", 64)
 
 
@@ -129,6 +130,36 @@ def test_an_interrupted_preparation_does_only_the_jobs_that_are_left(corpus, sha
     assert contents(corpus.plan()) == expected
     assert not jobs_of(corpus)
     assert not list(corpus.out.rglob("scratch"))
+
+
+@pytest.mark.usefixtures("small_partitions")
+def test_a_task_that_dies_keeps_the_partitions_that_it_has_finished(corpus, monkeypatch):
+    """Every file is then as if each partition had had a task of its own, as it once did."""
+
+    def stored():
+        files = (file for file in corpus.out.rglob("*") if file.is_file())
+        return {file: file.read_bytes() for file in files}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shares, "TASKS", 10_000)
+        corpus.prepared()
+    expected, written, write = stored(), Counter(), Location.write_table
+    shutil.rmtree(corpus.out)
+    deaths = [r"tables/\w+/00001-of", r"scratch/00001-of", r"train-00001"]
+
+    def dying(file, *arguments, **options):
+        if deaths and re.search(deaths[0], file.path):
+            raise InterruptedError(deaths.pop(0))
+        written[file.path] += 1
+        write(file, *arguments, **options)
+
+    monkeypatch.setattr(Location, "write_table", dying)
+    while deaths:
+        with pytest.raises(InterruptedError):
+            corpus.prepared()
+    corpus.prepared()
+    assert stored() == expected
+    assert set(written.values()) == {1}
 
 
 def test_an_update_file_is_the_only_one_that_is_parsed(corpus):

@@ -4,6 +4,7 @@ import gzip
 import io
 import pickle
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ import pytest
 
 import keblm_ray
 from benchmarks.corpus import build_here
+from keblm_ray.data import shards, shares
+from keblm_ray.data.batches import make_steps
 from keblm_ray.errors import StageError
 from keblm_ray.pretrain.plan import plan_tables, table_builds
 from keblm_ray.pretrain.publish import publish_model
@@ -37,6 +40,26 @@ def test_sources_on_s3_give_the_tables_of_the_same_files_on_disk(store, project)
     local = project.recipe().sources["terms"].read().tables
     assert tables["terms"].counts().rows == {name: len(rows) for name, rows in local.items()}
     assert recipe.sources["terms"].read().tables == local
+
+
+def test_no_file_is_opened_more_often_for_more_partitions(store, project, monkeypatch):
+    monkeypatch.setattr(shards, "PARTITION_BYTES", 2000)
+    monkeypatch.setattr(shares, "TASKS", 2)
+    one = "adapters={relations: {objective: relations, batch_size: 8}}"
+    with store.set_to("count", r"shared/(parsed|examples/\w+/scratch)/.*(parquet|arrow)") as seen:
+        stage = replace(project, uri="s3://bucket/shared").prepared(one).adapters[0]
+    opens = Counter(line for line in seen() if line.startswith("HEAD"))
+    assert len(stage.store.counts().files) > 2
+    # Besides the two tasks, the driver looks for the index, and the last task reads it.
+    assert max(count for line, count in opens.items() if "arrow" in line) == 4
+    assert max(count for line, count in opens.items() if "parsed" in line) == 2
+    assert max(count for line, count in opens.items() if "train-0" in line) <= 4
+
+    with store.set_to("count", "counts.json") as records:
+        [step] = make_steps(pickle.loads(pickle.dumps(stage)), 0, 1)
+    assert not records()
+    [on_disk] = make_steps(project.prepared(one).adapters[0], 0, 1)
+    np.testing.assert_array_equal(step.batch.ids, on_disk.batch.ids)
 
 
 def test_a_refused_write_is_tried_again_and_then_named(store, monkeypatch):

@@ -1,0 +1,56 @@
+from tempfile import gettempdir
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from keblm_ray.data import shards, shares
+from keblm_ray.data.shards import KeyRange, Shards, ShardWriter
+from keblm_ray.data.shares import reading, shares_left
+from keblm_ray.store import Location
+from tests.project import full_disk
+
+RANGES = [KeyRange(low, low + 9) for low in range(0, 200, 10)]
+
+
+@pytest.fixture
+def rows():
+    """Keys fall on the ends of ranges too, and some ranges have none."""
+    keys = np.random.default_rng(0).integers(170, size=600).tolist()
+    return [{"place": place, "key": key} for place, key in enumerate(keys)]
+
+
+@pytest.fixture
+def written(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr(shards, "PARTITION_BYTES", 400)
+    monkeypatch.setattr(shards, "ROW_GROUP_BYTES", 100)
+    writer, table = ShardWriter(folder := Location.of(tmp_path)), pa.Table.from_pylist(rows)
+    for start in range(0, len(table), 25):
+        part = table.slice(start, 25)
+        writer.add("rows", part.select(["place"]), part["key"].to_numpy())
+    return Shards.of([(folder, writer.flush()["rows"])])
+
+
+@pytest.mark.parametrize("tasks", [1, 3, 15, 50])
+@pytest.mark.parametrize("done", [(), (0, 1, 4, 9, 19)])
+def test_each_range_that_is_left_gets_its_rows_in_order(written, rows, monkeypatch, tasks, done):
+    monkeypatch.setattr(shares, "TASKS", tasks)
+    left, found = shares_left(RANGES, range(20), lambda place: place in done), {}
+    assert len(left) <= tasks
+    for share in left:
+        with reading(written, share) as read:
+            found |= {place: read(keys).sort_by("key").to_pylist() for keys, place in share}
+    in_order = sorted(rows, key=lambda row: row["key"])
+    assert found == {
+        place: [row for row in in_order if row["key"] // 10 == place]
+        for place in range(20)
+        if place not in done
+    }
+
+
+def test_a_full_temporary_folder_is_named(written, monkeypatch):
+    monkeypatch.setattr(shares, "TASKS", 1)
+    [share] = shares_left(RANGES, range(20), lambda place: False)
+    message = f"{gettempdir()} could not be written.*TMPDIR"
+    with pytest.raises(OSError, match=message), full_disk(1000), reading(written, share):
+        pass
