@@ -1,4 +1,4 @@
-"""Parsing against pubmed_parser, and how time and memory grow with the input. Prints JSON Lines."""
+"""Parsing against pubmed_parser, and what larger inputs cost. Prints JSON Lines."""
 
 import argparse
 import json
@@ -8,11 +8,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import scaling
+from benchmarks import full_size, scaling, shuffle, traffic
+from benchmarks.generate import real_texts
 from keblm_ray.sources.pubmed import Pubmed
 
 UPDATE_FILE = "pubmed/pubmed21n1298.xml.gz"
-PARTS = ("parse", "descriptions", "abstracts", "umls")
+USUAL_PARTS = ("parse", "descriptions", "abstracts")
+PARTS = (*USUAL_PARTS, "umls", "requests", "projection", "shuffle", "full")
+PARTS_ON_REAL_TEXT = ("parse", "projection", "shuffle")
 CONCEPTS_FOR_A_MILLION = 52_500
 """Generated concepts that give about a million descriptions, at 32 for each at most."""
 FEW = 1000
@@ -79,6 +82,14 @@ def lines_of(part: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]
         yield from tenfold("descriptions", round(CONCEPTS_FOR_A_MILLION * options.scale), 0)
     elif part == "abstracts":
         yield from tenfold("consolidate", 0, round(100_000 * options.scale))
+    elif part == "requests":
+        yield from traffic.tenfold(options.scale)
+    elif part == "projection":
+        yield from traffic.projection(real_texts(options.data / UPDATE_FILE), options.scale)
+    elif part == "shuffle":
+        yield from shuffle.compare(real_texts(options.data / UPDATE_FILE), options.scale)
+    elif part == "full":
+        yield from full_size.run(options.folder, options.scale)
     else:
         stages = ["descriptions", "relations", "synonyms"]
         yield scaling.measure(stages, max(FEW, round(4_000_000 * options.scale)), 9, FEW)
@@ -86,13 +97,17 @@ def lines_of(part: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.data", description=__doc__)
-    parser.add_argument("--data", type=Path, help=f"a folder with {UPDATE_FILE}, for `parse`")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all but `umls`")
+    parser.add_argument("--data", type=Path, help=f"a folder with {UPDATE_FILE}")
+    parser.add_argument("--folder", type=Path, help="where `full` keeps its work, to resume")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default the first three")
     parser.add_argument("--scale", type=float, default=1, help="a factor on the generated sizes")
     options = parser.parse_args()
-    parts = options.parts or PARTS[options.data is None : -1]
-    if "parse" in parts and options.data is None:
-        parser.error("`parse` needs --data")
+    parts = options.parts or USUAL_PARTS[options.data is None :]
+    for part in parts:
+        if part in PARTS_ON_REAL_TEXT and options.data is None:
+            parser.error(f"`{part}` needs --data")
+        if part == "full" and options.folder is None:
+            parser.error("`full` needs --folder")
     for part in parts:
         for line in lines_of(part, options):
             print(json.dumps({"part": part} | line), flush=True)

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keblm_ray.model.batch import Integers, offsets_of, places_in
+from keblm_ray.sources.pubmed import Pubmed
 
 COMMON = "the of and in to a with for was were is that by on as from patients cells study results"
 STEMS = "cardio neuro hepa renal gastro cyto myo osteo derma lymph micro poly hyper anti gene acid"
@@ -25,11 +26,27 @@ TYPES = ["Disease or Syndrome", "Organic Chemical", "Finding", "Gene or Genome",
 CONCEPTS_AT_ONCE = 50_000
 ABSTRACTS_IN_A_FILE = 25_000
 
+Texts = Callable[[Integers, np.random.Generator], pa.Array]
+"""Gives a text for each number of words."""
 
-def write_umls(folder: Path, concepts: int) -> None:
+
+def real_texts(pubmed: Path) -> Texts:
+    """Runs of words from a file's abstracts. Invented words compress far better than real ones."""
+    abstracts = Pubmed(path=str(pubmed)).read().tables["documents"]["text"].combine_chunks()
+    plain = pc.replace_substring_regex(abstracts, "[<>&|]", "")
+    words = pc.list_flatten(pc.utf8_split_whitespace(plain))
+
+    def texts(lengths: Integers, rng: np.random.Generator) -> pa.Array:
+        places = rng.integers(len(words), size=len(lengths)).repeat(lengths) + places_in(lengths)
+        return _joined(words.take(places % len(words)), lengths)
+
+    return texts
+
+
+def write_umls(folder: Path, concepts: int, texts_of: Texts | None = None) -> None:
     """Sorted by concept. A concept has 3.75 English names and 7 relations, unevenly."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(0)
+    rng, texts_of = np.random.default_rng(0), texts_of or _texts
     files = {kind: (folder / f"MR{kind}.RRF").open("wb") for kind in ("CONSO", "DEF", "REL", "STY")}
     for start in range(0, concepts, CONCEPTS_AT_ONCE):
         own = np.arange(start, min(concepts, start + CONCEPTS_AT_ONCE))
@@ -37,13 +54,13 @@ def write_umls(folder: Path, concepts: int) -> None:
         ids, is_first = _ids(own.repeat(counts)), places_in(counts) == 0
         language = np.where(is_first | (rng.random(len(ids)) < 0.74), "ENG", "SPA")
         atoms = pc.binary_join_element_wise(ids, pa.array(places_in(counts)).cast("str"), "-")
-        names = _texts(rng.integers(1, 7, len(ids)), rng)
+        names = texts_of(rng.integers(1, 7, len(ids)), rng)
         status = np.where(is_first, "P", "S")
         _write(files["CONSO"], ids, "|", language, "|", status, "|L0000001|PF|S0000001|Y|", atoms,
                "||M0000001|D000001|MSH|ET|D000001|", names, "|0|N|256|\n")  # fmt: skip
 
         ids = _ids(own[rng.random(len(own)) < 0.1])
-        texts = _texts(rng.integers(8, 60, len(ids)), rng)
+        texts = texts_of(rng.integers(8, 60, len(ids)), rng)
         _write(files["DEF"], ids, "|", ids, "-0|AT00000001||MSH|<p>", texts, "</p>|N||\n")
         _write(files["STY"], _ids(own), "|T047|B2.2|", rng.choice(TYPES, len(own)), "|AT01|256|\n")
 
@@ -66,14 +83,17 @@ def write_names(file: Path, names: int) -> list[str]:
     return texts[:1000].to_pylist()
 
 
-def write_pubmed(folder: Path, abstracts: int) -> None:
+def write_pubmed(
+    folder: Path, abstracts: int, texts_of: Texts | None = None, in_a_file: int | None = None
+) -> None:
     """In the order of their PMIDs. Real records have several times as much markup."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(0)
+    rng, texts_of = np.random.default_rng(0), texts_of or _texts
+    in_a_file = in_a_file or ABSTRACTS_IN_A_FILE
     author = "<Author><LastName>Name</LastName><Initials>N</Initials></Author>"
-    for number, start in enumerate(range(0, abstracts, ABSTRACTS_IN_A_FILE), start=1):
-        count = min(ABSTRACTS_IN_A_FILE, abstracts - start)
-        title, first, second = (_texts(rng.integers(8, n, count), rng) for n in (20, 160, 160))
+    for number, start in enumerate(range(0, abstracts, in_a_file), start=1):
+        count = min(in_a_file, abstracts - start)
+        title, first, second = (texts_of(rng.integers(8, n, count), rng) for n in (20, 160, 160))
         with gzip.open(folder / f"pubmed00n{number:04}.xml.gz", "wb", compresslevel=1) as file:
             file.write(b'<?xml version="1.0" encoding="utf-8"?>\n<PubmedArticleSet>\n')
             _write(
@@ -104,7 +124,10 @@ def _vocabulary() -> pa.Array:
 def _texts(lengths: Integers, rng: np.random.Generator) -> pa.Array:
     """Word frequencies follow Zipf's law, so there are ever new words, as in a real corpus."""
     ranks = (rng.random(lengths.sum()) ** -4).clip(max=1e15).astype(np.int64) - 1
-    words = _vocabulary().take(ranks % len(_vocabulary()))
+    return _joined(_vocabulary().take(ranks % len(_vocabulary())), lengths)
+
+
+def _joined(words: pa.Array, lengths: Integers) -> pa.Array:
     return pc.binary_join(pa.ListArray.from_arrays(offsets_of(lengths), words), " ")
 
 

@@ -43,7 +43,7 @@ def test_sources_on_s3_give_the_tables_of_the_same_files_on_disk(store, project)
 
 
 def test_no_file_is_opened_more_often_for_more_partitions(store, project, monkeypatch):
-    monkeypatch.setattr(shards, "PARTITION_BYTES", 2000)
+    monkeypatch.setattr(shards, "PARTITION_BYTES", 3500)
     monkeypatch.setattr(shares, "TASKS", 2)
     one = "adapters={relations: {objective: relations, batch_size: 8}}"
     with store.set_to("count", r"shared/(parsed|examples/\w+/scratch)/.*(parquet|arrow)") as seen:

@@ -1,0 +1,43 @@
+"""The size of the KEBLM paper's data, and its recipe on generated files."""
+
+from benchmarks.corpus import TOKENIZER
+from benchmarks.scaling import BATCH_SIZES
+from keblm_ray.pretrain.plan import Plan, make_plan
+from keblm_ray.runs.folder import RunFolder
+from keblm_ray.runs.recipe import Recipe
+from keblm_ray.runs.stage import Stage
+from keblm_ray.store import Location
+
+CONCEPTS = 4_000_000
+PER_CONCEPT = 104
+"""With that limit, so many generated concepts give a little over 130 million descriptions."""
+PUBMED_FILES = 1300
+PUBMED_BYTES = 45e9
+"""As gzip."""
+ABSTRACTS = 33_400_000
+"""Generated ones that have as much text as PubMed's 30 million: 43 GB."""
+FEW = 100
+"""For the source that is not being measured. The recipe needs both."""
+
+
+def open_plan(root: Location, per_concept: int = PER_CONCEPT, backbone: str = TOKENIZER) -> Plan:
+    """Of the run in `root`/run, from the folders `umls` and `pubmed` in `root`/sources."""
+    *adapters, consolidate = ({"objective": k, "batch_size": n} for k, n in BATCH_SIZES.items())
+    adapters[0]["per_concept"] = per_concept
+    recipe = {
+        "backbone": backbone,
+        "method": "keblm",
+        "sources": {
+            kind: {"format": kind, "path": (root / "sources" / kind).uri}
+            for kind in ("umls", "pubmed")
+        },
+        "adapters": {each["objective"]: each for each in adapters},
+        "consolidate": {"batch_size": consolidate["batch_size"], "replay": 0},
+    }
+    plan = make_plan(Recipe.model_validate(recipe), RunFolder(root / "run"))
+    plan.run.open(plan.origin)
+    return plan
+
+
+def stage_of(plan: Plan, name: str) -> Stage:
+    return next(stage for stage in plan.stages if stage.name == name)
