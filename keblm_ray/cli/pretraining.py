@@ -74,7 +74,7 @@ def plan(
 
         gpus = Hardware.parse(hardware) if hardware else None
         jobs, capacity = pipeline.preview(planned, gpus)
-    print_plan(jobs, capacity)
+    print_plan(jobs, capacity, is_real=not gpus)
     pipeline.check_fit(planned, capacity)
     if gpus:
         print_projection(jobs, capacity, gpus)

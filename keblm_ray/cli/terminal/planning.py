@@ -30,7 +30,7 @@ def print_check(check: Check) -> None:
     print("", *notes, f"{total}, without start-up and scoring.", sep="\n")
 
 
-def print_plan(jobs: Sequence[StageJob], capacity: Capacity) -> None:
+def print_plan(jobs: Sequence[StageJob], capacity: Capacity, is_real: bool = True) -> None:
     numbers = ["examples", "held out", "steps", "tokens", "FLOP", "lr", "workers"]
     table = new_table(["stage", "to do"], numbers)
     dropped = []
@@ -54,7 +54,8 @@ def print_plan(jobs: Sequence[StageJob], capacity: Capacity) -> None:
     print_table(table)
 
     asked = sum(job.group.workers for job in jobs[:-1] if job.state != "reused")
-    print("", *dropped, f"The cluster {capacity.verb} {capacity}.", sep="\n")
+    verb = capacity.verb if is_real else "would have"
+    print("", *dropped, f"The cluster {verb} {capacity}.", sep="\n")
     if asked:
         outcome = "they train at once" if asked <= capacity.workers else "they do not fit at once"
         print(f"The adapters ask for {asked} in all, so {outcome}.")
