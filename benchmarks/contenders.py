@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from benchmarks.backbones import save_random_bert
-from benchmarks.measure import bytes_held
 from benchmarks.stock import Stock
 from keblm_ray.cluster.cost import Work, forward_work
 from keblm_ray.model.batch import Batch, MicroBatch
@@ -25,6 +24,7 @@ from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
 from keblm_ray.runs.stage import Feed, Stage
 from keblm_ray.store import Location
 from keblm_ray.train.learners import Learner, make_learner
+from keblm_ray.train.measuring import bytes_held
 
 ADAPTERS = ("descriptions", "relations", "synonyms")
 

@@ -5,16 +5,18 @@ from collections.abc import Callable
 import torch
 
 from benchmarks import contenders
+from benchmarks.compiled import compiled_layer, eager_layer
 from benchmarks.joint import StockJoint
 from benchmarks.lengths import stored_lengths
 from benchmarks.pretended.device import GPU, pretending
 from benchmarks.step import workload_of
 from benchmarks.stock import Stock
+from keblm_ray.model.batch import Batch
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import Learner, make_learner
 
 
-def counted_step(name: str, stage: Stage) -> dict[str, object]:
+def counted_step(name: str, stage: Stage, is_compiled: bool = False) -> dict[str, object]:
     batch = workload_of(name, stage, stored_lengths(), "cuda", steps=1).drawn[-1]
     contender = contenders.inference if name == "inference" else contenders.training
 
@@ -33,4 +35,19 @@ def counted_step(name: str, stage: Stage) -> dict[str, object]:
         }
 
     stock = count(StockJoint if name == "joint" else Stock)
-    return {"stage": name, "tokens": len(batch.ids), **count(make_learner), "stock": stock}
+    ours = count(make_learner)
+    line = {"stage": name, "tokens": len(batch.ids), **ours, "stock": stock}
+    if is_compiled and name != "inference":
+        line["compiled"] = _when_compiled(stage, batch, ours)
+    return line
+
+
+def _when_compiled(stage: Stage, batch: Batch, eager: dict[str, float]) -> dict[str, float]:
+    """The whole step, less what the compiler saves in each layer."""
+    before, after, layers = eager_layer(stage), compiled_layer(stage), stage.backbone.shape.layers
+    rows = (layers - 1) * len(batch.ids) + len(batch.rows)
+    saved_gb = rows * (before.bytes_a_row - after.bytes_a_row) / 1e9
+    return {
+        "kernels": eager["operators"] - layers * (before.kernels - after.kernels),
+        "traffic_gb": round(eager["traffic_gb"] - saved_gb, 1),
+    }

@@ -18,7 +18,7 @@ def main(options: argparse.Namespace) -> None:
         stages = random_stages(Path(folder), options.size, precision=options.precision)
         for name in options.stages:
             stage = stages["consolidate" if name == "inference" else name]
-            print(json.dumps(counted_step(name, stage)), flush=True)
+            print(json.dumps(counted_step(name, stage, options.compile)), flush=True)
 
 
 if __name__ == "__main__":
@@ -26,5 +26,6 @@ if __name__ == "__main__":
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--size", choices=["base", "tiny"], default="base", help="of the BERT")
     parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default="bf16")
+    parser.add_argument("--compile", action="store_true", help="add the compiled step, in minutes")
     options = parser.parse_args()
     run_with_shim(lambda: main(options))

@@ -1,20 +1,18 @@
-"""Time, memory and the machine's rate of matrix products, on a CPU or a GPU."""
+"""The machine, its rate of matrix products, and where some work's time goes."""
 
 import multiprocessing
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import accumulate
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import profile
 
 from keblm_ray.model.device import is_ampere_or_newer
+from keblm_ray.train.measuring import Action, seconds
 
-Action = Callable[[], object]
 Result = TypeVar("Result")
 
 
@@ -36,38 +34,10 @@ def fastest_precision(device: torch.device) -> str:
     return "bf16" if has_bf16 else "fp32"
 
 
-def seconds(action: Action, device: torch.device) -> float:
-    _finish(device)
-    start = time.perf_counter()
-    action()
-    _finish(device)
-    return time.perf_counter() - start
-
-
 def afresh(function: Callable[..., Result], *arguments: object) -> Result:
     """In a new process, whose caches and heap owe nothing to what ran before."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def bytes_held(tensors: Iterable[Tensor]) -> int:
-    """Views and tied weights count once."""
-    storages = (tensor.untyped_storage() for tensor in tensors)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def peak_bytes(action: Action, device: torch.device) -> int:
-    """The most that torch has allocated during `action`, over what it had before."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        action()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        action()
-    assert profiler.profiler is not None
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 def operator_shares(action: Action, device: torch.device) -> dict[str, float]:
@@ -106,8 +76,3 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
 def _multiply(a: Tensor, b: Tensor, times: int) -> None:
     for _ in range(times):
         torch.mm(a, b)
-
-
-def _finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()

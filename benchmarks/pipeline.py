@@ -22,6 +22,7 @@ from keblm_ray.data.batches import make_steps
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
+from keblm_ray.train.measuring import seconds
 
 STEPS = {"cpu": (16, 6), "cuda": (1000, 500)}
 """Of the adapter, and of consolidation."""
@@ -46,7 +47,7 @@ def bare_loop(stage: Stage, device: torch.device) -> float:
     """Tokens a second without Ray and DeepSpeed. As in the job, the cold first step counts."""
     batches = [step.batch for step in make_steps(stage, 0, stage.result().steps)]
     loop = contenders.training(make_learner(stage, device))
-    return tokens(*batches) / measure.seconds(partial(loop.run, batches), device)
+    return tokens(*batches) / seconds(partial(loop.run, batches), device)
 
 
 def main() -> None:

@@ -47,7 +47,7 @@ def main() -> None:
         made = random_stages(Path(folder), "base")
     stages = [made[name].with_settings(batch_size=keys[name]["batch_size"]) for name in EXAMPLES]
     work = {stage.name: work_of(stage) for stage in stages}
-    capacity = Capacity([hardware.node], "cuda", 1)
+    capacity = Capacity.of_gpus(hardware.gpus)
     groups = capacity.groups(stages[:-1], work) | capacity.groups(stages[-1:], work)
     times = []
     for stage in stages:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,9 +19,11 @@ from benchmarks.lengths import Lengths, real_lengths, stored_lengths
 from benchmarks.stock import Stock
 from benchmarks.workloads import BATCH_SIZES, Workload, slots, text_and_triples, tokens
 from keblm_ray.cluster.cost import training_work
+from keblm_ray.cluster.hardware import CARDS, Hardware
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
+from keblm_ray.train.measuring import peak_bytes, seconds
 
 STAGES = ("consolidate", "descriptions", "synonyms", "relations", "joint", "inference")
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -57,13 +60,13 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
         smallest, *_, largest = sorted(batches, key=tokens if key == "ours" else slots)
         # Compiles, and makes the optimizer's state. A GPU also plans its kernels for each shape.
         each.run(batches if device.type == "cuda" else [smallest])
-        memory[key] = each.bytes_held() + measure.peak_bytes(partial(each.run, [largest]), device)
+        memory[key] = each.bytes_held() + peak_bytes(partial(each.run, [largest]), device)
 
     times: dict[str, list[float]] = {key: [] for key in entries}
     for repeat in range(repeats):
         for key in np.roll(list(entries), repeat):
             each, batches = entries[key]
-            times[key].append(measure.seconds(partial(each.run, batches[repeat::repeats]), device))
+            times[key].append(seconds(partial(each.run, batches[repeat::repeats]), device))
 
     rate = {key: tokens(*batches) / sum(times[key]) for key, (_, batches) in entries.items()}
     real = tokens(*workload.drawn)
@@ -93,11 +96,28 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
             "grouped": round(tokens(*passes) / slots(*passes), 2),
         },
     }
+    if options.hardware and name != "inference":
+        line["predicted"] = predicted(stage, workload, options.hardware)
     if options.profile:
         line["profile"] = measure.operator_shares(
             partial(ours.run, workload.drawn[::repeats]), device
         )
     return line
+
+
+def predicted(stage: Stage, workload: Workload, hardware: Hardware) -> dict[str, int]:
+    """By the counts that `keblm plan --hardware` goes by."""
+    works = [training_work(stage, whole(batch)) for batch in workload.drawn]
+    steps = [hardware.project_step(stage, work, workers=1) for work in works]
+    return {
+        "tokens_per_second": round(tokens(*workload.drawn) / sum(step.seconds for step in steps)),
+        "peak_memory_mb": round(max(step.peak_bytes for step in steps) / 1e6),
+    }
+
+
+def card_of(device: torch.device) -> str | None:
+    words = re.split(r"\W", measure.device_name(device))
+    return next((word for word in words if word in CARDS), None)
 
 
 def parse_options() -> argparse.Namespace:
@@ -119,6 +139,12 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--compile", action="store_true", help="our layers, as the setting does")
     parser.add_argument("--activation-checkpointing", action="store_true", help="likewise")
     parser.add_argument("--profile", action="store_true", help="add our slowest operators")
+    parser.add_argument(
+        "--hardware",
+        type=Hardware.parse,
+        default=card_of(device),
+        help="add the prediction for this card; by default for the one in use",
+    )
     return parser.parse_args(namespace=argparse.Namespace(device=device))
 
 

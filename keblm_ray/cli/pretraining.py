@@ -61,14 +61,15 @@ def plan(
         str | None, option("GPUS", "Project minutes and memory on these, such as 8xH100.")
     ] = None,
 ) -> None:
-    """Show the stages, their steps and their resources. Prepares the data, but trains nothing."""
+    """Show the stages, with their steps, minutes and memory. Prepares data, but trains nothing."""
     from keblm_ray.cli.terminal.progress import showing_progress
     from keblm_ray.pretrain.driver import driving, open_run
     from keblm_ray.pretrain.plan import make_plan
 
     planned = make_plan(*open_run(recipe, overrides or (), out))
     with driving(planned.recipe, planned.run, planned.origin, showing_progress):
-        from keblm_ray.cli.terminal.planning import print_plan, print_projection
+        from keblm_ray.cli.terminal.planning import print_estimate, print_plan, print_projection
+        from keblm_ray.cluster.address import cluster_address
         from keblm_ray.cluster.hardware import Hardware
         from keblm_ray.pretrain import pipeline
 
@@ -78,6 +79,10 @@ def plan(
     pipeline.check_fit(planned, capacity)
     if gpus:
         print_projection(jobs, capacity, gpus)
+    elif cluster_address() not in (None, "local"):
+        print("For minutes and memory on this cluster, run `keblm check`, or give --hardware.")
+    elif any(job.work for job in jobs):
+        print_estimate(jobs, capacity)
 
 
 def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:

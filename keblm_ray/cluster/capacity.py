@@ -6,7 +6,7 @@ Ray would wait for ever for a group that can never fit, so we do the arithmetic 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 from keblm_ray.cluster.cost import Work
 from keblm_ray.cluster.nodes import Node
@@ -46,6 +46,11 @@ class Capacity:
     cpus_per_worker: float
     autoscales: bool = False
     """If so, the nodes are those of the cluster at its largest."""
+
+    @classmethod
+    def of_gpus(cls, gpus: int) -> Self:
+        """Of a machine that is only projected."""
+        return cls([Node(cpus=8 * gpus, gpus=gpus)], "cuda", cpus_per_worker=1)
 
     @property
     def verb(self) -> str:
@@ -108,6 +113,19 @@ class Capacity:
             free_at.sort()
             free_at[:workers] = [free_at[workers - 1] + seconds] * workers
         return max(free_at) + stages[-1][1] if stages else 0
+
+    def seconds_side_by_side(self, stages: Sequence[tuple[Group, float]]) -> list[float]:
+        """From the seconds that each would take alone. Threads that outnumber the cores share them
+        evenly, so each stage speeds up as the others end."""
+        if self.use_gpu:
+            return [seconds for _, seconds in stages]
+        taken, clock, worked = {}, 0.0, 0.0
+        for alone in sorted(seconds for _, seconds in stages):
+            running = [group for group, seconds in stages if seconds >= alone]
+            threads = min(sum(x.units for x in running), self.workers * running[0].threads)
+            clock += (alone - worked) * max(1, threads / self.cpus)
+            taken[alone], worked = clock, alone
+        return [taken[seconds] for _, seconds in stages]
 
     def check(self, name: str, workers: int) -> None:
         """Refuse a group that could not start even if it had the cluster to itself."""

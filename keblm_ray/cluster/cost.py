@@ -18,6 +18,8 @@ SAMPLED_STEPS = 24
 UNITS_WORTH_COMPILING = 1e12
 """Tokens × layers × width on each worker. For BERT-base that is 110 million tokens, or about three
 minutes on an H100."""
+TOKENS_WORTH_A_GPU = 8000
+"""In a step. With fewer, a GPU waits for its host, and a further one gains nothing."""
 
 
 class Work(NamedTuple):

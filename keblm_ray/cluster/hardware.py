@@ -6,11 +6,10 @@ size. The rates are assumptions, which docs/performance.md lists.
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from keblm_ray.cluster.cost import Work
-from keblm_ray.cluster.nodes import Node
 from keblm_ray.errors import InputError
 from keblm_ray.model.device import SHARE_OF_MEMORY
 from keblm_ray.runs.stage import Stage
@@ -20,7 +19,7 @@ BYTES_MOVED, BYTES_MOVED_BY_A_FUSION = 260, 50
 BYTES_HELD, BYTES_HELD_BY_A_FUSION = 30, 5
 # For each logit of a masked token.
 LOGIT_BYTES_MOVED, LOGIT_BYTES_HELD = 38, 10
-SHARE_MOVED_WHEN_COMPILED = 0.5
+SHARE_MOVED_WHEN_COMPILED = 0.65
 OPERATORS_IN_A_LAYER, OPERATORS_BESIDE_THE_LAYERS, SECONDS_AN_OPERATOR = 62, 130, 20e-6
 GPUS_IN_A_NODE, BYTES_A_SECOND_BETWEEN_NODES, BYTES_A_SECOND_TO_THE_HOST = 8, 3e9, 5e9
 SECONDS_TO_START, SECONDS_TO_COMPILE = 40, 60
@@ -50,7 +49,6 @@ CARDS = {
 @dataclass(frozen=True)
 class Projection:
     seconds: float
-    """With start-up and compiling."""
     peak_bytes: float
     waits_for_its_host: bool
     """Its steps are so small that the GPU is idle for over a third of each."""
@@ -71,14 +69,15 @@ class Hardware:
     def __str__(self) -> str:
         return f"{self.gpus} × {self.name}"
 
-    @property
-    def node(self) -> Node:
-        return Node(cpus=8 * self.gpus, gpus=self.gpus)
-
     def project(self, stage: Stage, work: Work, steps: int, workers: int) -> Projection:
-        """`work` is that of all `steps`."""
+        """With start-up and compiling. `work` is that of all `steps`."""
+        step = self.project_step(stage, Work(work.tokens / steps, work.flop / steps), workers)
+        start = SECONDS_TO_START + (SECONDS_TO_COMPILE if stage.objective.compile else 0)
+        return replace(step, seconds=start + steps * step.seconds)
+
+    def project_step(self, stage: Stage, work: Work, workers: int) -> Projection:
         card, settings, shape = CARDS[self.name], stage.objective, stage.backbone.shape
-        tokens, flop = (each / steps / workers for each in work)
+        tokens, flop = (each / workers for each in work)
         moved, held = (tokens * each for each in bytes_for_a_token(stage))
         frozen, trained = _weights(stage)
         fixed = 2 * frozen + 20 * trained  # In float32: weight, gradient, moments and a buffer.
@@ -100,9 +99,8 @@ class Hardware:
         link = link if workers <= GPUS_IN_A_NODE else BYTES_A_SECOND_BETWEEN_NODES
         exchange = 3 * (1 - 1 / workers) * 4 * trained / link
         checkpoint = 12 * trained / BYTES_A_SECOND_TO_THE_HOST / settings.checkpoint_every
-        start = SECONDS_TO_START + (SECONDS_TO_COMPILE if settings.compile else 0)
         return Projection(
-            seconds=start + steps * (max(on_gpu, on_host) + exchange + checkpoint),
+            seconds=max(on_gpu, on_host) + exchange + checkpoint,
             peak_bytes=fixed + held / passes,
             waits_for_its_host=on_host > 1.5 * on_gpu,
         )

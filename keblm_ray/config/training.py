@@ -57,7 +57,7 @@ class Execution(Settings):
     stage stops at a reading if the loss is not finite."""
     score_every: Count | None = None
     """Steps between held-out scores, to within `log_every`. By default a stage is scored ten
-    times, or less often if that would take over a tenth of its time."""
+    times, or less often if that would take over a tenth of its time, or 1% of it on GPUs."""
 
     def tasks_for(self, workers: int, use_gpu: bool) -> int:
         return self.data_tasks or (4 if use_gpu else 2) * workers

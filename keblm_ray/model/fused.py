@@ -25,7 +25,7 @@ from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
 from keblm_ray.model.encoder import TOKENS_AT_ONCE, Encoder
 from keblm_ray.model.fusion import Fusion
-from keblm_ray.model.layer import Embeddings, Knowledge, Layer
+from keblm_ray.model.layer import Embeddings, Knowledge, Layer, hidden
 from keblm_ray.model.padded import padded_forward
 
 BACKBONE, FUSION = "(backbone)", "(fusion)"
@@ -74,17 +74,17 @@ class FusedModel(nn.Module):
         compiled = is_learning and self.compile_layers
         recomputed = is_learning and self.recompute_layers
         knowledge = self.knowledge(route, is_learning)
-        x = self.embeddings(batch, dropout)
-        head_size = x.shape[1] // self.layers[0].heads
-        attention = plan_attention(batch.lengths, batch.lengths, head_size, x.device)
+        x = hidden(self.embeddings(batch, dropout))
+        device, head_size = x.exact.device, x.exact.shape[1] // self.layers[0].heads
+        attention = plan_attention(batch.lengths, batch.lengths, head_size, device)
         rows = None
         for depth, layer in enumerate(self.layers, start=1):
             if depth == len(self.layers) and len(batch.rows) < len(batch.ids):
-                rows = to_device(batch.rows, x.device)
-                attention = plan_attention(batch.rows_per_text, batch.lengths, head_size, x.device)
+                rows = to_device(batch.rows, device)
+                attention = plan_attention(batch.rows_per_text, batch.lengths, head_size, device)
             inputs = x, rows, attention, knowledge.get(layer), dropout, compiled
             x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
-        return x
+        return x.exact
 
     def in_parts(self, batch: Batch, texts: int) -> Tensor:
         """The same, holding only one part's activations. The backward pass recomputes them."""

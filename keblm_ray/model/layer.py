@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from keblm_ray.model.architectures import Layout, first_position
 from keblm_ray.model.attention import Attention
 from keblm_ray.model.batch import Batch
-from keblm_ray.model.device import to_device
+from keblm_ray.model.device import for_products, to_device
 from keblm_ray.model.fusion import Adapter
 
 CPU_ROWS = 1024
@@ -21,6 +21,20 @@ malloc maps their pages afresh each time."""
 
 Knowledge = Callable[[Tensor], Tensor]
 """What an adapter or the fusion adds to a layer's output: [R, d] to [R, d]."""
+
+
+class Hidden(NamedTuple):
+    """What a layer hands to the next. A compiled layer makes both in one kernel, and adds up their
+    gradients in one, which saves nearly a tenth of the step's memory traffic."""
+
+    exact: Tensor
+    """[T, d] for the sums that skip each block."""
+    rounded: Tensor
+    """The same, for matrix products."""
+
+
+def hidden(x: Tensor) -> Hidden:
+    return Hidden(x, for_products(x))
 
 
 class Embeddings(nn.Module):
@@ -71,20 +85,21 @@ class Layer(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        below: Hidden,
         rows: Tensor | None,
         attention: Attention,
         knowledge: Knowledge | None,
         dropout: float,
         compiled: bool,
-    ) -> Tensor:
-        """The output at `rows` of x [T, d], or else at all of them: [R, d]."""
+    ) -> Hidden:
+        """The output at `rows` of the T below, or else at all of them: [R, d]."""
+        x, rounded = below
         weight, bias = self.qkv()
         if rows is None:
-            projections = F.linear(x, weight, bias).chunk(3, dim=1)
+            projections = F.linear(rounded, weight, bias).chunk(3, dim=1)
         else:
             width = x.shape[1]
-            keys, values = F.linear(x, weight[width:], bias[width:]).chunk(2, dim=1)
+            keys, values = F.linear(rounded, weight[width:], bias[width:]).chunk(2, dim=1)
             x = x.index_select(0, rows)
             projections = self.query(x), keys, values
         context = attention(*(each.unflatten(1, (self.heads, -1)) for each in projections))
@@ -96,19 +111,20 @@ class Layer(nn.Module):
         if x.is_cpu and len(x) > CPU_ROWS:
             count = math.ceil(len(x) / CPU_ROWS)
             blocks = zip(x.chunk(count), context.chunk(count), strict=True)
-            return torch.cat([self.finish(*block, knowledge, dropout) for block in blocks])
+            outputs = [self.finish(*block, knowledge, dropout).exact for block in blocks]
+            return hidden(torch.cat(outputs))
         return self.finish(x, context, knowledge, dropout)
 
     def finish(
         self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
-    ) -> Tensor:
+    ) -> Hidden:
         """All that follows attention. It treats each row alone, so one graph serves any batch."""
         x = self.attention_norm(add_dropped(x, self.attention_output(context), dropout))
         fed_forward = self.output(self.activation(self.intermediate(x)))
         residual = add_dropped(x, fed_forward, dropout if self.drops_output else 0)
         h = self.output_norm(residual)
         # Pfeiffer adapters read the layer's usual output, and share its LayerNorm.
-        return h if knowledge is None else self.output_norm(residual + knowledge(h))
+        return hidden(h if knowledge is None else self.output_norm(residual + knowledge(h)))
 
     def qkv(self) -> tuple[Tensor, Tensor]:
         """The weight and bias of query, key and value, for one product in place of three."""
@@ -146,5 +162,5 @@ def add_dropped(x: Tensor, y: Tensor, rate: float) -> Tensor:
 
 
 @cache
-def _compiled_finish() -> Callable[..., Tensor]:
+def _compiled_finish() -> Callable[..., Hidden]:
     return torch.compile(Layer.finish, fullgraph=True)

@@ -12,11 +12,11 @@ from keblm_ray.cluster.visiting import bring_up, visit
 from keblm_ray.errors import StageError, without_secrets
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.pretrain import pipeline
-from keblm_ray.pretrain.job import StageJob, failures
+from keblm_ray.pretrain.job import StageJob, failures, stages_in
 from keblm_ray.pretrain.mending import require_weights
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.pretrain.supervisor import Supervisor
-from keblm_ray.runs.stage import Stage, Timing
+from keblm_ray.runs.stage import Timing
 from keblm_ray.runs.status import Watcher
 from keblm_ray.store import Location, without_retries
 
@@ -110,13 +110,11 @@ def _first_problem(
 
 def _trials(jobs: list[StageJob], scratch: Location) -> list[StageJob]:
     """The same stages and groups, with folders of their own and no restarts."""
-    stages: dict[str, Stage] = {}
-    for job in jobs:
-        stage = job.stage.with_settings(max_restarts=0)
-        adapters = tuple(stages.get(each.name, each) for each in stage.adapters)
-        folder = scratch / "stages" / stage.name
-        stages[stage.name] = replace(stage, folder=folder, adapters=adapters, is_check=True)
-    return [StageJob(stages[job.stage.name], MOST_STEPS, job.group, "waiting") for job in jobs]
+    trials = []
+    for job, stage in zip(jobs, stages_in(scratch / "stages", jobs), strict=True):
+        timed = replace(stage.with_settings(max_restarts=0), is_check=True)
+        trials.append(StageJob(timed, MOST_STEPS, job.group, "waiting"))
+    return trials
 
 
 def _checked(job: StageJob, trial: StageJob) -> CheckedStage:

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from keblm_ray.cluster.capacity import Capacity, Group
 from keblm_ray.cluster.cost import Work
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Progress, Stage
 from keblm_ray.runs.status import DONE, StageStatus, State
+from keblm_ray.store import Location
 from keblm_ray.tasks.untuned import UntunedTask
 from keblm_ray.train.checkpoint import checkpoint_progress
 
@@ -68,8 +69,13 @@ class StageJob:
         return (self.steps - now.step) * (now.seconds - start.seconds) / (now.step - start.step)
 
     @property
+    def steps_left(self) -> int:
+        """When the run began."""
+        return self.steps - self.first_step
+
+    @property
     def flop_a_step(self) -> float:
-        return self.work.flop / (self.steps - self.first_step) if self.work else 0
+        return self.work.flop / self.steps_left if self.work else 0
 
     def status(self) -> StageStatus:
         state, progress = self.state, self.progress
@@ -130,6 +136,15 @@ def _seconds_to_the_end(jobs: Sequence[StageJob], capacity: Capacity) -> float |
             flop = job.flop_a_step * (job.steps - max(job.first_step, job.resumed.step))
             to_come.append((job.group.workers, flop / max(rates) / job.group.units))
     return capacity.seconds_in_all(running + to_come)
+
+
+def stages_in(folder: Location, jobs: Sequence[StageJob]) -> list[Stage]:
+    """The jobs' stages, moved there so that trying them out leaves the run as it is."""
+    moved: dict[str, Stage] = {}
+    for stage in (job.stage for job in jobs):
+        adapters = tuple(moved.get(each.name, each) for each in stage.adapters)
+        moved[stage.name] = replace(stage, folder=folder / stage.name, adapters=adapters)
+    return list(moved.values())
 
 
 def failures(ended: Sequence[StageJob]) -> str:

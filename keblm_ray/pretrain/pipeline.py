@@ -47,7 +47,7 @@ def preview(plan: Plan, hardware: Hardware | None = None) -> tuple[list[StageJob
     """What `run` would do. Prepares the data, since only that gives the rows and steps."""
     with joined_cluster(plan) as (_, capacity):
         if hardware:
-            capacity = Capacity([hardware.node], "cuda", plan.recipe.cpus_per_worker)
+            capacity = Capacity.of_gpus(hardware.gpus)
         return prepared_jobs(plan, capacity), capacity
 
 

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.cost import TOKENS_WORTH_A_GPU
 from keblm_ray.cluster.group import WorkersUnavailableError, describe, run_group
 from keblm_ray.cluster.hardware import SECONDS_TO_COMPILE
 from keblm_ray.cluster.nodes import Cluster
@@ -30,8 +31,6 @@ SECONDS_TO_PAUSE, SECONDS_TO_STOP = 60, 20
 SECONDS_MORE_AFTER_EACH_FAILURE = 15
 SECONDS_WORTH_A_RESTART = 60
 """What more workers must save, for a running stage to stop and take them."""
-TOKENS_WORTH_A_GPU = 8000
-"""In a step. With fewer, a GPU waits for its host, and a further one gains nothing."""
 
 _Failures = Counter[tuple[int, int]]
 """By checkpoint and nodes lost so far. If either is new, it is not the same fault again."""

@@ -32,7 +32,7 @@ def train(
     tasks: Sequence[UntunedTask] = (),
 ) -> None:
     """Train from the checkpoint, if there is one, then score and save, unless asked to pause."""
-    objective, rank = stage.objective, dist.get_rank()
+    objective, rank, workers = stage.objective, dist.get_rank(), dist.get_world_size()
     learner, first = make_learner(stage, device), next(data)
     notes = fit_to_device(learner, first)
     engine, resumed = _resume(learner, steps)
@@ -42,9 +42,9 @@ def train(
         raise RuntimeError(f"The checkpoint is of step {start.step}, the data of {first.step}.")
     meter = Meter(start.model_copy(update={"device": device.type, "notes": notes}))
     reporter, saved_at = Reporter(stage, meter.progress), time.monotonic()
-    scoring = ScoringSchedule.of_held_out(held_out, objective.score_every, steps, start)
+    scoring = ScoringSchedule.of_held_out(held_out, objective.score_every, steps, start, workers)
     task_scoring = [
-        (task, ScoringSchedule.of_task(task, len(tasks), steps, start)) for task in tasks
+        (task, ScoringSchedule.of_task(task, len(tasks), steps, start, workers)) for task in tasks
     ]
     with reporter.running() if rank == 0 else nullcontext(), Background() as background:
         for step, own in enumerate(meter.timing(chain([first], data)), start=start.step):

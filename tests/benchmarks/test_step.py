@@ -12,11 +12,11 @@ import torch
 from benchmarks.contenders import random_stages, whole
 from benchmarks.joint import StockJoint, joint_workload
 from benchmarks.lengths import stored_lengths
-from benchmarks.measure import peak_bytes
 from benchmarks.stock import Stock
 from benchmarks.workloads import POOL, Workload, slots, tokens
 from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.train.learners import make_learner
+from keblm_ray.train.measuring import peak_bytes
 from tests.project import CPU, scramble
 
 TRAINING = ["consolidate", "descriptions", "synonyms", "relations"]
@@ -80,7 +80,7 @@ def test_peak_memory_is_the_most_at_one_time():
 def test_the_command_needs_no_ray_and_no_download():
     program = "import sys; sys.modules['ray'] = None; import benchmarks.step as s; s.main()"
     options = ["--size", "tiny", "--repeats", "2", "--steps", "1", "--precision", "fp32"]
-    options += ["--stages", *(chosen := ["joint"])]
+    options += ["--stages", *(chosen := ["joint"]), "--hardware", "T4"]
     out = subprocess.check_output(
         [sys.executable, "-c", program, *options], cwd=Path(__file__).parents[2]
     )
@@ -89,3 +89,4 @@ def test_the_command_needs_no_ray_and_no_download():
     for line in lines:
         assert min(line[key] for key in ("tokens_per_second", "vs_stock", "vs_grouped")) > 0
         assert set(line["peak_memory_mb"]) == set(line["spread"]) == {"ours", "stock", "grouped"}
+        assert set(line["predicted"]) == {"tokens_per_second", "peak_memory_mb"}

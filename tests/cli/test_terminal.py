@@ -21,8 +21,8 @@ def test_a_plan_shows_the_work_and_how_to_use_idle_gpus(shared_project, capsys, 
     )
 
     out = capsys.readouterr().out
-    assert re.search(rf"descriptions .* 5\.12G +1\.5E .* {gpus} × 1 GPU", out)
-    assert re.search(r"consolidate .* 950 +1M .* 8 × 1 GPU", out)
+    assert re.search(rf"descriptions .* 5\.12G .* {gpus} × 1 GPU", out)
+    assert re.search(r"consolidate .* 950 .* 8 × 1 GPU", out)
     hints = re.findall(r"(\d) GPU would be idle .* make (\S+) a multiple of (\d)", out)
     assert hints == [("2", "adapters.descriptions.batch_size", "6")] * (gpus == 4)
     # Descriptions has nearly all the work, and would have 8 GPUs for 4. Eighteen has no eighth.

@@ -16,7 +16,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keblm_ray
-from benchmarks.measure import peak_bytes
 from keblm_ray.linking.index import Index
 from keblm_ray.model import layer
 from keblm_ray.model.attention import (
@@ -29,6 +28,7 @@ from keblm_ray.model.device import autocast, half_type, is_ampere_or_newer
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.train import learners
 from keblm_ray.train.learners import make_learner
+from keblm_ray.train.measuring import peak_bytes
 from tests.project import (
     GPU,
     JOINT,

@@ -103,12 +103,21 @@ def test_scoring_on_the_way_changes_nothing(shared_project, tmp_path, model_type
 
 
 @pytest.mark.parametrize(
-    ("tokens_each", "expected"), [(1000, range(10, 100, 10)), (2, [40, 80]), (0, [])]
+    ("tokens_each", "device", "workers", "expected"),
+    [
+        (1000, "cpu", 1, range(10, 100, 10)),
+        (2, "cpu", 1, [40, 80]),
+        (0, "cpu", 1, []),
+        (24, "cuda", 1, [40, 80]),
+        (96, "cuda", 8, [80]),
+    ],
 )
-def test_by_default_scoring_costs_little(tokens_each, expected):
+def test_by_default_scoring_costs_little(tokens_each, device, workers, expected):
     held_out = {"a": [Batch.of_all_tokens(np.zeros(16), np.array([16]))]}
-    schedule = ScoringSchedule.of_held_out(held_out, None, 100, Progress(started=0))
-    reports = (Progress(started=0, step=n, tokens=n * tokens_each) for n in range(5, 101, 5))
+    schedule = ScoringSchedule.of_held_out(held_out, None, 100, Progress(started=0), workers)
+    reports = (
+        Progress(started=0, step=n, tokens=n * tokens_each, device=device) for n in range(5, 101, 5)
+    )
     assert [each.step for each in reports if schedule.take(each)] == list(expected)
 
 

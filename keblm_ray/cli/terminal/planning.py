@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from keblm_ray.cli.terminal.layout import new_table, print_table
 from keblm_ray.cluster.capacity import Capacity
-from keblm_ray.cluster.hardware import Hardware
+from keblm_ray.cluster.hardware import Hardware, Projection
+from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.checking import Check
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.runs.recipe import key_of
@@ -31,7 +32,7 @@ def print_check(check: Check) -> None:
 
 
 def print_plan(jobs: Sequence[StageJob], capacity: Capacity, is_real: bool = True) -> None:
-    numbers = ["examples", "held out", "steps", "tokens", "FLOP", "lr", "workers"]
+    numbers = ["examples", "held out", "steps", "tokens", "lr", "workers"]
     table = new_table(["stage", "to do"], numbers)
     dropped = []
     for job in jobs:
@@ -41,7 +42,7 @@ def print_plan(jobs: Sequence[StageJob], capacity: Capacity, is_real: bool = Tru
             stage.name,
             "reuse" if job.state == "reused" else to_do,
             *(f"{count:,}" for count in (counts.train, counts.held_out, job.steps)),
-            *(map(_short, job.work) if job.work else ("", "")),
+            _short(job.work.tokens) if job.work else "",
             f"{stage.objective.lr:g}",
             str(job.group),
         )
@@ -67,24 +68,51 @@ def print_plan(jobs: Sequence[StageJob], capacity: Capacity, is_real: bool = Tru
 
 
 def print_projection(jobs: Sequence[StageJob], capacity: Capacity, hardware: Hardware) -> None:
+    projections = {
+        job.stage.name: hardware.project(job.stage, job.work, job.steps_left, job.group.workers)
+        for job in jobs
+        if job.work
+    }
+    minutes = _print_projections(jobs, capacity, projections)
+    print(f"On {hardware}, that is about {minutes} minutes.", end=" ")
+    print("This is arithmetic: `keblm check` measures.")
+
+
+def print_estimate(jobs: Sequence[StageJob], capacity: Capacity) -> None:
+    from keblm_ray.pretrain.estimating import estimate_here  # Only now: it imports transformers.
+
+    print("\nTiming a few steps of each stage.", flush=True)
+    try:
+        projections = estimate_here(jobs, capacity)
+    except (InputError, StageError, OSError) as error:  # The plan itself stands.
+        print(f"That failed: {error}")
+        return
+    minutes = _print_projections(jobs, capacity, projections)
+    print(f"On this machine, that is about {minutes} minutes, without start-up and scoring.")
+
+
+def _print_projections(
+    jobs: Sequence[StageJob], capacity: Capacity, projections: dict[str, Projection]
+) -> str:
+    """Returns the minutes of them all."""
     table, times, notes = new_table(["stage"], ["workers", "peak memory", "minutes"]), [], []
     for job in jobs:
         if not job.work:
             continue
         name, workers = job.stage.name, job.group.workers
-        steps = job.steps - job.first_step
-        own = hardware.project(job.stage, job.work, steps, workers)
+        own = projections[name]
         table.add_row(name, str(job.group), _gigabytes(own.peak_bytes), _minutes(own.seconds))
         times.append((workers, own.seconds))
         if own.waits_for_its_host and own.seconds > SECONDS_WORTH_ADVICE:
+            tokens = job.work.tokens / job.steps_left / workers
             notes.append(
-                f"{name} gives each GPU {job.work.tokens / steps / workers:,.0f} tokens a step, "
-                f"too few to keep it busy. A larger {key_of(name)}.batch_size would end sooner."
+                f"{name} gives each GPU {tokens:,.0f} tokens a step, too few to keep it busy. "
+                f"A larger {key_of(name)}.batch_size would end sooner."
             )
     print()
     print_table(table)
-    total = f"On {hardware}, that is about {_minutes(capacity.seconds_in_all(times))} minutes."
-    print("", *notes, f"{total} This is arithmetic: `keblm check` measures.", sep="\n")
+    print("", *notes, sep="\n")
+    return _minutes(capacity.seconds_in_all(times))
 
 
 def _print_turns(jobs: list[StageJob], gpus: int) -> None:

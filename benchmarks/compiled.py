@@ -1,0 +1,67 @@
+"""What `torch.compile` makes of a layer: its kernels and their traffic, by Inductor's own count.
+
+Inductor needs a real device, so this is its plan for the CPU in bf16. For a GPU it fuses by the
+same rules, but not with the same limits.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._inductor.config
+
+from benchmarks.pretended.device import GPU, pretending
+from keblm_ray.runs.stage import Stage
+from keblm_ray.train.learners import Learner, make_learner
+
+ROWS = 1024
+
+
+@dataclass
+class LayerCounts:
+    """Of the forward and backward pass of all that follows a layer's attention."""
+
+    kernels: int = 0
+    bytes_a_row: float = 0
+    """Outside matrix products."""
+
+
+def eager_layer(stage: Stage) -> LayerCounts:
+    with pretending() as counting:
+        one_pass = _OnePass(make_learner(stage, GPU))
+        counts = counting.start()
+        one_pass.run(one_pass.layer.finish)
+        return LayerCounts(counts.operators, counts.traffic / ROWS)
+
+
+def compiled_layer(stage: Stage) -> LayerCounts:
+    counts = LayerCounts()
+
+    def count(nodes: list[Any]) -> list[Any]:
+        counts.kernels += len(nodes)
+        fused = (node for node in nodes if not node.is_extern())
+        counts.bytes_a_row += sum(node.get_read_write_buffers_sizes() for node in fused) / ROWS
+        return nodes
+
+    one_pass = _OnePass(make_learner(stage.with_settings(precision="bf16"), torch.device("cpu")))
+    torch.compiler.reset()
+    with torch._inductor.config.patch(_post_fusion_custom_pass=count, force_disable_caches=True):
+        one_pass.run(torch.compile(one_pass.layer.finish, fullgraph=True))
+    return counts
+
+
+class _OnePass:
+    def __init__(self, learner: Learner) -> None:
+        fused, shape = learner.fused, (ROWS, learner.stage.backbone.shape.width)
+        self.learner, self.layer = learner, fused.layers[-1]
+        self.x = torch.ones(shape, device=learner.device, requires_grad=True)
+        with learner.arithmetic():
+            half = torch.get_autocast_dtype(learner.device.type)
+            self.context = torch.ones_like(self.x, dtype=half, requires_grad=True)
+            self.gradients = torch.ones_like(self.x), torch.ones_like(self.context)
+            self.knowledge = fused.knowledge(fused.route, is_learning=True).get(self.layer)
+
+    def run(self, finish: Any) -> None:
+        with self.learner.arithmetic():
+            output = finish(self.x, self.context, self.knowledge, self.learner.fused.dropout.p)
+        torch.autograd.grad(output, [self.x, self.context], self.gradients)
