@@ -89,3 +89,12 @@ def test_what_can_never_fit_is_refused(capacity, workers, arithmetic):
 def test_a_range_bounds_a_stages_share():
     assert [g.workers for g in groups(CLUSTER, [1, 2], [3, 9], None, flop=[99, 1, 9])] == [2, 4, 2]
     assert [g.workers for g in groups(LAPTOP, [1, 8], None)] == [2, 1]
+
+
+def test_stages_that_share_cores_speed_up_as_others_end():
+    three = groups(LAPTOP, None, None, None)
+    # Until the first has had its 10 seconds, each has two thirds of a core.
+    assert LAPTOP.seconds_side_by_side(list(zip(three, (40, 10, 20), strict=True))) == [45, 15, 25]
+    assert LAPTOP.seconds_side_by_side([(group, 10) for group in three]) == [15] * 3
+    on_gpus = [(group, 10) for group in groups(CLUSTER, None, None, None)]
+    assert CLUSTER.seconds_side_by_side(on_gpus) == [10] * 3

@@ -152,6 +152,11 @@ def test_changed_and_added_adapters_queue_and_one_may_fail(finished):
     plan = finished.keblm("plan", "recipe.yaml", *changes).stdout
     assert re.search(r"more +train .* 30 ", plan)
     assert len(re.findall(" reuse ", plan)) == 3
+    assert re.findall(r"^(\w+) .* CPU +\S+ GB +\S+ *$", plan, re.MULTILINE) == [
+        "more",
+        "consolidate",
+    ]
+    assert "On this machine, that is about" in plan
 
     finished.keblm("run", "recipe.yaml", *changes)
     after = finished.summary()
