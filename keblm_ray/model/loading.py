@@ -12,13 +12,13 @@ import adapters
 import safetensors.torch
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.architectures import ARCHITECTURES, architecture_of, first_position
 from keblm_ray.model.backbone import Backbone, Shape
-from keblm_ray.model.hub import is_local_only
+from keblm_ray.model.configuration import check_tokenizer_class, hub_options, load_config
 from keblm_ray.model.pooling import copy_pooling
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.store import Location, fingerprint
@@ -36,8 +36,10 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
     One that is used `plain`, without adapters, may have any architecture with a masked-LM head.
     """
     try:
-        config = AutoConfig.from_pretrained(name, **_options(name, revision))
-    except (OSError, ValueError) as error:
+        config = load_config(name, revision)
+    except InputError:
+        raise
+    except Exception as error:  # A configuration's wrong value raises whatever it meets.
         raise InputError(
             f"backbone: {name} is neither a model folder nor a model that the Hugging Face Hub "
             f"serves to this machine. {_first_line(error)}"
@@ -125,14 +127,18 @@ def _load_as(kind: Any, backbone: Backbone) -> PreTrainedModel:
 
 def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerFast:
     """The backbone's tokenizer, with the two settings that older checkpoints leave out."""
-    load = partial(AutoTokenizer.from_pretrained, name, **_options(name, revision))
+    config, options = load_config(name, revision), hub_options(name, revision)
+    stated = get_tokenizer_config(name, **options)
+    check_tokenizer_class(stated.get("tokenizer_class") or config.tokenizer_class)
+    load = partial(
+        AutoTokenizer.from_pretrained, name, config=config, trust_remote_code=False, **options
+    )
     tokenizer = load()
     # BERT's tokenizer lower-cases unless told otherwise, which is wrong for a cased vocabulary
     # that comes as a bare vocab.txt.
-    stated = "do_lower_case" in get_tokenizer_config(name, **_options(name, revision))
-    if getattr(tokenizer, "do_lower_case", False) and not stated and _is_cased(tokenizer):
+    is_stated = "do_lower_case" in stated
+    if getattr(tokenizer, "do_lower_case", False) and not is_stated and _is_cased(tokenizer):
         tokenizer = load(do_lower_case=False)
-    config = AutoConfig.from_pretrained(name, **_options(name, revision))
     tokenizer.model_max_length = config.max_position_embeddings - first_position(config)
     return tokenizer
 
@@ -141,7 +147,7 @@ def export_backbone(folder: Path, target: Path) -> None:
     """Copy a backbone's configuration and weights, the weights as safetensors."""
     published = sorted(folder.glob("model*.safetensors*"))
     # Not a copy: an old config.json has no `model_type`, which was read off the folder's name.
-    AutoConfig.from_pretrained(folder, trust_remote_code=False).save_pretrained(target)
+    load_config(str(folder), None).save_pretrained(target)
     copy_pooling(Location.of(folder), Location.of(target))
     for file in published:
         shutil.copyfile(file, target / file.name)
@@ -159,19 +165,16 @@ def _load_weights(kind: Any, name: str, revision: str | None) -> tuple[PreTraine
         torch.default_generator.manual_seed(0)  # A missing head starts alike in every stage.
         model, report = kind.from_pretrained(
             name,
+            config=load_config(name, revision),
+            trust_remote_code=False,
             dtype=torch.float32,
             weights_only=True,
             output_loading_info=True,
-            **_options(name, revision),
+            **hub_options(name, revision),
         )
     if Path(name).is_dir():  # `adapters` would store the whole path with the weights.
         model.config.name_or_path = Path(name).name
     return model, report["missing_keys"]
-
-
-def _options(name: str, revision: str | None) -> dict[str, Any]:
-    local_only = is_local_only(name)
-    return {"revision": revision, "local_files_only": local_only, "trust_remote_code": False}
 
 
 @contextmanager
