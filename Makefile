@@ -32,7 +32,16 @@ browser:
 	.venv/sssom/bin/pip install --quiet --no-compile --constraint constraints.txt sssom
 	touch $@
 
-test: install browser .venv/sssom/installed
+# Exported models are tested on the current libraries, which `adapters` rules out for us. The path
+# file lends this environment our torch.
+.venv/current/installed: tests/export/current.txt | .venv/installed
+	$(PYTHON) -m venv .venv/current
+	$(BIN)/python -c 'import site; print(*site.getsitepackages())' \
+	  > "$$(.venv/current/bin/python -c 'import site; print(site.getsitepackages()[0])')/ours.pth"
+	.venv/current/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $<
+	touch $@
+
+test: install browser .venv/sssom/installed .venv/current/installed
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m "slow and not cluster"
 

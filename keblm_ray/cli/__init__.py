@@ -34,6 +34,7 @@ EXAMPLES: dict[Callable[..., None], list[str]] = {
     inference.embed: ["runs/demo texts.txt --out vectors.npy"],
     inference.predict: ["runs/tuned texts.txt"],
     inference.explain: ["runs/demo 'renal cyst'"],
+    inference.export: ["runs/demo --out exported", "runs/tuned --out exported --int8"],
 }
 """Every command, in the order of the help."""
 

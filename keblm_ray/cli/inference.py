@@ -89,6 +89,20 @@ def explain(
         print(json.dumps(asdict(explanation)))
 
 
+@logging_to()
+def export(
+    model: ModelName,
+    out: Annotated[str, option("DIR", "A new or empty folder.")],
+    int8: Annotated[bool, typer.Option("--int8", help="Also write a quantized graph.")] = False,
+) -> None:
+    """Write a folder for transformers, sentence-transformers and ONNX Runtime."""
+    from keblm_ray.inference.model import empty_folder
+
+    folder = empty_folder(location(out).uri)
+    keblm_ray.load(model, device="cpu").export(folder.uri, int8=int8)
+    print(f"Wrote {folder}. Its README.md has the lines that load it.", file=sys.stderr)
+
+
 def input_file(path: str) -> "InputFile":
     from keblm_ray.reading.finding import one_file
 

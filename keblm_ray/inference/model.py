@@ -29,6 +29,7 @@ from keblm_ray.model.manifest import TASK_HEAD
 from keblm_ray.model.padded import fusion_weights
 from keblm_ray.model.parameters import load_trained
 from keblm_ray.model.saved import open_model
+from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
 from keblm_ray.tasks.examples import Passage
 from keblm_ray.tasks.linking import Linking
@@ -183,6 +184,18 @@ class Model:
         tokens, adapters = tokenizer.spell(text), list(self._fused.adapters)
         return Explanation(tokens=tokens, adapters=adapters, weights=weights.tolist())
 
+    def export(self, out: Pathname, *, int8: bool = False) -> None:
+        """Write a folder for transformers, sentence-transformers and ONNX Runtime.
+
+        `out` is a new or empty folder, or its URI. With `int8` it also gets a quantized graph.
+        """
+        from keblm_ray.export.folder import Head, export  # Only now: it imports ONNX Runtime.
+
+        head, task = None, self._task
+        if isinstance(task, Pairs | Tagging):
+            head = Head(task.task, task.head_rows(self._labels), task.max_length)
+        export(self._saved, self._fused, head, empty_folder(out), int8)
+
     def _predictor(self) -> Pairs | Tagging:
         if not isinstance(self._task, Pairs | Tagging):
             raise InputError(
@@ -240,6 +253,13 @@ def linking(
                 "accepted. Ask for less, or fine-tune with more dev mentions."
             )
         yield linker
+
+
+def empty_folder(out: Pathname) -> Location:
+    folder = Location.of(os.fspath(out))
+    if folder.is_file() or folder.files():
+        raise InputError(f"out: {folder} is not empty. Choose a new folder.")
+    return folder
 
 
 def _checked(pooling: Pooling | None) -> Pooling | None:

@@ -21,7 +21,6 @@ class Layout:
     intermediate: str = "intermediate.dense"
     activation: str = "intermediate.intermediate_act_fn"
     output: str = "output.dense"
-    output_norm: str = "output.LayerNorm"
     adapters: str = "output"
     """The module in which `adapters` keeps a layer's adapters and its fusion."""
     drops_output: bool = True
@@ -40,6 +39,8 @@ class Architecture:
     """Without one, it goes through the library's padded forward pass."""
     positions_follow_padding: bool = False
     """Whether it counts positions from just after the padding id, as RoBERTa does."""
+    last_norm: str = "output.LayerNorm"
+    """In a layer, the norm that its adapters share."""
     inner_width: str = "intermediate_size"
     """The configuration's key for the width inside a feed-forward block."""
 
@@ -61,7 +62,6 @@ _ALBERT = Layout(
     intermediate="ffn",
     activation="activation",
     output="ffn_output",
-    output_norm="full_layer_layer_norm",
     adapters="output_adapters",
     drops_output=False,
     embedding_projection="encoder.embedding_hidden_mapping_in",
@@ -71,7 +71,10 @@ _LIKE_ROBERTA = "camembert|data2vec-text|esm|ibert|longformer|luke|mpnet|xmod|.*
 
 ARCHITECTURES = {
     "albert": Architecture(
-        ("predictions",), ("predictions", "albert.pooler", "sop_classifier"), _ALBERT
+        ("predictions",),
+        ("predictions", "albert.pooler", "sop_classifier"),
+        _ALBERT,
+        last_norm="full_layer_layer_norm",
     ),
     "bert": Architecture(
         ("cls",), ("cls.predictions", "bert.pooler.dense", "cls.seq_relationship"), Layout()
@@ -79,6 +82,7 @@ ARCHITECTURES = {
     "deberta-v2": Architecture(("cls",)),
     "distilbert": Architecture(
         ("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
+        last_norm="output_layer_norm",
         inner_width="hidden_dim",
     ),
     "electra": Architecture(("generator_predictions", "generator_lm_head")),

@@ -51,7 +51,7 @@ class FusedModel(nn.Module):
         """At each depth. ALBERT's depths share theirs."""
         if layout := backbone.architecture.layout:
             base, heads = model.base_model, model.config.num_attention_heads
-            own = {each: Layer(each, layout, heads, adapters) for each in layout.layers(base)}
+            own = {x: Layer(x, backbone.architecture, heads, adapters) for x in layout.layers(base)}
             self.embeddings = Embeddings(base, layout)
             self.dropout = base.embeddings.dropout  # BERT has one rate for all hidden states.
             self.distinct_layers = nn.ModuleList(own.values())

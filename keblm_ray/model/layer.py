@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from keblm_ray.model.architectures import Layout, first_position
+from keblm_ray.model.architectures import Architecture, Layout, first_position
 from keblm_ray.model.attention import Attention
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import for_products, to_device
@@ -63,9 +63,12 @@ class Embeddings(nn.Module):
 class Layer(nn.Module):
     """Attention, the feed-forward block, and then an adapter or the fusion of all adapters."""
 
-    def __init__(self, source: Any, layout: Layout, heads: int, adapters: Sequence[str]) -> None:
+    def __init__(
+        self, source: Any, architecture: Architecture, heads: int, adapters: Sequence[str]
+    ) -> None:
         super().__init__()
-        part = source.get_submodule
+        part, layout = source.get_submodule, architecture.layout
+        assert layout is not None
         self.heads, self.drops_output = heads, layout.drops_output
         self.query = plain_linear(part(layout.query))
         self.key = plain_linear(part(layout.key))
@@ -75,7 +78,7 @@ class Layer(nn.Module):
         self.intermediate = plain_linear(part(layout.intermediate))
         self.activation = part(layout.activation)
         self.output = plain_linear(part(layout.output))
-        self.output_norm = part(layout.output_norm)
+        self.output_norm = part(architecture.last_norm)
         self.adapters, self.fusion = nn.ModuleDict(), None
         if adapters:
             slot = part(layout.adapters)

@@ -70,11 +70,12 @@ class Task(Optimization, Labelled[E], Generic[E]):
     def notes(self, corpus: Corpus[E], tokenizer: Tokenizer) -> list[str]:
         return corpus.notes
 
-    def classes(self, labels: Sequence[str]) -> int:
-        return len(labels)
+    def head_rows(self, labels: Sequence[str]) -> list[str]:
+        """The name of each."""
+        return list(labels)
 
     def head(self, width: int, labels: Sequence[str]) -> nn.Module:
-        head = nn.Linear(width, self.classes(labels))
+        head = nn.Linear(width, len(self.head_rows(labels)))
         nn.init.normal_(head.weight, std=0.02)
         nn.init.zeros_(head.bias)
         return head

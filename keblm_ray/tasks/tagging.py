@@ -62,8 +62,8 @@ class Tagging(Task[Passage]):
                 )
         return corpus
 
-    def classes(self, labels: Sequence[str]) -> int:
-        return len(_tags(labels))
+    def head_rows(self, labels: Sequence[str]) -> list[str]:
+        return [f"{tag.place}-{tag.type}" if tag.type else tag.place for tag in _tags(labels)]
 
     def training_examples(self, corpus: Corpus[Passage], tokenizer: Tokenizer) -> list[Window]:
         return self._windows(corpus.splits["train"], corpus.labels, tokenizer)

@@ -121,7 +121,7 @@ def test_heavy_libraries_stay_out(module, unwanted):
 
 def test_every_command_has_an_example_that_it_takes(keblm):
     overview, commands = keblm("--help").out, get_command(_app()).commands
-    assert len(commands) == 19
+    assert len(commands) == 20
     for name, command in commands.items():
         assert f"  keblm {name} " in overview
         assert f"`keblm {name}" in (Path(__file__).parents[2] / "docs/commands.md").read_text()

@@ -1,0 +1,67 @@
+"""A model's ONNX graphs beside our own forward pass: their speed and their scores. JSON Lines."""
+
+import argparse
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import keblm_ray
+from keblm_ray.export.graph import FLOAT32, INT8, open_graph
+from keblm_ray.model.batch import Batch, Forward
+from keblm_ray.model.encoder import Encoder
+from keblm_ray.tasks.untuned import read_untuned
+from keblm_ray.train.measuring import seconds
+
+CPU = torch.device("cpu")
+
+
+class Timed:
+    def __init__(self, forward: Forward) -> None:
+        self.forward, self.seconds, self.tokens = forward, 0.0, 0
+
+    def __call__(self, batch: Batch) -> Tensor:
+        outputs = []
+        self.seconds += seconds(lambda: outputs.append(self.forward(batch)), CPU)
+        self.tokens += len(batch.ids)
+        return outputs[0]
+
+
+def through_graph(file: Path) -> Forward:
+    session = open_graph(file)
+
+    def forward(batch: Batch) -> Tensor:
+        is_real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
+        inputs = {each.name: np.zeros(is_real.shape, np.int64) for each in session.get_inputs()}
+        inputs["input_ids"][is_real], inputs["attention_mask"][is_real] = batch.ids, 1
+        [hidden] = session.run(["last_hidden_state"], inputs)
+        return torch.from_numpy(hidden[is_real][batch.rows])
+
+    return forward
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.exported", description=__doc__)
+    parser.add_argument("model", help="one without a head")
+    parser.add_argument("tasks", nargs="+", help="for linking or similarity, scored on dev")
+    options = parser.parse_args()
+    model, tasks = keblm_ray.load(options.model, device="cpu"), read_untuned(options.tasks, "dev")
+    own = model._encoder
+    with TemporaryDirectory() as folder, torch.no_grad():
+        model.export(folder, int8=True)
+        graphs = {name: through_graph(Path(folder, name)) for name in (FLOAT32, INT8)}
+        for name, forward in {"keblm-ray": own.forward, **graphs}.items():
+            timed = Timed(forward)
+            encoder, scores = Encoder(timed, own.head, own.tokenizer, own.tokens_at_once), {}
+            for task in tasks:
+                counts = task.counts(task.answers(encoder, model._saved.pooling))
+                scores[task.name] = round(100 * task.score(counts, task.main_metric), 1)
+            rate = round(timed.tokens / timed.seconds)
+            print(json.dumps({"runtime": name, "tokens_per_second": rate, **scores}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,6 @@
+"""`keblm export`: a model as a folder that runs without this package."""
+
+import os
+
+# ONNX Runtime otherwise reports to Microsoft. It reads this when it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -1,0 +1,93 @@
+"""A fused model and its head, as a model of transformers' own classes."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from keblm_ray.errors import InputError
+from keblm_ray.export.modeling_keblm import add_fusion
+from keblm_ray.model.fused import FusedModel
+from keblm_ray.model.fusion import Adapter, FoldedFusion, Fusion
+
+KINDS = {None: "Model", "pairs": "ForSequenceClassification", "tagging": "ForTokenClassification"}
+"""By the task of the head, how the names of the library's classes end."""
+SMALL = 2**-8
+"""Logits that are scaled by this pass through tanh almost unchanged."""
+
+
+@torch.no_grad()
+def stock_model(fused: FusedModel, task: str | None, labels: list[str]) -> Any:
+    """On the CPU, ready to answer. `labels` name the head's rows."""
+    config = deepcopy(fused.model.config)
+    if task:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: row for row, label in enumerate(labels)}
+    with torch.random.fork_rng(devices=[]):
+        model = auto_class(task).from_config(config, attn_implementation="eager")
+        weights = fused.model.base_model.state_dict()
+        if fused.adapters:
+            weights |= _add_folded(model, _folded(fused))
+    missing, _ = model.base_model.load_state_dict(weights, strict=False)
+    for name in missing:  # The pooler, which a masked-LM model lacks. It should not be random.
+        weight = model.base_model.get_parameter(name)
+        nn.init.eye_(weight) if weight.ndim == 2 else nn.init.zeros_(weight)
+    if task:
+        assert isinstance(fused.head, nn.Linear)
+        _set_head(model.eval(), fused.head.weight.cpu(), fused.head.bias.cpu(), task)
+    return model.eval()
+
+
+def auto_class(task: str | None) -> Any:
+    return getattr(transformers, "AutoModel" + KINDS[task].removeprefix("Model"))
+
+
+def _folded(fused: FusedModel) -> dict[str, FoldedFusion]:
+    """By the name of the norm that it follows."""
+    fusions, adapters, norms = [], [], []
+    slots: Any = fused.model.base_model.named_modules()
+    for name, slot in slots:
+        if getattr(slot, "adapter_fusion_layer", None):
+            fusions += slot.adapter_fusion_layer.values()
+            adapters.append([Adapter(slot.adapters[each]) for each in fused.adapters])
+            norms.append(f"{name.rpartition('.')[0]}.{fused.backbone.architecture.last_norm}")
+    folded = Fusion(fusions, adapters).eval().folded(is_learning=False)
+    return dict(zip(norms, folded, strict=True))
+
+
+def _add_folded(model: Any, folded: dict[str, FoldedFusion]) -> dict[str, Tensor]:
+    """Returns the weights of what it has added."""
+    first = next(iter(folded.values()))
+    units = first.value.shape[1] // first.adapters
+    model.config.fusion = {"norms": list(folded), "adapters": first.adapters, "units": units}
+    add_fusion(model)
+    weights = {}
+    for norm, own in folded.items():
+        weights[f"{norm}.down.weight"], weights[f"{norm}.down.bias"] = own.down
+        weights[f"{norm}.query.weight"], weights[f"{norm}.query.bias"] = own.query
+        weights[f"{norm}.value.weight"] = own.value
+    return weights
+
+
+def _set_head(model: Any, weight: Tensor, bias: Tensor, task: str) -> None:
+    """Ours is one linear layer. The library's head for pairs is two, with an activation f between.
+
+    So the first gets our logits x, once as εx and once as −εx, and the second takes
+    f(εx) − f(−εx). For ReLU and GELU that is exactly εx, and for tanh it is nearly 2εx.
+    """
+    *_, first, last = (each for each in model.modules() if isinstance(each, nn.Linear))
+    if task == "tagging":
+        last.load_state_dict({"weight": weight, "bias": bias})
+        return
+    count = len(bias)
+    if 2 * count > first.out_features:
+        raise InputError(f"The library's head has room for {first.out_features // 2} labels.")
+    for each in (*first.parameters(), *last.parameters()):
+        each.zero_()
+    last.weight[:, : 2 * count] = torch.cat([torch.eye(count), -torch.eye(count)], 1)
+    first.bias[:count], first.bias[count : 2 * count] = SMALL, -SMALL
+    last.weight /= model(torch.zeros(1, 2, dtype=torch.int64)).logits[0, 0]
+    first.weight[: 2 * count] = SMALL * torch.cat([weight, -weight])
+    first.bias[: 2 * count] = SMALL * torch.cat([bias, -bias])

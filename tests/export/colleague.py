@@ -1,0 +1,42 @@
+"""Runs the lines of exported folders' cards, and then gives their objects other texts.
+
+It reads and prints JSON, since it runs in another environment.
+"""
+
+import json
+import re
+import sys
+from contextlib import chdir, redirect_stdout
+from pathlib import Path
+
+sys.modules.update(adapters=None, keblm_ray=None)
+
+
+def answers(task, inputs):
+    names = {}
+    for program in re.findall(r"```python\n(.*?)```", Path("model/README.md").read_text(), re.S):
+        exec(program, names)
+    parts = zip(*inputs, strict=True) if task == "pairs" else [inputs]
+    tokens = names["tokenizer"](*map(list, parts), padding=True, truncation=True)
+    found = {}
+    for file in Path("model/onnx").iterdir():
+        session = names["onnxruntime"].InferenceSession(file)
+        found[file.stem] = session.run(None, dict(tokens))[-1].tolist()
+    if task == "pairs":
+        pairs = [{"text": first, "text_pair": second} for first, second in inputs]
+        found["library"] = names["classify"](pairs, top_k=None)
+    elif task == "tagging":
+        found["library"] = names["tag"](inputs)
+    else:
+        found["library"] = names["model"].encode(inputs).tolist()
+    return found
+
+
+if __name__ == "__main__":
+    import transformers
+
+    found = {"transformers": transformers.__version__}
+    for folder, (task, inputs) in json.load(sys.stdin).items():
+        with chdir(folder), redirect_stdout(sys.stderr):
+            found[folder] = answers(task, inputs)
+    json.dump(found, sys.stdout, default=float)

@@ -1,0 +1,139 @@
+"""Exported folders, on the current transformers, sentence-transformers and ONNX Runtime."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import keblm_ray
+from keblm_ray.model.architectures import ARCHITECTURES
+from keblm_ray.pretrain.publish import publish_model
+from tests.backbones import save_backbone
+from tests.project import CONTRASTIVE, Project
+from tests.tasks.corpora import write_tasks
+
+CURRENT = Path(__file__).parents[2] / ".venv/current/bin/python"
+TEXTS = ["big kidney", "Small HEART of the liver", "x", "肾囊肿 é", "liver " * 999]
+INPUTS = {
+    None: TEXTS,
+    "pairs": list(pairwise(TEXTS)),
+    "tagging": ["the KIDNEY has x0 Enlarged Rénal", "the liver has x1 small heart"],
+}
+
+
+def fused_run(folder, model_type, *overrides):
+    project = Project.create(folder, model_type)
+    publish_model(project.finished(*overrides))
+    return project.out
+
+
+def on_a_colleagues_machine(models, folder):
+    """Exports each model, and gives the answers of its folder."""
+    if not CURRENT.exists():
+        pytest.skip("`make test` installs the current libraries")
+    folders = [folder / f"exported-{number}" for number in range(len(models))]
+    for model, own in zip(models, folders, strict=True):
+        model.export(own / "model", int8=model is models[0])
+    asked = {str(x): (m.task, INPUTS[m.task]) for x, m in zip(folders, models, strict=True)}
+    done = subprocess.run(
+        [CURRENT, "-P", Path(__file__).with_name("colleague.py")],
+        input=json.dumps(asked),
+        env=os.environ | {"HF_MODULES_CACHE": str(folder / "modules"), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "MISSING" not in done.stderr, done.stderr
+    found = json.loads(done.stdout)
+    assert found["transformers"].startswith("5.")
+    return [found[str(each)] for each in folders]
+
+
+def test_vectors_are_ours(tmp_path):
+    names = [fused_run(tmp_path / "mean", "bert", *CONTRASTIVE)]
+    names += [fused_run(tmp_path / kind, kind) for kind in ARCHITECTURES]
+    names += [tmp_path / "bert/backbone", save_backbone(tmp_path / "other", "megatron-bert")]
+    models = list(map(keblm_ray.load, names))
+    answers = on_a_colleagues_machine(models, tmp_path)
+    for model, theirs in zip(models, answers, strict=True):
+        for key in ("library", "model"):
+            ours = model.embed(TEXTS)
+            np.testing.assert_allclose(theirs[key], ours, atol=1e-4, err_msg=f"{model}, {key}")
+    error = np.array(answers[0]["model_int8"]) - answers[0]["model"]
+    assert 0 < np.linalg.norm(error) < 0.1 * np.linalg.norm(answers[0]["model"])
+
+
+def test_labels_and_spans_are_ours(keblm, tmp_path):
+    write_tasks(Path())
+    fused = fused_run(tmp_path / "fused", "bert")
+    others = [save_backbone(tmp_path / x, x) for x in ("roberta", "distilbert", "electra")]
+    tunings = [("pairs", x, "steps=2") for x in (fused, "backbone", *others)]
+    tunings += [("tagging", x, "span_correction=true") for x in (fused, "backbone")]
+    models = []
+    for number, (task, model, setting) in enumerate(tunings):
+        options = "--model", str(model), "--out", f"tuned-{number}", "head_lr=0.03"
+        keblm("finetune", f"{task}.yaml", *options, setting)
+        models.append(keblm_ray.load(f"tuned-{number}"))
+
+    for model, theirs in zip(models, on_a_colleagues_machine(models, tmp_path), strict=True):
+        ours = model.predict(INPUTS[model.task])
+        if model.task == "tagging":
+            spans = [
+                [(x["start"], x["end"], x["entity_group"]) for x in y] for y in theirs["library"]
+            ]
+            assert spans == [[(x.start, x.end, x.type) for x in own] for own in ours]
+            assert all(spans)
+            continue
+        graphs = torch.tensor(theirs["model"]).softmax(1).tolist()
+        for own, library, graph in zip(ours, theirs["library"], graphs, strict=True):
+            assert library[0]["label"] == own.label
+            by_label = {each["label"]: each["score"] for each in library}
+            assert by_label == pytest.approx(own.probabilities, abs=1e-4)
+            assert graph == pytest.approx(list(own.probabilities.values()), abs=1e-4)
+            assert np.ptp(graph) > 0.01
+
+
+def test_a_fused_model_never_loads_without_its_fusion(keblm, tmp_path):
+    run = fused_run(tmp_path / "fused", "bert")
+    keblm("export", str(run), "--out", "model")
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        transformers.AutoModel.from_pretrained("model", trust_remote_code=False)
+
+    card = Path("model/README.md").read_text()
+    assert "import adapters" not in card
+    assert "\n## Scores\n" in card
+    assert "\n## Sources and terms\n" in card
+    assert not any(str(tmp_path).encode() in x.read_bytes() for x in Path("model").glob("*.*"))
+
+
+def test_a_users_files_are_not_overwritten(keblm):
+    for out in ("backbone", "recipe.yaml"):
+        assert "is not empty" in keblm("export", "backbone", "--out", out, status=2).err
+
+
+def test_a_model_whose_answers_would_change_is_refused(keblm, tmp_path, monkeypatch):
+    run = fused_run(tmp_path / "fused", "bert")
+    without_fusion = torch.nn.LayerNorm.forward
+    monkeypatch.setattr("keblm_ray.export.modeling_keblm.FusedNorm.forward", without_fusion)
+    assert "cannot be exported" in keblm("export", str(run), "--out", "model", status=2).err
+    assert not Path("model").exists()
+
+
+def test_onnx_runtimes_telemetry_is_off_before_it_loads():
+    program = """
+import os, sys
+def stop(event, arguments):
+    if event == "import" and arguments[0].startswith("onnxruntime"):
+        sys.exit(f"switch: {os.environ.get('ORT_DISABLE_TELEMETRY')}")
+sys.addaudithook(stop)
+import keblm_ray.inference.model, keblm_ray.train.loop, keblm_ray.export.folder"""
+    unset = {name: value for name, value in os.environ.items() if not name.startswith("ORT_")}
+    done = subprocess.run([sys.executable, "-c", program], env=unset, capture_output=True)
+    assert done.stderr.endswith(b"switch: 1\n")
