@@ -23,10 +23,11 @@ class Layout:
     output: str = "output.dense"
     adapters: str = "output"
     """The module in which `adapters` keeps a layer's adapters and its fusion."""
+    drops_attention_output: bool = True
     drops_output: bool = True
     """Whether there is dropout after the feed-forward block."""
     embedding_projection: str | None = None
-    """In the base model, if its embeddings are narrower than its layers."""
+    """In the base model, where its embeddings are narrower than its layers."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,19 @@ _ALBERT = Layout(
     drops_output=False,
     embedding_projection="encoder.embedding_hidden_mapping_in",
 )
+_DISTILBERT = Layout(
+    layers=attrgetter("transformer.layer"),
+    query="attention.q_lin",
+    key="attention.k_lin",
+    value="attention.v_lin",
+    attention_output="attention.out_lin",
+    attention_norm="sa_layer_norm",
+    intermediate="ffn.lin1",
+    activation="ffn.activation",
+    output="ffn.lin2",
+    adapters="output_adapters",
+    drops_attention_output=False,
+)
 _ROBERTA = Architecture(("lm_head",), layout=Layout(), positions_follow_padding=True)
 _LIKE_ROBERTA = "camembert|data2vec-text|esm|ibert|longformer|luke|mpnet|xmod|.*roberta.*"
 
@@ -82,10 +96,14 @@ ARCHITECTURES = {
     "deberta-v2": Architecture(("cls",)),
     "distilbert": Architecture(
         ("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
+        layout=_DISTILBERT,
         last_norm="output_layer_norm",
         inner_width="hidden_dim",
     ),
-    "electra": Architecture(("generator_predictions", "generator_lm_head")),
+    "electra": Architecture(
+        ("generator_predictions", "generator_lm_head"),
+        layout=Layout(embedding_projection="embeddings_project"),
+    ),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
 }
@@ -98,7 +116,8 @@ def architecture_of(config: Any) -> Architecture:
     if name not in ARCHITECTURES:
         return Architecture(positions_follow_padding=bool(re.fullmatch(_LIKE_ROBERTA, name)))
     known = ARCHITECTURES[name]
-    if known.layout and (config.position_embedding_type != "absolute" or config.is_decoder):
+    positions = getattr(config, "position_embedding_type", "absolute")
+    if known.layout and (positions != "absolute" or config.is_decoder):
         return replace(known, layout=None)
     return known
 

@@ -41,23 +41,25 @@ class Embeddings(nn.Module):
     def __init__(self, base: Any, layout: Layout) -> None:
         super().__init__()
         source = base.embeddings
-        self.words, self.segments = source.word_embeddings, source.token_type_embeddings
+        self.words = source.word_embeddings
+        self.segments = getattr(source, "token_type_embeddings", None)
         self.positions, self.norm = source.position_embeddings, source.LayerNorm
         self.first_position = first_position(base.config)
         name = layout.embedding_projection
-        self.projection = base.get_submodule(name) if name else nn.Identity()
+        self.projection = base.get_submodule(name) if name in dict(base.named_modules()) else None
 
     def forward(self, batch: Batch, dropout: float) -> Tensor:
         """[T, d]."""
         device = self.words.weight.device
         x = self.words(to_device(batch.ids, device))
-        if batch.segments is not None and self.segments.num_embeddings > 1:
+        if self.segments and self.segments.num_embeddings > 1 and batch.segments is not None:
             x = x + self.segments(to_device(batch.segments, device))
-        else:
+        elif self.segments:
             x = x + self.segments.weight[0]
         x = x + self.positions(to_device(batch.positions + self.first_position, device))
         x = F.dropout(self.norm(x), dropout)
-        return self.projection(x).to(x.dtype)  # The sums that skip each block stay this precise.
+        # The sums that skip each block stay this precise.
+        return self.projection(x).to(x.dtype) if self.projection else x
 
 
 class Layer(nn.Module):
@@ -70,6 +72,7 @@ class Layer(nn.Module):
         part, layout = source.get_submodule, architecture.layout
         assert layout is not None
         self.heads, self.drops_output = heads, layout.drops_output
+        self.drops_attention_output = layout.drops_attention_output
         self.query = plain_linear(part(layout.query))
         self.key = plain_linear(part(layout.key))
         self.value = plain_linear(part(layout.value))
@@ -122,7 +125,10 @@ class Layer(nn.Module):
         self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
     ) -> Hidden:
         """All that follows attention. It treats each row alone, so one graph serves any batch."""
-        x = self.attention_norm(add_dropped(x, self.attention_output(context), dropout))
+        attended = self.attention_output(context)
+        x = self.attention_norm(
+            add_dropped(x, attended, dropout if self.drops_attention_output else 0)
+        )
         fed_forward = self.output(self.activation(self.intermediate(x)))
         residual = add_dropped(x, fed_forward, dropout if self.drops_output else 0)
         h = self.output_norm(residual)

@@ -190,8 +190,8 @@ def _check_backbone(recipe: Recipe, backbone: Backbone) -> None:
         for key in ("compile", "activation_checkpointing"):
             if getattr(objective, key) and not backbone.architecture.layout:
                 raise InputError(
-                    f"{key_of(name)}.{key}: this is only for BERT, RoBERTa and ALBERT, and "
-                    f"{backbone.name} is another architecture."
+                    f"{key_of(name)}.{key}: this is only for the padding-free path, which "
+                    f"{backbone.name} cannot take."
                 )
 
 

@@ -11,7 +11,7 @@ from keblm_ray.train.learners import make_learner
 from tests.project import CPU, everywhere, on_the_librarys_path, scramble, whole_batches
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
-FAST = ["bert", "albert", "roberta", "xlm-roberta"]
+FAST = ["bert", "albert", "distilbert", "electra", "roberta", "xlm-roberta"]
 
 
 def both_paths(stage):
@@ -50,7 +50,7 @@ def test_adapter_stages_match_the_library(shared_project, model_type, name):
     assert_paths_agree(stage, 2)
 
 
-@pytest.mark.parametrize("model_type", FAST[:2])
+@pytest.mark.parametrize("model_type", FAST[:3])
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 def test_consolidation_matches_the_library(shared_project, model_type, count):
     objectives = ["synonyms", "relations", "descriptions", "synonyms"][:count]
@@ -82,7 +82,7 @@ def test_fusion_dropout_matches_the_library(shared_project):
     assert not torch.allclose(outputs[0], learner.fused(batch))
 
 
-@pytest.mark.parametrize("model_type", FAST[:3])
+@pytest.mark.parametrize("model_type", FAST[:5])
 @pytest.mark.parametrize("seed", range(3))
 def test_bare_backbone_matches_each_text_alone(shared_project, model_type, seed):
     stage = shared_project(model_type).stage("synonyms")
@@ -106,6 +106,18 @@ def test_albert_drops_where_the_library_does(shared_project):
         learner.fused.model.albert.embeddings.dropout.p = 1 - 2**-16
         for name, module in learner.fused.model.named_modules():
             if name.endswith(("output_dropout", "albert_layers.0.dropout")):
+                module.p = 1 - 2**-16
+        torch.manual_seed(1)
+        outputs.append(learner.fused(stage.backbone.tokenizer(["eye"], 8)))
+    torch.testing.assert_close(*outputs, **EXACT)
+
+
+def test_distilbert_drops_where_the_library_does(shared_project):
+    stage, outputs = shared_project("distilbert").stage("synonyms"), []
+    for learner in both_paths(stage):
+        learner.fused.set_dropout(0)
+        for name, module in learner.fused.model.named_modules():
+            if name.endswith(("embeddings.dropout", "ffn.dropout")):
                 module.p = 1 - 2**-16
         torch.manual_seed(1)
         outputs.append(learner.fused(stage.backbone.tokenizer(["eye"], 8)))

@@ -80,8 +80,8 @@ def test_an_ontology_of_bare_names_is_refused_for_every_objective(project):
 
 @pytest.mark.parametrize("key", ["compile", "activation_checkpointing"])
 def test_a_speed_setting_is_refused_where_it_would_do_nothing(shared_project, key):
-    with pytest.raises(InputError, match=f"consolidate.{key}: this is only for BERT"):
-        shared_project("electra").plan(f"consolidate.{key}=true")
+    with pytest.raises(InputError, match=f"consolidate.{key}: this is only for the padding"):
+        shared_project("deberta-v2").plan(f"consolidate.{key}=true")
 
 
 def test_a_backbone_inside_the_model_folder_is_refused(project):

@@ -89,7 +89,7 @@ def test_a_loss_that_is_not_finite_stops_the_stage_and_is_never_stored(project):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "name"), [("albert", "joint"), ("distilbert", "consolidate")]
+    ("model_type", "name"), [("albert", "joint"), ("deberta-v2", "consolidate")]
 )
 def test_scoring_on_the_way_changes_nothing(shared_project, tmp_path, model_type, name):
     settings = [*[JOINT] * (name == "joint"), f"{name}.dropout=0.1", f"{name}.log_every=2"]
