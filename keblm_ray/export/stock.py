@@ -1,6 +1,5 @@
 """A fused model and its head, as a model of transformers' own classes."""
 
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from keblm_ray.errors import InputError
 from keblm_ray.export.modeling_keblm import add_fusion
+from keblm_ray.model.configuration import load_config
 from keblm_ray.model.fused import FusedModel
 from keblm_ray.model.fusion import Adapter, FoldedFusion, Fusion
 
@@ -21,7 +21,7 @@ SMALL = 2**-8
 @torch.no_grad()
 def stock_model(fused: FusedModel, task: str | None, labels: list[str]) -> Any:
     """On the CPU, ready to answer. `labels` name the head's rows."""
-    config = deepcopy(fused.model.config)
+    config = load_config(fused.backbone.name, fused.backbone.revision)
     if task:
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: row for row, label in enumerate(labels)}

@@ -21,12 +21,11 @@ from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
 from keblm_ray.inference.texts import checked, in_blocks
 from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Link
 from keblm_ray.linking.linker import NGRAM_WEIGHT, Method
-from keblm_ray.model.assembly import assemble_saved
 from keblm_ray.model.backbone import Pooling
+from keblm_ray.model.bare import assemble_for_inference
 from keblm_ray.model.device import autocast, choose_device, half_type
 from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.manifest import TASK_HEAD
-from keblm_ray.model.padded import fusion_weights
 from keblm_ray.model.parameters import load_trained
 from keblm_ray.model.saved import open_model
 from keblm_ray.store import Location
@@ -70,7 +69,7 @@ class Model:
         with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
             width = saved.backbone.shape.width
             head = self._task.head(width, self._labels) if self._task else nn.Identity()
-            self._fused = assemble_saved(saved, head, device).eval()
+            self._fused = assemble_for_inference(saved, head, device)
         if self._labels:
             load_trained(head, saved / TASK_HEAD)
         # Only the layers take the precision. Heads and searches stay in float32.
@@ -180,7 +179,7 @@ class Model:
             raise InputError(f"{self._saved.name} has no adapters, so no fusion to explain.")
         [text], tokenizer = checked([text]), self._encoder.tokenizer
         batch = tokenizer([text], tokenizer.max_length)
-        weights = fusion_weights(self._fused.model, self._fused.adapters, batch)
+        weights = self._fused.fusion_weights(batch)
         tokens, adapters = tokenizer.spell(text), list(self._fused.adapters)
         return Explanation(tokens=tokens, adapters=adapters, weights=weights.tolist())
 

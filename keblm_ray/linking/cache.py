@@ -4,12 +4,10 @@ Each file is named by a fingerprint of what determines it, so it is never out of
 """
 
 import logging
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 import torch
@@ -25,6 +23,7 @@ from keblm_ray.model.encoder import Encoder
 from keblm_ray.reading.files import InputFile
 from keblm_ray.sources.base import Source
 from keblm_ray.store import Location, Record, fingerprint, without_retries
+from keblm_ray.store.cache import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -117,8 +116,7 @@ def _mapped(file: Location) -> Tensor:
 
 
 def _cache() -> Location:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "keblm-ray")
-    return Location.of(os.environ.get("KEBLM_CACHE") or default) / "dictionaries"
+    return cache_folder() / "dictionaries"
 
 
 @contextmanager

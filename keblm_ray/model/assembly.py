@@ -1,4 +1,4 @@
-"""The one place where a fused model is put together. New parts draw from torch's random state."""
+"""A fused model from the libraries' modules. New parts draw from torch's random state."""
 
 import json
 from collections.abc import Mapping

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from keblm_ray.model.batch import Integers, offsets_of
@@ -46,6 +45,8 @@ class VarlenAttention:
         self.most_queries, self.most_keys = int(queries.max()), int(keys.max())
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn  # Only now: it imports the compiler.
+
         offsets = self.query_offsets, self.key_offsets
         output = varlen_attn(query, key, value, *offsets, self.most_queries, self.most_keys)
         assert isinstance(output, Tensor)

@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from keblm_ray.model.architectures import Architecture
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.store import Location
+from keblm_ray.store import Location, fingerprint
+
+if TYPE_CHECKING:
+    from keblm_ray.model.blueprint import Blueprint
 
 Pooling = Literal["first", "mean"]
 """A text's vector is its first token's, or the mean of all its tokens'."""
+SUFFIXES = (".json", ".txt", ".model", ".safetensors", ".bin")
+"""Of the files that make up a backbone."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Backbone:
     """Where a cluster's workers find a backbone that is a folder."""
     stated_pooling: Pooling | None = None
     """It is looked up only for a run whose defaults depend on it."""
+    blueprint: "Blueprint | None" = None
+    """It is made only for inference."""
 
     @property
     def public_name(self) -> str:
@@ -48,3 +55,8 @@ class Backbone:
     @property
     def is_copied(self) -> bool:
         return self.copy is not None and (self.copy / "copy.json").exists()
+
+
+def folder_fingerprint(folder: Path) -> str:
+    files = sorted(file for file in folder.iterdir() if file.suffix in SUFFIXES and file.is_file())
+    return fingerprint({file.name: Location.of(file).digest() for file in files})

@@ -7,15 +7,16 @@ savings:
 1. no token is padding;
 2. past its keys and values, the last layer runs only on the rows that the loss reads;
 3. the fusion is folded (`fusion.py`).
+
+Inference on that path imports neither library (`bare.py`), so each is imported where it is used.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from adapters.composition import Fuse
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -24,9 +25,8 @@ from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
 from keblm_ray.model.encoder import TOKENS_AT_ONCE, Encoder
-from keblm_ray.model.fusion import Fusion
+from keblm_ray.model.fusion import FoldedFusion, Fusion
 from keblm_ray.model.layer import Embeddings, Knowledge, Layer, hidden
-from keblm_ray.model.padded import padded_forward
 
 BACKBONE, FUSION = "(backbone)", "(fusion)"
 """A route through the model is one of these, or else the name of one adapter."""
@@ -35,7 +35,7 @@ ADAPTER_WEIGHTS, FUSION_WEIGHTS = ".adapters.", ".adapter_fusion_layer."
 
 
 class FusedModel(nn.Module):
-    """Only `assemble` makes one. It has dropout in training mode, while gradients are recorded."""
+    """It has dropout in training mode, while gradients are recorded."""
 
     def __init__(
         self, model: Any, head: nn.Module, backbone: Backbone, adapters: Sequence[str], route: str
@@ -67,13 +67,18 @@ class FusedModel(nn.Module):
         """The last hidden states at the batch's `rows`: [R, d]. By default on the model's route."""
         route = route or self.route
         is_learning = self.training and torch.is_grad_enabled()
-        if not self.layers:
-            return padded_forward(self.model, batch, self.library_setup(route), is_learning)
+        if self.layers:
+            return self._through_layers(batch, self.knowledge(route, is_learning), is_learning)
+        from keblm_ray.model.padded import padded_forward
 
+        return padded_forward(self.model, batch, self.library_setup(route), is_learning)
+
+    def _through_layers(
+        self, batch: Batch, knowledge: Mapping[Layer, Knowledge], is_learning: bool
+    ) -> Tensor:
         dropout = self.dropout.p if is_learning else 0.0
         compiled = is_learning and self.compile_layers
         recomputed = is_learning and self.recompute_layers
-        knowledge = self.knowledge(route, is_learning)
         x = hidden(self.embeddings(batch, dropout))
         device, head_size = x.exact.device, x.exact.shape[1] // self.layers[0].heads
         attention = plan_attention(batch.lengths, batch.lengths, head_size, device)
@@ -101,8 +106,28 @@ class FusedModel(nn.Module):
             return dict(zip(layers, self.fusion.folded(is_learning), strict=True))
         return {} if route == BACKBONE else {layer: layer.adapters[route] for layer in layers}
 
-    def library_setup(self, route: str) -> str | Fuse | None:
+    @torch.no_grad()
+    def fusion_weights(self, batch: Batch) -> Tensor:
+        """[layers, T, adapters]: the p of `fusion.py`, on the host. `batch.rows` are all tokens."""
+        if not self.layers:
+            from keblm_ray.model.padded import fusion_weights
+
+            return fusion_weights(self.model, self.adapters, batch)
+        found = []
+
+        def noting(fusion: FoldedFusion, h: Tensor) -> Tensor:
+            found.append(fusion.units_and_weights(h)[1])
+            return fusion(h)
+
+        folded = zip(self.distinct_layers, self.fusion.folded(is_learning=False), strict=True)
+        knowledge: Any = {layer: partial(noting, fusion) for layer, fusion in folded}
+        self._through_layers(batch, knowledge, is_learning=False)
+        return torch.cat(found).cpu().unflatten(0, (len(self.layers), -1))
+
+    def library_setup(self, route: str) -> Any:
         """The route, as `adapters` names it."""
+        from adapters.composition import Fuse
+
         if route == FUSION:
             return Fuse(*self.adapters)
         return None if route == BACKBONE else route

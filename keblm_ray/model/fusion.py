@@ -53,11 +53,14 @@ class FoldedFusion:
 
     def __call__(self, h: Tensor) -> Tensor:
         """[T, d] to [T, d]."""
+        z, p = self.units_and_weights(h)
+        return F.linear((p.to(z.dtype)[..., None] * z).flatten(1), self.value)
+
+    def units_and_weights(self, h: Tensor) -> tuple[Tensor, Tensor]:
         h, by_adapter = for_products(h), (self.adapters, -1)
         z = F.linear(h, *self.down).relu_().unflatten(1, by_adapter)  # [T, N, m]
         scores = (F.linear(h, *self.query).unflatten(1, by_adapter) * z).sum(-1)  # [T, N]
-        p = F.dropout(scores, self.dropout).softmax(-1).to(z.dtype)
-        return F.linear((p[..., None] * z).flatten(1), self.value)
+        return z, F.dropout(scores, self.dropout).softmax(-1)
 
 
 class Fusion(nn.Module):

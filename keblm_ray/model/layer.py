@@ -151,6 +151,8 @@ class Layer(nn.Module):
 
 def plain_linear(wrapped: nn.Linear) -> nn.Linear:
     """The same parameters, without the LoRA wrapper that `adapters` puts around each matrix."""
+    if type(wrapped) is nn.Linear:
+        return wrapped
     linear = nn.Linear(wrapped.in_features, wrapped.out_features, device="meta")
     linear.weight, linear.bias = wrapped.weight, wrapped.bias
     return linear

@@ -17,17 +17,16 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.architectures import ARCHITECTURES, architecture_of, first_position
-from keblm_ray.model.backbone import Backbone, Shape
+from keblm_ray.model.backbone import Backbone, Shape, folder_fingerprint
+from keblm_ray.model.blueprint import Blueprint
 from keblm_ray.model.configuration import check_tokenizer_class, hub_options, load_config
+from keblm_ray.model.hub import folder_of
 from keblm_ray.model.pooling import copy_pooling
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.store import Location, fingerprint
+from keblm_ray.store import Location
 
 # For a hub model without safetensors, transformers 4.57 otherwise asks a hub service to convert it.
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "true")
-
-SUFFIXES = (".json", ".txt", ".model", ".safetensors", ".bin")
-"""Of the files that make up a backbone."""
 
 
 def find_backbone(name: str, revision: str | None = None, plain: bool = False) -> Backbone:
@@ -75,15 +74,17 @@ def find_backbone(name: str, revision: str | None = None, plain: bool = False) -
 
     architecture, special = architecture_of(config), tuple(tokenizer.all_special_ids)
     inner, limit = getattr(config, architecture.inner_width), tokenizer.model_max_length
+    folder = folder_of(name, revision) if plain and architecture.layout else None
     return Backbone(
         name=name,
         revision=revision,
-        fingerprint=revision or _folder_fingerprint(Path(name)),
+        fingerprint=revision or folder_fingerprint(Path(name)),
         model_type=config.model_type,
         architecture=architecture,
         shape=Shape(config.num_hidden_layers, config.hidden_size, inner, config.vocab_size),
         has_head=not any(key.endswith("weight") for key in missing),
         tokenizer=Tokenizer(definition, len(tokenizer), tokenizer.mask_token_id, special, limit),
+        blueprint=Blueprint.of(model, folder) if folder else None,
     )
 
 
@@ -191,11 +192,6 @@ def _without_warnings() -> Iterator[None]:
 def _is_cased(tokenizer: PreTrainedTokenizerFast) -> bool:
     words = [word for word in tokenizer.get_vocab() if word.isalpha()]
     return sum(word != word.lower() for word in words) > 0.01 * len(words)
-
-
-def _folder_fingerprint(folder: Path) -> str:
-    files = sorted(file for file in folder.iterdir() if file.suffix in SUFFIXES and file.is_file())
-    return fingerprint({file.name: Location.of(file).digest() for file in files})
 
 
 def _first_line(error: Exception) -> str:

@@ -62,7 +62,7 @@ def open_model(name: str, key: str = "--model", revision: str | None = None) -> 
 
 
 def _open(name: str, revision: str | None = None) -> SavedModel:
-    from keblm_ray.model.shipping import open_backbone  # Only now, since it needs transformers.
+    from keblm_ray.model.shipping import open_backbone  # Only now, since it needs torch.
 
     root, find = Location.of(name), partial(open_backbone, plain=True)
     for folder in (root, root / "model"):

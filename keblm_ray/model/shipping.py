@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 from pydantic import Field
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.backbone import Backbone
-from keblm_ray.model.loading import SUFFIXES, export_backbone, find_backbone
+from keblm_ray.model.backbone import SUFFIXES, Backbone
 from keblm_ray.model.pooling import copy_pooling
+from keblm_ray.model.remembered import find_plain_backbone
 from keblm_ray.store import Location, Record
 from keblm_ray.store.checksums import Checksums, checksums_of, damaged
 
@@ -20,7 +20,15 @@ class _Copy(Record):
 
 def open_backbone(name: str, revision: str | None, plain: bool = False) -> Backbone:
     """From a name on the hub, a folder, or a folder's URI."""
-    return _fetch(name, plain) if "://" in name else find_backbone(name, revision, plain)
+    return _fetch(name, plain) if "://" in name else _find(name, revision, plain)
+
+
+def _find(name: str, revision: str | None, plain: bool) -> Backbone:
+    if plain:
+        return find_plain_backbone(name, revision)
+    from keblm_ray.model.loading import find_backbone  # Only now: it imports transformers.
+
+    return find_backbone(name, revision)
 
 
 def _fetch(uri: str, plain: bool) -> Backbone:
@@ -38,13 +46,15 @@ def _fetch(uri: str, plain: bool) -> Backbone:
     except OSError as error:
         raise InputError(f"backbone: {source} cannot be read: {error}") from None
     try:
-        return find_backbone(folder.path, plain=plain)
+        return _find(folder.path, None, plain)
     except InputError as error:
         raise InputError(str(error).replace(folder.path, str(source))) from None
 
 
 def share_backbone(backbone: Backbone) -> None:
     """Store the copy that workers then load, in place of a folder that only the driver has."""
+    from keblm_ray.model.loading import export_backbone
+
     if not (copy := backbone.copy):
         return
     stored = _Copy.find_whole(copy / "copy.json")

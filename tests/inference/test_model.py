@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from adapters.methods.modeling import BertFusion
 
 import keblm_ray
 from keblm_ray.model.fusion import Fusion
@@ -78,7 +77,7 @@ def test_explain_gives_the_weights_that_the_library_reports(runs, model):
 
 def test_explain_has_each_of_alberts_depths(runs):
     model = keblm_ray.load(runs("albert"))
-    assert sum(isinstance(each, BertFusion) for each in model._fused.modules()) == 2
+    assert len(model._fused.distinct_layers) == 2
     weights = np.array(model.explain("liver " * 999).weights)
     assert weights.shape == (4, 48, 3)
     assert not np.allclose(weights[0], weights[1])
@@ -121,7 +120,8 @@ def test_an_uploaded_model_loads_by_its_name(runs, model, tmp_path, monkeypatch)
     np.testing.assert_array_equal(keblm_ray.load("lab/ours").embed(["a"]), model.embed(["a"]))
 
 
-def test_using_a_model_imports_neither_ray_nor_deepspeed(runs):
+def test_using_a_model_again_imports_none_of_the_large_libraries(runs):
+    keblm_ray.load(runs())
     program = """
 import json, sys, keblm_ray
 model = keblm_ray.load(sys.argv[1])
@@ -129,7 +129,8 @@ model.embed(["a"]), model.explain("a"), model.link(["a"], sys.argv[2])
 print(json.dumps(list(sys.modules)))"""
     arguments = [runs(), runs().parents[1] / "terms.obo"]
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
-    assert not {"ray", "deepspeed"} & set(json.loads(done.stdout))
+    large = {"ray", "deepspeed", "transformers", "adapters", "torch._dynamo"}
+    assert not large & set(json.loads(done.stdout))
     assert done.stderr == b""
 
 

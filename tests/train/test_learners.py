@@ -54,10 +54,10 @@ def test_the_teacher_has_no_dropout_and_no_gradients(shared_project, monkeypatch
 
 @pytest.mark.parametrize("model_type", ["deberta-v2", "distilbert", "electra"])
 @pytest.mark.parametrize("name", ["descriptions", "consolidate"])
-def test_other_architectures_train_through_the_library(shared_project, model_type, name):
+def test_other_architectures_train_the_right_weights(shared_project, model_type, name):
     stage = shared_project(model_type).stage(name)
     learner = scramble(make_learner(stage, CPU))
-    assert not learner.fused.layers
+    assert bool(learner.fused.layers) == (model_type != "deberta-v2")
     sum(map(learner.loss, whole_batches(stage, 0, 2))).backward()
 
     head = "|".join(ARCHITECTURES[model_type].masked_lm_head)

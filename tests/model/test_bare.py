@@ -1,0 +1,103 @@
+"""Inference without the libraries, against the model that they load."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from keblm_ray.model.assembly import assemble_saved
+from keblm_ray.model.bare import BareModel, assemble_for_inference
+from keblm_ray.model.loading import find_backbone
+from keblm_ray.model.padded import fusion_weights
+from keblm_ray.model.saved import open_model
+from keblm_ray.pretrain.publish import publish_model
+from tests.backbones import save_backbone
+from tests.project import CPU, Project, padded
+
+TEXTS = ["big kidney", "", "liver " * 99, "Small heart"]
+
+
+def assert_agrees(folder, is_bare=True):
+    """Also the second time, when the backbone is remembered."""
+    for _ in range(2):
+        saved = open_model(str(folder))
+        ours = assemble_for_inference(saved, torch.nn.Identity(), CPU)
+        assert isinstance(ours.model, BareModel) == is_bare
+        on_their_path = type(saved)(**vars(saved) | {"backbone": padded(saved.backbone)})
+        theirs = assemble_saved(on_their_path, torch.nn.Identity(), CPU).eval()
+        tokenizer = saved.backbone.tokenizer
+        assert tokenizer == find_backbone(saved.backbone.name, plain=True).tokenizer
+        pairs = tokenizer.frame([tokenizer.pieces(["big kidney", "small heart"])])
+        with torch.no_grad():
+            for batch in (tokenizer(TEXTS, 99), pairs):
+                torch.testing.assert_close(ours(batch), theirs(batch), atol=1e-4, rtol=0)
+    return ours, theirs
+
+
+@pytest.mark.parametrize(
+    "model_type", ["albert", "bert", "distilbert", "electra", "roberta", "xlm-roberta"]
+)
+def test_a_fused_model_and_its_weights_on_the_adapters(tmp_path, monkeypatch, model_type):
+    project = Project.create(tmp_path, model_type)
+    publish_model(project.finished())
+    monkeypatch.setattr("keblm_ray.model.layer.CPU_ROWS", 16)
+    ours, theirs = assert_agrees(project.out)
+    batch = ours.backbone.tokenizer(TEXTS, 99)
+    expected = fusion_weights(theirs.model, theirs.adapters, batch)
+    torch.testing.assert_close(ours.fusion_weights(batch), expected, atol=1e-4, rtol=0)
+
+
+def change_config(folder, **keys):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+
+
+@pytest.mark.parametrize("options", [{"head": False}, {"safetensors": False}])
+def test_backbones_as_they_are_published(tmp_path, options):
+    assert_agrees(save_backbone(tmp_path / "b", **options))
+
+
+def test_old_names_in_half_precision(tmp_path):
+    file = save_backbone(tmp_path / "b") / "model.safetensors"
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): weight.half()
+        for name, weight in safetensors.torch.load_file(file).items()
+    }
+    old["bert.embeddings.position_ids"] = torch.arange(48)[None]
+    safetensors.torch.save_file(old, file, {"format": "pt"})
+    assert_agrees(file.parent)
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_bare"),
+    [
+        ({"num_hidden_layers": 1}, True),
+        ({"hidden_act": "relu", "layer_norm_eps": 0.1}, True),
+        ({"hidden_act": "mish"}, False),
+    ],
+)
+def test_a_changed_folder_is_looked_at_again(tmp_path, keys, is_bare):
+    folder = save_backbone(tmp_path / "b")
+    open_model(str(folder))
+    change_config(folder, **keys)
+    assert_agrees(folder, is_bare)
+
+
+def test_weights_in_several_files_go_through_the_library(tmp_path):
+    folder = save_backbone(tmp_path / "b")
+    model = transformers.AutoModelForMaskedLM.from_pretrained(folder)
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="20KB")
+    assert_agrees(folder, is_bare=False)
+
+
+def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
+    folder = save_backbone(tmp_path / "b")
+    open_model(str(folder))
+    [file] = (tmp_path / "cache/backbones").iterdir()
+    file.write_bytes(file.read_bytes()[:99])
+    assert_agrees(folder)
+    monkeypatch.setenv("KEBLM_CACHE", str(file / "below-a-file"))
+    assert_agrees(folder)
