@@ -32,6 +32,8 @@ def make_config(model_type, vocab_size):
         sizes = {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}
     if model_type in ("albert", "electra"):
         sizes["embedding_size"] = 16
+    if model_type == "modernbert":
+        sizes["pad_token_id"] = 0
     if model_type == "albert":
         sizes |= {"num_hidden_layers": 4, "num_hidden_groups": 2}
     return transformers.AutoConfig.for_model(

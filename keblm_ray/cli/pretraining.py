@@ -82,7 +82,7 @@ def plan(
     elif cluster_address() not in (None, "local"):
         print("For minutes and memory on this cluster, run `keblm check`, or give --hardware.")
     elif any(job.work for job in jobs):
-        print_estimate(jobs, capacity)
+        print_estimate(planned, jobs, capacity)
 
 
 def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:

@@ -64,8 +64,9 @@ def open_graph(file: Path) -> InferenceSession:
 
 def write_int8(folder: Path) -> None:
     """Weights have seven bits, since with eight their sums overflow on CPUs without VNNI."""
+    earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)  # It advises a preprocessing that transformers do not need.
     try:
         quantize_dynamic(folder / FLOAT32, folder / INT8, per_channel=True, reduce_range=True)
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(earlier)

@@ -14,7 +14,7 @@ from keblm_ray.model.fusion import Adapter, FoldedFusion, Fusion
 
 KINDS = {None: "Model", "pairs": "ForSequenceClassification", "tagging": "ForTokenClassification"}
 """By the task of the head, how the names of the library's classes end."""
-SMALL = 2**-8
+SMALL = 2**-10
 """Logits that are scaled by this pass through tanh almost unchanged."""
 
 
@@ -22,6 +22,7 @@ SMALL = 2**-8
 def stock_model(fused: FusedModel, task: str | None, labels: list[str]) -> Any:
     """On the CPU, ready to answer. `labels` name the head's rows."""
     config = load_config(fused.backbone.name, fused.backbone.revision)
+    config.dtype = torch.float32  # A backbone may have been published in half precision.
     if task:
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: row for row, label in enumerate(labels)}
@@ -77,6 +78,10 @@ def _set_head(model: Any, weight: Tensor, bias: Tensor, task: str) -> None:
     So the first gets our logits x, once as εx and once as −εx, and the second takes
     f(εx) − f(−εx). For ReLU and GELU that is exactly εx, and for tanh it is nearly 2εx.
     """
+    beside_the_encoder = set(model.modules()) - set(model.base_model.modules())
+    if any(isinstance(each, nn.LayerNorm) for each in beside_the_encoder):
+        kind = model.config.model_type
+        raise InputError(f"This head cannot be exported: the library's for {kind} has a norm.")
     *_, first, last = (each for each in model.modules() if isinstance(each, nn.Linear))
     if task == "tagging":
         last.load_state_dict({"weight": weight, "bias": bias})
@@ -88,6 +93,7 @@ def _set_head(model: Any, weight: Tensor, bias: Tensor, task: str) -> None:
         each.zero_()
     last.weight[:, : 2 * count] = torch.cat([torch.eye(count), -torch.eye(count)], 1)
     first.bias[:count], first.bias[count : 2 * count] = SMALL, -SMALL
-    last.weight /= model(torch.zeros(1, 2, dtype=torch.int64)).logits[0, 0]
+    any_text = torch.ones(1, 2, dtype=torch.int64)
+    last.weight /= model(any_text, attention_mask=any_text).logits[0, 0]
     first.weight[: 2 * count] = SMALL * torch.cat([weight, -weight])
     first.bias[: 2 * count] = SMALL * torch.cat([bias, -bias])

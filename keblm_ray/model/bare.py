@@ -60,7 +60,7 @@ def _module_of(weights: dict[str, Tensor], name: str, eps: float) -> nn.Module:
         child, _, rest = key.partition(".")
         below[child][rest] = weight
     children = {child: _module_of(own, child, eps) for child, own in below.items()}
-    if "0" in children and name != "adapters":
+    if "0" in children and name not in ("adapters", "adapter_fusion_layer"):
         return nn.ModuleList(children[str(index)] for index in range(len(children)))
     return nn.ModuleDict(children)
 

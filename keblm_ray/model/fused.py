@@ -26,7 +26,7 @@ from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
 from keblm_ray.model.encoder import TOKENS_AT_ONCE, Encoder
 from keblm_ray.model.fusion import FoldedFusion, Fusion
-from keblm_ray.model.layer import Embeddings, Knowledge, Layer, hidden
+from keblm_ray.model.layer import Embeddings, Hidden, Knowledge, Layer, hidden
 
 BACKBONE, FUSION = "(backbone)", "(fusion)"
 """A route through the model is one of these, or else the name of one adapter."""
@@ -87,6 +87,8 @@ class FusedModel(nn.Module):
             if depth == len(self.layers) and len(batch.rows) < len(batch.ids):
                 rows = to_device(batch.rows, device)
                 attention = plan_attention(batch.rows_per_text, batch.lengths, head_size, device)
+            if recomputed:  # So that only one of the two is kept.
+                x = Hidden(x.exact, x.exact)
             inputs = x, rows, attention, knowledge.get(layer), dropout, compiled
             x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
         return x.exact

@@ -1,16 +1,17 @@
 """What transformers has found out about a backbone, kept so that a later command need not ask."""
 
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from keblm_ray.errors import InputError
 from keblm_ray.model.architectures import ARCHITECTURES
 from keblm_ray.model.backbone import Backbone, Shape, folder_fingerprint
 from keblm_ray.model.blueprint import Blueprint
 from keblm_ray.model.hub import folder_of
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.store import Location, Record, best_effort, fingerprint, without_retries
+from keblm_ray.store import Location, Record, fingerprint, without_retries
 from keblm_ray.store.cache import cache_folder
 
 
@@ -35,7 +36,8 @@ def find_plain_backbone(name: str, revision: str | None) -> Backbone:
             tokenizer=backbone.tokenizer,
             blueprint=own,
         )
-        best_effort(partial(found.write, _file(backbone.fingerprint)))
+        with _if_there_is_a_cache():
+            found.write(_file(backbone.fingerprint))
     return backbone
 
 
@@ -45,7 +47,7 @@ def _remembered(name: str, revision: str | None) -> Backbone | None:
     commit = None if Path(name).is_dir() else folder.name
     own_fingerprint = commit or folder_fingerprint(folder)
     found = None
-    with suppress(OSError), without_retries():
+    with _if_there_is_a_cache():
         found = _Findings.find_whole(_file(own_fingerprint))
     if not found or not (folder / found.blueprint.file).exists():
         return None
@@ -60,6 +62,13 @@ def _remembered(name: str, revision: str | None) -> Backbone | None:
         tokenizer=found.tokenizer,
         blueprint=found.blueprint,
     )
+
+
+@contextmanager
+def _if_there_is_a_cache() -> Iterator[None]:
+    """Python raises `RuntimeError` for a user who has no home folder."""
+    with suppress(OSError, InputError, RuntimeError), without_retries():
+        yield
 
 
 def _file(backbone: str) -> Location:

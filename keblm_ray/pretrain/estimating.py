@@ -40,7 +40,10 @@ class _Timed:
     seconds_a_flop: float
     seconds_an_update: float
     fixed_bytes: int
-    bytes_a_token: float
+    bytes_of_a_pass: float
+    """Of the largest, at its real size."""
+    is_split: bool
+    """Whether `micro_batch_size` splits any step."""
 
 
 def estimate_here(jobs: Sequence[StageJob], capacity: Capacity) -> dict[str, Projection]:
@@ -70,29 +73,42 @@ def _time(job: StageJob, stage: Stage, device: torch.device) -> _Timed:
     learner, a_round = make_learner(stage, device), 2 * len(stage.adapters) or 1
     weights = list(learner.weights.values())
     steps = make_steps(stage, job.first_step, job.first_step + MOST_ROUNDS * a_round)
-    samples = (_sample(stage, step.split(job.group.workers)[0], device) for step in steps)
+    parts = (step.split(job.group.workers)[0] for step in steps)
+    untimed, gradients = list(islice(parts, a_round)), measuring.bytes_held(weights)
+    peaks = []
+    for own in untimed:
+        sample = _sample(stage, own, device)
+        learner.fused.zero_grad()  # So that each peak has the gradients in it.
+        peak = measuring.peak_bytes(partial(_pass, learner, sample), device)
+        tokens = len(own.batch.ids) / _passes(job, own)
+        peaks.append(max(0, peak - gradients) * tokens / len(sample.batch.ids))
 
-    untimed = list(islice(samples, a_round))
-    largest = max(untimed, key=lambda sample: len(sample.batch.ids))
-    peak = measuring.peak_bytes(partial(_pass, learner, largest), device)
     optimizer = torch.optim.AdamW(weights, lr=0.0, fused=True)
     optimizer.step()  # The first also makes the moments.
     seconds = flop = 0.0
-    for number, sample in enumerate(samples):
+    for number, own in enumerate(parts):
         if number % a_round == 0 and seconds > SECONDS:
             break
+        sample = _sample(stage, own, device)
         seconds += measuring.seconds(partial(_pass, learner, sample), device)
         flop += training_work(stage, sample).flop
     learner.save()
 
-    gradients = measuring.bytes_held(weights)
     held = measuring.bytes_held(learner.fused.state_dict().values())
     return _Timed(
         seconds_a_flop=seconds / flop,
         seconds_an_update=measuring.seconds(optimizer.step, device),
         fixed_bytes=held + COPIES_OF_THE_WEIGHTS * gradients,
-        bytes_a_token=max(0, peak - gradients) / len(largest.batch.ids),
+        bytes_of_a_pass=max(peaks),
+        is_split=any(_passes(job, own) > 1 for own in untimed),
     )
+
+
+def _passes(job: StageJob, own: MicroBatch) -> int:
+    settings = job.stage.objective
+    if settings.accumulates:
+        return settings.accumulation(job.group.workers)
+    return math.ceil(own.examples / (settings.micro_batch_size or own.examples))
 
 
 def _pass(learner: Learner, sample: MicroBatch) -> None:
@@ -109,17 +125,16 @@ def _sample(stage: Stage, own: MicroBatch, device: torch.device) -> MicroBatch:
 def _scaled_up(job: StageJob, timed: _Timed, libraries: int) -> Projection:
     assert job.work
     settings, workers, steps = job.stage.objective, job.group.workers, job.steps_left
-    own, tokens = settings.batch_size // workers, job.work.tokens / steps / workers
-    passes = math.ceil(own / (settings.micro_batch_size or own))
-    held = timed.bytes_a_token * tokens
-    if job.group.use_gpu:
+    tokens = job.work.tokens / steps / workers
+    held, is_split = timed.bytes_of_a_pass, timed.is_split
+    if job.group.use_gpu and not settings.micro_batch_size:
         room = SHARE_OF_MEMORY * (torch.cuda.mem_get_info()[1] - timed.fixed_bytes)
-        passes = max(passes, math.ceil(held / room))
-    repeats = 1.5 if passes > 1 and not settings.accumulates else 1
+        held, is_split = min(held, room), held > room
+    repeats = 1.5 if is_split and not settings.accumulates else 1
     seconds = repeats * timed.seconds_a_flop * job.work.flop / workers
     seconds += steps * timed.seconds_an_update
     return Projection(
         seconds=seconds if job.group.use_gpu else seconds / SHARE_OF_A_BARE_LOOP,
-        peak_bytes=libraries + timed.fixed_bytes + held / passes,
+        peak_bytes=libraries + timed.fixed_bytes + held,
         waits_for_its_host=job.group.use_gpu and tokens < TOKENS_WORTH_A_GPU,
     )

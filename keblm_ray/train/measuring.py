@@ -1,5 +1,6 @@
 """The time and the memory that some work takes, on a CPU or a GPU."""
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from itertools import accumulate
@@ -32,6 +33,7 @@ def peak_bytes(action: Action, device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         action()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print a line at each start and stop.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         action()
     assert profiler.profiler is not None

@@ -60,6 +60,9 @@ def test_vectors_are_ours(tmp_path):
     names = [fused_run(tmp_path / "mean", "bert", *CONTRASTIVE)]
     names += [fused_run(tmp_path / kind, kind) for kind in ARCHITECTURES]
     names += [tmp_path / "bert/backbone", save_backbone(tmp_path / "other", "megatron-bert")]
+    halved = transformers.AutoModelForMaskedLM.from_pretrained(names[-2], dtype=torch.float16)
+    names.append(save_backbone(tmp_path / "halved"))
+    halved.save_pretrained(names[-1])
     models = list(map(keblm_ray.load, names))
     answers = on_a_colleagues_machine(models, tmp_path)
     for model, theirs in zip(models, answers, strict=True):
@@ -111,6 +114,13 @@ def test_a_fused_model_never_loads_without_its_fusion(keblm, tmp_path):
     assert "\n## Scores\n" in card
     assert "\n## Sources and terms\n" in card
     assert not any(str(tmp_path).encode() in x.read_bytes() for x in Path("model").glob("*.*"))
+
+
+def test_a_head_that_the_library_has_no_place_for_is_refused(keblm, tmp_path):
+    write_tasks(Path())
+    save_backbone(tmp_path / "modern", "modernbert")
+    keblm("finetune", "pairs.yaml", "--model", "modern", "--out", "tuned", "steps=1")
+    assert "modernbert has a norm" in keblm("export", "tuned", "--out", "model", status=2).err
 
 
 def test_a_users_files_are_not_overwritten(keblm):

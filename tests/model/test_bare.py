@@ -99,5 +99,11 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path, mon
     [file] = (tmp_path / "cache/backbones").iterdir()
     file.write_bytes(file.read_bytes()[:99])
     assert_agrees(folder)
-    monkeypatch.setenv("KEBLM_CACHE", str(file / "below-a-file"))
-    assert_agrees(folder)
+    for unusable in (str(file / "below-a-file"), "nosuch://cache"):
+        monkeypatch.setenv("KEBLM_CACHE", unusable)
+        assert_agrees(folder)
+
+
+def test_an_adapter_may_be_named_as_a_list_numbers_its_items(project):
+    publish_model(project.finished("adapters={'0': {objective: synonyms, batch_size: 16}}"))
+    assert_agrees(project.out)

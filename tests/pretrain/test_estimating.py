@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +10,9 @@ from keblm_ray.cluster.nodes import Node
 from keblm_ray.pretrain import estimating
 from keblm_ray.pretrain.estimating import estimate_here
 from keblm_ray.pretrain.job import StageJob
-from tests.project import CONTRASTIVE, JOINT, everywhere
+from keblm_ray.train.learners import make_learner
+from keblm_ray.train.measuring import peak_bytes
+from tests.project import CONTRASTIVE, CPU, JOINT, whole_batches
 
 MACHINE = Capacity([Node(2, 0)], "cpu", 1)
 """Its stages take turns."""
@@ -51,14 +53,20 @@ def test_a_sample_is_scaled_up_to_all_steps(project, monkeypatch, overrides):
         assert bare == pytest.approx(job.work.flop / 1e6 + 60 * 0.5)
 
 
-def test_memory_from_a_sample_is_about_that_of_the_whole_batch(project, monkeypatch):
-    jobs = jobs_of(project.prepared(*everywhere("batch_size=64")))
-    no_libraries = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=0))
-    monkeypatch.setattr(estimating, "psutil", SimpleNamespace(Process=lambda: no_libraries))
-    whole = estimate_here(jobs, MACHINE)
-    monkeypatch.setattr(estimating, "_sample", lambda stage, own, device: own.head(16))
-    for name, scaled in estimate_here(jobs, MACHINE).items():
-        assert scaled.peak_bytes == pytest.approx(whole[name].peak_bytes, rel=0.3), name
+@pytest.mark.parametrize(
+    "overrides",
+    [("consolidate.replay_batch_size=128",), (*CONTRASTIVE, "consolidate.micro_batch_size=16")],
+)
+def test_memory_from_a_sample_is_that_of_the_largest_step(project, monkeypatch, overrides, capfd):
+    stage = project.stage("consolidate", *overrides)
+    learner = make_learner(stage, CPU)
+    steps = (partial(estimating._pass, learner, own) for own in whole_batches(stage, 0, 6))
+    expected = max(peak_bytes(step, CPU) for step in steps)
+
+    monkeypatch.setattr(estimating, "_sample", lambda stage, own, device: own.head(8))
+    timed = estimating._time(jobs_of(project.plan(*overrides))[-1], stage, CPU)
+    assert timed.bytes_of_a_pass == pytest.approx(expected, rel=0.3)
+    assert "profiler" not in capfd.readouterr().err
 
 
 def test_a_plan_stands_if_its_timing_fails(project, monkeypatch, capsys):
@@ -66,5 +74,6 @@ def test_a_plan_stands_if_its_timing_fails(project, monkeypatch, capsys):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(estimating, "make_learner", too_large)
-    print_estimate(jobs_of(project.prepared()), MACHINE)
+    plan = project.prepared()
+    print_estimate(plan, jobs_of(plan), MACHINE)
     assert "That failed: descriptions ran out of memory on the GPU." in capsys.readouterr().out

@@ -8,6 +8,8 @@ from keblm_ray.cluster.hardware import Hardware, Projection
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.checking import Check
 from keblm_ray.pretrain.job import StageJob
+from keblm_ray.pretrain.mending import require_weights
+from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.recipe import key_of
 
 SECONDS_WORTH_ADVICE = 180
@@ -78,11 +80,12 @@ def print_projection(jobs: Sequence[StageJob], capacity: Capacity, hardware: Har
     print("This is arithmetic: `keblm check` measures.")
 
 
-def print_estimate(jobs: Sequence[StageJob], capacity: Capacity) -> None:
+def print_estimate(plan: Plan, jobs: Sequence[StageJob], capacity: Capacity) -> None:
     from keblm_ray.pretrain.estimating import estimate_here  # Only now: it imports transformers.
 
     print("\nTiming a few steps of each stage.", flush=True)
     try:
+        require_weights(plan)
         projections = estimate_here(jobs, capacity)
     except (InputError, StageError, OSError) as error:  # The plan itself stands.
         print(f"That failed: {error}")
