@@ -18,7 +18,7 @@ import yaml
 
 import keblm_ray
 from keblm_ray.config.settings import all_kinds
-from keblm_ray.model import pooling, shipping
+from keblm_ray.model import loading, pooling
 from keblm_ray.objectives.synonyms import Synonyms
 from keblm_ray.reading.keys import TableKeys
 from keblm_ray.sources.obo import Obo
@@ -290,14 +290,14 @@ def test_a_new_run_gets_the_corrected_version_without_a_word(keblm, project, mon
 @pytest.fixture
 def hub(project, monkeypatch):
     """The project's backbone, as `our/model` on a hub. The test moves its branches."""
-    branches, find = {"main": "a" * 40, "v2": "c" * 40}, shipping.find_backbone
+    branches, find = {"main": "a" * 40, "v2": "c" * 40}, loading.find_backbone
 
-    def on_the_hub(name, revision, plain):
+    def on_the_hub(name, revision, plain=False):
         assert name == "our/model"
         commit = branches.get(revision or "main", revision)
         return replace(find(str(project.folder / "backbone")), revision=commit, fingerprint=commit)
 
-    monkeypatch.setattr(shipping, "find_backbone", on_the_hub)
+    monkeypatch.setattr(loading, "find_backbone", on_the_hub)
     return branches
 
 
