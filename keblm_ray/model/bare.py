@@ -21,9 +21,9 @@ class BareModel(nn.Module):
 
     def __init__(self, blueprint: Blueprint, weights: dict[str, Tensor]) -> None:
         super().__init__()
-        self.config = blueprint
-        self.base_model: Any = _module_of(weights, "", blueprint.layer_norm_eps)
-        self.base_model.config, self.base_model.embeddings.dropout = blueprint, nn.Dropout(0)
+        base: Any = _module_of(weights, "", blueprint.layer_norm_eps)
+        base.config, base.embeddings.dropout = blueprint, nn.Dropout(0)
+        self.config, self.base_model = blueprint, base
 
     @property
     def device(self) -> torch.device:

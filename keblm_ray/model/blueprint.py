@@ -1,6 +1,7 @@
 """What it takes to build a backbone's layers from its weights, without transformers."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +11,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
     "gelu_new": partial(nn.GELU, "tanh"),
     "gelu_pytorch_tanh": partial(nn.GELU, "tanh"),
