@@ -7,7 +7,7 @@ from collections.abc import Callable
 import typer
 
 from keblm_ray.cli import finetuning, inference, linking, pretraining
-from keblm_ray.cluster.startup import collect_garbage_rarely, let_idle_threads_sleep
+from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.errors import InputError, StageError
 
 EXAMPLES: dict[Callable[..., None], list[str]] = {
@@ -61,7 +61,6 @@ def _app() -> typer.Typer:
 
 def main() -> None:
     collect_garbage_rarely()
-    let_idle_threads_sleep()
     # From `ray job stop` and from Slurm. Like Ctrl-C, they should let a run end in order.
     for each in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(each, lambda number, _: sys.exit(128 + number))

@@ -16,7 +16,6 @@ from keblm_ray.cluster import ray_internals
 from keblm_ray.cluster.address import cluster_address
 from keblm_ray.cluster.allotment import Allotment
 from keblm_ray.cluster.nodes import Cluster
-from keblm_ray.cluster.startup import let_idle_threads_sleep
 from keblm_ray.errors import InputError
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
@@ -68,7 +67,6 @@ def _private() -> Iterator[None]:
         _short_temporary_folder(),
     ):
         with _environment({"HOME": home}):
-            let_idle_threads_sleep()  # Ray's processes inherit it.
             context = ray.init("local", include_dashboard=False, runtime_env=env, **options)
         with context:
             yield

@@ -17,7 +17,7 @@ import torch
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import TOKENS_WORTH_A_GPU, training_work
 from keblm_ray.cluster.hardware import Projection, bytes_for_a_token
-from keblm_ray.data.batches import make_steps
+from keblm_ray.data.batches import held_out_batches, make_steps
 from keblm_ray.errors import StageError
 from keblm_ray.model.batch import MicroBatch
 from keblm_ray.model.device import SHARE_OF_MEMORY
@@ -31,8 +31,10 @@ from keblm_ray.train.learners import Learner, make_learner
 SAMPLE_BYTES = {"cpu": 0.3e9, "cuda": 4e9}
 """What a timed pass may hold, if it is in half precision."""
 SECONDS, MOST_ROUNDS = 2, 16
-SHARE_OF_A_BARE_LOOP = 0.85
-"""The rate of a worker on cores that it shares with Ray and the tokenizing."""
+SHARE_OF_A_BARE_LOOP = 0.7
+"""The rate of a worker on cores that it shares with Ray, the tokenizing and other workers."""
+BYTES_OF_A_WORKER = 0.2e9
+"""What it holds beyond the libraries of this process: DeepSpeed, and batches that wait."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def estimate_here(jobs: Sequence[StageJob], capacity: Capacity) -> dict[str, Pro
     """Of the stages that have steps left, without start-up and scoring."""
     jobs = [job for job in jobs if job.work]
     device = torch.device("cuda" if capacity.use_gpu else "cpu")
-    libraries = 0 if capacity.use_gpu else psutil.Process().memory_info().rss
+    libraries = 0 if capacity.use_gpu else psutil.Process().memory_info().rss + BYTES_OF_A_WORKER
     alone = {}
     with TemporaryDirectory(prefix="keblm-") as scratch:
         for job, stage in zip(jobs, stages_in(Location.of(scratch), jobs), strict=True):
@@ -122,7 +124,16 @@ def _sample(stage: Stage, own: MicroBatch, device: torch.device) -> MicroBatch:
     return own.head(min(most, max(2, int(share * own.examples))))
 
 
-def _scaled_up(job: StageJob, timed: _Timed, libraries: int) -> Projection:
+def _bytes_of_held_out_logits(stage: Stage) -> int:
+    """In float32, with their log-probabilities."""
+    feeds = (feed for each in (stage, *stage.adapters) for feed in each.feeds)
+    masked = [feed.name for feed in feeds if hasattr(feed.objective, "mask_share")]
+    held_out = held_out_batches(stage) if masked else {}
+    rows = max((len(batch.rows) for name in masked for batch in held_out[name]), default=0)
+    return 2 * 4 * rows * stage.backbone.shape.vocabulary
+
+
+def _scaled_up(job: StageJob, timed: _Timed, libraries: float) -> Projection:
     assert job.work
     settings, workers, steps = job.stage.objective, job.group.workers, job.steps_left
     tokens = job.work.tokens / steps / workers
@@ -130,6 +141,9 @@ def _scaled_up(job: StageJob, timed: _Timed, libraries: int) -> Projection:
     if job.group.use_gpu and not settings.micro_batch_size:
         room = SHARE_OF_MEMORY * (torch.cuda.mem_get_info()[1] - timed.fixed_bytes)
         held, is_split = min(held, room), held > room
+    # The memory of training's many small tensors is not reused for scoring's few large ones.
+    scoring = _bytes_of_held_out_logits(job.stage)
+    held = max(held, scoring) if job.group.use_gpu else held + scoring
     repeats = 1.5 if is_split and not settings.accumulates else 1
     seconds = repeats * timed.seconds_a_flop * job.work.flop / workers
     seconds += steps * timed.seconds_an_update
