@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -30,7 +31,7 @@ from keblm_ray.train.learners import Learner, make_learner
 
 SAMPLE_BYTES = {"cpu": 0.3e9, "cuda": 4e9}
 """What a timed pass may hold, if it is in half precision."""
-SECONDS, MOST_ROUNDS = 2, 16
+SECONDS, MOST_ROUNDS = 3, 64
 SHARE_OF_A_BARE_LOOP = 0.7
 """The rate of a worker on cores that it shares with Ray, the tokenizing and other workers."""
 BYTES_OF_A_WORKER = 0.2e9
@@ -87,18 +88,17 @@ def _time(job: StageJob, stage: Stage, device: torch.device) -> _Timed:
 
     optimizer = torch.optim.AdamW(weights, lr=0.0, fused=True)
     optimizer.step()  # The first also makes the moments.
-    seconds = flop = 0.0
-    for number, own in enumerate(parts):
-        if number % a_round == 0 and seconds > SECONDS:
-            break
-        sample = _sample(stage, own, device)
-        seconds += measuring.seconds(partial(_pass, learner, sample), device)
-        flop += training_work(stage, sample).flop
+    rates, spent = [], 0.0
+    while spent < SECONDS and (steps_of_a_round := list(islice(parts, a_round))):
+        samples = [_sample(stage, own, device) for own in steps_of_a_round]
+        seconds = sum(measuring.seconds(partial(_pass, learner, x), device) for x in samples)
+        rates.append(seconds / sum(training_work(stage, sample).flop for sample in samples))
+        spent += seconds
     learner.save()
 
     held = measuring.bytes_held(learner.fused.state_dict().values())
     return _Timed(
-        seconds_a_flop=seconds / flop,
+        seconds_a_flop=median(rates),
         seconds_an_update=measuring.seconds(optimizer.step, device),
         fixed_bytes=held + COPIES_OF_THE_WEIGHTS * gradients,
         bytes_of_a_pass=max(peaks),
