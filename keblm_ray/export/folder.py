@@ -17,6 +17,7 @@ from keblm_ray.export.stock import KINDS, auto_class, stock_model
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.fused import FusedModel
 from keblm_ray.model.loading import load_tokenizer
+from keblm_ray.model.pooling import FILE as POOLING_FILE
 from keblm_ray.model.saved import SavedModel
 from keblm_ray.store import Location
 
@@ -61,7 +62,7 @@ def export(
             _add_sentence_transformers(saved, folder)
         outputs = Outputs(model, None if head else saved.pooling)
         write_graph(outputs, _padded(tokenizer, TRACED), folder)
-        _check_graph(saved, fused, task, _padded(tokenizer, CHECKED), folder)
+        _check_graph(fused, task, _padded(tokenizer, CHECKED), folder)
         if int8:
             write_int8(folder)
         card = export_card(saved, task, int8)
@@ -93,7 +94,7 @@ def _add_sentence_transformers(saved: SavedModel, folder: Path) -> None:
         "pooling_mode_mean_tokens": saved.pooling == "mean",
     }
     _write_json(folder / "modules.json", modules)
-    _write_json(folder / "1_Pooling/config.json", pooling)
+    _write_json(folder / POOLING_FILE, pooling)
     limit = {"max_seq_length": saved.backbone.tokenizer.max_length}
     _write_json(folder / "sentence_bert_config.json", limit)
 
@@ -106,7 +107,7 @@ def _padded(tokenizer: Any, pairs: tuple[list[str], list[str]]) -> dict[str, Ten
 
 
 def _check_graph(
-    saved: SavedModel, fused: FusedModel, task: str | None, sample: dict[str, Tensor], folder: Path
+    fused: FusedModel, task: str | None, sample: dict[str, Tensor], folder: Path
 ) -> None:
     arrays = {name: each.numpy() for name, each in sample.items()}
     theirs = open_graph(folder / FLOAT32).run(None, arrays)[0]
@@ -123,7 +124,7 @@ def _check_graph(
         hidden = fused(batch)
         ours = (fused.head(hidden) if task else hidden).cpu().numpy()
     if not np.allclose(theirs, ours, rtol=TOLERANCE, atol=TOLERANCE):
-        kind = saved.backbone.model_type
+        kind = fused.backbone.model_type
         raise InputError(f"This {kind} model cannot be exported: its answers would change.")
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from keblm_ray.model.blueprint import ACTIVATIONS, Blueprint, base_weights, by_base_name
 from keblm_ray.model.fused import BACKBONE, FUSION, FusedModel
 from keblm_ray.model.hub import folder_of
+from keblm_ray.model.manifest import weight_files
 from keblm_ray.model.saved import SavedModel
 
 
@@ -41,8 +42,7 @@ def assemble_for_inference(saved: SavedModel, head: nn.Module, device: torch.dev
 
     stored = base_weights(folder / blueprint.file)
     weights = {name: stored[name] for name in blueprint.names}
-    files = [f"adapters/{name}/adapter.safetensors" for name in saved.adapters]
-    for file in [*files, "fusion/model_adapter_fusion.safetensors"] if files else ():
+    for file in weight_files(saved.adapters):
         weights |= by_base_name(safetensors.torch.load((saved / file).read_bytes()))
     model = BareModel(blueprint, weights)
     for layer in layout.layers(model.base_model):
@@ -53,7 +53,7 @@ def assemble_for_inference(saved: SavedModel, head: nn.Module, device: torch.dev
 
 def _module_of(weights: dict[str, Tensor], name: str, eps: float) -> nn.Module:
     """`weights` are named from this module down."""
-    if isinstance(weights.get("weight"), Tensor):
+    if "weight" in weights:
         return _leaf(weights, name, eps)
     below: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, weight in weights.items():

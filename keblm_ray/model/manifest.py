@@ -1,7 +1,7 @@
 """What a model folder says about itself, and how one replaces another."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 
@@ -94,15 +94,19 @@ class Manifest(Record):
         return next(filter(is_cut_short, (model / name for name in own)), None)
 
     def _needed_files(self) -> Iterator[str]:
-        for name in self.adapters:
-            yield from (f"adapters/{name}/adapter{x}" for x in (".safetensors", "_config.json"))
+        yield from weight_files(self.adapters)
+        yield from (f"adapters/{name}/adapter_config.json" for name in self.adapters)
         if self.adapters:
-            yield from (
-                "fusion/model_adapter_fusion.safetensors",
-                "fusion/adapter_fusion_config.json",
-            )
+            yield "fusion/adapter_fusion_config.json"
         if self.finetuned and self.finetuned.labels:
             yield TASK_HEAD
+
+
+def weight_files(adapters: Collection[str]) -> Iterator[str]:
+    """Of these adapters and of their fusion, in a model's folder."""
+    yield from (f"adapters/{name}/adapter.safetensors" for name in adapters)
+    if adapters:
+        yield "fusion/model_adapter_fusion.safetensors"
 
 
 @contextmanager

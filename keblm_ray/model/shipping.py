@@ -53,12 +53,12 @@ def _fetch(uri: str, plain: bool) -> Backbone:
 
 def share_backbone(backbone: Backbone) -> None:
     """Store the copy that workers then load, in place of a folder that only the driver has."""
-    from keblm_ray.model.loading import export_backbone
-
     if not (copy := backbone.copy):
         return
     stored = _Copy.find_whole(copy / "copy.json")
     if not stored or damaged(copy, stored.checksums):
+        from keblm_ray.model.loading import export_backbone  # Only now: it imports transformers.
+
         (copy / "copy.json").delete()
         with copy.uploading() as local:
             export_backbone(Path(backbone.name), local)

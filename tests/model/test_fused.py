@@ -98,26 +98,17 @@ def test_bare_backbone_matches_each_text_alone(shared_project, model_type, seed)
     torch.testing.assert_close(packed, torch.cat(alone), **EXACT)
 
 
-def test_albert_drops_where_the_library_does(shared_project):
+@pytest.mark.parametrize(
+    ("model_type", "in_a_layer"),
+    [("albert", ("output_dropout", "albert_layers.0.dropout")), ("distilbert", ("ffn.dropout",))],
+)
+def test_layers_drop_where_the_library_does(shared_project, model_type, in_a_layer):
     """At a rate of nearly 1, all is dropped whoever draws."""
-    stage, outputs = shared_project("albert").stage("synonyms"), []
-    for learner in both_paths(stage):
-        learner.fused.set_dropout(0)
-        learner.fused.model.albert.embeddings.dropout.p = 1 - 2**-16
-        for name, module in learner.fused.model.named_modules():
-            if name.endswith(("output_dropout", "albert_layers.0.dropout")):
-                module.p = 1 - 2**-16
-        torch.manual_seed(1)
-        outputs.append(learner.fused(stage.backbone.tokenizer(["eye"], 8)))
-    torch.testing.assert_close(*outputs, **EXACT)
-
-
-def test_distilbert_drops_where_the_library_does(shared_project):
-    stage, outputs = shared_project("distilbert").stage("synonyms"), []
+    stage, outputs = shared_project(model_type).stage("synonyms"), []
     for learner in both_paths(stage):
         learner.fused.set_dropout(0)
         for name, module in learner.fused.model.named_modules():
-            if name.endswith(("embeddings.dropout", "ffn.dropout")):
+            if name.endswith(("embeddings.dropout", *in_a_layer)):
                 module.p = 1 - 2**-16
         torch.manual_seed(1)
         outputs.append(learner.fused(stage.backbone.tokenizer(["eye"], 8)))
