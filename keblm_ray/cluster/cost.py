@@ -1,26 +1,69 @@
-"""The arithmetic of a training step: what `plan` shares GPUs by, and what benchmarks count.
+"""The cost model, from which `plan`, `check` and `status` estimate time and memory.
 
-Only matrix products count, and only those that the padding-free path really does. A product with a
-frozen matrix costs as much again in the backward pass, and with one that trains, twice as much.
+1. `Work` counts the tokens and the FLOP of a stage's real batches. GPUs are shared out by it.
+2. A `StepCost` is the time and memory of one step. It comes from a timing, or from a card's rates.
+3. A `StageEstimate` multiplies that by a stage's steps, and `run_seconds` adds up the stages.
 """
 
+import math
+import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from statistics import mean
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from keblm_ray.data.batches import make_steps
+from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Shape
 from keblm_ray.model.batch import Batch, Integers, MicroBatch
+from keblm_ray.model.device import SHARE_OF_MEMORY
 from keblm_ray.runs.stage import Stage
 
+if TYPE_CHECKING:
+    from keblm_ray.cluster.capacity import Capacity
+
+
+class Card(NamedTuple):
+    """The rates that a GPU sustains. Its TFLOP/s are about two thirds of its data sheet's."""
+
+    tflops: float
+    memory_gb_per_second: float
+    memory_gb: float
+    peer_gb_per_second: float
+
+
+# The assumed rates, which docs/performance.md lists.
+CARDS = {
+    "H200": Card(650, 4000, 141, 300),
+    "H100": Card(650, 2800, 80, 300),
+    "A100": Card(230, 1350, 40, 200),
+    "L40S": Card(200, 700, 48, 10),
+    "A10G": Card(60, 500, 24, 10),
+    "L4": Card(60, 250, 24, 10),
+    "T4": Card(30, 250, 16, 5),
+}
+SECONDS_PER_OPERATOR = 20e-6
+GPUS_PER_NODE, NETWORK_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND = 8, 3e9, 5e9
+SECONDS_TO_START, SECONDS_TO_COMPILE = 40, 60
+CUDA_CONTEXT_BYTES = 0.7e9
+"""CUDA's context and kernels leave less room, but are no part of torch's peak."""
+
+# What `benchmarks.cuda_counts` counts in half precision. Bytes are for each token, layer and unit
+# of the width, and those of logits are for each logit.
+BYTES_MOVED, FUSION_BYTES_MOVED, LOGIT_BYTES_MOVED = 260, 50, 38
+BYTES_HELD, FUSION_BYTES_HELD, LOGIT_BYTES_HELD = 30, 5, 10
+SHARE_MOVED_WHEN_COMPILED = 0.6
+OPERATORS_PER_LAYER, OPERATORS_OUTSIDE_LAYERS = 62, 130
+
 SAMPLED_STEPS = 24
-"""By default, whole rounds of replay for up to four adapters."""
+"""By default, this is a whole number of rounds of replay for up to four adapters."""
 UNITS_WORTH_COMPILING = 1e12
-"""Tokens × layers × width on each worker. For BERT-base that is 110 million tokens, or about three
-minutes on an H100."""
+"""Compiling pays from this many tokens × layers × width on each worker. For BERT-base that is 110
+million tokens, or about three minutes on an H100."""
 TOKENS_WORTH_A_GPU = 8000
-"""In a step. With fewer, a GPU waits for its host, and a further one gains nothing."""
+"""With fewer tokens in a step, a GPU waits for its host, and a further one gains nothing."""
 
 
 class Work(NamedTuple):
@@ -33,8 +76,55 @@ class StepWork(NamedTuple):
     work: Work
 
 
+@dataclass(frozen=True)
+class StepCost:
+    """The time of a stage's average step on its workers, and the memory of its largest."""
+
+    seconds: float
+    peak_bytes: float = 0
+    startup_seconds: float = 0
+    """A card's figures include this time before the first step. A timing leaves it out."""
+    is_batch_too_small: bool = False
+    """Whether a GPU spends much of a step waiting for its host or for the others' gradients."""
+
+    @classmethod
+    def from_timing(cls, seconds: float, timed: float, per_step: float = 1) -> Self:
+        """Scales a timing to one step. `timed` and `per_step` count steps, tokens or FLOP."""
+        return cls(seconds * per_step / timed)
+
+
+class StageEstimate(NamedTuple):
+    """The steps that a stage has left, and what each of them costs on so many workers."""
+
+    workers: int
+    steps: int
+    cost: StepCost
+
+    @property
+    def seconds(self) -> float:
+        return self.cost.startup_seconds + self.steps * self.cost.seconds
+
+
+def run_seconds(stages: Sequence[StageEstimate], capacity: "Capacity") -> float:
+    """Returns the time until all the stages have ended. The last starts after all the others."""
+    return capacity.seconds_in_all([(stage.workers, stage.seconds) for stage in stages])
+
+
+def compile_seconds(stage: Stage) -> float:
+    return SECONDS_TO_COMPILE if stage.objective.compile else 0
+
+
+def resolve_compile(stage: Stage, work: Work, gpus: int) -> Stage:
+    """Turns `compile` on, if the recipe leaves it open and the stage is long enough to repay it."""
+    if stage.objective.compile is not None:
+        return stage
+    shape, is_possible = stage.backbone.shape, stage.backbone.architecture.layout is not None
+    units = work.tokens / gpus * shape.layers * shape.width
+    return stage.with_settings(compile=is_possible and units >= UNITS_WORTH_COMPILING)
+
+
 def stage_work(stage: Stage, start: int, stop: int) -> Work:
-    """Steps `start` up to `stop`, estimated from the first of them."""
+    """Estimates the work of steps `start` up to `stop` from the first of them."""
     return total_work(sampled_steps(stage, start, stop), stop - start)
 
 
@@ -47,17 +137,12 @@ def total_work(sample: Sequence[StepWork], steps: int) -> Work:
     return Work(*(np.mean([step.work for step in sample], axis=0) * steps).tolist())
 
 
-def with_compiling_settled(stage: Stage, work: Work, gpus: int) -> Stage:
-    """Where the recipe leaves it open, a stage compiles if it is long enough to repay that."""
-    if stage.objective.compile is not None:
-        return stage
-    shape, is_possible = stage.backbone.shape, stage.backbone.architecture.layout is not None
-    units = work.tokens / gpus * shape.layers * shape.width
-    return stage.with_settings(compile=is_possible and units >= UNITS_WORTH_COMPILING)
-
-
 def training_work(stage: Stage, micro: MicroBatch) -> Work:
-    """One forward and backward pass."""
+    """Counts the matrix products of a forward and a backward pass on the padding-free path.
+
+    A product with a frozen matrix costs as much again in the backward pass, and a product with one
+    that trains costs twice as much.
+    """
     shape, batch, adapters = stage.backbone.shape, micro.batch, len(stage.adapters)
     d, m = shape.width, shape.width // stage.reduction_factor
     head = stage.objective.head_products(shape, batch)
@@ -77,16 +162,124 @@ def training_work(stage: Stage, micro: MicroBatch) -> Work:
     return Work(len(batch.ids), 2 * total)
 
 
-def forward_work(shape: Shape, batch: Batch, knowledge: int) -> int:
-    """The multiply-adds of a forward pass, with adapters that cost `knowledge` for each row."""
+def forward_work(shape: Shape, batch: Batch, adapter_products: int) -> int:
+    """Counts a forward pass's multiply-adds, where adapters add `adapter_products` for each row."""
     frozen, attention, rows = _products(shape, batch).sum(0).tolist()
-    return frozen + attention + knowledge * rows
+    return frozen + attention + adapter_products * rows
 
 
 def _products(shape: Shape, batch: Batch) -> Integers:
-    """[layers, 3] in each layer's forward pass: the multiply-adds with frozen matrices, those of
-    attention, and the rows that reach its adapters. The last runs only on those that are read."""
+    """Returns [layers, 3]: each layer's multiply-adds with frozen matrices, those of its attention,
+    and the rows that reach its adapters. The last layer runs only on the rows that are read."""
     d, keys = shape.width, batch.lengths.astype(np.int64)
     queries = np.stack([*[keys] * (shape.layers - 1), batch.rows_per_text])  # [layers, texts]
     frozen = 2 * d * (d * keys.sum() + (d + shape.inner) * queries.sum(1))
     return np.stack([frozen, 2 * d * (queries @ keys), queries.sum(1)], axis=1)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Some GPUs of one kind, on which a step's cost is worked out and not timed."""
+
+    gpus: int
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(?:([1-9]\d{0,3}) ?[X×] ?)?(\w+)", text.strip().upper())
+        if not match or match[2] not in CARDS:
+            raise InputError(f"--hardware: it should be like 8xH100, with {', '.join(CARDS)}.")
+        return cls(int(match[1] or 1), match[2])
+
+    def __str__(self) -> str:
+        return f"{self.gpus} × {self.name}"
+
+    def step_cost(self, stage: Stage, sample: Sequence[StepWork], workers: int) -> StepCost:
+        """Works out each sampled step by itself, since a replay step is unlike one on documents.
+
+        A step takes as long as the slower of the GPU and its host, and then exchanges gradients
+        and pays its share of a checkpoint.
+        """
+        card, settings = CARDS[self.name], stage.objective
+        passes = [_passes(card, stage, step, workers) for step in sample]
+        if settings.accumulates:  # DeepSpeed then needs the same number in every step.
+            passes = [max(passes)] * len(sample)
+        busy, elapsed, held = [], [], []
+        for step, count in zip(sample, passes, strict=True):
+            share = Work(step.work.tokens / workers, step.work.flop / workers)
+            on_gpu, on_host = _gpu_and_host_seconds(card, stage, share, count)
+            busy.append(on_gpu)
+            elapsed.append(max(on_gpu, on_host))
+            held.append(_activation_bytes(stage, share.tokens / count))
+
+        trained_bytes = 4 * _count_weights(stage)[1]
+        is_one_node = workers <= GPUS_PER_NODE
+        link = card.peer_gb_per_second * 1e9 if is_one_node else NETWORK_BYTES_PER_SECOND
+        seconds = mean(elapsed) + 3 * (1 - 1 / workers) * trained_bytes / link
+        checkpoint_seconds = 3 * trained_bytes / HOST_BYTES_PER_SECOND
+        return StepCost(
+            seconds=seconds + checkpoint_seconds / settings.checkpoint_every,
+            peak_bytes=_weight_bytes(stage) + max(held),
+            startup_seconds=SECONDS_TO_START + compile_seconds(stage),
+            is_batch_too_small=seconds > 1.5 * mean(busy),
+        )
+
+
+def bytes_per_token(stage: Stage) -> tuple[float, float]:
+    """Returns the bytes that a pass moves outside matrix products, and those at its peak."""
+    shape, fuses = stage.backbone.shape, bool(stage.adapters)
+    units = shape.layers * shape.width
+    logits = getattr(stage.objective, "mask_share", 0) * shape.vocabulary
+    return (
+        units * (BYTES_MOVED + fuses * FUSION_BYTES_MOVED) + logits * LOGIT_BYTES_MOVED,
+        units * (BYTES_HELD + fuses * FUSION_BYTES_HELD) + logits * LOGIT_BYTES_HELD,
+    )
+
+
+def recompute_factor(stage: Stage, is_split: bool, checkpoints_layers: bool) -> float:
+    """Returns how much longer a step takes for the forward passes that it repeats to save memory.
+
+    A loss that compares the whole batch repeats them once its batch `is_split`.
+    """
+    return 1 + (checkpoints_layers + (is_split and not stage.objective.accumulates)) / 2
+
+
+def _passes(card: Card, stage: Stage, step: StepWork, workers: int) -> int:
+    """Returns the passes that the recipe asks for, or more if the step would not fit the card."""
+    free = card.memory_gb * 1e9 - CUDA_CONTEXT_BYTES - _weight_bytes(stage)
+    room = max(1e9, SHARE_OF_MEMORY * free)
+    asked = stage.objective.passes(max(1, step.examples // workers), workers)
+    return max(asked, math.ceil(_activation_bytes(stage, step.work.tokens / workers) / room))
+
+
+def _gpu_and_host_seconds(card: Card, stage: Stage, work: Work, passes: int) -> tuple[float, float]:
+    settings = stage.objective
+    repeats = recompute_factor(stage, passes > 1, settings.activation_checkpointing)
+    moved = work.tokens * bytes_per_token(stage)[0]
+    moved *= SHARE_MOVED_WHEN_COMPILED if settings.compile else 1
+    on_gpu = work.flop / card.tflops / 1e12 + moved / card.memory_gb_per_second / 1e9
+    operators = repeats * passes * OPERATORS_PER_LAYER * stage.backbone.shape.layers
+    return repeats * on_gpu, (operators + OPERATORS_OUTSIDE_LAYERS) * SECONDS_PER_OPERATOR
+
+
+def _activation_bytes(stage: Stage, tokens: float) -> float:
+    share = 2 / stage.backbone.shape.layers if stage.objective.activation_checkpointing else 1
+    return tokens * bytes_per_token(stage)[1] * share
+
+
+def _weight_bytes(stage: Stage) -> int:
+    frozen, trained = _count_weights(stage)
+    return 2 * frozen + 20 * trained  # In float32: weight, gradient, moments and a buffer.
+
+
+def _count_weights(stage: Stage) -> tuple[int, int]:
+    """Returns how many weights are frozen, and how many train."""
+    shape = stage.backbone.shape
+    d, layers = shape.width, shape.layers
+    backbone = layers * d * (4 * d + 2 * shape.inner) + 2 * shape.vocabulary * d
+    if stage.objective.trains_backbone:
+        return 0, backbone
+    return backbone, layers * (3 * d * d if stage.adapters else 2 * d * d // stage.reduction_factor)
+
+
+with_compiling_settled = resolve_compile  # forward
