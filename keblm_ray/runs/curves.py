@@ -1,4 +1,4 @@
-"""A stage's curves, as TensorBoard files in its folder. The report reads the same files."""
+"""Writes a stage's curves as TensorBoard files in its folder, and reads them for the report."""
 
 import io
 import threading
@@ -16,11 +16,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from keblm_ray.store import Location
 
 Curve = dict[int, float]
-"""By step."""
+"""A curve has a value for some of the steps."""
 
 
 class CurveWriter:
-    """For one attempt at a stage."""
+    """Collects the curves of one attempt at a stage."""
 
     def __init__(self, folder: Location, first_step: int) -> None:
         self.folder, self._lock = folder, threading.Lock()
@@ -35,7 +35,7 @@ class CurveWriter:
             self._events.append(event)
 
     def store(self) -> None:
-        """The new events, in a file of their own: an object store cannot append."""
+        """Writes the new events to a file of their own, since an object store cannot append."""
         with self._lock:
             events, content = self._events[:], io.BytesIO()
             if not any(event.HasField("summary") for event in events):
@@ -50,7 +50,7 @@ class CurveWriter:
 
 @dataclass
 class Attempt:
-    """One worker group's time, from its first step to the last that it reported."""
+    """The Unix times of one worker group's first step, and of the last that it reported."""
 
     started: float
     ended: float
@@ -60,7 +60,7 @@ class Attempt:
 class Curves:
     attempts: list[Attempt] = field(default_factory=list)
     by_tag: dict[str, Curve] = field(default_factory=lambda: defaultdict(dict))
-    """Without the steps that a restart did again."""
+    """Where a restart did some steps again, only its values are here."""
 
 
 def read_curves(folder: Location) -> Curves:

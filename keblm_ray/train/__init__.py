@@ -1,1 +1,1 @@
-"""The one worker loop: what it trains, its DeepSpeed engine, and its checkpoints. No Ray."""
+"""The training loop, with its step, its checkpoints and the models that it trains. No Ray."""

@@ -1,12 +1,11 @@
-"""A checkpoint is one safetensors file, of a stage or of a fine-tuning's trial.
+"""The checkpoint of a stage or of a fine-tuning trial, which is one safetensors file.
 
-A record in its header says how far training has come. Its tensors are the weights that train, by
-their names, and what is kept for each as `KIND/NAME`, such as Adam's `exp_avg`. The schedule, the
-position in the data and the random state all follow from the step's number.
+A record in its header says how far training has come, and its tensors are `TrainStep.state`. The
+schedule, the position in the data and the random state all follow from the step's number.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
@@ -16,56 +15,58 @@ import torch
 from torch import Tensor
 
 from keblm_ray.errors import DamageError
-from keblm_ray.model.parameters import copy_weights
 from keblm_ray.runs.stage import Progress
 from keblm_ray.store import Location, Record
 from keblm_ray.store.checksums import safetensors_metadata
 
-Standing = TypeVar("Standing", bound=Record)
+ProgressT = TypeVar("ProgressT", bound=Record)
 
 
 @dataclass(frozen=True)
-class Checkpoint(Generic[Standing]):
-    progress: Standing
+class Checkpoint(Generic[ProgressT]):
+    progress: ProgressT
     tensors: dict[str, Tensor]
 
+    @classmethod
+    def snapshot(cls, progress: ProgressT, state: Iterable[tuple[str, Tensor]]) -> Self:
+        """Copies each tensor to the host as it comes, so that a GPU needs no room for them all."""
+        return cls(progress, {key: tensor.detach().to("cpu", copy=True) for key, tensor in state})
+
     def write(self, file: Location) -> None:
-        self.snapshot(file)()
-
-    def snapshot(self, file: Location) -> Callable[[], None]:
-        """Copies the tensors now. What it returns writes them, while training may go on."""
-        tensors, progress = copy_weights(self.tensors), self.progress.model_dump_json()
-
-        def write() -> None:
-            metadata = {"progress": progress, "checksum": _checksum(tensors)}
-            file.write_bytes(safetensors.torch.save(tensors, metadata))
-
-        return write
+        header = {"progress": self.progress.model_dump_json(), "checksum": _checksum(self.tensors)}
+        file.write_bytes(safetensors.torch.save(self.tensors, header))
 
     @classmethod
-    def find(cls, file: Location, kind: type[Standing]) -> "Checkpoint[Standing] | None":
+    def find(cls, file: Location, kind: type[ProgressT]) -> Self | None:
         if not file.exists():
             return None
         try:
             tensors = safetensors.torch.load(file.read_bytes())
         except safetensors.SafetensorError:
             raise _damaged(file) from None
-        if "history" not in tensors:
-            if _metadata(file).get("checksum") not in (None, _checksum(tensors)):
-                raise _damaged(file)
-            return cls(_progress(file, kind), tensors)
-        # In format 1, a trial had its record in a tensor, `NAME/now` and `NAME/KIND`.
-        progress = kind.parse(tensors.pop("history").numpy().tobytes(), file)
-        turned = {"/".join(key.split("/")[::-1]): tensor for key, tensor in tensors.items()}
-        return cls(progress, {key.removeprefix("now/"): tensor for key, tensor in turned.items()})
+        tensors, header = upgrade_checkpoint(tensors, _header(file))
+        if header.get("checksum") not in (None, _checksum(tensors)):
+            raise _damaged(file)
+        return cls(kind.parse(header.get("progress", ""), file), tensors)
 
 
-class Background:
-    """Stores one thing at a time, each of which replaces the last."""
+def checkpoint_progress(file: Location) -> Progress:
+    """Returns where a stage with this checkpoint file, or without it, goes on. Reads no tensor."""
+    if not file.exists():
+        return Progress(started=0)
+    return Progress.parse(_header(file).get("progress", ""), file)
+
+
+class BackgroundWriter:
+    """Writes one checkpoint at a time while training goes on.
+
+    Each replaces the last, so one failure costs nothing. After it, the next is written at once, and
+    raises if it fails too.
+    """
 
     def __enter__(self) -> Self:
         self._thread = ThreadPoolExecutor(1)
-        self._storing: Future[None] | None = None
+        self._writing: Future[None] | None = None
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> None:
@@ -73,33 +74,19 @@ class Background:
         if (failure := self.wait()) and kind is None:
             raise failure
 
-    def start(self, *stores: Callable[[], None]) -> None:
-        """After a failure it stores at once, and raises if that fails too."""
-
-        def store_all() -> None:
-            for store in stores:
-                store()
-
+    def start(self, write: Callable[[], None]) -> None:
         if self.wait():
-            store_all()
+            write()
         else:
-            self._storing = self._thread.submit(store_all)
+            self._writing = self._thread.submit(write)
 
     def wait(self) -> BaseException | None:
-        storing, self._storing = self._storing, None
-        return storing.exception() if storing else None
+        """Waits for the last write, and returns its failure without raising it."""
+        writing, self._writing = self._writing, None
+        return writing.exception() if writing else None
 
 
-def checkpoint_progress(file: Location) -> Progress:
-    """Where a stage with this checkpoint file, or none, goes on. It reads no tensor."""
-    return _progress(file, Progress) if file.exists() else Progress(started=0)
-
-
-def _progress(file: Location, kind: type[Standing]) -> Standing:
-    return kind.parse(_metadata(file).get("progress", ""), file)
-
-
-def _metadata(file: Location) -> dict[str, str]:
+def _header(file: Location) -> dict[str, str]:
     try:
         return safetensors_metadata(file)
     except (ValueError, KeyError):
@@ -107,7 +94,7 @@ def _metadata(file: Location) -> dict[str, str]:
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:
-    """A CRC, which is several times as fast as a digest."""
+    """Returns a CRC, which is several times as fast as a digest."""
     crc = 0
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
@@ -116,3 +103,11 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
 
 def _damaged(file: Location) -> DamageError:
     return DamageError(file, "Delete it to start that training again.")
+
+
+def upgrade_checkpoint(tensors, header):  # transitional
+    if "history" not in tensors:
+        return tensors, header
+    header = {"progress": tensors.pop("history").numpy().tobytes().decode()}
+    turned = {"/".join(key.split("/")[::-1]): tensor for key, tensor in tensors.items()}
+    return {key.removeprefix("now/"): tensor for key, tensor in turned.items()}, header

@@ -1,26 +1,41 @@
-"""The one worker loop. Every worker of every stage runs it."""
+"""The training loop that every worker of every stage runs, in `keblm run` and in `keblm check`."""
 
+import math
+import resource
+import sys
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from keblm_ray.model.batch import WorkerBatches
+from keblm_ray.errors import GpuMemoryError, StageError
+from keblm_ray.model.batch import MicroBatch, WorkerBatches
 from keblm_ray.model.parameters import load_weights
-from keblm_ray.runs.stage import Progress, Stage, StageResult
-from keblm_ray.store import best_effort
-from keblm_ray.tasks.untuned import UntunedTask
-from keblm_ray.train.checkpoint import Background, Checkpoint
+from keblm_ray.objectives.base import Update
+from keblm_ray.runs.curves import CurveWriter
+from keblm_ray.runs.stage import Progress, Stage, StageResult, Timing
+from keblm_ray.store import best_effort, repeating
+from keblm_ray.tasks.untuned import UntunedTask as Evaluator
+from keblm_ray.train.auto_batch_size import fit_to_device, on_out_of_memory
+from keblm_ray.train.checkpoint import BackgroundWriter, Checkpoint
 from keblm_ray.train.engine import Engine
-from keblm_ray.train.fitting import fit_to_device, out_of_memory_at
-from keblm_ray.train.learners import HeldOut, Learner, make_learner
-from keblm_ray.train.meter import Meter
-from keblm_ray.train.reporter import Reporter
-from keblm_ray.train.scoring import ScoringSchedule
+from keblm_ray.train.learners import HeldOut, make_learner
+
+CHECK_SECONDS = 8
+SECONDS_BETWEEN_REPORTS, SECONDS_BETWEEN_CURVES = 1, 60
+MOST_SCORINGS = 10
+TRAINED_PER_SCORED_TOKEN = {"cpu": 5, "cuda": 60}
+"""Each worker trains on this many tokens for one that is scored, since all wait meanwhile. A scored
+token costs about half as much, so scoring takes a tenth of the time on CPUs, and 1% on GPUs."""
+TOKENS_PER_WORD = 3
+"""A word of a biomedical name has this many, with its share of the special tokens."""
 
 
 def train(
@@ -29,84 +44,278 @@ def train(
     data: WorkerBatches,
     held_out: HeldOut,
     device: torch.device,
-    tasks: Sequence[UntunedTask] = (),
+    tasks: Sequence[Evaluator] = (),
 ) -> None:
-    """Train from the checkpoint, if there is one, then score and save, unless asked to pause."""
-    objective, rank, workers = stage.objective, dist.get_rank(), dist.get_world_size()
-    learner, first = make_learner(stage, device), next(data)
-    notes = fit_to_device(learner, first)
-    engine, resumed = _resume(learner, steps)
-
-    start = resumed or Progress(started=time.time())
-    if start.step != first.step:  # The last attempt's rank 0 has stored one more. So restart.
-        raise RuntimeError(f"The checkpoint is of step {start.step}, the data of {first.step}.")
-    meter = Meter(start.model_copy(update={"device": device.type, "notes": notes}))
-    reporter, saved_at = Reporter(stage, meter.progress), time.monotonic()
-    scoring = ScoringSchedule.of_held_out(held_out, objective.score_every, steps, start, workers)
-    task_scoring = [
-        (task, ScoringSchedule.of_task(task, len(tasks), steps, start, workers)) for task in tasks
-    ]
-    with reporter.running() if rank == 0 else nullcontext(), Background() as background:
-        for step, own in enumerate(meter.timing(chain([first], data)), start=start.step):
-            torch.manual_seed(hash((stage.seed, step, rank)))  # So dropout survives a restart.
-            update = objective.update_at(step, steps)
-            with out_of_memory_at(engine.examples_in_a_pass(own)):
-                meter.add(own, engine.step(own, update))
-            done = step + 1
-            is_checkpoint_step = done % objective.checkpoint_every == 0
-            if done % objective.log_every != 0 and not is_checkpoint_step and done < steps:
-                continue
-
-            reporter.report(meter.read(), update.lr)
-            if rank == 0 and scoring.take(meter.progress):
-                reporter.curves.add(done, "held_out", learner.after(held_out))
-                meter.skip()
-            if due := [task for task, schedule in task_scoring if schedule.take(meter.progress)]:
-                reporter.curves.add(done, "tasks", learner.task_scores(due))
-                meter.skip()
-            is_late = time.monotonic() - saved_at >= 60 * objective.checkpoint_minutes
-            is_late, pause = _as_rank_0_says(device, is_late, reporter.is_asked_to_pause)
-            if done < steps and (is_checkpoint_step or is_late or pause):
-                checkpoint = Checkpoint(meter.progress, {**engine.weights, **engine.moments()})
-                if rank == 0:
-                    store_curves = partial(best_effort, reporter.curves.store)
-                    background.start(store_curves, checkpoint.snapshot(stage.checkpoint_file))
-                if pause:
-                    return
-                saved_at = time.monotonic()
-        background.wait()  # If that checkpoint has failed, the weights replace it.
-        if rank == 0:
-            scored = [task for task, schedule in task_scoring if schedule.last is not start]
-            reporter.curves.add(0, "tasks", learner.task_scores_before(scored))
-            reporter.curves.add(steps, "tasks", learner.task_scores(scored))
-            _finish(learner, meter.progress, held_out, reporter)
+    """Makes one attempt at a stage, from its checkpoint if it has one. All workers must call it."""
+    with _needs_memory("for the model and its optimizer"):
+        trainer = Trainer(stage, steps, data, device)
+    if stage.is_check:
+        trainer.check()
+    else:
+        trainer.train(held_out, tasks)
 
 
-def _resume(learner: Learner, steps: int) -> tuple[Engine, Progress | None]:
-    checkpoint = Checkpoint.find(learner.stage.checkpoint_file, Progress)
-    update = learner.stage.objective.update_at(checkpoint.progress.step if checkpoint else 0, steps)
-    if not checkpoint:
-        return Engine(learner, update.optimizer), None
-    load_weights(learner.weights, checkpoint.tensors)
-    engine = Engine(learner, update.optimizer)
-    if update.number:  # An optimizer that has not yet begun has no state.
-        engine.load_moments(checkpoint.tensors, update.number)
-    return engine, checkpoint.progress
+class Trainer:
+    """One worker's model, engine and data. Only rank 0 scores and writes files."""
+
+    def __init__(self, stage: Stage, steps: int, data: WorkerBatches, device: torch.device) -> None:
+        self.stage, self.steps, self.device, self.rank = stage, steps, device, dist.get_rank()
+        self.learner, first = make_learner(stage, device), next(data)
+        self.data = chain([first], data)
+        notes = fit_to_device(self.learner, first)
+        start = self._start_engine(first.step)
+        self.meter = Meter(start.model_copy(update={"device": device.type, "notes": notes}))
+        self.reporter = Reporter(stage, self.meter.progress)
+
+    def run_steps(self) -> Iterator[Progress]:
+        """Trains, and yields at each reading of the loss. In between, no host waits for a GPU."""
+        settings = self.stage.objective
+        for part in self.meter.timing(self.data):
+            # Seeding each step lets dropout survive a restart.
+            torch.manual_seed(hash((self.stage.seed, part.step, self.rank)))
+            update, done = self._update_at(part.step), part.step + 1
+            with on_out_of_memory(GpuMemoryError(self.engine.examples_per_pass(part))):
+                self.meter.add(part, self.engine.step(part, update))
+            is_due = done % settings.log_every == 0 or done % settings.checkpoint_every == 0
+            if is_due or done == self.steps:
+                self.reporter.report(self.meter.read(), update.lr)
+                yield self.meter.progress
+
+    def train(self, held_out: HeldOut, tasks: Sequence[Evaluator]) -> None:
+        """Runs the steps with scores and checkpoints, to the end or until asked to pause."""
+        settings, reporter, saved_at = self.stage.objective, self.reporter, time.monotonic()
+        schedule = partial(ScoringSchedule, self.steps, self.meter.progress, self.engine.workers)
+        tokens = sum(len(batch.ids) for batches in held_out.values() for batch in batches)
+        scoring = schedule(tokens, settings.score_every)
+        # The tasks share as much time again as the held-out data takes.
+        task_scoring = [(t, schedule(len(tasks) * TOKENS_PER_WORD * t.words)) for t in tasks]
+        with reporter.running() if self.rank == 0 else nullcontext(), BackgroundWriter() as writer:
+            for progress in self.run_steps():
+                if self.rank == 0:
+                    due = [task for task, timer in task_scoring if timer.take(progress)]
+                    self._score_on_the_way(held_out if scoring.take(progress) else None, due)
+                is_late = time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes
+                is_late, pause = self._from_rank_0(is_late, reporter.is_asked_to_pause)
+                is_due = is_late or pause or progress.step % settings.checkpoint_every == 0
+                if is_due and progress.step < self.steps:
+                    self._checkpoint(writer)
+                    if pause:
+                        return
+                    saved_at = time.monotonic()
+            writer.wait()  # If that checkpoint has failed, the weights replace it.
+            self.engine.close()
+            if self.rank == 0:
+                with _needs_memory("for its final scores"):
+                    self._finish(held_out, [task for task, timer in task_scoring if timer.taken])
+
+    def check(self) -> None:
+        """Runs the steps for some seconds, and stores their timing. The first reading warms up."""
+        readings = self.run_steps()
+        warm = next(readings)
+        for progress in readings:
+            if self._from_rank_0(progress.seconds - warm.seconds > CHECK_SECONDS)[0]:
+                break
+        peak_bytes = torch.tensor(_peak_bytes(self.device), device=self.device)
+        dist.all_reduce(peak_bytes, dist.ReduceOp.MAX)
+        if self.rank == 0:
+            is_gpu = self.device.type == "cuda"
+            tokens, seconds = progress.tokens - warm.tokens, progress.seconds - warm.seconds
+            Timing(
+                device=torch.cuda.get_device_name(self.device) if is_gpu else "CPU",
+                tokens_per_second=tokens / seconds,
+                peak_bytes=int(peak_bytes),
+                notes=progress.notes,
+            ).write(self.stage.timing_file)
+            self.learner.save()  # Consolidation's check needs adapters to fuse.
+            self.stage.finish(StageResult.of(progress, before={}, after={}))
+
+    def _update_at(self, step: int) -> Update:
+        if self.stage.is_check:  # Its few steps have no time to warm the rate up.
+            return Update(0.0, "adamw", step)
+        return self.stage.objective.update_at(step, self.steps)
+
+    def _start_engine(self, first_step: int) -> Progress:
+        checkpoint = Checkpoint.find(self.stage.checkpoint_file, Progress)
+        start = checkpoint.progress if checkpoint else Progress(started=0)
+        if start.step != first_step:  # The last attempt's rank 0 has stored one more. So restart.
+            raise RuntimeError(f"The checkpoint is of step {start.step}, the data of {first_step}.")
+        if checkpoint:  # DeepSpeed copies the weights when it starts.
+            load_weights(self.learner.weights, checkpoint.tensors)
+        update = self._update_at(start.step)
+        self.engine = Engine(self.learner, update.optimizer)
+        if checkpoint and update.number:  # An optimizer that has not yet begun has no state.
+            self.engine.resume(checkpoint.tensors, update.number)
+        return start if checkpoint else Progress(started=time.time())
+
+    def _score_on_the_way(self, held_out: HeldOut | None, tasks: Sequence[Evaluator]) -> None:
+        if held_out is None and not tasks:
+            return
+        progress, curves = self.meter.progress, self.reporter.curves
+        try:
+            if held_out is not None:
+                curves.add(progress.step, "held_out", self.learner.after(held_out))
+            curves.add(progress.step, "tasks", self.learner.task_scores(tasks))
+        except torch.OutOfMemoryError:  # The final scores will have the optimizer's memory too.
+            self.learner.fused.train()
+            note = "leaves out scores on the way, for which its GPU has too little memory."
+            progress.notes = [*dict.fromkeys([*progress.notes, note])]
+        self.meter.restart_clock()
+
+    def _checkpoint(self, writer: BackgroundWriter) -> None:
+        with _needs_memory("for a checkpoint"):
+            if self.rank != 0:
+                deque(self.engine.state(), maxlen=0)  # Every worker takes part in gathering it.
+                return
+            checkpoint = Checkpoint.snapshot(self.meter.progress, self.engine.state())
+
+        def write() -> None:
+            best_effort(self.reporter.curves.store)
+            checkpoint.write(self.stage.checkpoint_file)
+
+        writer.start(write)
+
+    def _finish(self, held_out: HeldOut, tasks: Sequence[Evaluator]) -> None:
+        """Scores and saves the stage. The backbone is scored only now, so that no start waits."""
+        learner, progress, curves = self.learner, self.meter.progress, self.reporter.curves
+        curves.add(0, "tasks", learner.task_scores_before(tasks))
+        curves.add(progress.step, "tasks", learner.task_scores(tasks))
+        before, after = learner.before(held_out, progress), learner.after(held_out)
+        result = StageResult.of(progress, before, after)
+        curves.add(0, "held_out", before)
+        curves.add(progress.step, "held_out", after)
+        learner.describe(held_out)
+        learner.save()
+        self.stage.finish(result)
+        self.stage.checkpoint_file.discard()
+
+    def _from_rank_0(self, *decisions: bool) -> list[bool]:
+        """Shares rank 0's decisions. By their own clocks, workers would not stop together."""
+        shared = torch.tensor(decisions, dtype=torch.int32, device=self.device)
+        dist.broadcast(shared, 0)
+        return shared.bool().tolist()
 
 
-def _as_rank_0_says(device: torch.device, *answers: bool) -> list[bool]:
-    """Workers that went by their own clocks would not all enter a checkpoint."""
-    shared = torch.tensor(answers, dtype=torch.int32, device=device)
-    dist.broadcast(shared, 0)
-    return shared.bool().tolist()
+class Meter:
+    """Adds up the workers' steps, and stops training at a loss that is not finite."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self._reset()
+
+    def timing(self, data: WorkerBatches) -> WorkerBatches:
+        """Yields `data`, and notes how long each batch takes to come."""
+        asked = time.monotonic()
+        for part in data:
+            self._waited += time.monotonic() - asked
+            yield part
+            asked = time.monotonic()
+
+    def add(self, part: MicroBatch, loss: Tensor) -> None:
+        """Notes one step. The loss stays on its device until `read`."""
+        self._losses.append(loss)
+        self._examples += part.examples
+        self._tokens += len(part.batch.ids)
+
+    def restart_clock(self) -> None:
+        """Leaves the time since the last `read` out of the training time."""
+        self._read_at = time.monotonic()
+
+    def read(self) -> Progress:
+        """Sums over the workers, all of which must call it, and all of which raise together."""
+        last, local = self.progress, torch.stack(self._losses).double()
+        sums = torch.cat([local, local.new_tensor([self._examples, self._tokens, self._waited])])
+        dist.all_reduce(sums)
+        *losses, examples, tokens, waited = sums.tolist()
+        for step, loss in enumerate(losses, start=last.step + 1):
+            if not math.isfinite(loss):
+                problem = f"the loss or its gradient is not finite at step {step}."
+                raise StageError(f"{problem} Try a lower lr, or fp32 in place of fp16.")
+
+        seconds = time.monotonic() - self._read_at
+        self.progress = Progress(
+            **last.model_dump(include={"started", "device", "notes"}),
+            step=last.step + len(losses),
+            examples=last.examples + int(examples),
+            tokens=last.tokens + int(tokens),
+            seconds=last.seconds + seconds,
+            seconds_waited=last.seconds_waited + waited / dist.get_world_size(),
+            loss=sum(losses) / len(losses),
+            tokens_per_second=tokens / seconds,
+        )
+        self._reset()
+        return self.progress
+
+    def _reset(self) -> None:
+        self._losses: list[Tensor] = []
+        self._examples, self._tokens, self._waited = 0, 0, 0.0
+        self.restart_clock()
 
 
-def _finish(learner: Learner, progress: Progress, held_out: HeldOut, reporter: Reporter) -> None:
-    """The backbone is scored only now, so that no first step, and no restart, waits for it."""
-    result = StageResult.of(progress, learner.before(held_out, progress), learner.after(held_out))
-    reporter.curves.add(0, "held_out", result.before)
-    reporter.curves.add(progress.step, "held_out", result.after)
-    learner.describe(held_out)
-    learner.save()
-    learner.stage.finish(result)
-    learner.stage.checkpoint_file.discard()
+class Reporter:
+    """Writes rank 0's progress and curves to the stage's folder, and looks there for a pause.
+
+    It works in threads. `ray.train.report` would make the workers wait for the controller's poll.
+    """
+
+    def __init__(self, stage: Stage, progress: Progress) -> None:
+        self.stage, self.progress = stage, progress
+        self.is_asked_to_pause = False
+        self._written: Progress | None = None
+        self.curves = CurveWriter(stage.folder, first_step=progress.step + 1)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        storing = repeating(self.curves.store, SECONDS_BETWEEN_CURVES)
+        with storing, repeating(self._exchange, SECONDS_BETWEEN_REPORTS):
+            yield
+
+    def report(self, progress: Progress, lr: float) -> None:
+        self.progress = progress
+        values = progress.model_dump(include={"loss", "tokens_per_second"})
+        self.curves.add(
+            progress.step, "train", values | {"lr": lr, "data_wait": progress.data_wait}
+        )
+
+    def _exchange(self) -> None:
+        self.is_asked_to_pause = self.stage.pause_file.exists()
+        progress = self.progress  # The training thread may replace it meanwhile.
+        if progress is not self._written:
+            progress.write(self.stage.progress_file)
+            self._written = progress
+
+
+@dataclass
+class ScoringSchedule:
+    """Decides when a stage stops for a point on its curve of held-out scores, or of a task's."""
+
+    steps: int
+    last: Progress
+    workers: int
+    tokens: int
+    """One scoring reads this many."""
+    every: int | None = None
+    """The steps between two scorings. By default, a scoring waits until it costs little."""
+    taken: int = 0
+
+    def take(self, now: Progress) -> bool:
+        """Returns whether to score now. The last step is scored anyway."""
+        steps, tokens = now.step - self.last.step, now.tokens - self.last.tokens
+        price = TRAINED_PER_SCORED_TOKEN[now.device or "cpu"] * self.tokens
+        is_cheap = steps * MOST_SCORINGS >= self.steps and tokens / self.workers >= price
+        is_due = (steps >= self.every if self.every else is_cheap) and now.step < self.steps
+        if is_due:
+            self.last, self.taken = now, self.taken + 1
+        return is_due
+
+
+def _needs_memory(purpose: str) -> AbstractContextManager[None]:
+    """Ends the stage if the GPU runs out of memory where smaller passes would not help."""
+    advice = "End what else uses that GPU, or take a larger GPU or a smaller backbone."
+    return on_out_of_memory(StageError(f"its GPU has too little memory {purpose}. {advice}"))
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,8 +1,4 @@
-"""Keeping small gradients from rounding to zero in fp16, and clipping them, without waiting.
-
-The loss is multiplied by a scale. A step whose gradient then overflows is skipped, and the scale is
-halved. torch's `GradScaler` does the same, but only if it calls the optimizer, as DeepSpeed does.
-"""
+# transitional: only train/probe.py still uses this file.
 
 from typing import Any
 

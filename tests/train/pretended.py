@@ -6,6 +6,7 @@ It prints what came of each case: where the host waited, or the error.
 import json
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 from benchmarks.pretended import run_with_shim
@@ -15,17 +16,16 @@ def pretraining(stage, counting):
     import torch
 
     from benchmarks.pretended.device import GPU
+    from keblm_ray.train.engine import TrainStep
     from keblm_ray.train.learners import make_learner
-    from keblm_ray.train.loss_scale import LossScale
     from tests.project import whole_batches
 
-    learner, scale = make_learner(stage, GPU), LossScale(GPU, stage.objective.precision)
+    learner = make_learner(stage, GPU)
     adam = torch.optim.AdamW(learner.weights.values(), fused=True)
+    step = TrainStep(learner.weights, adam, stage.objective.precision, clip=1)
     counts = counting.start()
-    for own in whole_batches(stage, 0, 2):  # Consolidation's second is a replay.
-        scale.scaled(learner.loss(own)).backward()
-        scale.prepare(adam, clip=1)
-        adam.step()
+    for part in whole_batches(stage, 0, 2):  # Consolidation's second is a replay.
+        step.run([partial(learner.loss, part)], lr=1e-3)
     return counts
 
 
@@ -41,15 +41,15 @@ def fine_tuning(project, task, counting):
     origin, saved = Origin.at(folder / "none"), open_model(str(project.out))
     grid, corpus = _for_training(folder / f"{task}.yaml", ["steps=2"], origin)
     tuner = Tuner(Study("", grid, saved, corpus, folder / task, origin).trials[0][0], corpus)
-    step, counted = tuner._step, []
+    step, counted = tuner.step.run, []
 
-    def counted_step(encoder, batch):
+    def counted_step(passes, lr):
         counted.append(counting.start())
-        loss = step(encoder, batch)
+        loss = step(passes, lr)
         counting.start()
         return loss
 
-    tuner._step = counted_step
+    tuner.step.run = counted_step
     tuner._train_epoch(tuner.fused.encoder())
     return counted[-1]
 
@@ -74,8 +74,6 @@ def faulty(fault, counting):
 
 
 def cases(project):
-    from functools import partial
-
     from tests.project import CONTRASTIVE, JOINT, Project
 
     contrastive = Project(project.folder, "contrastive")

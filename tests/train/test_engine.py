@@ -1,9 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 
 from keblm_ray.data.batches import make_steps
-from keblm_ray.train import loss_scale
-from keblm_ray.train.engine import MOMENTS, Engine
+from keblm_ray.train.engine import MOMENTS, Engine, TrainStep
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, JOINT, LR, Project, everywhere, scramble, update_of, whole_batches
 from tests.train.workers import APART, CASES, STEPS, own_parts, stage_of
@@ -158,10 +159,10 @@ def test_scaling_keeps_a_gradient_that_fp16_would_round_to_zero(shared_project, 
         learner.loss = lambda micro, loss=learner.loss: 1e-5 * loss(micro)
         engine, [own] = Engine(learner), own_parts(stage, 0, 1)
         engine.step(own, update_of(stage, own))
-        return flat(engine.moments()[f"exp_avg/{name}"] for name in engine.weights)
+        return flat(dict(engine.state())[f"exp_avg/{name}"] for name in engine.weights)
 
     exact, scaled = gradient(in_float32(stage)), gradient(stage)
-    monkeypatch.setattr(loss_scale, "FIRST_SCALE", 1.0)
+    monkeypatch.setattr("keblm_ray.train.engine.INITIAL_SCALE", 1.0)
     assert (scaled - exact).norm() < 0.01 * exact.norm() < (gradient(stage) - exact).norm() / 10
 
 
@@ -184,3 +185,40 @@ def test_weights_stay_aligned_for_compiled_kernels(shared_project, zero):
     engine = Engine(make_learner(stage, CPU))
     assert any(weight.nbytes % 16 for weight in engine.weights.values())
     assert {weight.data_ptr() % 16 for weight in engine.weights.values()} == {0}
+
+
+def test_a_step_in_one_process_equals_torchs_grad_scaler(monkeypatch):
+    """The scale starts too high, so that steps are skipped, and later grows again."""
+    monkeypatch.setattr("keblm_ray.train.engine.INITIAL_SCALE", 2.0**20)
+    monkeypatch.setattr("keblm_ray.train.engine.GROWTH_INTERVAL", 3)
+    torch.manual_seed(0)
+    ours, theirs, halves = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), torch.randn(2, 16, 8)
+    theirs.load_state_dict(ours.state_dict())
+
+    def loss_of(layer, inputs):
+        return layer(inputs).float().square().mean()
+
+    groups = [{"params": [ours.weight]}, {"params": [ours.bias], "lr_factor": 3}]
+    step = TrainStep(
+        dict(ours.named_parameters()), torch.optim.AdamW(groups, fused=True), "fp16", 0.1
+    )
+    adam = torch.optim.AdamW([{"params": [theirs.weight]}, {"params": [theirs.bias], "lr": 3e-3}])
+    scaler = torch.amp.GradScaler("cpu", 2.0**20, growth_interval=3)
+    for _ in range(20):
+        loss = step.run([partial(loss_of, ours, half) for half in halves], lr=1e-3)
+        adam.zero_grad()
+        expected = 0
+        for half in halves:
+            with torch.autocast("cpu", torch.float16):
+                share = loss_of(theirs, half) / 2
+            scaler.scale(share).backward()
+            expected += share.item()
+        scaler.unscale_(adam)
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
+        scaler.step(adam)
+        scaler.update()
+        assert (loss.item(), step.scale.factor) == (pytest.approx(expected), scaler.get_scale())
+    assert 0 < step.scale.skipped_steps == 20 - adam.state[theirs.weight]["step"]
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    moments = dict(step.state())
+    torch.testing.assert_close(moments["exp_avg/weight"], adam.state[theirs.weight]["exp_avg"])

@@ -1,25 +1,27 @@
+import gc
 import threading
 import time
+import weakref
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from keblm_ray.data.batches import held_out_batches
-from keblm_ray.errors import InputError, StageError
+from keblm_ray.errors import GpuMemoryError, InputError, StageError
 from keblm_ray.model import layer
-from keblm_ray.model.batch import Batch
-from keblm_ray.runs.stage import Progress
+from keblm_ray.model.fused import FusedModel
+from keblm_ray.runs.stage import Progress, Timing
 from keblm_ray.store import Location
-from keblm_ray.train import checkpoint
+from keblm_ray.train import checkpoint, loop
 from keblm_ray.train.checkpoint import checkpoint_progress
-from keblm_ray.train.loop import train
-from keblm_ray.train.meter import Meter
-from keblm_ray.train.scoring import ScoringSchedule
+from keblm_ray.train.engine import Engine
+from keblm_ray.train.learners import make_learner
+from keblm_ray.train.loop import Meter, ScoringSchedule, train
 from tests.project import CPU, JOINT, Project, full_disk, whole_batches
 from tests.train.workers import interrupt, own_parts, resumable, train_to_the_end
 
@@ -114,8 +116,7 @@ def test_scoring_on_the_way_changes_nothing(shared_project, tmp_path, model_type
     ],
 )
 def test_by_default_scoring_costs_little(tokens_each, device, workers, expected):
-    held_out = {"a": [Batch.of_all_tokens(np.zeros(16), np.array([16]))]}
-    schedule = ScoringSchedule.of_held_out(held_out, None, 100, Progress(started=0), workers)
+    schedule = ScoringSchedule(100, Progress(started=0), workers, tokens=16)
     reports = (
         Progress(started=0, step=n, tokens=n * tokens_each, device=device) for n in range(5, 101, 5)
     )
@@ -204,8 +205,8 @@ def test_each_adapter_is_scored_through_the_fusion_with_its_own_head(tmp_path):
 
 
 def test_resuming_in_fp16_is_bit_exact_after_skipped_steps(shared_project, tmp_path, monkeypatch):
-    monkeypatch.setattr("keblm_ray.train.loss_scale.FIRST_SCALE", 2.0**24)
-    monkeypatch.setattr("keblm_ray.train.loss_scale.STEPS_UNTIL_DOUBLED", 3)
+    monkeypatch.setattr("keblm_ray.train.engine.INITIAL_SCALE", 2.0**24)
+    monkeypatch.setattr("keblm_ray.train.engine.GROWTH_INTERVAL", 3)
     settings = "precision=fp16", "checkpoint_every=12"
     stage = shared_project().stage("consolidate", *(f"consolidate.{each}" for each in settings))
     straight, stopped = elsewhere(stage, tmp_path / "a"), elsewhere(stage, tmp_path / "b")
@@ -255,20 +256,15 @@ def test_a_compiler_that_fails_is_named_and_done_without(project, monkeypatch, t
 def test_one_checkpoint_that_fails_costs_nothing(project, monkeypatch, failing):
     """The next is stored, or else the weights."""
     stage = project.stage("relations", "adapters.relations.checkpoint_every=4")
-    snapshot, stored = checkpoint.Checkpoint.snapshot, []
+    write, stored = checkpoint.Checkpoint.write, []
 
     def failing_once(self, file):
-        write, step = snapshot(self, file), self.progress.step
+        if self.progress.step == failing:
+            raise StageError("the store is down.")
+        write(self, file)
+        stored.append(self.progress.step)
 
-        def attempt():
-            if step == failing:
-                raise StageError("the store is down.")
-            write()
-            stored.append(step)
-
-        return attempt
-
-    monkeypatch.setattr(checkpoint.Checkpoint, "snapshot", failing_once)
+    monkeypatch.setattr(checkpoint.Checkpoint, "write", failing_once)
     finish(stage, 10)
     assert stored == [12 - failing]
 
@@ -278,3 +274,92 @@ def test_data_that_starts_before_the_checkpoint_is_refused(project):
     interrupt(stage, 20, at=5)
     with pytest.raises(RuntimeError, match="of step 4, the data of 0"):
         train(stage, 20, own_parts(stage, 0, 20), held_out_batches(stage), CPU)
+
+
+@pytest.mark.parametrize(("limit", "steps"), [(8, 6), (999, 12)])
+def test_a_check_stops_at_its_limit_and_times_only_warm_steps(project, monkeypatch, limit, steps):
+    """The first step takes 100 seconds, and each later one 3."""
+    stage = replace(project.stage("relations").with_settings(log_every=2), is_check=True)
+    clock, start = [0.0], flat_weights(make_learner(stage, CPU))
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(loop, "CHECK_SECONDS", limit)
+    learners, step = [], Engine.step
+
+    def slow_step(engine, part, update):
+        clock[0] += 3 if part.step else 100
+        learners.append(engine.learner)
+        return step(engine, part, update)
+
+    monkeypatch.setattr(Engine, "step", slow_step)
+    train(stage, 12, own_parts(stage, 0, 12), {}, CPU)
+    tokens = sum(len(part.batch.ids) for part in whole_batches(stage, 2, steps))
+    assert Timing.read(stage.timing_file).tokens_per_second == tokens / (3 * (steps - 2))
+    assert (len(learners), stage.result().steps) == (steps, steps)
+    assert torch.equal(flat_weights(learners[0]), start)
+
+
+def flat_weights(learner):
+    return torch.cat([weight.detach().flatten() for weight in learner.weights.values()])
+
+
+def out_of_memory(*arguments, **options):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+@pytest.mark.parametrize(
+    ("where", "purpose"),
+    [
+        ("keblm_ray.train.loop.make_learner", "the model and its optimizer"),
+        ("deepspeed.initialize", "the model and its optimizer"),
+        ("deepspeed.utils.safe_get_full_optimizer_state", "a checkpoint"),
+        ("keblm_ray.train.learners.Learner.before", "its final scores"),
+    ],
+)
+def test_out_of_memory_outside_a_step_ends_the_stage(project, monkeypatch, where, purpose):
+    """The supervisor restarts a stage after any error but a plain `StageError`."""
+    monkeypatch.setattr(where, out_of_memory)
+    with pytest.raises(StageError, match=f"too little memory for {purpose}. End what") as raised:
+        finish(project.stage("relations", "adapters.relations.checkpoint_every=4"), 6)
+    assert not isinstance(raised.value, GpuMemoryError)
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (torch.distributed.DistBackendError("Cuda failure 2 'out of memory'"), StageError),
+        (torch.distributed.DistBackendError("a peer has gone"), torch.distributed.DistBackendError),
+    ],
+)
+def test_nccl_may_run_out_of_memory_too(project, monkeypatch, error, expected):
+    monkeypatch.setattr("deepspeed.initialize", Mock(side_effect=error))
+    with pytest.raises(expected):
+        finish(project.stage("relations"), 1)
+
+
+def test_scores_that_do_not_fit_beside_the_optimizer_wait_until_it_is_freed(
+    project, monkeypatch, tmp_path
+):
+    settings = "score_every=2", "log_every=2", "dropout=0.1"
+    stage = project.stage("relations", *(f"adapters.relations.{key}" for key in settings))
+    expected = finish(roomy := elsewhere(stage, tmp_path / "roomy"), 6)
+    moments, step, forward = [], Engine.step, FusedModel.forward
+
+    def noted_step(engine, part, update):
+        loss = step(engine, part, update)
+        states = filter(None, engine.optimizer.state.values())
+        moments.extend(weakref.ref(state["exp_avg"]) for state in states)
+        return loss
+
+    def crowded(fused, batch, route=None):
+        if not fused.training and any(moment() is not None for moment in moments):
+            gc.collect()
+            if any(moment() is not None for moment in moments):
+                out_of_memory()
+        return forward(fused, batch, route)
+
+    monkeypatch.setattr(Engine, "step", noted_step)
+    monkeypatch.setattr(FusedModel, "forward", crowded)
+    torch.testing.assert_close(finish(stage, 6), expected, rtol=0, atol=0)
+    assert stage.result().after == roomy.result().after
+    [note] = Progress.read(stage.progress_file).notes
+    assert note.startswith("leaves out scores on the way")

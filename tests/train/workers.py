@@ -119,8 +119,7 @@ def step_all_cases(project):
         results[case] = {
             "losses": losses,
             "events": events,
-            **copy_weights(engine.weights),
-            **engine.moments(),
+            **copy_weights(dict(engine.state())),
         }
     torch.save(results, project.folder / f"stepped-{dist.get_rank()}.pt")
 

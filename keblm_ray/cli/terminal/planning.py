@@ -1,13 +1,12 @@
-"""What `plan` and `check` print."""
+"""Prints the tables and the advice of `keblm plan` and `keblm check`."""
 
 from collections.abc import Sequence
 
 from keblm_ray.cli.terminal.layout import new_table, print_table
 from keblm_ray.cluster.capacity import Capacity
-from keblm_ray.cluster.cost import sampled_steps
-from keblm_ray.cluster.hardware import Hardware, Projection
+from keblm_ray.cluster.cost import Hardware, run_seconds
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.pretrain.checking import Check
+from keblm_ray.pretrain.dry_run import Check, Estimates, project, time_locally
 from keblm_ray.pretrain.job import StageJob
 from keblm_ray.pretrain.mending import require_weights
 from keblm_ray.pretrain.plan import Plan
@@ -23,13 +22,14 @@ def print_check(check: Check) -> None:
         print("Every stage is already done.")
         return
     table = new_table(["stage", "device"], ["workers", "peak memory", "tokens/s", "minutes"])
-    for stage in check.stages:
-        timing = stage.timing
+    notes = []
+    for checked in check.stages:
+        name, timing = checked.job.stage.name, checked.timing
         memory, rate = _gigabytes(timing.peak_bytes), f"{timing.tokens_per_second:,.0f}"
-        minutes = _minutes(stage.seconds)
-        table.add_row(stage.name, timing.device, str(stage.group), memory, rate, minutes)
+        minutes = _minutes(checked.estimate.seconds)
+        table.add_row(name, timing.device, str(checked.job.group), memory, rate, minutes)
+        notes += [f"{name} {note}" for note in timing.notes]
     print_table(table)
-    notes = [f"{stage.name} {note}" for stage in check.stages for note in stage.timing.notes]
     total = f"Training is projected to take {_minutes(check.seconds)} minutes"
     print("", *notes, f"{total}, without start-up and scoring.", sep="\n")
 
@@ -71,45 +71,34 @@ def print_plan(jobs: Sequence[StageJob], capacity: Capacity, is_real: bool = Tru
 
 
 def print_projection(jobs: Sequence[StageJob], capacity: Capacity, hardware: Hardware) -> None:
-    projections = {}
-    for job in jobs:
-        if job.work:
-            stage, workers = job.stage, job.group.workers
-            sample = sampled_steps(stage, job.first_step, job.steps)
-            projections[stage.name] = hardware.project(stage, sample, job.steps_left, workers)
-    minutes = _print_projections(jobs, capacity, projections)
+    minutes = _print_estimates(jobs, capacity, project(jobs, hardware))
     print(f"On {hardware}, that is about {minutes} minutes.", end=" ")
     print("This is arithmetic: `keblm check` measures.")
 
 
 def print_estimate(plan: Plan, jobs: Sequence[StageJob], capacity: Capacity) -> None:
-    from keblm_ray.pretrain.estimating import estimate_here  # Only now: it imports transformers.
-
     print("\nTiming a few steps of each stage.", flush=True)
     try:
         require_weights(plan)
-        projections = estimate_here(jobs, capacity)
+        estimates = time_locally(jobs, capacity)
     except (InputError, StageError, OSError) as error:  # The plan itself stands.
         print(f"That failed: {error}")
         return
-    minutes = _print_projections(jobs, capacity, projections)
+    minutes = _print_estimates(jobs, capacity, estimates)
     print(f"On this machine, that is about {minutes} minutes, without start-up and scoring.")
 
 
-def _print_projections(
-    jobs: Sequence[StageJob], capacity: Capacity, projections: dict[str, Projection]
-) -> str:
-    """Returns the minutes of them all."""
-    table, times, notes = new_table(["stage"], ["workers", "peak memory", "minutes"]), [], []
+def _print_estimates(jobs: Sequence[StageJob], capacity: Capacity, estimates: Estimates) -> str:
+    """Prints a row for each stage that has steps left, and returns the minutes of the run."""
+    table, notes = new_table(["stage"], ["workers", "peak memory", "minutes"]), []
     for job in jobs:
         if not job.work:
             continue
-        name, workers = job.stage.name, job.group.workers
-        own = projections[name]
-        table.add_row(name, str(job.group), _gigabytes(own.peak_bytes), _minutes(own.seconds))
-        times.append((workers, own.seconds))
-        if own.is_batch_too_small and own.seconds > SECONDS_WORTH_ADVICE:
-            tokens = job.work.tokens / job.steps_left / workers
+        name = job.stage.name
+        cost, seconds = estimates[name].cost, estimates[name].seconds
+        table.add_row(name, str(job.group), _gigabytes(cost.peak_bytes), _minutes(seconds))
+        if cost.is_batch_too_small and seconds > SECONDS_WORTH_ADVICE:
+            tokens = job.work.tokens / job.steps_left / job.group.workers
             notes.append(
                 f"{name} gives each GPU {tokens:,.0f} tokens a step, too few to keep it busy. "
                 f"A larger {key_of(name)}.batch_size would end sooner."
@@ -117,11 +106,11 @@ def _print_projections(
     print()
     print_table(table)
     print("", *notes, sep="\n")
-    return _minutes(capacity.seconds_in_all(times))
+    return _minutes(run_seconds(list(estimates.values()), capacity))
 
 
 def _print_turns(jobs: list[StageJob], gpus: int) -> None:
-    """One adapter may have so much of the work that no split lets them end together."""
+    """Advises turns if one adapter has so much of the work that no split lets all end together."""
     flop = {job.stage.name: job.work.flop for job in jobs if job.work}
     if len(jobs) > 1 and all(job.stage.objective.batch_size % gpus == 0 for job in jobs):
         at_once = max(flop[job.stage.name] / job.group.workers for job in jobs)
@@ -146,7 +135,7 @@ def _print_idle_gpus(jobs: list[StageJob], gpus: int) -> None:
 
 
 def _short(number: float) -> str:
-    """1234567 is 1.23M."""
+    """Writes 1234567 as 1.23M."""
     rounded = float(f"{number:.3g}")
     thousands = min(6, (len(f"{rounded:.0f}") - 1) // 3)
     return f"{rounded / 1000**thousands:g}{' kMGTPE'[thousands]}".strip()

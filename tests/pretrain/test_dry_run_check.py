@@ -7,7 +7,7 @@ from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.nodes import Node
 from keblm_ray.cluster.visiting import bring_up, kinds_missing
 from keblm_ray.errors import StageError
-from keblm_ray.pretrain.checking import _first_problem
+from keblm_ray.pretrain.dry_run import _first_problem
 from keblm_ray.store import Location
 from tests.project import whole_batches
 

@@ -8,12 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from keblm_ray.cluster.cost import StepWork, Work, sampled_steps, with_compiling_settled
-from keblm_ray.cluster.hardware import (
-    OPERATORS_IN_A_LAYER,
-    SECONDS_AN_OPERATOR,
+from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.cost import (
+    OPERATORS_PER_LAYER,
+    SECONDS_PER_OPERATOR,
     Hardware,
-    bytes_for_a_token,
+    StageEstimate,
+    StepCost,
+    StepWork,
+    Work,
+    bytes_per_token,
+    resolve_compile,
+    run_seconds,
+    sampled_steps,
 )
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Shape
@@ -46,9 +53,9 @@ def test_bytes_and_operators_are_those_that_are_counted(on_bert_base):
     assert len(lines) == 2
     for counted in map(json.loads, lines):
         stage, tokens = on_bert_base(counted["stage"]), counted["tokens"]
-        moved, _ = bytes_for_a_token(stage)
+        moved, _ = bytes_per_token(stage)
         assert moved * tokens / 1e9 == pytest.approx(counted["traffic_gb"], rel=0.1)
-        peak = H100.project(stage, steps_of(tokens), 1, 1).peak_bytes
+        peak = H100.step_cost(stage, steps_of(tokens), 1).peak_bytes
         assert peak / 1e9 == pytest.approx(counted["peak_memory_gb"], rel=0.1)
         assert (counted["waits"], counted["stock"]["waits"] > 0) == (0, True)
         assert counted["operators"] < 950
@@ -60,7 +67,7 @@ def steps_of(*tokens):
 
 def test_a_small_step_takes_as_long_as_its_host_needs(on_bert_base):
     stage = on_bert_base("descriptions")
-    tiny, small, large = (H100.project(stage, steps_of(n), 9999, 1) for n in (500, 4000, 40_000))
+    tiny, small, large = (H100.step_cost(stage, steps_of(n), 1) for n in (500, 4000, 40_000))
     assert tiny.seconds == small.seconds < large.seconds / 2
     assert (small.is_batch_too_small, large.is_batch_too_small) == (True, False)
 
@@ -68,16 +75,14 @@ def test_a_small_step_takes_as_long_as_its_host_needs(on_bert_base):
 def test_a_batch_is_split_to_fit_a_small_card(on_bert_base):
     stage, whole = on_bert_base("descriptions"), steps_of(126_000)
     assert (
-        T4.project(stage, whole, 1, 1).peak_bytes
-        < 16e9
-        < H100.project(stage, whole, 1, 1).peak_bytes
+        T4.step_cost(stage, whole, 1).peak_bytes < 16e9 < H100.step_cost(stage, whole, 1).peak_bytes
     )
 
 
 def test_memory_is_that_of_the_largest_step_and_time_that_of_each(on_bert_base):
     stage = on_bert_base("consolidate")
     small, large, mixed = (
-        H100.project(stage, steps_of(*tokens), 9999, 1) for tokens in ([9], [40_000], [9, 40_000])
+        H100.step_cost(stage, steps_of(*tokens), 1) for tokens in ([9], [40_000], [9, 40_000])
     )
     assert mixed.peak_bytes == large.peak_bytes
     assert mixed.seconds == pytest.approx((small.seconds + large.seconds) / 2)
@@ -86,11 +91,12 @@ def test_memory_is_that_of_the_largest_step_and_time_that_of_each(on_bert_base):
 def test_where_gradients_accumulate_a_small_step_is_split_as_the_large_one_is(on_bert_base):
     stage = on_bert_base("consolidate")
     assert stage.objective.accumulates
-    small, _ = T4.project_steps(stage, steps_of(9, 110_000), 1)
+    together = T4.step_cost(stage, steps_of(9, 110_000), 1).seconds
+    small = 2 * together - T4.step_cost(stage, steps_of(110_000), 1).seconds
     # The large one holds 41 GB and a T4 has room for 11, so both take four passes.
     quarters = stage.with_settings(micro_batch_size=stage.objective.batch_size // 4)
-    assert [small] == T4.project_steps(quarters, steps_of(9), 1)
-    assert small.seconds > 3 * T4.project_steps(stage, steps_of(9), 1)[0].seconds
+    assert small == pytest.approx(T4.step_cost(quarters, steps_of(9), 1).seconds)
+    assert small > 3 * T4.step_cost(stage, steps_of(9), 1).seconds
 
 
 def test_a_replay_step_takes_the_passes_that_its_own_pairs_need(shared_project):
@@ -103,19 +109,19 @@ def test_a_replay_step_takes_the_passes_that_its_own_pairs_need(shared_project):
     def beyond_one_pass(step):
         """In operators, since the host bounds so small a step."""
         whole = stage.with_settings(micro_batch_size=None)
-        split, one = (H100.project_steps(each, [step], 1)[0].seconds for each in (stage, whole))
-        return (split - one) / SECONDS_AN_OPERATOR
+        split, one = (H100.step_cost(each, [step], 1).seconds for each in (stage, whole))
+        return (split - one) / SECONDS_PER_OPERATOR
 
-    a_pass = OPERATORS_IN_A_LAYER * stage.backbone.shape.layers
+    a_pass = OPERATORS_PER_LAYER * stage.backbone.shape.layers
     assert beyond_one_pass(documents) == 0
     assert beyond_one_pass(replay) == pytest.approx((8 * 1.5 - 1) * a_pass)
 
 
 def test_a_second_node_gains_less_than_the_first(on_bert_base):
     stage, whole = on_bert_base("consolidate"), steps_of(180_000)
-    four, eight, sixteen = (H100.project(stage, whole, 9999, n).seconds for n in (4, 8, 16))
+    four, eight, sixteen = (H100.step_cost(stage, whole, n).seconds for n in (4, 8, 16))
     assert four / eight > 1.5 > eight / sixteen
-    assert [H100.project(stage, whole, 1, n).is_batch_too_small for n in (8, 9)] == [
+    assert [H100.step_cost(stage, whole, n).is_batch_too_small for n in (8, 9)] == [
         False,
         True,
     ]
@@ -127,13 +133,13 @@ def test_a_second_node_gains_less_than_the_first(on_bert_base):
 )
 def test_only_a_long_stage_compiles_unasked(on_bert_base, asked, tokens, gpus, expected):
     stage = on_bert_base("descriptions", compile=asked)
-    assert with_compiling_settled(stage, Work(tokens, 0), gpus).objective.compile is expected
+    assert resolve_compile(stage, Work(tokens, 0), gpus).objective.compile is expected
 
 
 def test_the_padded_path_never_compiles(on_bert_base):
     stage = on_bert_base("descriptions")
     stage = replace(stage, backbone=padded(stage.backbone))
-    assert with_compiling_settled(stage, Work(1e12, 0), 1).objective.compile is False
+    assert resolve_compile(stage, Work(1e12, 0), 1).objective.compile is False
 
 
 def test_hardware_as_people_write_it():
@@ -142,3 +148,12 @@ def test_hardware_as_people_write_it():
     for wrong in ("0xH100", "8xH101", "8", "99999xT4"):
         with pytest.raises(InputError, match="it should be like 8xH100, with H200"):
             Hardware.parse(wrong)
+
+
+def test_a_run_takes_its_longest_adapter_and_then_its_last_stage(on_bert_base):
+    """A card's cost has 40 s to start and 60 s to compile, and a timing has neither."""
+    card = H100.step_cost(on_bert_base("descriptions", compile=True), steps_of(40_000), 1)
+    timed = StepCost.from_timing(seconds=8, timed=16_000, per_step=1000)
+    stages = [StageEstimate(1, 30, timed), StageEstimate(1, 10, timed), StageEstimate(2, 50, card)]
+    expected = 15 + 100 + 50 * card.seconds
+    assert run_seconds(stages, Capacity.of_gpus(2)) == pytest.approx(expected)

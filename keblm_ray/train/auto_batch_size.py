@@ -1,4 +1,4 @@
-"""What a worker finds out about its device before the first step, from a few examples."""
+"""Fits a stage to its device before the first step, and says what to do when memory runs out."""
 
 import logging
 from collections.abc import Iterator
@@ -7,21 +7,20 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from keblm_ray.errors import GpuMemoryError
+from keblm_ray.errors import GpuMemoryError, StageError
 from keblm_ray.model.batch import MicroBatch
 from keblm_ray.model.device import SHARE_OF_MEMORY
+from keblm_ray.train.engine import COPIES_OF_THE_WEIGHTS
 from keblm_ray.train.learners import Learner
 
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 4096
-"""If all texts had `max_length`."""
-COPIES_OF_THE_WEIGHTS = 5
-"""Beside those that train: their gradients, Adam's two moments, and DeepSpeed's buffers."""
+"""The sample would have this many tokens if all its texts had `max_length`."""
 
 
 def fit_to_device(learner: Learner, first: MicroBatch) -> list[str]:
-    """Settles the micro-batches' size, and compiling. Returns what to tell the user of that.
+    """Chooses `micro_batch_size` and tries `compile` on a few examples. Returns notes for the user.
 
     All workers must call it, each with its part of one step.
     """
@@ -29,7 +28,7 @@ def fit_to_device(learner: Learner, first: MicroBatch) -> list[str]:
     examples = min(settings.micro_batch_size or first.examples, first.examples)
     sample = first.head(min(examples, max(2, SAMPLE_TOKENS // settings.max_length)))
     learner.set_compiling(False)  # The compiler's own trials would count as memory.
-    with out_of_memory_at(sample.examples):
+    with on_out_of_memory(GpuMemoryError(sample.examples)):
         if learner.device.type == "cuda" and not settings.micro_batch_size:
             most = _examples_that_fit(learner, sample)
             if most < settings.batch_size // dist.get_world_size():
@@ -41,38 +40,45 @@ def fit_to_device(learner: Learner, first: MicroBatch) -> list[str]:
 
 
 @contextmanager
-def out_of_memory_at(examples: int) -> Iterator[None]:
-    """Tells the supervisor how many examples in a pass were too many."""
+def on_out_of_memory(replacement: StageError) -> Iterator[None]:
+    """Raises `replacement` if the GPU runs out of memory.
+
+    After a `GpuMemoryError`, the supervisor restarts the stage with smaller passes. Any other
+    `StageError` ends it, since the same attempt would fail in the same way.
+    """
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except (torch.OutOfMemoryError, torch.AcceleratorError, dist.DistBackendError) as error:
+        # CUDA and NCCL also allocate for themselves, and then tell the cause only in words.
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+            raise
         log.debug(error)
-        raise GpuMemoryError(examples) from None
+        raise replacement from None
 
 
 def _examples_that_fit(learner: Learner, sample: MicroBatch) -> int:
-    """On the worker that has the least room. They must all make the same number of passes."""
+    """Goes by the worker that has the least room, since all must make as many passes."""
     device, weights = learner.device, list(learner.weights.values())
     torch.cuda.reset_peak_memory_stats(device)
     torch.autograd.grad(learner.loss(sample), weights, allow_unused=True)
     held = torch.cuda.memory_allocated(device)
-    each = (torch.cuda.max_memory_allocated(device) - held) / sample.examples
+    per_example = (torch.cuda.max_memory_allocated(device) - held) / sample.examples
     unused, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(torch.cuda.current_device())
     free = min(unused + torch.cuda.memory_reserved(device), allowed) - held
     free -= COPIES_OF_THE_WEIGHTS * sum(weight.nbytes for weight in weights)
-    most = torch.tensor(max(1, int(SHARE_OF_MEMORY * free / each)), device=device)
+    most = torch.tensor(max(1, int(SHARE_OF_MEMORY * free / per_example)), device=device)
     dist.all_reduce(most, dist.ReduceOp.MIN)
     return int(most)
 
 
 def _try_compiling(learner: Learner, sample: MicroBatch) -> str | None:
-    """Not through a loss that compares a whole batch: it would wait for a worker that failed."""
+    """Turns compiling on, or else returns why that failed."""
     learner.set_compiling(True)
     try:
         if learner.stage.objective.accumulates:
             total = learner.loss(sample)
-        else:
+        else:  # A loss that compares the whole batch would wait for a worker that has failed.
             with learner.arithmetic():
                 total = learner.fused(sample.batch).sum()
         if total.requires_grad:

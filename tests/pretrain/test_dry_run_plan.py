@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 
@@ -7,11 +5,11 @@ from keblm_ray.cli.terminal.planning import print_estimate
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import stage_work, training_work
 from keblm_ray.cluster.nodes import Node
-from keblm_ray.pretrain import estimating
-from keblm_ray.pretrain.estimating import estimate_here
+from keblm_ray.pretrain import dry_run
+from keblm_ray.pretrain.dry_run import time_locally
 from keblm_ray.pretrain.job import StageJob
-from keblm_ray.train.learners import make_learner
-from keblm_ray.train.measuring import peak_bytes
+from keblm_ray.train.learners import Learner, make_learner
+from keblm_ray.train.profiling import peak_bytes
 from tests.project import CONTRASTIVE, CPU, JOINT, whole_batches
 
 MACHINE = Capacity([Node(2, 0)], "cpu", 1)
@@ -20,7 +18,7 @@ MACHINE = Capacity([Node(2, 0)], "cpu", 1)
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
-    monkeypatch.setattr(estimating, "MOST_ROUNDS", 3)
+    monkeypatch.setattr(dry_run, "LOCAL_ROUNDS", 3)
     monkeypatch.setattr("torch.set_num_threads", lambda threads: None)
 
 
@@ -32,24 +30,28 @@ def jobs_of(plan):
 @pytest.mark.parametrize("overrides", [(), CONTRASTIVE, (JOINT,)], ids=["keblm", "pairs", "joint"])
 def test_a_sample_is_scaled_up_to_all_steps(project, monkeypatch, overrides):
     """By a clock on which a pass takes a second for each million of its operations."""
-    plan, examples = project.prepared(*overrides), []
+    plan, examples, flop, loss = project.prepared(*overrides), [], [0], Learner.loss
+
+    def counted_loss(learner, sample):
+        examples.append(sample.examples)
+        flop[0] = training_work(learner.stage, sample).flop
+        return loss(learner, sample)
 
     def seconds(action, device):
-        if not hasattr(action, "args"):
-            return 0.5  # The optimizer's.
-        learner, sample = action.args
-        examples.append(sample.examples)
-        return training_work(learner.stage, sample).flop / 1e6
+        flop[0] = 0
+        action()
+        return flop[0] / 1e6 or 0.5  # The optimizer's.
 
-    monkeypatch.setattr(estimating.measuring, "seconds", seconds)
-    monkeypatch.setitem(estimating.SAMPLE_BYTES, "cpu", 1)
+    monkeypatch.setattr(Learner, "loss", counted_loss)
+    monkeypatch.setattr(dry_run.profiling, "seconds", seconds)
+    monkeypatch.setitem(dry_run.SAMPLE_BYTES, "cpu", 1)
     jobs, files = jobs_of(plan), plan.run.root.files()
-    found = estimate_here(jobs, MACHINE)
+    found = time_locally(jobs, MACHINE)
 
     assert set(examples) == {2}
     assert plan.run.root.files() == files
     for job in jobs:
-        bare = found[job.stage.name].seconds * estimating.SHARE_OF_A_BARE_LOOP
+        bare = found[job.stage.name].seconds * dry_run.SHARE_OF_A_BARE_LOOP
         assert bare == pytest.approx(job.work.flop / 1e6 + 60 * 0.5)
 
 
@@ -60,12 +62,12 @@ def test_a_sample_is_scaled_up_to_all_steps(project, monkeypatch, overrides):
 def test_memory_from_a_sample_is_that_of_the_largest_step(project, monkeypatch, overrides, capfd):
     stage = project.stage("consolidate", *overrides)
     learner = make_learner(stage, CPU)
-    steps = (partial(estimating._pass, learner, own) for own in whole_batches(stage, 0, 6))
-    expected = max(peak_bytes(step, CPU) for step in steps)
+    parts = whole_batches(stage, 0, 6)
+    expected = max(peak_bytes(lambda p=part: learner.loss(p).backward(), CPU) for part in parts)
 
-    monkeypatch.setattr(estimating, "_sample", lambda stage, own, device: own.head(8))
-    timed = estimating._time(jobs_of(project.plan(*overrides))[-1], stage, CPU)
-    assert timed.bytes_of_a_pass == pytest.approx(expected, rel=0.3)
+    monkeypatch.setattr(dry_run, "_sample", lambda stage, own, device: own.head(8))
+    timed = dry_run._profile(jobs_of(project.plan(*overrides))[-1], learner)
+    assert timed.pass_bytes == pytest.approx(expected, rel=0.3)
     assert "profiler" not in capfd.readouterr().err
 
 
@@ -73,7 +75,7 @@ def test_a_plan_stands_if_its_timing_fails(project, monkeypatch, capsys):
     def too_large(stage, device):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(estimating, "make_learner", too_large)
+    monkeypatch.setattr("keblm_ray.train.learners.make_learner", too_large)
     plan = project.prepared()
     print_estimate(plan, jobs_of(plan), MACHINE)
     assert "That failed: descriptions ran out of memory on the GPU." in capsys.readouterr().out

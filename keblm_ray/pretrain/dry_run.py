@@ -1,0 +1,288 @@
+"""Tries a run without training it, for `keblm plan` and `keblm check`.
+
+Each of the three ways gives a `StageEstimate` for every stage that has steps left: `project` from a
+card's rates, `time_locally` from a few passes in this process, and `check` from the real workers.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+
+from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.cost import (
+    TOKENS_WORTH_A_GPU,
+    Hardware,
+    StageEstimate,
+    StepCost,
+    bytes_per_token,
+    recompute_factor,
+    run_seconds,
+    sampled_steps,
+    training_work,
+)
+from keblm_ray.cluster.nodes import Cluster
+from keblm_ray.cluster.visiting import bring_up, visit
+from keblm_ray.data.batches import held_out_batches, make_steps
+from keblm_ray.errors import StageError, without_secrets
+from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.batch import MicroBatch
+from keblm_ray.model.device import SHARE_OF_MEMORY
+from keblm_ray.pretrain import pipeline
+from keblm_ray.pretrain.job import StageJob, failures, stages_in
+from keblm_ray.pretrain.mending import require_weights
+from keblm_ray.pretrain.plan import Plan
+from keblm_ray.pretrain.supervisor import Supervisor
+from keblm_ray.runs.stage import Stage, Timing
+from keblm_ray.runs.status import Watcher
+from keblm_ray.store import Location, without_retries
+from keblm_ray.train import profiling
+from keblm_ray.train.engine import COPIES_OF_THE_WEIGHTS, TrainStep
+
+if TYPE_CHECKING:
+    from keblm_ray.train.learners import Learner
+
+log = logging.getLogger(__name__)
+
+CHECK_STEPS = 64
+LOCAL_SECONDS, LOCAL_ROUNDS = 3, 64
+SAMPLE_BYTES = {"cpu": 0.3e9, "cuda": 4e9}
+"""A timed pass holds at most this in half precision, so that any recipe can be planned here."""
+SHARE_OF_A_BARE_LOOP = 0.7
+"""A worker reaches this share of the rate, on cores that Ray, tokenizing and others also use."""
+WORKER_BYTES = 0.2e9
+"""A worker holds this beyond the libraries of this process, for DeepSpeed and waiting batches."""
+
+Estimates = dict[str, StageEstimate]
+"""The stages by name, in their order."""
+
+
+def project(jobs: Sequence[StageJob], hardware: Hardware) -> Estimates:
+    """Works the costs out for GPUs that need not be there. It includes start-up and compiling."""
+    estimates = {}
+    for job in (job for job in jobs if job.work):
+        sample = sampled_steps(job.stage, job.first_step, job.steps)
+        cost = hardware.step_cost(job.stage, sample, job.group.workers)
+        estimates[job.stage.name] = StageEstimate(job.group.workers, job.steps_left, cost)
+    return estimates
+
+
+def time_locally(jobs: Sequence[StageJob], capacity: Capacity) -> Estimates:
+    """Times a few examples of each stage, and scales them up. It omits start-up and scoring."""
+    from keblm_ray.train.learners import make_learner  # It imports transformers.
+
+    jobs = [job for job in jobs if job.work]
+    device = torch.device("cuda" if capacity.use_gpu else "cpu")
+    libraries = 0 if capacity.use_gpu else psutil.Process().memory_info().rss + WORKER_BYTES
+    alone = []
+    with TemporaryDirectory(prefix="keblm-") as scratch:
+        for job, stage in zip(jobs, stages_in(Location.of(scratch), jobs), strict=True):
+            torch.set_num_threads(job.group.threads)
+            try:
+                profile = _profile(job, make_learner(stage.with_settings(compile=False), device))
+            except torch.OutOfMemoryError:
+                raise StageError(f"{stage.name} ran out of memory on the GPU.") from None
+            alone.append(_scale_up(job, profile, libraries))
+
+    # Adapters that share cores slow each other down. The last stage has them all.
+    timed = [(job.group, job.steps_left * x.seconds) for job, x in zip(jobs, alone, strict=True)]
+    shared = [*capacity.seconds_side_by_side(timed[:-1]), timed[-1][1]]
+    return {
+        job.stage.name: StageEstimate(
+            job.group.workers, job.steps_left, replace(cost, seconds=seconds / job.steps_left)
+        )
+        for job, cost, seconds in zip(jobs, alone, shared, strict=True)
+    }
+
+
+@dataclass(frozen=True)
+class _Profile:
+    seconds_per_flop: float
+    update_seconds: float
+    weight_bytes: int
+    pass_bytes: float
+    """The largest pass holds this at its real size."""
+    is_split: bool
+    """Whether `micro_batch_size` splits any step."""
+
+
+def _profile(job: StageJob, learner: "Learner") -> _Profile:
+    """Times whole rounds of replay. It stores the weights, so that consolidation has adapters."""
+    stage, device, workers = learner.stage, learner.device, job.group.workers
+    settings = stage.objective
+    optimizer = torch.optim.AdamW(learner.weights.values(), lr=0.0, fused=True)
+    step = TrainStep(learner.weights, optimizer, settings.precision, settings.clip)
+    round_steps = 2 * len(stage.adapters) or 1
+    batches = make_steps(stage, job.first_step, job.first_step + LOCAL_ROUNDS * round_steps)
+    parts = (batch.split(workers)[0] for batch in batches)
+
+    def run_pass(sample: MicroBatch) -> None:
+        step.backward(partial(learner.loss, sample))
+
+    gradient_bytes, peaks, passes = profiling.bytes_held(learner.weights.values()), [], []
+    for part in islice(parts, round_steps):  # This round also warms up.
+        sample = _sample(stage, part, device)
+        optimizer.zero_grad()  # So that each peak has the gradients in it.
+        peak = max(0, profiling.peak_bytes(partial(run_pass, sample), device) - gradient_bytes)
+        passes.append(settings.passes(part.examples, workers))
+        peaks.append(peak * len(part.batch.ids) / passes[-1] / len(sample.batch.ids))
+    optimizer.step()  # The first also makes the moments.
+
+    rates, spent = [], 0.0
+    while spent < LOCAL_SECONDS and (timed_parts := list(islice(parts, round_steps))):
+        samples = [_sample(stage, part, device) for part in timed_parts]
+        seconds = sum(profiling.seconds(partial(run_pass, sample), device) for sample in samples)
+        rates.append(seconds / sum(training_work(stage, sample).flop for sample in samples))
+        spent += seconds
+    learner.save()
+
+    model_bytes = profiling.bytes_held(learner.fused.state_dict().values())
+    return _Profile(
+        seconds_per_flop=median(rates),
+        update_seconds=profiling.seconds(step.apply_gradients, device),
+        weight_bytes=model_bytes + COPIES_OF_THE_WEIGHTS * gradient_bytes,
+        pass_bytes=max(peaks),
+        is_split=max(passes) > 1,
+    )
+
+
+def _sample(stage: Stage, part: MicroBatch, device: torch.device) -> MicroBatch:
+    share = SAMPLE_BYTES[device.type] / (bytes_per_token(stage)[1] * len(part.batch.ids))
+    most = min(part.examples, stage.objective.micro_batch_size or part.examples)
+    return part.head(min(most, max(2, int(share * part.examples))))
+
+
+def _scale_up(job: StageJob, profile: _Profile, library_bytes: float) -> StepCost:
+    assert job.work
+    stage, on_gpu = job.stage, job.group.use_gpu
+    tokens, flop = (total / job.steps_left / job.group.workers for total in job.work)
+    held, is_split = profile.pass_bytes, profile.is_split
+    if on_gpu and not stage.objective.micro_batch_size:
+        room = SHARE_OF_MEMORY * (torch.cuda.mem_get_info()[1] - profile.weight_bytes)
+        held, is_split = min(held, room), held > room
+    # On a CPU, the memory of training's many small tensors is not reused for scoring's large ones.
+    scoring = _held_out_logit_bytes(stage)
+    held = max(held, scoring) if on_gpu else held + scoring
+    flop *= recompute_factor(stage, is_split, checkpoints_layers=False)  # The timing has those.
+    seconds = profile.seconds_per_flop * flop + profile.update_seconds
+    return StepCost(
+        seconds=seconds if on_gpu else seconds / SHARE_OF_A_BARE_LOOP,
+        peak_bytes=library_bytes + profile.weight_bytes + held,
+        is_batch_too_small=on_gpu and tokens < TOKENS_WORTH_A_GPU,
+    )
+
+
+def _held_out_logit_bytes(stage: Stage) -> int:
+    """Counts the largest held-out batch's logits and their log-probabilities, in float32."""
+    feeds = (feed for scored in (stage, *stage.adapters) for feed in scored.feeds)
+    masked = [feed.name for feed in feeds if hasattr(feed.objective, "mask_share")]
+    held_out = held_out_batches(stage) if masked else {}
+    rows = max((len(batch.rows) for name in masked for batch in held_out[name]), default=0)
+    return 2 * 4 * rows * stage.backbone.shape.vocabulary
+
+
+@dataclass(frozen=True)
+class CheckedStage:
+    job: StageJob
+    """The check's short run of the stage."""
+    timing: Timing
+    estimate: StageEstimate
+
+
+@dataclass(frozen=True)
+class Check:
+    nodes: int
+    stages: list[CheckedStage]
+    seconds: float
+    """The estimated time of all the training that is left."""
+
+
+def check(plan: Plan, watch: Watcher) -> Check:
+    """Tries each node, and runs each stage's first steps. It keeps only the prepared data."""
+    with pipeline.joined_cluster(plan) as (cluster, capacity), _scratch(plan.run.checks) as scratch:
+        pipeline.check_fit(plan, capacity)
+        require_weights(plan)
+        pipeline.share_backbone(plan, cluster)
+        nodes = _check_nodes(plan, cluster, capacity, scratch)
+        jobs = [job for job in pipeline.prepared_jobs(plan, capacity) if job.work]
+        short_jobs = list(map(_shortened, jobs, stages_in(scratch / "stages", jobs)))
+        supervisor = Supervisor(cluster, capacity)
+        for phase in (short_jobs[:-1], short_jobs[-1:]):
+            supervisor.run_at_once(
+                phase, tick=lambda: watch({job.stage.name: job.status() for job in short_jobs})
+            )
+            if causes := failures(phase):
+                raise StageError(f"{causes}\nThe log is {plan.run.log}.")
+        stages = list(map(_read_timing, jobs, short_jobs))
+    return Check(nodes, stages, run_seconds([stage.estimate for stage in stages], capacity))
+
+
+@contextmanager
+def _scratch(folder: Location) -> Iterator[Location]:
+    folder.discard()  # A killed check may have left it.
+    try:
+        yield folder
+    finally:
+        folder.discard()
+
+
+def _check_nodes(plan: Plan, cluster: Cluster, capacity: Capacity, scratch: Location) -> int:
+    """Returns the number of nodes, or raises with the first problem of each."""
+    bring_up(cluster, [node for node in capacity.nodes if capacity.use_gpu or not node.gpus])
+    files = {f"sources.{name}.path": t.files[0].location for name, t in plan.tables.items()}
+    log.info("Trying the sources, --out and the backbone from each node.")
+    problems = visit(partial(_first_problem, files, scratch, plan.final.backbone))
+    if lines := [f"On {node}, {problem}" for node, problem in problems.items() if problem]:
+        raise StageError("\n".join(lines))
+    return len(problems)
+
+
+def _first_problem(
+    files: dict[str, Location], scratch: Location, backbone: Backbone, node: str
+) -> str | None:
+    from keblm_ray.model.loading import load_model
+
+    def read(file: Location) -> None:
+        with file.open() as stream:
+            stream.read(1)
+
+    def write(file: Location) -> None:
+        file.write_bytes(b"written")
+        read(file)
+        file.delete()
+
+    attempts = {f"{key} cannot be read": partial(read, file) for key, file in files.items()}
+    attempts["--out cannot be written"] = partial(write, scratch / f"nodes/{node}")
+    attempts["the backbone cannot be loaded"] = partial(load_model, backbone)
+    for problem, attempt in attempts.items():
+        try:
+            with without_retries():
+                attempt()
+        except Exception as error:  # The libraries raise every kind.
+            return without_secrets(f"{problem}: {error}")
+    return None
+
+
+def _shortened(job: StageJob, stage: Stage) -> StageJob:
+    """Returns a job of a few rounds of replay, which reads its clock only after whole rounds."""
+    round_steps = 2 * max(1, len(stage.adapters))
+    stage = stage.with_settings(log_every=round_steps, checkpoint_every=round_steps, max_restarts=0)
+    steps = round_steps * max(2, CHECK_STEPS // round_steps)
+    return StageJob(replace(stage, is_check=True), steps, job.group, "waiting")
+
+
+def _read_timing(job: StageJob, short_job: StageJob) -> CheckedStage:
+    assert job.work
+    timing, group = Timing.read(short_job.stage.timing_file), short_job.group
+    if group.use_gpu and timing.device == "CPU":
+        log.warning(f"{job.stage.name} holds GPUs that torch cannot see, and was timed on CPUs.")
+    cost = StepCost.from_timing(1, timing.tokens_per_second, job.work.tokens / job.steps_left)
+    return CheckedStage(short_job, timing, StageEstimate(group.workers, job.steps_left, cost))
