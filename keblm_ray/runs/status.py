@@ -9,12 +9,13 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from keblm_ray.errors import DamageError, InputError
-from keblm_ray.store import Location, repeating
-from keblm_ray.store.claim import SECONDS_BETWEEN_RENEWALS, SECONDS_TO_EXPIRE, Claim
+from keblm_ray.store import Location, periodically
+from keblm_ray.store.lease import SECONDS_BETWEEN_RENEWALS, SECONDS_TO_EXPIRE, Lease
 
 State = Literal["waiting", "queued", "starting", "training", "scoring", "done", "reused", "failed"]
 DONE: tuple[State, ...] = ("done", "reused")
 RENEWALS_AWAITED = 1.5
+"""A reader waits for this many renewals to see whether a driver is alive."""
 
 
 class StageStatus(BaseModel):
@@ -23,27 +24,27 @@ class StageStatus(BaseModel):
     step: int
     steps: int
     workers: str
-    """Those that it has, or has asked for."""
+    """The workers that the stage has, or has asked for."""
     waits_for: str | None = None
     loss: float | None = None
     tokens_per_second: float | None = None
     seconds_left: float | None = None
     run_seconds_left: float | None = None
-    """Only of the last stage, while it waits: until its training ends."""
+    """The seconds until all training ends. Only the last stage has them, while it waits."""
     restarts: int = 0
     restart_times: list[float] = Field([])
     last_error: str | None = None
 
 
 Watcher = Callable[[dict[str, StageStatus]], None]
-"""Is told where the stages stand, twice a second while any is at work."""
+"""A callback that gets the stages' statuses, twice a second while any stage is at work."""
 Terminal = Callable[[Location], AbstractContextManager[Watcher]]
-"""Shows a command's progress to the user, and sends all other output to the given log."""
+"""A context that shows a command's progress, and sends all other output to the given log."""
 
 
-class Status(Claim):
+class Status(Lease):
     outcome: Literal["finished", "failed", "stopped"] | None = None
-    """None while the driver runs, and if it was killed."""
+    """This is None while the driver runs, and if it was killed."""
     error: str | None = None
     stages: dict[str, StageStatus] = Field(default_factory=dict)
 
@@ -67,7 +68,7 @@ def read_status(run: Location) -> Status:
 
 
 def _by_our_clock(status: Status, file: Location) -> Status:
-    """A report that seems old, or from the future, may be a live driver's whose clock differs."""
+    """Dates the status by this machine's clock, since a live driver's clock may differ."""
     if status.outcome or abs(status.age) < SECONDS_TO_EXPIRE:
         return status
     time.sleep(RENEWALS_AWAITED * SECONDS_BETWEEN_RENEWALS)
@@ -83,9 +84,9 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=max(0, round(seconds))))
 
 
-def describe_the_end(stages: Mapping[str, StageStatus]) -> str:
-    """Empty if only one stage is left, whose own time says it, or if none has yet trained."""
-    seconds = next((x.run_seconds_left for x in stages.values() if x.run_seconds_left), None)
+def describe_time_left(stages: Mapping[str, StageStatus]) -> str:
+    """Says when all training ends, unless only one stage is left or none has trained yet."""
+    seconds = max((stage.run_seconds_left or 0 for stage in stages.values()), default=0)
     return f"All training ends in about {duration(seconds)}." if seconds else ""
 
 
@@ -100,13 +101,13 @@ def describe_driver(status: Status) -> str:
             return f"{driver} was stopped {ago}. The same command resumes."
     if not status.is_alive:
         return f"{driver} is gone: it last reported {ago}. The same command resumes."
-    is_preparing = all(s.state in ("waiting", *DONE) for s in status.stages.values())
+    is_preparing = all(stage.state in ("waiting", *DONE) for stage in status.stages.values())
     return f"{driver} is alive{', and no stage is training yet' if is_preparing else ''}."
 
 
 @contextmanager
-def keeping_status(run: Location) -> Iterator[Status]:
-    """A status for the driver to change. It starts with the stages as the last driver left them."""
+def track_status(run: Location) -> Iterator[Status]:
+    """Gives the driver a status that is stored periodically, with the last driver's stages."""
     file = run / "status.json"
     earlier = Status.find_whole(file)
     status = Status(stages=earlier.stages if earlier else {})
@@ -118,7 +119,7 @@ def keeping_status(run: Location) -> Iterator[Status]:
         status.renewed = time.time()
         status.write(file)
 
-    with repeating(renew, SECONDS_BETWEEN_RENEWALS):
+    with periodically(renew, SECONDS_BETWEEN_RENEWALS):
         try:
             yield status
         except Exception as error:
@@ -128,3 +129,7 @@ def keeping_status(run: Location) -> Iterator[Status]:
             status.outcome = "stopped"
             raise
         status.outcome = "finished"
+
+
+keeping_status = track_status  # forward
+describe_the_end = describe_time_left  # forward

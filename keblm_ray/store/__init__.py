@@ -1,21 +1,25 @@
-"""Files, records and claims, on a disk or in an object store."""
+"""Files, records and leases, on a disk or in an object store."""
 
 from keblm_ray.store.hashing import fingerprint, hashes, table_fingerprint
+from keblm_ray.store.lease import check_lease
 from keblm_ray.store.location import Location, in_folder
-from keblm_ray.store.periodic import best_effort, repeating
 from keblm_ray.store.record import Record
-from keblm_ray.store.retrying import without_retries
-from keblm_ray.store.threads import in_threads
+from keblm_ray.store.threads import best_effort, periodically, thread_map, thread_pool
+from keblm_ray.store.threads import periodically as repeating  # noqa: F401  # forward
+from keblm_ray.store.threads import thread_map as in_threads  # noqa: F401  # forward
+from keblm_ray.store.transfers import without_retries
 
 __all__ = [
     "Location",
     "Record",
     "best_effort",
+    "check_lease",
     "fingerprint",
     "hashes",
     "in_folder",
-    "in_threads",
-    "repeating",
+    "periodically",
     "table_fingerprint",
+    "thread_map",
+    "thread_pool",
     "without_retries",
 ]

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 HASHES = 2**63
 """A hash is at least 0 and less than this."""
 BLOCK = 32_768
-"""Texts that are Python objects at one time."""
+"""At most this many texts are held as Python objects at one time."""
 
 
 def fingerprint(*parts: object) -> str:
-    """A short name for JSON values. A result is stored under that of all that determines it."""
+    """Returns a short hash of JSON values. A result is stored under the hash of its inputs."""
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def table_fingerprint(*tables: pa.Table) -> str:
-    """Follows the values alone, however they are laid out in memory."""
+    """Returns a short hash of the tables' values, however they are laid out in memory."""
     digest = sha256()
     for column in (column for table in tables for column in table.columns):
         for start in range(0, len(column), BLOCK):
@@ -29,6 +29,7 @@ def table_fingerprint(*tables: pa.Table) -> str:
 
 
 def hashes(texts: pa.Array | pa.ChunkedArray, salt: str = "") -> NDArray[np.int64]:
+    """Returns the 63-bit BLAKE2 hash of each text."""
     result, prefix = np.empty(len(texts), np.int64), salt.encode()
     for start in range(0, len(texts), BLOCK):
         block = texts.slice(start, BLOCK)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,15 +18,8 @@ import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
 from keblm_ray.errors import DamageError, InputError
-from keblm_ray.store.retrying import is_store_fault, retried_read, retried_write, without_retries
-from keblm_ray.store.transfers import (
-    BYTES_IN_FLIGHT,
-    DRAFT,
-    Download,
-    Fill,
-    replace_on_disk,
-    upload,
-)
+from keblm_ray.store import transfers
+from keblm_ray.store.transfers import DRAFT_SUFFIX, retry_read, retry_write
 
 Result = TypeVar("Result")
 MADE_AGAIN = "Delete it if it is there, and `keblm run` or `keblm plan` makes it again."
@@ -35,20 +29,20 @@ MADE_AGAIN = "Delete it if it is there, and `keblm run` or `keblm plan` makes it
 class Location:
     """A path on a file system. A file that is written through it appears whole or not at all.
 
-    A store that fails is tried again, as `retrying.py` says. As text it is for people to read.
+    `transfers.py` retries a store that fails. `str` gives a path for messages, without secrets.
     """
 
     filesystem: pafs.FileSystem = field(hash=False)
     path: str
     scheme: str = ""
-    given: str = field(default="", repr=False, compare=False)
-    """The URI from which it was reached."""
+    base_uri: str = field(default="", repr=False, compare=False)
+    """The URI that `of` was given, from which this path was reached."""
     root: str = field(default="", repr=False, compare=False)
     """The start of `path` that comes from that URI's host, such as the bucket."""
 
     @classmethod
     def of(cls, path_or_uri: str | Path, base: Path = Path()) -> "Location":
-        """Open a URI, or a local path that starts at `base` if it is relative."""
+        """Opens a URI, or a local path that starts at `base` if it is relative."""
         text = str(path_or_uri)
         if "://" not in text:
             local = base / Path(text).expanduser()
@@ -73,11 +67,11 @@ class Location:
 
     @property
     def uri(self) -> str:
-        """What `of` opens again. It has the store's options, which may be secret."""
+        """The text that `of` opens again. It has the store's options, which may be secret."""
         if self.is_local:
             return self.path
         inside = quote(self.path.removeprefix(self.root).lstrip("/"))
-        return urlsplit(self.given)._replace(path=f"/{inside}").geturl()
+        return urlsplit(self.base_uri)._replace(path=f"/{inside}").geturl()
 
     @property
     def name(self) -> str:
@@ -98,26 +92,26 @@ class Location:
         return self._info().is_file
 
     def is_same_file(self, other: "Location") -> bool:
-        """Also through a link, or by another letter case where the disk ignores that."""
+        """Tells whether both are one file, even through a link or by another letter case."""
         with suppress(OSError):
             if self.is_local and other.is_local:
                 return Path(self.path).samefile(other.path)
         return self == other
 
     def files(self) -> list[str]:
-        """The relative paths of all files below this folder."""
+        """Returns the relative paths of all files below this folder."""
         return list(self.sizes())
 
     def sizes(self) -> dict[str, int]:
-        """Of those files, from one listing."""
-        return {name: size for name, size in self._entries() if not name.endswith(DRAFT)}
+        """Returns the size of each file below this folder, from one listing."""
+        return {name: size for name, size in self._entries() if not name.endswith(DRAFT_SUFFIX)}
 
     def drafts(self) -> list["Location"]:
-        """What was being written below this folder when its writer was killed."""
-        return [self / name for name, _ in self._entries() if name.endswith(DRAFT)]
+        """Returns the unfinished files that killed writers have left below this folder."""
+        return [self / name for name, _ in self._entries() if name.endswith(DRAFT_SUFFIX)]
 
     def stamp(self) -> tuple[int, int]:
-        """The file's size, and the time of its last change."""
+        """Returns the file's size, and the time of its last change."""
         info = self._info()
         return info.size, info.mtime_ns
 
@@ -125,10 +119,10 @@ class Location:
         if self.is_local:
             return Path(self.path).open("rb")
         stream = self._read(partial(self.filesystem.open_input_file, self.path))
-        return io.BufferedReader(Download(str(self), stream))
+        return io.BufferedReader(transfers.Download(str(self), stream))
 
     def digest(self) -> str:
-        """The SHA-256 of the file's bytes."""
+        """Returns the SHA-256 of the file's bytes."""
         with self.open() as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
@@ -144,24 +138,25 @@ class Location:
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
-        """For a user's long output. Until its end it has no name, so a kill leaves nothing."""
-        beside = Path(self.path).parent if self.is_local else None
+        """Opens a stream for a long output. It has no name until its end, so a kill leaves none."""
+        spool_folder = Path(self.path).parent if self.is_local else None
         try:
-            if beside:
-                beside.mkdir(parents=True, exist_ok=True)
-            with TemporaryFile(dir=beside) as spool:
+            if spool_folder:
+                spool_folder.mkdir(parents=True, exist_ok=True)
+            with TemporaryFile(dir=spool_folder) as spool:
                 with open(spool.fileno(), "wb", closefd=False) as stream:
                     yield stream
                 spool.seek(0)
-                if beside:
-                    replace_on_disk(Path(self.path), partial(shutil.copyfileobj, spool))
+                if spool_folder:
+                    transfers.write_guard.get()()
+                    transfers.replace_on_disk(Path(self.path), partial(shutil.copyfileobj, spool))
                 else:
-                    retried_write(self, partial(upload, spool, self.filesystem, self.path))
+                    retry_write(self, partial(transfers.upload, spool, self.filesystem, self.path))
         except OSError as error:
             raise OSError(f"{self} could not be written: {error}") from None
 
     def from_table(self, read: Callable[[pq.ParquetFile], Result]) -> Result:
-        """What `read` takes from this Parquet file."""
+        """Returns what `read` takes from this Parquet file."""
 
         def attempt() -> Result:
             options = {"filesystem": self.filesystem, "page_checksum_verification": True}
@@ -172,7 +167,7 @@ class Location:
             return self._read(attempt)
         except (pa.ArrowInvalid, OSError) as error:
             is_gone = isinstance(error, FileNotFoundError)
-            if not is_gone and (is_store_fault(error) or getattr(error, "errno", None)):
+            if not is_gone and (transfers.is_store_fault(error) or getattr(error, "errno", None)):
                 raise
             raise DamageError(self, MADE_AGAIN) from None
 
@@ -185,13 +180,13 @@ class Location:
     def write_table(
         self, table: pa.Table, row_group: int | None = None, statistics: Sequence[str] = ()
     ) -> None:
-        """As Parquet, with each row group's range of values in the columns `statistics`."""
+        """Writes Parquet, with each row group's range of values for the columns `statistics`."""
         options = {"row_group_size": row_group, "write_statistics": list(statistics)}
         write = partial(pq.write_table, table, compression="zstd", write_page_checksum=True)
         self._write(partial(write, **options))
 
     def write_mappable(self, table: pa.Table) -> None:
-        """An object cannot be mapped, only downloaded, so that is compressed."""
+        """Writes a table for `map_table`. It is compressed in a store, which cannot map it."""
         options = pa.ipc.IpcWriteOptions(compression=None if self.is_local else "zstd")
 
         def fill(stream: IO[bytes]) -> None:
@@ -201,24 +196,27 @@ class Location:
         self._write(fill)
 
     def map_table(self) -> pa.Table:
-        """On a disk, all processes share one copy, and only the pages that they touch."""
+        """Memory-maps a table on a disk, so that processes share it, or else downloads it."""
         source = pa.memory_map(self.path) if self.is_local else pa.py_buffer(self.read_bytes())
         return pa.ipc.open_file(source).read_all()
 
     def copy_to(self, target: "Location") -> None:
-        """Copy the files below this folder into another, on any file system."""
+        """Copies the files below this folder into another, on any file system.
+
+        `pyarrow.fs.copy_files` writes in place, so a fault would leave half a file.
+        """
         for name in self.files():
             (target / name).write_bytes((self / name).read_bytes())
 
     def move_to(self, target: "Location") -> None:
-        """A file, within its file system. An object store has no rename, so there it is copied."""
+        """Moves a file within its file system, by a copy if that is an object store."""
 
         def rename() -> None:
             self.filesystem.create_dir(target.parent.path)
             self.filesystem.move(self.path, target.path)
 
         if self.is_local:
-            retried_write(target, rename)
+            retry_write(target, rename)
         else:
             target.write_bytes(self.read_bytes())
             self.delete()
@@ -232,23 +230,23 @@ class Location:
                 elif self.exists():
                     self.filesystem.delete_dir(self.path)
 
-        retried_write(self, delete)
+        retry_write(self, delete)
 
     def discard(self) -> None:
-        """Delete what does no harm if the store will not let it go."""
-        with suppress(OSError), without_retries():
+        """Tries once to delete something that does no harm if it stays."""
+        with suppress(OSError), transfers.without_retries():
             self.delete()
 
     @contextmanager
     def downloaded(self) -> Iterator[Path]:
-        """A local copy of this folder, for libraries that read only local paths."""
+        """Gives a local copy of this folder, for libraries that read only local paths."""
         with TemporaryDirectory(prefix="keblm-") as folder:
             self.copy_to(Location.of(folder))
             yield Path(folder)
 
     @contextmanager
     def uploading(self) -> Iterator[Path]:
-        """An empty local folder whose files are copied here at the end."""
+        """Gives an empty local folder whose files are copied here at the end."""
         with TemporaryDirectory(prefix="keblm-") as folder:
             yield Path(folder)
             Location.of(folder).copy_to(self)
@@ -263,19 +261,27 @@ class Location:
             found = self._read(listing)
         except FileNotFoundError:  # Arrow raises this if the folder was made while it looked.
             found = self._read(listing)
-        return sorted((x.path[len(self.path) + 1 :], x.size) for x in found if x.is_file)
+        return sorted(
+            (info.path[len(self.path) + 1 :], info.size) for info in found if info.is_file
+        )
 
     def _read(self, read: Callable[[], Result]) -> Result:
-        return read() if self.is_local else retried_read(self, read)
+        return read() if self.is_local else retry_read(self, read)
 
-    def _write(self, fill: Fill) -> None:
+    def _write(self, fill: transfers.Fill) -> None:
         if self.is_local:
-            return retried_write(self, partial(replace_on_disk, Path(self.path), fill))
-        with SpooledTemporaryFile(BYTES_IN_FLIGHT) as spool:
+            return retry_write(self, partial(transfers.replace_on_disk, Path(self.path), fill))
+        with SpooledTemporaryFile(transfers.BYTES_IN_FLIGHT) as spool:
             fill(spool)
-            return retried_write(self, partial(upload, spool, self.filesystem, self.path))
+            return retry_write(self, partial(transfers.upload, spool, self.filesystem, self.path))
 
 
 def in_folder(name: str) -> cached_property[Location]:
-    """A property: the entry of this name in its owner's `folder`."""
+    """Makes a property for the entry of this name in its owner's `folder`."""
     return cached_property(lambda owner: owner.folder / name)
+
+
+def cache_folder() -> Location:
+    """Returns the folder where commands keep what they could compute again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "keblm-ray")
+    return Location.of(os.environ.get("KEBLM_CACHE") or default)

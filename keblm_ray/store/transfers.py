@@ -1,31 +1,117 @@
-"""Moving a file's bytes: to a disk by a rename, and to or from a store in large requests."""
+"""How bytes reach a store and come back: whole or not at all, and in spite of passing faults.
+
+A request that fails is tried again, with longer and longer waits, for `KEBLM_STORE_SECONDS`.
+"""
 
 import io
+import logging
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
+import tenacity
 
-from keblm_ray.store.retrying import retried_read
+from keblm_ray.errors import StageError
 
-DRAFT = ".partial"
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+Fill = Callable[[IO[bytes]], object]
+"""A function that writes a file's content into a stream."""
+
+DRAFT_SUFFIX = ".partial"
 BYTES_IN_FLIGHT = 128 << 20
 FIRST_REQUEST, LARGEST_REQUEST = 256 << 10, 16 << 20
+STORE_ERRORS = ("AWS Error", "google::cloud::Status", "Azure Error")
+"""pyarrow tells a store's fault from a damaged file only by these words."""
+PERMANENT_ERRORS = (
+    *("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "NO_SUCH_BUCKET"),
+    *("PERMISSION_DENIED", "UNAUTHENTICATED", "NOT_FOUND", "NO_SUCH_KEY"),
+)
+"""S3 and Google Cloud Storage would repeat these, so a retry would only delay the message."""
 
-Fill = Callable[[IO[bytes]], object]
+_may_retry = ContextVar("may_retry", default=True)
+write_guard: ContextVar[Callable[[], None]] = ContextVar("write_guard", default=lambda: None)
+"""This is called before each attempt to write. `lease.py` makes it raise `LeaseLost`."""
+
+
+class LeaseLost(BaseException):
+    """Another driver has taken over. Like Ctrl-C, this passes every handler of errors."""
+
+
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """Makes this thread raise a store's first failure, as an `OSError`."""
+    earlier = _may_retry.set(False)
+    try:
+        yield
+    finally:
+        _may_retry.reset(earlier)
+
+
+def retry_read(file: object, read: Callable[[], Result]) -> Result:
+    return _retry(read, _is_transient, f"{file} could not be read")
+
+
+def retry_write(file: object, write: Callable[[], None]) -> None:
+    """Retries after any failure, since a write holds finished work and a disk may yet be freed."""
+
+    def attempt() -> None:
+        write_guard.get()()
+        write()
+
+    problem = f"{file} could not be written"
+    try:
+        _retry(attempt, lambda error: isinstance(error, OSError), problem)
+    except OSError as error:
+        raise OSError(f"{problem}: {error}") from None
+
+
+def is_store_fault(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and any(words in str(error) for words in STORE_ERRORS)
+
+
+def _is_transient(error: BaseException) -> bool:
+    return is_store_fault(error) and not any(words in str(error) for words in PERMANENT_ERRORS)
+
+
+def _retry(
+    action: Callable[[], Result], is_transient: Callable[[BaseException], bool], problem: str
+) -> Result:
+    if not _may_retry.get():
+        return action()
+    seconds = float(os.environ.get("KEBLM_STORE_SECONDS", 120))
+
+    def warn_once(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 2 and state.outcome:  # One failure in a while is usual.
+            log.warning("%s, and is tried again: %s", problem, state.outcome.exception())
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        wait=tenacity.wait_exponential(multiplier=0.25, max=10) + tenacity.wait_random(0, 0.25),
+        stop=tenacity.stop_after_delay(seconds),
+        before_sleep=warn_once,
+    )
+    try:
+        with without_retries():  # The action may itself use the store.
+            return retrying(action)
+    except tenacity.RetryError as error:
+        cause = error.last_attempt.exception()
+        raise StageError(f"{problem} in {seconds:g} s of trying: {cause}") from None
 
 
 def replace_on_disk(path: Path, fill: Fill) -> None:
-    """The new file gets the permissions of the one that it replaces."""
-    draft = path.with_name(f"{uuid.uuid4().hex}{DRAFT}")
+    """Writes a draft and renames it. The file keeps the permissions that it had."""
+    draft = path.with_name(f"{uuid.uuid4().hex}{DRAFT_SUFFIX}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with draft.open("wb") as stream:
@@ -40,16 +126,16 @@ def replace_on_disk(path: Path, fill: Fill) -> None:
 
 
 def upload(source: IO[bytes], filesystem: pafs.FileSystem, path: str) -> None:
-    """On S3 and Google's store, an object needs no folder, and appears when its upload ends.
+    """Stores a file in one upload on S3 and Google's store, where it appears when that ends.
 
-    Others, such as HDFS and Azure, empty a file when it is opened. So they get a draft.
+    Other stores, such as HDFS and Azure, empty a file when it is opened, so they get a draft.
     """
     if filesystem.type_name in ("s3", "gcs"):
         _send(source, filesystem, path)
         return
     folder = path.rpartition("/")[0]
     filesystem.create_dir(folder)
-    _send(source, filesystem, draft := f"{folder}/{uuid.uuid4().hex}{DRAFT}")
+    _send(source, filesystem, draft := f"{folder}/{uuid.uuid4().hex}{DRAFT_SUFFIX}")
     filesystem.move(draft, path)
 
 
@@ -67,11 +153,11 @@ def _send(source: IO[bytes], filesystem: pafs.FileSystem, path: str) -> None:
 
 
 class Download(io.RawIOBase):
-    """An object as a file. Each request is retried, and reading on asks for more at a time."""
+    """A seekable stream over a stored object. Sequential reads make ever larger requests."""
 
     def __init__(self, name: str, stream: pa.NativeFile) -> None:
         self.name, self._stream, self._position = name, stream, 0
-        self._held, self._held_from = memoryview(b""), 0
+        self._buffer, self._buffer_start = memoryview(b""), 0
 
     def readable(self) -> bool:
         return True
@@ -84,18 +170,18 @@ class Download(io.RawIOBase):
         return self._position
 
     def readinto(self, target: memoryview) -> int:  # type: ignore[override]
-        start = self._position - self._held_from
-        if not 0 <= start < len(self._held):
-            self._request(len(target), reads_on=start == len(self._held))
+        start = self._position - self._buffer_start
+        if not 0 <= start < len(self._buffer):
+            self._request(len(target), is_sequential=start == len(self._buffer))
             start = 0
-        part = self._held[start : start + len(target)]
+        part = self._buffer[start : start + len(target)]
         target[: len(part)] = part
         self._position += len(part)
         return len(part)
 
-    def _request(self, wanted: int, reads_on: bool) -> None:
-        ahead = min(4 * len(self._held), LARGEST_REQUEST) if reads_on else 0
+    def _request(self, wanted: int, is_sequential: bool) -> None:
+        ahead = min(4 * len(self._buffer), LARGEST_REQUEST) if is_sequential else 0
         size = min(max(wanted, ahead, FIRST_REQUEST), self._stream.size() - self._position)
         read = partial(self._stream.read_at, size, self._position)
-        self._held = memoryview(retried_read(self.name, read) if size > 0 else b"")
-        self._held_from = self._position
+        self._buffer = memoryview(retry_read(self.name, read) if size > 0 else b"")
+        self._buffer_start = self._position

@@ -4,7 +4,7 @@ import pytest
 
 from keblm_ray.cli.terminal.status import print_status
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.runs.status import StageStatus, Status, keeping_status, read_status
+from keblm_ray.runs.status import StageStatus, Status, track_status, read_status
 from keblm_ray.store import Location
 
 
@@ -40,7 +40,7 @@ def test_a_driver_leaves_its_outcome_and_the_next_one_its_restarts(tmp_path, err
     run = Location.of(tmp_path)
 
     def drive():
-        with keeping_status(run) as status:
+        with track_status(run) as status:
             assert read_status(run).is_alive
             status.stages = STAGES
             raise error
@@ -48,7 +48,7 @@ def test_a_driver_leaves_its_outcome_and_the_next_one_its_restarts(tmp_path, err
     with pytest.raises(type(error)):
         drive()
     assert (read_status(run).outcome, read_status(run).is_alive) == (outcome, False)
-    with keeping_status(run):
+    with track_status(run):
         assert [(s.state, s.restarts) for s in read_status(run).stages.values()] == [
             ("waiting", 2),
             ("waiting", 0),

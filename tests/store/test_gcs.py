@@ -11,7 +11,7 @@ import requests
 import keblm_ray
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.store import Location
-from keblm_ray.store.claim import claimed
+from keblm_ray.store.lease import hold_lease
 from tests.cluster.machines import ROOT, free_port, listens, until
 
 
@@ -34,7 +34,7 @@ def test_a_model_is_made_and_loaded_there(bucket, project, monkeypatch):
     Location.of(bucket("terms.obo")).write_bytes((project.folder / "terms.obo").read_bytes())
     remote = replace(project, uri=bucket("runs/a"))
     plan = remote.finished(f"sources.terms.path={bucket('terms.obo')}")
-    with claimed(plan.run.root):
+    with hold_lease(plan.run.root):
         publish_model(plan)
     assert plan.final.fingerprint == project.plan().final.fingerprint
     assert not [x for x in plan.run.root.files() if re.search(r"drivers|scratch|model\.next", x)]
