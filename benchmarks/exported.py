@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 import keblm_ray
-from keblm_ray.export.graph import FLOAT32, open_graph
-from keblm_ray.export.int8 import INT8
+from keblm_ray.export.onnx_graph import FLOAT32, INT8, open_graph
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.tasks.untuned import read_untuned

@@ -1,4 +1,4 @@
-"""`keblm export`: a model as a folder that runs without this package."""
+"""Writes a model as a folder that runs without this package, for `keblm export`."""
 
 import os
 

@@ -1,27 +1,38 @@
-"""The exported folder: for transformers, for sentence-transformers and for ONNX Runtime."""
+"""Writes the exported folder, for transformers, sentence-transformers and ONNX Runtime."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 import torch
+from tokenizers import pre_tokenizers, processors
 from torch import Tensor
+from transformers import PreTrainedTokenizerFast
 
 from keblm_ray.errors import InputError
-from keblm_ray.export.card import export_card
-from keblm_ray.export.graph import FLOAT32, INPUTS, Outputs, open_graph, write_graph
-from keblm_ray.export.int8 import SAMPLE, write_int8
-from keblm_ray.export.stock import KINDS, auto_class, stock_model
-from keblm_ray.export.tagger_words import read_words_as_in_training
+from keblm_ray.export.onnx_graph import (
+    FLOAT32,
+    INPUTS,
+    SAMPLE,
+    Outputs,
+    open_graph,
+    write_graph,
+    write_int8,
+)
+from keblm_ray.export.transformers_model import CLASS_SUFFIXES, auto_class, to_transformers
 from keblm_ray.model.batch import Batch
+from keblm_ray.model.card import SEAL_START
 from keblm_ray.model.fused import FusedModel
-from keblm_ray.model.loading import load_tokenizer
-from keblm_ray.model.pooling import FILE as POOLING_FILE
-from keblm_ray.model.saved import SavedModel
+from keblm_ray.model.hub import POOLING_FILE
+from keblm_ray.model.huggingface import load_tokenizer
+from keblm_ray.model.loader import SavedModel
 from keblm_ray.store import Location
+from keblm_ray.tasks.examples import WORD
 
 MODELLING_FILE = "modeling_keblm.py"
 TRACED = ["renal cyst", "a fever"], ["a cyst of the kidney", "cough"]
@@ -29,7 +40,7 @@ CHECKED = (
     ["an abnormal gait", "pain", "small hands and feet " * 40],
     ["a limp", "no ache at all", "x"],
 )
-"""The first and the second texts of pairs. The check has other shapes than the trace."""
+"""Each holds the first and the second texts of pairs. The check has other shapes than the trace."""
 TOLERANCE = 0.01
 """Rounding is far below this, and a wrong weight far above."""
 
@@ -38,16 +49,16 @@ TOLERANCE = 0.01
 class Head:
     task: str
     labels: list[str]
-    """Of its rows."""
+    """These name the head's rows."""
     max_length: int
 
 
 def export(
     saved: SavedModel, fused: FusedModel, head: Head | None, out: Location, int8: bool
 ) -> None:
-    """Nothing reaches `out` unless the graph has given the model's own answers."""
+    """Writes the folder. Nothing reaches `out` unless the graph gives the model's own answers."""
     task, backbone = head.task if head else None, saved.backbone
-    model = stock_model(fused, task, head.labels if head else [])
+    model = to_transformers(fused, task, head.labels if head else [])
     tokenizer = load_tokenizer(backbone.name, backbone.revision)
     has_segments = getattr(model.config, "type_vocab_size", 0) > 1
     tokenizer.model_input_names = list(INPUTS if has_segments else INPUTS[:2])
@@ -79,15 +90,15 @@ def _add_modelling_file(model: Any, task: str | None, folder: Path) -> None:
     source = source.replace("transformers.Bert", f"transformers.{architecture}")
     (folder / MODELLING_FILE).write_text(source, "utf-8")
     classes = {"AutoConfig": "FusedConfig"}
-    classes |= {auto_class(each).__name__: f"Fused{KINDS[each]}" for each in (None, task)}
+    classes |= {auto_class(key).__name__: f"Fused{CLASS_SUFFIXES[key]}" for key in (None, task)}
     config = json.loads((folder / "config.json").read_bytes())
-    config["model_type"], config["architectures"] = "keblm", [f"Fused{KINDS[task]}"]
-    config["auto_map"] = {auto: f"modeling_keblm.{own}" for auto, own in classes.items()}
+    config["model_type"], config["architectures"] = "keblm", [f"Fused{CLASS_SUFFIXES[task]}"]
+    config["auto_map"] = {auto: f"modeling_keblm.{name}" for auto, name in classes.items()}
     _write_json(folder / "config.json", config)
 
 
 def _add_sentence_transformers(saved: SavedModel, folder: Path) -> None:
-    """In the format of its earlier releases, which the later ones read too."""
+    """Writes that library's files in their oldest format, which all of its versions read."""
     modules = [
         {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for at, (path, kind) in enumerate([("", "Transformer"), ("1_Pooling", "Pooling")])
@@ -104,7 +115,7 @@ def _add_sentence_transformers(saved: SavedModel, folder: Path) -> None:
 
 
 def _padded(tokenizer: Any, *texts: list[str]) -> dict[str, Tensor]:
-    """Two lists are the first and the second texts of pairs."""
+    """Tokenizes with padding. Two lists are the first and the second texts of pairs."""
     encoded = tokenizer(
         *texts, padding=True, truncation=True, padding_side="right", return_tensors="pt"
     )
@@ -112,7 +123,7 @@ def _padded(tokenizer: Any, *texts: list[str]) -> dict[str, Tensor]:
 
 
 def _arrays(sample: dict[str, Tensor]) -> dict[str, np.ndarray]:
-    return {name: each.numpy() for name, each in sample.items()}
+    return {name: tensor.numpy() for name, tensor in sample.items()}
 
 
 def _check_graph(
@@ -140,3 +151,36 @@ def _check_graph(
 def _write_json(file: Path, content: object) -> None:
     file.parent.mkdir(exist_ok=True)
     file.write_text(json.dumps(content, indent=2) + "\n")
+
+
+USE = re.compile(r"^## Use\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
+
+
+def export_card(saved: SavedModel, task: str | None, int8: bool) -> str:
+    """Returns the model's own card, with its scores, terms and edits, and new lines to load it."""
+    cards = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = cards.from_string(files(__package__).joinpath("use.md").read_text("utf-8"))
+    use = template.render(task=task, is_fused=bool(saved.adapters), int8=int8, word=WORD.pattern)
+
+    card = ""
+    if saved.folder and (saved / "README.md").exists():
+        card = (saved / "README.md").read_bytes().decode(errors="replace").replace("\r\n", "\n")
+    card = card.partition(SEAL_START)[0].replace("library_name: adapter-transformers\n", "")
+    before, *after = USE.split(card, maxsplit=1)
+    return "\n\n".join(part.strip() for part in (before, use, *after) if part.strip()) + "\n"
+
+
+def read_words_as_in_training(tokenizer: PreTrainedTokenizerFast) -> None:
+    """Makes a tagger's tokenizer put a space before each word, as training did.
+
+    A tokenizer of bytes, such as RoBERTa's or ModernBERT's, would read a text's first word as the
+    rest of another. ModernBERT's would also begin each span at the space before it.
+    """
+    backend = tokenizer.backend_tokenizer
+    if not isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+        return
+    backend.pre_tokenizer.add_prefix_space = True
+    tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
+    if isinstance(backend.post_processor, processors.TemplateProcessing):
+        trimming = processors.ByteLevel(trim_offsets=True)
+        backend.post_processor = processors.Sequence([trimming, backend.post_processor])

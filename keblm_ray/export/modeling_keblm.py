@@ -1,4 +1,4 @@
-"""An encoder whose layers each end in a fusion of knowledge adapters. Written by keblm-ray.
+"""Defines an encoder whose layers each end in a fusion of knowledge adapters, for keblm-ray.
 
 It needs only torch and transformers. The adapters' and the fusion's matrices have been multiplied
 together, so that each layer has three more products.
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class Knowledge(nn.Module):
-    """What the fused adapters add to a layer's output."""
+    """Computes what the fused adapters add to a layer's output."""
 
     def __init__(self, width: int, adapters: int, units: int) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Knowledge(nn.Module):
 
 
 class FusedNorm(nn.LayerNorm):
-    """A layer's last norm. The adapters read its usual output, and it then runs once more."""
+    """Is a layer's last norm. The adapters read its usual output, and it then runs once more."""
 
     def __init__(self, norm: nn.LayerNorm, knowledge: Knowledge) -> None:
         super().__init__(norm.normalized_shape[0], norm.eps)
@@ -37,7 +37,7 @@ class FusedNorm(nn.LayerNorm):
 
 
 class FusedFeedForward(nn.Module):
-    """ModernBERT's last block, which no norm follows. The adapters read its input plus output."""
+    """Is ModernBERT's last block, with no norm after it. Adapters read its input plus output."""
 
     def __init__(self, block: nn.Module, knowledge: Knowledge) -> None:
         super().__init__()
@@ -51,14 +51,14 @@ class FusedFeedForward(nn.Module):
 def add_fusion(model: transformers.PreTrainedModel) -> None:
     fusion = model.config.fusion
     for name in fusion["modules"]:
-        own = model.base_model.get_submodule(name)
-        kind = FusedNorm if isinstance(own, nn.LayerNorm) else FusedFeedForward
+        module = model.base_model.get_submodule(name)
+        kind = FusedNorm if isinstance(module, nn.LayerNorm) else FusedFeedForward
         knowledge = Knowledge(model.config.hidden_size, fusion["adapters"], fusion["units"])
-        model.base_model.set_submodule(name, kind(own, knowledge))
+        model.base_model.set_submodule(name, kind(module, knowledge))
 
 
 class FusedConfig(transformers.BertConfig):
-    # With the backbone's own type, the library would load it without the fusion, and not say so.
+    # With the backbone's module type, the library would load it without the fusion, and not say so.
     model_type = "keblm"
 
 

@@ -1,1 +1,1 @@
-"""The backbone, its padding-free forward pass and the saved model. No Ray, no DeepSpeed."""
+"""The backbone, its padding-free forward pass and the saved model, without Ray or DeepSpeed."""

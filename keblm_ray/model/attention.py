@@ -1,4 +1,4 @@
-"""Attention within each text of a batch that has no padding.
+"""Computes attention within each text of a batch that has no padding.
 
 All kinds take queries [R, heads, size] with keys and values [T, heads, size], and return
 [R, heads, size]. None drops attention weights: `varlen_attn` cannot, and a recipe should train
@@ -24,13 +24,13 @@ GROUP_SPREAD = 8
 MOST_TEXTS_IN_A_KERNEL = 65_535
 
 
-class Reach(NamedTuple):
-    """What a layer's attention knows of positions. BERT's knows nothing."""
+class AttentionConfig(NamedTuple):
+    """Says how a layer's attention uses positions. BERT's does not use them."""
 
     theta: float | None = None
-    """The base of its rotary positions."""
+    """This is the base of its rotary position embeddings."""
     window: int | None = None
-    """How many tokens it sees on each side, if not all."""
+    """With a sliding window, it sees only this many tokens on each side."""
 
 
 class Window(NamedTuple):
@@ -39,22 +39,25 @@ class Window(NamedTuple):
     key_positions: Integers
 
 
-def attention_in(
-    batch: Batch, reach: Reach, only_rows: bool, head_size: int, device: torch.device
+def attention_for_batch(
+    batch: Batch, config: AttentionConfig, only_rows: bool, head_size: int, device: torch.device
 ) -> Attention:
-    """For all layers of that reach. The queries are the batch's `rows`, or else all its tokens."""
+    """Plans one batch's attention for all layers with that `config`.
+
+    The queries are the batch's `rows` if `only_rows` is set, and otherwise all its tokens.
+    """
     rows = batch.rows if only_rows else slice(None)
     queries, window = batch.rows_per_text if only_rows else batch.lengths, None
-    if reach.window is not None and batch.lengths.max() > reach.window + 1:
-        window = Window(reach.window, batch.positions[rows], batch.positions)
+    if config.window is not None and batch.lengths.max() > config.window + 1:
+        window = Window(config.window, batch.positions[rows], batch.positions)
     attention = plan_attention(queries, batch.lengths, head_size, device, window)
-    if reach.theta is None:
+    if config.theta is None:
         return attention
-    of_keys = Rotation(batch.positions, reach.theta, head_size, device)
-    of_queries = of_keys
+    rotate_keys = RotaryEmbedding(batch.positions, config.theta, head_size, device)
+    rotate_queries = rotate_keys
     if only_rows:
-        of_queries = Rotation(batch.positions[rows], reach.theta, head_size, device)
-    return lambda query, key, value: attention(of_queries(query), of_keys(key), value)
+        rotate_queries = RotaryEmbedding(batch.positions[rows], config.theta, head_size, device)
+    return lambda query, key, value: attention(rotate_queries(query), rotate_keys(key), value)
 
 
 def plan_attention(
@@ -64,7 +67,7 @@ def plan_attention(
     device: torch.device,
     window: Window | None = None,
 ) -> Attention:
-    """The fastest kind that can do it. `queries` and `keys` are each text's counts."""
+    """Returns the fastest kernel that suits. `queries` and `keys` are each text's counts."""
     dtype = autocast_type(device)
     if device.type == "cuda" and head_size % 8 == 0 and len(keys) <= MOST_TEXTS_IN_A_KERNEL:
         # FlashAttention takes a query's position from its place among the queries.
@@ -75,7 +78,7 @@ def plan_attention(
     return GroupedAttention(queries, keys, device, window)
 
 
-class Rotation:
+class RotaryEmbedding:
     """Turns units i and i + size/2 of each head by the angle position · θ^(−2i/size)."""
 
     def __init__(self, positions: Integers, theta: float, size: int, device: torch.device) -> None:
@@ -86,12 +89,12 @@ class Rotation:
         self.sin = for_products(torch.cat([-sin, sin], 2))
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[rows, heads, size] to the same."""
+        """Rotates `x`, which is [rows, heads, size]."""
         return x * self.cos + x.roll(x.shape[2] // 2, 2) * self.sin
 
 
 class VarlenAttention:
-    """FlashAttention on offsets, for half precision on Ampere or newer GPUs."""
+    """Runs FlashAttention on the texts' offsets, in half precision on Ampere or newer GPUs."""
 
     def __init__(
         self, queries: Integers, keys: Integers, device: torch.device, window: int = -1
@@ -111,14 +114,14 @@ class VarlenAttention:
 
 
 class EfficientAttention(VarlenAttention):
-    """The same for float32, and for fp16 on older GPUs, by torch's memory-efficient kernel.
+    """Runs torch's memory-efficient kernel, in float32, and in fp16 on older GPUs.
 
     Its public form takes nested tensors, which cost the host far more than this one call.
     """
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         output, *_ = torch.ops.aten._efficient_attention_forward(
-            *(each[None] for each in (query, key, value)),
+            *(tensor[None] for tensor in (query, key, value)),
             bias=None,
             cu_seqlens_q=self.query_offsets,
             cu_seqlens_k=self.key_offsets,
@@ -126,7 +129,7 @@ class EfficientAttention(VarlenAttention):
             max_seqlen_k=self.most_keys,
             dropout_p=0.0,
             custom_mask_type=0,
-            compute_log_sumexp=any(each.requires_grad for each in (query, key, value)),
+            compute_log_sumexp=any(tensor.requires_grad for tensor in (query, key, value)),
         )
         return output.squeeze(0)
 
@@ -163,12 +166,12 @@ class GroupedAttention:
 
 @dataclass(frozen=True)
 class _Padding:
-    """The map between packed rows and the slots of all groups, laid end to end."""
+    """Maps between packed rows and the padded slots of all groups, laid end to end."""
 
     row_of_slot: Tensor
     slot_of_row: Tensor
     real: list[Tensor]
-    """For each group, [texts, longest]: which slots hold a row of their own."""
+    """Each group has a mask, [texts, longest], of the slots that are not padding."""
 
     @classmethod
     def of(cls, counts: Integers, groups: Sequence[Integers], device: torch.device) -> "_Padding":
@@ -186,7 +189,7 @@ class _Padding:
         return cls(to_device(row_of_slot, device), to_device(slot_of_row, device), masks)
 
     def pad(self, rows: Tensor) -> list[Tensor]:
-        """[rows, heads, size] to [texts, heads, longest, size] for each group."""
+        """Turns [rows, heads, size] into [texts, heads, longest, size] for each group."""
         slots = rows.index_select(0, self.row_of_slot).split([mask.numel() for mask in self.real])
         return [
             group.unflatten(0, mask.shape).transpose(1, 2)

@@ -1,20 +1,157 @@
-"""What the pipeline knows about a backbone without holding its weights."""
+"""Describes a backbone without holding its weights: its architecture, shape and tokenizer.
 
-from dataclasses import dataclass
+All that differs between architectures is in one record for each. Modules and configuration keys
+have the names that transformers gives them.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
-from keblm_ray.model.architectures import Architecture
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.store import Location, fingerprint
-
-if TYPE_CHECKING:
-    from keblm_ray.model.blueprint import Blueprint
 
 Pooling = Literal["first", "mean"]
 """A text's vector is its first token's, or the mean of all its tokens'."""
 SUFFIXES = (".json", ".txt", ".model", ".safetensors", ".bin")
-"""Of the files that make up a backbone."""
+"""The files of a backbone end in one of these."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Tells the padding-free path where the parts of a model are. The defaults are BERT's."""
+
+    layers: Callable[[Any], list[Any]] = attrgetter("encoder.layer")
+    """This returns a base model's layer at each depth. The other names start at such a layer."""
+    activation: str = "intermediate.intermediate_act_fn"
+    adapters: str = "output"
+    """`adapters` keeps a layer's adapters and its fusion in this module."""
+
+
+@dataclass(frozen=True)
+class BertLayout(Layout):
+    """Adds the parts of a layer in which a norm follows each block."""
+
+    query: str = "attention.self.query"
+    key: str = "attention.self.key"
+    value: str = "attention.self.value"
+    attention_output: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    intermediate: str = "intermediate.dense"
+    output: str = "output.dense"
+    drops_attention_output: bool = True
+    drops_output: bool = True
+    """This says whether dropout follows the feed-forward block."""
+    embedding_projection: str | None = None
+    """This module of the base model widens embeddings that are narrower than the layers."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    masked_lm_head: tuple[str, ...] = ()
+    """These modules turn hidden states into logits. Without them, a model takes no adapters."""
+    pretraining_heads: tuple[str, str, str] | None = None
+    """Joint pretraining needs the masked-LM head, the pooler's matrix and the pairs' classifier."""
+    layout: Layout | None = None
+    """Without a layout, a model goes through the library's padded forward pass."""
+    positions_follow_padding: bool = False
+    """RoBERTa and its relatives count positions from just after the padding id."""
+    last_module: str = "output.LayerNorm"
+    """This is the norm that a layer's adapters share, or else the block that they follow."""
+    inner_width: str = "intermediate_size"
+    """This key of the configuration holds the width inside a feed-forward block."""
+    is_gated: bool = False
+    """A gated feed-forward block has three matrices, where others have two."""
+
+
+def _albert_layers(base: Any) -> list[Any]:
+    """Returns the layer at each depth. ALBERT shares layers, with their adapters, among depths."""
+    depths, groups = base.config.num_hidden_layers, base.encoder.albert_layer_groups
+    group_at = [groups[depth * len(groups) // depths] for depth in range(depths)]
+    return [layer for group in group_at for layer in group.albert_layers]
+
+
+_ALBERT = BertLayout(
+    layers=_albert_layers,
+    query="attention.query",
+    key="attention.key",
+    value="attention.value",
+    attention_output="attention.dense",
+    attention_norm="attention.LayerNorm",
+    intermediate="ffn",
+    activation="activation",
+    output="ffn_output",
+    adapters="output_adapters",
+    drops_output=False,
+    embedding_projection="encoder.embedding_hidden_mapping_in",
+)
+_DISTILBERT = BertLayout(
+    layers=attrgetter("transformer.layer"),
+    query="attention.q_lin",
+    key="attention.k_lin",
+    value="attention.v_lin",
+    attention_output="attention.out_lin",
+    attention_norm="sa_layer_norm",
+    intermediate="ffn.lin1",
+    activation="ffn.activation",
+    output="ffn.lin2",
+    adapters="output_adapters",
+    drops_attention_output=False,
+)
+_ROBERTA = Architecture(("lm_head",), layout=BertLayout(), positions_follow_padding=True)
+_LIKE_ROBERTA = "camembert|data2vec-text|esm|ibert|longformer|luke|mpnet|xmod|.*roberta.*"
+
+ARCHITECTURES = {
+    "albert": Architecture(
+        ("predictions",),
+        ("predictions", "albert.pooler", "sop_classifier"),
+        _ALBERT,
+        last_module="full_layer_layer_norm",
+    ),
+    "bert": Architecture(
+        ("cls",), ("cls.predictions", "bert.pooler.dense", "cls.seq_relationship"), BertLayout()
+    ),
+    "deberta-v2": Architecture(("cls",)),
+    "distilbert": Architecture(
+        ("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
+        layout=_DISTILBERT,
+        last_module="output_layer_norm",
+        inner_width="hidden_dim",
+    ),
+    "electra": Architecture(
+        ("generator_predictions", "generator_lm_head"),
+        layout=BertLayout(embedding_projection="embeddings_project"),
+    ),
+    "modernbert": Architecture(
+        ("head", "decoder"),
+        layout=Layout(attrgetter("layers"), activation="mlp.act", adapters="output_adapters"),
+        last_module="mlp",
+        is_gated=True,
+    ),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+}
+"""These take adapters. MPNet does not: `adapters` lacks it, and FlashAttention cannot add its
+pairwise bias."""
+
+
+def architecture_of(config: Any) -> Architecture:
+    """Describes any encoder. One that is not listed can be used and fine-tuned without adapters."""
+    name = config.model_type
+    if name not in ARCHITECTURES:
+        return Architecture(positions_follow_padding=bool(re.fullmatch(_LIKE_ROBERTA, name)))
+    known = ARCHITECTURES[name]
+    positions = getattr(config, "position_embedding_type", "absolute")
+    if known.layout and (positions != "absolute" or config.is_decoder):
+        return replace(known, layout=None)
+    return known
+
+
+def first_position(config: Any) -> int:
+    return config.pad_token_id + 1 if architecture_of(config).positions_follow_padding else 0
 
 
 @dataclass(frozen=True)
@@ -22,34 +159,55 @@ class Shape:
     layers: int
     width: int
     inner: int
-    """The width inside a feed-forward block. A gate counts as half as much again."""
+    """This is the width inside a feed-forward block. A gate counts as half as much again."""
     vocabulary: int
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Holds all that it takes to build a backbone from its weights, without transformers."""
+
+    weights_file: str
+    weight_names: tuple[str, ...]
+    """transformers takes these weights from that file, which may hold others."""
+    activation: str
+    layer_norm_eps: float
+    # The other fields are named as in transformers' configuration.
+    model_type: str
+    num_hidden_layers: int
+    num_attention_heads: int
+    pad_token_id: int | None
+    is_decoder: bool
+    global_attn_every_n_layers: int | None
+    local_attention: int | None
+    global_rope_theta: float | None
+    local_rope_theta: float | None
 
 
 @dataclass(frozen=True)
 class Backbone:
     name: str
-    """A name on the Hugging Face Hub, or the absolute path of a folder."""
+    """This is a name on the Hugging Face Hub, or the absolute path of a folder."""
     revision: str | None
-    """The hub's commit. A folder has none."""
+    """This is the hub's commit. A folder has none."""
     fingerprint: str
-    """Follows the weights, the configuration and the tokenizer, not where they are kept."""
+    """It follows the weights, the configuration and the tokenizer, wherever they are kept."""
     model_type: str
     architecture: Architecture
     shape: Shape
     has_head: bool
-    """Whether it was published with its masked-LM head."""
+    """This says whether it was published with its masked-LM head."""
     tokenizer: Tokenizer
+    config: ModelConfig | None = None
+    """It is None if only transformers can load the backbone."""
     copy: Location | None = None
-    """Where a cluster's workers find a backbone that is a folder."""
+    """A cluster's workers load a backbone from here, if it is a folder on the driver."""
     stated_pooling: Pooling | None = None
     """It is looked up only for a run whose defaults depend on it."""
-    blueprint: "Blueprint | None" = None
-    """It is made only for inference."""
 
     @property
     def public_name(self) -> str:
-        """Without the path to a folder, which is nothing to those who get the model."""
+        """Leaves out the path to a folder, which means nothing to those who get the model."""
         return self.name if self.revision else Path(self.name).name
 
     @property

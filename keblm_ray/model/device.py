@@ -1,7 +1,9 @@
-"""Choosing a device and the precision of arithmetic there, and moving host arrays to it."""
+"""Chooses a device and the precision of its arithmetic, and moves arrays and kernels to it."""
 
 import os
 import re
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +15,12 @@ from keblm_ray.errors import InputError
 
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
 SHARE_OF_MEMORY = 0.75
-"""Of a GPU's free memory, what a pass is sized for. The rest is for batches of longer texts, and
-for the gaps between torch's blocks."""
+"""A pass is sized for this share of a GPU's free memory. The rest is for batches of longer texts,
+and for the gaps between torch's blocks."""
 
 
 def choose_device(name: str | None = None) -> torch.device:
-    """By default an NVIDIA GPU, if there is one that torch can use."""
+    """Returns the named device, or by default an NVIDIA GPU if there is one that torch can use."""
     if cores := os.environ.get("SLURM_CPUS_ON_NODE"):  # Not every site enforces a job's share.
         torch.set_num_threads(min(int(cores), torch.get_num_threads()))
     try:
@@ -35,12 +37,12 @@ def choose_device(name: str | None = None) -> torch.device:
 
 
 def has_usable_gpu() -> bool:
-    """Of several, the first."""
+    """Returns whether torch can train on the first GPU that it sees."""
     return torch.cuda.is_available() and not _is_too_old(0)
 
 
 def why_no_gpu() -> str | None:
-    """If this machine has a GPU that cannot train, the reason."""
+    """Returns the reason, if this machine has a GPU that cannot train."""
     if torch.backends.mps.is_available():
         return "an Apple GPU cannot run DeepSpeed"
     if not torch.cuda.is_available():
@@ -61,7 +63,7 @@ def _is_too_old(index: int) -> bool:
 
 
 def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A copy that a GPU receives from pinned memory, without making the host wait."""
+    """Copies an array to the device. A GPU gets it from pinned memory, so the host never waits."""
     tensor = torch.tensor(array, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -71,7 +73,7 @@ def is_ampere_or_newer(device: torch.device) -> bool:
 
 
 def half_type(device: torch.device, precision: Precision) -> torch.dtype | None:
-    """That of matrix products, or None for float32. Most CPUs only emulate the others."""
+    """Returns the type of matrix products, or None for float32. Most CPUs emulate the others."""
     if precision == "auto" and device.type == "cuda":
         return torch.bfloat16 if is_ampere_or_newer(device) else torch.float16
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
@@ -83,22 +85,34 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
-    """The `half_type` that is in force."""
+    """Returns the `half_type` that is in force."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def for_products(tensor: Tensor) -> Tensor:
-    """Rounded once, as autocast would round it for each matrix product that reads it."""
+    """Rounds a tensor once, as autocast would round it for each matrix product that reads it."""
     return tensor.to(autocast_type(tensor.device) or tensor.dtype)
 
 
 def hold_in_half(frozen: nn.Module, dtype: torch.dtype) -> None:
-    """Round the matrices once. Autocast would give the same values, at every pass."""
+    """Rounds the matrices once. Autocast would give the same values, at every pass."""
     for module in frozen.modules():
         if isinstance(module, nn.Linear):
             module.to(dtype)
 
 
 def full_precision(tensor: Tensor) -> Tensor:
-    """At least float32, for the sums and exponentials of a loss."""
+    """Widens a tensor to at least float32, for the sums and exponentials of a loss."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@cache
+def compiled(function: Callable) -> Callable:
+    """Compiles a function that treats each row alone, so that one graph serves any batch."""
+    return torch.compile(function, fullgraph=True)
+
+
+def any_rows(tensor: Tensor) -> Tensor:
+    """Tells the compiler that the next batch will have another number of rows."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor

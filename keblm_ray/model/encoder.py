@@ -1,14 +1,17 @@
-"""A model as a task sees it: texts in, and vectors or logits out."""
+"""Turns a model's hidden states into vectors and logits, by pooling them or through a head."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import linear, normalize, pad
 
-from keblm_ray.model.backbone import Pooling
+from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
@@ -23,41 +26,43 @@ class NotFiniteError(ArithmeticError):
 
 @dataclass
 class Encoder:
+    """Is what a task sees of a model: texts go in, and vectors or logits come out."""
+
     forward: Forward
     head: nn.Module
     tokenizer: Tokenizer
     tokens_at_once: int
-    _kept: dict[tuple[Pooling, int], dict[str, np.ndarray]] = field(default_factory=dict)
+    _cache: dict[tuple[Pooling, int], dict[str, np.ndarray]] = field(default_factory=dict)
 
     def pooled(self, batch: Batch, pooling: Pooling) -> Tensor:
-        """[N, d]: each text's first token, or the mean of all. `batch.rows` are all its tokens."""
+        """Returns each text's vector, as [N, d]. `batch.rows` must be all its tokens."""
         if pooling == "first":
             return full_precision(self.forward(batch.first_tokens(batch.lengths)))
         return mean_of_rows(full_precision(self.forward(batch)), batch)
 
     def vectors(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
-        """[N, d]. Texts of about one length go together, for the backbones that need padding."""
+        """Returns [N, d]. Texts of about one length go together, for the backbones that pad."""
         order = np.argsort([len(text) for text in texts], kind="stable")
         parts = self.tokenizer([texts[i] for i in order], max_length).in_chunks(self.tokens_at_once)
         vectors = finite(torch.cat([self.pooled(part, pooling) for part in parts]))
         return vectors[to_device(np.argsort(order), vectors.device)]
 
     def embed(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
-        """Unit vectors, on the CPU. They are kept: a task's dictionaries share most names."""
-        kept = self._kept.setdefault((pooling, max_length), {})
-        if new := [text for text in dict.fromkeys(texts) if text not in kept]:
+        """Returns unit vectors on the CPU, and caches them: dictionaries share most names."""
+        cached = self._cache.setdefault((pooling, max_length), {})
+        if new := [text for text in dict.fromkeys(texts) if text not in cached]:
             vectors = normalize(self.vectors(new, pooling, max_length)).cpu()
-            kept.update(zip(new, vectors.numpy(), strict=True))
-        return torch.from_numpy(np.stack([kept[text] for text in texts]))
+            cached.update(zip(new, vectors.numpy(), strict=True))
+        return torch.from_numpy(np.stack([cached[text] for text in texts]))
 
     def logits(self, batch: Batch) -> Tensor:
-        """The head's, at each of `batch.rows`."""
+        """Returns the head's output at each of `batch.rows`."""
         logits = [self.head(self.forward(part)) for part in batch.in_chunks(self.tokens_at_once)]
         return finite(torch.cat(logits))
 
 
 def mean_of_rows(hidden: Tensor, batch: Batch) -> Tensor:
-    """From [R, d] at the batch's `rows` to [N, d]."""
+    """Averages the states at the batch's `rows` within each text, from [R, d] to [N, d]."""
     counts = batch.rows_per_text
     text_of = to_device(np.repeat(np.arange(len(counts)), counts), hidden.device)
     sums = hidden.new_zeros(len(counts), hidden.shape[1]).index_add(0, text_of, hidden)
@@ -68,3 +73,40 @@ def finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
         raise NotFiniteError("its outputs are not finite")
     return values
+
+
+def copy_masked_lm_head(model: Any, backbone: Backbone, trainable: bool) -> nn.Module:
+    """Returns a copy of the model's head, whose decoder is still the model's frozen matrix.
+
+    Its parameters have the names that they have in `model`, so a saved head loads into a stock
+    masked-LM model.
+    """
+    names = backbone.architecture.masked_lm_head
+    head = nn.Sequential(OrderedDict((name, getattr(model, name)) for name in names))
+    decoder = model.get_output_embeddings().weight
+    head = deepcopy(head, memo={id(decoder): decoder})
+    for parameter in head.parameters():
+        parameter.requires_grad_(trainable and parameter is not decoder)
+    return head
+
+
+def hold_decoder_in_half(head: nn.Module, model: Any, dtype: torch.dtype) -> None:
+    """Gives a head that reads the model's frozen decoder a copy that is quicker to multiply."""
+    for name, module in list(head.named_modules()):
+        if isinstance(module, nn.Linear) and module.weight is model.get_output_embeddings().weight:
+            head.set_submodule(name, _AlignedDecoder(module, dtype))
+
+
+class _AlignedDecoder(nn.Module):
+    """Tensor cores are slower on 30,522 outputs than on a multiple of 64. The extra ones are −∞."""
+
+    weight: Tensor
+
+    def __init__(self, decoder: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.extra, self.bias = -decoder.out_features % 64, decoder.bias
+        self.register_buffer("weight", pad(decoder.weight.to(dtype), (0, 0, 0, self.extra)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = x.new_zeros(len(self.weight) - self.extra) if self.bias is None else self.bias
+        return linear(x, self.weight, pad(bias, (0, self.extra), value=-torch.inf))

@@ -1,4 +1,4 @@
-"""The fused model: a backbone, any adapters with their fusion, and a head.
+"""Runs the forward pass of a backbone with its adapters and their fusion.
 
 `adapters` defines the parameters and their saved form. For the architectures that have a layout,
 our own layers share those parameters, and give the library's outputs and gradients with three
@@ -8,10 +8,12 @@ savings:
 2. past its keys and values, the last layer runs only on the rows that the loss reads;
 3. the fusion is folded (`fusion.py`).
 
-Inference on that path imports neither library (`bare.py`), so each is imported where it is used.
+Any other architecture goes through the library's padded forward pass. Only that needs `adapters`,
+which is slow to import, and so is imported where it is used.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -20,25 +22,34 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from keblm_ray.model.architectures import BertLayout, Layout
-from keblm_ray.model.attention import attention_in
-from keblm_ray.model.backbone import Backbone
-from keblm_ray.model.batch import Batch
-from keblm_ray.model.bert import BertEmbeddings, BertLayer
+from keblm_ray.model.attention import attention_for_batch
+from keblm_ray.model.backbone import Backbone, BertLayout, Layout
+from keblm_ray.model.batch import Batch, Integers
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.encoder import TOKENS_AT_ONCE, Encoder
 from keblm_ray.model.fusion import FoldedFusion, Fusion
-from keblm_ray.model.layer import Hidden, Knowledge, Layer, hidden
-from keblm_ray.model.modernbert import ModernEmbeddings, ModernLayer
+from keblm_ray.model.layer import (
+    BertEmbeddings,
+    BertLayer,
+    Hidden,
+    Knowledge,
+    Layer,
+    ModernEmbeddings,
+    ModernLayer,
+    hidden,
+)
 
 BACKBONE, FUSION = "(backbone)", "(fusion)"
 """A route through the model is one of these, or else the name of one adapter."""
 ADAPTER_WEIGHTS, FUSION_WEIGHTS = ".adapters.", ".adapter_fusion_layer."
-"""What `adapters` puts in the names of their parameters."""
+"""`adapters` puts these in the names of an adapter's and the fusion's parameters."""
 
 
 class FusedModel(nn.Module):
-    """It has dropout in training mode, while gradients are recorded."""
+    """Joins a backbone, any adapters with their fusion, and a head.
+
+    It has dropout only in training mode, and only while gradients are recorded.
+    """
 
     def __init__(
         self, model: Any, head: nn.Module, backbone: Backbone, adapters: Sequence[str], route: str
@@ -51,39 +62,40 @@ class FusedModel(nn.Module):
         self.recompute_layers = False
         """Keep only each layer's input, and compute the rest again in the backward pass."""
         self.layers: list[Layer] = []
-        """At each depth. ALBERT's depths share theirs."""
+        """It has the layer at each depth, and is empty on the padded path."""
         if layout := backbone.architecture.layout:
             self._share_parameters(layout)
 
     def _share_parameters(self, layout: Layout) -> None:
         base, config, adapters = self.model.base_model, self.model.config, self.adapters
-        sources, own = layout.layers(base), dict[nn.Module, Layer]()
+        sources, layer_of = layout.layers(base), dict[nn.Module, Layer]()
         self.embeddings: BertEmbeddings | ModernEmbeddings
         if isinstance(layout, BertLayout):
             self.embeddings, self.final_norm = BertEmbeddings(base, layout), nn.Identity()
             last, heads = self.backbone.architecture.last_module, config.num_attention_heads
-            own |= {each: BertLayer(each, layout, last, heads, adapters) for each in sources}
+            for source in dict.fromkeys(sources):
+                layer_of[source] = BertLayer(source, layout, last, heads, adapters)
         else:
             self.embeddings, self.final_norm = ModernEmbeddings(base), base.final_norm
-            own |= {x: ModernLayer(x, layout, config, at, adapters) for at, x in enumerate(sources)}
-        self.dropout = self.embeddings.dropout  # One rate serves all hidden states.
-        self.distinct_layers = nn.ModuleList(own.values())
-        self.layers = [own[each] for each in sources]
-        by_layer: list[Any] = [list(layer.adapters.values()) for layer in own.values()]
-        self.fusion = Fusion([layer.fusion for layer in own.values()], by_layer)
+            for depth, source in enumerate(sources):
+                layer_of[source] = ModernLayer(source, layout, config, depth, adapters)
+        # One rate serves all hidden states, though ModernBERT's configuration has three.
+        self.dropout = self.embeddings.dropout
+        self.distinct_layers = nn.ModuleList(layer_of.values())
+        self.layers = [layer_of[source] for source in sources]
+        by_layer: list[Any] = [list(layer.adapters.values()) for layer in layer_of.values()]
+        self.fusion = Fusion([layer.fusion for layer in layer_of.values()], by_layer)
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
     def forward(self, batch: Batch, route: str | None = None) -> Tensor:
-        """The last hidden states at the batch's `rows`: [R, d]. By default on the model's route."""
+        """Returns the last hidden states at the batch's `rows`, as [R, d]."""
         route = route or self.route
         is_learning = self.training and torch.is_grad_enabled()
         if self.layers:
             return self._through_layers(batch, self.knowledge(route, is_learning), is_learning)
-        from keblm_ray.model.padded import padded_forward
-
         return padded_forward(self.model, batch, self.library_setup(route), is_learning)
 
     def _through_layers(
@@ -94,12 +106,12 @@ class FusedModel(nn.Module):
         recomputed = is_learning and self.recompute_layers
         x = hidden(self.embeddings(batch, dropout))
         device, head_size = x.exact.device, x.exact.shape[1] // self.layers[0].heads
-        planned = cache(partial(attention_in, batch, head_size=head_size, device=device))
+        planned = cache(partial(attention_for_batch, batch, head_size=head_size, device=device))
         rows = None
         for depth, layer in enumerate(self.layers, start=1):
             if depth == len(self.layers) and len(batch.rows) < len(batch.ids):
                 rows = to_device(batch.rows, device)
-            attention = planned(layer.reach, only_rows=rows is not None)
+            attention = planned(layer.attention_config, only_rows=rows is not None)
             if recomputed:  # So that only one of the two is kept.
                 x = Hidden(x.exact, x.exact)
             inputs = x, rows, attention, knowledge.get(layer), dropout, compiled
@@ -107,7 +119,7 @@ class FusedModel(nn.Module):
         return self.final_norm(x.exact)
 
     def in_parts(self, batch: Batch, texts: int) -> Tensor:
-        """The same, holding only one part's activations. The backward pass recomputes them."""
+        """Runs `forward` on so many texts at a time, and recomputes each part for its gradient."""
         bounds = np.append(np.arange(0, len(batch.lengths), texts), len(batch.lengths))
         # By this tensor, `checkpoint` finds the device whose random state it has to restore.
         here = torch.empty(0, device=self.device)
@@ -115,7 +127,7 @@ class FusedModel(nn.Module):
         return torch.cat([recomputed(part, here) for part in batch.split(bounds)])
 
     def knowledge(self, route: str, is_learning: bool) -> dict[Layer, Knowledge]:
-        """What the route adds to each layer's output."""
+        """Returns the adapter or the fusion that the route puts in each layer."""
         layers = dict.fromkeys(self.layers)
         if route == FUSION:
             return dict(zip(layers, self.fusion.folded(is_learning), strict=True))
@@ -123,24 +135,22 @@ class FusedModel(nn.Module):
 
     @torch.no_grad()
     def fusion_weights(self, batch: Batch) -> Tensor:
-        """[layers, T, adapters]: the p of `fusion.py`, on the host. `batch.rows` are all tokens."""
+        """Returns the p of `fusion.py`, as [layers, T, adapters]. `batch.rows` are all tokens."""
         if not self.layers:
-            from keblm_ray.model.padded import fusion_weights
-
-            return fusion_weights(self.model, self.adapters, batch)
+            return padded_fusion_weights(self.model, self.adapters, batch)
         found = []
 
-        def noting(fusion: FoldedFusion, h: Tensor) -> Tensor:
+        def recording(fusion: FoldedFusion, h: Tensor) -> Tensor:
             found.append(fusion.units_and_weights(h)[1])
             return fusion(h)
 
         folded = zip(self.distinct_layers, self.fusion.folded(is_learning=False), strict=True)
-        knowledge: Any = {layer: partial(noting, fusion) for layer, fusion in folded}
+        knowledge: Any = {layer: partial(recording, fusion) for layer, fusion in folded}
         self._through_layers(batch, knowledge, is_learning=False)
         return full_precision(torch.cat(found).cpu()).unflatten(0, (len(self.layers), -1))
 
     def library_setup(self, route: str) -> Any:
-        """The route, as `adapters` names it."""
+        """Returns the route as `adapters` names it."""
         from adapters.composition import Fuse
 
         if route == FUSION:
@@ -163,5 +173,48 @@ class FusedModel(nn.Module):
                 module.dropout_prob = rate  # type: ignore[assignment]
 
     def encoder(self) -> Encoder:
-        """What a task sees of it. It keeps vectors, so take a new one after the weights change."""
+        """Returns a new `Encoder`. One caches vectors, so it is stale once the weights change."""
         return Encoder(self, self.head, self.backbone.tokenizer, TOKENS_AT_ONCE[self.device.type])
+
+
+def padded_forward(model: Any, batch: Batch, setup: Any, dropout: bool) -> Tensor:
+    """Does `FusedModel.forward` by the library's own forward pass, which pads each text."""
+    from adapters import AdapterSetup
+
+    real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
+
+    def padded(values: Integers, filler: int) -> Tensor:
+        slots = np.full(real.shape, filler)
+        slots[real] = values
+        return to_device(slots, model.device)
+
+    ids = padded(batch.ids, model.config.pad_token_id or 0)
+    inputs = {"input_ids": ids, "attention_mask": to_device(real, model.device)}
+    # DistilBERT has no token types, though its tokenizer gives them.
+    if batch.segments is not None and getattr(model.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = padded(batch.segments, 0)
+    with AdapterSetup(setup) if setup is not None else nullcontext():
+        output = model.base_model.train(dropout)(**inputs)
+    slots = to_device(np.flatnonzero(real)[batch.rows], model.device)
+    return output.last_hidden_state.flatten(0, 1).index_select(0, slots)
+
+
+@torch.no_grad()
+def padded_fusion_weights(model: Any, adapters: Sequence[str], batch: Batch) -> Tensor:
+    """Does `FusedModel.fusion_weights` on the padded path.
+
+    The scores are read where the library hands them to dropout. Its own record of the weights has
+    one entry for each module, so it loses all but the last of ALBERT's shared depths.
+    """
+    from adapters.composition import Fuse
+    from adapters.methods.modeling import BertFusion
+
+    scores: list[Tensor] = []
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, BertFusion):
+                hook = module.dropout.register_forward_hook(lambda _, __, out: scores.append(out))
+                hooks.enter_context(hook)
+        padded_forward(model, batch, Fuse(*adapters), dropout=False)
+    real = torch.arange(batch.lengths.max()) < torch.tensor(batch.lengths)[:, None]
+    return full_precision(torch.stack(scores).cpu()[:, real]).softmax(-1)

@@ -1,4 +1,4 @@
-"""Adapters, and their fusion, whose matrices are multiplied together once and not for each token.
+"""Computes adapters and their fusion, with its matrices multiplied once and not for each token.
 
 For a token h, adapter n gives zₙ = relu(Dₙh + cₙ) of width m, and uₙ = Uₙzₙ + bₙ of width d. The
 library's fusion is
@@ -44,15 +44,15 @@ class Adapter(nn.Module):
 class FoldedFusion:
     adapters: int
     down: tuple[Tensor, Tensor]
-    """[Nm, d] the Dₙ, and their bias."""
+    """This holds the Dₙ, as [Nm, d], and their bias."""
     query: tuple[Tensor, Tensor]
-    """[Nm, d] the (KUₙ)ᵀQ, and their bias."""
+    """This holds the (KUₙ)ᵀQ, as [Nm, d], and their bias."""
     value: Tensor
-    """[d, Nm] the VUₙ."""
+    """This holds the VUₙ, as [d, Nm]."""
     dropout: float
 
     def __call__(self, h: Tensor) -> Tensor:
-        """[T, d] to [T, d]."""
+        """Returns what the fusion adds to `h`. Both are [T, d]."""
         z, p = self.units_and_weights(h)
         return F.linear((p.to(z.dtype)[..., None] * z).flatten(1), self.value)
 
@@ -67,7 +67,7 @@ class FoldedFusion:
 
 
 class Fusion(nn.Module):
-    """Of all L layers. They are folded at once, since a GPU would wait for each small product."""
+    """Folds the fusions of all L layers at once, since a GPU would wait for each small product."""
 
     def __init__(self, sources: Sequence[Any], adapters: Sequence[Sequence[Adapter]]) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class Fusion(nn.Module):
         return super().train(mode)
 
     def folded(self, is_learning: bool) -> list[FoldedFusion]:
-        """For inference it is folded once, and kept until `train` or `eval` is next called."""
+        """Returns each layer's fusion. Inference reuses them until `train` or `eval` is called."""
         if self.training or torch.is_grad_enabled():
             return self._fold(self.sources[0].dropout.p if is_learning else 0)
         self._kept = self._kept or self._fold(dropout=0)
@@ -88,36 +88,38 @@ class Fusion(nn.Module):
 
     def _fold(self, dropout: float) -> list[FoldedFusion]:
         names = "query.weight", "query.bias", "key.weight", "key.bias", "value.weight"
-        Q, q0, K, k0, V = (torch.stack(list(map(attrgetter(x), self.sources))) for x in names)
+        Q, q0, K, k0, V = (torch.stack([*map(attrgetter(name), self.sources)]) for name in names)
         D, c, U, is_constant = self._units()
         KU = torch.baddbmm(is_constant[:, :, None] * k0[:, None], U, K.mT)  # [L, Nm, d], as U is.
-        folded = D, c, KU @ Q, (KU @ q0[:, :, None]).squeeze(2), V @ U.mT
-        layers = zip(*(for_products(each).unbind() for each in folded), strict=True)
+        # The gradient of `KU @ q0` would be an outer product, which torch 2.13 compiles with Triton
+        # on a GPU. That fails where there is no C compiler.
+        folded = D, c, KU @ Q, (KU * q0[:, None]).sum(2), V @ U.mT
+        layers = zip(*(for_products(part).unbind() for part in folded), strict=True)
         count = len(self.adapters[0])
         return [FoldedFusion(count, (D, c), (Q, q0), V, dropout) for D, c, Q, q0, V in layers]
 
     def _units(self) -> list[Tensor]:
-        """Each part of `_with_constant`, as [L, Nm, ...]. Those of frozen adapters are kept."""
-        trains = any(each.down.weight.requires_grad for each in self.adapters[0])
+        """Stacks each part of `_with_constant` as [L, Nm, ...]. Frozen adapters' are cached."""
+        trains = any(adapter.down.weight.requires_grad for adapter in self.adapters[0])
         if self._frozen_units and not trains:
             return self._frozen_units
-        each = [_with_constant(adapter) for layer in self.adapters for adapter in layer]
+        padded = [_with_constant(adapter) for layer in self.adapters for adapter in layer]
         by_layer = (len(self.adapters), -1)
-        units = [torch.cat(parts).unflatten(0, by_layer) for parts in zip(*each, strict=True)]
+        units = [torch.cat(parts).unflatten(0, by_layer) for parts in zip(*padded, strict=True)]
         if self.training and not trains:
             self._frozen_units = units
         return units
 
 
 def fusion_penalty(values: Sequence[Tensor]) -> Tensor:
-    """0.01·‖I − V‖² summed over the layers' V, which keeps the fusion near a plain mixture."""
+    """Returns 0.01·‖I − V‖² summed over the layers, which keeps the fusion near a plain mixture."""
     V = torch.stack(list(values))
     identity = torch.eye(V.shape[1], dtype=V.dtype, device=V.device)
     return REGULARISER * F.mse_loss(V, identity.expand_as(V), reduction="sum")
 
 
 def make_plain_mean(weights: Mapping[str, Tensor]) -> None:
-    """With K = 0 all scores are equal. Q stays random, so that fine-tuning can still move K."""
+    """Sets K = 0, which makes all scores equal. Q stays random, so that fine-tuning can move K."""
     for name, weight in weights.items():
         if name.endswith(("key.weight", "key.bias")):
             nn.init.zeros_(weight)
@@ -126,7 +128,7 @@ def make_plain_mean(weights: Mapping[str, Tensor]) -> None:
 
 
 def _with_constant(adapter: Adapter) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Dₙ, cₙ and Uₙᵀ with the added units, a row for each unit, and which of them is always 1."""
+    """Returns Dₙ, cₙ and Uₙᵀ with a row for each added unit, and which unit is always 1."""
     down, up = adapter.down, adapter.up
     width = len(down.bias)
     added = ALIGNMENT - width % ALIGNMENT

@@ -1,4 +1,7 @@
-"""One layer of the fused model, on tokens that have no padding between them."""
+"""The embeddings and layers of BERT and of ModernBERT, on tokens without padding between them.
+
+T counts a batch's tokens, R those of them whose output is needed, and d is the model's width.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,27 +12,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from keblm_ray.model.attention import Attention, Reach
-from keblm_ray.model.compiling import any_rows, compiled
-from keblm_ray.model.device import for_products
+from keblm_ray.model.attention import Attention, AttentionConfig
+from keblm_ray.model.backbone import BertLayout, Layout, first_position
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.device import any_rows, compiled, for_products, to_device
 from keblm_ray.model.fusion import Adapter
 
 CPU_ROWS = 1024
-"""The most rows that a CPU takes through a layer at once. Larger tensors leave its cache, and
+"""A CPU takes at most this many rows through a layer at once. Larger tensors leave its cache, and
 malloc maps their pages afresh each time."""
 
 Knowledge = Callable[[Tensor], Tensor]
-"""What an adapter or the fusion adds to a layer's output: [R, d] to [R, d]."""
+"""It computes what an adapter or the fusion adds to a layer's output, from [R, d] to [R, d]."""
 
 
 class Hidden(NamedTuple):
-    """What a layer hands to the next. A compiled layer makes both in one kernel, and adds up their
-    gradients in one, which saves nearly a tenth of the step's memory traffic."""
+    """Holds a layer's output, [T, d], in two precisions.
+
+    A compiled layer makes both in one kernel, and adds up their gradients in one, which saves
+    nearly a tenth of the step's memory traffic.
+    """
 
     exact: Tensor
-    """[T, d] for the sums that skip each block."""
+    """The residual connections read this one."""
     rounded: Tensor
-    """The same, for matrix products."""
+    """Matrix products read this one."""
 
 
 def hidden(x: Tensor) -> Hidden:
@@ -37,12 +44,12 @@ def hidden(x: Tensor) -> Hidden:
 
 
 class Layer(nn.Module, ABC):
-    """Attention, the feed-forward block, and then an adapter or the fusion of all adapters."""
+    """Applies attention, the feed-forward block, and then an adapter or the fusion of them all."""
 
     def __init__(self, source: Any, slot: str, heads: int, adapters: Sequence[str]) -> None:
         """`source` is the library's layer, and `slot` its module that holds the adapters."""
         super().__init__()
-        self.heads, self.reach = heads, Reach()
+        self.heads, self.attention_config = heads, AttentionConfig()
         self.adapters, self.fusion = nn.ModuleDict(), None
         if adapters:
             held = source.get_submodule(slot)
@@ -58,9 +65,9 @@ class Layer(nn.Module, ABC):
         dropout: float,
         is_compiled: bool,
     ) -> Hidden:
-        """The output at `rows` of the T below, or else at all of them: [R, d]."""
+        """Returns the output at `rows`, or else at all tokens, as [R, d]."""
         x = below.exact if rows is None else below.exact.index_select(0, rows)
-        by_head = (each.unflatten(1, (self.heads, -1)) for each in self.project(below, rows))
+        by_head = (part.unflatten(1, (self.heads, -1)) for part in self.project(below, rows))
         context = attention(*by_head).flatten(1)
         if is_compiled:
             finish = compiled(type(self).finish)
@@ -74,30 +81,30 @@ class Layer(nn.Module, ABC):
 
     @abstractmethod
     def project(self, below: Hidden, rows: Tensor | None) -> Sequence[Tensor]:
-        """The queries of `rows`, [R, d], and the keys and values of all tokens, [T, d]."""
+        """Returns the queries of `rows`, [R, d], and the keys and values of all tokens, [T, d]."""
 
     @abstractmethod
     def finish(
         self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
     ) -> Hidden:
-        """All that follows attention. It treats each row alone, so one graph serves any batch."""
+        """Computes all that follows attention, row by row, so that one graph serves any batch."""
 
 
 def project_jointly(
     x: Tensor, rows: Tensor | None, weight: Tensor, bias: Tensor | None
 ) -> Sequence[Tensor]:
-    """As `Layer.project`, from the matrices of query, key and value, one below the other."""
+    """Does `Layer.project` with the matrices of query, key and value stacked in one `weight`."""
     if rows is None:
         return F.linear(x, weight, bias).chunk(3, dim=1)
     widths = [x.shape[1], 2 * x.shape[1]]
-    own, others = weight.split(widths)
-    own_bias, others_bias = (None, None) if bias is None else bias.split(widths)
-    queries = F.linear(x.index_select(0, rows), own, own_bias)
-    return queries, *F.linear(x, others, others_bias).chunk(2, dim=1)
+    query_weight, key_value_weight = weight.split(widths)
+    query_bias, key_value_bias = (None, None) if bias is None else bias.split(widths)
+    queries = F.linear(x.index_select(0, rows), query_weight, query_bias)
+    return queries, *F.linear(x, key_value_weight, key_value_bias).chunk(2, dim=1)
 
 
 def plain_linear(wrapped: nn.Linear) -> nn.Linear:
-    """The same parameters, without the LoRA wrapper that `adapters` puts around each matrix."""
+    """Takes off the LoRA wrapper that `adapters` puts around each matrix."""
     if type(wrapped) is nn.Linear:
         return wrapped
     linear = nn.Linear(wrapped.in_features, wrapped.out_features, device="meta")
@@ -106,7 +113,7 @@ def plain_linear(wrapped: nn.Linear) -> nn.Linear:
 
 
 def add_dropped(x: Tensor, y: Tensor, rate: float) -> Tensor:
-    """x + dropout(y).
+    """Returns x + dropout(y).
 
     On a CPU, torch draws a double for each element, on one thread: a twentieth of a step. Here one
     draw serves four elements, and the rate is rounded down to a multiple of 1/65,536.
@@ -117,3 +124,129 @@ def add_dropped(x: Tensor, y: Tensor, rate: float) -> Tensor:
     dropped = int(rate * 2**16)
     keep = draws.view(torch.int16)[: y.numel()].view_as(y) >= dropped - 2**15
     return torch.addcmul(x, y, keep, value=2**16 / (2**16 - dropped))
+
+
+class BertEmbeddings(nn.Module):
+    def __init__(self, base: Any, layout: BertLayout) -> None:
+        super().__init__()
+        source = base.embeddings
+        self.words, self.dropout = source.word_embeddings, source.dropout
+        self.segments = getattr(source, "token_type_embeddings", None)
+        self.positions, self.norm = source.position_embeddings, source.LayerNorm
+        self.first_position = first_position(base.config)
+        name = layout.embedding_projection
+        self.projection = base.get_submodule(name) if name in dict(base.named_modules()) else None
+
+    def forward(self, batch: Batch, dropout: float) -> Tensor:
+        """Returns the embeddings of the batch's tokens, as [T, d]."""
+        device = self.words.weight.device
+        x = self.words(to_device(batch.ids, device))
+        if self.segments and self.segments.num_embeddings > 1 and batch.segments is not None:
+            x = x + self.segments(to_device(batch.segments, device))
+        elif self.segments:
+            x = x + self.segments.weight[0]
+        x = x + self.positions(to_device(batch.positions + self.first_position, device))
+        x = F.dropout(self.norm(x), dropout)
+        # The sums that skip each block stay this precise.
+        return self.projection(x).to(x.dtype) if self.projection else x
+
+
+class BertLayer(Layer):
+    """In BERT and its relatives, a norm follows each block."""
+
+    def __init__(
+        self, source: Any, layout: BertLayout, last_norm: str, heads: int, adapters: Sequence[str]
+    ) -> None:
+        super().__init__(source, layout.adapters, heads, adapters)
+        part = source.get_submodule
+        self.drops_output = layout.drops_output
+        self.drops_attention_output = layout.drops_attention_output
+        self.query = plain_linear(part(layout.query))
+        self.key = plain_linear(part(layout.key))
+        self.value = plain_linear(part(layout.value))
+        self.attention_output = plain_linear(part(layout.attention_output))
+        self.attention_norm = part(layout.attention_norm)
+        self.intermediate = plain_linear(part(layout.intermediate))
+        self.activation = part(layout.activation)
+        self.output = plain_linear(part(layout.output))
+        self.output_norm = part(last_norm)
+        self._frozen_qkv: tuple[Tensor, Tensor] | None = None
+
+    def project(self, below: Hidden, rows: Tensor | None) -> Sequence[Tensor]:
+        return project_jointly(below.rounded, rows, *self.qkv())
+
+    def finish(
+        self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
+    ) -> Hidden:
+        attended = self.attention_output(context)
+        x = self.attention_norm(
+            add_dropped(x, attended, dropout if self.drops_attention_output else 0)
+        )
+        fed_forward = self.output(self.activation(self.intermediate(x)))
+        residual = add_dropped(x, fed_forward, dropout if self.drops_output else 0)
+        h = self.output_norm(residual)
+        # Pfeiffer adapters read the layer's usual output, and share its LayerNorm.
+        return hidden(h if knowledge is None else self.output_norm(residual + knowledge(h)))
+
+    def qkv(self) -> tuple[Tensor, Tensor]:
+        """Returns the stacked weight and bias of query, key and value, for one product."""
+        modules, trains = (self.query, self.key, self.value), self.query.weight.requires_grad
+        if self._frozen_qkv and not trains:
+            return self._frozen_qkv
+        weight = torch.cat([module.weight for module in modules])
+        bias = torch.cat([module.bias for module in modules])
+        if not trains:
+            self._frozen_qkv = weight, bias
+            for module, view in zip(modules, weight.chunk(3), strict=True):
+                module.weight.data = view  # So that no matrix is held twice.
+        return weight, bias
+
+
+class ModernEmbeddings(nn.Module):
+    def __init__(self, base: Any) -> None:
+        super().__init__()
+        source = base.embeddings
+        self.words, self.norm, self.dropout = source.tok_embeddings, source.norm, source.drop
+
+    def forward(self, batch: Batch, dropout: float) -> Tensor:
+        """Returns the embeddings of the batch's tokens, as [T, d]."""
+        ids = to_device(batch.ids, self.words.weight.device)
+        return F.dropout(self.norm(self.words(ids)), dropout)
+
+
+class ModernLayer(Layer):
+    """In ModernBERT, a norm precedes each block, and the feed-forward block has a gate.
+
+    Positions enter through attention, which in most layers reaches only the nearby tokens.
+    """
+
+    def __init__(
+        self, source: Any, layout: Layout, config: Any, depth: int, adapters: Sequence[str]
+    ) -> None:
+        super().__init__(source, layout.adapters, config.num_attention_heads, adapters)
+        self.attention_config = AttentionConfig(theta=config.global_rope_theta)
+        if depth % config.global_attn_every_n_layers != 0:
+            theta = config.local_rope_theta or config.global_rope_theta
+            self.attention_config = AttentionConfig(theta, window=config.local_attention // 2)
+        # The embeddings have just been through a norm, so the first layer has none here.
+        self.attention_norm = source.attn_norm if depth else nn.Identity()
+        self.qkv = plain_linear(source.attn.Wqkv)
+        self.attention_output = plain_linear(source.attn.Wo)
+        self.feed_forward_norm, self.activation = source.mlp_norm, source.mlp.act
+        self.intermediate, self.output = plain_linear(source.mlp.Wi), plain_linear(source.mlp.Wo)
+
+    def project(self, below: Hidden, rows: Tensor | None) -> Sequence[Tensor]:
+        normed = self.attention_norm(below.exact)
+        return project_jointly(normed, rows, self.qkv.weight, self.qkv.bias)
+
+    def finish(
+        self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
+    ) -> Hidden:
+        x = add_dropped(x, self.attention_output(context), dropout)
+        normed = self.feed_forward_norm(x)
+        units, gate = self.intermediate(normed).chunk(2, dim=1)
+        fed_forward = self.output(F.dropout(self.activation(units) * gate, dropout))
+        x = x + fed_forward
+        if knowledge is not None:  # `adapters` gives them the block's input plus its output.
+            x = x + knowledge(normed + fed_forward)
+        return Hidden(x, x)  # Only a norm reads it, so it is not rounded.

@@ -1,21 +1,26 @@
-"""The one place where a model is written, in the formats of transformers and `adapters`."""
+"""Writes models, in the formats of transformers and `adapters`."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors.torch
-from torch import nn
+import torch
+from pydantic import Field
 
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
-from keblm_ray.model.loading import export_backbone, load_tokenizer
+from keblm_ray.model.hub import copy_pooling
+from keblm_ray.model.huggingface import load_config, load_tokenizer
 from keblm_ray.model.manifest import TASK_HEAD
-from keblm_ray.model.parameters import copy_weights, trainable
-from keblm_ray.store import Location
+from keblm_ray.model.weights import copy_weights, save_trained
+from keblm_ray.model.weights import save_trained as save_head  # noqa: F401  # forward
+from keblm_ray.store import Location, Record
+from keblm_ray.store.checksums import Checksums, checksums_of, damaged
 
 
 def save_route(fused: FusedModel, route: str, folder: Location) -> None:
-    """What the route goes through: one adapter, the fusion, or the backbone with its own heads."""
+    """Saves what the route goes through: one adapter, the fusion, or the backbone and its heads."""
     with folder.uploading() as local:
         if route == BACKBONE:
             fused.model.save_pretrained(local)
@@ -26,29 +31,6 @@ def save_route(fused: FusedModel, route: str, folder: Location) -> None:
             fused.model.save_adapter(str(local), route, with_head=False, use_safetensors=True)
 
 
-def save_head(head: nn.Module, file: Location) -> None:
-    """Only what trains in it is saved, and no file if nothing does."""
-    if weights := copy_weights(trainable(head)):
-        file.write_bytes(safetensors.torch.save(weights))
-
-
-def save_finetuned(fused: FusedModel, folder: Location, with_backbone: bool) -> None:
-    for name in fused.adapters:
-        save_route(fused, name, folder / f"adapters/{name}")
-    if fused.adapters:
-        save_route(fused, FUSION, folder / "fusion")
-    save_head(fused.head, folder / TASK_HEAD)
-    _save_tokenizer(fused.backbone, folder / "tokenizer")
-    if with_backbone:  # Without the masked-LM head, which no longer fits it.
-        named = fused.model.base_model.named_parameters(fused.model.base_model_prefix)
-        own = {k: w for k, w in named if ADAPTER_WEIGHTS not in k and FUSION_WEIGHTS not in k}
-        with (folder / "backbone").uploading() as local:
-            fused.model.config.save_pretrained(local)
-            file = local / "model.safetensors"
-            safetensors.torch.save_file(copy_weights(own), file, {"format": "pt"})
-        _save_tokenizer(fused.backbone, folder / "backbone")
-
-
 def save_pretrained(
     backbone: Backbone,
     routes: Mapping[str, Location],
@@ -56,7 +38,7 @@ def save_pretrained(
     new_tokens: Sequence[str],
     folder: Location,
 ) -> None:
-    """From the files that `save_route` and `save_head` wrote when each stage ended."""
+    """Fills a model's folder from the files that each stage saved when it ended."""
     for name, file in heads.items():
         if file.exists():
             (folder / f"heads/{name}.safetensors").write_bytes(file.read_bytes())
@@ -69,8 +51,63 @@ def save_pretrained(
     _save_tokenizer(backbone, folder / "tokenizer")
     if backbone.revision is None:
         with (folder / "backbone").uploading() as local:
-            export_backbone(Path(backbone.name), local)
+            copy_backbone(Path(backbone.name), local)
         _save_tokenizer(backbone, folder / "backbone")
+
+
+def save_finetuned(fused: FusedModel, folder: Location, with_backbone: bool) -> None:
+    for name in fused.adapters:
+        save_route(fused, name, folder / f"adapters/{name}")
+    if fused.adapters:
+        save_route(fused, FUSION, folder / "fusion")
+    save_trained(fused.head, folder / TASK_HEAD)
+    _save_tokenizer(fused.backbone, folder / "tokenizer")
+    if with_backbone:  # Its masked-LM head no longer fits it, and is left out.
+        weights = {
+            name: weight
+            for name, weight in fused.model.base_model.named_parameters(
+                fused.model.base_model_prefix
+            )
+            if ADAPTER_WEIGHTS not in name and FUSION_WEIGHTS not in name
+        }
+        with (folder / "backbone").uploading() as local:
+            fused.model.config.save_pretrained(local)
+            file = local / "model.safetensors"
+            safetensors.torch.save_file(copy_weights(weights), file, {"format": "pt"})
+        _save_tokenizer(fused.backbone, folder / "backbone")
+
+
+class _StagedBackbone(Record):
+    checksums: Checksums = Field({})
+
+
+def stage_backbone(backbone: Backbone) -> None:
+    """Stores the copy that a cluster's workers load, of a folder that only the driver has."""
+    if not (copy := backbone.copy):
+        return
+    staged = _StagedBackbone.find_whole(copy / "copy.json")
+    if not staged or damaged(copy, staged.checksums):
+        (copy / "copy.json").delete()
+        with copy.uploading() as local:
+            copy_backbone(Path(backbone.name), local)
+        _StagedBackbone(checksums=checksums_of(copy, copy.files())).write(copy / "copy.json")
+
+
+def copy_backbone(folder: Path, target: Path) -> None:
+    """Copies a backbone's configuration and weights, the weights as safetensors."""
+    published = sorted(folder.glob("model*.safetensors*"))
+    # An old config.json has no `model_type`, which was read off the folder's name. So it is saved.
+    load_config(str(folder), None).save_pretrained(target)
+    copy_pooling(Location.of(folder), Location.of(target))
+    for file in published:
+        shutil.copyfile(file, target / file.name)
+    if not published:
+        weights = {
+            name: weight.contiguous().clone()  # safetensors takes no tied weights.
+            for file in folder.glob("pytorch_model*.bin")
+            for name, weight in torch.load(file, map_location="cpu", weights_only=True).items()
+        }
+        safetensors.torch.save_file(weights, target / "model.safetensors", {"format": "pt"})
 
 
 def _save_tokenizer(backbone: Backbone, folder: Location, new_tokens: Sequence[str] = ()) -> None:

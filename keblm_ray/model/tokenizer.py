@@ -1,4 +1,4 @@
-"""A backbone's tokenizer in a form that Ray Data's tasks use without importing transformers."""
+"""Tokenizes texts as a backbone does, without transformers, so that Ray Data's tasks start fast."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,60 +6,62 @@ from functools import lru_cache
 from itertools import chain, groupby
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
 
-from keblm_ray.model.batch import Batch
-from keblm_ray.model.word_cache import WordCache
+from keblm_ray.model.batch import Batch, Integers, offsets_of, places_in
 
-LONG = 32_768
-"""Characters. The library would tokenize all of a longer text before it cuts it."""
+LONG_TEXT = 32_768
+"""A text of more characters is cut first, since the library would tokenize all of it."""
 TOKENS_IN_A_WORD = 100
-"""At most, in WordPiece. Cutting a text can change only those of its last word."""
+"""WordPiece gives a word at most so many. Cutting a text changes only those of its last word."""
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     definition: str = field(repr=False)
-    """The JSON of a `tokenizers.Tokenizer`."""
+    """This is the JSON of a `tokenizers.Tokenizer`."""
     size: int
     mask_id: int
     special_ids: tuple[int, ...]
     max_length: int
-    """The most tokens that the backbone has positions for."""
+    """The backbone has positions for this many tokens."""
 
     def __call__(self, texts: list[str], max_length: int) -> Batch:
-        """Tokenize `texts`, each cut to `max_length` tokens with its special tokens."""
+        """Tokenizes `texts`, each cut to `max_length` tokens with its special tokens."""
         max_length = min(max_length, self.max_length)
-        texts = [self._start_of(text) if len(text) > LONG else text for text in texts]
+        texts = [self._start_of(text) if len(text) > LONG_TEXT else text for text in texts]
         if cache := _word_cache(self.definition):
             return Batch.of_all_tokens(*cache(texts, max_length))
-        ids = [each.ids for each in _backend(self.definition, max_length).encode_batch_fast(texts)]
+        ids = [text.ids for text in _backend(self.definition, max_length).encode_batch_fast(texts)]
         lengths = np.fromiter(map(len, ids), np.int32, len(ids))
         flat = np.fromiter(chain.from_iterable(ids), np.int32, lengths.sum())
         return Batch.of_all_tokens(flat, lengths)
 
     def pieces(self, texts: list[str]) -> list[list[int]]:
-        """Each text's tokens, uncut and without special ones."""
+        """Returns each text's tokens, uncut and without special ones."""
         backend = _backend(self.definition, None)
-        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [text.ids for text in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def spell(self, text: str) -> list[str]:
-        """The tokens that the backbone reads, each as `text` spells it, or else by its name."""
-        own = _backend(self.definition, self.max_length).encode(text)
-        spans = zip(own.offsets, own.tokens, strict=True)
+        """Returns the tokens of `text`, each as the text spells it, or else by its name."""
+        encoding = _backend(self.definition, self.max_length).encode(text)
+        spans = zip(encoding.offsets, encoding.tokens, strict=True)
         return [text[start:end].strip() or name for (start, end), name in spans]
 
     def ids_once_added(self, tokens: tuple[str, ...]) -> list[int]:
-        """The ids that transformers gives these special tokens, if they are added in this order."""
+        """Returns the ids that transformers gives these special tokens, if added in this order."""
         return _ids_once_added(self.definition, tokens)
 
     def free_tokens(self, max_length: int, parts: int) -> int:
-        """The tokens that are left for a text of one or two parts, beside the special ones."""
+        """Counts the tokens that a text of one or two parts may have, beside the special ones."""
         special = sum(len(run) for run, _ in _template(self.definition, parts) if run)
         return min(max_length, self.max_length) - special
 
     def frame(self, texts: Sequence[Sequence[list[int]]]) -> Batch:
-        """Put the special tokens around each text, which is one list of `pieces`, or a pair."""
+        """Puts the special tokens around each text, which is one list of `pieces`, or a pair."""
         ids: list[int] = []
         segments, lengths = [], []
         for text in texts:
@@ -73,13 +75,13 @@ class Tokenizer:
         return replace(batch, segments=np.array(segments))
 
     def _start_of(self, text: str) -> str:
-        """As much as gives the tokens that the backbone has positions for."""
-        [tokens] = self.pieces([text[:LONG]])
-        return text[:LONG] if len(tokens) > self.max_length + TOKENS_IN_A_WORD else text
+        """Cuts off what the backbone has no positions for, if that is most of the text."""
+        [tokens] = self.pieces([text[:LONG_TEXT]])
+        return text[:LONG_TEXT] if len(tokens) > self.max_length + TOKENS_IN_A_WORD else text
 
 
 def fit(first: int, second: int, room: int) -> tuple[int, int]:
-    """How many tokens two parts keep, if the longer one loses a token until they fit."""
+    """Returns how many tokens two parts keep, if the longer one loses a token until they fit."""
     kept = min(first, max(room - second, (room + (first > second)) // 2))
     return kept, min(second, room - kept)
 
@@ -93,7 +95,7 @@ def _ids_once_added(definition: str, tokens: tuple[str, ...]) -> list[int]:
 
 @lru_cache(maxsize=8)
 def _template(definition: str, parts: int) -> list[tuple[list[int] | None, int]]:
-    """Runs of special tokens, with None where a part goes, and the token type of each."""
+    """Returns the runs of special tokens, with None where a part goes, and their token types."""
     sample = _backend(definition, None).encode(*["a"] * parts)
     tokens = zip(sample.ids, sample.special_tokens_mask, sample.type_ids, strict=True)
     return [
@@ -103,7 +105,7 @@ def _template(definition: str, parts: int) -> list[tuple[list[int] | None, int]]
 
 
 @lru_cache(maxsize=4)
-def _word_cache(definition: str) -> WordCache | None:
+def _word_cache(definition: str) -> "WordCache | None":
     backend = _backend(definition, None)
     return WordCache(backend) if WordCache.is_exact_for(backend) else None
 
@@ -117,3 +119,57 @@ def _backend(definition: str, max_length: int | None) -> tokenizers.Tokenizer:
         backend.enable_truncation(max_length)
     backend.encode_special_tokens = True  # "[MASK]" in a user's text is text.
     return backend
+
+
+MAX_WORDS = 400_000
+"""So many words take about 60 MB. A cache that is full starts again."""
+
+
+class WordCache:
+    """Tokenizes as BERT does, with each distinct word put through the library only once.
+
+    No step of WordPiece looks across a space, so a text's tokens are its words', end to end.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        """`backend` neither pads nor truncates."""
+        self.backend = backend
+        self.first, self.last = backend.encode("").ids
+        self._known: dict[str, bytes] = {}
+
+    @staticmethod
+    def is_exact_for(backend: tokenizers.Tokenizer) -> bool:
+        added = backend.get_added_tokens_decoder().values()
+        return (
+            isinstance(backend.model, models.WordPiece)
+            and isinstance(backend.normalizer, normalizers.BertNormalizer | None)
+            and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+            and all(token.special or token.content.isalnum() for token in added)
+            and backend.encode("a").special_tokens_mask == [1, 0, 1]
+        )
+
+    def __call__(self, texts: list[str], max_length: int) -> tuple[Integers, Integers]:
+        """Returns all texts' ids, end to end, and how many each text has."""
+        split = pc.split_pattern(pa.array(texts, pa.string()), " ")
+        words = split.values.dictionary_encode()
+        pieces = self._pieces(words.dictionary.to_pylist()).take(words.indices)
+        bounds = pieces.offsets.to_numpy()[split.offsets.to_numpy()]
+        lengths = np.minimum(np.diff(bounds) + 2, max_length)
+
+        # Where each token is in `pieces`. The special tokens then overwrite the two ends.
+        places = np.repeat(bounds[:-1], lengths) + places_in(lengths)
+        ids, offsets = np.pad(pieces.values.to_numpy(), 1)[places], offsets_of(lengths)
+        ids[offsets[:-1]], ids[offsets[1:] - 1] = self.first, self.last
+        return ids, lengths
+
+    def _pieces(self, words: list[str]) -> pa.ListArray:
+        if len(self._known) > MAX_WORDS:
+            self._known = {}
+        known = self._known
+        new = [word for word in words if word not in known]
+        encodings = self.backend.encode_batch_fast(new, add_special_tokens=False)
+        for word, encoding in zip(new, encodings, strict=True):
+            known[word] = np.array(encoding.ids, np.int32).tobytes()
+        ids = [known[word] for word in words]
+        counts = np.fromiter(map(len, ids), np.int32, len(ids)) // 4
+        return pa.ListArray.from_arrays(offsets_of(counts), np.frombuffer(b"".join(ids), np.int32))

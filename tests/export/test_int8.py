@@ -5,8 +5,7 @@ import onnx
 import transformers
 
 import keblm_ray
-from keblm_ray.export.graph import FLOAT32, open_graph
-from keblm_ray.export.int8 import INT8
+from keblm_ray.export.onnx_graph import FLOAT32, INT8, open_graph
 from tests.backbones import save_backbone
 
 

@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.loading import export_backbone, find_backbone, load_model
+from keblm_ray.model.huggingface import load_masked_lm
+from keblm_ray.model.loader import find_backbone
+from keblm_ray.model.saving import copy_backbone
 from tests.backbones import save_backbone
 
 KERNEL = "stranger/kernel"
@@ -37,8 +39,8 @@ def test_a_configuration_cannot_name_a_kernel(folder, tmp_path, key):
     with pytest.raises(FetchedError):
         transformers.AutoModel.from_pretrained(folder, trust_remote_code=False)
 
-    assert load_model(find_backbone(str(folder))).config._attn_implementation == "sdpa"
-    export_backbone(folder, tmp_path / "copy")
+    assert load_masked_lm(find_backbone(str(folder))).config._attn_implementation == "sdpa"
+    copy_backbone(folder, tmp_path / "copy")
     assert KERNEL not in (tmp_path / "copy/config.json").read_text()
 
 
@@ -57,14 +59,14 @@ def test_a_module_in_the_folder_is_neither_run_nor_passed_on(folder, tmp_path):
     classes = dict.fromkeys(["AutoConfig", "AutoModel", "AutoModelForMaskedLM"], "own.Model")
     add_keys(folder / "config.json", auto_map=classes, custom_pipelines={"x": {"impl": "own.X"}})
     add_keys(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.T", "own.T"]})
-    assert type(load_model(find_backbone(str(folder)))).__name__ == "BertForMaskedLM"
-    export_backbone(folder, tmp_path / "copy")
+    assert type(load_masked_lm(find_backbone(str(folder)))).__name__ == "BertForMaskedLM"
+    copy_backbone(folder, tmp_path / "copy")
     assert "own." not in (tmp_path / "copy/config.json").read_text()
 
 
 def test_other_libraries_get_no_instructions(folder, monkeypatch):
     add_keys(folder / "adapter_config.json", base_model_name_or_path="stranger/other")
-    monkeypatch.setattr("keblm_ray.model.configuration.is_peft_available", lambda: True)
+    monkeypatch.setattr("keblm_ray.model.huggingface.is_peft_available", lambda: True)
     with pytest.raises(InputError, match=r"has an adapter_config\.json, which peft would follow"):
         find_backbone(str(folder))
     add_keys(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
@@ -87,7 +89,7 @@ def test_deberta_keeps_the_keys_that_its_class_does_not_declare(tmp_path):
     theirs = transformers.AutoModelForMaskedLM.from_config(config).eval()
     theirs.save_pretrained(folder)
     ids = torch.arange(5, 25)[None]
-    ours = load_model(find_backbone(str(folder)))
+    ours = load_masked_lm(find_backbone(str(folder)))
     torch.testing.assert_close(ours(ids).logits, theirs(ids).logits)
 
 
@@ -96,7 +98,7 @@ def test_modernberts_keys_from_transformers_5_mean_what_the_older_ones_do(tmp_pa
     thetas = {"full_attention": {"rope_theta": 50.0}, "sliding_attention": {"rope_theta": 7}}
     kinds = ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]
     add_keys(folder / "config.json", rope_parameters=thetas, layer_types=kinds)
-    config = load_model(find_backbone(str(folder))).config
+    config = load_masked_lm(find_backbone(str(folder))).config
     own = config.global_rope_theta, config.local_rope_theta, config.global_attn_every_n_layers
     assert own == (50, 7, 3)
 

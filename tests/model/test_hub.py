@@ -33,7 +33,7 @@ def test_a_silent_hub_is_asked_once_and_the_cache_serves(project, monkeypatch, c
         monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", str(project.folder))
         monkeypatch.setattr(hub, "get_session", Session)
         monkeypatch.setattr(hub, "SECONDS_TO_ANSWER", 0.1)
-        monkeypatch.setattr(hub, "_answers", cache(hub._answers.__wrapped__))
+        monkeypatch.setattr(hub, "_is_reachable", cache(hub._is_reachable.__wrapped__))
         monkeypatch.setattr(hub, "time", SimpleNamespace(monotonic=lambda: 0))
         assert find_backbone("lab/tiny").revision == commit
     assert asked == [f"{endpoint}/"]

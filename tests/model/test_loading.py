@@ -9,7 +9,8 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.architectures import ARCHITECTURES
 from keblm_ray.model.assembly import assemble
 from keblm_ray.model.heads import copy_masked_lm_head
-from keblm_ray.model.loading import export_backbone, find_backbone, load_model
+from keblm_ray.model.loading import find_backbone, load_model
+from keblm_ray.model.saving import copy_backbone
 from tests.backbones import POSITIONS, VOCABULARY, save_backbone
 
 
@@ -83,7 +84,7 @@ def test_an_exported_backbone_states_its_type(tmp_path):
     del config["model_type"]
     (folder / "config.json").write_text(json.dumps(config))
     (target := tmp_path / "exported").mkdir()
-    export_backbone(folder, target)
+    copy_backbone(folder, target)
     assert json.loads((target / "config.json").read_text())["model_type"] == "bert"
 
 

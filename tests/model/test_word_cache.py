@@ -4,9 +4,8 @@ import pytest
 import tokenizers
 import transformers
 
-from keblm_ray.model import word_cache
-from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.model.word_cache import WordCache
+from keblm_ray.model import tokenizer as tokenizer_module
+from keblm_ray.model.tokenizer import Tokenizer, WordCache
 from tests.backbones import VOCABULARY
 from tests.ontology import WORDS
 
@@ -30,7 +29,7 @@ def assert_same_tokens(theirs, texts, max_length):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_texts_get_the_librarys_tokens(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(word_cache, "MAX_WORDS", 50)
+    monkeypatch.setattr(tokenizer_module, "MAX_WORDS", 50)
     theirs = library(tmp_path, do_lower_case=seed % 2 == 0)
     assert WordCache.is_exact_for(theirs.backend_tokenizer)
     for count in (1, 3, 40, 40):

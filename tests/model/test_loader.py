@@ -7,11 +7,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from keblm_ray.model.assembly import assemble_saved
-from keblm_ray.model.bare import BareModel, assemble_for_inference
-from keblm_ray.model.loading import find_backbone
-from keblm_ray.model.padded import fusion_weights
-from keblm_ray.model.saved import open_model
+from keblm_ray.model.fused import padded_fusion_weights
+from keblm_ray.model.huggingface import inspect_backbone
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.weights import TorchBackbone
 from keblm_ray.pretrain.publish import publish_model
 from tests.backbones import save_backbone
 from tests.project import CPU, Project, padded
@@ -19,16 +18,16 @@ from tests.project import CPU, Project, padded
 TEXTS = ["big kidney", "", "liver " * 99, "Small heart"]
 
 
-def assert_agrees(folder, is_bare=True):
+def assert_agrees(folder, is_plain_torch=True):
     """Also the second time, when the backbone is remembered."""
     for _ in range(2):
-        saved = open_model(str(folder))
-        ours = assemble_for_inference(saved, torch.nn.Identity(), CPU)
-        assert isinstance(ours.model, BareModel) == is_bare
+        saved = SavedModel.from_pretrained(str(folder))
+        ours = saved.load(torch.nn.Identity(), CPU)
+        assert isinstance(ours.model, TorchBackbone) == is_plain_torch
         on_their_path = type(saved)(**vars(saved) | {"backbone": padded(saved.backbone)})
-        theirs = assemble_saved(on_their_path, torch.nn.Identity(), CPU).eval()
+        theirs = on_their_path.load(torch.nn.Identity(), CPU)
         tokenizer = saved.backbone.tokenizer
-        assert tokenizer == find_backbone(saved.backbone.name, plain=True).tokenizer
+        assert tokenizer == inspect_backbone(saved.backbone.name).tokenizer
         pairs = tokenizer.frame([tokenizer.pieces(["big kidney", "small heart"])])
         with torch.no_grad():
             for batch in (tokenizer(TEXTS, 99), pairs):
@@ -46,7 +45,7 @@ def test_a_fused_model_and_its_weights_on_the_adapters(tmp_path, monkeypatch, mo
     monkeypatch.setattr("keblm_ray.model.layer.CPU_ROWS", 16)
     ours, theirs = assert_agrees(project.out)
     batch = ours.backbone.tokenizer(TEXTS, 99)
-    expected = fusion_weights(theirs.model, theirs.adapters, batch)
+    expected = padded_fusion_weights(theirs.model, theirs.adapters, batch)
     torch.testing.assert_close(ours.fusion_weights(batch), expected, atol=1e-4, rtol=0)
 
 
@@ -72,18 +71,18 @@ def test_old_names_in_half_precision(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("keys", "is_bare"),
+    ("keys", "is_plain_torch"),
     [
         ({"num_hidden_layers": 1}, True),
         ({"hidden_act": "relu", "layer_norm_eps": 0.1}, True),
         ({"hidden_act": "mish"}, False),
     ],
 )
-def test_a_changed_folder_is_looked_at_again(tmp_path, keys, is_bare):
+def test_a_changed_folder_is_looked_at_again(tmp_path, keys, is_plain_torch):
     folder = save_backbone(tmp_path / "b")
-    open_model(str(folder))
+    SavedModel.from_pretrained(str(folder))
     change_config(folder, **keys)
-    assert_agrees(folder, is_bare)
+    assert_agrees(folder, is_plain_torch)
 
 
 def test_weights_in_several_files_go_through_the_library(tmp_path):
@@ -91,12 +90,12 @@ def test_weights_in_several_files_go_through_the_library(tmp_path):
     model = transformers.AutoModelForMaskedLM.from_pretrained(folder)
     (folder / "model.safetensors").unlink()
     model.save_pretrained(folder, max_shard_size="20KB")
-    assert_agrees(folder, is_bare=False)
+    assert_agrees(folder, is_plain_torch=False)
 
 
 def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
     folder = save_backbone(tmp_path / "b")
-    open_model(str(folder))
+    SavedModel.from_pretrained(str(folder))
     [file] = (tmp_path / "cache/backbones").iterdir()
     file.write_bytes(file.read_bytes()[:99])
     assert_agrees(folder)

@@ -1,4 +1,4 @@
-"""A fused model and its head, as a model of transformers' own classes."""
+"""Converts a fused model and its head to transformers' own classes."""
 
 from typing import Any
 
@@ -8,12 +8,16 @@ from torch import Tensor, nn
 
 from keblm_ray.errors import InputError
 from keblm_ray.export.modeling_keblm import add_fusion
-from keblm_ray.model.configuration import load_config
 from keblm_ray.model.fused import FusedModel
 from keblm_ray.model.fusion import Adapter, FoldedFusion, Fusion
+from keblm_ray.model.huggingface import load_config
 
-KINDS = {None: "Model", "pairs": "ForSequenceClassification", "tagging": "ForTokenClassification"}
-"""By the task of the head, how the names of the library's classes end."""
+CLASS_SUFFIXES = {
+    None: "Model",
+    "pairs": "ForSequenceClassification",
+    "tagging": "ForTokenClassification",
+}
+"""The names of the library's classes end in these, by the task of their head."""
 SMALL = 2**-10
 """Logits that are scaled by this pass through tanh almost unchanged."""
 LARGE = 16
@@ -21,8 +25,8 @@ LARGE = 16
 
 
 @torch.no_grad()
-def stock_model(fused: FusedModel, task: str | None, labels: list[str]) -> Any:
-    """On the CPU, ready to answer. `labels` name the head's rows."""
+def to_transformers(fused: FusedModel, task: str | None, labels: list[str]) -> Any:
+    """Returns an equal model on the CPU, in evaluation mode. `labels` name the head's rows."""
     config = load_config(fused.backbone.name, fused.backbone.revision)
     config.dtype = torch.float32  # A backbone may have been published in half precision.
     if task:
@@ -47,17 +51,17 @@ def stock_model(fused: FusedModel, task: str | None, labels: list[str]) -> Any:
 
 
 def auto_class(task: str | None) -> Any:
-    return getattr(transformers, "AutoModel" + KINDS[task].removeprefix("Model"))
+    return getattr(transformers, "AutoModel" + CLASS_SUFFIXES[task].removeprefix("Model"))
 
 
 def _folded(fused: FusedModel) -> dict[str, FoldedFusion]:
-    """By the name of the module that it follows."""
+    """Returns each layer's fusion, by the name of the module that it follows."""
     fusions, adapters, modules = [], [], []
     slots: Any = fused.model.base_model.named_modules()
     for name, slot in slots:
         if getattr(slot, "adapter_fusion_layer", None):
             fusions += slot.adapter_fusion_layer.values()
-            adapters.append([Adapter(slot.adapters[each]) for each in fused.adapters])
+            adapters.append([Adapter(slot.adapters[adapter]) for adapter in fused.adapters])
             modules.append(f"{name.rpartition('.')[0]}.{fused.backbone.architecture.last_module}")
     folded = Fusion(fusions, adapters).eval().folded(is_learning=False)
     return dict(zip(modules, folded, strict=True))
@@ -68,32 +72,33 @@ def _add_folded(model: Any, folded: dict[str, FoldedFusion]) -> None:
     units = first.value.shape[1] // first.adapters
     model.config.fusion = {"modules": list(folded), "adapters": first.adapters, "units": units}
     add_fusion(model)
-    for name, own in folded.items():
-        weights = {"value.weight": own.value}
-        weights["down.weight"], weights["down.bias"] = own.down
-        weights["query.weight"], weights["query.bias"] = own.query
+    for name, fusion in folded.items():
+        weights = {"value.weight": fusion.value}
+        weights["down.weight"], weights["down.bias"] = fusion.down
+        weights["query.weight"], weights["query.bias"] = fusion.query
         model.base_model.get_submodule(name).knowledge.load_state_dict(weights)
 
 
 def _set_head(model: Any, weight: Tensor, bias: Tensor, task: str) -> None:
-    """Ours is one linear layer. The library's head for pairs is two, with an activation f between.
+    """Makes the library's head give the logits of ours, which is one linear layer.
 
-    So the first gets our logits x, once as εx and once as −εx, and the second takes
+    Its head for pairs is two layers, with an activation f between them.
+    The first gets our logits x, once as εx and once as −εx, and the second takes
     f(εx) − f(−εx). For ReLU and GELU that is exactly εx, and for tanh it is nearly 2εx.
     ModernBERT's heads also have a norm after f. A large constant in one more unit makes that
     divide by nearly the same number for any x.
     """
     beside_the_encoder = set(model.modules()) - set(model.base_model.modules())
-    norms = [each for each in beside_the_encoder if isinstance(each, nn.LayerNorm)]
-    *_, first, last = (each for each in model.modules() if isinstance(each, nn.Linear))
+    norms = [module for module in beside_the_encoder if isinstance(module, nn.LayerNorm)]
+    *_, first, last = (module for module in model.modules() if isinstance(module, nn.Linear))
     if task == "tagging" and not norms:
         last.load_state_dict({"weight": weight, "bias": bias})
         return
     count = len(bias)
     if count > (most := (first.out_features - len(norms)) // 2):
         raise InputError(f"The library's head has room for {most} labels.")
-    for each in (*first.parameters(), *last.parameters()):
-        each.zero_()
+    for parameter in (*first.parameters(), *last.parameters()):
+        parameter.zero_()
     last.weight[:, : 2 * count] = torch.cat([torch.eye(count), -torch.eye(count)], 1)
     first.bias[:count], first.bias[count : 2 * count] = SMALL, -SMALL
     for norm in norms:
