@@ -1,4 +1,4 @@
-"""The commands about a downstream task."""
+"""The commands that score models on downstream tasks, with or without fine-tuning."""
 
 import json
 import sys
@@ -38,7 +38,7 @@ def finetune(
 
 def evaluate(task: TaskFile, model: Model, overrides: TaskOverrides = None) -> None:
     """Print a model's dev and test scores as JSON. Linking needs no fine-tuning first."""
-    from keblm_ray.finetune import commands
+    from keblm_ray.evaluation import commands
 
     scores, notes = commands.evaluate(location(task), overrides or (), model)
     for note in notes:
@@ -58,10 +58,11 @@ def compare(
     """Test a model's gain on linking and similarity tasks, without fine-tuning."""
     from keblm_ray.cli.terminal.progress import showing_progress
     from keblm_ray.cli.terminal.results import print_comparison
-    from keblm_ray.evaluation import command
+    from keblm_ray.evaluation import commands
 
     split, folder = "test" if test else "dev", location(out) if out else None
-    print_comparison(command.compare(tasks, model, baseline or (), split, folder, showing_progress))
+    comparison = commands.compare(tasks, model, baseline or (), split, folder, showing_progress)
+    print_comparison(comparison)
 
 
 def ablate(

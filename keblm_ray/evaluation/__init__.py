@@ -1,1 +1,1 @@
-"""Scoring models on tasks without fine-tuning, and telling a gain from noise."""
+"""Scores models on tasks, compares them, and tells a gain from noise."""

@@ -1,1 +1,1 @@
-"""`report.html`: one page that needs no network, made from a run's folder alone."""
+"""Writes `report.html`, one page that needs no network, from a stored folder alone."""

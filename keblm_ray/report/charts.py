@@ -1,4 +1,4 @@
-"""The page's pictures. Each is an SVG image about as wide as a phone, so that they wrap."""
+"""The charts of a run's page. Each is an SVG image about as wide as a phone, so that they wrap."""
 
 import base64
 import io
@@ -14,10 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from keblm_ray.report.facts import StageFacts
-from keblm_ray.runs.curves import Curve
+from keblm_ray.runs.curves import Curve, Curves
 from keblm_ray.runs.metrics import is_loss
-from keblm_ray.runs.stage import Mixture
+from keblm_ray.runs.stage import Mixture, StageResult
+from keblm_ray.runs.status import StageStatus
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5195", "#8c6d31")
 """The first six are Okabe and Ito's, which differ for the colour-blind too."""
@@ -43,28 +43,36 @@ STYLE: dict[Any, Any] = {
 }
 
 
+@dataclass(frozen=True)
+class StageView:
+    """All that the page shows of one stage."""
+
+    name: str
+    colour: str
+    state: str
+    status: StageStatus | None
+    result: StageResult | None
+    curves: Curves
+
+
 @dataclass
 class Chart:
     description: str
-    """For a reader who cannot see it."""
+    """The alternative text, for a reader who cannot see the image."""
     uri: str = ""
 
 
-def colours_of(stages: Sequence[StageFacts]) -> dict[str, str]:
-    return {stage.name: COLOURS[place % len(COLOURS)] for place, stage in enumerate(stages)}
-
-
-def timeline(stages: Sequence[StageFacts], inches: float) -> Chart:
-    """A bar for each attempt, and a cross where one failed."""
+def timeline(stages: Sequence[StageView], inches: float) -> Chart:
+    """Draws a bar for each attempt, and a cross where one failed."""
     crosses = [stage.status.restart_times if stage.status else [] for stage in stages]
     spans = [(a.started, a.ended) for stage in stages for a in stage.curves.attempts]
-    clock = _Clock(spans + [(time, time) for own in crosses for time in own])
+    clock = _Clock(spans + [(time, time) for times in crosses for time in times])
     chart = Chart("When each stage trained, and when it was restarted")
     with _drawing(chart, inches, 0.9 + 0.32 * len(stages)) as axes:
         for row, stage in enumerate(stages):
             ends = [(clock(a.started), clock(a.ended)) for a in stage.curves.attempts]
             bars = [(start, max(end - start, clock.length / 300)) for start, end in ends]
-            axes.broken_barh(bars, (row - 0.3, 0.6), color=colours_of(stages)[stage.name])
+            axes.broken_barh(bars, (row - 0.3, 0.6), color=stage.colour)
             times = [clock(time) for time in crosses[row]]
             axes.plot(times, [row] * len(times), "X", color=RED, mec="white", ms=10, clip_on=False)
         for start, _ in clock.gaps:
@@ -75,12 +83,12 @@ def timeline(stages: Sequence[StageFacts], inches: float) -> Chart:
     return chart
 
 
-def curve(title: str, points: Curve, colour: str, unit: str = "") -> Chart:
-    """`unit` is "%" for fractions, and "count" for large numbers. Both start at zero."""
-    chart = Chart(f"{title}, by step")
+def curve(stage: StageView, points: Curve, unit: str = "") -> Chart:
+    """Draws a line. Its axis starts at zero if `unit` is "%", or "count" for large numbers."""
+    chart = Chart(f"{stage.name}, by step")
     with _drawing(chart) as axes:
-        axes.plot(*_thinned(points), color=colour, marker="o" if len(points) < 3 else "")
-        _label(axes, title, is_fraction=unit == "%")
+        axes.plot(*_thinned(points), color=stage.colour, marker="o" if len(points) < 3 else "")
+        _label(axes, stage.name, is_fraction=unit == "%")
         if unit:
             axes.set_ylim(0, 1.1 * max(*points.values(), 0.05))
         if unit == "count":
@@ -88,13 +96,13 @@ def curve(title: str, points: Curve, colour: str, unit: str = "") -> Chart:
     return chart
 
 
-def held_out(stage: str, metric: str, points: Curve, colour: str) -> Chart:
-    """Step 0 is the bare backbone."""
-    chart = Chart(f"{metric} of {stage}, by step")
+def held_out(stage: StageView, metric: str, points: Curve) -> Chart:
+    """Draws a score by step. Step 0 is the bare backbone, which becomes a dashed line."""
+    chart = Chart(f"{metric} of {stage.name}, by step")
     with _drawing(chart) as axes:
-        lines = f"{stage}/{metric}".split("/")  # A shared metric ends in its adapter's name.
+        lines = [stage.name, *metric.split("/")]  # A shared metric ends in its adapter's name.
         trained = {step: score for step, score in points.items() if step}
-        axes.plot(*_thinned(trained), color=colour, marker="o", ms=4, clip_on=False)
+        axes.plot(*_thinned(trained), color=stage.colour, marker="o", ms=4, clip_on=False)
         if 0 in points:
             axes.axhline(points[0], color=GREY, linestyle="--", linewidth=1)
         _label(axes, "\n".join(map(_short, lines)), is_fraction=not is_loss(metric))
@@ -102,6 +110,7 @@ def held_out(stage: str, metric: str, points: Curve, colour: str) -> Chart:
 
 
 def mixture(fusion: Mixture, kind: str, title: str, colours: Mapping[str, str]) -> Chart:
+    """Draws the fusion's weights on one kind of input, as a stacked bar for each layer."""
     weights = np.array(fusion.weights[kind])  # [layers, adapters]
     chart = Chart(f"The fusion's weights by layer, on {title}")
     with _drawing(chart) as axes:
@@ -115,7 +124,7 @@ def mixture(fusion: Mixture, kind: str, title: str, colours: Mapping[str, str]) 
 
 
 class _Clock:
-    """From Unix times to the timeline's. A stage that is reused may have trained weeks ago."""
+    """Maps Unix times to the timeline's, without pauses: a reused stage may be weeks old."""
 
     def __init__(self, spans: Sequence[tuple[float, float]]) -> None:
         starts, ends = np.array(sorted(spans)).T
@@ -153,7 +162,7 @@ def _label(axes: Axes, title: str, is_fraction: bool) -> None:
 
 
 def _thinned(points: Curve) -> tuple[np.ndarray, np.ndarray]:
-    """Steps and values, as the means of neighbours if there are too many to see."""
+    """Returns steps and values, as the means of neighbours if there are too many to see."""
     parts = np.array_split(np.array(sorted(points.items())), min(len(points), MOST_POINTS))
     steps, values = np.array([part.mean(0) for part in parts]).T
     return steps, values

@@ -1,27 +1,37 @@
-"""What a fine-tuning stores for people and programs to read."""
+"""The scores that fine-tunings and comparisons store, for people and programs to read."""
 
 import statistics
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, JsonValue
 
 from keblm_ray.linking.evidence import Evidence
 from keblm_ray.store import Record
 
+Verdict = Literal["better", "worse", "within noise"]
+
 
 class Gain(BaseModel):
+    """A difference in score, with its 95% interval and its two-sided p-value."""
+
     mean: float
     low: float
-    """With `high`, the 95% interval."""
     high: float
     p: float
-    """Two-sided."""
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.low > 0:
+            return "better"
+        return "worse" if self.high < 0 else "within noise"
 
 
 class Spread(BaseModel):
+    """One metric's score for each seed, with their mean."""
+
     mean: float
     std: float | None
-    """The sample standard deviation over seeds, if there are several."""
+    """The sample standard deviation, if there are several seeds."""
     seeds: list[float]
 
     @classmethod
@@ -31,21 +41,24 @@ class Spread(BaseModel):
 
 
 class Point(BaseModel):
+    """How one point of a grid did, over all its seeds."""
+
     settings: dict[str, JsonValue]
-    """Those that the grid varies."""
+    """The values of the keys that the grid varies."""
     dev: Spread | None
-    """Of the selecting metric. None if a seed diverged in its first epoch."""
+    """The selecting metric on dev. It is None if a seed diverged in its first epoch."""
     epochs: list[list[float]]
-    """For each seed, that metric after each epoch."""
+    """That metric after each epoch, for each seed."""
     steps: int
     seconds: float
-    """Of all its seeds together."""
 
 
 class Results(Record):
+    """A fine-tuning's `results.json`."""
+
     model: str
     settings: dict[str, JsonValue]
-    """Of the point that dev selected."""
+    """The settings of the point that dev selected."""
     seeds: list[int]
     grid: list[Point]
     scores: dict[str, dict[str, Spread]]
@@ -55,11 +68,11 @@ class Results(Record):
     baseline: str | None = None
     gains: dict[str, dict[str, Gain]] = Field({})
     linking: dict[str, Evidence] = Field({})
-    """By split, of the best seed."""
+    """The best seed's coverage and the scores of TF-IDF, by split."""
 
     @property
     def best_seed(self) -> int:
-        """The place among `seeds` of the one that did best on dev."""
+        """The index in `seeds` of the one that did best on dev."""
         dev = next(iter(self.scores["dev"].values())).seeds
         return dev.index(max(dev))
 
@@ -75,5 +88,42 @@ class Downstream(Record):
     """The fingerprint of that model, since the run may later have another."""
     task: str
     out: str
-    """With `task`, the last part of its path."""
+    """This and `task` are only the last parts of their paths."""
     rows: dict[str, Results]
+
+
+class TaskScore(BaseModel):
+    """One row of a comparison."""
+
+    task: str
+    metric: str
+    count: int
+    """The number of examples that the metric counts."""
+    tfidf: float
+    baseline: float
+    adapters: dict[str, float]
+    """The score of each adapter alone, if they were scored."""
+    model: float
+    gain: Gain
+    """The model's gain over the baseline."""
+    gain_over_tfidf: Gain
+    is_mean: bool = False
+
+
+class Comparison(Record):
+    """A model's scores without fine-tuning, beside those of a baseline and of TF-IDF."""
+
+    models: list[str]
+    """The models' fingerprints. Several are seeds of one recipe, and their scores are averaged."""
+    baseline: str | None
+    """The baseline's name, or None for the models' backbone."""
+    split: str
+    scores: list[TaskScore]
+    means: list[TaskScore] = Field([])
+    """The mean over the tasks, for each metric that several have."""
+    notes: list[str] = Field([])
+
+
+def predictions_file(seed: int, split: str) -> str:
+    """Returns the path of a fine-tuning's predictions, within its folder."""
+    return f"predictions/seed-{seed}/{split}.jsonl"

@@ -1,120 +1,330 @@
-"""What a task provides for fine-tuning."""
+"""The interface of a downstream task. An installed package subclasses `Labelled` or `Task`."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import Field, JsonValue, PositiveFloat, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from keblm_ray.config.settings import PathOrUri, Settings
 from keblm_ray.config.training import Count, Optimization, Precision
+from keblm_ray.errors import InputError
 from keblm_ray.linking.confidence import Calibration
 from keblm_ray.linking.evidence import Evidence
+from keblm_ray.linking.kept import discard_linker
+from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.encoder import Encoder
-from keblm_ray.model.saved import SavedModel
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.store import Record
-from keblm_ray.tasks.labelled import Answer, Corpus, E, Floats, Labelled
+from keblm_ray.reading.keys import Encoding
+from keblm_ray.sources.base import Source
+from keblm_ray.store import Location, Record, fingerprint, hashes
+from keblm_ray.tasks.examples import Example
+from keblm_ray.tasks.formats import SplitFiles
+
+E = TypeVar("E", bound=Example)
+Floats = NDArray[np.float64]
+Prediction = Any
+"""A prediction is a model's output for one example. It is stored, so it must be JSON."""
+
+SCORED = ("dev", "test")
+DEV_SHARE = 0.1
+"""This share of the training documents becomes dev if a task has no dev split."""
 
 
-class FinalAnswers(Record):
-    """Those of a model whose training and selection are over."""
+class Split(Settings):
+    """The files of one split."""
 
-    answers: list[Answer] = Field([])
-    """On test."""
-    dev: list[Answer] | None = None
-    """A linker answers dev again, now with its confidence."""
+    path: PathOrUri
+    """A file, a folder or a glob, local or as a URI. The path alone may stand for the split."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_path(cls, fields: object) -> object:
+        return {"path": fields} if isinstance(fields, str) else fields
+
+
+@dataclass
+class TaskData(Generic[E]):
+    """The labelled examples of a task, once its files have been read."""
+
+    splits: dict[str, list[E]]
+    """The keys are those of `train`, `dev` and `test` that the task has."""
+    labels: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """These sentences are printed beside the scores."""
+    sources: dict[str, Source] = field(default_factory=dict, kw_only=True)
+    """The source of each split's dictionary, if the task has dictionaries."""
+
+    def content(self, split: str) -> object:
+        """Returns all the data that the predictions on a split depend on, as JSON."""
+        return [vars(example) for example in self.splits[split]]
+
+    def final_fingerprint(self) -> str | None:
+        """Returns a fingerprint of the data that `predict_final` reads, if it reads any."""
+        return fingerprint(self.content("test")) if "test" in self.splits else None
+
+    def held_out_names(self) -> set[str]:
+        """Returns the names in dev and test that count as unseen unless pretraining has them."""
+        return set()
+
+    def with_known_names(self, names: set[str]) -> Self:
+        """Returns the data as scored for a model that met these names in pretraining."""
+        return self
+
+
+class FinalPredictions(Record):
+    """What a model predicts once its training and selection are over."""
+
+    answers: list[Prediction] = Field([])
+    """The predictions on test."""
+    dev: list[Prediction] | None = None
+    """The predictions on dev, if they were made again. A linker adds its confidence."""
     evidence: dict[str, Evidence] = Field({})
-    """A linker's, by split."""
+    """A linker's coverage and TF-IDF scores, by split."""
     calibration: Calibration | None = None
+
+    @property
+    def by_split(self) -> dict[str, list[Prediction]]:
+        splits = {"dev": self.dev, "test": self.answers}
+        return {split: predictions for split, predictions in splits.items() if predictions}
+
+
+class Labelled(Settings, Generic[E]):
+    """A task that can be scored. Its fields are the keys of a task file.
+
+    A subclass implements `read_examples`, `predict`, `counts` and `measure`, which an `Evaluator`
+    calls. Metrics follow from sums over examples, so that the bootstrap can resample them.
+    """
+
+    metrics: ClassVar[tuple[str, ...]]
+    """The names of the metrics. The first selects the epoch and the grid point."""
+    unseen_metric: ClassVar[str | None] = None
+    """The metric, if any, that counts only examples whose text the model has never met."""
+    needs_finetuning: ClassVar[bool] = False
+    """If false, any encoder can be scored as it is, by `evaluate`, `compare` and a recipe."""
+    prediction_keys: ClassVar[frozenset[str]] = frozenset()
+    """The keys that predictions depend on. A fine-tuned model stores their values."""
+
+    task: str
+    format: str
+    train: Split | None = None
+    dev: Split | None = None
+    """By default dev is a tenth of the training documents, which then do not train."""
+    test: Split | None = None
+    dev_share: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    """In place of `dev`, take this share of train's documents, or without train, of test's."""
+    encoding: Encoding = "utf-8"
+    """The text encoding of the splits' files."""
+
+    @model_validator(mode="after")
+    def _has_one_dev(self) -> Self:
+        if self.dev and self.dev_share:
+            raise ValueError("dev_share: it makes a dev split, so leave out this key or dev")
+        return self
+
+    @property
+    def prediction_precision(self) -> Precision:
+        """The precision of the forward pass outside training."""
+        return "fp32"
+
+    def with_pooling(self, pooling: Pooling) -> Self:
+        """Returns the task with the model's pooling, if it has that key and leaves it open."""
+        is_open = getattr(self, "pooling", pooling) is None
+        return self.model_copy(update={"pooling": pooling}) if is_open else self
+
+    @abstractmethod
+    def read_examples(self, split: str, files: SplitFiles) -> Iterable[E]:
+        """Parses the files of one split."""
+
+    def read(self, labels: list[str] | None = None) -> TaskData[E]:
+        """Reads all splits. `labels` are a fine-tuned model's, and replace those of train."""
+        given = {"train": self.train, "dev": self.dev, "test": self.test}
+        takes_dev = self.train and (not self.dev or self.dev.path == self.train.path)
+        if takes_dev:
+            del given["dev"]
+        data = TaskData[E]({})
+        for name, split in given.items():
+            if split:
+                data.splits[name], left_out = self._read_split(name, split)
+                data.notes += [f"{name}: {sentence}" for sentence in left_out]
+        train = set(data.splits.get("train", ()))
+        for name, examples in data.splits.items():
+            # A few shared examples are allowed: files of one name may have an equal row by chance.
+            if name != "train" and 2 * len(train.intersection(examples)) > len(examples):
+                raise InputError(f"train.path: it also gives the {name} examples. Narrow it.")
+        if takes_dev or self.dev_share:
+            whole, share = "train" if self.train else "test", self.dev_share or DEV_SHARE
+            splits = data.splits | _split_off_dev(data.splits[whole], whole, share)
+            data.splits = {name: splits[name] for name in ("train", *SCORED) if name in splits}
+            data.notes.append(
+                f"dev is {share:.0%} of the {'training' if self.train else 'test'} documents."
+            )
+        return data
+
+    def notes(self, data: TaskData[E], tokenizer: Tokenizer) -> list[str]:
+        """Returns what a reader of one model's scores should know."""
+        return data.notes
+
+    def texts(self, data: Any, split: str) -> Iterable[str]:
+        """Returns the texts that `predict` encodes. Training estimates its cost from them."""
+        values = (value for example in data.splits[split] for value in vars(example).values())
+        return (value for value in values if isinstance(value, str))
+
+    @abstractmethod
+    def predict(self, encoder: Encoder, data: Any, split: str) -> list[Prediction]:
+        """Returns a prediction for each example of the split."""
+
+    def predict_tfidf(self, data: Any, split: str) -> list[Prediction]:
+        """Returns the predictions of spelling alone, which every comparison shows as a floor."""
+        raise InputError(f"task: {self.task} has no TF-IDF baseline, so it cannot be compared.")
+
+    def predict_final(self, encoder: Encoder, data: Any) -> FinalPredictions:
+        """Returns whatever must be predicted at once. Other splits are left to `predict`."""
+        return FinalPredictions()
+
+    @abstractmethod
+    def counts(self, data: TaskData[E], split: str, predictions: Sequence[Prediction]) -> Floats:
+        """Returns [examples, K] numbers, such as hits, from whose totals the metrics follow."""
+
+    @abstractmethod
+    def measure(self, totals: Floats) -> dict[str, Floats]:
+        """Computes each metric from totals of shape [..., K], keeping the leading axes."""
+
+    def sample_sizes(self, data: TaskData[E], split: str) -> dict[str, int]:
+        """Returns how many examples each metric counts. A metric of none is not reported."""
+        return dict.fromkeys(self.metrics, len(data.splits[split]))
+
+    def summarize(
+        self, data: TaskData[E], split: str, scores: dict[str, float], final: FinalPredictions
+    ) -> Mapping[str, object]:
+        """Returns a split's scores as `evaluate` prints them and `scores.json` stores them."""
+        return scores
+
+    def _read_split(self, name: str, split: Split) -> tuple[list[E], list[str]]:
+        """Returns the examples, and sentences on what the reader left out."""
+        files = SplitFiles(split.path, self.encoding)
+        try:
+            examples = list(self.read_examples(name, files))
+        except (InputError, OSError) as error:
+            raise InputError(f"{name}.path: {error}") from None
+        left_out = [*files.tally.warnings(), *files.tally.expected()]
+        if not examples:
+            raise InputError(" ".join([f"{name}.path: {split.path} gives no examples.", *left_out]))
+        return examples, left_out
+
+    def for_model(self, saved: Any) -> Self:  # transitional
+        return self.with_pooling(saved.pooling)
+
+    def final_answers(self, encoder: Encoder, data: Any) -> FinalPredictions:  # transitional
+        return self.predict_final(encoder, data)
+
+    def score(self, data: Any, split: str, predictions: Any) -> dict[str, float]:  # transitional
+        from keblm_ray.tasks.evaluator import Evaluator
+
+        return Evaluator(self, data, split).score(predictions)
+
+    @property
+    def answer_keys(self) -> frozenset[str]:  # transitional
+        return self.prediction_keys
+
+    @property
+    def answer_precision(self) -> Precision:  # transitional
+        return self.prediction_precision
 
 
 class Task(Optimization, Labelled[E], Generic[E]):
-    """A task's settings at one point of its grid. Methods are in the order in which they run."""
+    """A task that can also be fine-tuned on, at one point of its grid.
 
-    data_keys: ClassVar[frozenset[str]] = frozenset(
-        {"task", "format", "train", "dev", "test", "dev_share", "encoding"}
-    )
-    """They say what is read, so they form no grid."""
-    answer_keys: ClassVar[frozenset[str]] = frozenset({"max_length"})
-    """A model's answers depend on them, so a fine-tuned one keeps them."""
+    By default it trains a linear head with cross-entropy. A subclass adds `training_examples`,
+    `batch` and `gold`.
+    """
+
+    needs_finetuning = True
+    prediction_keys = frozenset({"max_length"})
+    data_keys: ClassVar[frozenset[str]] = frozenset(Labelled.model_fields)
+    """The keys that say what is read. A list is no grid for them."""
+    has_head: ClassVar[bool] = True
+    """Whether fine-tuning adds layers on top of the encoder."""
 
     tune: Literal["all", "fusion"] = "all"
     """`fusion` leaves the backbone and the adapters frozen."""
     head_lr: PositiveFloat = 1e-3
-    """The upper rate, for the new head. `lr` is for the backbone, the adapters and the fusion."""
+    """The peak rate of the new head. `lr` is that of the backbone, the adapters and the fusion."""
     seed: Annotated[int, Field(ge=0, lt=2**31, strict=True)] = 0
     workers: Count | None = None
-    """The most trials at once. By default one for each GPU, or else for each core."""
+    """The most trials at once. By default there is one for each GPU, or else for each core."""
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 5
     """An epoch that ends this long after the last checkpoint stores a new one."""
 
-    @classmethod
-    def of_a_stored_model(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """An answer key that a model did not store was None, or is newer than the model."""
-        return dict.fromkeys(cls.answer_keys) | cls.value_before_added | stored
-
-    @property
-    def answer_precision(self) -> Precision:
-        """The arithmetic outside training."""
-        return self.precision
-
-    def for_model(self, saved: SavedModel) -> Self:
-        """With the settings that are left to the model."""
+    @model_validator(mode="after")
+    def _head_lr_has_a_head(self) -> Self:
+        if not self.has_head and "head_lr" in self.model_fields_set:
+            raise ValueError(f"head_lr: {self.task} adds no layers, so it has only lr")
         return self
 
-    def notes(self, corpus: Corpus[E], tokenizer: Tokenizer) -> list[str]:
-        return corpus.notes
+    @classmethod
+    def of_a_stored_model(cls, stored: dict[str, Any]) -> dict[str, Any]:  # transitional
+        return dict.fromkeys(cls.prediction_keys) | {"ngram_weight": 0} | stored
+
+    @property
+    def prediction_precision(self) -> Precision:
+        return self.precision
 
     def head_rows(self, labels: Sequence[str]) -> list[str]:
-        """The name of each."""
+        """Returns the name of each of the head's outputs."""
         return list(labels)
 
     def head(self, width: int, labels: Sequence[str]) -> nn.Module:
+        """Returns a newly initialized head for an encoder of this width."""
+        if not self.has_head:
+            return nn.Identity()
         head = nn.Linear(width, len(self.head_rows(labels)))
         nn.init.normal_(head.weight, std=0.02)
         nn.init.zeros_(head.bias)
         return head
 
     @abstractmethod
-    def training_examples(self, corpus: Corpus[E], tokenizer: Tokenizer) -> Sized:
-        """What an epoch passes over. A batch has `batch_size` of them."""
+    def training_examples(self, data: Any, tokenizer: Tokenizer) -> Sized:
+        """Returns the items that an epoch passes over. A batch has `batch_size` of them."""
 
     def epoch(
-        self, number: int, examples: Any, corpus: Any, encoder: Encoder, rng: np.random.Generator
+        self, number: int, examples: Any, data: Any, encoder: Encoder, rng: np.random.Generator
     ) -> Iterator[Batch]:
-        """The epoch's batches. `encoder` is as it was at the start, and only until this returns."""
+        """Returns an epoch's batches. Use `encoder` only before returning: it trains afterwards."""
         return (self.batch(group, encoder.tokenizer) for group in self._shuffled(examples, rng))
 
     def batch(self, examples: Any, tokenizer: Tokenizer) -> Batch:
-        """Of some training examples, for a task that has no `epoch` of its own."""
+        """Collates training examples. A task that overrides `epoch` can do without this."""
         raise NotImplementedError
 
     def loss(self, encoder: Encoder, batch: Batch) -> Tensor:
         logits = full_precision(encoder.head(encoder.forward(batch)))
         return cross_entropy(logits, to_device(batch.labels, logits.device))
 
-    @abstractmethod
-    def predict(self, encoder: Encoder, corpus: Any, split: str) -> list[Answer]: ...
-
-    def final_answers(self, encoder: Encoder, corpus: Any) -> FinalAnswers:
-        has_test = "test" in corpus.splits
-        return FinalAnswers(answers=self.predict(encoder, corpus, "test") if has_test else [])
+    def predict_final(self, encoder: Encoder, data: Any) -> FinalPredictions:
+        has_test = "test" in data.splits
+        return FinalPredictions(answers=self.predict(encoder, data, "test") if has_test else [])
 
     @abstractmethod
-    def gold(self, example: E) -> Answer: ...
+    def gold(self, example: E) -> object:
+        """Returns an example's label, as JSON. It is stored beside the prediction."""
 
-    @abstractmethod
-    def count(self, example: E, answer: Answer, labels: Sequence[str]) -> Sequence[int]:
-        """Its row of `counts`."""
+    def save_extras(self, out: Location, model: str, data: Any, final: FinalPredictions) -> None:
+        """Stores what inference needs beside the model whose fingerprint is `model`."""
+        discard_linker(out)  # An earlier fine-tuning in this folder may have left one.
 
-    def counts(self, corpus: Corpus[E], split: str, answers: Sequence[Answer]) -> Floats:
-        pairs = zip(corpus.splits[split], answers, strict=True)
-        return np.array([self.count(*pair, corpus.labels) for pair in pairs], np.float64)
+    def ablations(self) -> dict[str, dict[str, JsonValue]]:
+        """Returns the changes of keys that `ablate` also tries on a joint model, by row name."""
+        return {}
 
     def _shuffled(self, examples: Sequence[Any], rng: np.random.Generator) -> Iterator[list[Any]]:
         order = rng.permutation(len(examples))
@@ -123,9 +333,25 @@ class Task(Optimization, Labelled[E], Generic[E]):
 
 
 def spellings(labels: Iterable[str]) -> dict[str, str]:
-    """One spelling of each label, by its folded case."""
+    """Maps the case-folded form of each label to one of its spellings."""
     return {label.casefold(): label for label in sorted(set(labels))}
 
 
 def f1(hits: Floats, gold: Floats, predicted: Floats) -> Floats:
     return 2 * hits / np.maximum(gold + predicted, 1)
+
+
+def _split_off_dev(examples: list[E], split: str, share: float) -> dict[str, list[E]]:
+    """Chooses dev's documents by a hash, so that they are the same for every seed and model."""
+    documents = list(dict.fromkeys(example.document for example in examples))
+    if len(documents) < 2:
+        raise InputError(f"dev: this key is required, since {split} has only one document.")
+    order = np.argsort(hashes(pa.array(documents)))
+    dev = {documents[index] for index in order[: math.ceil(share * len(documents))]}
+    return {
+        split: [example for example in examples if example.document not in dev],
+        "dev": [example for example in examples if example.document in dev],
+    }
+
+
+FinalAnswers = FinalPredictions  # forward

@@ -1,52 +1,67 @@
-"""From a task file to its settings. A list in place of a setting is a grid."""
+"""Loads task files. A list in place of a setting makes a grid, over which fine-tuning searches."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from pathlib import PurePosixPath
 from typing import Any
 
 from keblm_ray.config.parsing import override, read_yaml, validate
-from keblm_ray.config.settings import Context, Defaults
+from keblm_ray.config.settings import Context
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
-from keblm_ray.tasks.base import Task
+from keblm_ray.tasks.base import SCORED, Labelled, Task
+from keblm_ray.tasks.evaluator import Evaluator
+from keblm_ray.tasks.similarity import Similarity
+
+if isinstance(TASKS, dict):  # transitional
+    TASKS["similarity"] = Similarity
 
 EXECUTION = frozenset({"workers", "checkpoint_minutes"})
-"""How the work is spread, not what is learned."""
+"""These keys say how the work is spread, and do not change what is learned."""
 MAX_TRIALS = 1000
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Every combination of the settings that a task file lists."""
+
     points: list[list[Task]]
-    """For each combination of settings, the task with each of the seeds."""
+    """Each point is one combination, as a task for each of the seeds."""
     keys: list[str]
-    """Those that differ between points."""
+    """The keys whose values differ between points."""
 
     @property
     def task(self) -> Task:
-        """For what all points share."""
+        """The first task, which stands for the settings that all share."""
         return self.points[0][0]
 
     def varied(self, task: Task) -> dict[str, Any]:
+        """Returns a task's values of the keys that the grid varies."""
         return {key: getattr(task, key) for key in self.keys}
 
 
-def load_grid(
-    file: Location, overrides: Sequence[str] = (), defaults: Defaults | None = None
-) -> Grid:
-    fields = override(read_yaml(file), overrides)
-    name = fields.get("task")
-    if name == "similarity":
-        raise InputError("task: similarity is only scored. Use evaluate or compare.")
+def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[Labelled]]:
+    """Returns the name and the registered class of the task that a file asks for."""
+    name = override(read_yaml(file), overrides).get("task")
     if not isinstance(name, str) or name not in TASKS:
-        raise InputError(f"task: it should be one of {', '.join(TASKS)}, similarity.")
-    kind, context = TASKS[name], Context.of(file, defaults)
+        raise InputError(f"task: it should be one of {', '.join(TASKS)}.")
+    return name, TASKS[name]
 
+
+def load_grid(
+    file: Location, overrides: Sequence[str] = (), defaults: Any = None  # transitional
+) -> Grid:
+    """Loads a task for fine-tuning."""
+    name, kind = find_task(file, overrides)
+    if not issubclass(kind, Task):
+        raise InputError(f"task: {name} is only scored. Use evaluate or compare.")
+    fields, context = override(read_yaml(file), overrides), Context.of(file)
+    context = Context.of(file, defaults) if defaults else context  # transitional
     free = kind.model_fields.keys() - kind.data_keys - EXECUTION
-    lists = {key: each for key, each in fields.items() if key in free and isinstance(each, list)}
+    lists = {key: value for key, value in fields.items() if key in free and isinstance(value, list)}
     if empty := [key for key, values in lists.items() if not values]:
         raise InputError(f"{empty[0]}: the list is empty.")
     trials, keys = math.prod(map(len, lists.values())), ", ".join(lists)
@@ -58,9 +73,63 @@ def load_grid(
         point = fields | dict(zip(lists, values, strict=True))
         points.append(_distinct([validate(kind, point | {"seed": n}, context) for n in seeds]))
     grid = Grid(_distinct(points), list(lists))
-    if not (grid.task.train or grid.task.dev or grid.task.test):
-        raise InputError(f"{file} names none of the splits: train, dev, test.")
+    _require_a_split(file, grid.task, ("train", *SCORED))
     return grid
+
+
+def load_task(file: Location, overrides: Sequence[str] = ()) -> Labelled:
+    """Loads a task for scoring. Its grid may vary only keys that change no prediction."""
+    _, kind = find_task(file, overrides)
+    if not issubclass(kind, Task):
+        task = validate(kind, override(read_yaml(file), overrides), Context.of(file))
+        _require_a_split(file, task, SCORED)
+        return task
+    grid = load_grid(file, overrides)
+    if undecided := [key for key in grid.keys if key in kind.prediction_keys]:
+        raise InputError(f"{undecided[0]}: without fine-tuning it takes one value, not a list.")
+    return grid.task
+
+
+def load_evaluators(paths: Sequence[str], split: str) -> list[Evaluator]:
+    """Reads tasks that need no fine-tuning. Each path is a task file, or a folder of them."""
+    evaluators: dict[str, Evaluator] = {}
+    for file in (file for path in paths for file in _task_files(Location.of(path))):
+        name = PurePosixPath(file.name).stem
+        try:
+            if name in evaluators:
+                raise InputError(f"another task is also called {name}. Rename one of the files.")
+            evaluators[name] = _load_evaluator(file, split, name)
+        except InputError as error:
+            raise InputError(f"{file}: {str(error).removeprefix(f'{file} ')}") from None
+    return list(evaluators.values())
+
+
+def _load_evaluator(file: Location, split: str, name: str) -> Evaluator:
+    task_name, kind = find_task(file)
+    if kind.needs_finetuning:
+        others = " and ".join(other for other in TASKS if not TASKS[other].needs_finetuning)
+        raise InputError(f"task: {task_name} needs fine-tuning. Only {others} need none.")
+    task = load_task(file)
+    data = task.read()
+    if split not in data.splits:
+        advice = " Give it dev, or dev_share." if split == "dev" else ""
+        raise InputError(f"it has no {split} split.{advice}")
+    return Evaluator(task, data, split, name)
+
+
+def _task_files(path: Location) -> list[Location]:
+    if path.is_file() or not path.exists():
+        return [path]
+    names = (name for name in path.files() if "/" not in name and not name.startswith("."))
+    files = [path / name for name in sorted(names) if name.lower().endswith((".yaml", ".yml"))]
+    if not files:
+        raise InputError(f"{path} holds no task file, whose name would end in .yaml.")
+    return files
+
+
+def _require_a_split(file: Location, task: Labelled, splits: Sequence[str]) -> None:
+    if not any(getattr(task, split) for split in splits):
+        raise InputError(f"{file} names none of the splits: {', '.join(splits)}.")
 
 
 def _distinct(items: list[Any]) -> list[Any]:

@@ -1,15 +1,15 @@
-"""Linking: finding each mention's concept in a dictionary, with the linker that `link` uses."""
+"""Entity linking: finding each mention's concept in a dictionary, with the linker of `link`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from pydantic import Field, NonNegativeFloat, model_validator
-from torch import Tensor, nn
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
 
 from keblm_ray.config.training import Count, Length, Precision, Share, Whole
 from keblm_ray.errors import InputError
@@ -18,45 +18,50 @@ from keblm_ray.linking.candidate import ACCEPT_AT
 from keblm_ray.linking.confidence import Calibration
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.evidence import Evidence, coverage
+from keblm_ray.linking.kept import KeptLinker
 from keblm_ray.linking.linker import NGRAM_WEIGHT, Linker, Method, Part
 from keblm_ray.linking.mentions import expand, find_abbreviations
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
 from keblm_ray.model.encoder import Encoder
-from keblm_ray.model.saved import SavedModel
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.synonyms import MultiSimilarity
 from keblm_ray.reading.keys import Column, TableKeys
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.dictionaries import NameSource
 from keblm_ray.sources.umls_names import UmlsNames
-from keblm_ray.tasks.base import FinalAnswers, Task
+from keblm_ray.store import Location
+from keblm_ray.tasks.base import SCORED, FinalPredictions, Floats, Prediction, Split, Task, TaskData
+from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.examples import Mention
-from keblm_ray.tasks.formats import DOCUMENTS, biosyn, table
-from keblm_ray.tasks.formats.documents import Document
-from keblm_ray.tasks.formats.splits import SplitFiles
-from keblm_ray.tasks.labelled import SCORED, Answer, Corpus, Floats, Split
-from keblm_ray.tasks.linking_batches import TrainingSet
-from keblm_ray.tasks.linking_corpus import Mentions, Query
+from keblm_ray.tasks.formats import SplitFiles, records
+from keblm_ray.tasks.formats.documents import DOCUMENTS, Document
+from keblm_ray.tasks.linking_data import LinkingData, Query, TrainingSet
 
 TOP = 5
 
 
 class Queries(Split):
+    """The files of one split, which may have its own dictionary."""
+
     dictionary: NameSource | None = None
 
 
 class Linking(MultiSimilarity, TableKeys, Task[Any]):
+    """Predicts the nearest concepts of each mention. Fine-tuning trains the encoder alone."""
+
     metrics = ("top1", "top5", "unseen_top1")
+    unseen_metric = "unseen_top1"  # Most of `top1` is equal names, which need no encoder.
+    needs_finetuning = False
+    has_head = False
     data_keys = Task.data_keys | {
         *("dictionary", "add_mentions", "columns", "types", *TableKeys.model_fields),
         *("strip_punctuation", "expand_abbreviations", "split_composites"),
     }
-    answer_keys = Task.answer_keys | {"pooling", "strip_punctuation", "ngram_weight"}
-    value_before_added = (
-        Task.value_before_added | TableKeys.value_before_added | {"ngram_weight": 0}
-    )
+    prediction_keys = Task.prediction_keys | {"pooling", "strip_punctuation", "ngram_weight"}
+    # On dev, a third of this rate, InfoNCE, four hard negatives and 12 epochs were each within
+    # noise of the defaults, or worse.
     tiny_lr = 5e-4
 
     task: Literal["linking"] = "linking"
@@ -65,11 +70,11 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
     dev: Queries | None = None
     test: Queries | None = None
     dictionary: NameSource | None = None
-    """For the splits without one of their own."""
+    """This dictionary serves the splits that name none."""
     add_mentions: bool = False
     """Add the training mentions to dev's dictionary, and those and dev's to test's."""
     columns: dict[Literal["id", "doc_id", "mention", "concept_id"], Column] = Field({})
-    """What the files call our columns, or their positions from 1."""
+    """Maps our columns to their names in the files, or to their positions from 1."""
     types: list[str] | None = Field(None, min_length=1)
     """Keep only mentions of these types, in a format that has types."""
     strip_punctuation: bool = True
@@ -77,30 +82,24 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
     split_composites: bool = True
 
     pooling: Pooling | None = None
-    """By default the model's own."""
+    """By default the model's own pooling is used."""
     ngram_weight: Share = NGRAM_WEIGHT
     """The share of character trigram TF-IDF in the score that ranks concepts."""
     epochs: NonNegativeFloat = 4
     """0 scores the model as it is."""
     batch_size: Count = 64
-    """Mentions, each with its positives and negatives."""
+    """The number of mentions in a step, each with its positives and negatives."""
     max_length: Length = 25
     positives: Count = 2
-    """Names of its concept that are drawn for each mention."""
+    """The number of its concept's names that are drawn for each mention."""
     negatives: Whole = 0
-    """The nearest names of other concepts, found again at the start of each epoch."""
+    """The number of hard negatives: the nearest names of other concepts, mined in each epoch."""
     easy_epochs: Whole = 1
-    """The first epochs, which have no such negatives."""
-
-    @model_validator(mode="after")
-    def _has_no_head(self) -> Self:
-        if "head_lr" in self.model_fields_set:
-            raise ValueError("head_lr: linking adds no layers, so it has only lr")
-        return self
+    """The number of epochs at the start that have no hard negatives."""
 
     @property
-    def answer_precision(self) -> Precision:
-        """That of `keblm link`, which must give the same answers."""
+    def prediction_precision(self) -> Precision:
+        """It is that of `keblm link`, which must give the same predictions."""
         return "fp32"
 
     @property
@@ -108,12 +107,18 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
         assert self.pooling is not None
         return Method(self.strip_punctuation, self.max_length, self.pooling, self.ngram_weight)
 
-    def for_model(self, saved: SavedModel) -> Self:
-        return self.model_copy(update={"pooling": self.pooling or saved.pooling})
+    def read_examples(self, split: str, files: SplitFiles) -> Iterable[Mention]:
+        if self.format == "biosyn":
+            return records.read_biosyn(files)
+        if self.format in DOCUMENTS:
+            documents = DOCUMENTS[self.format](files)
+            return (mention for document in documents for mention in self._mentions_in(document))
+        preset = records.COMETA if self.format == "cometa" else {}
+        return records.read_mentions(files, preset | self.columns, self)
 
-    def read(self, labels: list[str] | None = None) -> Mentions:
-        raw, splits_lists = self._read_splits(), self.format in DOCUMENTS and self.split_composites
-        corpus = Mentions({}, [], raw.notes, self.add_mentions, "lists" if splits_lists else "bars")
+    def read(self, labels: list[str] | None = None) -> LinkingData:
+        raw, splits_lists = super().read(), self.format in DOCUMENTS and self.split_composites
+        data = LinkingData({}, [], raw.notes, self.add_mentions, "lists" if splits_lists else "bars")
         sources = {repr(source): source for source in map(self._source, raw.splits)}
         read = cache(lambda key: Dictionary.read([sources[key]], self.strip_punctuation))
         for split, mentions in raw.splits.items():
@@ -122,25 +127,21 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
                 dictionary = read(repr(source))
             except (InputError, OSError) as error:
                 raise InputError(f"{split}.dictionary: {error}") from None
-            corpus.add_split(split, mentions, source, dictionary)
-        return corpus
+            data.add_split(split, mentions, source, dictionary)
+        return data
 
-    def head(self, width: int, labels: Sequence[str]) -> nn.Module:
-        return nn.Identity()
-
-    def training_examples(self, corpus: Corpus[Query], tokenizer: Tokenizer) -> TrainingSet:
-        assert isinstance(corpus, Mentions)
-        return TrainingSet.of(corpus)
+    def training_examples(self, data: LinkingData, tokenizer: Tokenizer) -> TrainingSet:
+        return TrainingSet.of(data)
 
     def epoch(
-        self, number: int, examples: TrainingSet, corpus: Mentions, encoder: Encoder, rng: Generator
+        self, number: int, examples: TrainingSet, data: Any, encoder: Encoder, rng: Generator
     ) -> Iterator[Batch]:
-        wrong = [list[int]() for _ in examples.mentions]
+        negatives = [list[int]() for _ in examples.mentions]
         if self.negatives and number >= self.easy_epochs:
-            wrong = examples.hard_negatives(encoder, self.method, self.negatives)
+            negatives = examples.hard_negatives(encoder, self.method, self.negatives)
         return (
             examples.batch(group, self.positives, encoder.tokenizer, self.max_length, rng)
-            for group in self._shuffled(list(zip(examples.mentions, wrong, strict=True)), rng)
+            for group in self._shuffled(list(zip(examples.mentions, negatives, strict=True)), rng)
         )
 
     def loss(self, encoder: Encoder, batch: Batch) -> Tensor:
@@ -149,85 +150,102 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
         with torch.autocast(vectors.device.type, enabled=False):
             return self.multi_similarity(vectors, labels)
 
-    def predict(self, encoder: Encoder | None, corpus: Mentions, split: str) -> list[Answer]:
-        """For each part of each mention, its best candidates. Without an encoder, TF-IDF's."""
-        linker = Linker(corpus.dictionaries[split], encoder, self.method)
-        texts = [each.text for each in corpus.splits[split]]
-        return list(map(_answer, linker.link(texts, TOP, corpus.splitting)))
+    def texts(self, data: LinkingData, split: str) -> list[str]:
+        names = data.dictionaries[split].names["text"].to_pylist()
+        return names + [query.text for query in data.splits[split]]
 
-    def final_answers(self, encoder: Encoder, corpus: Mentions) -> FinalAnswers:
-        """Confidence is calibrated on dev, whose dictionary has none of dev's mentions."""
-        calibration, answers, evidence = None, {}, {}
-        for split in (each for each in SCORED if each in corpus.splits):
-            scored = corpus.splits[split]
-            queries = scored + corpus.without_concept(split)
-            linker = Linker(corpus.dictionaries[split], encoder, self.method)
-            found = linker.link([each.text for each in queries], TOP, corpus.splitting)
+    def predict(self, encoder: Encoder | None, data: LinkingData, split: str) -> list[Prediction]:
+        """Returns the best candidates for each part of each mention."""
+        linker = Linker(data.dictionaries[split], encoder, self.method)
+        texts = [query.text for query in data.splits[split]]
+        return list(map(_prediction, linker.link(texts, TOP, data.splitting)))
+
+    def predict_tfidf(self, data: LinkingData, split: str) -> list[Prediction]:
+        return self.with_pooling("first").predict(None, data, split)  # Nothing is pooled.
+
+    def predict_final(self, encoder: Encoder, data: LinkingData) -> FinalPredictions:
+        """Adds a confidence, which is calibrated on dev. That is why dev never trains."""
+        calibration, predictions, evidence = None, {}, {}
+        for split in (split for split in SCORED if split in data.splits):
+            scored, evaluator = data.splits[split], Evaluator(self, data, split)
+            queries = scored + data.without_concept(split)
+            linker = Linker(data.dictionaries[split], encoder, self.method)
+            found = linker.link([query.text for query in queries], TOP, data.splitting)
             right = list(map(_are_right, queries, found))
             if split == "dev":
                 calibration = calibrating.on_dev(linker, found, right)
             calibration = calibration or calibrating.on_own_names(linker)
             threshold = calibration.threshold(ACCEPT_AT)
-            answers[split] = [
-                _judged(query, parts, linker.dictionary, calibration, threshold)
+            predictions[split] = [
+                _judged_prediction(query, parts, linker.dictionary, calibration, threshold)
                 for query, parts in zip(scored, found, strict=False)
             ]
             outcomes = zip(map(calibration.confidence, found), map(all, right), strict=True)
             evidence[split] = Evidence(
                 mentions=len(scored),
-                unseen_count=sum(each.is_unseen for each in scored),
-                tfidf=self.score(corpus, split, self.predict(None, corpus, split)),
+                unseen_count=evaluator.sizes["unseen_top1"],
+                tfidf=evaluator.evaluate(None),
                 coverage=coverage(calibration, list(outcomes)),
             )
-        test, dev = answers.get("test", []), answers.get("dev")
-        return FinalAnswers(answers=test, dev=dev, evidence=evidence, calibration=calibration)
+        test, dev = predictions.get("test", []), predictions.get("dev")
+        return FinalPredictions(answers=test, dev=dev, evidence=evidence, calibration=calibration)
 
-    def gold(self, example: Query) -> Answer:
+    def gold(self, example: Query) -> tuple[str, ...]:
         return example.concepts
 
-    def count(self, example: Query, answer: Answer, labels: Sequence[str]) -> list[int]:
-        """A candidate is right if it has any of the mention's ids. Every part needs one."""
-        right = [[example.is_right(x["concept_id"]) for x in part["candidates"]] for part in answer]
-        top1, top5 = (all(any(part[:top]) for part in right) for top in (1, TOP))
-        return [1, top1, top5, example.is_unseen, example.is_unseen and top1]
+    def counts(self, data: TaskData, split: str, predictions: Sequence[Prediction]) -> Floats:
+        pairs = zip(data.splits[split], predictions, strict=True)
+        return np.array([_count_hits(*pair) for pair in pairs], np.float64)
 
     def measure(self, totals: Floats) -> dict[str, Floats]:
         mentions, top1, top5, unseen, unseen_top1 = np.moveaxis(totals, -1, 0)
         shares = top1 / mentions, top5 / mentions, unseen_top1 / np.maximum(unseen, 1)
         return dict(zip(self.metrics, shares, strict=True))
 
-    def score(
-        self, corpus: Corpus[Query], split: str, answers: Sequence[Answer]
-    ) -> dict[str, float]:
-        scores = super().score(corpus, split, answers)
-        if not any(each.is_unseen for each in corpus.splits[split]):
-            del scores["unseen_top1"]
-        return scores
+    def sample_sizes(self, data: TaskData, split: str) -> dict[str, int]:
+        unseen = sum(query.is_unseen for query in data.splits[split])
+        return super().sample_sizes(data, split) | {"unseen_top1": unseen}
 
-    def _examples(self, split: str, files: SplitFiles) -> Iterable[Mention]:
-        if self.format == "biosyn":
-            return biosyn.read_queries(files)
-        if self.format in DOCUMENTS:
-            return (m for each in DOCUMENTS[self.format](files) for m in self._mentions_in(each))
-        own = table.COMETA if self.format == "cometa" else {}
-        return table.read_mentions(files, own | self.columns, self)
+    def summarize(
+        self, data: TaskData, split: str, scores: dict[str, float], final: FinalPredictions
+    ) -> Mapping[str, object]:
+        return final.evidence[split].beside(scores)
+
+    def save_extras(
+        self, out: Location, model: str, data: LinkingData, final: FinalPredictions
+    ) -> None:
+        """Stores the calibration, and the dictionary of the last split that was scored."""
+        assert final.calibration is not None
+        *_, (split, predictions) = final.by_split.items()
+        reads_context = self.expand_abbreviations or self.split_composites
+        KeptLinker(
+            model=model,
+            dictionary=data.dictionaries[split].fingerprint,
+            described=data.describe_dictionary(split),
+            split=split,
+            top1=Evaluator(self, data, split).score(predictions)["top1"],
+            splitting=data.splitting,
+            used_documents=self.format == "pubtator" and reads_context,
+            calibration=final.calibration,
+        ).store(data.dictionaries[split], out)
 
     def _mentions_in(self, document: Document) -> Iterator[Mention]:
-        spans = (each.span for each in document.annotations)
+        spans = (annotation.span for annotation in document.annotations)
         defined = find_abbreviations(document.text, spans) if self.expand_abbreviations else {}
         wanted = {type.casefold() for type in self.types or ()}
-        for each in document.annotations:
-            start, end, type = each.span
+        for annotation in document.annotations:
+            start, end, type = annotation.span
             if not wanted or type.casefold() in wanted:
-                given = each.parts if self.split_composites else ()
-                parts = tuple(expand(x, defined) for x in given or [each.text_in(document.text)])
-                id = f"{document.id}:{start}-{end}"
-                yield Mention(id, document.id, parts, each.concepts, id_cell=each.id_cell)
+                given = annotation.parts if self.split_composites else ()
+                texts = given or [annotation.text_in(document.text)]
+                id, parts = f"{document.id}:{start}-{end}", tuple(expand(t, defined) for t in texts)
+                yield Mention(id, document.id, parts, annotation.concepts, id_cell=annotation.ids)
 
     def _source(self, split: str) -> Source:
-        own = getattr(self, split) or self.train or self.test  # Dev may be taken from these.
-        assert own is not None
-        if not (source := own.dictionary or self.dictionary):
+        """Returns the source of a split's dictionary."""
+        files = getattr(self, split) or self.train or self.test  # Dev may be taken from these.
+        assert files is not None
+        if not (source := files.dictionary or self.dictionary):
             raise InputError(f"{split}.dictionary: this key is required, or one for all splits.")
         if self.format == "cometa" and isinstance(source, UmlsNames):
             snomed = {"ids": "code", "vocabularies": ["SNOMEDCT_US"]}
@@ -235,25 +253,32 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
         return source
 
 
+def _count_hits(query: Query, prediction: Prediction) -> list[int]:
+    """Counts a hit if every part has a candidate with any of the mention's ids."""
+    right = [[query.is_right(c["concept_id"]) for c in part["candidates"]] for part in prediction]
+    top1, top5 = (all(any(part[:top]) for part in right) for top in (1, TOP))
+    return [1, top1, top5, query.is_unseen, query.is_unseen and top1]
+
+
 def _are_right(query: Query, parts: list[Part]) -> list[bool]:
-    return [bool(own) and query.is_right(own[0].concept.concept_id) for _, own in parts]
+    return [bool(matches) and query.is_right(matches[0].concept.concept_id) for _, matches in parts]
 
 
-def _answer(parts: list[Part]) -> list[dict[str, object]]:
+def _prediction(parts: list[Part]) -> list[dict[str, object]]:
     return [
         {"text": text, "candidates": [asdict(match.candidate()) for match in matches]}
         for text, matches in parts
     ]
 
 
-def _judged(
+def _judged_prediction(
     query: Query, parts: list[Part], dictionary: Dictionary, calibration: Calibration, least: float
-) -> Answer:
-    """With all that a reader of the errors needs. `least` is the confidence that is accepted."""
+) -> Prediction:
+    """Adds what the report of errors shows. `least` is the lowest confidence that is accepted."""
     known = dictionary.concepts_at(dictionary.concepts_with(query.concepts))
-    gold = ", ".join([f"{each.label} ({each.concept_id})" for each in known] or query.concepts)
-    answer = _answer(parts)
-    for part, own, is_right in zip(parts, answer, _are_right(query, parts), strict=True):
+    gold = ", ".join([f"{c.label} ({c.concept_id})" for c in known] or query.concepts)
+    prediction = _prediction(parts)
+    for part, row, is_right in zip(parts, prediction, _are_right(query, parts), strict=True):
         confidence, decision = calibration.confidence([part]), calibration.decide([part], least)
-        own |= {"confidence": confidence, "decision": decision, "is_right": is_right, "gold": gold}
-    return answer
+        row |= {"confidence": confidence, "decision": decision, "is_right": is_right, "gold": gold}
+    return prediction

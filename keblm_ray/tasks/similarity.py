@@ -1,7 +1,7 @@
-"""Similarity: the cosine of two terms should rank their pairs as people have rated them."""
+"""Term similarity: the cosine of two terms should rank their pairs as people have rated them."""
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, JsonValue
@@ -12,93 +12,85 @@ from keblm_ray.linking.mentions import normalize
 from keblm_ray.linking.ngrams import TfIdf, Trigrams
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
-from keblm_ray.model.saved import SavedModel
 from keblm_ray.reading.keys import Column, TableKeys
+from keblm_ray.tasks.base import FinalPredictions, Floats, Labelled, TaskData
+from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.examples import RatedPair
-from keblm_ray.tasks.formats import table
-from keblm_ray.tasks.formats.splits import SplitFiles
-from keblm_ray.tasks.labelled import Corpus, Floats, Labelled
+from keblm_ray.tasks.formats import SplitFiles, records
 
 DIGITS = 6
-"""Of a cosine. Beyond them is rounding, which would break the ties between equal terms."""
+"""Cosines are rounded to these, since rounding errors would break the ties between equal terms."""
+Ratings = TaskData[RatedPair]
 
 
 class Similarity(TableKeys, Labelled[RatedPair]):
+    """Predicts the cosine of each pair of terms. It cannot be fine-tuned on."""
+
     metrics = ("spearman",)
-    value_before_added: ClassVar[dict[str, JsonValue]] = {}
+    prediction_keys = frozenset({"max_length", "pooling", "strip_punctuation"})
 
     task: Literal["similarity"] = "similarity"
     format: Literal["table"] = "table"
     train: None = None
     columns: dict[Literal["id", "text1", "text2", "rating"], Column] = Field({})
-    """What the files call our columns, or their positions from 1."""
+    """Maps our columns to their names in the files, or to their positions from 1."""
     strip_punctuation: bool = True
     pooling: Pooling | None = None
-    """By default the model's own."""
+    """By default the model's own pooling is used."""
     max_length: Length = 64
 
-    def for_model(self, saved: SavedModel) -> Self:
-        return self.model_copy(update={"pooling": self.pooling or saved.pooling})
+    def read_examples(self, split: str, files: SplitFiles) -> Iterable[RatedPair]:
+        return records.read_ratings(files, self.columns, self)
 
-    def read(self, labels: list[str] | None = None) -> Corpus[RatedPair]:
-        corpus = self._read_splits()
-        for name, pairs in corpus.splits.items():
+    def read(self, labels: list[str] | None = None) -> Ratings:
+        data = super().read()
+        for name, pairs in data.splits.items():
             if len({pair.rating for pair in pairs}) < 2:
                 raise InputError(f"{name}: all its pairs have one rating, so none ranks higher.")
-            corpus.notes.append(f"{name}: {len(pairs):,} rated pairs.")
-        return corpus
+            data.notes.append(f"{name}: {len(pairs):,} rated pairs.")
+        return data
 
-    def texts(self, corpus: Corpus[RatedPair], split: str) -> list[str]:
-        """Each pair's two, spelt as the linker spells names."""
-        both = (text for pair in corpus.splits[split] for text in (pair.first, pair.second))
-        return [normalize(text, self.strip_punctuation) for text in both]
+    def texts(self, data: Ratings, split: str) -> list[str]:
+        """Returns the two terms of each pair in turn, normalized as the linker's names are."""
+        terms = (term for pair in data.splits[split] for term in (pair.first, pair.second))
+        return [normalize(term, self.strip_punctuation) for term in terms]
 
-    def predict(
-        self, encoder: Encoder | None, corpus: Corpus[RatedPair], split: str
-    ) -> list[float]:
-        """Each pair's cosine. Without an encoder, that of their trigrams' TF-IDF."""
-        texts = self.texts(corpus, split)
-        if encoder:
-            assert self.pooling is not None
-            vectors = encoder.embed(texts, self.pooling, self.max_length).double().numpy()
-            cosines = (vectors[::2] * vectors[1::2]).sum(1)
-        else:
-            cosines = _tf_idf_cosines(texts)
-        return cosines.round(DIGITS).tolist()
+    def predict(self, encoder: Encoder, data: Ratings, split: str) -> list[float]:
+        assert self.pooling is not None
+        texts = self.texts(data, split)
+        vectors = encoder.embed(texts, self.pooling, self.max_length).double().numpy()
+        return (vectors[::2] * vectors[1::2]).sum(1).round(DIGITS).tolist()
 
-    def beside_tfidf(
-        self, encoder: Encoder, corpus: Corpus[RatedPair], split: str
-    ) -> dict[str, float]:
-        """As `evaluate` prints them."""
-        own, tfidf = (
-            self.score(corpus, split, self.predict(x, corpus, split)) for x in (encoder, None)
-        )
-        return own | {"tfidf_spearman": tfidf["spearman"], "pairs": len(corpus.splits[split])}
+    def predict_tfidf(self, data: Ratings, split: str) -> list[float]:
+        return _tfidf_cosines(self.texts(data, split)).round(DIGITS).tolist()
 
-    def counts(self, corpus: Corpus[RatedPair], split: str, answers: Sequence[float]) -> Floats:
-        """Spearman's rho is the correlation of ranks, which follows from the sums of these."""
-        x = _centred_ranks([pair.rating for pair in corpus.splits[split]])
-        y = _centred_ranks(answers)
+    def counts(self, data: Ratings, split: str, predictions: Sequence[float]) -> Floats:
+        """Returns the moments of the ranks, whose correlation is Spearman's rho."""
+        x = _centred_ranks([pair.rating for pair in data.splits[split]])
+        y = _centred_ranks(predictions)
         return np.stack([np.ones_like(x), x, y, x * x, y * y, x * y], axis=1)
 
     def measure(self, totals: Floats) -> dict[str, Floats]:
-        """A model that gives every pair one cosine scores 0."""
+        """A model that gives every pair the same cosine scores 0."""
         n, x, y, xx, yy, xy = np.moveaxis(totals, -1, 0)
         variances = np.maximum((n * xx - x * x) * (n * yy - y * y), 1e-12)
         return {"spearman": (n * xy - x * y) / np.sqrt(variances)}
 
-    def _examples(self, split: str, files: SplitFiles) -> Iterable[RatedPair]:
-        return table.read_ratings(files, self.columns, self)
+    def summarize(
+        self, data: Ratings, split: str, scores: dict[str, float], final: FinalPredictions
+    ) -> dict[str, float]:
+        tfidf = Evaluator(self, data, split).evaluate(None)
+        return scores | {"tfidf_spearman": tfidf["spearman"], "pairs": len(data.splits[split])}
 
 
 def _centred_ranks(values: Sequence[float]) -> Floats:
-    """Equal values share the mean of their ranks."""
+    """Returns ranks around zero. Equal values share the mean of their ranks."""
     _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2)[place] - len(values) / 2
 
 
-def _tf_idf_cosines(texts: list[str]) -> Floats:
-    """Of each even text with the next. How rare a trigram is follows from the distinct texts."""
+def _tfidf_cosines(texts: list[str]) -> Floats:
+    """Returns the cosine of each even text with the next. The IDF is that of the distinct texts."""
     weigh = TfIdf([Trigrams.count(list(set(texts)))])
     both = weigh(Trigrams.count(texts))
     pair, side = np.divmod(both.rows, 2)

@@ -8,8 +8,8 @@ import pytest
 
 from keblm_ray.config.parsing import validate
 from keblm_ray.errors import InputError
-from keblm_ray.tasks.formats import DOCUMENTS
-from keblm_ray.tasks.formats.splits import SplitFiles
+from keblm_ray.tasks.formats.documents import DOCUMENTS
+from keblm_ray.tasks.formats import SplitFiles
 from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.tagging import Tagging
 from tests.sources.readings import zipped
@@ -100,7 +100,7 @@ FORMS = [
 
 
 def read(tmp_path, format, files):
-    split = SplitFiles(zipped(tmp_path / "x.zip", files), format=format)
+    split = SplitFiles(zipped(tmp_path / "x.zip", files))
     return list(DOCUMENTS[format](split)), split.tally
 
 
@@ -173,8 +173,8 @@ def test_an_odd_row_of_pubtator_is_counted(tmp_path):
             {"a.json": '{"documents": [{"id": "Secret"}]}'},
             "document 1: .*passages is missing",
         ),
-        ("bioc", {"a.txt": "1|t|Secret"}, "Read it with format: pubtator"),
-        ("pubtator", as_bioc_xml({}), "Read it with format: bioc"),
+        ("bioc", {"a.txt": "1|t|Secret"}, r"a\.txt"),
+        ("pubtator", as_bioc_xml({}), "line 1: expected PMID"),
         ("pubtator", {"a.txt": "1|t|Secret\n1\t0.0\t6.0\tSecret\tT\tD1"}, "line 2: expected PMID"),
         ("brat", {"a.ann": ""}, "needs its text, a.txt"),
         ("brat", {"a.ann": "T1\tT 2 8\tSecret", "a.txt": "Secret is"}, "line 1: .*not at these"),

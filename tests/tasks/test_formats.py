@@ -10,18 +10,20 @@ from keblm_ray.errors import InputError
 from keblm_ray.reading.headers import NO_KEYS
 from keblm_ray.reading.keys import TableKeys
 from keblm_ray.tasks.examples import Mention, Pair
-from keblm_ray.tasks.formats import biosyn, conll, i2b2, pubmedqa, pubtator, table
-from keblm_ray.tasks.formats.splits import SplitFiles
+from keblm_ray.tasks.formats import records
+from keblm_ray.tasks.formats.documents import read_pubtator
+from keblm_ray.tasks.formats.passages import read_conll, read_i2b2_2010, read_i2b2_2012
+from keblm_ray.tasks.formats import SplitFiles
 from tests.ontology import WORDS
 
-read_conll = partial(conll.read_sentences, columns={})
+read_plain_conll = partial(read_conll, columns={})
 
 
 def write(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         (folder / name).write_bytes(content.encode())
-    return SplitFiles(str(folder), format="pubtator")
+    return SplitFiles(str(folder))
 
 
 def found(passages):
@@ -55,7 +57,7 @@ def test_conll_in_any_scheme(tmp_path, scheme, gap, end):
             tags = [f"{place}-{type}" if type else "O" for place in places]
             lines += map(gap.join, zip(words, tags, strict=True))
         lines += [""] * rng.randint(1, 2)
-    passages = list(read_conll(write(tmp_path, {"a.txt": end.join(lines)})))
+    passages = list(read_plain_conll(write(tmp_path, {"a.txt": end.join(lines)})))
     assert found(passages) == typed(sentences)
     assert {passage.document for passage in passages} == {"a.txt:1"}
 
@@ -71,13 +73,13 @@ def test_i2b2_2010(tmp_path, seed):
             seen += words
         note.append(" ".join(seen))
     files = {"site/txt/1.txt": "\n".join(note), "site/concept/1.con": "\n".join(concepts)}
-    [spans] = found(i2b2.read_2010(write(tmp_path, files)))
+    [spans] = found(read_i2b2_2010(write(tmp_path, files)))
     assert spans == [span for sentence in typed(sentences) for span in sentence]
 
 
 def test_an_i2b2_2010_concept_may_cross_lines(tmp_path):
     files = {"txt/1.txt": "a sore\nrib .\n", "concept/1.con": 'c="sore rib" 1:1 2:0||t="problem"'}
-    assert found(i2b2.read_2010(write(tmp_path, files))) == [[("sore\nrib", "problem")]]
+    assert found(read_i2b2_2010(write(tmp_path, files))) == [[("sore\nrib", "problem")]]
 
 
 def test_i2b2_2012(tmp_path):
@@ -90,14 +92,14 @@ H&P showed a sore rib
 <EVENT id="E2" start="12" end="22" text="a sore rib" type="PROBLEM" />
 <TIMEX3 id="T0" start="1" end="2" type="DATE" />
 </TAGS></ClinicalNarrativeTemporalAnnotation>"""
-    passages = i2b2.read_2012(write(tmp_path, {"1.xml": note}))
+    passages = read_i2b2_2012(write(tmp_path, {"1.xml": note}))
     assert found(passages) == [[("H&P", "TEST"), ("a sore rib", "PROBLEM")]]
 
 
 def test_pubtator(tmp_path):
     text = "\n7|t|Sore rib\n7|a|Big and bent eye.\n7\t0\t8\tSore rib\tDisease\t MESH:D1\n"
     text += "7\t9\t25\tBig and bent eye\tDisease\tD2|-1\tBig eye|bent eye\n7\tCID\tD1\tD2\n"
-    [abstract] = pubtator.read_documents(write(tmp_path, {"a.txt": text}))
+    [abstract] = read_pubtator(write(tmp_path, {"a.txt": text}))
     assert abstract.text == "Sore rib Big and bent eye."
     assert [(each.span, each.concepts, each.parts) for each in abstract.annotations] == [
         ((0, 8, "Disease"), ("D1",), ()),
@@ -109,14 +111,14 @@ def test_biosyn(tmp_path):
     folder = write(
         tmp_path, {"7.concept": "7||0|9||T||big eye|bent eye|| D1+D2\n", "8.concept": ""}
     )
-    [mention] = biosyn.read_queries(folder)
+    [mention] = records.read_biosyn(folder)
     assert mention == Mention("7.concept:1", "7", ("big eye", "bent eye"), ("D1", "D2"))
 
 
 def test_mednli(tmp_path):
     row = {"sentence1": "a", "pairID": "p", "sentence1_parse": "(a)", "sentence2": "b"}
     folder = write(tmp_path, {"mli_dev_v1.jsonl": json.dumps(row | {"gold_label": "neutral"})})
-    assert list(table.read_pairs(folder, table.MEDNLI, NO_KEYS)) == [
+    assert list(records.read_pairs(folder, records.MEDNLI, NO_KEYS)) == [
         Pair("p", "p", "a", "b", "neutral")
     ]
 
@@ -131,26 +133,26 @@ def test_pubmedqa_never_reads_the_long_answer(tmp_path):
     files = {"ori_pqal.json": json.dumps({"1": entry, "2": entry})}
     folder = write(tmp_path, files | {"test_ground_truth.json": '{"2": "yes"}'})
     for pmid, is_test in (("1", False), ("2", True)):
-        assert pubmedqa.read_questions(folder, is_test) == [Pair(pmid, pmid, "q", "a b", "yes")]
+        assert records.read_pubmedqa(folder, is_test) == [Pair(pmid, pmid, "q", "a b", "yes")]
 
 
 @pytest.mark.parametrize(
     ("read", "files", "message"),
     [
-        (read_conll, {"a.txt": "a O\nSecret"}, "line 2: expected a word and its tag"),
-        (read_conll, {"a.txt": "O Secret"}, "line 1: the last column should be a tag"),
-        (biosyn.read_queries, {"a.concept": "7||Secret"}, "line 1: expected PMID"),
-        (pubtator.read_documents, {"a.txt": "7|t|Secret\n7\t1\t4\tSec\tT\tD"}, "not at these"),
-        (pubtator.read_documents, {"a.txt": "7|t|Secret\n8|a|Secret"}, "line 2: expected PMID"),
-        (i2b2.read_2010, {"concept/1.con": ""}, "needs its note"),
+        (read_plain_conll, {"a.txt": "a O\nSecret"}, "line 2: expected a word and its tag"),
+        (read_plain_conll, {"a.txt": "O Secret"}, "line 1: the last column should be a tag"),
+        (records.read_biosyn, {"a.concept": "7||Secret"}, "line 1: expected PMID"),
+        (read_pubtator, {"a.txt": "7|t|Secret\n7\t1\t4\tSec\tT\tD"}, "not at these"),
+        (read_pubtator, {"a.txt": "7|t|Secret\n8|a|Secret"}, "line 2: expected PMID"),
+        (read_i2b2_2010, {"concept/1.con": ""}, "needs its note"),
         (
-            i2b2.read_2010,
+            read_i2b2_2010,
             {"txt/1.txt": "Secret", "concept/1.con": 'c="Secret" 1:1 1:1||t="test"'},
             "line 1: the note has no such words",
         ),
-        (i2b2.read_2012, {"1.xml": "<a><Secret></a>"}, "line 1: this is not well-formed"),
+        (read_i2b2_2012, {"1.xml": "<a><Secret></a>"}, "line 1: this is not well-formed"),
         (
-            lambda path: table.read_pairs(path, {}, NO_KEYS),
+            lambda path: records.read_pairs(path, {}, NO_KEYS),
             {"a.csv": "sentence1,sentence2,label\nSecret,Secret,\n"},
             "line 2: label is empty",
         ),
@@ -174,7 +176,7 @@ def test_an_error_names_the_line_and_quotes_no_text(tmp_path, read, files, messa
     ],
 )
 def test_conll_with_further_columns_and_odd_lines(tmp_path, content, columns):
-    passages = list(conll.read_sentences(write(tmp_path, {"a.txt": content}), columns))
+    passages = list(read_conll(write(tmp_path, {"a.txt": content}), columns))
     assert [each.text for each in passages] == ["She ache fever"]
     assert found(passages) == [[("ache", "T"), ("fever", "T")]]
 
@@ -192,7 +194,7 @@ def test_a_tasks_table_takes_the_keys_of_a_sources(tmp_path):
         'D1\tok\t"Sjögren\nD2\tbad\tx\nD3\tok\tfever\n'.encode("latin-1")
     )
     files, keys = SplitFiles(str(tmp_path / "a.txt"), "latin-1"), TableKeys(where={"2": "ok"})
-    mentions = table.read_mentions(files, {"concept_id": 1, "mention": 3}, keys)
+    mentions = records.read_mentions(files, {"concept_id": 1, "mention": 3}, keys)
     assert [(*x.parts, *x.concepts) for x in mentions] == [('"Sjögren', "D1"), ("fever", "D3")]
     assert files.tally.dropped.total() == 1
 
@@ -200,4 +202,4 @@ def test_a_tasks_table_takes_the_keys_of_a_sources(tmp_path):
 def test_a_rounded_gold_id_is_refused(tmp_path):
     files = write(tmp_path, {"a.csv": "mention,concept_id\na,3.38401E+15\n"})
     with pytest.raises(InputError, match="line 2: concept_id has an id that a spreadsheet"):
-        list(table.read_mentions(files, {}, NO_KEYS))
+        list(records.read_mentions(files, {}, NO_KEYS))

@@ -12,7 +12,8 @@ from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.mentions import expand, find_abbreviations, split_composite
 from keblm_ray.tasks.examples import TypedSpan
 from keblm_ray.tasks.linking import Linking
-from keblm_ray.tasks.linking_corpus import Query
+from keblm_ray.tasks.linking_data import Query
+from keblm_ray.tasks.base import TaskData
 from tests.tasks.corpora import load_task, predictions
 
 
@@ -55,13 +56,14 @@ def test_candidates_are_the_nearest_names_by_stock_vectors(keblm, project, pooli
 def test_when_a_mention_is_right(gold, candidates, hits):
     answer = [{"candidates": [{"concept_id": id} for id in part]} for part in candidates]
     mention = Query("", "", (), (), "", frozenset(concept_ids(gold)), is_unseen=True)
-    assert Linking(format="table").count(mention, answer, []) == [1, *hits, 1, hits[0]]
+    counts = Linking(format="table").counts(TaskData({"dev": [mention]}), "dev", [answer])
+    assert counts.tolist() == [[1, *hits, 1, hits[0]]]
 
 
 def test_a_dictionary_gains_only_the_mentions_of_earlier_splits(project):
-    corpus = load_task(project.folder, "linking", "add_mentions=true").read()
-    train, dev, _ = ({m.parts[0] for m in mentions} for mentions in corpus.splits.values())
-    given, *later = (set(each.names["text"].to_pylist()) for each in corpus.dictionaries.values())
+    data = load_task(project.folder, "linking", "add_mentions=true").read()
+    train, dev, _ = ({m.parts[0] for m in mentions} for mentions in data.splits.values())
+    given, *later = (set(each.names["text"].to_pylist()) for each in data.dictionaries.values())
     assert [names - given for names in later] == [train, train | dev]
 
 
@@ -89,7 +91,7 @@ def test_hard_negatives_are_near_and_of_other_concepts(project):
     negatives = examples.hard_negatives(model, task.method, 3)
     for mention, wrong in zip(examples.mentions, negatives, strict=True):
         scores = model.embed(examples.names) @ model.embed([mention.text])[0]
-        scores[mention.right] = -1
+        scores[mention.positives] = -1
         torch.testing.assert_close(scores[wrong], scores.topk(3).values)
 
 
@@ -145,14 +147,14 @@ def test_raw_pubtator_against_ctd(project):
     (project.folder / "raw.yaml").write_text(
         "{task: linking, format: pubtator, test: raw.txt, dictionary: CTD_diseases.tsv}"
     )
-    corpus = load_task(project.folder, "raw").read()
-    assert [each.parts for each in corpus.splits["test"]] == [
+    data = load_task(project.folder, "raw").read()
+    assert [each.parts for each in data.splits["test"]] == [
         ("Wilson disease",),
         ("head and neck cancer",),
         ("breast cancer", "ovarian cancer"),
     ]
-    assert corpus.splits["test"][0].is_right("MESH:D1")
-    assert "The concepts of 1 are not among them. 1 more have no concept" in corpus.notes[0]
+    assert data.splits["test"][0].is_right("MESH:D1")
+    assert "The concepts of 1 are not among them. 1 more have no concept" in data.notes[0]
 
 
 def test_cometa_is_linked_to_snomed_codes(keblm, project):

@@ -12,8 +12,9 @@ from keblm_ray.model.loading import find_backbone, load_tokenizer
 from keblm_ray.model.parameters import trainable
 from keblm_ray.model.saved import open_model
 from keblm_ray.tasks.examples import Pair
-from keblm_ray.tasks.labelled import Corpus
-from keblm_ray.tasks.pairs import Pairs, cut
+from keblm_ray.tasks.base import TaskData
+from keblm_ray.tasks.evaluator import Evaluator
+from keblm_ray.tasks.pairs import Pairs, truncate
 from tests.ontology import WORDS
 from tests.project import CPU, padded
 from tests.tasks.corpora import load_task
@@ -26,7 +27,7 @@ def test_pairs_are_cut_and_framed_as_transformers_does(shared_project, model_typ
     for _ in range(200):
         texts = [" ".join(rng.choices(WORDS, k=rng.randint(1, 30))) for _ in range(2)]
         limit = rng.randint(8, 44)
-        batch = ours.frame([cut(*ours.pieces(texts), ours.free_tokens(limit, parts=2))])
+        batch = ours.frame([truncate(*ours.pieces(texts), ours.free_tokens(limit, parts=2))])
         expected = theirs(*texts, truncation=True, max_length=limit, return_token_type_ids=True)
         assert batch.ids.tolist() == expected.input_ids
         assert batch.segments.tolist() == expected.token_type_ids
@@ -50,22 +51,22 @@ def test_a_label_that_never_trains_is_refused(project):
 @pytest.mark.parametrize("seed", range(10))
 def test_macro_f1_is_scikit_learns_when_labels_are_missing(seed):
     gold, predicted = (random.Random(seed + n).choices("abcd", k=5) for n in (0, 100))
-    corpus = Corpus({"dev": [Pair("", "", "", "", label) for label in gold]}, list("abcde"))
-    ours = Pairs(format="table").score(corpus, "dev", predicted)["macro_f1"]
+    data = TaskData({"dev": [Pair("", "", "", "", label) for label in gold]}, list("abcde"))
+    ours = Evaluator(Pairs(format="table"), data, "dev").score(predicted)["macro_f1"]
     assert ours == pytest.approx(f1_score(gold, predicted, average="macro"))
 
 
 def test_the_whole_model_gets_the_librarys_gradients_step_after_step(project, pretrained):
     task, saved, gradients = load_task(project.folder, "pairs"), open_model(pretrained), []
-    training_examples = task.training_examples(corpus := task.read(), saved.backbone.tokenizer)
+    training_examples = task.training_examples(data := task.read(), saved.backbone.tokenizer)
     for is_stock in (True, False):
         torch.manual_seed(0)
         own = replace(saved, backbone=padded(saved.backbone)) if is_stock else saved
-        fused = assemble_saved(own, task.head(32, corpus.labels), CPU).double()
+        fused = assemble_saved(own, task.head(32, data.labels), CPU).double()
         fused.unfreeze()
         fused.set_dropout(0)
         optimizer, model = torch.optim.SGD(trainable(fused).values(), 0.1), fused.train().encoder()
-        for batch in task.epoch(0, training_examples[:48], corpus, model, np.random.default_rng(0)):
+        for batch in task.epoch(0, training_examples[:48], data, model, np.random.default_rng(0)):
             optimizer.zero_grad()
             task.loss(model, batch).backward()
             optimizer.step()

@@ -11,14 +11,15 @@ import keblm_ray
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
 from keblm_ray.tasks.examples import RatedPair
-from keblm_ray.tasks.labelled import Corpus
+from keblm_ray.tasks.base import TaskData
+from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.similarity import Similarity
-from keblm_ray.tasks.untuned import load_untuned
-from tests.tasks.corpora import load_task, write_ratings, write_tasks
+from keblm_ray.tasks.grid import load_task
+from tests.tasks.corpora import write_ratings, write_tasks
 
 
 def read(folder, *overrides):
-    return load_untuned(Location.of(folder / "similarity.yaml"), overrides).read()
+    return load_task(Location.of(folder / "similarity.yaml"), overrides).read()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -26,9 +27,10 @@ def test_spearman_is_scipys_with_ties(seed):
     rng = random.Random(seed)
     ratings, cosines = ([0, 9, *rng.choices(range(n), k=30)] for n in (4, 9))
     pairs = [RatedPair(str(n), str(n), "a", "b", each) for n, each in enumerate(ratings)]
-    score = Similarity().score(Corpus({"dev": pairs}), "dev", cosines)["spearman"]
+    evaluator = Evaluator(Similarity(), TaskData({"dev": pairs}), "dev")
+    score = evaluator.score(cosines)["spearman"]
     assert score == pytest.approx(spearmanr(ratings, cosines).statistic)
-    assert Similarity().score(Corpus({"dev": pairs}), "dev", [1] * 32) == {"spearman": 0}
+    assert evaluator.score([1] * 32) == {"spearman": 0}
 
 
 def test_evaluate_scores_the_vectors_that_embed_gives_beside_tf_idf(keblm, project):
@@ -67,14 +69,14 @@ def test_dev_follows_from_the_pairs_alone_and_shares_none_with_test(tmp_path):
 
 def test_dev_share_takes_from_train_where_there_is_one(tmp_path):
     write_tasks(tmp_path)
-    splits = load_task(tmp_path, "pairs", "dev=null", "dev_share=0.25").read().splits
+    splits = load_task(Location.of(tmp_path / "pairs.yaml"), ["dev=null", "dev_share=0.25"]).read().splits
     assert {name: len(each) for name, each in splits.items()} == {
         "train": 72,
         "dev": 24,
         "test": 24,
     }
     with pytest.raises(InputError, match="leave out this key or dev"):
-        load_task(tmp_path, "pairs", "dev_share=0.25")
+        load_task(Location.of(tmp_path / "pairs.yaml"), ["dev_share=0.25"])
 
 
 def test_a_decimal_comma_is_read(tmp_path):

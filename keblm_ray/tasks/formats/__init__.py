@@ -1,10 +1,24 @@
-"""One file for each layout of labelled data. No error quotes a text: it may be clinical."""
+"""The parsers of labelled data. No error quotes a text, since it may be clinical."""
 
-from keblm_ray.tasks.formats import bioc, brat, pubtator
+from dataclasses import dataclass, field
 
-DOCUMENTS = {
-    "bioc": bioc.read_documents,
-    "brat": brat.read_documents,
-    "pubtator": pubtator.read_documents,
-}
-"""The formats whose mentions stand in their texts. Linking and tagging both read them."""
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.finding import find_files
+from keblm_ray.sources.tally import Tally
+
+
+@dataclass(frozen=True)
+class SplitFiles:
+    """The location of one split's examples, which is what a parser is given."""
+
+    path: str
+    encoding: str = "utf-8"
+    tally: Tally = field(default_factory=Tally)
+    """The parser counts here what it leaves out."""
+
+    def named(self, *patterns: str) -> list[InputFile]:
+        """Returns the files at the path. In a folder, their names must match a pattern."""
+        return find_files(self.path, patterns, self.encoding)
+
+
+from keblm_ray.tasks.formats.documents import DOCUMENTS  # noqa: E402, F401  # forward

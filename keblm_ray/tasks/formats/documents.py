@@ -1,20 +1,36 @@
-"""A text with its mentions, as PubTator, BioC and brat give it."""
+"""Formats that mark mentions by their offsets in a document: PubTator, brat and BioC."""
 
 import re
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from keblm_ray.linking.ids import concept_ids
+from keblm_ray.reading.files import InputFile
+from keblm_ray.reading.json_files import json_lines, read_json
+from keblm_ray.reading.sheets import plain
+from keblm_ray.reading.xml_files import Element, children
+from keblm_ray.sources.tally import Tally
 from keblm_ray.tasks.examples import TypedSpan
+from keblm_ray.tasks.formats import SplitFiles
+
+Pieces = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
 class Annotation:
-    pieces: tuple[tuple[int, int], ...]
-    """Where each starts and ends. There are several if other words interrupt the mention."""
+    """A mention that is marked in a document."""
+
+    pieces: Pieces
+    """The start and end of each piece. There are several if other words interrupt the mention."""
     type: str
-    id_cell: str
+    ids: str
+    """The ids of its concepts, as the file spells them."""
     parts: tuple[str, ...] = ()
-    """Of a composite, where the corpus spells them out."""
+    """The conjuncts of a composite mention, where the file spells them out."""
 
     @property
     def span(self) -> TypedSpan:
@@ -22,18 +38,20 @@ class Annotation:
 
     @property
     def concepts(self) -> tuple[str, ...]:
-        return concept_ids(self.id_cell)
+        return concept_ids(self.ids)
 
     def text_in(self, text: str) -> str:
         return " ".join(text[start:end] for start, end in self.pieces)
 
-    def is_at(self, text: str, stated: str) -> bool:
-        """NCBI-disease has a mention that is spelt with other punctuation than its span."""
-        is_within = all(0 <= start < end <= len(text) for start, end in self.pieces)
-        return bool(self.pieces) and is_within and _letters(self.text_in(text)) == _letters(stated)
+    def is_at(self, text: str, stated: str | None) -> bool:
+        """Returns whether the offsets lie in the text, and give the stated mention if any."""
+        if not (self.pieces and all(0 <= start < end <= len(text) for start, end in self.pieces)):
+            return False
+        # NCBI-disease has a mention that is spelt with other punctuation than its span.
+        return stated is None or _letters(self.text_in(text)) == _letters(stated)
 
     def is_interrupted(self, text: str) -> bool:
-        """brat also splits a mention where a line ends."""
+        """Returns whether words lie between the pieces. brat also splits at a line's end."""
         start, end, _ = self.span
         return len(self.pieces) > 1 and text[start:end].split() != self.text_in(text).split()
 
@@ -46,5 +64,269 @@ class Document:
     annotations: list[Annotation] = field(default_factory=list)
 
 
+class _Stated(NamedTuple):
+    """An annotation with its line, and the mention that the line quotes."""
+
+    line: int
+    annotation: Annotation
+    text: str | None
+
+
 def _letters(text: str) -> str:
     return re.sub(r"\W", "", text).lower()
+
+
+def _matching_text(
+    file: InputFile, variants: Iterable[str], mentions: Sequence[_Stated], described: str
+) -> str:
+    """Returns the first variant of a text in which all mentions stand at their offsets."""
+    first_misfits = []
+    for text in variants:
+        misfits = [line for line, found, stated in mentions if not found.is_at(text, stated)]
+        if not misfits:
+            return text
+        first_misfits.append(misfits[0])
+    raise file.line_error(max(first_misfits), f"the mention is not at these offsets of {described}")
+
+
+# PubTator has a title, an abstract, and a row for each mention.
+
+_PUBTATOR_TEXT = re.compile(r"([^|\t]+)\|([ta])\|(.*)", re.IGNORECASE)
+_NO_WORD = re.compile(r"[\d\W]*")
+_OFFSET = re.compile(r"\d{1,9}", re.ASCII)
+
+
+class _PubTatorRecord(NamedTuple):
+    pmid: str
+    line: int
+    texts: list[str]
+    rows: list[tuple[int, list[str]]]
+
+
+def read_pubtator(files: SplitFiles) -> Iterator[Document]:
+    for file in files.named(r".*\.(txt|pubtator)"):
+        yield from read_pubtator_file(file, files.tally)
+
+
+def read_pubtator_file(file: InputFile, tally: Tally) -> Iterator[Document]:
+    record = None
+    for number, line in enumerate(file.lines(), start=1):
+        if not line.strip():
+            continue
+        text = _PUBTATOR_TEXT.match(line.lstrip())
+        cells = [cell.strip() for cell in line.split("\t")]
+        if text and text[2].lower() == "t":
+            yield from [_pubtator_document(file, record)] if record else []
+            record = _PubTatorRecord(text[1], number, [text[3]], [])
+        elif not record or (text[1] if text else cells[0]) != record.pmid:
+            raise file.line_error(number, "expected PMID|t|title, or a line of the PMID above")
+        elif text:
+            record.texts.append(text[3])
+        elif len(cells) > 1 and (
+            cells[1].isdecimal() or (cells[4:] and _NO_WORD.fullmatch(cells[1]))
+        ):
+            record.rows.append((number, cells))
+        elif len(cells) < 4:  # Any longer row is a relation, such as CID.
+            tally.suspect("row that is neither a mention nor a relation")
+    yield from [_pubtator_document(file, record)] if record else []
+
+
+def _pubtator_document(file: InputFile, record: _PubTatorRecord) -> Document:
+    mentions = [_pubtator_mention(file, *row) for row in record.rows]
+    # Some files count the spaces at the ends of the title and the abstract, and some do not.
+    variants = " ".join(record.texts), " ".join(map(str.rstrip, record.texts))
+    text = _matching_text(file, variants, mentions, "the title, a space and the text")
+    return Document(record.pmid, text, record.line, [mention.annotation for mention in mentions])
+
+
+def _pubtator_mention(file: InputFile, number: int, cells: list[str]) -> _Stated:
+    if len(cells) < 5 or not all(map(_OFFSET.fullmatch, cells[1:3])):
+        problem = "expected PMID, start, end, text, type and id, with tabs between them"
+        raise file.line_error(number, problem)
+    _, start, end, text, type, ids, parts, *_ = [*cells, "", ""]
+    conjuncts = tuple(filter(None, parts.split("|")))
+    return _Stated(number, Annotation(((int(start), int(end)),), type, ids, conjuncts), text)
+
+
+# brat's standoff format has `NAME.ann` beside `NAME.txt`.
+
+_BRAT_PIECES = r"\d{1,9} \d{1,9}(?:;\d{1,9} \d{1,9})*"
+_BRAT_MENTION = re.compile(rf"(T\S*)\t(\S+) ({_BRAT_PIECES})(?:\t(.*))?", re.ASCII)
+_BRAT_CONCEPT = re.compile(r"N\S*\t\S+ (\S+) (\S+)")
+_BRAT_OTHER = re.compile(r"[REAM#*]\S*\t")
+"""These lines hold relations, events, attributes, notes and equivalences."""
+
+
+def read_brat(files: SplitFiles) -> Iterator[Document]:
+    for file in files.named(r".*\.ann"):
+        if (text_file := file.beside(f"{file.stem}.txt")) is None:
+            raise file.error(f"needs its text, {file.stem}.txt, beside it")
+        mentions = _brat_mentions(file, files.tally)
+        # brat counts every character, but a text may since have got a mark or other line endings.
+        stored = "".join(text_file.lines(limit=None, newline=""))
+        unix = stored.replace("\r\n", "\n")
+        variants = stored, unix, unix.replace("\n", "\r\n"), f" {stored}"
+        text = _matching_text(file, variants, mentions, text_file.name)
+        yield Document(file.stem, text, annotations=[mention.annotation for mention in mentions])
+
+
+def _brat_mentions(file: InputFile, tally: Tally) -> list[_Stated]:
+    matches, concepts = [], defaultdict(list)
+    for number, line in enumerate(map(str.strip, file.lines()), start=1):
+        if mention := _BRAT_MENTION.fullmatch(line):
+            matches.append((number, *mention.groups()))
+        elif concept := _BRAT_CONCEPT.match(line):
+            concepts[concept[1]].append(concept[2])
+        elif line.startswith("T") or (line and not (matches or "\t" in line)):
+            problem = "expected T1, a tab, TYPE START END, a tab, and the mention"
+            raise file.line_error(number, problem)
+        elif line and not _BRAT_OTHER.match(line):
+            tally.suspect("line that is none of brat's")
+    mentions = []
+    for number, id, type, offsets, text in matches:
+        pieces = tuple((int(a), int(b)) for a, b in map(str.split, offsets.split(";")))
+        annotation = Annotation(pieces, type, "|".join(concepts[id]))
+        mentions.append(_Stated(number, annotation, text or None))
+    return mentions
+
+
+# BioC has passages at stated offsets. Its XML and its JSON have the same parts under other names.
+
+_BIOC_LISTS = ("passage", "sentence", "annotation")
+_BIOC_IDS = ("identifier", "identifiers", "conceptid", "mesh", "omim", "cui", "ncbigene", "id")
+"""BioC leaves it to each data set what to call a mention's concept."""
+
+
+class _BiocLocation(BaseModel):
+    offset: NonNegativeInt
+    length: NonNegativeInt
+
+
+class _BiocAnnotation(BaseModel):
+    infons: dict[str, object] = {}
+    locations: list[_BiocLocation] = []
+    text: str | None = None
+
+
+class _BiocPassage(BaseModel):
+    """A passage, or one of its sentences."""
+
+    offset: NonNegativeInt
+    text: str | None = None
+    sentences: list["_BiocPassage"] = []
+    annotations: list[_BiocAnnotation] = []
+
+
+class _BiocDocument(BaseModel):
+    id: str
+    passages: list[_BiocPassage]
+    annotations: list[_BiocAnnotation] = []
+
+
+class _Segment(NamedTuple):
+    """The text of a passage or a sentence, with its offset in the file and its start in ours."""
+
+    offset: int
+    start: int
+    text: str
+
+
+def read_bioc(files: SplitFiles) -> Iterator[Document]:
+    for file in files.named(r".*\.(xml|bioc)", r".*\.jsonl?"):
+        is_xml = file.beginning().startswith(b"<") or file.suffix == ".xml"
+        for number, fields in enumerate(_bioc_xml(file) if is_xml else _bioc_json(file), start=1):
+            try:
+                parsed = _BiocDocument.model_validate(fields)
+            except ValidationError as error:
+                place = ".".join(map(str, error.errors()[0]["loc"])) or "it"
+                problem = f"this is not BioC: {place} is missing or of another type"
+                raise file.line_error(number, problem, "document") from None
+            yield _bioc_document(file, parsed, files.tally)
+
+
+def _bioc_xml(file: InputFile) -> Iterator[dict[str, Any]]:
+    elements = children(file, ["collection"], "a collection in BioC")
+    return (_xml_as_json(element) for element in elements if element.tag == "document")
+
+
+def _xml_as_json(element: Element) -> dict[str, Any]:
+    find = element.iterchildren
+    fields = {child.tag: child.text for child in find("id", "offset", "text")}
+    fields |= {f"{tag}s": list(map(_xml_as_json, find(tag))) for tag in _BIOC_LISTS}
+    fields["infons"] = {infon.get("key", ""): infon.text for infon in find("infon")}
+    return fields | {"locations": [dict(location.attrib) for location in find("location")]}
+
+
+def _bioc_json(file: InputFile) -> Iterator[object]:
+    """Reads a collection, a document, or a list of either, as PubTator's service returns them."""
+    is_lines = file.suffix == ".jsonl"
+    whole = [value for _, value in json_lines(file)] if is_lines else read_json(file)
+    for value in whole if isinstance(whole, list) else [whole]:
+        inner = value.get("documents", value.get("PubTator3")) if isinstance(value, dict) else None
+        yield from inner if isinstance(inner, list) else [value]
+
+
+def _bioc_document(file: InputFile, parsed: _BiocDocument, tally: Tally) -> Document:
+    """Joins the passages with one space, whatever gaps their offsets leave."""
+    parts = [part for passage in parsed.passages for part in (passage, *passage.sentences)]
+    segments = list(_segments(parsed.passages))
+    text = " ".join(segment.text for segment in segments)
+    document = Document(parsed.id, text)
+    marks = [mark for part in parts for mark in part.annotations] + parsed.annotations
+    for number, mark in enumerate(marks, start=1):
+        infons = {plain(k): v.strip() for k, v in mark.infons.items() if isinstance(v, str)}
+        if not mark.locations:
+            tally.drop("annotation of a whole document")
+            continue
+        keys = [*_BIOC_IDS, *(key for key in infons if key.endswith("identifier"))]
+        ids, type = next(filter(None, map(infons.get, keys)), ""), infons.get("type") or "entity"
+        readings = [Annotation(pieces, type, ids) for pieces in _possible_pieces(mark, segments)]
+        readings.sort(key=lambda reading: reading.text_in(text) != mark.text)
+        fits = (reading for reading in readings if reading.is_at(text, mark.text or None))
+        if (annotation := next(fits, None)) is None:
+            where = f"document {parsed.id[:40]}, annotation"
+            raise file.line_error(number, "the mention is not at these offsets", where)
+        if infons.get("compositerole") == "IndividualMention":
+            _add_conjunct(document, annotation)
+        else:
+            document.annotations.append(annotation)
+    return document
+
+
+def _segments(passages: list[_BiocPassage]) -> Iterator[_Segment]:
+    start = 0
+    for passage in passages:
+        for part in [passage] if passage.text else passage.sentences:
+            if part.text:
+                yield _Segment(part.offset, start, part.text)
+                start += len(part.text) + 1
+
+
+def _possible_pieces(mark: _BiocAnnotation, segments: list[_Segment]) -> Iterator[Pieces]:
+    """Yields the pieces if offsets count characters, and if they count bytes. Files do both."""
+    for in_bytes in (False, True):
+        pieces = []
+        for place in mark.locations:
+            before = (segment for segment in reversed(segments) if segment.offset <= place.offset)
+            if (segment := next(before, None)) is None:
+                return
+            ends = [place.offset - segment.offset, place.offset + place.length - segment.offset]
+            if in_bytes:
+                ends = [len(segment.text.encode()[:at].decode(errors="ignore")) for at in ends]
+            pieces.append((segment.start + ends[0], segment.start + ends[1]))
+        yield tuple(pieces)
+
+
+def _add_conjunct(document: Document, conjunct: Annotation) -> None:
+    """Adds it to the composite around it. BC5CDR annotates the whole, and then each conjunct."""
+    for at in reversed(range(len(document.annotations))):
+        whole = document.annotations[at]
+        if whole.span.start <= conjunct.span.start and conjunct.span.end <= whole.span.end:
+            parts = (*whole.parts, conjunct.text_in(document.text))
+            document.annotations[at] = replace(whole, parts=parts)
+            return
+    document.annotations.append(conjunct)
+
+
+DOCUMENTS = {"bioc": read_bioc, "brat": read_brat, "pubtator": read_pubtator}
+"""The parser of each format, by its name in a task file."""

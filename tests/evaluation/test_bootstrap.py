@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, bootstrap
 
-from keblm_ray.evaluation.significance import Resampled, paired_gains, resample
+from keblm_ray.evaluation.bootstrap import Difference, paired_bootstrap
 
 
 def gain(ours, theirs, documents=None):
     """Both are [seeds, examples] of hits."""
     counts = [np.stack([hits, np.ones_like(hits)], -1) for hits in map(np.array, (ours, theirs))]
     documents = range(len(ours[0])) if documents is None else documents
-    return paired_gains(*counts, documents, lambda sums: {"x": sums[..., 0] / sums[..., 1]})["x"]
+    found = paired_bootstrap(*counts, documents, lambda sums: {"x": sums[..., 0] / sums[..., 1]})
+    return found["x"].gain()
 
 
 def two_models(examples=400):
@@ -45,11 +46,11 @@ def test_the_interval_of_a_mean_over_tasks_is_that_of_independent_samples():
     sides = [rng.random((2, 1, 400, 1)) < 0.5 for _ in range(4)]
     documents = list(map(str, range(400)))
     tasks = [
-        resample(*each.astype(float), documents, lambda x: {"m": x[..., 0] / 400}, task)["m"]
-        for task, each in enumerate([sides[0]] * 2 + sides[2:])
+        paired_bootstrap(*1.0 * pair, documents, lambda x: {"m": x[..., 0] / 400}, task)["m"]
+        for task, pair in enumerate([sides[0]] * 2 + sides[2:])
     ]
     errors = [np.std(1.0 * a - b) / 20 for a, b in [sides[0]] * 2 + sides[2:]]
-    mean = Resampled.mean_of(tasks).gain()
+    mean = Difference.mean_of(tasks).gain()
     assert mean.high - mean.low == pytest.approx(2 * 1.96 * np.linalg.norm(errors) / 4, rel=0.05)
 
 

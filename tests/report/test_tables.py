@@ -1,5 +1,5 @@
-from keblm_ray.report.comparison import findings, of_comparison
-from keblm_ray.runs.comparison import Comparison, TaskScore
+from keblm_ray.report.tables import findings, comparison_table
+from keblm_ray.runs.results import Comparison, TaskScore
 from keblm_ray.runs.results import Gain
 
 
@@ -15,7 +15,7 @@ def score(task, change, over_tfidf=0.1, metric="unseen_top1"):
 
 def told(*scores):
     comparison = Comparison(models=["m"], baseline=None, split="dev", scores=scores)
-    return [each.sentence for each in findings(comparison)], of_comparison(comparison).rows
+    return [each.sentence for each in findings(comparison)], comparison_table(comparison).rows
 
 
 def test_losses_come_first_whatever_the_order_of_the_tasks():

@@ -13,8 +13,8 @@ from scipy.stats import spearmanr
 
 from keblm_ray.cluster.connection import connected
 from keblm_ray.data.batches import held_out_batches
-from keblm_ray.evaluation.answering import Contender
-from keblm_ray.pretrain.evaluating import evaluate, tasks_on_the_way
+from keblm_ray.evaluation.comparison import EvalModel
+from keblm_ray.pretrain.task_scores import score_tasks, tasks_during_training
 from keblm_ray.runs.curves import read_curves
 from keblm_ray.train.loop import train
 from tests.ontology import PARTS, QUALITIES, term_id
@@ -70,7 +70,7 @@ def test_a_run_scores_its_model_and_backbone_as_evaluate_does(keblm, project):
 def test_each_adapter_is_scored_alone_as_the_library_runs_it(keblm, project):
     run(keblm, project, "evaluate=similarity.yaml", "exclude_task_names=true")
     plan, stock = project.plan("evaluate=similarity.yaml"), load_stock(project.out)
-    pairs = plan.tasks[0].corpus.splits["dev"]
+    pairs = plan.tasks[0].data.splits["dev"]
 
     def vector(text):
         hidden = stock["model"](**stock["tokenizer"](text, return_tensors="pt"))[0][0]
@@ -147,7 +147,7 @@ def test_a_joint_model_is_scored_too(keblm, project, one_worker):
     project.opened(JOINT)
     plan = project.prepared(JOINT, "evaluate=similarity.yaml")
     stage = plan.final
-    train(stage, 60, own_parts(stage, 0, 60), held_out_batches(stage), CPU, tasks_on_the_way(plan))
+    train(stage, 60, own_parts(stage, 0, 60), held_out_batches(stage), CPU, tasks_during_training(plan))
     keblm("run", "joint.yaml", TASKS, "--out", str(project.out))
     row = of_the_run(project)["similarity", "spearman"]
     assert row["adapters"] == {}
@@ -172,8 +172,8 @@ def test_a_callers_cluster_gives_the_scores_of_one_process(keblm, project, monke
     shutil.rmtree(project.out / "task-scores")
     monkeypatch.setattr("ray.init", start_ray)  # Which the `keblm` fixture forbids.
     with connected():
-        monkeypatch.setattr(Contender, "_encoder", None)  # So this process cannot answer.
-        evaluate(project.plan(TASKS))
+        monkeypatch.setattr(EvalModel, "_encoder", None)  # So this process cannot answer.
+        score_tasks(project.plan(TASKS))
     for key, row in of_the_run(project).items():
         assert row["model"] == pytest.approx(alone[key]["model"], abs=0.01)
 
@@ -184,7 +184,7 @@ def test_a_small_task_is_scored_on_the_way_and_training_stays_the_same(keblm, pr
     for each, has_tasks in (project, True), (other, False):
         each.opened(*overrides)
         plan = each.prepared(*overrides)
-        stage, tasks = plan.adapters[2], tasks_on_the_way(plan) if has_tasks else []
+        stage, tasks = plan.adapters[2], tasks_during_training(plan) if has_tasks else []
         train(stage, 60, own_parts(stage, 0, 60), held_out_batches(stage), CPU, tasks)
     ours, theirs = (each.plan(*overrides).adapters[2] for each in (project, other))
     assert ours.result().after == theirs.result().after
@@ -241,8 +241,8 @@ def test_a_scoring_that_fails_leaves_the_model_and_the_report(keblm, project, mo
             encoder.forward = lambda batch: torch.full((len(batch.rows), 4), torch.nan)
         return encoder
 
-    load = Contender._encoder
-    monkeypatch.setattr(Contender, "_encoder", broken)
+    load = EvalModel._encoder
+    monkeypatch.setattr(EvalModel, "_encoder", broken)
     project.opened()
     project.finished()
     assert "outputs are not finite" in keblm("run", "recipe.yaml", TASKS, status=1).err

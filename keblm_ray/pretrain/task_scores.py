@@ -1,0 +1,76 @@
+"""A run's last step: scoring its model, each adapter and its backbone on the recipe's tasks."""
+
+from dataclasses import replace
+from functools import partial
+
+import ray
+
+from keblm_ray.cluster.address import cluster_address
+from keblm_ray.cluster.connection import connected
+from keblm_ray.cluster.side_by_side import side_by_side
+from keblm_ray.data.exclusion import ExcludedNames
+from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
+from keblm_ray.model.saved import open_model, plain_model
+from keblm_ray.pretrain.plan import Plan
+from keblm_ray.tasks.evaluator import Evaluator, held_out_names
+
+MOST_WORDS_DURING_TRAINING = 50_000
+"""A larger task is scored only at the end."""
+
+
+def score_tasks(plan: Plan) -> None:
+    """Stores the comparison of the published model with its backbone."""
+    run = plan.run
+    if plan.excluded:
+        ExcludedNames(names=sorted(plan.excluded)).write(run.excluded_names(plan.final.fingerprint))
+    if not plan.tasks:
+        run.task_scores.delete()
+        return
+    group = _group(plan)
+    _predict(plan, [member for member in group.members if member.pending(plan.tasks)])
+    group.compare(plan.tasks, _known_names(plan)).write(run.task_scores)
+
+
+def tasks_during_training(plan: Plan) -> list[Evaluator]:
+    """Returns the tasks that are small enough for a stage to score while it trains."""
+    small = [task for task in plan.tasks if task.words <= MOST_WORDS_DURING_TRAINING]
+    known = _known_names(plan) if small else None
+    return [task.with_known_names(known or set()) for task in small]
+
+
+def _group(plan: Plan) -> EvalGroup:
+    """Gives each model a backbone that every node can load. A joint model is a backbone itself."""
+    saved, start = open_model(plan.run.model.uri), plan.final.backbone
+    copy = plan.run.backbones / saved.backbone.fingerprint
+    shared = replace(saved.backbone, copy=copy) if plan.recipe.joint else start
+    model = EvalModel("the model", replace(saved, backbone=shared), saved.pooling, plan.run.answers)
+    backbone = replace(model, saved=plain_model(start.public_name, start)).backbone()
+    return EvalGroup([model], [backbone], {name: model.with_only(name) for name in saved.adapters})
+
+
+def _predict(plan: Plan, models: list[EvalModel]) -> None:
+    """Predicts on a cluster's nodes, since its driver may be small, and otherwise right here."""
+    device = None if plan.recipe.device == "auto" else plan.recipe.device
+    has_cluster = cluster_address() or ray.is_initialized()
+    if not (models and has_cluster):
+        for model in models:
+            model.predict(plan.tasks, device)
+        return
+    from keblm_ray.model.shipping import share_backbone
+
+    for saved in filter(None, (model.saved for model in models)):
+        share_backbone(saved.backbone)
+    # A node may declare a GPU that it lacks, so each task chooses its device.
+    on_node = "cpu" if device == "cpu" else None
+    jobs = {model.label: partial(model.predict, device=on_node) for model in models}
+    with connected() as cluster:
+        side_by_side(cluster, jobs, plan.tasks, len(jobs), use_gpu=device != "cpu")
+
+
+def _known_names(plan: Plan) -> set[str] | None:
+    """Returns None if the tables have been deleted, as they may be once a run is finished."""
+    tables = [plan.tables[name] for name in plan.recipe.used_sources]
+    if not all(source.is_done for source in tables):
+        return None
+    texts = held_out_names(plan.tasks) - plan.excluded
+    return names_in_tables([source.folder for source in tables], texts)

@@ -1,0 +1,108 @@
+"""The one way to score a model: from an encoder to predictions, to counts, to metrics."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+
+from keblm_ray.model.backbone import Pooling
+from keblm_ray.model.device import autocast
+from keblm_ray.model.encoder import Encoder
+from keblm_ray.store import fingerprint
+from keblm_ray.tasks.base import Floats, Labelled, Prediction, TaskData
+
+if TYPE_CHECKING:
+    from keblm_ray.model.fused import FusedModel
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Scores models on one split of a task.
+
+    `evaluate` goes the whole way. The steps are public because predictions are stored, and because
+    the bootstrap resamples the counts.
+    """
+
+    task: Labelled
+    data: TaskData
+    split: str
+    name: str = ""
+    """The name of the task's file, for curves and tables that show several tasks."""
+
+    def evaluate(self, encoder: Encoder | None, pooling: Pooling | None = None) -> dict[str, float]:
+        return self.score(self.predict(encoder, pooling))
+
+    def predict(self, encoder: Encoder | None, pooling: Pooling | None = None) -> list[Prediction]:
+        """Returns a prediction for each example, or without an encoder, that of TF-IDF.
+
+        `pooling` is the model's. The task's key of that name overrules it.
+        """
+        task = self.task.with_pooling(pooling) if pooling else self.task
+        if encoder is None:
+            return task.predict_tfidf(self.data, self.split)
+        with torch.no_grad():
+            return task.predict(encoder, self.data, self.split)
+
+    def score(self, predictions: Sequence[Prediction], metric: str = "") -> Any:
+        if metric:  # transitional
+            return self.measure(np.asarray(predictions))[metric]
+        return self.measure(self.counts(predictions))
+
+    def counts(self, predictions: Sequence[Prediction]) -> Floats:
+        """Returns the task's counts for each example, with the shape [examples, K]."""
+        return np.asarray(self.task.counts(self.data, self.split, predictions), np.float64)
+
+    def measure(self, counts: Floats) -> dict[str, float]:
+        """Returns the metrics. For counts of shape [seeds, examples, K], they are the means."""
+        metrics = self.task.measure(counts.sum(-2))
+        return {name: float(np.mean(metrics[name])) for name, size in self.sizes.items() if size}
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The number of examples that each metric counts."""
+        return self.task.sample_sizes(self.data, self.split)
+
+    @property
+    def main_metric(self) -> str:
+        """The metric that says most about an encoder: that of unseen examples, if there are any."""
+        unseen = self.task.unseen_metric
+        return unseen if unseen and self.sizes[unseen] else self.task.metrics[0]
+
+    @cached_property
+    def words(self) -> int:
+        """The number of words that a model reads to predict the split."""
+        return sum(len(text.split()) for text in set(self.task.texts(self.data, self.split)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A fingerprint of all that the predictions depend on, apart from the model."""
+        settings = self.task.model_dump(mode="json", include={"task", *self.task.prediction_keys})
+        data = self.data.final_fingerprint(), self.data.content(self.split)
+        return fingerprint(settings, self.split, data)
+
+    def with_known_names(self, names: set[str]) -> Self:
+        """Returns the evaluator of a model that was pretrained on these names."""
+        return replace(self, data=self.data.with_known_names(names))
+
+    @property
+    def corpus(self) -> TaskData:  # transitional
+        return self.data
+
+    def answers(self, encoder: Encoder | None, pooling: Pooling) -> list[Prediction]:  # transitional
+        return self.predict(encoder, pooling)
+
+
+def held_out_names(evaluators: Sequence[Evaluator]) -> set[str]:
+    """Returns the names that any of the tasks counts as unseen, as `plain` spells them."""
+    return {name for evaluator in evaluators for name in evaluator.data.held_out_names()}
+
+
+@contextmanager
+def inference_mode(fused: "FusedModel", task: Labelled) -> Iterator[Encoder]:
+    """Yields the model as an encoder without dropout or gradients, in the task's precision."""
+    with torch.no_grad(), autocast(fused.device, task.prediction_precision):
+        yield fused.eval().encoder()

@@ -1,0 +1,222 @@
+"""A linking task's mentions with the dictionary of each split, and its training batches."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from keblm_ray.errors import InputError
+from keblm_ray.linking.dictionary import Dictionary, LabelledText
+from keblm_ray.linking.ids import concept_ids
+from keblm_ray.linking.index import Index
+from keblm_ray.linking.linker import VERSION, Method, Splitting, held_by, split_mentions, unit_vectors
+from keblm_ray.linking.mentions import plain
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.encoder import Encoder
+from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.sources.base import Source
+from keblm_ray.sources.ctd import Ctd
+from keblm_ray.sources.tables import first_of_each
+from keblm_ray.store import fingerprint
+from keblm_ray.tasks.base import SCORED, TaskData
+from keblm_ray.tasks.examples import Mention
+
+
+@dataclass(frozen=True)
+class Query(Mention):
+    """A mention as its split's dictionary sees it. Its `parts` are those that the linker makes."""
+
+    text: str
+    """The text that `keblm link` would be given."""
+    right_ids: frozenset[str]
+    """The mention's ids, and those of the concepts that have one of them as an alternative id."""
+    is_unseen: bool
+    """Whether it is no name in the dictionary, and no earlier mention equals it."""
+
+    def is_right(self, concept_id: str) -> bool:
+        return not self.right_ids.isdisjoint(concept_ids(concept_id))
+
+    def labelled_parts(self) -> list[LabelledText]:
+        """Pairs each part with its ids. A composite with an id for each part has them in order."""
+        if len(self.parts) == len(self.concepts):
+            pairs = zip(self.parts, self.concepts, strict=True)
+            return [LabelledText(text, (id,)) for text, id in pairs]
+        return [LabelledText(text, self.concepts) for text in self.parts]
+
+
+@dataclass
+class LinkingData(TaskData[Query]):
+    """The queries of each split, with the dictionary that they are searched in."""
+
+    adds_mentions: bool = False
+    splitting: Splitting = "bars"
+    dictionaries: dict[str, Dictionary] = field(default_factory=dict)
+    queries: dict[str, list[Query]] = field(default_factory=dict)
+    """Unlike `splits`, these include the mentions that have no concept."""
+
+    def add_split(
+        self, split: str, mentions: list[Mention], source: Source, given: Dictionary
+    ) -> None:
+        """Adds the next split. They must come in the order train, dev, test."""
+        if not any(given.concepts_with(mention.concepts) for mention in mentions):
+            problem = f"{split}: none of its concept ids is in {source.path}."
+            is_only_scored = split == "test" and not self.splits
+            if not (is_only_scored and any(mention.concepts for mention in mentions)):
+                raise InputError(problem)
+            self.notes.append(problem)
+        earlier = [part for query in self._earlier(split) for part in query.labelled_parts()]
+        dictionary = given.plus(earlier) if earlier else given
+        self.queries[split] = queries = list(_queries(mentions, dictionary, self.splitting))
+        self.splits[split] = kept = [query for query in queries if query.concepts]
+        self.dictionaries[split], self.sources[split] = dictionary, source
+
+        note = f"{split}: {len(kept):,} mentions, against {self.describe_dictionary(split)}"
+        if absent := sum(not dictionary.concepts_with(query.concepts) for query in kept):
+            note += f". The concepts of {absent:,} are not among them"
+        if others := len(queries) - len(kept):
+            note += f". {others:,} more have no concept, and count only where they are accepted"
+        self.notes.append(f"{note}.")
+
+    def without_concept(self, split: str) -> list[Query]:
+        """Returns the mentions that `top1` leaves out. To accept one of them is still an error."""
+        return [query for query in self.queries[split] if not query.concepts]
+
+    def held_out_names(self) -> set[str]:
+        return {plain(part) for split in self._scored for part in self._unknown_parts(split)}
+
+    def with_known_names(self, names: set[str]) -> Self:
+        splits = dict(self.splits)
+        for split in self._scored:
+            new = {part for part in self._unknown_parts(split) if plain(part) not in names}
+            splits[split] = [
+                replace(query, is_unseen=query.is_unseen and not new.isdisjoint(query.parts))
+                for query in splits[split]
+            ]
+        return replace(self, splits=splits)
+
+    def describe_dictionary(self, split: str) -> str:
+        dictionary, file = self.dictionaries[split], self.sources[split].public_path
+        names = f"the {len(dictionary.names) - dictionary.added:,} names of {file}"
+        added = f" and {dictionary.added:,} mentions of earlier splits"
+        return names + added if dictionary.added else names
+
+    def content(self, split: str) -> object:
+        queries = [(q.id, q.document, q.text, q.concepts) for q in self.queries[split]]
+        return [queries, self.splitting, self.dictionaries[split].fingerprint]
+
+    def final_fingerprint(self) -> str:
+        """The final predictions also depend on spelling, and on the linker's version."""
+        content = [
+            [
+                [(query.text, query.concepts) for query in self.queries[split]],
+                self.dictionaries[split].fingerprint,
+            ]
+            for split in self._scored
+        ]
+        return fingerprint(VERSION, self.splitting, content)
+
+    @property
+    def _scored(self) -> list[str]:
+        return [split for split in SCORED if split in self.splits]
+
+    def _unknown_parts(self, split: str) -> set[str]:
+        """Returns the parts of the split's mentions that are no name in its dictionary."""
+        dictionary = self.dictionaries[split]
+        parts = {part for query in self.splits[split] for part in query.parts}
+        names = dictionary.rows_with(map(dictionary.normalize, parts))
+        return {part for part in parts if dictionary.normalize(part) not in names}
+
+    def _earlier(self, split: str) -> list[Query]:
+        """Returns the mentions of earlier splits that `add_mentions` adds to this dictionary."""
+        names = [*self.queries, split]
+        earlier = names[: names.index(split)] if self.adds_mentions else []
+        return [query for name in earlier for query in self.queries[name]]
+
+
+class TrainingMention(NamedTuple):
+    text: str
+    positives: list[int]
+    """The indices of its concept's names in the `TrainingSet`."""
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """The mentions that a linker is fine-tuned on, and the names that they are compared with."""
+
+    mentions: list[TrainingMention]
+    """Each distinct mention is here once, so that rare ones count as much as common ones."""
+    names: list[str]
+    concepts: list[int]
+    """The concept of each name."""
+
+    @classmethod
+    def of(cls, data: LinkingData) -> Self:
+        dictionary = data.dictionaries["train"]
+        rows = first_of_each(dictionary.names, ["text", "concept"])
+        names, concepts = rows["text"].to_pylist(), rows["concept"].to_pylist()
+        places = defaultdict(list)
+        for place, concept in enumerate(concepts):
+            places[concept].append(place)
+        labelled = (part for query in data.splits["train"] for part in query.labelled_parts())
+        mentions = []
+        for text, ids in dict.fromkeys((dictionary.normalize(text), ids) for text, ids in labelled):
+            if right := sorted(at for row in dictionary.concepts_with(ids) for at in places[row]):
+                mentions.append(TrainingMention(text, right))
+        return cls(mentions, names, concepts)
+
+    def __len__(self) -> int:
+        return len(self.mentions)
+
+    def hard_negatives(self, encoder: Encoder, method: Method, count: int) -> list[list[int]]:
+        """Returns each mention's nearest names of other concepts, by cosine alone."""
+        embed = partial(held_by, encoder, method)
+        index = Index(pa.array(self.names), np.arange(len(self.names)), embed, ngram_weight=0)
+        texts = [mention.text for mention in self.mentions]
+        depth = count + max(len(mention.positives) for mention in self.mentions)
+        found = index.search(texts, unit_vectors(encoder, method, texts), depth)
+        negatives = []
+        for mention, hits in zip(self.mentions, found, strict=True):
+            # A name that two concepts share cannot be pushed away from either.
+            right = {mention.text, *(self.names[place] for place in mention.positives)}
+            negatives.append([hit.row for hit in hits if self.names[hit.row] not in right][:count])
+        return negatives
+
+    def batch(
+        self,
+        group: Sequence[tuple[TrainingMention, list[int]]],
+        positives: int,
+        tokenizer: Tokenizer,
+        max_length: int,
+        rng: np.random.Generator,
+    ) -> Batch:
+        """Collates mentions with their hard negatives. A token's label is its text's concept."""
+        concept_of: dict[str, int] = {}
+        for mention, negatives in group:
+            drawn = rng.permutation(mention.positives)[:positives]
+            for text in (mention.text, *(self.names[place] for place in drawn)):
+                concept_of[text] = self.concepts[mention.positives[0]]
+            for place in negatives:
+                concept_of.setdefault(self.names[place], self.concepts[place])
+        batch = tokenizer(list(concept_of), max_length)
+        return replace(batch, labels=np.repeat(list(concept_of.values()), batch.lengths))
+
+
+def _queries(
+    mentions: list[Mention], dictionary: Dictionary, splitting: Splitting
+) -> Iterator[Query]:
+    texts = ["|".join(mention.parts) for mention in mentions]
+    split = split_mentions(texts, dictionary, splitting)
+    names = dictionary.rows_with({dictionary.normalize(part) for parts in split for part in parts})
+    cells, met = dictionary.concepts["concept_id"], set()
+    for mention, text, parts in zip(mentions, texts, split, strict=True):
+        renamed = (cells[row].as_py() for row in dictionary.concepts_once_called(mention.concepts))
+        right_ids = frozenset(mention.concepts).union(*map(concept_ids, renamed))
+        normal = tuple(map(dictionary.normalize, parts))
+        is_unseen = (normal, right_ids) not in met and any(part not in names for part in normal)
+        met.add((normal, right_ids))
+        fields = vars(replace(mention, parts=parts))
+        yield Query(**fields, text=text, right_ids=right_ids, is_unseen=is_unseen)
