@@ -92,7 +92,7 @@ class Evaluator:
     def corpus(self) -> TaskData:  # transitional
         return self.data
 
-    def answers(self, encoder: Encoder | None, pooling: Pooling) -> list[Prediction]:  # transitional
+    def answers(self, encoder: Encoder | None, pooling: Pooling) -> Any:  # transitional
         return self.predict(encoder, pooling)
 
 

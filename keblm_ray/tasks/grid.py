@@ -52,7 +52,9 @@ def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[
 
 
 def load_grid(
-    file: Location, overrides: Sequence[str] = (), defaults: Any = None  # transitional
+    file: Location,
+    overrides: Sequence[str] = (),
+    defaults: Any = None,  # transitional
 ) -> Grid:
     """Loads a task for fine-tuning."""
     name, kind = find_task(file, overrides)

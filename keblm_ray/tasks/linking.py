@@ -117,8 +117,10 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
         return records.read_mentions(files, preset | self.columns, self)
 
     def read(self, labels: list[str] | None = None) -> LinkingData:
-        raw, splits_lists = super().read(), self.format in DOCUMENTS and self.split_composites
-        data = LinkingData({}, [], raw.notes, self.add_mentions, "lists" if splits_lists else "bars")
+        raw = super().read()
+        data = LinkingData({}, notes=raw.notes, adds_mentions=self.add_mentions)
+        if self.format in DOCUMENTS and self.split_composites:
+            data.splitting = "lists"
         sources = {repr(source): source for source in map(self._source, raw.splits)}
         read = cache(lambda key: Dictionary.read([sources[key]], self.strip_punctuation))
         for split, mentions in raw.splits.items():
@@ -238,8 +240,9 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
             if not wanted or type.casefold() in wanted:
                 given = annotation.parts if self.split_composites else ()
                 texts = given or [annotation.text_in(document.text)]
-                id, parts = f"{document.id}:{start}-{end}", tuple(expand(t, defined) for t in texts)
-                yield Mention(id, document.id, parts, annotation.concepts, id_cell=annotation.ids)
+                parts = tuple(expand(text, defined) for text in texts)
+                id, cell = f"{document.id}:{start}-{end}", annotation.id_cell
+                yield Mention(id, document.id, parts, annotation.concepts, id_cell=cell)
 
     def _source(self, split: str) -> Source:
         """Returns the source of a split's dictionary."""

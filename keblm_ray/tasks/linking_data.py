@@ -13,13 +13,19 @@ from keblm_ray.errors import InputError
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
 from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.index import Index
-from keblm_ray.linking.linker import VERSION, Method, Splitting, held_by, split_mentions, unit_vectors
+from keblm_ray.linking.linker import (
+    VERSION,
+    Method,
+    Splitting,
+    held_by,
+    split_mentions,
+    unit_vectors,
+)
 from keblm_ray.linking.mentions import plain
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.ctd import Ctd
 from keblm_ray.sources.tables import first_of_each
 from keblm_ray.store import fingerprint
 from keblm_ray.tasks.base import SCORED, TaskData

@@ -1,10 +1,10 @@
 """Term similarity: the cosine of two terms should rank their pairs as people have rated them."""
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import Field, JsonValue
+from pydantic import Field
 
 from keblm_ray.config.training import Length
 from keblm_ray.errors import InputError

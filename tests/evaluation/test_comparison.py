@@ -147,7 +147,14 @@ def test_a_joint_model_is_scored_too(keblm, project, one_worker):
     project.opened(JOINT)
     plan = project.prepared(JOINT, "evaluate=similarity.yaml")
     stage = plan.final
-    train(stage, 60, own_parts(stage, 0, 60), held_out_batches(stage), CPU, tasks_during_training(plan))
+    train(
+        stage,
+        60,
+        own_parts(stage, 0, 60),
+        held_out_batches(stage),
+        CPU,
+        tasks_during_training(plan),
+    )
     keblm("run", "joint.yaml", TASKS, "--out", str(project.out))
     row = of_the_run(project)["similarity", "spearman"]
     assert row["adapters"] == {}

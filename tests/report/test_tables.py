@@ -1,6 +1,5 @@
-from keblm_ray.report.tables import findings, comparison_table
-from keblm_ray.runs.results import Comparison, TaskScore
-from keblm_ray.runs.results import Gain
+from keblm_ray.report.tables import comparison_table, findings
+from keblm_ray.runs.results import Comparison, Gain, TaskScore
 
 
 def gain(mean):

@@ -8,8 +8,8 @@ import pytest
 
 from keblm_ray.config.parsing import validate
 from keblm_ray.errors import InputError
-from keblm_ray.tasks.formats.documents import DOCUMENTS
 from keblm_ray.tasks.formats import SplitFiles
+from keblm_ray.tasks.formats.documents import DOCUMENTS
 from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.tagging import Tagging
 from tests.sources.readings import zipped

@@ -10,10 +10,9 @@ from keblm_ray.errors import InputError
 from keblm_ray.reading.headers import NO_KEYS
 from keblm_ray.reading.keys import TableKeys
 from keblm_ray.tasks.examples import Mention, Pair
-from keblm_ray.tasks.formats import records
+from keblm_ray.tasks.formats import SplitFiles, records
 from keblm_ray.tasks.formats.documents import read_pubtator
 from keblm_ray.tasks.formats.passages import read_conll, read_i2b2_2010, read_i2b2_2012
-from keblm_ray.tasks.formats import SplitFiles
 from tests.ontology import WORDS
 
 read_plain_conll = partial(read_conll, columns={})

@@ -10,10 +10,10 @@ from transformers import AutoModel, AutoTokenizer
 from benchmarks.generate import write_umls
 from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.mentions import expand, find_abbreviations, split_composite
+from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.examples import TypedSpan
 from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.linking_data import Query
-from keblm_ray.tasks.base import TaskData
 from tests.tasks.corpora import load_task, predictions
 
 

@@ -11,9 +11,9 @@ from keblm_ray.model.assembly import assemble_saved
 from keblm_ray.model.loading import find_backbone, load_tokenizer
 from keblm_ray.model.parameters import trainable
 from keblm_ray.model.saved import open_model
-from keblm_ray.tasks.examples import Pair
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.evaluator import Evaluator
+from keblm_ray.tasks.examples import Pair
 from keblm_ray.tasks.pairs import Pairs, truncate
 from tests.ontology import WORDS
 from tests.project import CPU, padded

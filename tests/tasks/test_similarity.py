@@ -10,11 +10,11 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 import keblm_ray
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
-from keblm_ray.tasks.examples import RatedPair
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.evaluator import Evaluator
-from keblm_ray.tasks.similarity import Similarity
+from keblm_ray.tasks.examples import RatedPair
 from keblm_ray.tasks.grid import load_task
+from keblm_ray.tasks.similarity import Similarity
 from tests.tasks.corpora import write_ratings, write_tasks
 
 
@@ -69,7 +69,11 @@ def test_dev_follows_from_the_pairs_alone_and_shares_none_with_test(tmp_path):
 
 def test_dev_share_takes_from_train_where_there_is_one(tmp_path):
     write_tasks(tmp_path)
-    splits = load_task(Location.of(tmp_path / "pairs.yaml"), ["dev=null", "dev_share=0.25"]).read().splits
+    splits = (
+        load_task(Location.of(tmp_path / "pairs.yaml"), ["dev=null", "dev_share=0.25"])
+        .read()
+        .splits
+    )
     assert {name: len(each) for name, each in splits.items()} == {
         "train": 72,
         "dev": 24,

@@ -5,12 +5,10 @@ from seqeval.metrics import f1_score
 from seqeval.scheme import IOB2
 
 from keblm_ray.model.loading import find_backbone
-from keblm_ray.tasks.examples import Passage, TypedSpan
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.evaluator import Evaluator
-from keblm_ray.tasks.examples import Tag, tags_to_spans, spans_to_tags
-from keblm_ray.tasks.tagging import Tagging
-from keblm_ray.tasks.tagging import sliding_windows
+from keblm_ray.tasks.examples import Passage, Tag, TypedSpan, spans_to_tags, tags_to_spans
+from keblm_ray.tasks.tagging import Tagging, sliding_windows
 from tests.ontology import WORDS
 
 TASK = Tagging(format="conll")

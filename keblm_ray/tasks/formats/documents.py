@@ -27,7 +27,7 @@ class Annotation:
     pieces: Pieces
     """The start and end of each piece. There are several if other words interrupt the mention."""
     type: str
-    ids: str
+    id_cell: str
     """The ids of its concepts, as the file spells them."""
     parts: tuple[str, ...] = ()
     """The conjuncts of a composite mention, where the file spells them out."""
@@ -38,7 +38,7 @@ class Annotation:
 
     @property
     def concepts(self) -> tuple[str, ...]:
-        return concept_ids(self.ids)
+        return concept_ids(self.id_cell)
 
     def text_in(self, text: str) -> str:
         return " ".join(text[start:end] for start, end in self.pieces)

@@ -92,7 +92,9 @@ def _word_column(file: InputFile, sentences: list[_Sentence]) -> int:
     return 0
 
 
-def _word_and_tag(file: InputFile, line: _Line, word_column: int, tag_column: int) -> tuple[str, Tag]:
+def _word_and_tag(
+    file: InputFile, line: _Line, word_column: int, tag_column: int
+) -> tuple[str, Tag]:
     if len(line.cells) == 2 and (word_column, tag_column) == (1, -1):  # The word is a space.
         line = _Line(line.number, [line.cells[0], "", line.cells[1]])
     if len(line.cells) <= max(1, word_column, tag_column):

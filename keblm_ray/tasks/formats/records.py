@@ -41,7 +41,9 @@ def read_ratings(files: SplitFiles, columns: Columns, keys: TableKeys) -> Iterat
         yield RatedPair(id, document, first, second, float(rating.replace(",", ".")))
 
 
-def _rows(files: SplitFiles, ours: list[str], columns: Columns, keys: TableKeys) -> Iterator[tuple[str, str, list[str]]]:
+def _rows(
+    files: SplitFiles, ours: list[str], columns: Columns, keys: TableKeys
+) -> Iterator[tuple[str, str, list[str]]]:
     """Yields each row's id, document and cells. Without `doc_id`, a row is its own document."""
     theirs = {name: str(columns.get(name, name)) for name in (*ours, *OPTIONAL)}
     for file in files.named(*TABLE_NAMES):
