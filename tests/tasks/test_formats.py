@@ -185,7 +185,7 @@ def test_conll_with_further_columns_and_odd_lines(tmp_path, content, columns):
 )
 def test_conll_without_words_in_its_first_column_is_refused(tmp_path, content):
     with pytest.raises(InputError, match=r"columns: \{word: 2\}"):
-        list(read_conll(write(tmp_path, {"a.txt": content})))
+        list(read_plain_conll(write(tmp_path, {"a.txt": content})))
 
 
 def test_a_tasks_table_takes_the_keys_of_a_sources(tmp_path):
