@@ -1,16 +1,29 @@
-"""Parquet files that are sorted by a hash, so that any range of hashes can be read from them alone.
+"""Stores tables as Parquet shards that are sorted by a hash, and shares out the work on them.
 
-That one property gives us joins, de-duplication and shuffling in bounded memory. Tasks write shards
-knowing nothing of each other. Later tasks each take a range, and so get all the rows with its keys.
+Any range of hashes can be read from such files alone, which gives joins, de-duplication and
+shuffling in bounded memory. Tasks write shards knowing nothing of each other. In the next phase of
+a build, tasks each take ranges, and so get all the rows with those keys.
+
+Every shard has rows of every partition, so with a task for each partition, reads would grow with
+the square of the data. A phase therefore has at most `TASKS` tasks, each with a group of
+neighbouring partitions. A task reads its stretch of each shard once, into a `Spill`.
+
+A task stores each result, and then a record. So no rows pass through the driver, and a build that
+was interrupted asks only for the partitions that have no record.
 """
 
 import math
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, zip_longest
+from tempfile import TemporaryFile, gettempdir
+from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +35,24 @@ from keblm_ray.store.hashing import HASHES
 
 KEY = "key"
 PARTITION_BYTES = 48 << 20
-"""About how much one task reads or buffers. Its peak memory is several times that."""
+"""A task reads or buffers about this much. Its peak memory is several times that."""
 ROW_GROUP_BYTES = 256 << 10
-"""The least that can be read of a shard."""
+"""This is the least that can be read of a shard."""
 READERS = 8
-"""The shards that a task reads at once."""
+"""The number of shards that a task reads at once."""
+TASKS = 16
+"""The most tasks in a phase, and so how often a shard is opened. Each time costs three requests, a
+footer, and a row group that is also its neighbour's."""
+
+BuildTask = Callable[[], None]
+Build = Iterator[list[BuildTask]]
+"""A build yields the tasks of each phase, and is resumed only when they have all ended."""
+
+
+def run_builds(builds: Iterable[Build], run: Callable[[list[BuildTask]], object]) -> None:
+    """Runs the first phases of all builds at once, then all second ones, and so on."""
+    for phases in zip_longest(*builds):
+        run([task for tasks in phases for task in tasks or []])
 
 
 @dataclass(frozen=True)
@@ -38,20 +64,19 @@ class KeyRange:
 
     @classmethod
     def partitions(cls, size: float) -> list["KeyRange"]:
-        """Enough ranges for `size` bytes."""
+        """Cuts all hashes into enough ranges for `size` bytes."""
         count = max(1, math.ceil(size / PARTITION_BYTES))
         bounds = (HASHES * index // count for index in range(count + 1))
         return [cls(low, above - 1) for low, above in pairwise(bounds)]
 
-    def meets(self, low: int, high: int) -> bool:
-        return low <= self.high and high >= self.low
-
 
 class Shard(BaseModel):
+    """The stored record of one file, with its lowest and its highest key."""
+
     file: str
     rows: int
     size: int
-    """Bytes in memory."""
+    """The number of bytes that its rows take in memory."""
     low: int
     high: int
 
@@ -64,7 +89,8 @@ class Shards:
 
     @classmethod
     def of(cls, folders: Iterable[tuple[Location, list[Shard]]]) -> "Shards":
-        return cls(tuple((folder / each.file, each) for folder, own in folders for each in own))
+        files = ((folder / shard.file, shard) for folder, shards in folders for shard in shards)
+        return cls(tuple(files))
 
     @property
     def rows(self) -> int:
@@ -75,63 +101,170 @@ class Shards:
         return sum(shard.size for _, shard in self.files)
 
     def read(self, keys: KeyRange, schema: pa.Schema | None = None) -> pa.Table:
-        """With their `KEY`. Rows with one key are in the order in which they were written."""
-        tables = in_threads(partial(read_range, keys=keys), self.files_with(keys), READERS)
+        """Returns the rows with their `KEY`. Those of one key are in the order of writing."""
+        tables = in_threads(partial(_read_range, keys=keys), self.files_with(keys), READERS)
         return pa.concat_tables([self.empty(schema), *tables], promote_options="permissive")
 
     def files_with(self, keys: KeyRange) -> list[Location]:
-        return [file for file, each in self.files if each.rows and keys.meets(each.low, each.high)]
+        filled = ((file, shard) for file, shard in self.files if shard.rows)
+        return [file for file, shard in filled if shard.low <= keys.high and shard.high >= keys.low]
 
     def empty(self, schema: pa.Schema | None) -> pa.Table:
-        """By default with the columns of the first file."""
+        """Returns a table without rows, by default with the columns of the first file."""
         if schema is None:
             return self.files[0][0].from_table(lambda first: first.schema_arrow.empty_table())
         return schema.append(pa.field(KEY, pa.int64())).empty_table()
 
 
-class ShardWriter:
-    """Buffers rows of some tables, and writes a shard of each whenever they fill a partition."""
+class SortedWriter(ABC):
+    """Holds rows of some tables, and writes each table sorted by key when it has `limit` bytes."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
-        self._buffers: dict[str, list[pa.Table]] = defaultdict(list)
-        self._written: dict[str, list[Shard]] = defaultdict(list)
-        self._size = 0
+    def __init__(self, limit: int) -> None:
+        self.held: dict[str, list[pa.Table]] = defaultdict(list)
+        self._limit, self._size = limit, 0
 
     def add(self, name: str, table: pa.Table, keys: np.ndarray | None = None) -> None:
-        """By default, a row's key is the hash of its first column."""
+        """Adds rows to a table. By default, a row's key is the hash of its first column."""
         keys = hashes(table.column(0)) if keys is None else keys
-        self._buffers[name].append(table.append_column(KEY, pa.array(keys)))
+        self.held[name].append(table.append_column(KEY, pa.array(keys)))
         self._size += table.nbytes
-        if self._size >= PARTITION_BYTES:
-            self.flush()
+        if self._size >= self._limit:
+            self.write_held()
+
+    def write_held(self) -> None:
+        while self.held:
+            name, batches = self.held.popitem()
+            self._write(name, pa.concat_tables(batches).sort_by(KEY))
+        self._size = 0
+
+    @abstractmethod
+    def _write(self, name: str, table: pa.Table) -> None: ...
+
+
+class ShardWriter(SortedWriter):
+    """Writes a shard of each table to a folder whenever the rows that it has fill a partition."""
+
+    def __init__(self, folder: Location) -> None:
+        super().__init__(PARTITION_BYTES)
+        self.folder = folder
+        self._written: dict[str, list[Shard]] = defaultdict(list)
 
     def flush(self) -> dict[str, list[Shard]]:
-        """Returns all that has been written."""
-        while self._buffers:
-            name, batches = self._buffers.popitem()
-            table, written = pa.concat_tables(batches).sort_by(KEY), self._written[name]
-            file, keys = f"{name}-{len(written):05}.parquet", table[KEY].to_numpy()
-            group = math.ceil(ROW_GROUP_BYTES * len(table) / max(1, table.nbytes))
-            (self.folder / file).write_table(table, max(1, group), statistics=[KEY])
-            low, high = (int(keys[0]), int(keys[-1])) if len(keys) else (0, 0)
-            written.append(Shard(file=file, rows=len(table), size=table.nbytes, low=low, high=high))
-        self._size = 0
+        """Writes what is left, and returns all shards of each table."""
+        self.write_held()
         return dict(self._written)
 
+    def _write(self, name: str, table: pa.Table) -> None:
+        written = self._written[name]
+        file, keys = f"{name}-{len(written):05}.parquet", table[KEY].to_numpy()
+        group = math.ceil(ROW_GROUP_BYTES * len(table) / max(1, table.nbytes))
+        (self.folder / file).write_table(table, max(1, group), statistics=[KEY])
+        low, high = (int(keys[0]), int(keys[-1])) if len(keys) else (0, 0)
+        written.append(Shard(file=file, rows=len(table), size=table.nbytes, low=low, high=high))
 
-def read_range(shard: Location, keys: KeyRange) -> pa.Table:
-    return shard.from_table(partial(_read, keys=keys))
+
+SpillIndex = dict[KeyRange, tuple[int, int]]
+"""This says where one table's rows of each range start in a spill, and how many bytes they take."""
 
 
-def _read(shard: pq.ParquetFile, keys: KeyRange) -> pa.Table:
-    groups, metadata = range(shard.num_row_groups), shard.metadata
+class Spill:
+    """A temporary file to which threads write tables, which are then read by range of keys."""
 
-    def bounds(group: int) -> pq.Statistics:
-        return metadata.row_group(group).column(metadata.num_columns - 1).statistics
+    def __init__(self, ranges: Sequence[KeyRange], compression: str | None) -> None:
+        self._ranges, self._compression, self._lock = ranges, compression, Lock()
+        # It has no name, so a kill leaves nothing. With a buffer, closing a full one would fail.
+        self._file = TemporaryFile(buffering=0)  # noqa: SIM115
 
-    start = bisect_left(groups, keys.low, key=lambda group: bounds(group).max)
-    stop = bisect_right(groups, keys.high, key=lambda group: bounds(group).min)
-    table = shard.read_row_groups(groups[start:stop], use_threads=False)
-    own = table[KEY].to_numpy()
-    return table.filter((own >= keys.low) & (own <= keys.high))  # A copy: the rest is freed.
+    def write(self, table: pa.Table) -> SpillIndex:
+        """Appends a table that is sorted by its key. All writes come before the first read."""
+        keys = table[KEY].to_numpy()
+        starts = np.searchsorted(keys, [bounds.low for bounds in self._ranges], "left")
+        stops = np.searchsorted(keys, [bounds.high for bounds in self._ranges], "right")
+        return {
+            bounds: self._append(table.slice(start, stop - start))
+            for bounds, start, stop in zip(self._ranges, starts, stops, strict=True)
+            if stop > start
+        }
+
+    def read(self, indexes: Iterable[SpillIndex], *ranges: KeyRange) -> Iterator[pa.Table]:
+        """Yields the rows of those ranges, table by table."""
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        for start, size in (index[keys] for index in indexes for keys in ranges if keys in index):
+            self._file.seek(start)
+            yield pa.ipc.open_stream(self._file.read(size), options=options).read_all()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _append(self, table: pa.Table) -> tuple[int, int]:
+        packed = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression=self._compression, use_threads=False)
+        with pa.ipc.new_stream(packed, table.schema, options=options) as writer:
+            writer.write_table(table)
+        with self._lock:
+            start, rest = self._file.tell(), memoryview(packed.getvalue())
+            try:
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError as error:
+                raise OSError(
+                    f"A temporary file in {gettempdir()} could not be written: {error}. Free some "
+                    "space there, or set TMPDIR to another folder."
+                ) from None
+            return start, self._file.tell() - start
+
+
+class PendingPartition(NamedTuple):
+    """A range of keys whose result is still to be made, and the place where that goes."""
+
+    keys: KeyRange
+    place: Location
+
+
+PartitionGroup = list[PendingPartition]
+RangeReader = Callable[[KeyRange], pa.Table]
+
+
+def pending_groups(
+    ranges: Sequence[KeyRange], places: Sequence[Location], is_done: Callable[[Location], object]
+) -> list[PartitionGroup]:
+    """Returns a group for each task. None grows when others are done, so its stretch is short."""
+    groups: dict[int, PartitionGroup] = defaultdict(list)
+    for index, done in enumerate(in_threads(is_done, places)):
+        if not done:
+            partition = PendingPartition(ranges[index], places[index])
+            groups[index * TASKS // len(ranges)].append(partition)
+    return list(groups.values())
+
+
+@contextmanager
+def range_reader(
+    shards: Shards, group: PartitionGroup, schema: pa.Schema | None = None
+) -> Iterator[RangeReader]:
+    """Gives a function that returns for each range of the group what `Shards.read` does."""
+    if len(group) == 1:
+        yield partial(shards.read, schema=schema)
+        return
+    stretch = KeyRange(group[0].keys.low, group[-1].keys.high)
+    with closing(Spill([partition.keys for partition in group], "zstd")) as spill:
+        files, empty = shards.files_with(stretch), shards.empty(schema)
+        indexes = in_threads(lambda file: spill.write(_read_range(file, stretch)), files, READERS)
+        yield lambda keys: pa.concat_tables(
+            [empty, *spill.read(indexes, keys)], promote_options="permissive"
+        )
+
+
+def _read_range(file: Location, keys: KeyRange) -> pa.Table:
+    def read(shard: pq.ParquetFile) -> pa.Table:
+        groups, metadata = range(shard.num_row_groups), shard.metadata
+
+        def bounds(group: int) -> pq.Statistics:
+            return metadata.row_group(group).column(metadata.num_columns - 1).statistics
+
+        start = bisect_left(groups, keys.low, key=lambda group: bounds(group).max)
+        stop = bisect_right(groups, keys.high, key=lambda group: bounds(group).min)
+        table = shard.read_row_groups(groups[start:stop], use_threads=False)
+        found = table[KEY].to_numpy()
+        return table.filter((found >= keys.low) & (found <= keys.high))  # The copy frees the rest.
+
+    return file.from_table(read)

@@ -1,1 +1,0 @@
-"""From paths to files, and from their bytes to lines, rows and elements, whatever they mean."""

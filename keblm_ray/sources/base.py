@@ -1,85 +1,99 @@
-"""What every input format provides."""
+"""Defines `Source`, the base class of every input format."""
 
 import re
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import ClassVar
+from typing import ClassVar, final
 
 import pyarrow as pa
-from pydantic import JsonValue
+import pyarrow.compute as pc
 
 from keblm_ray.config.settings import Name, PathOrUri, Versioned
 from keblm_ray.errors import InputError
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.finding import find_files
-from keblm_ray.reading.keys import Encoding
-from keblm_ray.sources.damaged_ids import refuse_rounded_ids
-from keblm_ray.sources.tables import RAW, RawRows, Sink, Tables, settle
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.reading.files import InputFile, find_files
+from keblm_ray.sources.reading.records import Encoding
+from keblm_ray.sources.reading.sheets import ROUNDED_ID, ROUNDED_ID_ADVICE
+from keblm_ray.sources.tables import RAW, RawRows, Sink, Tables, Tally, settle_rows
 from keblm_ray.store.retrying import is_store_fault
 
 Input = tuple[InputFile, ...]
-"""What one task parses: a file, its parts if it was split, or files that depend on each other."""
+"""One task parses this: a file, its parts if it was split, or files that depend on each other."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadResult:
+    """The tables of a source, or of some of its ids, and the counts from reading them."""
+
     tables: Tables
     tally: Tally
 
 
 class Source(Versioned):
-    """One entry under a recipe's `sources`: a format's settings, and its reader.
+    """One entry under a recipe's `sources`: the keys of a format, and its reader.
+
+    A format sets `tables` and `file_names`, gives `format` and `namespace` their defaults, and
+    writes `parse`. Any further field is a recipe key. `chebi20.py` is a short example. It may
+    also override the methods from `files` to `settle`, and the package calls the rest.
 
     Reading has two steps. `parse` streams one input into raw rows, knowing no other input. `settle`
     then makes the tables from all inputs' rows, and can do so for any subset of the ids.
     """
 
     tables: ClassVar[tuple[str, ...]]
-    """The tables that this format can fill."""
+    """The tables of `SCHEMAS` that this format can fill. Names and types make `concepts`."""
     file_names: ClassVar[tuple[str, ...]]
-    """Patterns for the files to take from a folder, without any `.gz`. The first to fit counts."""
+    """Regular expressions choose a folder's files by name, without any `.gz`. The first to fit
+    any file decides."""
     terms: ClassVar[str | None] = None
-    """Of the one data set that is published in this format."""
+    """The licence terms, if only one data set is published in this format."""
     is_clinical: ClassVar[bool] = False
     """Whether its documents are known to be about patients, and so are shown only on request."""
     raw: ClassVar[dict[str, pa.Schema]] = RAW
-    value_before_added: ClassVar[dict[str, JsonValue]] = {"encoding": "utf-8"}
+    """The schemas of the rows that `parse` gives. A format that changes them overrides `settle`."""
 
     format: str
-    """How its files are read."""
+    """The format says how the files are read."""
     path: PathOrUri
     """A file, a folder, a zip archive or a glob, local or as any URI that pyarrow opens."""
     namespace: Name
     """Sources with the same namespace share their ids. If several name a concept, the one with the
     most concepts gives its preferred name and its types."""
     encoding: Encoding = "utf-8"
-    """Of its text files, such as `cp1252` or `utf-16`. XML, workbooks and Parquet state theirs."""
+    """The encoding of text files, such as `cp1252` or `utf-16`. XML, workbooks and Parquet state
+    theirs."""
     skip_bad_files: bool = False
     """Skip a file that is malformed or cut short, with a warning, where it would be an error. The
     file is tried again once it is replaced or touched."""
     licence: str | None = None
-    """Its terms, in your words, for the model card. By default, those of the data set that the
-    format belongs to, or the licence in an ontology's header."""
+    """The source's terms, in your words, for the model card. By default they are those of the data
+    set that the format belongs to, or the licence in an ontology's header."""
 
-    @classmethod
-    def content_keys(cls) -> set[str]:
-        """The settings that decide what a file gives, wherever it lies."""
-        return set(cls.model_fields) - {"path", "namespace", "skip_bad_files", "licence"}
+    @abstractmethod
+    def parse(self, input: Input, rows: RawRows) -> None:
+        """Adds the input's rows to `rows`, or raises the `line_error` of one of its files.
 
-    @property
-    def public_path(self) -> str:
-        """Its last part, without a URI's credentials."""
-        return PurePosixPath(re.sub(r"\w+://([^/]*@)?([^?]*).*", r"\2", self.path)).name
+        The rows may depend only on the files' content and the keys, since they are stored under a
+        hash of those. Raise `version` when a correction changes them.
+        """
 
-    def stated_terms(self) -> str | None:
-        """Its licence terms, for the model card."""
-        return self.licence or self.terms
+    def files(self) -> list[InputFile]:
+        return find_files(self.path, self.file_names, self.encoding)
+
+    def inputs(self) -> list[Input]:
+        """Groups the files that must be parsed together. By default each is parsed alone."""
+        return [(file,) for file in self.files()]
+
+    def inputs_of_version(self, version: int) -> list[Input]:  # transitional
+        return self.inputs()
+
+    def check(self) -> None:
+        """Raises an `InputError` if the keys do not fit the files, taken together."""
 
     @property
     def provides(self) -> tuple[str, ...]:
-        """The tables that these files fill."""
+        """Those of `tables` that these files fill."""
         return self.tables
 
     @property
@@ -87,38 +101,37 @@ class Source(Versioned):
         """Whether it mentions concepts that another source of its namespace has to name."""
         return False
 
+    def stated_terms(self) -> str | None:
+        """Returns the licence terms for the model card."""
+        return self.licence or self.terms
+
+    def settle(self, raw: Tables, tally: Tally) -> Tables:
+        """Makes the tables from all raw rows of some ids: drops repeats, and picks names."""
+        return settle_rows(raw, tally)
+
+    @classmethod
+    def content_keys(cls) -> set[str]:
+        """Returns the keys that decide what a file gives, wherever it lies."""
+        return set(cls.model_fields) - {"path", "namespace", "skip_bad_files", "licence"}
+
+    @property
+    def public_path(self) -> str:
+        """The last part of `path`, without a URI's credentials."""
+        return PurePosixPath(re.sub(r"\w+://([^/]*@)?([^?]*).*", r"\2", self.path)).name
+
     @property
     def gives_names(self) -> bool:
         return "concepts" in self.provides and not self.needs_names
 
-    def check(self) -> None:
-        """Raises an `InputError` if the settings do not fit the files, taken together."""
-
-    def files(self) -> list[InputFile]:
-        return find_files(self.path, self.file_names, self.encoding, self.format)
-
-    def inputs(self) -> list[Input]:
-        return [(file,) for file in self.files()]
-
-    def inputs_of_version(self, version: int) -> list[Input]:
-        """For a run that keeps that version, where a later one takes more of a folder's files."""
-        return self.inputs()
-
-    @abstractmethod
-    def parse(self, input: Input, rows: RawRows) -> None:
-        """Give `rows` what the input holds, or raise an `InputError` that names the line."""
-
-    def settle(self, raw: Tables, tally: Tally) -> Tables:
-        return settle(raw, tally)
-
+    @final
     def stream(self, input: Input, sink: Sink, names_only: bool = False) -> Tally:
-        """Parse into `sink`. If the tally says that the input is skipped, discard what it got."""
+        """Parses into `sink`. If the tally says that the input is skipped, discard what it got."""
 
-        def checked(name: str, table: pa.Table) -> None:
-            refuse_rounded_ids(input[0], table)
+        def checked_sink(name: str, table: pa.Table) -> None:
+            _refuse_rounded_ids(input[0], table)
             sink(name, table)
 
-        rows = RawRows(self.raw, checked, names_only)
+        rows = RawRows(self.raw, checked_sink, names_only)
         try:
             self.parse(input, rows)
             rows.flush()
@@ -130,17 +143,35 @@ class Source(Versioned):
             return Tally(skipped=[str(error)])
         return rows.tally
 
-    def read(self, names_only: bool = False) -> Reading:
-        """The whole source in memory, as a single partition."""
+    @final
+    def settle_batches(self, batches: Iterable[tuple[str, pa.Table]], tally: Tally) -> ReadResult:
+        """Settles batches of raw rows, each with the name of its table."""
+        parts = {name: [schema.empty_table()] for name, schema in self.raw.items()}
+        for name, batch in batches:
+            parts[name].append(batch)
+        tables = self.settle({name: pa.concat_tables(parts[name]) for name in parts}, tally)
+        return ReadResult({name: tables[name] for name in self.tables}, tally)
+
+    @final
+    def read(self, names_only: bool = False) -> ReadResult:
+        """Reads the whole source into memory, in this process."""
         self.check()
-        tally = Tally()
-        batches = [(name, schema.empty_table()) for name, schema in self.raw.items()]
+        batches, tally = list[tuple[str, pa.Table]](), Tally()
         for input in self.inputs():
             before = len(batches)
-            own = self.stream(input, lambda *batch: batches.append(batch), names_only)
-            tally += own
-            if own.skipped:
+            parsed = self.stream(input, lambda *batch: batches.append(batch), names_only)
+            tally += parsed
+            if parsed.skipped:
                 del batches[before:]
-        raw = {name: pa.concat_tables(t for of, t in batches if of == name) for name in self.raw}
-        tables = self.settle(raw, tally)
-        return Reading({name: tables[name] for name in self.tables}, tally)
+        return self.settle_batches(batches, tally)
+
+
+def _refuse_rounded_ids(file: InputFile, rows: pa.Table) -> None:
+    for column in {"concept_id", "head_id", "tail_id"}.intersection(rows.column_names):
+        ids = rows[column].filter(pc.match_substring(rows[column], "+"))
+        if rounded := ids.filter(pc.match_substring_regex(ids, ROUNDED_ID)):
+            problem = f"has ids that a spreadsheet has rounded, such as {rounded[0]}"
+            raise file.error(f"{problem}. {ROUNDED_ID_ADVICE}")
+
+
+Reading = ReadResult  # forward

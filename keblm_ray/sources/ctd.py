@@ -1,10 +1,10 @@
-"""The Comparative Toxicogenomics Database's vocabularies of diseases (MEDIC) and chemicals."""
+"""Reads the Comparative Toxicogenomics Database's diseases (MEDIC) and chemicals."""
 
 from typing import Literal
 
 from keblm_ray.config.settings import Name
-from keblm_ray.reading.headers import by_header
 from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.reading.records import find_header, split_items
 from keblm_ray.sources.tables import ALTERNATIVE, PREFERRED, SYNONYM, RawRows
 
 KINDS = {"disease": ("DiseaseID", "DiseaseName"), "chemical": ("ChemicalID", "ChemicalName")}
@@ -23,8 +23,8 @@ class Ctd(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        sheet = by_header(file, *((*own, *COMMON) for own in KINDS.values()))
-        kind = next(kind for kind, own in KINDS.items() if sheet.has(*own))
+        sheet = find_header(file, *((*columns, *COMMON) for columns in KINDS.values()))
+        kind = next(kind for kind in KINDS if sheet.has(*KINDS[kind]))
         columns = [*KINDS[kind], *COMMON, "AltDiseaseIDs", *SYNONYMS]
         for _, cells in sheet.rows(columns, comments=True):
             id, name, definition, parents, other_ids, *synonyms = cells
@@ -34,16 +34,12 @@ class Ctd(Source):
                 continue
             rows.add("names", id, name, PREFERRED)
             rows.add("types", id, kind)
-            for synonym in _items(*synonyms):
+            for synonym in split_items(synonyms, "|"):
                 rows.add("names", id, synonym, SYNONYM)
-            for parent in _items(parents):
+            for parent in split_items([parents], "|"):
                 rows.add("triples", id, "is a", parent)
             if definition:
                 rows.add("descriptions", id, definition)
             # MEDIC merges OMIM's diseases into MeSH's, and a corpus may use either id.
-            for other in _items(other_ids):
+            for other in split_items([other_ids], "|"):
                 rows.add("xrefs", id, ALTERNATIVE, other)
-
-
-def _items(*cells: str) -> list[str]:
-    return [item for cell in cells for item in map(str.strip, cell.split("|")) if item]

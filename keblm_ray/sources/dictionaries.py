@@ -1,115 +1,111 @@
-"""What may serve as a dictionary, and which format a bare path has."""
+"""Reads a source as a linker's dictionary, and finds the format of one that is only a path."""
 
 import logging
 import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Union
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import BeforeValidator, Field, ValidationInfo
+from pydantic import PlainValidator, SerializeAsAny, ValidationInfo
 
 from keblm_ray.config.parsing import validate
-from keblm_ray.config.settings import Context, Settings
+from keblm_ray.config.settings import Context, Name, Settings
 from keblm_ray.errors import InputError
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.finding import ANY_NAME, find_files
-from keblm_ray.reading.headers import NoHeader, by_header
-from keblm_ray.reading.keys import known_encoding
-from keblm_ray.reading.records import TABLES
-from keblm_ray.reading.workbooks import WORKBOOKS
 from keblm_ray.sources import FORMATS
-from keblm_ray.sources.base import Source
-from keblm_ray.sources.biosyn import BiosynNames
-from keblm_ray.sources.tables import ALTERNATIVE, SCHEMAS
-from keblm_ray.sources.two_columns import TwoColumns
-from keblm_ray.sources.umls_names import UmlsNames
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.reading.files import ANY_NAME, NOT_NOTES, InputFile, find_files
+from keblm_ray.sources.reading.records import (
+    TABLE_SUFFIXES,
+    NoHeaderError,
+    find_header,
+    known_encoding,
+)
+from keblm_ray.sources.reading.sheets import WORKBOOKS
+from keblm_ray.sources.tables import ALTERNATIVE, SCHEMAS, SYNONYM, RawRows
+from keblm_ray.sources.two_columns import COLUMNS, TwoColumns
+from keblm_ray.sources.umls import UmlsNames
 from keblm_ray.store import Location
 
 log = logging.getLogger(__name__)
 
-KINDS = {name: kind for name, kind in FORMATS.items() if "names" in kind.tables}
-KINDS |= {"umls": UmlsNames, "biosyn": BiosynNames, "two-column": TwoColumns}
-RELEASES = {
+_XML_PROLOGUE = rb"(?:<[?!](?:[^<>]*+>|[^<>]*+(?=<))[\]>\s]*+)*+"
+_BY_CONTENT = {
+    rb"format-version:|(?:[^\n]*+\n)*?\[Term\]": "obo",
+    _XML_PROLOGUE + rb"<(?:\w+:)?RDF[\s>/]": "obo",
+    rb'\{\s*"graphs"\s*:': "obo",
+    _XML_PROLOGUE + rb"<ICD10CM\.tabular[\s>/]": "icd10cm",
+    rb"(?:\d{5} )?[A-Z][\dA]\w(?=[\w ]{4} \S)\w* {2,}\S": "icd10cm",
+    rb"id\teffectiveTime\tactive\t": "snomed",
+    rb'(?i:"?concept_id\W+concept_name\W+domain_id\W+vocabulary_id\b)': "omop",
+    rb"C?\d+\|[A-Z]{3}\|(?:[^|\n]*\|){16}\r?(?:\n|$)": "umls",
+}
+"""These patterns tell a format by a file's first bytes."""
+_RELEASES = {
     "umls": r"META|MRCONSO.*|RXNCONSO\.RRF",
     "snomed": r"x?sct2_Description_.*",
     "omop": r"CONCEPT\.parquet",
 }
-"""The name of a file that tells the format of the folder or the archive that it is in."""
-BY_FILE_NAME = {"obo": r".*\.(obo|owl|rdf)", "ctd": r"CTD_.*", "hpoa": r".*\.hpoa"} | RELEASES
-BY_ENDING = {"biosyn": r".*\.txt", "table": f".*({'|'.join(map(re.escape, TABLES))})"}
-"""For a glob, and for a file that has no first line to look at."""
-_NOTES = r"(readme|licen[cs]e).*"
-_ONLY_OF_TABLES = {"columns", "split", "where", "unless", "header", "delimiter", "sheet", "root"}
+"""A file with such a name tells the format of the folder or the archive that it is in."""
+_BY_NAME = {"obo": r".*\.(obo|owl|rdf)", "ctd": r"CTD_.*", "hpoa": r".*\.hpoa"} | _RELEASES
+_BY_SUFFIX = {"biosyn": r".*\.txt", "table": f".*({'|'.join(map(re.escape, TABLE_SUFFIXES))})"}
+"""These serve for a glob, and for a file that has no first line to look at."""
+_TABLE_KEYS = {"columns", "split", "where", "unless", "header", "delimiter", "sheet", "root"}
 
 
-def _with_format(spec: object, info: ValidationInfo) -> object:
-    """A bare path is a source, and a source without a format has that of its files."""
-    spec = {"path": spec} if isinstance(spec, str) else spec
-    if not isinstance(spec, dict) or "format" in spec or not isinstance(spec.get("path"), str):
-        return spec
-    if spec.keys() & _ONLY_OF_TABLES:
-        return spec | {"format": "table"}
-    place = Location.of(spec["path"], (info.context or Context()).base)
-    format = _format_at(place, known_encoding(str(spec.get("encoding", "utf-8"))))
-    if format == "two-column" and "quoting" in spec:
-        format = "table"
-    if format is None:
-        raise ValueError("its name does not tell its format. Give that too")
-    return spec | {"format": format}
+class BiosynNames(Source):
+    """BioSyn's dictionaries, which have `id||name` on each line.
+
+    No recipe takes this format, since they hold mentions from the task's own splits.
+    """
+
+    tables = ("names",)
+    file_names = (rf"{NOT_NOTES}.*\.txt",)
+
+    format: Literal["biosyn"] = "biosyn"
+    namespace: Name = "biosyn"
+
+    def parse(self, input: Input, rows: RawRows) -> None:
+        [file] = input
+        for number, line in enumerate(file.lines(), start=1):
+            if not line.strip():
+                continue
+            id, bars, names = line.partition("||")
+            if not (bars and id.strip()):
+                raise file.line_error(number, "expected id||name")
+            rows.tally.records += 1
+            for name in names.split("|"):
+                rows.add_text("names", id.strip(), name.strip(), SYNONYM)
 
 
-def _format_at(place: Location, encoding: str) -> str | None:
-    by_name = _by_name([InputFile(place)], BY_FILE_NAME | BY_ENDING)
-    try:
-        files = find_files(place, ANY_NAME, encoding)
-    except InputError:  # Reading it will say why, if it is ever read.
-        return by_name or "table"
-    files = [file for file in files if not (file.entry and file.is_named(_NOTES))] or files
-    if not place.is_file() and _by_name([InputFile(place)]):  # A folder such as CTD_2024.
-        return by_name
-    if len(files) == 1:
-        return _of_file(files[0]) or by_name
-    telling = (_by_content(file) for file in files if file.is_named(r"CONCEPT\.\w+|icd10c.*"))
-    return _by_name(files, RELEASES) or next(filter(None, telling), by_name)
+DICTIONARY_FORMATS: dict[str, type[Source]] = {
+    "umls": UmlsNames,
+    "biosyn": BiosynNames,
+    "two-column": TwoColumns,
+}
+"""A dictionary may have these formats, and any other of `FORMATS` that gives names."""
 
 
-def _by_content(file: InputFile) -> str | None:
-    kind = file.kind()
-    return kind.read_as[0] if kind and kind.is_format and kind.read_as[0] in KINDS else None
+def _validate_dictionary(keys: object, info: ValidationInfo) -> Source:
+    if isinstance(keys, Source):
+        return keys
+    keys = {"path": keys} if isinstance(keys, str) else keys
+    if not isinstance(keys, dict):
+        raise ValueError("give a file's path, or a source's keys with a path in them")
+    if "format" not in keys:
+        keys = keys | {"format": _detect_format(keys, info.context or Context())}
+    format = str(keys["format"])
+    kind = DICTIONARY_FORMATS.get(format) or (format in FORMATS and FORMATS[format])
+    if not kind or "names" not in kind.tables:
+        kinds = {name: FORMATS[name] for name in FORMATS} | DICTIONARY_FORMATS
+        known = ", ".join(repr(name) for name in kinds if "names" in kinds[name].tables)
+        raise ValueError(f"format: '{format}' is none of {known}")  # transitional
+    return kind.model_validate(keys, context=info.context)
 
 
-def _of_file(file: InputFile) -> str | None:
-    """By its beginning if that is telling, then by its name, and then by its columns."""
-    if format := _by_content(file):
-        return format
-    if problem := file.mistaken():
-        raise InputError(problem)
-    if format := _by_name([file]):
-        return format
-    if file.suffix not in (".csv", ".tsv", ".txt", *WORKBOOKS):
-        return _by_name([file], BY_ENDING)
-    if file.suffix not in WORKBOOKS and "||" in next(filter(str.strip, file.lines()), ""):
-        return "biosyn"
-    with suppress(NoHeader):
-        by_header(file, ["concept_id", "name"])
-        return "table"
-    return "two-column"
-
-
-def _by_name(files: list[InputFile], names: dict[str, str] = BY_FILE_NAME) -> str | None:
-    fitting = (format for format, name in names.items() for file in files if file.is_named(name))
-    return next(fitting, None)
-
-
-if TYPE_CHECKING:
-    NameSource = Source
-else:
-    NameSource = Annotated[
-        Union[*KINDS.values()], Field(discriminator="format"), BeforeValidator(_with_format)
-    ]
+NameSource = Annotated[Source, PlainValidator(_validate_dictionary), SerializeAsAny()]
 
 
 class _Argument(Settings):
@@ -117,7 +113,7 @@ class _Argument(Settings):
 
 
 def name_source(dictionary: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
-    """From a path, or from a source's keys."""
+    """Returns the source for a dictionary's path, or for its keys."""
     keys = dict(dictionary) if isinstance(dictionary, Mapping) else {"path": dictionary}
     if isinstance(keys.get("path"), os.PathLike):
         keys["path"] = os.fspath(keys["path"])
@@ -129,19 +125,19 @@ def name_source(dictionary: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
 class Names(NamedTuple):
     all: pa.Table
     preferred: pa.Table
-    """Where a format marks none, all of them: a concept's first name then counts."""
+    """These are all names where a format marks none, so that a concept's first name counts."""
     alternative_ids: list[tuple[str, str]]
-    """A concept's id, and another by which a corpus may know it."""
+    """Each pair is a concept's id, and another by which a corpus may know it."""
 
 
 def read_names(source: Source) -> Names:
-    reading = source.read(names_only=True)
-    tables, tally = reading.tables, reading.tally
+    """Reads a dictionary into memory, and logs what was left out of it."""
+    result = source.read(names_only=True)
+    tables, tally = result.tables, result.tally
     names, xrefs = tables["names"], tables.get("xrefs", SCHEMAS["xrefs"].empty_table())
     if not len(names):
-        raise InputError(
-            " ".join([f"{source.path} has no names.", *tally.warnings(), *tally.expected()])
-        )
+        sentences = [f"{source.path} has no names.", *tally.warnings(), *tally.expected()]
+        raise InputError(" ".join(sentences))
     for problem in tally.skipped:
         log.warning(f"Skipped a file. {problem}")
     log.info(" ".join([f"Read {len(names):,} names, as {source.format}.", *tally.expected()]))
@@ -150,3 +146,55 @@ def read_names(source: Source) -> Names:
     others = xrefs.filter(pc.equal(xrefs["kind"], ALTERNATIVE)).to_pydict()
     pairs = list(zip(others["concept_id"], others["other_id"], strict=True))
     return Names(names, tables.get("concepts", names).select(names.column_names), pairs)
+
+
+def _detect_format(keys: dict[str, Any], context: Context) -> str:
+    if not isinstance(keys.get("path"), str) or keys.keys() & _TABLE_KEYS:
+        return "table"  # Without a path, any format says that it needs one.
+    encoding = known_encoding(str(keys.get("encoding", "utf-8")))
+    format = _format_of_path(Location.of(keys["path"], context.base), encoding)
+    if format is None:
+        raise ValueError("its name does not tell its format. Give that too")
+    return "table" if format == "two-column" and "quoting" in keys else format
+
+
+def _format_of_path(path: Location, encoding: str) -> str | None:
+    by_name = _format_by_name([InputFile(path)], _BY_NAME | _BY_SUFFIX)
+    try:
+        files = find_files(path, ANY_NAME, encoding)
+    except InputError:  # Reading it will say why, if it is ever read.
+        return by_name or "table"
+    files = [file for file in files if not file.entry or file.is_named(f"{NOT_NOTES}.*")] or files
+    if not path.is_file() and _format_by_name([InputFile(path)], _BY_NAME):  # As in CTD_2024/.
+        return by_name
+    if len(files) == 1:
+        return _format_of_file(files[0]) or by_name
+    telling = (file for file in files if file.is_named(r"CONCEPT\.\w+|icd10c.*"))
+    by_content = filter(None, map(_format_by_content, telling))
+    return _format_by_name(files, _RELEASES) or next(by_content, by_name)
+
+
+def _format_of_file(file: InputFile) -> str | None:
+    """Goes by a file's beginning if that is telling, then by its name, and then by its columns."""
+    if format := _format_by_content(file) or _format_by_name([file], _BY_NAME):
+        return format
+    if problem := file.unsupported():
+        raise InputError(problem)
+    if file.suffix not in (".csv", ".tsv", ".txt", *WORKBOOKS):
+        return _format_by_name([file], _BY_SUFFIX)
+    if file.suffix not in WORKBOOKS and "||" in next(filter(str.strip, file.lines()), ""):
+        return "biosyn"
+    with suppress(NoHeaderError):
+        find_header(file, COLUMNS)
+        return "table"
+    return "two-column"
+
+
+def _format_by_content(file: InputFile) -> str | None:
+    start = file.beginning()
+    return next((_BY_CONTENT[mark] for mark in _BY_CONTENT if re.match(mark, start)), None)
+
+
+def _format_by_name(files: list[InputFile], patterns: dict[str, str]) -> str | None:
+    fitting = (format for format in patterns for file in files if file.is_named(patterns[format]))
+    return next(fitting, None)

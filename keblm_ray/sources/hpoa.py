@@ -1,12 +1,19 @@
-"""The Human Phenotype Ontology's disease annotations, `phenotype.hpoa`."""
+"""Reads the Human Phenotype Ontology's disease annotations, `phenotype.hpoa`.
+
+A row gives a triple, unless it says NOT or has a frequency of zero. The file names the diseases,
+and another source of the namespace has to name the phenotypes.
+"""
 
 import re
 from typing import Literal
 
 from keblm_ray.config.settings import Name
-from keblm_ray.reading.headers import by_header
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.tables import PREFERRED, RawRows
+from keblm_ray.sources.reading.records import find_header
+from keblm_ray.sources.tables import (
+    PREFERRED,
+    RawRows,
+)
 
 COLUMNS = ("database_id", "disease_name", "qualifier", "hpo_id", "frequency", "aspect")
 RELATIONS = {
@@ -16,8 +23,8 @@ RELATIONS = {
     "M": "has clinical modifier",
     "H": "has past medical history",
 }
-# No patient of n, 0%, or the term "Excluded".
 NEVER = re.compile(r"0+([.,]0*)?\s*(/\s*\d+|%)?|HP:0040285|excluded", re.IGNORECASE)
+"""This matches a frequency of no patient in n, of 0%, or of the term "Excluded"."""
 
 
 class Hpoa(Source):
@@ -35,7 +42,7 @@ class Hpoa(Source):
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         names: dict[str, set[str]] = {}
-        for _, cells in by_header(file, COLUMNS).rows(COLUMNS, comments=True):
+        for _, cells in find_header(file, COLUMNS).rows(COLUMNS, comments=True):
             disease, name, qualifier, term, frequency, aspect = cells
             rows.tally.records += 1
             if disease and name:

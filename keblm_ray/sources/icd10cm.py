@@ -1,15 +1,26 @@
-"""ICD-10-CM: the tabular list as XML, and the files of codes in columns of fixed width."""
+"""Reads ICD-10-CM from the first of its three forms that is there. Ids have their dot.
+
+The tabular list, in XML, also gives inclusion terms as names and chapters as types, but lacks the
+codes that only a seventh character makes. The order file has those, and short names. The codes
+file has only the billable codes, and so gives no triples.
+"""
 
 import re
 from typing import Literal
 
 from keblm_ray.config.settings import Name
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.headers import MAX_PREAMBLE
-from keblm_ray.reading.xml_files import Element, children
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.markup import text_of
-from keblm_ray.sources.tables import ALTERNATIVE, PREFERRED, SYNONYM, RawRows
+from keblm_ray.sources.reading.files import (
+    InputFile,
+)
+from keblm_ray.sources.reading.markup import Element, element_text, stream_children
+from keblm_ray.sources.reading.records import MAX_PREAMBLE
+from keblm_ray.sources.tables import (
+    ALTERNATIVE,
+    PREFERRED,
+    SYNONYM,
+    RawRows,
+)
 
 _CODE = r"(?P<code>[A-Z][0-9A-Z]{2}\.?[0-9A-Z]{0,4})"
 _CODES_LINE = re.compile(rf"{_CODE}\s+(?P<long>\S.*)")
@@ -42,36 +53,38 @@ class Icd10cm(Source):
             raise file.error("has no codes of ICD-10-CM. Read other lists with format: table")
 
     def _add_tabular(self, file: InputFile, rows: RawRows) -> None:
-        for chapter in children(file, ["ICD10CM.tabular"], "ICD-10-CM's tabular list"):
+        expected, advice = "ICD-10-CM's tabular list", "Give that, or the codes as a table"
+        for chapter in stream_children(file, ["ICD10CM.tabular"], expected, advice):
             for entry in chapter.iter("diag"):
-                code, name = _child(entry, "name"), _child(entry, "desc")
+                code, name = _child_text(entry, "name"), _child_text(entry, "desc")
                 if not (code and name):
                     raise file.line_error(entry.sourceline, "a diag lacks its name or its desc")
                 parent = entry.getparent()
-                _add_code(code, name, _child(parent, "name") if parent.tag == "diag" else "", rows)
-                if title := _RANGE.sub("", _child(chapter, "desc")):
+                _add_code(
+                    code, name, _child_text(parent, "name") if parent.tag == "diag" else "", rows
+                )
+                if title := _RANGE.sub("", _child_text(chapter, "desc")):
                     rows.add("types", code, title)
                 for note in entry.xpath("inclusionTerm/note | includes/note"):
                     if self.inclusion_terms:
-                        rows.add_text("names", code, text_of(note), SYNONYM)
+                        rows.add_text("names", code, element_text(note), SYNONYM)
                     else:
                         rows.tally.drop("inclusion term")
 
 
 def _add_fixed_width(file: InputFile, rows: RawRows) -> None:
-    """The order file also has the categories above the codes, and short names."""
-    met, title_lines = set[str](), 0
+    seen, title_lines = set[str](), 0
     for number, line in enumerate(map(str.strip, file.lines()), start=1):
         found = _ORDER_LINE.fullmatch(line) or _CODES_LINE.fullmatch(line)
         if found and any(map(str.isdigit, found["code"])):
             code = found["code"].replace(".", "")
             above = (code[:length] for length in range(len(code) - 1, 2, -1))
-            parent = next((each for each in above if each in met), "")
-            met.add(code)
+            parent = next((prefix for prefix in above if prefix in seen), "")
+            seen.add(code)
             _add_code(_dotted(code), found["long"], _dotted(parent), rows)
             if short := found.groupdict().get("short"):
                 rows.add_text("names", _dotted(code), short.strip(), SYNONYM)
-        elif line and not met and number <= MAX_PREAMBLE and not line[0].isdigit():
+        elif line and not seen and number <= MAX_PREAMBLE and not line[0].isdigit():
             title_lines += 1
         elif line:
             problem = (
@@ -95,6 +108,6 @@ def _dotted(code: str) -> str:
     return f"{code[:3]}.{code[3:]}" if code[3:] else code
 
 
-def _child(element: Element, tag: str) -> str:
+def _child_text(element: Element, tag: str) -> str:
     child = element.find(tag)
-    return "" if child is None else text_of(child)
+    return "" if child is None else element_text(child)

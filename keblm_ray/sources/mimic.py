@@ -1,40 +1,45 @@
-"""The notes of MIMIC-III and of MIMIC-IV-Note. No message from here may quote a note."""
+"""Reads the notes of MIMIC-III and of MIMIC-IV-Note. No message from here may quote a note."""
 
 import re
 from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import AfterValidator, Field
+from pydantic import (
+    AfterValidator,
+    Field,
+)
 
 from keblm_ray.config.settings import Name
-from keblm_ray.reading.records import Records, open_records
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.tables import RawRows
+from keblm_ray.sources.reading.records import Records, open_records
+from keblm_ray.sources.tables import (
+    RawRows,
+)
 
 CATEGORIES = (
     *("Case Management", "Consult", "Discharge summary", "ECG", "Echo", "General", "Nursing"),
     *("Nursing/other", "Nutrition", "Pharmacy", "Physician", "Radiology", "Rehab Services"),
     *("Respiratory", "Social Work"),
 )
-THREE, FOUR = ("ROW_ID", "CATEGORY", "ISERROR", "TEXT"), ("note_id", "note_type", "text")
-"""The columns of MIMIC-III, and of MIMIC-IV."""
+III_COLUMNS = ("ROW_ID", "CATEGORY", "ISERROR", "TEXT")
+IV_COLUMNS = ("note_id", "note_type", "text")
 NOTE_TYPES = {
     "DS": "Discharge summary",
     "AD": "Discharge summary",
     "RR": "Radiology",
     "AR": "Radiology",
 }
-"""MIMIC-IV's notes and their addenda, as MIMIC-III's categories."""
+"""This gives MIMIC-III's category for MIMIC-IV's notes and their addenda."""
 EMPTY = ("", "NA")
-"""R writes the second."""
+"""R writes NA for an empty cell."""
 IS_ERROR = dict.fromkeys([*EMPTY, "0", "0.0"], False) | {"1": True, "1.0": True}
 """pandas saves this column as floats."""
 _ROW_ID = re.compile(r"\d+(\.0)?|\de\+0\d", re.ASCII)
-"""Also as pandas and R write numbers: 174.0 and 1e+05."""
+"""This also matches numbers as pandas and R write them: 174.0 and 1e+05."""
 BRACKETED = re.compile(r"\[\*\*[^\[\]]{0,200}?\*\*\]")
-"""MIMIC-III's placeholder. Bounded, so that one that is never closed takes no text with it."""
+"""This is MIMIC-III's placeholder. It is bounded, so that an unclosed one takes no text along."""
 UNDERSCORES = re.compile(r"(?<!_)___(?!_)")
-"""MIMIC-IV's. A longer run is a rule that the writer drew."""
+"""This is MIMIC-IV's placeholder. A longer run is a rule that the writer drew."""
 
 
 class Note(NamedTuple):
@@ -72,11 +77,15 @@ class MimicNotes(Source):
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         wanted = {category.casefold() for category in self.categories or ()}
-        records = open_records(file, THREE, FOUR)
-        read, placeholder = (
-            (_of_three, BRACKETED) if records.has(*THREE) else (_of_four, UNDERSCORES)
-        )
-        for id, category, is_error, text in read(records):
+        records = open_records(file, III_COLUMNS, IV_COLUMNS)
+        if records.has(*III_COLUMNS):
+            notes, placeholder = _mimic_iii_notes(records), BRACKETED
+        elif records.has(*IV_COLUMNS):
+            notes, placeholder = _mimic_iv_notes(records), UNDERSCORES
+        else:
+            iii, iv = ", ".join(III_COLUMNS), ", ".join(IV_COLUMNS)
+            raise file.error(f"has neither the columns {iii}, nor {iv}")
+        for id, category, is_error, text in notes:
             rows.tally.records += 1
             if is_error:
                 rows.tally.drop("marked as an error")
@@ -87,8 +96,8 @@ class MimicNotes(Source):
                 rows.add_text("documents", id, "" if text in EMPTY else kept.strip())
 
 
-def _of_three(records: Records) -> Iterator[Note]:
-    for line, (id, category, error, text) in records.rows(THREE, prose=["TEXT"]):
+def _mimic_iii_notes(records: Records) -> Iterator[Note]:
+    for line, (id, category, error, text) in records.rows(III_COLUMNS, prose=["TEXT"]):
         if not _ROW_ID.fullmatch(id):
             raise records.error(line, "ROW_ID is not a whole number")
         if error not in IS_ERROR:
@@ -96,12 +105,8 @@ def _of_three(records: Records) -> Iterator[Note]:
         yield Note(id if id.isdecimal() else f"{float(id):.0f}", category, IS_ERROR[error], text)
 
 
-def _of_four(records: Records) -> Iterator[Note]:
-    if not records.has(*FOUR):
-        raise records.file.error(
-            f"has neither the columns {', '.join(THREE)}, nor {', '.join(FOUR)}"
-        )
-    for line, (id, type, text) in records.rows(FOUR, prose=["text"]):
+def _mimic_iv_notes(records: Records) -> Iterator[Note]:
+    for line, (id, type, text) in records.rows(IV_COLUMNS, prose=["text"]):
         if id in EMPTY:
             raise records.error(line, "note_id is empty")
         yield Note(id, NOTE_TYPES.get(type.upper(), type), False, text)

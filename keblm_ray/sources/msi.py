@@ -1,6 +1,6 @@
-"""The multiscale interactome: drugs, diseases, proteins and biological functions.
+"""Reads the multiscale interactome of drugs, diseases, proteins and biological functions.
 
-Its six tables circulate under two sets of file names, so a row's own node types give its relation.
+Its six tables circulate under two sets of file names, so a row's node types give its relation.
 """
 
 import re
@@ -8,11 +8,17 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from keblm_ray.config.settings import Name
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.headers import by_header
-from keblm_ray.reading.sheets import plain
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
+from keblm_ray.sources.reading.files import (
+    InputFile,
+)
+from keblm_ray.sources.reading.records import find_header
+from keblm_ray.sources.reading.sheets import normalize_title
+from keblm_ray.sources.tables import (
+    PREFERRED,
+    SYNONYM,
+    RawRows,
+)
 
 EDGES = ("node_1", "node_1_name", "node_1_type", "node_2", "node_2_name", "node_2_type")
 TREATMENTS = ("drug", "drug_name", "indication", "indication_name")
@@ -74,10 +80,11 @@ class Msi(Source):
 
 
 def _edges(file: InputFile) -> Iterator[tuple[int, Node, Node]]:
-    sheet = by_header(file, EDGES, TREATMENTS)
+    sheet = find_header(file, EDGES, TREATMENTS)
     if sheet.has(*EDGES):
         for number, (head, head_name, head_type, tail, tail_name, tail_type) in sheet.rows(EDGES):
-            head_type, tail_type = (TYPES.get(plain(each), "") for each in (head_type, tail_type))
+            head_type = TYPES.get(normalize_title(head_type), "")
+            tail_type = TYPES.get(normalize_title(tail_type), "")
             yield number, Node(head, head_name, head_type), Node(tail, tail_name, tail_type)
     else:
         for number, (drug, drug_name, disease, disease_name) in sheet.rows(TREATMENTS):

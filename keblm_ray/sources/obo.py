@@ -1,21 +1,47 @@
-"""Ontologies as OBO, OWL or OBO Graph JSON. Obsolete terms are left out, and nothing is fetched."""
+"""Reads an ontology as OBO, as OWL in RDF/XML, or as OBO Graph JSON, which give the same tables.
+
+Labels and synonyms give names, the namespace the type, definitions descriptions, and comments
+documents. A link gives a triple, unless it is conditional, negated or part of an equivalence.
+Obsolete terms are left out, and imports are not fetched.
+"""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+)
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.reading.files import InputFile
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.ontologies import obo_graph, obo_stanzas, owl
-from keblm_ray.sources.ontologies.survey import Survey
-from keblm_ray.sources.ontologies.terms import NOT_OF_ALL, Entry, Header, Term
-from keblm_ray.sources.relations import WITHOUT_WORDS, is_code
-from keblm_ray.sources.tables import ALTERNATIVE, PREFERRED, SYNONYM, XREF, RawRows
+from keblm_ray.sources.ontologies.obo_text import read_obo
+from keblm_ray.sources.ontologies.owl import read_obo_graph
+from keblm_ray.sources.ontologies.rdf_xml import read_rdf_xml
+from keblm_ray.sources.ontologies.terms import (
+    COMPLEX_LINK,
+    Entry,
+    Header,
+    Survey,
+    Term,
+)
+from keblm_ray.sources.reading.files import (
+    CONVERT_ONTOLOGY,
+    InputFile,
+)
+from keblm_ray.sources.tables import (
+    ALTERNATIVE,
+    PREFERRED,
+    RELATION_CODE,
+    RELATION_WITHOUT_WORDS,
+    SYNONYM,
+    XREF,
+    RawRows,
+)
 
 Scope = Literal["EXACT", "NARROW", "BROAD", "RELATED"]
 Scopes = Annotated[
@@ -41,11 +67,6 @@ _CAMEL_CASE = re.compile(r"(?<=[a-z])[A-Z](?=[a-z])")
 class Obo(Source):
     tables = ("concepts", "names", "descriptions", "triples", "documents", "xrefs")
     file_names = (r".*\.obo", r".*\.(owl|rdf)", r".*\.json")
-    value_before_added: ClassVar[dict[str, JsonValue]] = {
-        **Source.value_before_added,
-        "language": "en",
-        "relations": {},
-    }
     version = 2
     correction = (
         "Version 1 took discarded synonyms for names, codes such as BFO:0000050 for relations, and "
@@ -58,21 +79,22 @@ class Obo(Source):
     scopes: Scopes = Field(default=["EXACT"])
     """The synonyms that count as names: any of `EXACT`, `NARROW`, `BROAD` and `RELATED`."""
     language: str = "en"
-    """Of the texts to take from OWL. Those that state none are always taken."""
+    """The language of the texts to take from OWL. Those that state none are always taken."""
     relations: dict[str, str] = Field(default={})
-    """The words for relations, by their ids: `{"RO:0002162": in taxon}`. By default the file's."""
+    """The words for relations by their ids, in place of the file's: `{"RO:0002162": in taxon}`."""
 
     def files(self) -> list[InputFile]:
-        """Of a folder's JSON files, only those that begin as an ontology does."""
+        """Passes over a folder's JSON files that do not begin as an ontology does."""
         files = super().files()
-        is_given = len(files) == 1 and (files[0].entry or self.path.endswith(files[0].name))
-        own = [file for file in files if is_given or file.suffix != ".json" or file.kind()]
-        if not own:
+        if len(files) == 1 and (files[0].entry or self.path.endswith(files[0].name)):
+            return files
+        files = [file for file in files if file.suffix != ".json" or _is_obo_graph(file)]
+        if not files:
             raise InputError(f"{self.path} has no file whose name fits, but JSON of other kinds.")
-        return own
+        return files
 
     def stated_terms(self) -> str | None:
-        """OBO Foundry's ontologies give a licence in their header."""
+        """Returns by default the licence that OBO Foundry's ontologies give in their header."""
         found = []
         for file in self.files():
             with suppress(InputError):  # Such a file is one that `skip_bad_files` left out.
@@ -101,18 +123,18 @@ class Obo(Source):
                 rows.tally.suspect("term without a name")
         if not rows.tally.records:
             raise file.error(
-                "has no [Term] stanza of OBO, and no class of OWL. If it only imports others, "
-                "which are not fetched, give the ontology's merged release"
+                f"has no [Term] stanza of OBO, and no class of OWL. {CONVERT_ONTOLOGY}. If it only "
+                "imports others, which are not fetched, give the ontology's merged release"
             )
 
     def _entries(self, file: InputFile) -> Iterator[Entry]:
-        """By how the file begins: `.owl` is the name of several syntaxes."""
+        """Chooses the parser by how the file begins, since `.owl` names several syntaxes."""
         start = file.beginning()
         if start.startswith(b"<") or file.suffix in (".xml", ".rdf"):
-            return owl.entries(file, self.language)
+            return read_rdf_xml(file, self.language)
         if start.startswith(b"{") or file.suffix == ".json":
-            return obo_graph.entries(file)
-        return obo_stanzas.entries(file)
+            return read_obo_graph(file)
+        return read_obo(file)
 
     def _add_texts(self, term: Term, survey: Survey, rows: RawRows) -> None:
         for name in filter(None, term.names):
@@ -136,18 +158,23 @@ class Obo(Source):
     def _add_links(self, term: Term, survey: Survey, rows: RawRows) -> None:
         for link in [*term.links, *map(survey.restrictions.get, term.restrictions)]:
             if link is None:
-                rows.tally.drop(NOT_OF_ALL)
+                rows.tally.drop(COMPLEX_LINK)
             elif link.tail in survey.obsolete:
                 rows.tally.drop("link to an obsolete term")
             elif words := self._in_words(link.relation, survey):
                 rows.add("triples", term.id, words, link.tail)
             else:
-                rows.tally.suspect(f"{WITHOUT_WORDS} ({link.relation[:80]})")
+                rows.tally.suspect(f"{RELATION_WITHOUT_WORDS} ({link.relation[:80]})")
 
     def _in_words(self, relation: str, survey: Survey) -> str | None:
-        """The user's, the file's, ours, or else those of its id, as in `part_of` or `#hasPart`."""
-        names = [own.get(relation) for own in (self.relations, survey.labels, COMMON_RELATIONS)]
-        if not is_code(relation):
+        """Returns the user's words, the file's, ours, or else those in an id such as `#hasPart`."""
+        names = [known.get(relation) for known in (self.relations, survey.labels, COMMON_RELATIONS)]
+        if not RELATION_CODE.fullmatch(relation):
             last_part = re.split("[/#:]", relation)[-1]
             names.append(_CAMEL_CASE.sub(lambda capital: f" {capital[0].lower()}", last_part))
-        return next((name.replace("_", " ") for name in names if name and not is_code(name)), None)
+        worded = (name for name in names if name and not RELATION_CODE.fullmatch(name))
+        return next((name.replace("_", " ") for name in worded), None)
+
+
+def _is_obo_graph(file: InputFile) -> bool:
+    return bool(re.match(rb'\{\s*"graphs"\s*:', file.beginning()))

@@ -1,24 +1,45 @@
-"""OMOP's vocabulary tables, as Athena packs them or as a database exports them."""
+"""Reads OMOP's vocabulary tables, as Athena packs them or as a database exports them.
+
+An id is a `concept_id`, its type is the domain, and its cross-reference is its code. Rows with an
+`invalid_reason` are left out, and a synonym or a relation is kept only if its concepts are.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Annotated, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import Field
+from numpy.typing import NDArray
+from pydantic import (
+    Field,
+)
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.reading.blocks import blocks_of, open_release_table, refuse
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.records import Records
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.numeric_ids import DenseIds, Numbers, numbers
-from keblm_ray.sources.relations import replaced
-from keblm_ray.sources.tables import PREFERRED, SYNONYM, XREF, RawRows
+from keblm_ray.sources.reading.blocks import (
+    Blocks,
+    Integers,
+    map_distinct,
+    open_release_table,
+    parse_integers,
+    read_blocks,
+    refuse_rows,
+)
+from keblm_ray.sources.reading.files import (
+    InputFile,
+)
+from keblm_ray.sources.reading.records import Records
+from keblm_ray.sources.tables import (
+    PREFERRED,
+    SYNONYM,
+    XREF,
+    RawRows,
+)
 
 COLUMNS = {
     "concept": ("concept_id", "concept_name", "domain_id", "vocabulary_id", "invalid_reason"),
@@ -29,13 +50,31 @@ COLUMNS = {
 ENGLISH, UNSTATED = 4180186, ["0", "4093769"]
 """Languages are concepts too. Older releases have the last for English."""
 NULLS = ["", "NA", "NULL", "\\N"]
-"""An empty cell, as R and databases write it."""
+"""R and databases write these for an empty cell."""
 _TABLE = re.compile(rf"(?i)({'|'.join(COLUMNS)})([-_]?(?:part[-_]?)?\d+)?(\.\w+)*")
 _ORIGIN = re.compile(r"\s*\([^()]*\)$")
-"""As in "Has finding site (SNOMED)"."""
+"""This matches the end of a name such as "Has finding site (SNOMED)"."""
 
 Filter = Annotated[list[str], Field(min_length=1)] | None
 Files = dict[str, list[InputFile]]
+
+
+class DenseIds:
+    """A set of ids, with a bit for each 32-bit number.
+
+    OMOP's ids lie close together, so few of its pages are ever used. A search among ten million
+    sorted ids would wait for memory at most of its steps.
+    """
+
+    LIMIT = 2**32
+
+    def __init__(self, parts: Iterable[Integers]) -> None:
+        self._bits = np.zeros(self.LIMIT // 8, np.uint8)
+        for ids in parts:
+            np.bitwise_or.at(self._bits, ids >> 3, (1 << (ids & 7)).astype(np.uint8))
+
+    def has(self, ids: Integers) -> NDArray[np.bool_]:
+        return (self._bits[ids >> 3] >> (ids & 7) & 1).astype(bool)
 
 
 class Omop(Source):
@@ -46,9 +85,9 @@ class Omop(Source):
     format: Literal["omop"] = "omop"
     namespace: Name = "omop"
     vocabularies: Filter = None
-    """Values of `vocabulary_id`, such as `[SNOMED, RxNorm]`, in any case. By default all."""
+    """Keep only these values of `vocabulary_id`, such as `[SNOMED, RxNorm]`, in any case."""
     domains: Filter = None
-    """Values of `domain_id`, such as `[Condition, Drug]`. By default all."""
+    """Keep only these values of `domain_id`, such as `[Condition, Drug]`."""
     standard: bool = False
     """Keep only the standard concepts."""
     languages: list[int] = Field(default=[ENGLISH])
@@ -62,12 +101,12 @@ class Omop(Source):
         return tuple(name for name in self.tables if has_triples or name != "triples")
 
     def inputs(self) -> list[Input]:
-        """One, since a row is kept only if its concepts are. No table of patients is opened."""
+        """Returns one input, since rows depend on concepts. No table of patients is opened."""
         files = self.files()
-        own = files if len(files) == 1 else list(filter(_table_of, files))
-        if "concept" not in _by_table(tuple(own)):
+        files = files if len(files) == 1 else list(filter(_table_of, files))
+        if "concept" not in _by_table(tuple(files)):
             raise InputError(f"{self.path} has no table CONCEPT. Give the folder that has it.")
-        return [tuple(own)]
+        return [tuple(files)]
 
     def parse(self, input: Input, rows: RawRows) -> None:
         files = _by_table(input)
@@ -76,15 +115,15 @@ class Omop(Source):
         if not rows.names_only:
             self._add_relationships(files, kept, rows)
 
-    def _add_concepts(self, files: Files, rows: RawRows) -> Iterator[Numbers]:
-        """Yields the ids that are kept."""
+    def _add_concepts(self, files: Files, rows: RawRows) -> Iterator[Integers]:
+        """Adds the concepts that pass the filters, and yields their ids."""
         filters = {"vocabulary_id": self.vocabularies, "domain_id": self.domains}
-        met, tally = defaultdict[str, set[str]](set), rows.tally
+        seen, tally = defaultdict[str, set[str]](set), rows.tally
         needed = ["standard_concept"] * self.standard
         for records, block in self._blocks(files, "concept", needed, optional=["concept_code"]):
             tally.records += len(block)
             for column, wanted in filters.items():
-                met[column].update(block[column].unique().to_pylist() if wanted else ())
+                seen[column].update(block[column].unique().to_pylist() if wanted else ())
             block = tally.keep(block, _is_valid(records, block), "invalid concept")
             for column, wanted in filters.items():
                 if wanted:
@@ -99,8 +138,8 @@ class Omop(Source):
             block = tally.keep(block, is_named, "concept without a name", suspicious=True)
             yield _ids(records, block, "concept_id")
             _add_concept_rows(block, rows)
-        _check_filter("vocabularies", self.vocabularies, met["vocabulary_id"])
-        _check_filter("domains", self.domains, met["domain_id"])
+        _check_filter("vocabularies", self.vocabularies, seen["vocabulary_id"])
+        _check_filter("domains", self.domains, seen["domain_id"])
 
     def _add_synonyms(self, files: Files, kept: DenseIds, rows: RawRows) -> None:
         languages = [*map(str, self.languages), *(UNSTATED + NULLS) * (ENGLISH in self.languages)]
@@ -126,17 +165,18 @@ class Omop(Source):
             head, tail = (_ids(records, block, f"concept_id_{end}") for end in (1, 2))
             are_kept = kept.has(head) & kept.has(tail)
             block = rows.tally.keep(block, are_kept, "relation of a concept that is left out")
-            words = replaced(block["relationship_id"], lambda id: _in_words(id, names.get(id, "")))
+            words = map_distinct(
+                block["relationship_id"], lambda id: _in_words(id, names.get(id, ""))
+            )
             rows.add_columns("triples", block["concept_id_1"], words, block["concept_id_2"])
 
     def _blocks(
         self, files: Files, table: str, needed: Sequence[str] = (), optional: Sequence[str] = ()
-    ) -> Iterator[tuple[Records, pa.Table]]:
+    ) -> Blocks:
         for file in files.get(table, ()):
             columns = [*COLUMNS[table], *needed]
             records = open_release_table(file, columns, quoting=self.quoting)
-            for block in blocks_of(records, [*columns, *filter(records.has, optional)]):
-                yield records, block
+            yield from read_blocks(records, [*columns, *filter(records.has, optional)])
 
 
 def _add_concept_rows(block: pa.Table, rows: RawRows) -> None:
@@ -151,7 +191,7 @@ def _add_concept_rows(block: pa.Table, rows: RawRows) -> None:
 
 
 def _table_of(file: InputFile) -> str | None:
-    """By its name, or that of its folder, as in `concept/part-0.parquet`."""
+    """Names a file's table by the file's name, or its folder's, as in `concept/part-0.parquet`."""
     is_part = file.is_named(r"(part|data|\d).*")
     folders = (name for name in reversed(file.folder.split("/")) if "=" not in name)
     found = _TABLE.fullmatch(next(folders, "") if is_part else file.name)
@@ -159,33 +199,33 @@ def _table_of(file: InputFile) -> str | None:
 
 
 def _by_table(input: Input) -> Files:
-    """A file that is given alone holds the concepts, whatever its name."""
+    """Groups files by table. One that is given alone holds the concepts, whatever its name."""
     files = defaultdict(list)
     for file in input:
         files[_table_of(file) or "concept"].append(file)
     return files
 
 
-def _ids(records: Records, block: pa.Table, column: str) -> Numbers:
-    return numbers(records, block, column, DenseIds.LIMIT)
+def _ids(records: Records, block: pa.Table, column: str) -> Integers:
+    return parse_integers(records, block, column, DenseIds.LIMIT)
 
 
 def _is_valid(records: Records, block: pa.Table) -> pa.ChunkedArray:
     reasons = pc.ascii_upper(block["invalid_reason"])
     is_known = pc.is_in(reasons, pa.array(["D", "U", *NULLS]))
-    refuse(records, block, pc.invert(is_known), "invalid_reason is not D, U or empty")
+    refuse_rows(records, block, pc.invert(is_known), "invalid_reason is not D, U or empty")
     return pc.is_in(reasons, pa.array(NULLS))
 
 
-def _check_filter(key: str, wanted: list[str] | None, met: set[str]) -> None:
+def _check_filter(key: str, wanted: list[str] | None, seen: set[str]) -> None:
     for value in wanted or ():
-        if value.upper() not in map(str.upper, met):
-            known = ", ".join(sorted(met)[:200])
+        if value.upper() not in map(str.upper, seen):
+            known = ", ".join(sorted(seen)[:200])
             raise InputError(f"{key}: no concept is of {value}. The files have {known}.")
 
 
 def _in_words(id: str, name: str) -> str:
-    """An id is cut to 20 characters, but a name that ends in "map" is no verb."""
+    """Prefers the name, since an id is cut to 20 characters, unless the name is no verb."""
     name = _ORIGIN.sub("", name)
     first, space, rest = (id if not name or name.endswith(" map") else name).partition(" ")
     return (first.lower() if first.istitle() else first) + space + rest

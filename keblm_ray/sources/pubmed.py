@@ -1,4 +1,8 @@
-"""PubMed's XML: baseline and update files, efetch output and book records."""
+"""Reads PubMed's XML: baseline and update files, efetch output and book records.
+
+A document is the title and the abstract, without markup, section labels or `OtherAbstract`. Files
+apply in the order of their names, so a later one may replace or delete a citation.
+"""
 
 from typing import Literal
 
@@ -8,18 +12,16 @@ import pyarrow.compute as pc
 from lxml import etree
 
 from keblm_ray.config.settings import Name
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.xml_files import Element, children
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.markup import text_of
-from keblm_ray.sources.tables import SCHEMAS, RawRows, Tables, first_of_each
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.reading.files import GIVE_PUBMED, InputFile
+from keblm_ray.sources.reading.markup import Element, element_text, stream_children
+from keblm_ray.sources.tables import SCHEMAS, RawRows, Tables, Tally, drop_duplicates
 
 ROOTS = ("PubmedArticleSet", "PubmedBookArticleSet", "MedlineCitationSet")
 RECORDS = ("MedlineCitation", "BookDocument")
 DELETIONS = ("DeleteCitation", "DeleteDocument")
 DELETED = -1
-"""In place of a version: all of them are deleted. `DELETED - n` deletes version n alone."""
+"""As a version, this deletes all versions. `DELETED - n` deletes version n alone."""
 
 
 class Pubmed(Source):
@@ -35,7 +37,7 @@ class Pubmed(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        for entry in children(file, ROOTS, "PubMed's XML"):
+        for entry in stream_children(file, ROOTS, "PubMed's XML", GIVE_PUBMED):
             if entry.tag in DELETIONS:
                 for pmid in entry.iterchildren("PMID"):
                     version = _version(file, pmid, otherwise=0)
@@ -49,26 +51,27 @@ class Pubmed(Source):
                 rows.add("citations", id, _document(file, record), _version(file, pmid, 1))
 
     def settle(self, raw: Tables, tally: Tally) -> Tables:
-        """Of a PMID's records that no later entry deletes, the last of the highest version."""
+        """Keeps the last record of each PMID's highest version that no later entry deletes."""
         entries = raw["citations"]
         place, version = np.arange(len(entries)), entries["version"].to_numpy()
         pmid = pc.index_in(entries["doc_id"], entries["doc_id"].unique()).to_numpy()
         is_record = version > DELETED
-        own_version = np.where(is_record, version, DELETED - version)
-        _, versioned = np.unique(pmid.astype(np.int64) << 32 | own_version, return_inverse=True)
-        is_live = _follows(version == DELETED, pmid) & _follows(version < DELETED, versioned)
+        named_version = np.where(is_record, version, DELETED - version)
+        _, versioned = np.unique(pmid.astype(np.int64) << 32 | named_version, return_inverse=True)
+        is_live = _follows_deletions(version == DELETED, pmid)
+        is_live &= _follows_deletions(version < DELETED, versioned)
 
         events = pa.table({"place": place, "pmid": pmid, "version": version}).filter(is_record)
         live = tally.keep(events, is_live[is_record], "deleted")
         newest_first = live.sort_by([("version", "descending"), ("place", "descending")])
-        latest = first_of_each(newest_first, ["pmid"])
+        latest = drop_duplicates(newest_first, ["pmid"])
         tally.drop("another version is later", len(live) - len(latest))
         documents = entries.drop_columns("version").take(np.sort(latest["place"].to_numpy()))
         return {"documents": tally.keep(documents, documents["text"].is_valid(), "no abstract")}
 
 
-def _follows(is_deletion: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """Whether each entry comes after the last deletion in its group."""
+def _follows_deletions(is_deletion: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """Returns whether each entry comes after the last deletion in its group."""
     place, deleted_at = np.arange(len(group)), np.full(len(group), -1)
     np.maximum.at(deleted_at, group[is_deletion], place[is_deletion])
     return place > deleted_at[group]
@@ -82,7 +85,7 @@ def _version(file: InputFile, pmid: Element, otherwise: int) -> int:
 
 
 def _document(file: InputFile, record: Element) -> str | None:
-    """The title and the whole abstract. A book has its own title only where it is no chapter."""
+    """Returns the title and the whole abstract. A book's title counts where no chapter's does."""
     article = record.find("Article") if record.tag == "MedlineCitation" else record
     if article is None:
         return None
@@ -96,4 +99,4 @@ def _document(file: InputFile, record: Element) -> str | None:
 def _text(file: InputFile, element: Element) -> str:
     if len(element) and next(element.iter(etree.Entity), None) is not None:
         raise file.line_error(element.sourceline, "an entity is used, and none are loaded")
-    return text_of(element)
+    return element_text(element)

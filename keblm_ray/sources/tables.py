@@ -1,42 +1,100 @@
-"""The tables that every source is read into, and the raw rows that they are made from."""
+"""Defines the tables that every source is read into, and the raw rows that they are made from."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keblm_ray.sources.tally import Tally
-
 Tables = dict[str, pa.Table]
 Sink = Callable[[str, pa.Table], None]
+"""A sink is called with a table's name and a batch of its rows."""
 
 
-def strings(*names: str) -> pa.Schema:
+def string_schema(*names: str) -> pa.Schema:
     return pa.schema([(name, pa.string()) for name in names])
 
 
+_NAMES = string_schema("concept_id", "name")
 SCHEMAS: dict[str, pa.Schema] = {
-    "concepts": strings("concept_id", "name").append(pa.field("types", pa.list_(pa.string()))),
-    "names": strings("concept_id", "name"),
-    "descriptions": strings("concept_id", "text"),
-    "triples": strings("head_id", "relation", "tail_id"),
-    "documents": strings("doc_id", "text"),
-    "xrefs": strings("concept_id", "kind", "other_id"),
+    "concepts": _NAMES.append(pa.field("types", pa.list_(pa.string()))),
+    "names": _NAMES,
+    "descriptions": string_schema("concept_id", "text"),
+    "triples": string_schema("head_id", "relation", "tail_id"),
+    "documents": string_schema("doc_id", "text"),
+    "xrefs": string_schema("concept_id", "kind", "other_id"),
 }
 ALTERNATIVE, XREF = "alternative", "xref"
-"""Kinds. An alternative id means the concept itself. A cross-reference may be only near it."""
+"""These are the kinds of `xrefs`. The first means the concept itself, the second may be near it."""
 
 RAW: dict[str, pa.Schema] = {
-    "names": SCHEMAS["names"].append(pa.field("rank", pa.int16())),
-    "types": strings("concept_id", "type"),
+    "names": _NAMES.append(pa.field("rank", pa.int16())),
+    "types": string_schema("concept_id", "type"),
     **{name: SCHEMAS[name] for name in ("descriptions", "triples", "documents", "xrefs")},
 }
-"""What readers give. The first column is an id, and all rows with that id are settled together."""
+"""Readers give these rows. The first column is an id, whose rows are all settled together."""
 PREFERRED, SYNONYM = 0, 1
-"""Ranks. A concept's preferred name is the first of those with its lowest rank."""
+"""These are ranks of names. A concept's preferred name is the first with its lowest rank."""
+RELATION_WITHOUT_WORDS = "relation that is only a code, whose words the key relations can give"
+RELATION_CODE = re.compile(r"(?:\S*[:/#])?(?:[A-Za-z]{0,3}\d+|[A-Za-z]+_\d{3,})")
+"""This matches a relation such as `BFO:0000050` or `116680003`, which teaches a model nothing."""
 
 BATCH = 4096
+
+
+@dataclass
+class Tally:
+    """Counts what was read, what was left out, and what of that a user should look at."""
+
+    records: int = 0
+    """The number of the files' own units: rows, stanzas or citations."""
+    dropped: Counter[str] = field(default_factory=Counter)
+    """The number of entries that were left out, by reason."""
+    skipped: list[str] = field(default_factory=list)
+    """The error of each file that `skip_bad_files` left out."""
+    suspicious: Counter[str] = field(default_factory=Counter)
+    """The part of `dropped` that a sound file, read with the right keys, would not have."""
+    doubts: Counter[str] = field(default_factory=Counter)
+    """The number of entries that were kept though they may be misread, by reason."""
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{name: value + vars(other)[name] for name, value in vars(self).items()})
+
+    def drop(self, reason: str, count: int = 1) -> None:
+        if count:
+            self.dropped[reason] += count
+
+    def suspect(self, reason: str, count: int = 1) -> None:
+        """Counts entries as dropped, for a reason that points to a fault."""
+        if count:
+            self.dropped[reason] += count
+            self.suspicious[reason] += count
+
+    def doubt(self, reason: str, count: int = 1) -> None:
+        if count:
+            self.doubts[reason] += count
+
+    def keep(
+        self, table: pa.Table, mask: pa.Array | np.ndarray, otherwise: str, suspicious: bool = False
+    ) -> pa.Table:
+        """Returns the rows of `mask`, and counts the others as dropped for that reason."""
+        kept = table.filter(mask)
+        (self.suspect if suspicious else self.drop)(otherwise, len(table) - len(kept))
+        return kept
+
+    def expected(self) -> Iterator[str]:
+        """Yields a sentence for each reason that is not suspicious."""
+        for reason, count in sorted((self.dropped - self.suspicious).items()):
+            yield f"Dropped {count:,}: {reason}."
+
+    def warnings(self) -> Iterator[str]:
+        for reason, count in sorted(self.suspicious.items()):
+            yield f"Dropped {count:,}, which is suspicious: {reason}."
+        for reason, count in sorted(self.doubts.items()):
+            yield f"Check {count:,}: {reason}."
 
 
 class RawRows:
@@ -45,26 +103,28 @@ class RawRows:
     def __init__(self, schemas: dict[str, pa.Schema], sink: Sink, names_only: bool = False) -> None:
         self.schemas, self.sink, self.tally = schemas, sink, Tally()
         self.names_only = names_only
-        """A reader may then pass over the files that have no names."""
+        """Whether only a dictionary is wanted, so that files without names need not be read."""
         self._rows: dict[str, list[tuple[object, ...]]] = {name: [] for name in schemas}
 
     def add(self, table: str, *row: object) -> None:
+        """Adds one row, as in `add("names", "D1", "Fever", PREFERRED)`. `RAW` has the columns."""
         self._rows[table].append(row)
         if len(self._rows[table]) == BATCH:
             self.flush()
 
     def add_text(self, table: str, id: str, text: str, *rest: object) -> None:
+        """Adds one row, or counts it as suspicious if its text is empty."""
         if text:
             self.add(table, id, text, *rest)
         else:
             self.tally.suspect(f"empty text for {table}")
 
     def add_columns(self, table: str, *columns: Sequence[object] | pa.Array | str | int) -> None:
-        """A single value stands for a column of it."""
+        """Adds many rows at once. A single value stands for a column that repeats it."""
         rows = len(columns[0])  # type: ignore[arg-type]
-        whole = [pa.repeat(x, rows) if isinstance(x, str | int) else x for x in columns]
+        arrays = [pa.repeat(col, rows) if isinstance(col, str | int) else col for col in columns]
         if not (self.names_only and table in ("descriptions", "triples", "documents")):
-            self.sink(table, pa.table(whole, schema=self.schemas[table]))
+            self.sink(table, pa.table(arrays, schema=self.schemas[table]))
 
     def flush(self) -> None:
         for name, rows in self._rows.items():
@@ -73,31 +133,37 @@ class RawRows:
                 rows.clear()
 
 
-def settle(raw: Tables, tally: Tally) -> Tables:
-    """The tables, from all the raw rows of some ids, which are in the order of the files."""
-    rows = {
-        name: distinct(raw[name].select(schema.names), tally, f"repeated row of {name}")
-        for name, schema in SCHEMAS.items()
-        if name != "concepts"
-    }
-    preferred = first_of_each(raw["names"].sort_by("rank"), ["concept_id"])
-    types = first_of_each(raw["types"], RAW["types"].names).sort_by("type")
-    types = types.group_by("concept_id", use_threads=False).aggregate([("type", "list")])
-    is_named = pc.is_in(types["concept_id"], preferred["concept_id"])
-    types = tally.keep(types, is_named, "concept without a name")
-    own = types["type_list"].take(pc.index_in(preferred["concept_id"], types["concept_id"]))
-    columns = [preferred["concept_id"], preferred["name"], own.fill_null([])]
-    return {"concepts": pa.table(columns, schema=SCHEMAS["concepts"]), **rows}
-
-
-def distinct(table: pa.Table, tally: Tally, otherwise: str) -> pa.Table:
-    kept = first_of_each(table, table.column_names)
+def distinct_rows(table: pa.Table, tally: Tally, otherwise: str) -> pa.Table:
+    """Returns each row once, and counts the repeats as dropped for that reason."""
+    kept = drop_duplicates(table, table.column_names)
     tally.drop(otherwise, len(table) - len(kept))
     return kept
 
 
-def first_of_each(table: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """The first row for each value of `columns`, in the table's order."""
+def drop_duplicates(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Returns the first row for each value of `columns`, in the table's order."""
     numbered = table.select(columns).append_column("row", pa.array(np.arange(len(table))))
     first = numbered.group_by(columns, use_threads=False).aggregate([("row", "min")])
     return table.take(np.sort(first["row_min"].to_numpy()))
+
+
+def settle_rows(raw: Tables, tally: Tally) -> Tables:
+    """Makes the tables from all the raw rows of some ids, which are in the order of the files."""
+    tables = {
+        name: distinct_rows(raw[name].select(schema.names), tally, f"repeated row of {name}")
+        for name, schema in SCHEMAS.items()
+        if name != "concepts"
+    }
+    preferred = drop_duplicates(raw["names"].sort_by("rank"), ["concept_id"])
+    types = drop_duplicates(raw["types"], RAW["types"].names).sort_by("type")
+    types = types.group_by("concept_id", use_threads=False).aggregate([("type", "list")])
+    is_named = pc.is_in(types["concept_id"], preferred["concept_id"])
+    types = tally.keep(types, is_named, "concept without a name")
+    lists = types["type_list"].take(pc.index_in(preferred["concept_id"], types["concept_id"]))
+    columns = [preferred["concept_id"], preferred["name"], lists.fill_null([])]
+    return {"concepts": pa.table(columns, schema=SCHEMAS["concepts"]), **tables}
+
+
+first_of_each = drop_duplicates  # forward
+distinct = distinct_rows  # forward
+strings = string_schema  # forward

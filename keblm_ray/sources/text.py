@@ -1,4 +1,4 @@
-"""Plain text: a document on each line, or in each paragraph."""
+"""Reads plain text with a document on each line, or in each paragraph."""
 
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -6,14 +6,14 @@ from itertools import chain
 from typing import Literal
 
 from keblm_ray.config.settings import Name
-from keblm_ray.reading.files import MAX_LINE, InputFile
 from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.reading.files import MAX_LINE, NOT_NOTES, InputFile
 from keblm_ray.sources.tables import RawRows
 
 
 class Text(Source):
     tables = ("documents",)
-    file_names = (r"(?!readme|licen[cs]e).*\.txt",)
+    file_names = (rf"{NOT_NOTES}.*\.txt",)
 
     format: Literal["text"] = "text"
     namespace: Name = "text"

@@ -1,4 +1,9 @@
-"""The UMLS Metathesaurus, and RxNorm: names, definitions, relations and semantic types."""
+"""Reads the UMLS Metathesaurus and RxNorm: names, definitions, relations and semantic types.
+
+A concept's preferred name is chosen by the order of `languages`, and then by TS=P, STT=PF and
+ISPREF=Y. RxNorm's is its own normalised name. A triple is (CUI2, relation, CUI1), where the
+relation is RELA with spaces for underscores, or else REL in words.
+"""
 
 import string
 from collections import defaultdict
@@ -13,24 +18,33 @@ from pydantic import Field, StringConstraints
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.reading.blocks import Unquoted
-from keblm_ray.reading.files import InputFile
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.markup import strip_html
-from keblm_ray.sources.relations import replaced
-from keblm_ray.sources.tables import RAW, RawRows, Tables, settle, strings
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.reading.blocks import (
+    UnquotedText,
+    map_distinct,
+)
+from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.sources.reading.markup import strip_html
+from keblm_ray.sources.tables import (
+    ALTERNATIVE,
+    RAW,
+    RawRows,
+    Tables,
+    Tally,
+    drop_duplicates,
+    string_schema,
+)
 
-# Each file's columns, whether its name starts with MR or RXN. Those that we read are in capitals.
 COLUMNS = {
     "CONSO": "CUI LAT TS lui STT sui ISPREF AUI saui scui sdui SAB TTY CODE STR srl SUPPRESS cvf",
     "DEF": "CUI AUI atui satui SAB DEF SUPPRESS cvf",
     "REL": "CUI1 aui1 stype1 REL CUI2 aui2 stype2 RELA rui srui SAB sl rg dir SUPPRESS cvf",
     "STY": "CUI tui stn STY atui cvf",
 }
+"""These are the columns of each MR or RXN file. Those that we read are in capitals."""
 FILLS = {"CONSO": ("concepts", "names"), "DEF": ("descriptions",), "REL": ("triples",)}
 RXNORM_SYNONYMS = ["SY", "TMSY", "PSN", "ET"]
-"""RxNorm's term types that are not a concept's normalised name."""
+"""These term types of RxNorm are not a concept's normalised name."""
 WORDS = {
     "isa": "is a",
     "inverse_isa": "has subtype",
@@ -58,8 +72,8 @@ class Umls(Source):
     file_names = (r"MR(CONSO|DEF|REL|STY)\.RRF(\.[a-z]{2})?", r"RXN(CONSO|REL|STY)\.RRF")
     terms = "The UMLS licence, and further terms for some vocabularies."
     raw = RAW | {
-        "definitions": strings("concept_id", "atom", "text"),
-        "foreign_atoms": strings("concept_id", "atom"),
+        "definitions": string_schema("concept_id", "atom", "text"),
+        "foreign_atoms": string_schema("concept_id", "atom"),
     }
     version = 2
     correction = (
@@ -69,9 +83,9 @@ class Umls(Source):
     format: Literal["umls"] = "umls"
     namespace: Name = "umls"
     languages: Codes = Field(default=["ENG"])
-    """Of names and definitions. A concept's preferred name is in the first language that it has."""
+    """The languages of names and definitions. A preferred name is in the first that has one."""
     vocabularies: Codes | None = None
-    """Values of `SAB`, such as `[MSH]`, for names, definitions and relations. By default all."""
+    """Keep only the names, definitions and relations of these values of `SAB`, such as `[MSH]`."""
     suppressed: bool = False
     """Keep the rows whose `SUPPRESS` is `O`, `E` or `Y`."""
 
@@ -82,23 +96,23 @@ class Umls(Source):
     def inputs(self) -> list[Input]:
         files, parts = self.files(), defaultdict[str, list[InputFile]](list)
         # RxNorm's full release has a subset of itself in this folder.
-        for file in [each for each in files if not each.folder.endswith("/prescribe/rrf")] or files:
+        for file in [file for file in files if not file.folder.endswith("/prescribe/rrf")] or files:
             parts[_kind(file)].append(file)
         if "CONSO" not in parts:
             problem = "has no MRCONSO.RRF or RXNCONSO.RRF. Give the release's META or rrf folder"
             raise InputError(f"{self.path} {problem}.")
-        for own in parts.values():
-            _check_parts(own)
-        return [tuple(own) for own in parts.values()]
+        for files in parts.values():
+            _check_parts(files)
+        return list(map(tuple, parts.values()))
 
     def parse(self, input: Input, rows: RawRows) -> None:
-        kind, unmet = _kind(input[0]), set(self.vocabularies or ())
+        kind, unseen = _kind(input[0]), set(self.vocabularies or ())
         for block in _blocks(input):
             rows.tally.records += len(block)
             if kind == "STY":
                 rows.add_columns("types", block["CUI"], block["STY"])
             elif kind == "CONSO":
-                unmet.difference_update(pc.ascii_upper(block["SAB"].unique()).to_pylist())
+                unseen.difference_update(pc.ascii_upper(block["SAB"].unique()).to_pylist())
                 self._add_names(self._names_in(block, rows, is_rxnorm(input[0])), rows)
             elif kind == "DEF":
                 self._add_definitions(block, rows)
@@ -106,30 +120,30 @@ class Umls(Source):
                 self._add_relations(block, rows)
         if not rows.tally.records:
             raise input[0].error("is empty. Download it again, or remove it")
-        for vocabulary in sorted(unmet) if kind == "CONSO" else ():
+        for vocabulary in sorted(unseen) if kind == "CONSO" else ():
             rows.tally.doubt(f"vocabulary without any name: {vocabulary}")
 
     def settle(self, raw: Tables, tally: Tally) -> Tables:
-        """A definition has no language of its own: it has that of the atom which it defines."""
+        """Filters definitions too, which have the language of the atom that they define."""
         rows = raw["definitions"]
         is_foreign = pc.is_in(rows["atom"], raw["foreign_atoms"]["atom"])
         rows = tally.keep(rows, pc.invert(is_foreign), "definition in another language")
         is_named = pc.is_in(rows["concept_id"], raw["names"]["concept_id"])
         rows = tally.keep(rows, is_named, "definition of a concept with no name left")
-        return settle(raw | {"descriptions": rows}, tally)
+        return super().settle(raw | {"descriptions": rows}, tally)
 
     def _add_names(self, names: pa.Table, rows: RawRows) -> None:
         rows.add_columns("names", names["CUI"], names["name"], names["rank"])
 
-    def _names_in(self, block: pa.Table, rows: RawRows, of_rxnorm: bool) -> pa.Table:
-        """The rows that are wanted, each with its `name` and `rank`."""
+    def _names_in(self, block: pa.Table, rows: RawRows, from_rxnorm: bool) -> pa.Table:
+        """Returns the rows that are wanted, each with its `name` and `rank`."""
         is_wanted = pc.is_in(block["LAT"], pa.array(self.languages))
         foreign = block.filter(pc.invert(is_wanted))
         rows.add_columns("foreign_atoms", foreign["CUI"], foreign["AUI"])
         block = rows.tally.keep(block, is_wanted, "name in another language")
         block = self._filter(block, "name", "STR", rows.tally)
         rank = pc.index_in(block["LAT"], pa.array(self.languages)).to_numpy()
-        for is_best in _marks_of_preference(block, of_rxnorm):
+        for is_best in _marks_of_preference(block, from_rxnorm):
             rank = 2 * rank + np.logical_not(is_best.to_numpy())
         names = block["STR"].combine_chunks()
         has_markup = pc.match_substring_regex(names, "&#?[0-9A-Za-z]+;|</")
@@ -149,11 +163,9 @@ class Umls(Source):
         block = rows.tally.keep(block, has_concepts, "relation between atoms, not concepts")
         differ = pc.not_equal(block["CUI1"], block["CUI2"])
         block = rows.tally.keep(block, differ, "relation of a concept to itself")
-        relations = replaced(
-            block["label"], lambda label: WORDS.get(label, label.replace("_", " "))
-        )
+        words = map_distinct(block["label"], lambda rel: WORDS.get(rel, rel.replace("_", " ")))
         # MRREL states the relation of the second concept to the first.
-        rows.add_columns("triples", block["CUI2"], relations, block["CUI1"])
+        rows.add_columns("triples", block["CUI2"], words, block["CUI1"])
 
     def _filter(self, block: pa.Table, what: str, text: str, tally: Tally) -> pa.Table:
         if self.vocabularies:
@@ -165,20 +177,54 @@ class Umls(Source):
         return tally.keep(block, pc.not_equal(block[text], ""), f"empty {what}")
 
 
+class UmlsNames(Umls):
+    """UMLS as a dictionary, which is its names alone, under CUIs or its vocabularies' codes."""
+
+    tables = (*Umls.tables, "xrefs")
+    raw = Umls.raw | {"codes": string_schema("code", "vocabulary", "cui")}
+
+    ids: Literal["cui", "code"] = "cui"
+    """`code` is each vocabulary's own id, such as SNOMED CT's."""
+
+    def inputs(self) -> list[Input]:
+        return [parts for parts in super().inputs() if parts[0].is_named("(MR|RXN)CONSO.*")]
+
+    def settle(self, raw: Tables, tally: Tally) -> Tables:
+        """Puts the vocabulary in front of a code that two of them use for different things."""
+        if self.ids == "code":
+            codes = raw["codes"]  # Row for row with the names.
+            is_shared = pc.is_in(codes["code"], _ambiguous_codes(codes))
+            prefixed = pc.binary_join_element_wise(codes["vocabulary"], codes["code"], ":")
+            ids = pc.if_else(is_shared, prefixed, codes["code"])
+            kinds = pa.repeat(ALTERNATIVE, len(ids))
+            bare = pa.table([ids, kinds, codes["code"]], schema=RAW["xrefs"])
+            xrefs = drop_duplicates(bare.filter(is_shared), ["concept_id"])
+            raw = raw | {"names": raw["names"].set_column(0, "concept_id", ids), "xrefs": xrefs}
+        return super().settle(raw, tally)
+
+    def _add_names(self, names: pa.Table, rows: RawRows) -> None:
+        if self.ids == "cui":
+            return super()._add_names(names, rows)
+        has_code = pc.invert(pc.is_in(names["CODE"], pa.array(["NOCODE", ""])))
+        names = rows.tally.keep(names, has_code, "name without a code")
+        rows.add_columns("names", names["CODE"], names["name"], names["rank"])
+        return rows.add_columns("codes", names["CODE"], names["SAB"], names["CUI"])
+
+
 def is_rxnorm(file: InputFile) -> bool:
     return file.name.upper().startswith("RXN")
 
 
 def _blocks(parts: Input) -> Iterator[pa.Table]:
-    """Rich Release Format: fields that each end in a bar, with no header and no quoting."""
+    """Reads Rich Release Format, whose fields each end in a bar, with no header or quoting."""
     columns = COLUMNS[_kind(parts[0])].split()
-    text = Unquoted(parts, "|", len(columns) + 1, f"{len(columns)} fields, each ending in |")
+    text = UnquotedText(parts, "|", len(columns) + 1, f"{len(columns)} fields, each ending in |")
     return text.blocks({name: place for place, name in enumerate(columns) if name.isupper()})
 
 
-def _marks_of_preference(names: pa.Table, of_rxnorm: bool) -> list[pa.ChunkedArray]:
-    """The weightiest first."""
-    if of_rxnorm:  # It leaves the Metathesaurus's flags empty.
+def _marks_of_preference(names: pa.Table, from_rxnorm: bool) -> list[pa.ChunkedArray]:
+    """Returns masks of the names that are preferred in each respect, the weightiest first."""
+    if from_rxnorm:  # It leaves the Metathesaurus's flags empty.
         is_synonym = pc.is_in(names["TTY"], pa.array(RXNORM_SYNONYMS))
         return [pc.equal(names["SAB"], "RXNORM"), pc.invert(is_synonym)]
     # The preferred term, then its preferred form, then that string's preferred atom.
@@ -195,7 +241,7 @@ def _kind(file: InputFile) -> str:
 
 
 def _check_parts(files: list[InputFile]) -> None:
-    """One whole file, or parts `.aa`, `.ab` and so on without a gap."""
+    """Refuses all but one whole file, or parts `.aa`, `.ab` and so on without a gap."""
     found = [file.plain_name.lower().partition(".rrf")[2] for file in files]
     letters = string.ascii_lowercase
     expected = [f".{first}{second}" for first in letters for second in letters][: len(files)]
@@ -204,3 +250,11 @@ def _check_parts(files: list[InputFile]) -> None:
             f"{files[0].name.partition('.')[0]} should be one file, or parts that run from .aa "
             f"without a gap, but there is {', '.join(map(str, files))}."
         )
+
+
+def _ambiguous_codes(codes: pa.Table) -> pa.ChunkedArray:
+    """Returns the codes for which no one concept is in all the vocabularies that have the code."""
+    count = [("vocabulary", "count_distinct")]
+    in_all = codes.group_by("code").aggregate(count)
+    in_one = codes.group_by(["code", "cui"]).aggregate(count).drop_columns("cui")
+    return in_all.join(in_one, in_all.column_names, join_type="left anti")["code"]

@@ -10,9 +10,9 @@ import pytest
 
 from keblm_ray.config.parsing import validate
 from keblm_ray.errors import InputError
-from keblm_ray.reading import blocks
 from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.sources.omop import Omop
+from keblm_ray.sources.reading import blocks
 from tests.sources.readings import rows_of, saved_by_a_spreadsheet, zipped
 
 CONCEPT = (
@@ -127,7 +127,7 @@ def test_quoted_names_among_tabs_are_pointed_out(tmp_path):
 @pytest.mark.parametrize("seed", range(10))
 def test_any_names_come_back_whatever_the_blocks(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(blocks, "BLOCK", rng.choice([5, 64, 4096]))
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", rng.choice([5, 64, 4096]))
     ids = map(str, rng.sample(range(2**31), 50))
     names = [(id, "".join(rng.choices('a"é,|;\\', k=5))) for id in ids]
     rows = [CONCEPT.split(), *([*each, "Drug", "ATC", "", "", ""] for each in names)]

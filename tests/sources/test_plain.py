@@ -33,7 +33,13 @@ def test_two_columns_however_they_are_saved(tmp_path, seed):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("D1;a, b\nD2;c, d\n", [("D1", "a, b"), ("D2", "c, d")]),
+        ("D1;a, b\nD2;c, d\nD3;e\n", [("D1", "a, b"), ("D2", "c, d"), ("D3", "e")]),
+        ("D1|D9,a\nD2|D8,b\n", "either of two separators.*the key delimiter"),
+        ("term,synonym\nfever,pyrexia\n", "line 1: this may be a header or a row"),
+        ("A,first\nB,title\nC,last\n", "line 2: this may be a header or a row"),
+        ("D1,a\nX.1,Title\nD2,b\n", [("D1", "a"), ("X.1", "Title"), ("D2", "b")]),
+        ("D1,a\nID,Name\nD2,b\n", "line 2: this looks like a header, below a row"),
+        ("omim,name\n100100,a\n", [("100100", "a")]),
         ("D1||a|b\n", [("D1", "a"), ("D1", "b")]),
         (
             "fever,high temperature\ncough,tussis\n",
@@ -48,7 +54,7 @@ def test_two_columns_however_they_are_saved(tmp_path, seed):
         ("D1,Title\nD2,a\n", [("D1", "Title"), ("D2", "a")]),
         ("BRCA1,a\nTP53,b\n", [("BRCA1", "a"), ("TP53", "b")]),
         ("0010  Cholera, one\n0011  Cholera, two\n", "neither two columns"),
-        ("MeSH2024,Term\nMESH:D1,a\n", [("MESH:D1", "a")]),
+        ("MeSH2024,Term\nMESH:D1,a\n", "line 1: this may be a header or a row"),
         ("CPT4,Procedure\n1,a\n2,b\nNONE,c\n", "may be a header or a row"),
         ("BRCA1,a\nA2M,b\nC3,c\n", [("BRCA1", "a"), ("A2M", "b"), ("C3", "c")]),
         ("PAR1\ta\nPAR2\tb\n", [("PAR1", "a"), ("PAR2", "b")]),
@@ -88,3 +94,11 @@ def test_a_file_without_empty_lines_is_not_one_endless_paragraph(tmp_path):
     (tmp_path / "a.txt").write_text(f"{'x' * 1000}\n" * 1200)
     with pytest.raises(InputError, match="line 1001: this paragraph has over"):
         Text(path=str(tmp_path), document="paragraph").read()
+
+
+def test_a_refused_dictionary_is_read_as_its_message_says(tmp_path):
+    (file := tmp_path / "names.txt").write_text("term;synonym, long\nfever;hot, dry\n")
+    with pytest.raises(InputError, match=r"concept_id=1 with header=true.*the key delimiter"):
+        names(file)
+    keys = {"columns": {"concept_id": 1, "name": 2}, "header": True, "delimiter": ";"}
+    assert names({"path": file, **keys}) == [("fever", "hot, dry")]

@@ -6,8 +6,8 @@ from xml.sax.saxutils import escape
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.reading import xml_files
 from keblm_ray.sources.pubmed import Pubmed
+from keblm_ray.sources.reading import markup
 from tests.sources.readings import rows_of
 
 
@@ -89,7 +89,7 @@ def test_later_files_win_whatever_their_folder(tmp_path):
 
 
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(xml_files, "MAX_ELEMENT", 1 << 20)
+    monkeypatch.setattr(markup, "MAX_ELEMENT", 1 << 20)
     assert (
         len(read(tmp_path, articles(*(article(n, "", "x" * 900) for n in range(2000))))[0]) == 2000
     )
@@ -151,7 +151,7 @@ def test_no_dtd_and_no_entity_is_loaded(tmp_path):
         (articles(article(1, "<i>" * 300 + "</i>" * 300)), "nested over 256 deep"),
         ("", "line 1: the XML is malformed"),
         (articles(article(1, "kidney")) * 2, "line 6: the file holds several XML documents"),
-        ("PMID- 1\nTI  - kidney", "is PubMed's export for citation managers.*Give PubMed's XML"),
+        ("PMID- 1\nTI  - kidney", "line 1: the XML is malformed.*Give PubMed's XML"),
     ],
 )
 def test_a_bad_file_is_named_with_the_place_and_never_quoted(tmp_path, content, message):

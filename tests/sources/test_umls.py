@@ -4,9 +4,9 @@ import random
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.reading import blocks
 from keblm_ray.sources.dictionaries import name_source
-from keblm_ray.sources.markup import strip_html
+from keblm_ray.sources.reading import blocks
+from keblm_ray.sources.reading.markup import strip_html
 from keblm_ray.sources.umls import Umls
 from tests.sources.readings import rows_of, zipped
 
@@ -116,7 +116,7 @@ def test_filters(release, settings, preferred, descriptions, triples):
 @pytest.mark.parametrize("seed", range(25))
 def test_parts_that_are_cut_anywhere_give_the_same_tables(release, monkeypatch, seed):
     rng, expected = random.Random(seed), Umls(path=str(release)).read()
-    monkeypatch.setattr(blocks, "BLOCK", rng.choice([7, 100, 10_000]))
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", rng.choice([7, 100, 10_000]))
     for kind, lines in FILES.items():
         text = rng.choice(["", "\n"]).join(lines).replace("\n", rng.choice(["\n", "\r\n"]))
         content = (rng.choice(["", "\ufeff"]) + rng.choice([text, text.rstrip()])).encode()
@@ -145,7 +145,7 @@ def test_parts_that_are_cut_anywhere_give_the_same_tables(release, monkeypatch, 
     ids=range(7),
 )
 def test_a_bad_release_is_named_with_the_place(release, monkeypatch, file, content, message):
-    monkeypatch.setattr(blocks, "BLOCK", 300 if len(content) < 10_000 else 1 << 20)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 300 if len(content) < 10_000 else 1 << 20)
     (release / file).write_bytes(content.encode(errors="surrogateescape"))
     with pytest.raises(InputError, match=message) as raised:
         Umls(path=str(release)).read()

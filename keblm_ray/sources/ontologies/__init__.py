@@ -1,1 +1,1 @@
-"""The three forms in which ontologies are released. Each gives the same terms."""
+"""These modules read the three forms in which ontologies are released, as the same terms."""

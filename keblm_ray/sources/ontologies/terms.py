@@ -1,9 +1,18 @@
-"""What an ontology says, in whichever form it is written."""
+"""Defines what an ontology says, in whichever form it is written."""
 
-from dataclasses import dataclass, field, fields
+import re
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 IS_A = "is_a"
+SYNONYM_SCOPES = ("EXACT", "NARROW", "BROAD", "RELATED")
+COMPLEX_LINK = "link that is conditional, negated or part of a longer expression"
+_DISCARDED = re.compile(r"obsolete|discard|deprecat|(\b|_)exclude", re.IGNORECASE)
 
 
 class Synonym(NamedTuple):
@@ -14,13 +23,13 @@ class Synonym(NamedTuple):
 
 class Link(NamedTuple):
     relation: str
-    """Its id."""
+    """The relation's id, not its name."""
     tail: str
 
 
 @dataclass
 class Term:
-    """All that one place in the file says of it."""
+    """All that one place in the file says of a term."""
 
     id: str
     names: list[str] = field(default_factory=list)
@@ -31,7 +40,7 @@ class Term:
     comments: list[str] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     restrictions: list[str] = field(default_factory=list)
-    """Further links, each by the id of a `Restriction` elsewhere in the file."""
+    """The ids of further links, each of which is a `Restriction` elsewhere in the file."""
     alternative_ids: list[str] = field(default_factory=list)
     xrefs: list[str] = field(default_factory=list)
     replaced_by: list[str] = field(default_factory=list)
@@ -41,16 +50,16 @@ class Term:
     is_described: bool = True
     """An imported class is only declared."""
     left_out: list[str] = field(default_factory=list)
-    """A reason for each statement that has no place here."""
+    """The reason for each statement that was left out."""
 
     def merge(self, later: "Term") -> None:
-        for each in fields(self):
-            own, other = getattr(self, each.name), getattr(later, each.name)
-            setattr(self, each.name, own + other if isinstance(own, list) else own or other)
+        for name, first in vars(self).items():
+            second = getattr(later, name)
+            setattr(self, name, first + second if isinstance(first, list) else first or second)
 
 
 class Label(NamedTuple):
-    """Of a relation, or of a type of synonym."""
+    """The name of a relation, or of a type of synonym."""
 
     id: str
     name: str
@@ -75,4 +84,49 @@ class Header(NamedTuple):
 
 Entry = Term | Label | Restriction | TypedSynonym | Header
 
-NOT_OF_ALL = "link that is conditional, negated or part of a longer expression"
+
+class Survey:
+    """A first pass over an ontology, for what a term may refer to before the file has said it.
+
+    It keeps eight bytes of an ordinary term, so that the second pass can take one at a time.
+    """
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.obsolete: set[str] = set()
+        self.labels: dict[str, str] = {}
+        self.restrictions: dict[str, Link] = {}
+        ids, typed = array("q"), defaultdict[str, "array[int]"](lambda: array("q"))
+        for entry in entries:
+            if isinstance(entry, Term):
+                ids.append(hash(entry.id))
+                self.obsolete.update([entry.id] * entry.is_obsolete)
+            elif isinstance(entry, Label):
+                self.labels.setdefault(entry.id, entry.name)
+            elif isinstance(entry, Restriction):
+                self.restrictions[entry.id] = entry.link
+            elif isinstance(entry, TypedSynonym):
+                typed[entry.type].append(hash((entry.term, entry.text)))
+        self._discarded = {key for type in filter(self._discards, typed) for key in typed[type]}
+        distinct, counts = np.unique(ids, return_counts=True)
+        repeated = zip(distinct[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True)
+        self._repeated = Counter(dict(repeated))
+
+    def is_discarded(self, term: Term, synonym: Synonym) -> bool:
+        return self._discards(synonym.type) or hash((term.id, synonym.text)) in self._discarded
+
+    def whole_terms(self, entries: Iterable[Entry]) -> Iterator[Term]:
+        """Yields each term once. One that is described in several places waits for the last."""
+        waiting, left = dict[str, Term](), self._repeated.copy()
+        for term in (entry for entry in entries if isinstance(entry, Term)):
+            if hash(term.id) not in left:
+                yield term
+                continue
+            if waiting.setdefault(term.id, term) is not term:
+                waiting[term.id].merge(term)
+            left[hash(term.id)] -= 1
+            if not left[hash(term.id)]:
+                yield waiting.pop(term.id)
+        yield from waiting.values()
+
+    def _discards(self, type: str) -> bool:
+        return bool(type and _DISCARDED.search(f"{type} {self.labels.get(type, '')}"))

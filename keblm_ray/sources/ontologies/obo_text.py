@@ -1,6 +1,6 @@
-"""The syntax of OBO 1.2 and 1.4 files: stanzas of `tag: value` lines.
+"""Reads the terms of OBO 1.2 and 1.4 files, which are stanzas of `tag: value` lines.
 
-We parse it ourselves because neither maintained parser reads what is published. fastobo 0.14
+We parse them ourselves because neither maintained parser reads what is published. fastobo 0.14
 refuses a whole release of the Disease Ontology over a space in a cross-reference, and obonet 1.3
 leaves quotes and escapes in place and cuts a quoted definition at " !". The tests compare us with
 fastobo on valid files.
@@ -12,8 +12,27 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from keblm_ray.errors import InputError
-from keblm_ray.reading.files import MAX_LINE, InputFile
+from keblm_ray.sources.ontologies.terms import (
+    COMPLEX_LINK,
+    IS_A,
+    SYNONYM_SCOPES,
+    Entry,
+    Header,
+    Label,
+    Link,
+    Synonym,
+    Term,
+)
+from keblm_ray.sources.reading.files import (
+    MAX_LINE,
+    InputFile,
+)
 
+_LICENCE = re.compile(r'\S*[:/]license\s+"?((?<=")[^"]+|\S+)')
+_SYNONYM_TYPE = re.compile(r'(\S+)\s+"(.*)"\s*(\w*)')
+_COMPLEX_LINK = re.compile(
+    r'[{,]\s*(gci_\w+\s*=|(max)?cardinality\s*=\s*"?0\b|all_only\s*=\s*"?true)', re.IGNORECASE
+)
 _TO_QUOTE = re.compile(r'(?:[^"\\]|\\.)*+"')
 _WORDS = r'(?:\s*+[^\s"\[]++){0,%d}'
 _SOURCES = r'\s*+(?:\[(?:[^\]"\\]|\\.|"(?:[^"\\]|\\.)*+")*+\]\s*+)?(?:[{!]|$)'
@@ -38,7 +57,7 @@ class Clause:
     value: str
 
     def text(self) -> str:
-        """An unquoted value, without its trailing `{modifiers}` and `! comment`."""
+        """Returns an unquoted value, without its trailing `{modifiers}` and `! comment`."""
         if not _SPECIAL.search(self.value):
             return " ".join(self.value.split())
         match = _BEFORE_COMMENT.match(_MODIFIERS.sub("", self.value))
@@ -46,7 +65,7 @@ class Clause:
         return _unescape(match[0].rstrip())
 
     def quoted(self, words: int) -> tuple[str, str]:
-        """The quoted text that the value starts with, and the rest.
+        """Returns the quoted text that the value starts with, and the rest.
 
         Inner quotation marks are often not escaped. The closing one is that which is followed by
         at most `words` words, and then by the list of sources or by nothing.
@@ -59,7 +78,7 @@ class Clause:
         return _unescape(self.value[1 : end - 1]), self.value[end:].strip()
 
     def _quotation_marks(self) -> Iterator[int]:
-        """Where each ends, after the first, that is not escaped."""
+        """Yields where each mark after the first ends, unless it is escaped."""
         end = 1
         while found := _TO_QUOTE.match(self.value, end):
             end = found.end()
@@ -72,7 +91,7 @@ class Clause:
 @dataclass
 class Stanza:
     kind: str
-    """`header`, `term`, `typedef` or `instance`."""
+    """This is `header`, `term`, `typedef` or `instance`."""
     line: int
     clauses: dict[str, list[Clause]] = field(default_factory=dict)
 
@@ -83,12 +102,76 @@ class Stanza:
         return [clause.text() for clause in self.all(tag)]
 
     def first(self, tag: str) -> str:
-        """The text of the tag's first clause, or an empty string."""
+        """Returns the text of the tag's first clause, or an empty string."""
         return self.clauses[tag][0].text() if tag in self.clauses else ""
 
 
-def read_stanzas(file: InputFile) -> Iterator[Stanza]:
-    """Yield the header, then each stanza."""
+def read_obo(file: InputFile) -> Iterator[Entry]:
+    stanzas = _read_stanzas(file)
+    header, scopes = next(stanzas), dict[str, str]()
+    licences = map(_LICENCE.match, header.texts("property_value"))
+    yield Header([found[1] for found in licences if found])
+    for clause in header.all("synonymtypedef"):
+        if found := _SYNONYM_TYPE.match(clause.text()):
+            yield Label(found[1], found[2])
+            scopes[found[1]] = found[3].upper()
+    default_type = header.first("default-namespace")
+    for stanza in stanzas:
+        if stanza.kind not in ("term", "typedef"):
+            continue
+        if len(stanza.all("id")) != 1 or not (id := stanza.first("id")):
+            raise file.line_error(stanza.line, "a stanza needs exactly one id")
+        if stanza.kind == "term":
+            yield _term(id, stanza, default_type, scopes)
+        elif name := stanza.first("name"):  # `part_of` refers to `BFO:0000050`.
+            yield from (Label(alias, name) for alias in [id, *map(_xref, stanza.all("xref"))])
+
+
+def _term(id: str, stanza: Stanza, default_type: str, scopes: dict[str, str]) -> Term:
+    term = Term(
+        id,
+        names=stanza.texts("name"),
+        types=stanza.texts("namespace"),
+        default_type=default_type,
+        synonyms=[_synonym(clause, scopes) for clause in stanza.all("synonym")],
+        definitions=[clause.quoted(words=0)[0] for clause in stanza.all("def")],
+        comments=stanza.texts("comment"),
+        alternative_ids=stanza.texts("alt_id"),
+        xrefs=list(map(_xref, stanza.all("xref") + stanza.all("xref_analog"))),
+        replaced_by=stanza.texts("replaced_by"),
+        is_obsolete=stanza.first("is_obsolete").lower() == "true",
+    )
+    for scope in SYNONYM_SCOPES:  # As OBO 1.0 wrote them.
+        clauses = stanza.all(f"{scope.lower()}_synonym")
+        term.synonyms += [Synonym(clause.quoted(words=2)[0], scope) for clause in clauses]
+    for tag, before, expected in ("is_a", [IS_A], "ID"), ("relationship", [], "RELATION ID"):
+        for clause in stanza.all(tag):
+            words = before + clause.text().split()
+            if len(words) != 2:
+                raise clause.error(f"expected `{tag}: {expected}`")
+            if _COMPLEX_LINK.search(clause.value):
+                term.left_out.append(COMPLEX_LINK)
+            else:
+                term.links.append(Link(*words))
+    return term
+
+
+def _synonym(clause: Clause, scopes: dict[str, str]) -> Synonym:
+    """Parses a synonym. Without a scope, it has that of its type, or else RELATED."""
+    text, rest = clause.quoted(words=2)
+    words = re.split(r"[\[{!]", rest, maxsplit=1)[0].split()
+    scope = words.pop(0).upper() if words and words[0].upper() in SYNONYM_SCOPES else ""
+    type = words[0] if words else ""
+    return Synonym(text, scope or scopes.get(type) or "RELATED", type)
+
+
+def _xref(clause: Clause) -> str:
+    """Returns a cross-reference without the description that may follow its id."""
+    return clause.text().partition(' "')[0]
+
+
+def _read_stanzas(file: InputFile) -> Iterator[Stanza]:
+    """Yields the header, then each stanza."""
     stanza = Stanza("header", 1)
     for number, line in _whole_lines(file):
         if not line or line.startswith("!"):
@@ -107,7 +190,7 @@ def read_stanzas(file: InputFile) -> Iterator[Stanza]:
 
 
 def _whole_lines(file: InputFile) -> Iterator[tuple[int, str]]:
-    """A backslash at the end joins a line to the next, unless that plainly starts a clause."""
+    """Joins a line that ends in a backslash to the next, unless that plainly starts a clause."""
     first, parts, length = 0, list[str](), 0
     for number, line in enumerate(map(str.strip, file.lines()), start=1):
         if parts and _NEW_CLAUSE.match(line) and not _is_in_quotes(parts[0]):

@@ -13,10 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.reading.files import MAX_LINE, InputFile
-from keblm_ray.reading.finding import find_files, one_file
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.dictionaries import name_source
+from keblm_ray.sources.reading.files import MAX_LINE, InputFile, find_files, one_file
 from keblm_ray.sources.table import Table
 from keblm_ray.store import Location
 from tests.sources.readings import rows_of, workbook, zipped
@@ -125,44 +124,53 @@ XML = '<?xml version="1.0"?>\n<!DOCTYPE a [<!ENTITY b "c">\n]>\n<!-- Secret -->\
 @pytest.mark.parametrize(
     ("format", "name", "content", "message"),
     [
-        ("obo", "x.ttl", "# a\n@prefix a: <b> .", "RDF in Turtle.*robot convert"),
-        ("obo", "x.owl", "Prefix(:=<a>)\nOntology(", "functional syntax"),
-        ("obo", "x.owl", f'{XML}<Ontology xmlns="http://www.w3.org/2002/07/owl#"/>', "OWL/XML"),
-        ("obo", "x.nt", "<http://a> <http://b> <http://c> .", "N-Triples"),
-        ("obo", "x.json", '{"@context": {}}', "JSON-LD"),
-        ("obo", "x.obo.gz", "<!DOCTYPE html><p>Secret", "a web page"),
-        ("obo", "x.tar.gz", tar(), "a tar archive. Unpack"),
-        ("obo", "x.obo", gzip.compress(b"[Term]"), "End its name in .gz"),
-        ("obo", "x.obo", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("omop", "x.zip", "<html>Log in</html>", "a web page"),
-        ("pubmed", "x.xml", f"{XML}<pmc-articleset></pmc-articleset>", "JATS"),
-        ("pubmed", "x.xml", f"{XML}<DescriptorRecordSet/>", "MeSH.*vocabularies"),
-        ("pubmed", "x.xml", "<collection><source>a</source></collection>", "format: bioc"),
-        ("pubmed", "x.ris", "TY  - JOUR", "RIS"),
+        ("obo", "x.ttl", "# a\n@prefix a: <b> .", r"\.ttl files are not.*robot convert"),
+        ("obo", "x.owl", "Prefix(:=<a>)\nOntology(", "no class of OWL.*robot convert"),
+        (
+            "obo",
+            "x.owl",
+            f'{XML}<Ontology xmlns="http://www.w3.org/2002/07/owl#"/>',
+            "not an ontology in RDF/XML.*robot convert",
+        ),
+        ("obo", "x.nt", "<http://a> <http://b> <http://c> .", "robot convert"),
+        ("obo", "x.json", '{"@context": {}}', "is not OBO Graph JSON"),
+        ("obo", "x.obo.gz", "<!DOCTYPE html><p>Secret", "cannot be read past line 0"),
+        ("obo", "x.tar.gz", tar(), "tar files are not supported. Unpack"),
+        ("obo", "x.obo", gzip.compress(b"[Term]"), "its name must say so, as with .gz"),
+        ("obo", "x.obo", "version https://git-lfs.github.com/spec/v1", r"has no \[Term\]"),
+        ("omop", "x.zip", "<html>Log in</html>", "cannot be read as a zip archive"),
+        (
+            "pubmed",
+            "x.xml",
+            f"{XML}<pmc-articleset></pmc-articleset>",
+            "is not PubMed's XML.*efetch",
+        ),
+        ("pubmed", "x.ris", "TY  - JOUR", "ris files are not supported. Give PubMed's XML"),
         ("table", "x.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as .xlsx"),
-        ("table", "x.csv", as_zip("a", ""), "must end in .zip"),
-        ("table", "x.pdf", "%PDF-1.7", "a PDF"),
+        ("table", "x.csv", as_zip("a", ""), "its name must say so.*zip"),
+        ("table", "x.pdf", "%PDF-1.7", "Give its text"),
         ("table", "x.db", "SQLite format 3\0", "Export its rows"),
-        ("table", "x.csv", CSV.decode().encode("utf-16"), "the key encoding, such as utf-16"),
+        ("table", "x.csv", CSV.decode().encode("utf-16"), "the key encoding, .*utf-16"),
         ("text", "x.xlsx", workbook(one=[["Secret"]]), "is a table, not text"),
-        ("umls", "x.txt", "id\teffectiveTime\tactive\tmoduleId", "format: snomed"),
+        ("umls", "x.txt", "id\teffectiveTime\tactive\tmoduleId", "is none of MRCONSO"),
         ("icd10cm", "x.xml", "<ICD10CM.index></ICD10CM.index>", "not ICD-10-CM's tabular list"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
-def test_a_file_that_we_do_not_read_is_named_for_what_it_is(
+def test_a_file_that_we_do_not_read_gets_an_error_with_its_name(
     tmp_path, format, name, content, message
 ):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=message) as raised:
         FORMATS[format](path=str(tmp_path / name)).read()
+    assert name in str(raised.value)
     assert "Secret" not in str(raised.value)
 
 
 def test_a_folder_of_such_files_says_so_too(tmp_path):
     (tmp_path / "saved.nbib").write_text("PMID- 1\n")
     for read in FORMATS["pubmed"](path=str(tmp_path)).read, lambda: name_source(tmp_path):
-        with pytest.raises(InputError, match=r"saved\.nbib is PubMed's export"):
+        with pytest.raises(InputError, match=r"saved\.nbib cannot be read.*Give PubMed's XML"):
             read()
 
 

@@ -5,9 +5,8 @@ import random
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.reading import files
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.finding import find_files
+from keblm_ray.sources.reading import files
+from keblm_ray.sources.reading.files import InputFile, find_files
 from keblm_ray.store import Location
 
 NAMES = ["b/1.xml", "a/2.XML.GZ", "a/2.xml.gz.md5", "3.xml", "a/._2.xml", ".cache/4.xml", "README"]
@@ -46,7 +45,7 @@ def test_a_change_in_the_middle_changes_the_signature(
     tmp_path, monkeypatch, name, size, time_counts
 ):
     monkeypatch.setattr(files, "HASHED_WHOLE", 1000)
-    monkeypatch.setattr(files, "END", 100)
+    monkeypatch.setattr(files, "HASHED_END", 100)
     content = bytearray(random.Random(0).randbytes(size))
 
     def written(at):

@@ -11,12 +11,12 @@ from functools import partial
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.reading.headers import NO_KEYS
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.dictionaries import name_source
+from keblm_ray.sources.reading.records import NO_KEYS
 from keblm_ray.tasks.formats import DOCUMENTS, biosyn, conll, i2b2, pubmedqa, table
 from keblm_ray.tasks.formats.splits import SplitFiles
-from tests.reading import test_containers as containers
+from tests.sources import test_containers as containers
 from tests.sources import (
     test_hpoa,
     test_icd10cm,

@@ -1,0 +1,362 @@
+"""Finds and opens the files that a user gives, which may be compressed or lie in a zip archive."""
+
+import codecs
+import hashlib
+import io
+import logging
+import lzma
+import posixpath
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from pathlib import PurePosixPath
+from typing import IO
+
+import pyarrow as pa
+from fsspec.utils import glob_translate
+
+from keblm_ray.errors import InputError
+from keblm_ray.store import Location
+
+warn_once = cache(logging.getLogger(__name__).warning)
+"""A command looks for its files several times, and should warn of each only once."""
+
+MAX_LINE = 1_000_000
+"""The most characters in a line. The longest lines of real ontologies have a few thousand."""
+HASHED_WHOLE, HASHED_END = 64 << 20, 64 << 10
+"""A signature hashes a file of up to the first size whole, and otherwise this much of each end."""
+ANY_NAME = (".*",)
+NOT_NOTES = r"(?!readme|licen[cs]e)"
+"""A pattern for file names starts with this to pass over the notes that come with a data set."""
+CONVERT_ONTOLOGY = "Give OBO, RDF/XML or OBO Graph JSON, or convert it with `robot convert`"
+GIVE_PUBMED = "Give PubMed's XML, from efetch or the baseline files, or the abstracts as a table"
+_UNSUPPORTED = {
+    "tar|tgz|7z|rar": "Unpack it, and give the folder",
+    "xls|ods": "Save it as .xlsx without a password, or as CSV",
+    "ttl|nt|ofn|omn|owx|jsonld": CONVERT_ONTOLOGY,
+    "nbib|ris|nxml": GIVE_PUBMED,
+    "pdf|docx?": "Give its text or its table",
+    "db|sqlite3?|duckdb|pkl|pickle|rds|rdata|arrow|feather": "Export its rows as CSV or Parquet",
+}
+"""What to give instead of a file with one of these endings."""
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
+_DAMAGE = (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+"""The standard library raises these for a damaged container, where pyarrow raises `OSError`."""
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/)")
+"""This matches hidden files, and those that Excel and macOS leave beside a file."""
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """One file to read. Its errors name the file and the line, and never quote the text."""
+
+    location: Location
+    entry: str = ""
+    """The file's path within the archive, if `location` is one."""
+    encoding: str | None = None
+    """The value of the key `encoding`. It is None, for UTF-8, where a user has no such key."""
+    format: str = ""  # transitional
+    on_digest: Callable[[str], None] | None = field(default=None, compare=False)
+    """This is called with the SHA-256 of a gzip file once that has been read to its end."""
+
+    def __str__(self) -> str:
+        return f"{self.location}/{self.entry}" if self.entry else str(self.location)
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        return str(self).rpartition("/")[0]
+
+    @property
+    def plain_name(self) -> str:
+        """The name without the ending of a compression: `x.xml` for `x.xml.gz`."""
+        return PurePosixPath(self.name).stem if self._compression else self.name
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.plain_name).stem
+
+    @property
+    def suffix(self) -> str:
+        """The ending of the plain name, in lower case: `.csv` for `x.CSV.gz`."""
+        return PurePosixPath(self.plain_name).suffix.lower()
+
+    @property
+    def codec(self) -> str:
+        name = codecs.lookup(self.encoding or "utf-8").name
+        return "utf-8-sig" if name == "utf-8" else name
+
+    def is_named(self, pattern: str) -> bool:
+        return bool(re.fullmatch(pattern, self.plain_name, re.IGNORECASE))
+
+    def beside(self, path: str) -> "InputFile | None":
+        """Returns the file at a path that starts from this one's folder, if there is one."""
+        if self.entry:
+            entry = posixpath.normpath(posixpath.join(posixpath.dirname(self.entry), path))
+            exists = entry in open_archive(self.location).NameToInfo
+            return replace(self, entry=entry) if exists else None
+        absolute = posixpath.normpath(f"{self.location.parent.path}/{path}")
+        location = replace(self.location, path=absolute)
+        return replace(self, location=location) if location.is_file() else None
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Opens the decompressed bytes. Reading a damaged or cut container raises `OSError`."""
+        try:
+            with ExitStack() as stack:
+                stream = stack.enter_context(self._open_stored())
+                if self.on_digest and self._compression == "gzip":
+                    stream = _HashingReader(stream, self.on_digest)  # type: ignore[assignment]
+                if self._compression == "xz":  # pyarrow has no codec for it.
+                    stream = stack.enter_context(lzma.open(stream))
+                elif self._compression:
+                    stream = stack.enter_context(pa.input_stream(stream, self._compression))
+                yield stream
+        except _DAMAGE as error:
+            raise OSError(str(error) or "it is cut short") from None
+
+    def open_seekable(self) -> IO[bytes]:
+        """Opens Parquet or a workbook. One that is compressed again is held in memory."""
+        is_packed = self.entry or self._compression
+        return io.BytesIO(self.read_bytes()) if is_packed else self.location.open()
+
+    def read_bytes(self) -> bytes:
+        try:
+            with self.open() as stream:
+                return stream.read()
+        except OSError as error:
+            raise self.error(f"cannot be read: {error}") from None
+
+    def beginning(self) -> bytes:
+        """Returns the first bytes past any white space, or none if the file cannot be read."""
+        with suppress(OSError), self.open() as stream:
+            return stream.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+        return b""
+
+    def lines(self, limit: int | None = MAX_LINE, newline: str | None = None) -> Iterator[str]:
+        """Yields each line with its ending, and refuses one of over `limit` characters."""
+        number = 0
+        try:
+            with self.open() as stream, io.TextIOWrapper(stream, self.codec, None, newline) as text:
+                while line := text.readline(limit + 2 if limit else -1):
+                    number += 1
+                    if limit and len(line) > limit and len(line.rstrip("\r\n")) > limit:
+                        raise self.line_error(number, f"longer than {limit:,} characters")
+                    yield line
+        except (UnicodeError, OSError) as error:
+            raise self.read_error(error, number) from None
+
+    def error(self, problem: str) -> InputError:
+        """Returns an error in which `problem` follows the file's name, as in "has no terms"."""
+        return InputError(self.unsupported() or f"{self} {problem}.")
+
+    def line_error(self, number: int, problem: str, unit: str = "line") -> InputError:
+        return InputError(self.unsupported() or f"{self}, {unit} {number}: {problem}.")
+
+    def read_error(self, error: UnicodeError | OSError, lines_read: int) -> InputError:
+        """Words a failure to read or to decode the block that follows `lines_read` lines."""
+        if isinstance(error, OSError):
+            return self.error(f"cannot be read past line {lines_read}: {error}")
+        if self.suffix in (".xlsx", ".xlsm", ".parquet"):
+            return self.error(
+                "is a table, not text. Read it with format: table, or save it as text"
+            )
+        block, start = getattr(error, "object", b""), getattr(error, "start", 0)
+        number = lines_read + 1 + len(re.findall(rb"\r\n?|\n", block[:start]))
+        problem = f"this is not {(self.encoding or 'utf-8').upper()}. Save the file as UTF-8 text"
+        if self.encoding:
+            problem += ", or give the key encoding, such as cp1252 or utf-16"
+        if number == 1:
+            problem += ". If it is not text, its name must say so, as with .gz, .zip or .xlsx"
+        return self.line_error(number, problem)
+
+    def unsupported(self) -> str | None:
+        """Says what to give instead, if the name is that of a kind of file that we do not read."""
+        for endings, advice in _UNSUPPORTED.items():
+            if re.fullmatch(endings, self.suffix[1:]):
+                return f"{self} cannot be read: {self.suffix} files are not supported. {advice}."
+        return None
+
+    def signature(self) -> str:
+        """Returns a hash that changes with the content, and is quick for a file of any size.
+
+        A small file is hashed whole. An archive has a checksum of each entry, and a gzip file ends
+        with one. For any other large file, the time of its last change counts too.
+        """
+        if self.entry:
+            info = open_archive(self.location).getinfo(self.entry)
+            return hashlib.sha256(f"{info.file_size} {info.CRC}".encode()).hexdigest()
+        (size, changed), is_gzip = self.location.stamp(), self._compression == "gzip"
+        if size <= (HASHED_END if is_gzip else HASHED_WHOLE):
+            return self.location.digest()
+        with self.location.open() as stream:
+            ends = stream.read(HASHED_END)
+            stream.seek(size - HASHED_END)
+            ends += stream.read(HASHED_END)
+        facts = f"{size} {None if is_gzip else changed}"
+        return hashlib.sha256(facts.encode() + ends).hexdigest()
+
+    @property
+    def is_long_gzip(self) -> bool:
+        """Whether the signature would miss a change in any gzip member but the last."""
+        is_gzip = self._compression == "gzip" and not self.entry
+        return is_gzip and self.location.stamp()[0] > HASHED_END
+
+    @property
+    def _compression(self) -> str | None:
+        return _COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
+
+    def _open_stored(self) -> IO[bytes]:
+        if not self.entry:
+            return self.location.open()
+        try:
+            return open_archive(self.location).open(self.entry)
+        except ValueError:
+            raise OSError("the archive is damaged") from None
+        except RuntimeError:
+            problem = "it has a password, or a compression such as Deflate64. Unpack the archive"
+            raise OSError(problem) from None
+
+
+class _HashingReader(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], on_digest: Callable[[str], None]) -> None:
+        self._stream, self._on_digest, self._hash = stream, on_digest, hashlib.sha256()
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        self._hash.update(part := self._stream.read(size))
+        if size and not part:
+            self._on_digest(self._hash.hexdigest())
+        return part
+
+
+def find_files(
+    path: str | Location,
+    names: Sequence[str],
+    encoding: str | None = None,
+    format: str = "",  # transitional
+) -> list[InputFile]:
+    """Returns the file at `path`, or those of a folder, an archive or a glob that fit `names`.
+
+    Releases hold the same content in several forms, so the first of the patterns `names` that fits
+    any file decides. Files are in the order of their names, whatever their folder.
+    """
+    target = Location.of(path) if isinstance(path, str) else path
+    found = all_files(target)
+    is_given = len(found) == 1 and (str(found[0]) == str(target) or found[0].location == target)
+    files = found if is_given else _select_by_name(found, names, target)
+    files = [replace(file, encoding=encoding) for file in files]
+    return sorted(files, key=lambda file: (file.name, str(file)))
+
+
+def one_file(location: Location) -> InputFile:
+    """Returns the file at `location`, or the only one in the archive there."""
+    if location.exists() and not location.is_file():
+        raise InputError(f"{location} is not a file.")
+    first, *others = find_files(location, ANY_NAME)
+    if others:
+        raise InputError(f"{location} holds several files. Give one, as in {first}.")
+    return first
+
+
+def all_files(target: Location) -> list[InputFile]:
+    """Returns all files at `target` but the hidden ones. An archive in a folder is not opened."""
+    if target.is_file():
+        return _archive_files(target) if _is_archive(target) else [InputFile(target)]
+    if target.exists():
+        return _folder_files(target)
+    root = glob_root(target)
+    pattern = target.path[len(root.path) + 1 :]
+    matches, found = re.compile(glob_translate(pattern)).match, []
+    if _is_archive(root) and root.is_file():
+        files = _archive_files(root)
+        found = [file for file in files if f"{file.entry}/".startswith(f"{pattern}/")]
+        found = found or [file for file in files if matches(file.entry)]
+    elif root != target and not root.is_file():
+        files = _folder_files(root)
+        found = [file for file in files if matches(file.location.path[len(root.path) + 1 :])]
+    if not found:
+        raise InputError(f"{target} does not exist.")
+    return found
+
+
+def glob_root(target: Location) -> Location:
+    """Returns the folder or archive where a glob starts. A name that exists is never a pattern."""
+    while re.search(r"(?i)[*?\[]|\.zip/", target.path) and not target.exists():
+        target = target.parent
+    return target
+
+
+def open_archive(archive: Location) -> zipfile.ZipFile:
+    try:
+        return _cached_archive(archive, archive.stamp())
+    except (*_DAMAGE, OSError, ValueError, RuntimeError) as error:
+        raise InputFile(archive).error(f"cannot be read as a zip archive: {error}") from None
+
+
+@lru_cache(maxsize=4)
+def _cached_archive(archive: Location, stamp: tuple[int, int]) -> zipfile.ZipFile:
+    """Keeps an archive open, since opening one reads the list of its thousands of entries."""
+    return zipfile.ZipFile(archive.open())
+
+
+def _select_by_name(
+    found: list[InputFile], names: Sequence[str], target: Location
+) -> list[InputFile]:
+    # Mirrors keep checksums and notes beside their data, and people the archive that they unpacked.
+    archives = [file.location for file in found if not file.entry and _is_archive(file.location)]
+    if selected := _first_fit(found, names):
+        with suppress(InputError):
+            found = found + _archive_files(*archives)
+    else:
+        found = _archive_files(*archives) or found
+        selected = _first_fit(found, names)
+    if not selected:
+        hint = next(filter(None, map(InputFile.unsupported, found)), "")
+        problem = f"has no file whose name fits: {' or '.join(names)}"
+        raise InputError(f"{target} {problem}. {hint}".strip())
+    _warn_of_passed_over(selected, [file for file in found if any(map(file.is_named, names))])
+    return selected
+
+
+def _first_fit(files: list[InputFile], names: Sequence[str]) -> list[InputFile]:
+    fits = ([file for file in files if file.is_named(pattern)] for pattern in names)
+    return next(filter(None, fits), [])
+
+
+def _warn_of_passed_over(selected: list[InputFile], fitting: list[InputFile]) -> None:
+    """Warns of the files that fit, and are not merely another form of one that is selected."""
+
+    def content(file: InputFile) -> str:
+        return re.sub(r"snapshot|full|delta|\d{8}", "", file.stem.lower())
+
+    read = set(map(content, selected))
+    if others := [file for file in fitting if content(file) not in read]:
+        more = f", and {len(others) - 1:,} more" if others[1:] else ""
+        warn_once(f"Passed over {others[0]}{more}. To read that too, give it a path of its own.")
+
+
+def _folder_files(folder: Location) -> list[InputFile]:
+    return [InputFile(folder / name) for name in folder.files() if not _HIDDEN.search(name)]
+
+
+def _archive_files(*archives: Location) -> list[InputFile]:
+    return [
+        InputFile(archive, name)
+        for archive in archives
+        for name in dict.fromkeys(open_archive(archive).namelist())
+        if name and not name.endswith("/") and not _HIDDEN.search(name.removeprefix("./"))
+    ]
+
+
+def _is_archive(file: Location) -> bool:
+    return file.name.lower().endswith(".zip")
