@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterator
 
+from keblm_ray.objectives.contrastive import Contrastive
+
 from keblm_ray.cli.reference import Schema, WithoutTitles, formats_of, recipe_schema
 from keblm_ray.config.training import Execution
 from keblm_ray.objectives.base import Method, Objective
-from keblm_ray.objectives.contrastive import Contrastive
 from keblm_ray.runs.methods import OBJECTIVES
 from keblm_ray.sources.base import Source
 

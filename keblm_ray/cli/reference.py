@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from keblm_ray.runs.methods import OBJECTIVES
-from keblm_ray.runs.recipe import Recipe
+from keblm_ray.objectives.presets import OBJECTIVES, PRESETS, objective_class
+from keblm_ray.runs.recipe import CONSOLIDATE, Recipe
+from keblm_ray.sources import FORMATS
 
 Schema = dict[str, Any]
 
@@ -16,15 +17,27 @@ class WithoutTitles(GenerateJsonSchema):
 
 
 def recipe_schema() -> Schema:
-    schema = Recipe.model_json_schema(schema_generator=WithoutTitles)
-    for own in formats_of(schema).values():
-        own["required"] = ["format", *own.get("required", ())]  # It has a default only in Python.
-    for kind in {kind for own in OBJECTIVES.values() for kind in own.values()}:
-        schema["$defs"][kind.__name__]["required"] = ["objective"]
-    del schema["properties"]["consolidate"]["default"]  # An editor would insert all of it.
-    return {"$schema": WithoutTitles.schema_dialect, **schema}
+    """Returns the schema, with the formats and objectives of all installed packages."""
+    formats, names = list(FORMATS.loadable().values()), OBJECTIVES.loadable()
+    objectives = list(dict.fromkeys(objective_class(name, m) for m in PRESETS for name in names))
+    consolidations = [preset[CONSOLIDATE] for preset in PRESETS.values()]
+    links, schema = models_json_schema(
+        [(kind, "validation") for kind in (Recipe, *formats, *objectives, *consolidations)],
+        schema_generator=WithoutTitles,
+    )
+    definitions = schema["$defs"]
 
+    def any_of(kinds: list[Any], key: str | None = None) -> Schema:
+        choices = [links[kind, "validation"] for kind in kinds]
+        for link in choices if key else ():  # The key has a default only in Python.
+            definition = definitions[link["$ref"].rpartition("/")[2]]
+            definition["required"] = [key, *definition.get("required", ())]
+        return {"anyOf": choices}
 
-def formats_of(schema: Schema) -> dict[str, Schema]:
-    links = schema["properties"]["sources"]["additionalProperties"]["discriminator"]["mapping"]
-    return {name: schema["$defs"][link.rpartition("/")[2]] for name, link in links.items()}
+    recipe = definitions.pop("Recipe")
+    keys = recipe["properties"]
+    keys["sources"]["additionalProperties"] = any_of(formats, FORMATS.key)
+    keys["adapters"]["additionalProperties"] = any_of(objectives, OBJECTIVES.key)
+    keys[CONSOLIDATE] = any_of(consolidations) | {"description": keys[CONSOLIDATE]["description"]}
+    del definitions["Source"], definitions["Objective"]  # No recipe can name a base class.
+    return {"$schema": WithoutTitles.schema_dialect, "$defs": definitions, **recipe}

@@ -11,14 +11,14 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from keblm_ray.config.settings import Context, Settings, all_kinds
+from keblm_ray.config.settings import Context, Settings
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
 
 S = TypeVar("S", bound=Settings)
-Takes = Callable[[list[str]], bool]
 
 MAX_BYTES = 1_000_000
+REQUIRED, NOT_A_MAPPING = "this key is required", "expected `key: value` pairs"
 
 
 class _Loader(yaml.SafeLoader):
@@ -38,6 +38,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(file: Location) -> dict[str, Any]:
+    """Reads the keys of a recipe or a task file."""
     if not file.is_file():
         raise InputError(f"{file} {'is a folder' if file.exists() else 'does not exist'}.")
     if file.stamp()[0] > MAX_BYTES:
@@ -55,7 +56,7 @@ def read_yaml(file: Location) -> dict[str, Any]:
 
 
 def override(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Apply each `a.b.c=VALUE`, where the value is YAML."""
+    """Applies each `a.b.c=VALUE`, where the value is YAML."""
     for text in overrides:
         key, equals, value = text.partition("=")
         if not equals or not all(key.split(".")):
@@ -63,94 +64,102 @@ def override(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
         try:
             # A separator alone means itself. YAML would take `|` for an empty text.
             parsed = value if value in ("|", ",", ">", "\t") else yaml.load(value, _Loader)
-            fields = _with(fields, key.split("."), parsed, key)
+            fields = _with_key(fields, key.split("."), parsed, key)
         except (yaml.YAMLError, ValueError, RecursionError):
             raise InputError(f"{key}: the value is not valid YAML. Try quoting it.") from None
     return fields
 
 
 def as_overrides(values: Mapping[str, object]) -> list[str]:
-    dump = partial(json.dumps, ensure_ascii=False, default=_plain)
+    """Writes Python values as `KEY=VALUE` overrides."""
+    dump = partial(json.dumps, ensure_ascii=False, default=_as_json)
     return [f"{key}={dump(value)}" for key, value in values.items()]
 
 
-def _plain(value: object) -> object:
-    """A NumPy number, or a path."""
+def _as_json(value: object) -> object:
+    """Converts a NumPy number or a path."""
     return value.item() if isinstance(value, np.generic) else str(value)
 
 
-def _with(fields: object, path: list[str], value: object, key: str) -> dict[str, Any]:
-    """A copy, because YAML's anchors let several keys share one mapping."""
+def _with_key(fields: object, path: list[str], value: object, key: str) -> dict[str, Any]:
+    """Sets a key in a copy, because YAML's anchors let several keys share one mapping."""
     if fields is not None and not isinstance(fields, dict):
         raise InputError(f"{key}: the key above {path[0]} holds a value, not further keys.")
     first, *rest = path
     fields = dict(fields or {})
-    fields[first] = _with(fields.get(first), rest, value, key) if rest else value
+    fields[first] = _with_key(fields.get(first), rest, value, key) if rest else value
     return fields
 
 
 def validate(kind: type[S], fields: dict[str, Any], context: Context | None = None) -> S:
+    """Returns the settings, or raises an `InputError` of one line that names the wrong key."""
+
+    def accepts(path: list[str]) -> bool:
+        try:
+            kind.model_validate(_with_key(fields, path, None, ""), context=context)
+        except ValidationError as failure:
+            unknown = (error for error in failure.errors() if error["type"] == "extra_forbidden")
+            return all(error["loc"][-1] != path[-1] for error in unknown)
+        return True
+
     try:
         return kind.model_validate(fields, context=context)
     except ValidationError as failure:
         # A misspelt key is also a missing one, and the misspelling says more.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        takes = partial(_takes, kind, fields, context)
-        raise InputError(_explain(error, fields, takes)) from None
+        raise InputError(_explain(error, fields, accepts)) from None
 
 
-def _takes(
-    kind: type[Settings], fields: dict[str, Any], context: Context | None, path: list[str]
-) -> bool:
-    """Whether the key at `path` is one that may stand there."""
-    try:
-        kind.model_validate(_with(fields, path, None, ""), context=context)
-    except ValidationError as failure:
-        refused = (each for each in failure.errors() if each["type"] == "extra_forbidden")
-        return all(each["loc"][-1] != path[-1] for each in refused)
-    return True
+def key_error(key: str, problem: str) -> ValidationError:
+    """Returns what a validator raises to blame one key of the mapping that it was given."""
+    context = {"error": ValueError(problem)}
+    return ValidationError.from_exception_data(
+        key, [{"type": "value_error", "loc": (key,), "input": None, "ctx": context}]
+    )
 
 
-def _explain(error: ErrorDetails, fields: dict[str, Any], takes: Takes) -> str:
+def _explain(error: ErrorDetails, fields: object, accepts: Callable[[list[str]], bool]) -> str:
     path, context = _path(error, fields), error.get("ctx", {})
     match error["type"]:
         case "extra_forbidden":
-            problem = f"there is no such key{_suggestion(path, takes)}"
+            problem = f"there is no such key{_suggestion(path, accepts)}"
         case "missing":
-            problem = "this key is required"
-        case "union_tag_not_found":
-            path, problem = [*path, context["discriminator"].strip("'")], "this key is required"
-        case "union_tag_invalid":
+            problem = REQUIRED
+        case "union_tag_not_found":  # transitional
+            path, problem = [*path, context["discriminator"].strip("'")], REQUIRED
+        case "union_tag_invalid":  # transitional
             path = [*path, context["discriminator"].strip("'")]
             problem = f"'{context['tag']}' is none of {context['expected_tags']}"
         case "model_type" | "model_attributes_type" | "dict_type":
-            problem = "expected `key: value` pairs"
+            problem = NOT_A_MAPPING
         case "value_error":
             problem = str(context["error"])
         case _:
             problem = error["msg"].replace("Input should", "it should")
     message = f"{'.'.join(path)}: {problem}" if path else problem
-    return message if message.endswith("?") else f"{message}."
+    return message if message.endswith(("?", ".")) else f"{message}."
 
 
-def _path(error: ErrorDetails, fields: object) -> list[str]:
-    """The dotted key, without the names of formats and objectives that pydantic puts in it."""
-    path, parts = [], iter(error["loc"])
-    for part in parts:
-        if part != "[key]":
-            path.append(str(part))
-        fields = fields.get(part) if isinstance(fields, dict) else None
-        is_entry = len(path) == 2 and path[0] in ("sources", "adapters")
-        if (is_entry and isinstance(fields, dict)) or path[-1:] == ["dictionary"]:
-            next(parts, None)
+def _path(error: ErrorDetails, fields: object) -> list[str]:  # transitional
+    path = [str(part) for part in error["loc"] if part != "[key]"]
+    if path[:1] == ["dictionary"] and path[1:] and isinstance(fields, dict):
+        given = fields["dictionary"] if isinstance(fields.get("dictionary"), dict) else {}
+        if path[1] not in given and (error["type"] != "missing" or path[2:]):
+            del path[1]
     return path
 
 
-def _suggestion(path: list[str], takes: Takes) -> str:
+def _suggestion(path: list[str], accepts: Callable[[list[str]], bool]) -> str:
     *above, key = path
-    known = {f.alias or name for kind in all_kinds() for name, f in kind.model_fields.items()}
+    known = _keys_of(Settings)
     if key in known:
         return " here"
     similar = get_close_matches(key.lower(), known, n=5, cutoff=0.7)
-    close = [each for each in similar if takes([*above, each])]
-    return f". Did you mean {close[0]}?" if close else ""
+    accepted = [other for other in similar if accepts([*above, other])]
+    return f". Did you mean {accepted[0]}?" if accepted else ""
+
+
+def _keys_of(kind: type[Settings]) -> set[str]:
+    """Returns the keys of a class, and of all its subclasses that have been imported."""
+    keys = {field.alias or name for name, field in kind.model_fields.items()}
+    return keys.union(*map(_keys_of, kind.__subclasses__()))

@@ -27,11 +27,11 @@ Workers = Annotated[int | tuple[int, int], BeforeValidator(_count_or_range)]
 
 
 class Execution(Settings):
-    """How the work is spread and watched, not what is learned. No fingerprint has these keys."""
+    """The keys that spread and watch the work. They change no result and no fingerprint."""
 
     workers: Workers | None = None
-    """A number that divides `batch_size`, or a range such as `[2, 8]`. By default one on CPUs,
-    while GPUs are shared out by work."""
+    """The number of workers, which divides `batch_size`, or a range such as `[2, 8]`. By default
+    one on CPUs, while GPUs are shared out by work."""
     micro_batch_size: Count | None = None
     """The most examples in one worker's forward pass. By default as many as fit its GPU. It
     changes no loss, but a loss that compares a whole batch then computes each pass twice."""
@@ -42,39 +42,42 @@ class Execution(Settings):
     """DeepSpeed's ZeRO stage: 0, 1 or 2."""
     compile: bool | None = None
     """Run each layer, and a masked-LM loss, through `torch.compile`, which delays the first step.
-    Only on the padding-free path. By default, on a GPU if the stage takes several minutes."""
+    It needs the padding-free path. By default it is on for a stage of several minutes on a GPU."""
     activation_checkpointing: bool = False
-    """Keep only each layer's input, and compute the rest again in the backward pass. Only on the
+    """Keep only each layer's input, and compute the rest again in the backward pass. It needs the
     padding-free path."""
     checkpoint_every: Count = 1000
     """The most steps between two checkpoints."""
     checkpoint_minutes: PositiveFloat = 5
     """The most minutes between two checkpoints, to within `log_every` steps."""
     max_restarts: Whole = 3
-    """How often a stage may restart from one checkpoint. Losing a node resets the count."""
+    """The most restarts of a stage from one checkpoint. Losing a node resets the count."""
     log_every: Count = 10
-    """Steps between readings of the loss, each of which makes the workers wait for their GPUs. The
-    stage stops at a reading if the loss is not finite."""
+    """The steps between readings of the loss, each of which makes the workers wait for their GPUs.
+    The stage stops at a reading if the loss is not finite."""
     score_every: Count | None = None
-    """Steps between held-out scores, to within `log_every`. By default a stage is scored ten
+    """The steps between held-out scores, to within `log_every`. By default a stage is scored ten
     times, or less often if that would take over a tenth of its time, or 1% of it on GPUs."""
 
     def tasks_for(self, workers: int, use_gpu: bool) -> int:
+        """Returns the most Ray Data tasks that run at once."""
         return self.data_tasks or (4 if use_gpu else 2) * workers
 
 
 class Optimization(Settings):
+    """The keys of the optimizer and its schedule."""
+
     tiny_lr: ClassVar[float] = 2e-3
     """The default `lr` for a backbone of width 128."""
 
     epochs: PositiveFloat = 1
-    """Passes over the examples. May be a fraction."""
+    """The number of passes over the examples, which may be a fraction."""
     steps: Count | None = None
-    """Optimizer steps. Overrides `epochs`."""
+    """The number of optimizer steps. It overrides `epochs`."""
     batch_size: Count
-    """Examples in a step, over all workers."""
+    """The number of examples in a step, over all workers."""
     max_length: Length
-    """Tokens at which a text is cut, or the backbone's limit if that is lower."""
+    """The number of tokens at which a text is cut, or the backbone's limit if that is lower."""
     lr: PositiveFloat | None = None
     """AdamW's peak rate. By default it falls with the backbone's width to the power 1.5, from its
     value at width 128: 6e-3 for an adapter and 2.5e-3 for `consolidate`, or by KEBLM's method 2e-3
@@ -86,22 +89,22 @@ class Optimization(Settings):
     clip: NonNegativeFloat = 1
     """The largest norm of a step's gradient, or 0 for no clipping."""
     dropout: Share | None = None
-    """Replaces every dropout rate of the backbone and the fusion. The padding-free path never
-    drops attention weights."""
+    """The rate that replaces every dropout rate of the backbone and the fusion. The padding-free
+    path never drops attention weights."""
     precision: Precision = "auto"
-    """`bf16`, `fp16`, `fp32`, or `auto`: bf16 on Ampere and newer GPUs, fp16 on older ones, and
-    fp32 on a CPU."""
+    """The arithmetic is `bf16`, `fp16`, `fp32`, or `auto`: bf16 on Ampere and newer GPUs, fp16 on
+    older ones, and fp32 on a CPU."""
 
     @classmethod
-    def defaults(cls) -> dict[str, JsonValue]:
+    def defaults(cls) -> dict[str, JsonValue]:  # transitional
         return super().defaults() | {"tiny_lr": cls.tiny_lr}
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
-        """`adapters` are the steps of those that it fuses."""
+        """Returns the stage's length. `adapters` are the lengths of those that it fuses."""
         return self.steps or math.ceil(self.epochs * examples / self.batch_size)
 
     def lr_at(self, step: int, steps: int) -> float:
-        """The rate of step number `step`, counted from 0. No step has a rate of zero."""
+        """Returns the rate of step number `step`, counted from 0. No step has a rate of zero."""
         assert self.lr is not None, "the plan fills in the default"
         rising = round(self.warmup * steps)
         if step < rising:
@@ -110,8 +113,13 @@ class Optimization(Settings):
 
 
 class Training(Optimization, Execution):
-    accumulates: ClassVar[bool] = True
-    """Otherwise its loss needs the whole batch, and `micro_batch_size` works by recomputing."""
+    """The keys of a pretraining stage, and how they split a batch among workers and passes."""
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether gradients add up over micro-batches. Otherwise the loss needs the whole batch,
+        and `micro_batch_size` saves memory by recomputing."""
+        return True
 
     @property
     def worker_range(self) -> tuple[int, int]:
@@ -120,7 +128,7 @@ class Training(Optimization, Execution):
         return self.workers or 1, self.workers or self.batch_size
 
     def worker_counts(self, limit: int) -> list[int]:
-        """The numbers of workers, up to `limit`, that the stage can train with."""
+        """Returns the numbers of workers, up to `limit`, that the stage can train with."""
         fewest, most = self.worker_range
         return [n for n in range(fewest, min(most, limit) + 1) if self.batch_size % n == 0]
 
@@ -129,11 +137,11 @@ class Training(Optimization, Execution):
         return self.worker_counts(self.batch_size)[0]
 
     def passes(self, examples: int, workers: int) -> int:
-        """Into how many a worker splits its `examples` of a step. Where gradients accumulate,
-        DeepSpeed needs one number for all steps, so a replay step follows the others."""
+        """Returns the number of forward passes over a worker's `examples` of a step."""
+        # Where gradients accumulate, DeepSpeed needs one number for all steps, replay included.
         examples = self.batch_size // workers if self.accumulates else examples
         return math.ceil(examples / (self.micro_batch_size or examples))
 
     def accumulation(self, workers: int) -> int:
-        """Backward passes that each worker makes in a step."""
+        """Returns the number of backward passes that each worker makes in a step."""
         return self.passes(self.batch_size // workers, workers) if self.accumulates else 1

@@ -8,65 +8,96 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
-from keblm_ray.data.order import Order
-from keblm_ray.model.batch import Batch, MicroBatch
+from keblm_ray.model.batch import Batch, Integers, MicroBatch, offsets_of
 from keblm_ray.objectives.base import Draw
-from keblm_ray.objectives.consolidation import Consolidation
-from keblm_ray.objectives.contrastive import Contrastive
-from keblm_ray.objectives.contrastive_consolidation import ContrastiveConsolidation
 from keblm_ray.runs.examples import ROW_GROUP
 from keblm_ray.runs.stage import Feed, Stage
 from keblm_ray.sources.tables import Tables
 
 
 @dataclass(frozen=True)
+class Order:
+    """The order in which a stage meets its examples, epoch after epoch without a gap.
+
+    An epoch shuffles the row groups, and the rows within each. So any stretch of the order can be
+    computed alone, and touches few row groups.
+    """
+
+    examples: int
+    row_group: int
+    seed: int
+    neighbours: int = 1
+    """Rows stay together in runs of this many."""
+
+    def rows(self, start: int, stop: int) -> Integers:
+        """Returns the rows of the examples at places `start` up to `stop`."""
+        epochs = range(start // self.examples, (stop - 1) // self.examples + 1)
+        stretches = (self._stretches(epoch, start, stop) for epoch in epochs)
+        return np.concatenate(list(chain.from_iterable(stretches)))
+
+    def _stretches(self, epoch: int, start: int, stop: int) -> list[Integers]:
+        rng = np.random.default_rng([self.seed, epoch])
+        firsts = rng.permutation(np.arange(0, self.examples, self.row_group))
+        sizes = np.minimum(self.row_group, self.examples - firsts)
+        places = epoch * self.examples + offsets_of(sizes)
+        stretches = []
+        for group in np.flatnonzero((places[1:] > start) & (places[:-1] < stop)):
+            rng = np.random.default_rng([self.seed, epoch, 1 + int(group)])
+            runs = rng.permutation(-(-sizes[group] // self.neighbours))
+            places_there = (runs[:, None] * self.neighbours + np.arange(self.neighbours)).ravel()
+            rows = firsts[group] + places_there[places_there < sizes[group]]
+            stretches.append(rows[max(0, start - places[group]) : stop - places[group]])
+        return stretches
+
+
+@dataclass(frozen=True)
 class Step:
+    """A step's whole batch, before it is split among the workers."""
+
     number: int
     batch: Batch
     examples: int
     teacher: int | None = None
-    is_gathered: bool = False
-    """Its loss is over all workers' pairs at once, and not a mean over rows."""
+    """The index of the adapter that the step replays, if any."""
+    in_batch_negatives: bool = False
+    """Whether its loss is over all workers' examples at once, and not a mean over rows."""
 
     def split(self, count: int) -> list[MicroBatch]:
         parts = MicroBatch(self.number, self.batch, self.examples, 1.0, self.teacher).split(count)
-        if self.is_gathered:
+        if self.in_batch_negatives:
             return [replace(part, share=part.examples / self.examples) for part in parts]
         return parts
 
 
 def make_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
-    """Read, tokenize and mask steps `start` up to `stop`."""
+    """Reads, tokenizes and masks steps `start` up to `stop`."""
     objective = stage.objective
     draws = {n: objective.draw_at(n, len(stage.adapters)) for n in range(start, stop)}
-    own = {number: draw.batch_index for number, draw in draws.items() if draw.teacher is None}
-    feeds = [_batches(stage, feed, own) for feed in stage.feeds]
+    indices = {number: draw.batch_index for number, draw in draws.items() if draw.teacher is None}
+    feeds = [_batches(stage, feed, indices) for feed in stage.feeds]
     for number, draw in draws.items():
         if draw.teacher is None:
-            parts = [next(feed) for feed in feeds]
-            batch, is_gathered = objective.mix(*parts), isinstance(objective, Contrastive)
-            yield Step(number, batch, objective.batch_size, is_gathered=is_gathered)
-        elif isinstance(stage.adapters[draw.teacher].objective, Contrastive):
-            yield _contrastive_replay_step(stage, number, draw)
+            batch = objective.mix(*[next(feed) for feed in feeds])
+            yield Step(number, batch, objective.batch_size, None, objective.loss.in_batch_negatives)
         else:
-            batch = _replay_batch(stage, stage.adapters[draw.teacher], number)
-            yield Step(number, batch, len(batch.lengths), draw.teacher)
+            yield _replay_step(stage, number, draw)
 
 
 def held_out_batches(stage: Stage) -> dict[str, list[Batch]]:
-    """The batches that the stage is scored on, by the name of their feed."""
+    """Returns the batches that the stage is scored on, by the name of their feed."""
     batches, tokenizer = {}, stage.backbone.tokenizer
-    for feed in (feed for each in (stage, *stage.adapters) for feed in each.feeds):
+    for feed in chain(stage.feeds, *(adapter.feeds for adapter in stage.adapters)):
         examples = feed.store.held_out()
         batches[feed.name] = feed.objective.encode_held_out(examples, _lookup(feed), tokenizer)
     return batches
 
 
 def new_tokens(stage: Stage) -> dict[str, str]:
-    """The tokens that its batches have and its backbone lacks, by their meaning in words."""
+    """Returns the tokens that its batches have and its backbone lacks, by their words."""
     tokens: dict[str, str] = {}
     for feed in stage.feeds[1:]:
         tokens |= feed.objective.new_tokens(_lookup(feed))
@@ -74,37 +105,32 @@ def new_tokens(stage: Stage) -> dict[str, str]:
 
 
 def _batches(stage: Stage, feed: Feed, indices: dict[int, int]) -> Iterator[Batch]:
-    """The feed's part of some steps. `indices` has each step's `Draw.batch_index`."""
+    """Yields the feed's part of some steps. `indices` has each step's `Draw.batch_index`."""
     store, size = feed.store, feed.objective.examples_per_step
     order = Order(store.counts().train, ROW_GROUP, _seed(stage, feed), feed.objective.neighbours)
     first = min(indices.values())
     examples = store.train(order.rows(first * size, (max(indices.values()) + 1) * size))
     for number, index in indices.items():
-        own, rng = examples.slice((index - first) * size, size), _rng(stage, feed, number)
-        yield feed.objective.encode(own, _lookup(feed), stage.backbone.tokenizer, rng)
+        rows, rng = examples.slice((index - first) * size, size), _rng(stage, feed, number)
+        yield feed.objective.encode(rows, _lookup(feed), stage.backbone.tokenizer, rng)
 
 
-def _contrastive_replay_step(stage: Stage, number: int, draw: Draw) -> Step:
-    """An adapter's pairs, in another order than the one in which it learnt them."""
-    settings = stage.objective
-    assert isinstance(settings, ContrastiveConsolidation)
+def _replay_step(stage: Stage, number: int, draw: Draw) -> Step:
+    """Draws an adapter's plain texts for distillation, or else its own batch in a new order."""
     assert draw.teacher is not None
-    [feed], size = stage.adapters[draw.teacher].feeds, settings.replay_pairs
-    count = min(settings.replay_examples, feed.store.counts().train)
-    order = Order(count, ROW_GROUP, _seed(stage, stage.feeds[0]), feed.objective.neighbours)
+    feed, tokenizer = stage.adapters[draw.teacher].feeds[0], stage.backbone.tokenizer
+    adapter, replay = feed.objective, stage.objective.replay_of(feed.objective)
+    size, count = replay.batch_size, min(replay.examples, feed.store.counts().train)
+    if replay.distillation:
+        texts = _replay_texts(feed, count)
+        chosen = _rng(stage, stage.feeds[0], number).integers(len(texts), size=size)
+        batch = tokenizer([texts[index] for index in chosen], adapter.max_length)
+        return Step(number, batch, size, draw.teacher)
+    order = Order(count, ROW_GROUP, _seed(stage, stage.feeds[0]), adapter.neighbours)
     earlier = (number - draw.batch_index) // len(stage.adapters)
     examples = feed.store.train(order.rows(earlier * size, (earlier + 1) * size))
-    rng = _rng(stage, feed, number)
-    batch = feed.objective.encode(examples, _lookup(feed), stage.backbone.tokenizer, rng)
-    return Step(number, batch, size, draw.teacher, is_gathered=True)
-
-
-def _replay_batch(stage: Stage, adapter: Stage, number: int) -> Batch:
-    settings, rng = stage.objective, _rng(stage, stage.feeds[0], number)
-    assert isinstance(settings, Consolidation)
-    texts = _replay_texts(adapter.feeds[0], settings.replay_examples)
-    chosen = rng.integers(len(texts), size=settings.replay_batch_size or settings.batch_size)
-    return stage.backbone.tokenizer([texts[i] for i in chosen], adapter.objective.max_length)
+    batch = adapter.encode(examples, _lookup(feed), tokenizer, _rng(stage, feed, number))
+    return Step(number, batch, size, draw.teacher, adapter.loss.in_batch_negatives)
 
 
 def _seed(stage: Stage, feed: Feed) -> int:
@@ -125,6 +151,5 @@ def _lookup(feed: Feed) -> Tables:
 
 @lru_cache(maxsize=16)
 def _replay_texts(feed: Feed, examples: int) -> list[str]:
-    """The stored examples are shuffled, so the first ones are a fair sample."""
-    sample = feed.store.train(np.arange(min(examples, feed.store.counts().train)))
-    return feed.objective.texts(sample, _lookup(feed))
+    # The stored examples are shuffled, so the first ones are a fair sample.
+    return feed.objective.texts(feed.store.train(np.arange(examples)), _lookup(feed))

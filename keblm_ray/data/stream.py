@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from keblm_ray.runs.stage import Stage
 
 TOKENS_PER_TASK = 4_000_000
-"""If all texts had `max_length`. Ray Data spends a tenth of a second on a task of any size."""
+"""The size of a task if all texts had `max_length`. Ray Data spends 0.1 s on any task."""
 MAX_STEPS_PER_TASK = 256
 BYTES_AHEAD_PER_WORKER = 128 << 20
 NUMBERS = ("step", "examples", "share", "teacher")
@@ -35,7 +35,7 @@ class Stream:
     """
 
     stage: ray.ObjectRef
-    """By reference, so that Ray's coordinator, which unpickles this, need not import torch."""
+    """The stage goes by reference, so that Ray's coordinator need not import torch to unpickle."""
     start: int
     stop: int
     workers: int
@@ -54,7 +54,7 @@ class Stream:
         return cls(ray.put(stage), start, stop, workers, steps_per_task, at_once)
 
     def iterators(self) -> list[ray.data.DataIterator]:
-        """One for each worker to `read`."""
+        """Starts the dataset, and returns an iterator for each worker to `read`."""
         tasks = len(range(self.start, self.stop, self.steps_per_task))
         # Ray fuses these three into one task, unless one is strict or has a limit of its own.
         # Apart, the first step would wait while each ran as far ahead as it may.
@@ -72,6 +72,7 @@ class Stream:
         return dataset.streaming_split(self.workers)
 
     def tokenize(self, tasks: pa.Table) -> Iterator[pa.Table]:
+        """Runs in a Ray Data task, and yields the workers' parts of a run of steps."""
         from keblm_ray.data.batches import make_steps
 
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A task has asked for one CPU.
@@ -84,15 +85,15 @@ class Stream:
             yield _to_table([parts[rank] for rank in range(self.workers) for parts in split])
 
     def read(self, iterator: ray.data.DataIterator) -> WorkerBatches:
-        """In a worker: its part of each step."""
+        """Runs in a worker, and yields its part of each step."""
         # Without `iter`, each loop over the blocks would run the whole dataset anew.
         blocks = iter(iterator.iter_batches(batch_size=None, batch_format="pyarrow"))
         micro_batches = (micro for block in blocks for micro in _from_table(block))
         for number in range(self.start, self.stop):
-            own = next(micro_batches)
-            if own.step != number:
-                raise RuntimeError(f"Ray Data delivered step {own.step} in place of {number}.")
-            yield own
+            part = next(micro_batches)
+            if part.step != number:
+                raise RuntimeError(f"Ray Data delivered step {part.step} in place of {number}.")
+            yield part
         for _ in blocks:  # Ray Data gives up its share of the cluster only at the end.
             pass
 

@@ -1,42 +1,70 @@
-"""What an objective gives the pipeline."""
+"""The interface of an objective, which is all that the rest of the package knows of one."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from keblm_ray.config.settings import Versioned
+from keblm_ray.config.settings import Settings, Versioned
 from keblm_ray.config.training import Execution, Training
-from keblm_ray.model.backbone import Backbone, Pooling, Shape
+from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.concepts import Concepts
-from keblm_ray.objectives.holdout import Holdout
+from keblm_ray.objectives.losses import Loss
 from keblm_ray.sources.tables import Tables
 from keblm_ray.sources.tally import Tally
-from keblm_ray.store.hashing import row_hashes
-
-Method = Literal["contrastive", "keblm"]
+from keblm_ray.store.hashing import HASHES, hashes, row_hashes
 
 HELD_OUT_TOKENS = 16_384
 """A held-out batch stays under this even if all its texts have `max_length` tokens."""
 
 
+class Holdout(Settings):
+    """The choice of held-out examples. A hash decides, so file order and cluster size cannot."""
+
+    share: Annotated[float, Field(gt=0, le=0.5)] = 0.05
+    """The share that is held out. Give all adapters the same `share` and `seed`."""
+    limit: PositiveInt = 1000
+    """The share is lowered until it gives about this many concepts, triples or documents."""
+    seed: int = 0
+    """Another value gives another split: tune on one, and report on another."""
+
+    def choose(
+        self, keys: pa.ChunkedArray, among: int, at_least_one: bool = False
+    ) -> NDArray[np.bool_]:
+        """Returns whether each key is held out, where there are `among` such keys in all.
+
+        What is held out of many is also held out of fewer. No key depends on another, so any task
+        can decide for its own.
+        """
+        draws = hashes(keys, salt=f"{self.seed}:") / HASHES
+        held = draws < min(self.share, self.limit / max(among, 1))
+        return held | (draws == draws.min(initial=1)) if at_least_one else held
+
+    def may_choose(self, keys: pa.ChunkedArray) -> NDArray[np.bool_]:
+        """Returns whether any stage with this share and seed could hold each key out."""
+        return self.choose(keys, among=1)
+
+
 @dataclass(frozen=True)
 class Partition:
-    """All that the stage's sources say about some of their ids."""
+    """All that a stage's sources say about one range of their ids."""
 
     tables: Tables
-    """Those that the objective `reads`. Ids start with their namespace."""
+    """The tables that the objective `reads`. Their ids start with their namespace."""
     concepts: Concepts
-    """Of all partitions."""
+    """The concepts of all partitions."""
     sizes: dict[str, int]
-    """Each table's rows in all partitions."""
+    """The number of each table's rows in all partitions."""
     is_whole: bool
+    """Whether this is the only partition."""
 
 
 @dataclass(frozen=True)
@@ -46,77 +74,104 @@ class Examples:
     train: pa.Table
     held_out: pa.Table
     tally: Tally = field(default_factory=Tally)
-    """Which rows of the sources gave no example."""
+    """The count of the sources' rows that gave no example, by reason."""
 
 
 class Draw(NamedTuple):
-    """What a step reads."""
+    """The examples that a step reads."""
 
     batch_index: int
-    """How many batches of the stage's own examples come before it."""
+    """The number of batches of the stage's own examples that come before this step."""
     teacher: int | None = None
-    """If it replays an adapter's texts instead, that adapter's index."""
+    """The index of the adapter whose examples the step replays instead, if any."""
 
 
 class Update(NamedTuple):
-    """How a step changes the weights."""
+    """The way in which a step changes the weights."""
 
     lr: float
     optimizer: Literal["adamw", "sgd"]
     number: int
-    """How many steps that optimizer has made before."""
+    """The number of steps that this optimizer has made before."""
+
+
+class Replay(NamedTuple):
+    """The way in which consolidation trains the fusion on one adapter's examples."""
+
+    examples: int
+    """The most examples of the adapter to draw on."""
+    batch_size: int
+    distillation: Callable[[Tensor, Tensor], Tensor] | None
+    """The loss between the hidden states of the fusion and of the adapter alone, on plain texts.
+    Without it, the fusion trains on the adapter's own batches and loss."""
 
 
 class Objective(Training, Versioned):
-    """A stage's settings, and what they mean. Methods are in the order in which they run."""
+    """A stage's recipe keys, its examples and batches, its `loss`, and its held-out metric.
+
+    The methods are in the order in which they run. The abstract ones are all that a new objective
+    has to write.
+    """
 
     table: ClassVar[str]
-    """The table that it learns from."""
+    """The sources' table that it learns from."""
     metric: ClassVar[str]
+    """The name of its held-out score: a loss if it ends in `_loss`, and otherwise a fraction."""
     loss_keys: ClassVar[frozenset[str]] = frozenset()
-    """Those of its own settings that `examples` and `lookup` never read."""
+    """The keys, among those that it adds, that `examples` and `lookup` never read."""
+    fingerprint_extra: ClassVar[dict[str, str]] = {}
+    """What its fingerprints hold beside its keys, where another objective may have the same."""
+    texts_per_example: ClassVar[int] = 1
+    neighbours: ClassVar[int] = 1
+    """The number of examples that are stored in a row and also go into a batch together."""
     trains_backbone: ClassVar[bool] = False
-    method: ClassVar[Method] = "keblm"
-    """An `objective` may have a class for each. One with only this class serves both."""
     starts_as_the_backbone: ClassVar[bool] = False
     """Whether its new adapter adds nothing at first, where the library's adds a little noise."""
-    neighbours: ClassVar[int] = 1
-    """How many examples that are stored in a row also go into a batch together."""
+    uses_stated_pooling: ClassVar[bool] = False
+    """Whether `for_backbone` reads the backbone's pooling, which may take a request to the hub."""
 
     sources: list[str] | None = None
     """The sources that the stage learns from. By default, all that have its table."""
     held_out: Holdout = Holdout()
-    """What it is scored on."""
+    """The examples that the stage is scored on."""
+
+    # Planning, in the driver.
 
     @classmethod
     def example_keys(cls) -> set[str]:
-        """The settings that `examples` may read. Changing another does not rebuild them."""
+        """Returns the keys that `examples` may read. Changing another does not rebuild them."""
         return set(cls.model_fields) - {"sources", *Training.model_fields, *cls.loss_keys}
 
     def learning_keys(self) -> set[str]:
-        """The settings that decide what is learned from those examples."""
+        """Returns the keys that decide what is learned from those examples."""
         unused = {"sources", "knowledge", "epochs" if self.steps else "steps"}
         return set(type(self).model_fields) - unused - set(Execution.model_fields)
 
     @property
     def further_feeds(self) -> dict[str, "Objective"]:
-        """Other kinds of example in its batches, each by the key that lists their sources."""
+        """The other kinds of example in its batches, each by the key that lists their sources."""
         return {}
 
     def check_backbone(self, backbone: Backbone) -> None:
-        """Raises an `InputError` for one that it cannot train."""
+        """Raises an `InputError` for a backbone that it cannot train."""
 
-    def for_backbone(self, backbone: Backbone) -> "Objective":
-        """With the settings that are left to the backbone."""
+    def for_backbone(self, backbone: Backbone) -> Self:
+        """Returns a copy with the keys filled in whose defaults depend on the backbone."""
         return self
 
     @property
+    def sources_key(self) -> str:
+        """The recipe key that lists its sources."""
+        return type(self).model_fields["sources"].alias or "sources"
+
+    @property
     def accepts(self) -> tuple[str, ...]:
-        """Each of its sources must have one of these tables."""
+        """The tables of which each of its sources must have one."""
         return (self.table,)
 
     @property
     def reads(self) -> tuple[str, ...]:
+        """The tables that a `Partition` holds."""
         return self.accepts
 
     @property
@@ -125,102 +180,117 @@ class Objective(Training, Versioned):
 
     @property
     def vector_pooling(self) -> Pooling | None:
-        """If its loss is on the texts' vectors, how those are made."""
+        """The pooling that it trains, if it states one."""
         return None
 
     @property
     def examples_per_step(self) -> int:
-        """Of its own. In joint pretraining, triples fill the rest of the batch."""
+        """The number of its own examples in a batch. Further feeds fill the rest."""
         return self.batch_size
 
     @property
     def fewest_examples(self) -> int:
+        """The smallest training set that it can learn from."""
         return self.examples_per_step
 
     @property
     def bytes_per_concept(self) -> int:
-        """If its examples are much larger than what it reads. Partitions are then made smaller."""
+        """The size of a concept's examples, if they outgrow its rows. Partitions shrink by it."""
         return 0
+
+    # Building the examples, in Ray tasks.
 
     @abstractmethod
     def examples(self, partition: Partition) -> Examples:
-        """Runs in a Ray task for each partition."""
+        """Makes the examples of one partition."""
 
     def hold_out(self, keys: pa.ChunkedArray, partition: Partition, table: str) -> np.ndarray:
-        """Which of `keys` are held out, where each row of `table` has such a key."""
+        """Returns which of `keys` are held out, where each row of `table` has such a key."""
         return self.held_out.choose(keys, partition.sizes[table], at_least_one=partition.is_whole)
 
     def order_keys(self, train: pa.Table, partition: Partition) -> Integers:
-        """The examples are stored in the order of these. Only equal rows have equal keys."""
+        """Returns the keys in whose order the examples are stored. Only equal rows share one."""
         return row_hashes(train)
 
     def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
-        """Tables that any batch may need, such as the names to draw negatives from. Runs once."""
+        """Builds, once, the tables that any batch may need, such as names for negatives."""
         return {}
 
     def new_tokens(self, lookup: Tables) -> dict[str, str]:
-        """As a further feed: the tokens that the backbone lacks, by their meaning in words."""
+        """Returns the tokens that a further feed adds to the backbone, by their words."""
         return {}
 
+    # Making the batches, in Ray Data.
+
     def draw_at(self, step: int, adapters: int) -> Draw:
-        """With `update_at`, the schedule. Both follow from the step's number alone."""
+        """Returns what a step reads. Like `update_at`, it follows from the step's number alone."""
         return Draw(step)
 
-    def update_at(self, step: int, steps: int) -> Update:
-        return Update(self.lr_at(step, steps), "adamw", step)
+    def replay_of(self, adapter: "Objective") -> Replay:
+        """Returns how it replays an adapter. Only a stage whose draws name a teacher needs it."""
+        raise NotImplementedError
 
     @abstractmethod
     def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
-        """What the examples say, with nothing masked or false. Replay reads these."""
+        """Returns what the examples say, with nothing masked or false. Distillation reads these."""
 
     @abstractmethod
     def encode(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
     ) -> Batch:
-        """A step's batch, with the same number of texts for each example. Runs in Ray Data."""
+        """Makes a step's batch, with equally many texts for each example. Only `rng` is random."""
 
     def mix(self, *batches: Batch) -> Batch:
-        """A step's batch, from that of each feed."""
-        [own] = batches
-        return own
+        """Makes a step's batch from that of each feed."""
+        [batch] = batches
+        return batch
 
     def encode_held_out(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer
     ) -> list[Batch]:
-        """The batches for `score`. They are the same at every call, so that scores compare."""
+        """Makes the batches for `score`. They are the same at each call, so that scores compare."""
         rng = np.random.default_rng(0)
-        slices = self.held_out_slices(examples)
+        slices = self.held_out_slices(examples, self.texts_per_example)
         return [self.encode(part, lookup, tokenizer, rng) for part in slices]
 
-    def held_out_slices(self, examples: pa.Table, texts_each: int = 1) -> list[pa.Table]:
-        """`examples` in slices that are small enough to be a held-out batch."""
-        size = max(1, HELD_OUT_TOKENS // (self.max_length * texts_each))
+    def held_out_slices(self, examples: pa.Table, texts_per_example: int) -> list[pa.Table]:
+        """Cuts the examples into slices that are small enough to be a held-out batch."""
+        size = max(1, HELD_OUT_TOKENS // (self.max_length * texts_per_example))
         return [examples.slice(start, size) for start in range(0, len(examples), size)]
 
-    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
-        """What reads the hidden states. Its parameters that require gradients train."""
-        return nn.Identity()
+    # Training, in the workers.
 
-    def has_new_head(self, backbone: Backbone) -> bool:
-        """Whether `head` starts from random weights."""
+    @property
+    @abstractmethod
+    def loss(self) -> Loss:
+        """Its loss, made from its keys."""
+
+    @property
+    def accumulates(self) -> bool:
+        return not self.loss.in_batch_negatives
+
+    @property
+    def learns_fusion(self) -> bool:
+        """Whether the stage trains the fusion's weights."""
         return False
 
-    def saved_head(self, head: nn.Module) -> nn.Module:
-        """The part of it that is not saved with the model."""
-        return head
-
-    def head_products(self, shape: Shape, batch: Batch) -> int:
-        """The head's multiply-adds on a batch, if they are enough to count."""
-        return 0
-
-    @abstractmethod
-    def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
-        """The mean loss of a micro-batch. The engine weighs micro-batches by their `rows`."""
+    def update_at(self, step: int, steps: int) -> Update:
+        return Update(self.lr_at(step, steps), "adamw", step)
 
     @abstractmethod
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
-        """The held-out `metric`."""
+        """Returns the held-out `metric`."""
 
     def scores(self, forward: Forward, head: nn.Module, *feeds: list[Batch]) -> dict[str, float]:
-        """All of its held-out metrics, from the batches of each feed."""
+        """Returns all of its held-out metrics, from the batches of each feed."""
         return {self.metric: self.score(forward, head, feeds[0])}
+
+    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:  # transitional
+        return self.loss.head(model, backbone)
+
+    def head_products(self, shape, batch):  # type: ignore  # transitional
+        return self.loss.head_products(shape, batch)
+
+    @property
+    def method(self) -> str:  # transitional
+        return self.fingerprint_extra.get("_method", "keblm")

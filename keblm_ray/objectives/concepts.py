@@ -17,13 +17,13 @@ class Concepts:
     """
 
     ids: pa.Table
-    """`key`, the hash of an id, ascending; and that concept's `name`, `types` and `node`."""
+    """A row has an id's hash in `key`, ascending, and its concept's `name`, `types` and `node`."""
     nodes: pa.Table
-    """`name`, and the range `start`, `stop` of the nodes with the same types."""
+    """A row has a `name`, and the range `start`, `stop` of the nodes with the same types."""
 
     @classmethod
     def of(cls, concepts: pa.Table) -> "Concepts":
-        """Where an id is listed twice, its first row counts."""
+        """Indexes a `concepts` table. Where an id is listed twice, its first row counts."""
         keys, first = np.unique(hashes(concepts["concept_id"]), return_index=True)
         concepts = concepts.take(first).combine_chunks()
         types = pc.binary_join(concepts["types"], "|")
@@ -43,7 +43,7 @@ class Concepts:
         return cls(pa.table(ids), pa.table(nodes))
 
     def find(self, ids: pa.ChunkedArray) -> pa.Table:
-        """A row for each of `ids`, of nulls where there is no such concept."""
+        """Returns a row for each of `ids`, which is all nulls where there is no such concept."""
         keys, wanted = self.ids["key"].to_numpy(), hashes(ids)
         rows = np.searchsorted(keys, wanted)
         is_there = rows < len(keys)
@@ -52,9 +52,9 @@ class Concepts:
 
 
 def pair_keys(heads: pa.ChunkedArray, tails: pa.ChunkedArray) -> pa.ChunkedArray:
-    """What a triple is held out by: its two names in sorted order, which its inverse shares.
+    """Returns what each triple is held out by: its two names, sorted, which its inverse shares.
 
-    Null where a name is.
+    A key is null where a name is.
     """
     names = pc.utf8_lower(heads), pc.utf8_lower(tails)
     first = pc.min_element_wise(*names, skip_nulls=False)

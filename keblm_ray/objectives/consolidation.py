@@ -1,29 +1,36 @@
 """Consolidation: the fusion learns from masked documents, and by replaying each adapter.
 
-Masked LM alone gives the fusion no reason to use the synonym adapter, whose gain is then mostly
-lost. On a replay step the fused model reads one adapter's own training texts, and learns to give
-the hidden states which that adapter gives alone. That needs no head, negatives or gathering, so it
-serves any objective. `replay: 0` is the KEBLM paper's method.
+Masked LM alone, which is the KEBLM paper's method and our `replay: 0`, gives the fusion no reason
+to use the synonym adapter, whose gain is then mostly lost. So some steps replay one adapter's
+examples, in either of two ways:
+
+- By distillation, the fused model learns to give the hidden states that the adapter gives alone.
+  That needs no head or negatives, so it serves any objective.
+- By the adapter's own loss. The contrastive method does this for adapters that have InfoNCE.
 """
 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Self
+from functools import partial
+from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
-from torch import Tensor, nn
-from torch.nn.functional import mse_loss
 
 from keblm_ray.config.training import Count, Length, Share
 from keblm_ray.model.backbone import Backbone
-from keblm_ray.model.device import full_precision
-from keblm_ray.model.heads import copy_masked_lm_head
-from keblm_ray.objectives.base import Draw, Examples, Partition
-from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.objectives.base import Draw, Examples, Objective, Partition, Replay
+from keblm_ray.objectives.losses import InfoNCELoss, Loss, MaskedLMLoss, distillation_loss
+from keblm_ray.objectives.texts import MaskedTextObjective
+
+# The contrastive method's defaults. Stored runs depend on them.
+SHARE_OF_STEPS, FEWEST_STEPS, MOST_STEPS = 0.15, 30, 2000
+PAIRS_IN_A_STEP = 128
 
 
-class Consolidation(MaskedLM):
+class Consolidation(MaskedTextObjective):
+    """Trains the fusion by masked LM, and by distilling every adapter."""
+
     table = "documents"
     metric = "document_loss"
     tiny_lr = 1e-3
@@ -37,12 +44,12 @@ class Consolidation(MaskedLM):
     """The share of steps that replay an adapter. 0 is the KEBLM paper's method. `epochs` counts
     only the other steps."""
     replay_batch_size: Count | None = None
-    """The texts in a replay step, which has as many micro-batches as any other. The default is
-    `batch_size`, which is also the least allowed."""
+    """The number of texts in a replay step, which has as many micro-batches as any other. The
+    default is `batch_size`, which is also the least allowed."""
     replay_examples: Count = 100_000
-    """How many of each adapter's examples replay draws on."""
+    """The number of each adapter's examples that replay draws on."""
     replay_weight: PositiveFloat = 10
-    """The factor on replay's mean squared error."""
+    """The factor on the mean squared error with which replay distils an adapter."""
 
     @model_validator(mode="after")
     def _every_worker_gets_replay_texts(self) -> Self:
@@ -55,31 +62,89 @@ class Consolidation(MaskedLM):
         return {"held_out"}
 
     @property
+    def loss(self) -> Loss:
+        return MaskedLMLoss(self.mask_share, trains_head=True, compile=bool(self.compile))
+
+    @property
     def learns_fusion(self) -> bool:
         return True
 
     def examples(self, partition: Partition) -> Examples:
         rows = partition.tables["documents"].select(["text"])
-        # By text, not by id: the same text often stands under several ids.
+        # The text decides, and not the id, because one text often stands under several ids.
         held = self.hold_out(rows["text"], partition, "documents")
         return Examples(rows.filter(~held), rows.filter(held))
-
-    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
-        return copy_masked_lm_head(model, backbone, trainable=True)
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
         return self.steps or math.ceil(super().total_steps(examples) / (1 - self._exact_replay))
 
     def draw_at(self, step: int, adapters: int) -> Draw:
-        """Replay steps are spread evenly, and take the adapters in turn."""
+        """Spreads the replay steps evenly, and gives them to the adapters in turn."""
         replays = math.floor(step * self._exact_replay)
         is_replay = math.floor((step + 1) * self._exact_replay) > replays
         return Draw(step - replays, teacher=replays % adapters if is_replay else None)
 
-    def replay_loss(self, fused: Tensor, teacher: Tensor) -> Tensor:
-        """Both are the last hidden states of all tokens, [T, d]."""
-        return self.replay_weight * mse_loss(full_precision(fused), full_precision(teacher))
+    def replay_of(self, adapter: Objective) -> Replay:
+        loss = partial(distillation_loss, weight=self.replay_weight)
+        return Replay(self.replay_examples, self.replay_batch_size or self.batch_size, loss)
 
     @property
     def _exact_replay(self) -> Fraction:
         return Fraction(str(self.replay if self.learns_fusion else 0))
+
+
+class ContrastiveConsolidation(Consolidation):
+    """Takes the adapters' mean, or trains a fusion mostly on the adapters' own losses.
+
+    The mean is already a good model, so the stage is short however large the corpus is.
+    """
+
+    tiny_lr = 2.5e-3
+    fingerprint_extra: ClassVar = {"_method": "contrastive"}
+    uses_stated_pooling = True
+
+    fusion: Literal["learned", "mean"] | None = None
+    """The fusion is `learned`, or is the plain `mean` of the adapters, with which only the
+    masked-word head trains. The default is `mean` if the backbone states a pooling, as sentence
+    encoders do, unless you set `steps`, `epochs`, `lr` or a key of replay."""
+    epochs: PositiveFloat | None = None  # type: ignore[assignment]
+    """The number of passes over the documents. By default a learned fusion makes 15% as many steps
+    as all adapters together, from 30 to 2,000, and a mean makes 30."""
+    max_length: Length = 128
+    clip: NonNegativeFloat = 1
+    """The largest norm of a step's gradient, or 0 for no clipping."""
+    dropout: Share | None = 0
+    replay: Share = 0.9
+    """The share of steps that train on an adapter's pairs by its loss, or that distil an adapter
+    which has no pairs. The others predict masked words in documents."""
+    replay_batch_size: Count | None = None
+    """The number of pairs in such a step, by default 128. It is rounded up to a multiple of
+    `batch_size`."""
+
+    @property
+    def accumulates(self) -> bool:
+        return False  # Its replay steps have in-batch negatives.
+
+    @property
+    def learns_fusion(self) -> bool:
+        return self.fusion != "mean"
+
+    def for_backbone(self, backbone: Backbone) -> Self:
+        # The mean keeps a sentence encoder near its own vectors, and there beat a learned fusion.
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
+        is_tuned = any(key in ("steps", "epochs", "lr") or "replay" in key for key in given)
+        is_mean = backbone.stated_pooling and not is_tuned
+        return self.model_copy(update={"fusion": self.fusion or ("mean" if is_mean else "learned")})
+
+    def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
+        if self.steps or self.epochs:
+            return super().total_steps(examples)
+        wanted = math.ceil(SHARE_OF_STEPS * sum(adapters)) if self.learns_fusion else 0
+        return min(MOST_STEPS, max(FEWEST_STEPS, wanted))
+
+    def replay_of(self, adapter: Objective) -> Replay:
+        if not isinstance(adapter.loss, InfoNCELoss):
+            return super().replay_of(adapter)
+        # Every worker needs equally many pairs.
+        batches = math.ceil((self.replay_batch_size or PAIRS_IN_A_STEP) / self.batch_size)
+        return Replay(self.replay_examples, batches * self.batch_size, distillation=None)

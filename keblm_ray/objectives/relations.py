@@ -1,23 +1,68 @@
-"""Relations: a true triple, in words, should outscore false ones by a margin."""
+"""Relations: which concepts a knowledge base's triples connect."""
 
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from keblm_ray.config.training import Count, Length
-from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch, Forward
-from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.graph import Graph, OnGraph
+from keblm_ray.objectives.base import Examples, Partition
+from keblm_ray.objectives.concepts import pair_keys
+from keblm_ray.objectives.losses import MarginRankingLoss, unit_vectors
+from keblm_ray.objectives.texts import PAIRS, PairObjective, normalize_names
+from keblm_ray.objectives.triples import Graph, GraphObjective
 from keblm_ray.sources.tables import Tables
+from keblm_ray.sources.tally import Tally
+
+DENIAL = "is not related to"
 
 
-class Relations(OnGraph):
+class RelationsInfoNCE(PairObjective):
+    """Gives the names of a triple's two concepts close vectors.
+
+    The relation is not worded, because a user embeds bare names.
+    """
+
+    table = "triples"
+    metric = "relation_mrr"
+    loss_keys = PairObjective.loss_keys | {"held_out_negatives"}
+
+    objective: Literal["relations"] = "relations"
+    """The preferred names of a triple's two concepts are a pair."""
+    held_out_negatives: Count = 15
+    """The number of other held-out triples' tails that a triple's own is ranked among."""
+
+    def examples(self, partition: Partition) -> Examples:
+        rows, tally = partition.tables["triples"], Tally()
+        rows = tally.keep(rows, pc.not_equal(rows["relation"], DENIAL), "it denies a relation")
+        names = (partition.concepts.find(rows[end])["name"] for end in ("head_id", "tail_id"))
+        heads, tails = map(normalize_names, names)
+        pairs = pa.table([heads, tails, heads, tails], schema=PAIRS)
+        is_named = pair_keys(heads, tails).is_valid()
+        pairs = tally.keep(pairs, is_named, "a concept has no name", suspicious=True)
+        held = self.hold_out(pair_keys(pairs["first"], pairs["second"]), partition, "triples")
+        return Examples(pairs.filter(~held), pairs.filter(held), tally)
+
+    def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
+        # The held-out triples are shuffled, so the next ones serve as each one's negatives.
+        vectors, concepts = unit_vectors(forward, batches)
+        heads, tails, ends = vectors[::2], vectors[1::2], concepts.view(-1, 2)
+        shifts = range(min(1 + self.held_out_negatives, max(2, len(ends))))
+        cosines = torch.stack([(heads * tails.roll(-n, 0)).sum(1) for n in shifts], 1)
+        shares = [(ends[:, :, None] == ends.roll(-n, 0)[:, None]).flatten(1).any(1) for n in shifts]
+        usable = ~torch.stack(shares[1:], 1)
+        return reciprocal_ranks(cosines[:, :1], cosines[:, 1:], usable).mean().item()
+
+
+class RelationsMargin(GraphObjective):
+    """Trains a head to score a true triple, in words, above false ones."""
+
     metric = "relation_mrr"
     loss_keys = frozenset({"negatives", "held_out_negatives", "margin"})
 
@@ -26,17 +71,21 @@ class Relations(OnGraph):
     batch_size: Count = 32
     max_length: Length = 128
     negatives: Count = 8
-    """False triples for each true one, drawn afresh at every visit."""
+    """The number of false triples for each true one, which are drawn afresh at every visit."""
     held_out_negatives: Count = 15
-    """False triples that a held-out one is ranked among."""
+    """The number of false triples that a held-out one is ranked among."""
     margin: PositiveFloat = 1
-    """By how much a true triple should outscore a false one."""
+    """The margin by which a true triple should outscore a false one."""
+
+    @property
+    def loss(self) -> MarginRankingLoss:
+        return MarginRankingLoss(self.margin, self.negatives)
 
     def encode(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
     ) -> Batch:
-        """Each triple, then its negatives. A label of 0 marks one that could not be made false."""
-        graph, texts_each = Graph.at(lookup), 1 + self.negatives
+        """Follows each triple with its negatives. One that is not false has the label 0."""
+        graph, texts_each = Graph.from_lookup(lookup), 1 + self.negatives
         example, place = np.divmod(np.arange(len(examples) * texts_each), texts_each)
         triples, failed = graph.corrupt(examples.take(example), place > 0, rng)
         return tokenizer(graph.words(triples), self.max_length).first_tokens(labels=1 - failed)
@@ -44,49 +93,18 @@ class Relations(OnGraph):
     def encode_held_out(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer
     ) -> list[Batch]:
-        rng, ranking = np.random.default_rng(0), self._ranking
-        parts = self.held_out_slices(examples, texts_each=1 + ranking.negatives)
+        rng = np.random.default_rng(0)
+        ranking = self.model_copy(update={"negatives": self.held_out_negatives})
+        parts = self.held_out_slices(examples, 1 + self.held_out_negatives)
         return [ranking.encode(part, lookup, tokenizer, rng) for part in parts]
 
-    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
-        # No bias: it would cancel in every difference of scores.
-        return nn.Linear(backbone.shape.width, 1, bias=False)
-
-    def has_new_head(self, backbone: Backbone) -> bool:
-        return True
-
-    def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
-        true, false, usable = self._scores(forward, head, batch)
-        return margin_loss(true, false, usable, self.margin)
-
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
-        scores = (self._ranking._scores(forward, head, batch) for batch in batches)
-        return torch.cat([reciprocal_ranks(*each) for each in scores]).mean().item()
-
-    def _scores(
-        self, forward: Forward, head: nn.Module, batch: Batch
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        first_tokens = full_precision(forward(batch))
-        with torch.autocast(first_tokens.device.type, enabled=False):
-            scores = head(first_tokens).view(-1, 1 + self.negatives)
-        usable = to_device(batch.labels, scores.device).view_as(scores)
-        return scores[:, :1], scores[:, 1:], usable[:, 1:]
-
-    @property
-    def _ranking(self) -> "Relations":
-        return self.model_copy(update={"negatives": self.held_out_negatives})
-
-
-def margin_loss(true: Tensor, false: Tensor, usable: Tensor, margin: float) -> Tensor:
-    """The KEBLM paper's equation 1, (1/B) Σᵢ max(0, λ − f(x) + f(x̃ᵢ)), averaged over triples.
-
-    true: [triples, 1]. false, usable: [triples, B].
-    """
-    hinges = (margin - true + false).relu() * usable
-    return (hinges.sum(1) / usable.sum(1).clamp(min=1)).mean()
+        ranking = MarginRankingLoss(self.margin, self.held_out_negatives)
+        ranks = [reciprocal_ranks(*ranking.scores(forward, head, batch)) for batch in batches]
+        return torch.cat(ranks).mean().item()
 
 
 def reciprocal_ranks(true: Tensor, false: Tensor, usable: Tensor) -> Tensor:
-    """[triples]. A tie costs half a place, so that constant scores do not come first."""
+    """Returns one for each triple. A tie costs half a place, so that constant scores do not win."""
     ahead = ((false > true) + 0.5 * (false == true)) * usable
     return 1 / (1 + ahead.sum(1))

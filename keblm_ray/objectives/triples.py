@@ -1,55 +1,143 @@
-"""Triples: tell true ones from false ones. This is the knowledge loss of Clinical KB-BERT."""
+"""Triples: a graph from which false triples are drawn, and the objective that tells them apart."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch import nn
 
 from keblm_ray.config.training import Count, Length
-from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import Batch, Forward, Integers
-from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.concepts import Concepts
-from keblm_ray.objectives.graph import REDRAWS, Graph, OnGraph, ends_of, with_ends
+from keblm_ray.objectives.base import Examples, Objective, Partition
+from keblm_ray.objectives.concepts import Concepts, pair_keys
+from keblm_ray.objectives.losses import ClassificationLoss, Loss
 from keblm_ray.sources.tables import Tables, first_of_each
+from keblm_ray.sources.tally import Tally
 from keblm_ray.store import hashes
 
+REDRAWS = 32
+"""The most attempts to draw a triple that is false."""
 
-class Triples(OnGraph):
+
+@dataclass(frozen=True)
+class Graph:
+    """All true triples, for negative sampling.
+
+    A table of triples has `head` and `tail`, which index `nodes`, and `relation` in words.
+    """
+
+    nodes: pa.Table
+    """The nodes of `Concepts`."""
+    true: pa.Table
+    """The `key` of every true triple, ascending: eight bytes for each."""
+
+    @classmethod
+    def from_lookup(cls, lookup: Tables) -> Self:
+        return cls(lookup["nodes"], lookup["true"])
+
+    @classmethod
+    def of(cls, nodes: pa.Table, triples: Iterable[pa.Table]) -> Self:
+        keys = np.concatenate([_keys(_ends(part), hashes(part["relation"])) for part in triples])
+        keys.sort()
+        return cls(nodes, pa.table({"key": keys}))
+
+    def words(self, triples: pa.Table) -> list[str]:
+        """Words each triple as the sentence "head relation tail"."""
+        heads, tails = (self.nodes["name"].take(triples[end]) for end in ("head", "tail"))
+        return pc.binary_join_element_wise(heads, triples["relation"], tails, " ").to_pylist()
+
+    def corrupt(
+        self, triples: pa.Table, which: NDArray[np.bool_], rng: np.random.Generator
+    ) -> tuple[pa.Table, NDArray[np.bool_]]:
+        """Replaces the head or the tail of some triples by another node of the same types.
+
+        It also returns which of them could not be made false, as happens in a tiny or dense graph.
+        """
+        start, stop = self.nodes["start"].to_numpy(), self.nodes["stop"].to_numpy()
+        ends, relations = _ends(triples), hashes(triples["relation"])
+        corrupted, pending = ends.copy(), np.flatnonzero(which)
+        for _ in range(REDRAWS):
+            drawn = ends[pending]
+            end = np.arange(len(drawn)), rng.integers(2, size=len(drawn))
+            drawn[end] = rng.integers(start[drawn[end]], stop[drawn[end]])
+            corrupted[pending] = drawn
+            pending = pending[~self.is_false(drawn, relations[pending])]
+            if not len(pending):
+                break
+        return _with_ends(triples, corrupted), np.isin(np.arange(len(triples)), pending)
+
+    def is_false(self, ends: Integers, relations: Integers) -> NDArray[np.bool_]:
+        """Returns whether each joins two nodes that its relation, given as a hash, does not."""
+        true, keys = self.true["key"].to_numpy(), _keys(ends, relations)
+        is_true = true[np.searchsorted(true, keys).clip(max=len(true) - 1)] == keys
+        return ~is_true & (ends[:, 0] != ends[:, 1])
+
+
+class GraphObjective(Objective):
+    """An objective whose examples are triples, and whose lookup is their `Graph`."""
+
+    table = "triples"
+
+    def examples(self, partition: Partition) -> Examples:
+        rows, tally = partition.tables["triples"], Tally()
+        heads, tails = (partition.concepts.find(rows[end]) for end in ("head_id", "tail_id"))
+        columns = {"head": heads["node"], "relation": rows["relation"], "tail": tails["node"]}
+        triples = pa.table(columns | {"pair": pair_keys(heads["name"], tails["name"])})
+        triples = tally.keep(
+            triples, triples["pair"].is_valid(), "a concept has no name", suspicious=True
+        )
+        held = self.hold_out(triples["pair"], partition, "triples")
+        triples = triples.drop_columns("pair")
+        return Examples(triples.filter(~held), triples.filter(held), tally)
+
+    def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
+        return vars(Graph.of(concepts.nodes, chain(train, [held_out])))
+
+    def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
+        return Graph.from_lookup(lookup).words(examples)
+
+
+class Triples(GraphObjective):
+    """Classifies triples as true or false, which is the knowledge loss of Clinical KB-BERT."""
+
     metric = "triple_accuracy"
+    texts_per_example = 2
 
     objective: Literal["triples"] = "triples"
-    """Whether a triple is true."""
+    """The adapter learns whether a triple is true."""
     batch_size: Count = 64
-    """The true triples in a step. Each comes with a false one."""
+    """The number of true triples in a step. Each comes with a false one."""
     max_length: Length = 128
+
+    @property
+    def loss(self) -> Loss:
+        return ClassificationLoss(classes=2)
 
     def lookup(self, concepts: Concepts, train: Iterator[pa.Table], held_out: pa.Table) -> Tables:
         """Adds `seen`: the `node`s without types that stand in each `slot`, sorted by slot."""
         untyped = concepts.ids.filter(pc.equal(pc.list_value_length(concepts.ids["types"]), 0))
         seen = []
 
-        def noted(triples: pa.Table) -> pa.Table:
-            slots, ends = _slots(triples, concepts.nodes).ravel(), ends_of(triples).ravel()
-            own = pa.table({"slot": slots, "node": ends})
-            seen.append(_distinct(own.filter(pc.is_in(own["node"], untyped["node"]))))
+        def record_slots(triples: pa.Table) -> pa.Table:
+            slots, ends = _slots(triples, concepts.nodes).ravel(), _ends(triples).ravel()
+            found = pa.table({"slot": slots, "node": ends})
+            seen.append(_distinct(found.filter(pc.is_in(found["node"], untyped["node"]))))
             return triples
 
-        graph = Graph.of(concepts.nodes, map(noted, chain(train, [held_out])))
+        graph = Graph.of(concepts.nodes, map(record_slots, chain(train, [held_out])))
         return vars(graph) | {"seen": _distinct(pa.concat_tables(seen))}
 
     def encode(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
     ) -> Batch:
-        """Each triple, labelled 1, and then its negative, labelled 0."""
+        """Follows each triple, labelled 1, with its negative, labelled 0."""
         negatives, is_false = falsify(examples, lookup, rng)
         both = pa.concat_tables([examples, negatives.cast(examples.schema)])
         labels = np.concatenate([np.ones(len(examples), int), ~is_false])
@@ -57,24 +145,11 @@ class Triples(OnGraph):
         return self.tokenize(both.take(order), lookup, tokenizer).first_tokens(labels[order])
 
     def tokenize(self, triples: pa.Table, lookup: Tables, tokenizer: Tokenizer) -> Batch:
-        """The relation is in words, since an adapter could not learn a new token's embedding."""
+        """Puts the relation in words, since an adapter could not learn a new token's embedding."""
         return tokenizer(self.texts(triples, lookup), self.max_length)
 
-    def held_out_slices(self, examples: pa.Table, texts_each: int = 2) -> list[pa.Table]:
-        return super().held_out_slices(examples, texts_each)
-
-    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:
-        return nn.Linear(backbone.shape.width, 2)
-
-    def has_new_head(self, backbone: Backbone) -> bool:
-        return True
-
-    def loss(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
-        logits = full_precision(head(forward(batch)))  # [triples, 2]
-        return cross_entropy(logits, to_device(batch.labels, logits.device))
-
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
-        """A triple without a negative is left out, so that chance is a half."""
+        """Returns the accuracy on the triples that have a negative, so that chance is a half."""
         answers = torch.cat([head(forward(batch)).argmax(1) for batch in batches]).cpu().numpy()
         labels = np.concatenate([batch.labels for batch in batches])
         is_right = (answers == labels).reshape(-1, 2)[labels[1::2] == 0]
@@ -84,13 +159,13 @@ class Triples(OnGraph):
 def falsify(
     triples: pa.Table, lookup: Tables, rng: np.random.Generator
 ) -> tuple[pa.Table, NDArray[np.bool_]]:
-    """Replace both concepts of each triple by others of the same types, or else of the same slot.
+    """Replaces both concepts of each triple by others of the same types, or else the same slot.
 
-    A concept that is alone of its kind stays. Also returns which triples became false: in a tiny
-    or dense graph some cannot, and those stay as they are.
+    A concept that is alone of its kind stays. It also returns which triples became false. In a
+    tiny or dense graph some cannot, and those stay as they are, so the true triple trains twice.
     """
-    graph, seen = Graph.at(lookup), lookup["seen"]
-    ends, relations = ends_of(triples), hashes(triples["relation"])
+    graph, seen = Graph.from_lookup(lookup), lookup["seen"]
+    ends, relations = _ends(triples), hashes(triples["relation"])
     slots = _slots(triples, graph.nodes)
     first, last = (np.searchsorted(seen["slot"].to_numpy(), slots, at) for at in ("left", "right"))
     by_slot = first < last
@@ -107,15 +182,29 @@ def falsify(
         is_false |= is_taken
         if is_false.all():
             break
-    return with_ends(triples, false), is_false
+    return _with_ends(triples, false), is_false
 
 
 def _slots(triples: pa.Table, nodes: pa.Table) -> Integers:
-    """[triples, 2] a number for each relation, end, and kind of node at that end."""
-    kinds = nodes["start"].to_numpy()[ends_of(triples)]
+    """Returns [triples, 2] numbers, one for each relation, end, and kind of node at that end."""
+    kinds = nodes["start"].to_numpy()[_ends(triples)]
     return hashes(triples["relation"])[:, None] ^ (2 * kinds + [0, 1])
 
 
 def _distinct(seen: pa.Table) -> pa.Table:
     order = [(column, "ascending") for column in seen.column_names]
     return first_of_each(seen, seen.column_names).sort_by(order).combine_chunks()
+
+
+def _ends(triples: pa.Table) -> Integers:
+    """Returns the nodes of each triple's head and tail, as [triples, 2]."""
+    return np.stack([triples["head"].to_numpy(), triples["tail"].to_numpy()], axis=1)
+
+
+def _with_ends(triples: pa.Table, ends: Integers) -> pa.Table:
+    return pa.table({"head": ends[:, 0], "relation": triples["relation"], "tail": ends[:, 1]})
+
+
+def _keys(ends: Integers, relations: Integers) -> Integers:
+    """Returns the same in both directions, as "interacts with" is true in both, listed in one."""
+    return relations ^ (ends.min(axis=1) << 31 | ends.max(axis=1))

@@ -16,6 +16,8 @@ MEANINGS = {
 
 @dataclass(frozen=True)
 class ScoreChange:
+    """One metric before and after a stage, formatted for a table."""
+
     metric: str
     before: str
     after: str
@@ -23,10 +25,10 @@ class ScoreChange:
     is_better: bool
 
 
-def score_changes(figures: StageSummary) -> list[ScoreChange]:
+def score_changes(summary: StageSummary) -> list[ScoreChange]:
     rows = []
-    for metric, after in figures.after.items():
-        before = figures.before[metric]
+    for metric, after in summary.after.items():
+        before = summary.before[metric]
         change = f"{after - before:+.3f}" if is_loss(metric) else f"{100 * (after - before):+.1f}"
         is_better = after < before if is_loss(metric) else after > before
         shown = show(metric, before), show(metric, after)

@@ -1,41 +1,38 @@
 """The typed recipe. All that can be checked without reading the data is checked here."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     JsonValue,
     PositiveFloat,
-    TypeAdapter,
+    SerializeAsAny,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 from torch import nn
 
-from keblm_ray.config.parsing import override, read_yaml, validate
+from keblm_ray.config.parsing import key_error, override, read_yaml, validate
 from keblm_ray.config.settings import Context, Name, PathOrUri, Settings
 from keblm_ray.config.training import Count
 from keblm_ray.errors import InputError
-from keblm_ray.objectives.base import Method, Objective
-from keblm_ray.objectives.consolidation import Consolidation
-from keblm_ray.objectives.contrastive_consolidation import ContrastiveConsolidation
+from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.joint import Joint
-from keblm_ray.runs.methods import OBJECTIVES, implied_method
-from keblm_ray.sources import FORMATS, AnySource
+from keblm_ray.objectives.presets import OBJECTIVES, PRESETS, Method, objective_class
+from keblm_ray.sources import FORMATS
+from keblm_ray.sources.base import Source
 from keblm_ray.store import Location
+from keblm_ray.tasks import TASKS
 
 CONSOLIDATE, JOINT = "consolidate", "joint"
-if TYPE_CHECKING:
-    AnyObjective = Objective
-else:
-    AnyObjective = Union[
-        *dict.fromkeys(kind for own in OBJECTIVES.values() for kind in own.values())
-    ]
+DEFAULT_METHOD: Method = "contrastive"
+FORMATS.loadable(), TASKS.loadable()  # transitional: run.json has imported classes defaults.
 
 
 def _free_name(name: str) -> str:
@@ -45,17 +42,48 @@ def _free_name(name: str) -> str:
     return name
 
 
+def _source(given: object, info: ValidationInfo) -> Source:
+    return FORMATS.class_for(given).model_validate(given, context=info.context)
+
+
+def _adapter(given: object, info: ValidationInfo) -> Objective:
+    name = OBJECTIVES.class_for(given).model_fields["objective"].default
+    return _by_method(lambda method: objective_class(name, method), given, info)
+
+
+def _consolidation(given: object, info: ValidationInfo) -> Objective:
+    return _by_method(lambda method: PRESETS[method][CONSOLIDATE], given, info)
+
+
+def _by_method(
+    class_of: Callable[[Method], type[Objective]], given: object, info: ValidationInfo
+) -> Objective:
+    """Validates a stage by the recipe's method, and says so if a key is another method's."""
+    method = info.data.get("method", DEFAULT_METHOD)
+    kind = class_of(method)
+    unknown = (
+        [key for key in given if key not in kind.model_fields] if isinstance(given, dict) else []
+    )
+    for key, other in product(unknown, PRESETS):
+        if key in class_of(other).model_fields:
+            raise key_error(
+                key,
+                f"this key belongs to the {other} method, and the recipe's is {method}. Remove it, "
+                f"or write `method: {other}`, which sets the losses of all adapters",
+            )
+    return kind.model_validate(given, context=info.context)
+
+
 AdapterName = Annotated[Name, AfterValidator(_free_name)]
-
-
-@cache
-def _adapters_by(method: Method) -> TypeAdapter[dict[str, Objective]]:
-    kinds: Any = Annotated[Union[*OBJECTIVES[method].values()], Field(discriminator="objective")]
-    return TypeAdapter(Annotated[dict[AdapterName, kinds], Field(min_length=1)])
+AnySource = Annotated[SerializeAsAny[Source], BeforeValidator(_source)]
+AnyAdapter = Annotated[SerializeAsAny[Objective], BeforeValidator(_adapter)]
+AnyConsolidation = Annotated[SerializeAsAny[Objective], BeforeValidator(_consolidation)]
 
 
 class Recipe(Settings):
-    value_before_added: ClassVar[dict[str, JsonValue]] = {
+    """The backbone, the sources, and the stages that train on them."""
+
+    value_before_added: ClassVar[dict[str, JsonValue]] = {  # transitional
         "evaluate": [],
         "exclude_task_names": False,
         "take_new_files": False,
@@ -63,111 +91,92 @@ class Recipe(Settings):
     }
 
     backbone: Annotated[str, Field(min_length=1)]
-    """A name on the Hugging Face Hub, a folder, or a folder's URI."""
+    """The encoder to start from: a name on the Hugging Face Hub, a folder, or a folder's URI."""
     revision: str | None = None
     """The hub's branch, tag or commit. A run's own `recipe.yaml` has the commit that it used."""
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)]
     """The data, under names that you choose."""
-    method: Method | None = None
-    """How the adapters learn: `contrastive`, or `keblm` for the paper's losses. The default is
-    `contrastive`, unless the recipe has a key that only `keblm` uses, a `triples` adapter, or
-    `replay: 0`."""
-    adapters: Annotated[dict[AdapterName, AnyObjective], Field(min_length=1)] = Field({})
+    method: Method = DEFAULT_METHOD
+    """The preset of the adapters' losses: `contrastive`, or `keblm` for the paper's. No other key
+    changes it."""
+    adapters: Annotated[dict[AdapterName, AnyAdapter], Field(min_length=1)] = Field({})
     """The adapters, under names that you choose. Each needs an `objective`."""
-    consolidate: ContrastiveConsolidation | Consolidation = Field(
-        Consolidation(), validate_default=True
-    )
+    consolidate: AnyConsolidation = Field({}, validate_default=True)
     """The stage that fuses the adapters."""
     joint: Joint | None = None
-    """Trains the whole model, in place of `adapters` and `consolidate`."""
+    """The stage that trains the whole model, in place of `adapters` and `consolidate`."""
 
     evaluate: list[PathOrUri] = Field([])
-    """Files of `linking` or `similarity` tasks, or folders of them. Their dev splits are scored
+    """The files of `linking` or `similarity` tasks, or folders of them. Their dev splits are scored
     without fine-tuning, for the backbone, each adapter and the model."""
     exclude_task_names: bool = False
     """Keep those tasks' dev and test mentions out of pretraining, if a source has them as names
     and their own dictionary does not."""
 
     reduction_factor: Count = 4
-    """How many times narrower an adapter is than the backbone."""
+    """The factor by which an adapter is narrower than the backbone."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    """Decides initial weights, order, masks, negatives and dropout."""
+    """The seed of initial weights, order, masks, negatives and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`cuda`, `cpu`, or `auto` for GPUs where there are any."""
+    """The device is `cuda`, `cpu`, or `auto` for GPUs where there are any."""
     cpus_per_worker: Annotated[PositiveFloat, Field(ge=0.01)] = 0.25
-    """What a worker reserves where there are no GPUs. Below 1, workers share a core."""
-    take_corrections: bool = Field(False, exclude=True)
+    """The CPUs that a worker reserves where there are no GPUs. Below 1, workers share a core."""
+    take_corrections: bool = Field(False, exclude=True)  # transitional
     """Redo whatever the run made with a format or an objective that was corrected since."""
     take_new_files: bool = Field(False, exclude=True)
     """Take in a source's new files at once, though a stage must then leave its checkpoint."""
 
     @property
     def stages(self) -> dict[str, Objective]:
+        """The objective of each stage, by the stage's name."""
         if self.joint:
             return {JOINT: self.joint}
         return {**self.adapters, CONSOLIDATE: self.consolidate}
 
     @property
     def feeds(self) -> dict[str, Objective]:
-        """Every set of examples: each stage's own, and any further ones, as `joint.knowledge`."""
+        """The objective of every set of examples: the stages', and such as `joint.knowledge`."""
         feeds = self.stages
         for stage, objective in self.stages.items():
-            feeds |= {f"{stage}.{key}": each for key, each in objective.further_feeds.items()}
+            feeds |= {f"{stage}.{key}": feed for key, feed in objective.further_feeds.items()}
         return feeds
 
     @property
     def other_keys(self) -> set[str]:
-        """Those of the kind of recipe that this is not."""
+        """The keys that do not apply: the adapters' in a joint recipe, and otherwise `joint`."""
         return {"adapters", CONSOLIDATE, "reduction_factor", "method"} if self.joint else {JOINT}
 
     @property
     def used_sources(self) -> list[str]:
-        used = {
-            x for feed in self.feeds for x in self.sources_of(feed) + self.name_sources_of(feed)
-        }
+        """The sources that some feed reads, in the recipe's order."""
+        used = set[str]().union(*map(self.sources_of, self.feeds))
+        used.update(*map(self.name_sources_of, self.feeds))
         return [name for name in self.sources if name in used]
 
     def sources_of(self, feed: str) -> list[str]:
-        """The sources that a feed's examples are made from."""
+        """Returns the sources that a feed's examples are made from."""
         objective = self.feeds[feed]
         if objective.sources is not None:
             return list(dict.fromkeys(objective.sources))
         return [name for name in self.sources if self._has(name, objective.accepts)]
 
     def name_sources_of(self, feed: str) -> list[str]:
-        """Further sources, which only name the concepts that the feed's own sources mention."""
+        """Returns the further sources that only name the concepts which the feed's mention."""
         if self.feeds[feed].table in ("names", "documents"):
             return []
-        own = [self.sources[name] for name in self.sources_of(feed)]
-        unnamed = {source.namespace for source in own if source.needs_names}
-        unnamed -= {source.namespace for source in own if source.gives_names}
+        sources = [self.sources[name] for name in self.sources_of(feed)]
+        unnamed = {source.namespace for source in sources if source.needs_names}
+        unnamed -= {source.namespace for source in sources if source.gives_names}
         return [
             name
             for name, source in self.sources.items()
             if source.namespace in unnamed and source.gives_names
         ]
 
-    @model_validator(mode="before")
+    @field_validator("method", mode="before")
     @classmethod
-    def _with_a_method(cls, given: object) -> object:
-        if isinstance(given, dict) and given.get("method") is None:
-            return given | {"method": implied_method(given.get("adapters"), given.get(CONSOLIDATE))}
-        return given
-
-    @field_validator("adapters", mode="wrap")
-    @classmethod
-    def _of_the_method(cls, given: object, _: object, info: ValidationInfo) -> dict[str, Objective]:
-        kinds = _adapters_by(info.data.get("method", "keblm"))
-        return kinds.validate_python(given, context=info.context)
-
-    @field_validator("consolidate", mode="wrap")
-    @classmethod
-    def _for_the_method(cls, given: object, _: object, info: ValidationInfo) -> Consolidation:
-        kind = (
-            ContrastiveConsolidation if info.data.get("method") == "contrastive" else Consolidation
-        )
-        keys = given.model_dump(exclude_unset=True) if isinstance(given, Settings) else given
-        return kind.model_validate(keys, context=info.context)
+    def _null_is_the_default(cls, method: object) -> object:
+        return DEFAULT_METHOD if method is None else method
 
     @field_validator("evaluate", mode="before")
     @classmethod
@@ -204,10 +213,11 @@ class Recipe(Settings):
     def _check_sources(self, feed: str, objective: Objective) -> None:
         key = key_of(feed)
         if feed in self.stages:
-            key += "." + (type(objective).model_fields["sources"].alias or "sources")
+            key += "." + objective.sources_key
         table = " or ".join(objective.accepts)
-        able = ", ".join(name for name, kind in FORMATS.items() if objective.table in kind.tables)
         if not self.sources_of(feed):
+            formats = FORMATS.loadable().items()
+            able = ", ".join(name for name, kind in formats if objective.table in kind.tables)
             raise ValueError(f"{key}: it needs a source with a {table} table (formats: {able})")
         for name in self.sources_of(feed):
             if name not in self.sources:
@@ -218,7 +228,7 @@ class Recipe(Settings):
                 problem = f"it needs a {table} table, but {name} has only {tables}"
                 if table == "descriptions" and "triples" in source.provides:
                     problem += (
-                        ". Set per_concept to make descriptions from triples, by KEBLM's method"
+                        ". To make descriptions from triples, set per_concept and `method: keblm`"
                     )
                 raise ValueError(f"{key}: {problem}")
             named = {other.namespace for other in self.sources.values() if other.gives_names}
@@ -234,14 +244,14 @@ class Recipe(Settings):
 
 
 def key_of(feed: str) -> str:
-    """Where a stage, or a further feed of one, stands in the recipe."""
+    """Returns the recipe key of a stage or a further feed, such as `adapters.synonyms`."""
     return feed if feed.partition(".")[0] in (CONSOLIDATE, JOINT) else f"adapters.{feed}"
 
 
 def load_recipe(
     file: Location, overrides: Sequence[str] = (), context: Context | None = None
 ) -> Recipe:
-    """Read and check a recipe."""
+    """Reads and checks a recipe."""
     context = context or Context.of(file)
     recipe = validate(Recipe, override(read_yaml(file), overrides), context)
     # transformers would also find it in the working folder, which the workers do not share.

@@ -1,8 +1,6 @@
-"""Downstream tasks: a file for each, with its examples, loss and metrics."""
+"""Downstream tasks. Each has one file, with its examples, loss and metrics."""
 
-from keblm_ray.tasks.base import Task
-from keblm_ray.tasks.linking import Linking
-from keblm_ray.tasks.pairs import Pairs
-from keblm_ray.tasks.tagging import Tagging
+from keblm_ray.config.registry import Registry
+from keblm_ray.tasks.base import Labelled
 
-TASKS: dict[str, type[Task]] = {"linking": Linking, "pairs": Pairs, "tagging": Tagging}
+TASKS = Registry[Labelled]("keblm_ray.tasks", "task", Labelled)

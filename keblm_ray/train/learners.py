@@ -1,5 +1,6 @@
 """What the loop trains: an adapter, the fusion or the whole model. None needs Ray or DeepSpeed."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from keblm_ray.data.batches import new_tokens
+from keblm_ray.data.batches import make_steps, new_tokens
 from keblm_ray.errors import StageError
 from keblm_ray.model.assembly import assemble
 from keblm_ray.model.batch import Batch, Forward, MicroBatch
@@ -23,16 +24,18 @@ from keblm_ray.model.heads import hold_decoder_in_half
 from keblm_ray.model.loading import load_for_pretraining, load_model
 from keblm_ray.model.parameters import load_trained, trainable
 from keblm_ray.model.saving import save_head, save_route
-from keblm_ray.objectives.consolidation import Consolidation
-from keblm_ray.objectives.contrastive import Contrastive
+from keblm_ray.objectives.base import HELD_OUT_TOKENS
 from keblm_ray.runs.stage import MIXTURE, Mixture, Progress, Scores, Stage
 from keblm_ray.tasks.untuned import UntunedTask
-from keblm_ray.train.probe import fit_head
+from keblm_ray.train.engine import TrainStep
 
 HeldOut = dict[str, list[Batch]]
-"""By the name of their feed."""
-SAMPLE = 2048
+"""The held-out batches, by the name of their feed."""
+FUSION_SAMPLE_TOKENS = 2048
 """The tokens of each kind of input over which the fusion's weights are averaged."""
+PROBE_SHARE, PROBE_TOKENS = 0.2, 500_000
+"""A linear probe learns from that share of the stage's steps, or fewer if they have more tokens."""
+PROBE_EPOCHS, PROBE_LR = 10, 3e-3
 
 
 class Learner(ABC):
@@ -47,19 +50,20 @@ class Learner(ABC):
 
     @abstractmethod
     def _assemble(self) -> FusedModel:
-        """With exactly what the stage trains unfrozen."""
+        """Builds the model, with exactly what the stage trains unfrozen."""
 
     @property
     def weights(self) -> dict[str, nn.Parameter]:
+        """The parameters that train."""
         return trainable(self.fused)
 
     def set_compiling(self, compiles: bool) -> None:
-        """Of the layers, and of the objective's loss."""
+        """Turns `torch.compile` on or off, for the layers and for the objective's loss."""
         self.fused.compile_layers = compiles
         self.stage = self.stage.with_settings(compile=compiles)
 
     def loss(self, micro: MicroBatch) -> Tensor:
-        """The micro-batch's mean loss."""
+        """Returns the micro-batch's mean loss."""
         with self.arithmetic():
             return self._loss(micro)
 
@@ -67,17 +71,18 @@ class Learner(ABC):
         return autocast(self.device, self.stage.objective.precision)
 
     def before(self, held_out: HeldOut, done: Progress) -> Scores:
-        """The bare backbone's scores, with its own head, or else with one that is fitted to it."""
+        """Scores the bare backbone, with its own head, or else with one that is fitted to it."""
         head = self._initial_head(self.stage, self.fused.model)
-        if self.stage.objective.has_new_head(self.stage.backbone):
-            fit_head(self.stage, done, partial(self.fused, route=BACKBONE), head)
+        if self.stage.objective.loss.has_new_head(self.stage.backbone):
+            _fit_probe(self.stage, done, partial(self.fused, route=BACKBONE), head)
         return self._scores(self.stage, BACKBONE, head, held_out)
 
     def after(self, held_out: HeldOut) -> Scores:
+        """Scores the model as it now is."""
         return self._scores(self.stage, self.fused.route, self.fused.head, held_out)
 
     def task_scores(self, tasks: Sequence[UntunedTask], route: str | None = None) -> Scores:
-        """By task and metric."""
+        """Returns the main score of each task, under the key `task/metric`."""
         encoder = replace(self.fused.encoder(), forward=partial(self.fused, route=route))
         scores = {}
         try:
@@ -93,17 +98,17 @@ class Learner(ABC):
         return self.task_scores(tasks, BACKBONE)
 
     def describe(self, held_out: HeldOut) -> None:  # noqa: B027
-        """Store what else the report says about the trained stage."""
+        """Stores what else the report says about the trained stage."""
 
     def save(self) -> None:
         save_route(self.fused, self.fused.route, self.stage.weights)
-        save_head(self.stage.objective.saved_head(self.fused.head), self.stage.head_file)
+        save_head(self.stage.objective.loss.saved_head(self.fused.head), self.stage.head_file)
 
     def _loss(self, micro: MicroBatch) -> Tensor:
         return self.stage.objective.loss(self._forward_of(micro), self.fused.head, micro.batch)
 
     def _forward_of(self, micro: MicroBatch) -> Forward:
-        """Where gradients cannot accumulate, memory is saved by computing each part twice."""
+        """Returns the forward pass. If gradients cannot accumulate, it recomputes in parts."""
         settings = self.stage.objective
         most = settings.micro_batch_size or micro.examples
         if settings.accumulates or micro.examples <= most:
@@ -124,9 +129,11 @@ class Learner(ABC):
     @contextmanager
     def _scoring(self) -> Iterator[None]:
         self.fused.eval()
-        with torch.no_grad(), self.arithmetic():
-            yield
-        self.fused.train()
+        try:
+            with torch.no_grad(), self.arithmetic():
+                yield
+        finally:
+            self.fused.train()
 
     def _frozen_backbone(self) -> PreTrainedModel:
         model = load_model(self.stage.backbone)
@@ -136,13 +143,15 @@ class Learner(ABC):
 
     def _initial_head(self, stage: Stage, model: PreTrainedModel) -> nn.Module:
         torch.manual_seed(stage.seed)
-        head = stage.objective.head(model, stage.backbone)
+        head = stage.objective.loss.head(model, stage.backbone)
         if dtype := half_type(self.device, self.stage.objective.precision):
             hold_decoder_in_half(head, model, dtype)
         return head.to(self.device)
 
 
 class AdapterLearner(Learner):
+    """Trains one new adapter on the frozen backbone."""
+
     def _assemble(self) -> FusedModel:
         stage, model = self.stage, self._frozen_backbone()
         head, adapters = self._initial_head(stage, model), {stage.name: stage.reduction_factor}
@@ -156,6 +165,8 @@ class AdapterLearner(Learner):
 
 
 class FusionLearner(Learner):
+    """Trains the fusion of frozen adapters."""
+
     def _assemble(self) -> FusedModel:
         stage, model = self.stage, self._frozen_backbone()
         head = self._initial_head(stage, model)
@@ -164,7 +175,6 @@ class FusionLearner(Learner):
         fused.unfreeze(FUSION_WEIGHTS)
         weights = trainable(model)
         self._values = [w for name, w in weights.items() if name.endswith("value.weight")]
-        assert isinstance(stage.objective, Consolidation)
         if not stage.objective.learns_fusion:
             model.requires_grad_(False)
             make_plain_mean(weights)
@@ -174,15 +184,17 @@ class FusionLearner(Learner):
         penalty = fusion_penalty(self._values)
         if micro.teacher is None:
             return super()._loss(micro) + penalty
-        if isinstance(own := self.stage.adapters[micro.teacher].objective, Contrastive):
-            return own.loss(self._forward_of(micro), nn.Identity(), micro.batch) + penalty
+        adapter = self.stage.adapters[micro.teacher]
+        distillation = self.stage.objective.replay_of(adapter.objective).distillation
+        if distillation is None:
+            forward = self._forward_of(micro)
+            return adapter.objective.loss(forward, nn.Identity(), micro.batch) + penalty
         with torch.no_grad():
-            teacher = self.fused(micro.batch, self.stage.adapters[micro.teacher].name)
-        assert isinstance(self.stage.objective, Consolidation)
-        return self.stage.objective.replay_loss(self.fused(micro.batch), teacher) + penalty
+            teacher = self.fused(micro.batch, adapter.name)
+        return distillation(self.fused(micro.batch), teacher) + penalty
 
     def before(self, held_out: HeldOut, done: Progress) -> Scores:
-        """Each adapter has already measured the backbone on its own metric."""
+        """Adds the scores of the backbone that each adapter has measured on its own metric."""
         inherited = {
             self.stage.metric_key(adapter): adapter.result().before[adapter.objective.metric]
             for adapter in self.stage.adapters
@@ -190,31 +202,33 @@ class FusionLearner(Learner):
         return inherited | super().before(held_out, done)
 
     def after(self, held_out: HeldOut) -> Scores:
-        """Each adapter's metric through the fusion, with that adapter's own head."""
+        """Adds each adapter's metric through the fusion, with that adapter's own head."""
         scores = {}
         for adapter in self.stage.adapters:
             head = self._initial_head(adapter, self.fused.model)
             load_trained(head, adapter.head_file)
-            own = self._scores(adapter, FUSION, head, held_out)
-            scores[self.stage.metric_key(adapter)] = own[adapter.objective.metric]
+            measured = self._scores(adapter, FUSION, head, held_out)
+            scores[self.stage.metric_key(adapter)] = measured[adapter.objective.metric]
         return scores | super().after(held_out)
 
     def describe(self, held_out: HeldOut) -> None:
         adapters, means = list(self.fused.adapters), {}
         with self._scoring():
             for name, batches in held_out.items():
-                sample = batches[0].in_chunks(SAMPLE)[0]
+                sample = batches[0].in_chunks(FUSION_SAMPLE_TOKENS)[0]
                 every_token = replace(sample, rows=np.arange(len(sample.ids)))
                 means[name] = self.fused.fusion_weights(every_token).mean(1).tolist()
         Mixture(adapters=adapters, weights=means).write(self.stage.folder / MIXTURE)
 
 
 class BackboneLearner(Learner):
+    """Trains the whole backbone. For the scores before training, it loads the backbone again."""
+
     def _assemble(self) -> FusedModel:
         stage = self.stage
         model = load_for_pretraining(stage.backbone, new_tokens(stage))
         torch.manual_seed(stage.seed)
-        head = stage.objective.head(model, stage.backbone)
+        head = stage.objective.loss.head(model, stage.backbone)
         return assemble(model, head, stage.backbone, self.device, adapters={}).requires_grad_()
 
     def before(self, held_out: HeldOut, done: Progress) -> Scores:
@@ -228,3 +242,33 @@ def make_learner(stage: Stage, device: torch.device) -> Learner:
     if stage.objective.trains_backbone:
         return BackboneLearner(stage, device)
     return FusionLearner(stage, device) if stage.adapters else AdapterLearner(stage, device)
+
+
+def _fit_probe(stage: Stage, done: Progress, backbone: Forward, head: nn.Module) -> None:
+    """Fits a new head to the bare backbone, by the stage's own loss.
+
+    A random head would score below chance, and flatter any adapter. The backbone is frozen, so it
+    reads each batch only once.
+    """
+    weights, objective = trainable(head), stage.objective
+    optimizer = torch.optim.Adam(weights.values(), fused=True)
+    with torch.no_grad(), autocast(next(iter(weights.values())).device, objective.precision):
+        sample = [(batch, backbone(batch)) for batch in _probe_batches(stage, done)]
+    step = TrainStep(weights, optimizer, objective.precision, clip=0)
+    updates = sample * PROBE_EPOCHS
+    for number, (batch, hidden) in enumerate(updates):
+        loss = partial(objective.loss, _cached_forward(hidden), head.eval(), batch)
+        step.run([loss], PROBE_LR * (1 - number / len(updates)))
+
+
+def _probe_batches(stage: Stage, done: Progress) -> Iterator[Batch]:
+    """Yields the stage's first batches, in parts that one worker can hold."""
+    steps = math.ceil(done.step * min(PROBE_SHARE, PROBE_TOKENS / done.tokens))
+    for step in make_steps(stage, 0, steps):
+        if step.teacher is None:
+            parts = min(step.examples, math.ceil(len(step.batch.ids) / HELD_OUT_TOKENS))
+            yield from (micro.batch for micro in step.split(parts))
+
+
+def _cached_forward(hidden: Tensor) -> Forward:
+    return lambda batch: hidden

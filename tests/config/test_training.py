@@ -3,7 +3,7 @@ import torch
 from transformers import get_linear_schedule_with_warmup
 
 from keblm_ray.objectives.consolidation import Consolidation
-from keblm_ray.objectives.descriptions import Descriptions
+from keblm_ray.objectives.descriptions import DescriptionsMaskedLM
 from keblm_ray.runs.origin import Origin
 from keblm_ray.store import Location
 
@@ -12,23 +12,26 @@ def test_schedule_is_the_usual_one_without_its_step_of_zero():
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
     schedule = get_linear_schedule_with_warmup(optimizer, 10, 100).lr_lambdas[0]
     expected = [0.5 * schedule(step + (step < 10)) for step in range(100)]
-    settings = Descriptions(lr=0.5, warmup=0.1)
+    settings = DescriptionsMaskedLM(lr=0.5, warmup=0.1)
     assert [settings.lr_at(step, 100) for step in range(100)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("warmup", [0, 0.06, 0.99])
 def test_a_single_step_learns(warmup):
-    assert Descriptions(lr=0.5, warmup=warmup).lr_at(0, 1) == 0.5
+    assert DescriptionsMaskedLM(lr=0.5, warmup=warmup).lr_at(0, 1) == 0.5
 
 
 def test_default_rate_follows_the_width(tmp_path):
     origin = Origin.at(Location.of(tmp_path / "run.json"))
-    assert [origin.with_lr(Descriptions(), width).lr for width in (128, 768)] == [2e-3, 1.4e-4]
+    assert [origin.with_lr(DescriptionsMaskedLM(), width).lr for width in (128, 768)] == [
+        2e-3,
+        1.4e-4,
+    ]
 
 
 def test_steps_override_epochs():
-    assert Descriptions(batch_size=10, epochs=2).total_steps(101) == 21
-    assert Descriptions(batch_size=10, epochs=2, steps=5).total_steps(101) == 5
+    assert DescriptionsMaskedLM(batch_size=10, epochs=2).total_steps(101) == 21
+    assert DescriptionsMaskedLM(batch_size=10, epochs=2, steps=5).total_steps(101) == 5
 
 
 @pytest.mark.parametrize("replay", [0, 0.1, 0.25, 0.5, 0.7])

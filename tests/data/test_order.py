@@ -3,7 +3,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from keblm_ray.data.order import Order
+from keblm_ray.data.batches import Order
 
 
 @pytest.mark.parametrize("seed", range(20))

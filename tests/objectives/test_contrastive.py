@@ -15,12 +15,12 @@ from keblm_ray.data.batches import make_steps
 from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.fused import BACKBONE
-from keblm_ray.objectives.contrastive import PAIRS, info_nce
-from keblm_ray.objectives.contrastive_consolidation import ContrastiveConsolidation
-from keblm_ray.objectives.description_pairs import DescriptionPairs
-from keblm_ray.objectives.lookalikes import lookalike_keys
-from keblm_ray.objectives.relation_pairs import RelationPairs
-from keblm_ray.objectives.synonym_pairs import SynonymPairs
+from keblm_ray.objectives.consolidation import ContrastiveConsolidation
+from keblm_ray.objectives.descriptions import DescriptionsInfoNCE
+from keblm_ray.objectives.losses import info_nce
+from keblm_ray.objectives.relations import RelationsInfoNCE
+from keblm_ray.objectives.synonyms import SynonymsInfoNCE, hard_negative_keys
+from keblm_ray.objectives.texts import PAIRS
 from keblm_ray.sources.tally import Tally
 from keblm_ray.sources.umls import WORDS
 from keblm_ray.train.learners import make_learner
@@ -61,7 +61,7 @@ def test_names_are_spelt_as_the_linker_spells_them_and_trivial_pairs_are_left_ou
     rows = [("A", name) for name in names] + [("B", "AIDS"), ("B", "aids"), ("C", "M"), ("C", "MS")]
     rows += [(f"D{n}", f"{word} {n}") for n in range(40) for word in ("big", "large")]
     concepts = [(id, name, []) for id, name in dict(reversed(rows)).items()]
-    examples, _ = examples_of(SynonymPairs(), concepts, names=rows)
+    examples, _ = examples_of(SynonymsInfoNCE(), concepts, names=rows)
     ours = {pair for pair in pairs_of(examples) if not pair[0].startswith("big")}
     assert ours == {("kidney cyst", "renal cyst"), ("m", "ms")}
     assert examples.tally.dropped["differs from another name only in spelling or order"] == 4
@@ -69,7 +69,7 @@ def test_names_are_spelt_as_the_linker_spells_them_and_trivial_pairs_are_left_ou
 
 def test_a_description_is_paired_with_its_name_or_else_its_halves_are():
     texts = [("A", "Seen in E. coli cells. More follows."), ("B", "The molecule is an acid salt")]
-    examples, _ = examples_of(DescriptionPairs(), [("A", "X-1", [])], descriptions=texts)
+    examples, _ = examples_of(DescriptionsInfoNCE(), [("A", "X-1", [])], descriptions=texts)
     assert pairs_of(examples) == {
         ("seen in e coli cells", "x 1"),
         ("the molecule is", "an acid salt"),
@@ -79,7 +79,7 @@ def test_a_description_is_paired_with_its_name_or_else_its_halves_are():
 def test_a_held_out_relation_is_not_trained_on_the_other_way_round():
     concepts = [(f"C{i}", f"Name {i}", []) for i in range(20)]
     triples = [(f"C{i}", "near", f"C{j}") for i in range(20) for j in range(21) if i != j]
-    examples, _ = examples_of(RelationPairs(), concepts, triples=triples)
+    examples, _ = examples_of(RelationsInfoNCE(), concepts, triples=triples)
     train, held_out = (
         {frozenset(row.values()) for row in table.to_pylist()}
         for table in (examples.train, examples.held_out)
@@ -92,7 +92,7 @@ def test_a_held_out_relation_is_not_trained_on_the_other_way_round():
 def test_a_denied_relation_makes_no_pair():
     concepts = [(f"{id}{n}", f"{id} {n}", []) for id in ("head", "tail") for n in range(3)]
     triples = [(f"head{n}", WORDS[key], f"tail{n}") for n, key in enumerate(["isa", "XR", "PAR"])]
-    examples, _ = examples_of(RelationPairs(), concepts, triples=triples)
+    examples, _ = examples_of(RelationsInfoNCE(), concepts, triples=triples)
     assert pairs_of(examples) == {("head 0", "tail 0"), ("head 2", "tail 2")}
 
 
@@ -101,7 +101,7 @@ def test_the_loss_does_not_gain_by_making_two_types_of_concept_alike():
     own = torch.eye(16).repeat_interleave(2, 0)
     vectors = normalize(torch.cat([0.3 * own, torch.eye(2).repeat(16, 1)], 1))
     collapsed = normalize(torch.ones_like(vectors))
-    scale, concepts = RelationPairs().scale, torch.arange(32)
+    scale, concepts = RelationsInfoNCE().scale, torch.arange(32)
     assert info_nce(vectors, concepts, scale) < info_nce(collapsed, concepts, scale)
 
 
@@ -112,7 +112,7 @@ def test_a_tail_is_ranked_among_the_next_triples_tails():
         [vectors[2 * i] @ vectors[(2 * (i + n) + 1) % 80] for n in range(16)] for i in range(40)
     ]
     expected = label_ranking_average_precision_score(np.eye(16)[[0] * 40], cosines)
-    assert RelationPairs().score(lambda _: vectors, None, [batch]) == pytest.approx(expected)
+    assert RelationsInfoNCE().score(lambda _: vectors, None, [batch]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -120,11 +120,11 @@ def test_neighbours_share_a_word_and_a_key_follows_from_its_own_row(seed):
     rng = np.random.default_rng(seed)
     names = sorted({f"w{rng.zipf(1.5) % 200} v{rng.integers(300)} only{n}" for n in range(2000)})
     pairs = pa.table([names[::-1], names, names, names], schema=PAIRS)
-    keys = lookalike_keys(pairs, pairs["second"])
+    keys = hard_negative_keys(pairs, pairs["second"])
     assert len(set(keys)) == len(keys)
     assert keys.min() >= 0
-    assert np.array_equal(lookalike_keys(pairs.slice(700, 50), pairs["second"]), keys[700:750])
-    assert not len(lookalike_keys(pairs.slice(0, 0), pairs["second"]))
+    assert np.array_equal(hard_negative_keys(pairs.slice(700, 50), pairs["second"]), keys[700:750])
+    assert not len(hard_negative_keys(pairs.slice(0, 0), pairs["second"]))
 
     words = [set(names[row].split()) for row in np.argsort(keys)]
     shared = [a & b for a, b in pairwise(words)]
@@ -136,8 +136,8 @@ def test_neighbours_share_a_word_and_a_key_follows_from_its_own_row(seed):
     ("examples", "steps"), [(100, 4), (5000, 157), (12_800, 300), (1_280_000, 10_000)]
 )
 def test_a_stage_is_sized_for_its_examples(examples, steps):
-    assert SynonymPairs().total_steps(examples) == steps
-    assert SynonymPairs(epochs=1).total_steps(examples) == -(-examples // 128)
+    assert SynonymsInfoNCE().total_steps(examples) == steps
+    assert SynonymsInfoNCE(epochs=1).total_steps(examples) == -(-examples // 128)
 
 
 def test_consolidation_is_sized_by_the_adapters_and_not_by_the_corpus():
@@ -146,7 +146,8 @@ def test_consolidation_is_sized_by_the_adapters_and_not_by_the_corpus():
         for each in ([4], [300] * 3, [10**6])
     ]
     assert sizes == [30, 135, 2000]
-    assert ContrastiveConsolidation(batch_size=24, replay_batch_size=64).replay_pairs == 72
+    settings = ContrastiveConsolidation(batch_size=24, replay_batch_size=64)
+    assert settings.replay_of(SynonymsInfoNCE()).batch_size == 72
 
 
 def test_a_new_adapter_changes_nothing(project):
@@ -264,7 +265,7 @@ def test_a_mean_fusion_gives_what_one_stock_adapter_gives_that_holds_all_three(k
 
 def test_a_source_without_names_and_a_partition_without_rows_are_built():
     texts = [(f"C{n}", f"The molecule is acid number {n} of the list.") for n in range(40)]
-    examples, _ = examples_of(DescriptionPairs(), [], descriptions=texts)
-    keys = lookalike_keys(examples.train, pa.chunked_array([], pa.string()))
+    examples, _ = examples_of(DescriptionsInfoNCE(), [], descriptions=texts)
+    keys = hard_negative_keys(examples.train, pa.chunked_array([], pa.string()))
     assert len(set(keys)) == len(examples.train) > 30
-    assert len(SynonymPairs().distinct_names(table("names", []), Tally())) == 0
+    assert len(SynonymsInfoNCE().distinct_names(table("names", []), Tally())) == 0

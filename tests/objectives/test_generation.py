@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from keblm_ray.objectives.descriptions import Descriptions
+from keblm_ray.objectives.descriptions import DescriptionsMaskedLM
 from tests.objectives.partitions import examples_of
 
 NOTHING = {"share": 1e-9}
@@ -12,7 +12,7 @@ NOTHING = {"share": 1e-9}
 
 def texts(per_concept, concepts, **rows):
     examples, _ = examples_of(
-        Descriptions(per_concept=per_concept, held_out=NOTHING), concepts, **rows
+        DescriptionsMaskedLM(per_concept=per_concept, held_out=NOTHING), concepts, **rows
     )
     return [
         (r["concept_id"], r["text"])

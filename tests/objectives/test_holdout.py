@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from keblm_ray.objectives.holdout import Holdout
+from keblm_ray.objectives.base import Holdout
 
 KEYS = [f"HP:{number:07}" for number in range(10_000)]
 

@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import pad_sequence
 from keblm_ray.data.batches import make_steps, new_tokens
 from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
-from keblm_ray.objectives import relation_tokens
 from keblm_ray.objectives.joint import Joint, Kind, with_pair_rows
 from keblm_ray.train.learners import make_learner
 from tests.backbones import VOCABULARY
@@ -126,6 +125,6 @@ def test_a_wordless_pair_keeps_its_class():
 
 
 def test_too_many_relations_are_refused(project, monkeypatch):
-    monkeypatch.setattr(relation_tokens, "MAX_RELATIONS", 1)
+    monkeypatch.setattr("keblm_ray.objectives.joint.MAX_RELATIONS", 1)
     with pytest.raises(InputError, match=r"joint\.knowledge: it has over 1 different relations"):
         project.prepared(JOINT)

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForMaskedLM
 
 from keblm_ray.model.fused import BACKBONE
-from keblm_ray.objectives.masked_lm import mask
+from keblm_ray.objectives.texts import mask_tokens
 from keblm_ray.runs.stage import Progress
 from keblm_ray.train.learners import make_learner
 from tests.ontology import WORDS
@@ -43,7 +43,7 @@ def test_loss_and_score_are_the_published_models(stage):
 def test_masks_follow_berts_recipe(stage, seed):
     rng, tokenizer = np.random.default_rng(seed), stage.backbone.tokenizer
     plain = tokenizer([" ".join(rng.choice(WORDS, n)) for n in rng.integers(7, 45, 3000)], 64)
-    masked = mask(plain, 0.15, tokenizer, rng)
+    masked = mask_tokens(plain, 0.15, tokenizer, rng)
 
     assert np.array_equal(masked.labels, plain.ids[masked.rows])
     assert np.array_equal(np.delete(masked.ids, masked.rows), np.delete(plain.ids, masked.rows))
@@ -59,7 +59,9 @@ def test_masks_follow_berts_recipe(stage, seed):
 
 def test_every_text_has_something_to_predict(stage):
     tokenizer = stage.backbone.tokenizer
-    masked = mask(tokenizer(["eye", "", "big eye"], 8), 0.15, tokenizer, np.random.default_rng(0))
+    masked = mask_tokens(
+        tokenizer(["eye", "", "big eye"], 8), 0.15, tokenizer, np.random.default_rng(0)
+    )
     assert masked.rows_per_text.tolist() == [1, 1, 1]
 
 

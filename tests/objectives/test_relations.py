@@ -4,13 +4,14 @@ import pytest
 import torch
 from sklearn.metrics import label_ranking_average_precision_score
 
-from keblm_ray.objectives.graph import Graph
-from keblm_ray.objectives.relations import Relations, margin_loss, reciprocal_ranks
+from keblm_ray.objectives.losses import margin_loss
+from keblm_ray.objectives.relations import RelationsMargin, reciprocal_ranks
+from keblm_ray.objectives.triples import Graph
 from tests.objectives.partitions import examples_of
 
 
 def graph_of(concepts, triples):
-    examples, lookup = examples_of(Relations(), concepts, triples=triples)
+    examples, lookup = examples_of(RelationsMargin(), concepts, triples=triples)
     return Graph(**lookup), pa.concat_tables([examples.train, examples.held_out])
 
 
@@ -81,7 +82,7 @@ def test_a_held_out_pair_is_not_trained_on_in_any_wording():
             (f"B:{i}", "causes", f"B:{j}"),
         ]
     ]
-    objective = Relations()
+    objective = RelationsMargin()
     examples, lookup = examples_of(objective, concepts, triples=[*triples, ("A:0", "is", "other")])
 
     def pairs(part):

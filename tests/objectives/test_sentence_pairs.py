@@ -4,17 +4,17 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from keblm_ray.objectives.sentence_pairs import FALSE, TRUE, make_pairs, passages_of
+from keblm_ray.objectives.joint import FALSE, TRUE, make_pairs, split_passages
 from tests.backbones import VOCABULARY
 from tests.ontology import WORDS
 
 
 def test_a_passage_has_a_sentence_on_each_line():
     note = "Given 2.5 mg by Dr. Lee and\nthen slept. E. coli grew.\n\nNo fever since then. Home"
-    assert list(passages_of(note, 100)) == [
+    assert list(split_passages(note, 100)) == [
         "Given 2.5 mg by Dr. Lee and then slept.\nE. coli grew.\nNo fever since then.\nHome"
     ]
-    assert not list(passages_of(" Stable. ", 100))
+    assert not list(split_passages(" Stable. ", 100))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -37,7 +37,7 @@ def test_passages_lose_nothing_and_keep_to_their_size(seed, capfd):
     ]
     parts += ["D\u00a0.", "B\u2009.", "x" * 300]
     document = "a b " + " ".join(rng.choices(parts, k=rng.randrange(400)))
-    passages = list(passages_of(document, size := rng.randrange(32, 200)))
+    passages = list(split_passages(document, size := rng.randrange(32, 200)))
     assert "".join("".join(passages).split()) == "".join(document.split())
     assert all(len(passage.split()) > 1 for passage in passages)
     assert all(len(passage) <= size for passage in passages[:-1])

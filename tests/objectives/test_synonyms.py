@@ -6,8 +6,7 @@ import torch
 from pytorch_metric_learning.losses import MultiSimilarityLoss
 from pytorch_metric_learning.miners import MultiSimilarityMiner
 
-from keblm_ray.objectives.names import sample_pairs
-from keblm_ray.objectives.synonyms import Synonyms
+from keblm_ray.objectives.synonyms import SynonymsMultiSimilarity, sample_pairs
 from tests.objectives.partitions import examples_of
 
 
@@ -19,7 +18,7 @@ def test_loss_is_pytorch_metric_learnings(seed):
     vectors = (centres[labels] + 0.1 * (1 + seed) * torch.randn(40, 8)).requires_grad_()
     alpha, beta, base, epsilon = (2, 50, 0.5, 0.2) if seed % 2 else (1, 60, 0.3, 0.3)
 
-    ours = Synonyms(alpha=alpha, beta=beta, base=base, epsilon=epsilon)
+    ours = SynonymsMultiSimilarity(alpha=alpha, beta=beta, base=base, epsilon=epsilon)
     loss = ours.multi_similarity(vectors, labels)
     mined = MultiSimilarityMiner(epsilon)(vectors, labels)
     expected = MultiSimilarityLoss(alpha, beta, base)(vectors, labels, mined)
@@ -30,7 +29,7 @@ def test_loss_is_pytorch_metric_learnings(seed):
 
 def test_a_batch_of_one_concept_has_no_loss_and_no_nan():
     vectors = torch.randn(4, 8, requires_grad=True)
-    loss = Synonyms().multi_similarity(vectors, torch.zeros(4))
+    loss = SynonymsMultiSimilarity().multi_similarity(vectors, torch.zeros(4))
     assert loss == 0
     assert not torch.autograd.grad(loss, vectors)[0].any()
 
@@ -58,7 +57,7 @@ def examples_for(objective, names):
 
 def test_names_are_lower_cased_and_distinct():
     names = {f"C{i}": [f"Big {i}", f"BIG {i}", f"large {i}"] for i in range(40)} | {"D": ["one"]}
-    examples, _ = examples_for(Synonyms(), names)
+    examples, _ = examples_for(SynonymsMultiSimilarity(), names)
     for row in examples.train.to_pylist():
         number = row["concept_id"][1:]
         assert (row["first"], row["second"]) == (f"big {number}", f"large {number}")
@@ -68,7 +67,7 @@ def test_names_are_lower_cased_and_distinct():
 
 def test_top1_searches_the_preferred_names(shared_project):
     names = {f"C{i}": [f"{i} big", f"{i} large"] for i in range(100)}
-    objective = Synonyms(held_out={"share": 0.5, "limit": 8}, candidates=30)
+    objective = SynonymsMultiSimilarity(held_out={"share": 0.5, "limit": 8}, candidates=30)
     examples, lookup = examples_for(objective, names)
     assert len(lookup["candidates"]) == 30
     tokenizer = shared_project().plan().final.backbone.tokenizer

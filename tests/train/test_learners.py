@@ -43,7 +43,8 @@ def test_replay_matches_the_adapter_alone_over_real_tokens(shared_project):
 def test_the_teacher_has_no_dropout_and_no_gradients(shared_project, monkeypatch):
     stage = shared_project().stage("consolidate", "consolidate.dropout=0.5")
     learner, seen = make_learner(stage, CPU), []
-    monkeypatch.setattr(type(stage.objective), "replay_loss", lambda _, *x: seen.append(x) or 0)
+    loss = "keblm_ray.objectives.consolidation.distillation_loss"
+    monkeypatch.setattr(loss, lambda *states, weight: seen.append(states) or 0)
     for part in whole_batches(stage, 1, 2) * 2:
         learner.loss(part)
     (fused, teacher), (fused_again, teacher_again) = seen
