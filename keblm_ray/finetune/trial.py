@@ -4,13 +4,10 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.torch
@@ -21,18 +18,17 @@ from torch import Tensor
 from keblm_ray.errors import DamageError
 from keblm_ray.model.device import autocast, choose_device
 from keblm_ray.model.encoder import Encoder, NotFiniteError, finite
-from keblm_ray.model.parameters import copy_weights, load_trained, load_weights, trainable
-from keblm_ray.model.saved import SavedModel
+from keblm_ray.model.fused import FUSION_WEIGHTS, FusedModel
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.weights import copy_weights, load_trained, load_weights, trainable
 from keblm_ray.store import Location, Record
-from keblm_ray.tasks.base import Task
-from keblm_ray.tasks.labelled import Answer, Corpus
+from keblm_ray.tasks.base import Prediction, Task, TaskData
+from keblm_ray.tasks.evaluator import Evaluator, inference_mode
 from keblm_ray.train.checkpoint import Checkpoint
 from keblm_ray.train.engine import TrainStep
 
-if TYPE_CHECKING:
-    from keblm_ray.model.fused import FusedModel
-
 log = logging.getLogger(__name__)
+inference = inference_mode  # forward
 
 
 class History(Record):
@@ -42,7 +38,7 @@ class History(Record):
     """The scores after each epoch."""
     best: int | None = None
     """The index of the best epoch in `dev`."""
-    answers: list[Answer] = Field([])
+    answers: list[Prediction] = Field([])
     """The best epoch's predictions on the dev split."""
     steps: int = 0
     seconds: float = 0
@@ -53,6 +49,8 @@ class History(Record):
 
 @dataclass(frozen=True)
 class Trial:
+    """One model, one point of the grid and one seed, with the folder of its results."""
+
     label: str
     task: Task
     saved: SavedModel
@@ -76,57 +74,47 @@ class Trial:
         return file
 
     def final_file(self, fingerprint: str) -> Location:
+        """Returns the file of its predictions on the test data that has this fingerprint."""
         return self.folder / f"test-{fingerprint}.json"
 
-    def train(self, data: Corpus) -> None:
+    def train(self, data: TaskData) -> None:
         """Goes on from the checkpoint, if there is one. The test split is never read."""
         Tuner(self, data).run()
 
-    def test(self, data: Corpus, fingerprint: str) -> None:
-        with inference(self.trained(data), self.task) as encoder:
-            self.task.final_answers(encoder, data).write(self.final_file(fingerprint))
+    def test(self, data: TaskData, fingerprint: str) -> None:
+        with inference_mode(self.trained(data), self.task) as encoder:
+            self.task.predict_final(encoder, data).write(self.final_file(fingerprint))
 
-    def untrained(self, data: Corpus) -> "FusedModel":
-        from keblm_ray.model.fused import FUSION_WEIGHTS
-
+    def untrained(self, data: TaskData) -> FusedModel:
         fused = with_new_head(self.task, self.saved, data)
         fused.unfreeze(FUSION_WEIGHTS if self.task.tune == "fusion" else "")
         return fused
 
-    def trained(self, data: Corpus) -> "FusedModel":
+    def trained(self, data: TaskData) -> FusedModel:
         fused = self.untrained(data)
         if self.history().steps:
             load_trained(fused, self.best_file())
         return fused
 
 
-def with_new_head(task: Task, saved: SavedModel, data: Corpus) -> "FusedModel":
+def with_new_head(task: Task, saved: SavedModel, data: TaskData) -> FusedModel:
     """Adds the task's head to a model. One seed gives all models of one width the same head."""
-    from keblm_ray.model.assembly import assemble_saved
-
     torch.manual_seed(task.seed)
     head = task.head(saved.backbone.shape.width, data.labels)
-    return assemble_saved(saved, head, choose_device())
-
-
-@contextmanager
-def inference(fused: "FusedModel", task: Task) -> Iterator[Encoder]:
-    with torch.no_grad(), autocast(fused.device, task.answer_precision):
-        yield fused.eval().encoder()
+    return saved.load(head, choose_device(), for_training=True)
 
 
 class Tuner:
     """Runs a trial's epochs. All that is random in one follows from the seed and its number."""
 
-    def __init__(self, trial: Trial, data: Corpus) -> None:
+    def __init__(self, trial: Trial, data: TaskData) -> None:
         self.trial, self.task, self.data = trial, trial.task, data
-        self.fused = trial.untrained(data)
+        self.dev, self.fused = Evaluator(self.task, data, "dev"), trial.untrained(data)
         self.fused.set_dropout(self.task.dropout)
         self.weights = trainable(self.fused)
         self.examples = self.task.training_examples(data, trial.saved.backbone.tokenizer)
-        self.steps = self.task.steps or math.ceil(
-            self.task.epochs * math.ceil(len(self.examples) / self.task.batch_size)
-        )
+        steps_per_epoch = math.ceil(len(self.examples) / self.task.batch_size)
+        self.steps = self.task.steps or math.ceil(self.task.epochs * steps_per_epoch)
         self.history, self.best = History(), dict[str, Tensor]()
         self.checkpoint_file = trial.folder / "checkpoint.safetensors"
         if self.weights:
@@ -140,12 +128,12 @@ class Tuner:
             self._resume(checkpoint)
         self._started = saved_at = time.monotonic()
         try:
-            with inference(self.fused, self.task) as encoder:
+            with inference_mode(self.fused, self.task) as encoder:
                 if not self.steps:
                     self._score(encoder)
             while self.history.steps < self.steps:
                 self._train_epoch(encoder)
-                with inference(self.fused, self.task) as encoder:
+                with inference_mode(self.fused, self.task) as encoder:
                     self._score(encoder)
                 is_due = time.monotonic() - saved_at >= 60 * self.task.checkpoint_minutes
                 if is_due and self.history.steps < self.steps:
@@ -176,7 +164,7 @@ class Tuner:
         epoch = len(history.dev)
         rng = np.random.default_rng([task.seed, epoch])
         torch.manual_seed(rng.integers(2**62))
-        with torch.no_grad(), autocast(device, task.answer_precision):
+        with torch.no_grad(), autocast(device, task.prediction_precision):
             batches = task.epoch(epoch, self.examples, self.data, last_scored, rng)
         encoder, total = self.fused.train().encoder(), torch.zeros((), device=device)
         for batch in islice(batches, self.steps - history.steps):
@@ -187,8 +175,8 @@ class Tuner:
 
     def _score(self, encoder: Encoder) -> None:
         history, metric = self.history, self.task.metrics[0]
-        predictions = self.task.predict(encoder, self.data, "dev")
-        scores = self.task.score(self.data, "dev", predictions)
+        predictions = self.dev.predict(encoder)
+        scores = self.dev.score(predictions)
         history.dev.append(scores)
         if history.best is None or scores[metric] > history.dev[history.best][metric]:
             history.best, history.answers = len(history.dev) - 1, predictions

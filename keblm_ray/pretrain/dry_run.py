@@ -248,7 +248,7 @@ def _check_nodes(plan: Plan, cluster: Cluster, capacity: Capacity, scratch: Loca
 def _first_problem(
     files: dict[str, Location], scratch: Location, backbone: Backbone, node: str
 ) -> str | None:
-    from keblm_ray.model.loading import load_model
+    from keblm_ray.model.huggingface import load_masked_lm
 
     def read(file: Location) -> None:
         with file.open() as stream:
@@ -261,7 +261,7 @@ def _first_problem(
 
     attempts = {f"{key} cannot be read": partial(read, file) for key, file in files.items()}
     attempts["--out cannot be written"] = partial(write, scratch / f"nodes/{node}")
-    attempts["the backbone cannot be loaded"] = partial(load_model, backbone)
+    attempts["the backbone cannot be loaded"] = partial(load_masked_lm, backbone)
     for problem, attempt in attempts.items():
         try:
             with without_retries():

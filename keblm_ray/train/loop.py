@@ -1,8 +1,6 @@
 """The training loop that every worker of every stage runs, in `keblm run` and in `keblm check`."""
 
 import math
-import resource
-import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -17,16 +15,17 @@ from torch import Tensor
 
 from keblm_ray.errors import GpuMemoryError, StageError
 from keblm_ray.model.batch import MicroBatch, WorkerBatches
-from keblm_ray.model.parameters import load_weights
+from keblm_ray.model.weights import load_weights
 from keblm_ray.objectives.base import Update
 from keblm_ray.runs.curves import CurveWriter
 from keblm_ray.runs.stage import Progress, Stage, StageResult, Timing
 from keblm_ray.store import best_effort, repeating
-from keblm_ray.tasks.untuned import UntunedTask as Evaluator
+from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.auto_batch_size import fit_to_device, on_out_of_memory
 from keblm_ray.train.checkpoint import BackgroundWriter, Checkpoint
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import HeldOut, make_learner
+from keblm_ray.train.profiling import process_peak_bytes
 
 CHECK_SECONDS = 8
 SECONDS_BETWEEN_REPORTS, SECONDS_BETWEEN_CURVES = 1, 60
@@ -115,7 +114,7 @@ class Trainer:
         for progress in readings:
             if self._from_rank_0(progress.seconds - warm.seconds > CHECK_SECONDS)[0]:
                 break
-        peak_bytes = torch.tensor(_peak_bytes(self.device), device=self.device)
+        peak_bytes = torch.tensor(process_peak_bytes(self.device), device=self.device)
         dist.all_reduce(peak_bytes, dist.ReduceOp.MAX)
         if self.rank == 0:
             is_gpu = self.device.type == "cuda"
@@ -312,10 +311,3 @@ def _needs_memory(purpose: str) -> AbstractContextManager[None]:
     """Ends the stage if the GPU runs out of memory where smaller passes would not help."""
     advice = "End what else uses that GPU, or take a larger GPU or a smaller backbone."
     return on_out_of_memory(StageError(f"its GPU has too little memory {purpose}. {advice}"))
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,6 +1,8 @@
 """Measures the time and the memory that some work takes, on a CPU or a GPU."""
 
 import os
+import resource
+import sys
 import time
 from collections.abc import Callable, Iterable
 from itertools import accumulate
@@ -39,6 +41,14 @@ def peak_bytes(action: Action, device: torch.device) -> int:
     assert profiler.profiler is not None
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def process_peak_bytes(device: torch.device) -> int:
+    """Returns the most that this process has ever held on its GPU, or else on the host."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _synchronize(device: torch.device) -> None:

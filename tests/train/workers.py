@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from keblm_ray.data.batches import held_out_batches, make_steps
-from keblm_ray.model.parameters import copy_weights
+from keblm_ray.model.weights import copy_weights
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.engine import Engine
