@@ -12,9 +12,9 @@ from keblm_ray.errors import InputError
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
 from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import NotFiniteError
+from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.manifest import TASK_HEAD
-from keblm_ray.model.parameters import load_trained
-from keblm_ray.model.saved import SavedModel, open_model
+from keblm_ray.model.weights import load_trained
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.results import Comparison
 from keblm_ray.runs.status import Terminal
@@ -31,9 +31,7 @@ def evaluate(
     file: Location, overrides: Sequence[str], model: str
 ) -> tuple[dict[str, Mapping[str, object]], list[str]]:
     """Returns the scores by split, and the notes on them."""
-    from keblm_ray.model.assembly import assemble_saved
-
-    (name, kind), saved = find_task(file, overrides), open_model(model)
+    (name, kind), saved = find_task(file, overrides), SavedModel.from_pretrained(model)
     tuned = saved.manifest.finetuned
     if tuned and tuned.task == name:  # It predicts with the settings that it was trained with.
         overrides = [*as_overrides(tuned.settings), *overrides]
@@ -50,7 +48,7 @@ def evaluate(
 
     summaries = {}
     try:
-        with inference_mode(assemble_saved(saved, head, choose_device()), task) as encoder:
+        with inference_mode(saved.load(head, choose_device()), task) as encoder:
             final = task.predict_final(encoder, data)
             for split in (split for split in SCORED if split in data.splits):
                 evaluator = Evaluator(task, data, split)
@@ -74,8 +72,8 @@ def compare(
     evaluators = load_evaluators(paths, split)
     with ExitStack() as stack:
         out = out or Location.of(stack.enter_context(TemporaryDirectory(prefix="keblm-")))
-        ours = [open_model(name, "--model") for name in models]
-        theirs = [open_model(name, "--baseline") for name in baselines]
+        ours = [SavedModel.from_pretrained(name, "--model") for name in models]
+        theirs = [SavedModel.from_pretrained(name, "--baseline") for name in baselines]
         group = _group(ours, theirs, out / PREDICTIONS)
         take_folder(out / "compare.json", Record(), (RESULT, PREDICTIONS, LOG), "a comparison")
         with terminal(out / LOG):

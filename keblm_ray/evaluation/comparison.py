@@ -20,7 +20,8 @@ from keblm_ray.linking.mentions import plain
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import Encoder, NotFiniteError
-from keblm_ray.model.saved import SavedModel, plain_model
+from keblm_ray.model.hub import stated_pooling
+from keblm_ray.model.loader import SavedModel
 from keblm_ray.runs.results import Comparison, TaskScore
 from keblm_ray.store import Location, Record, fingerprint
 from keblm_ray.tasks.base import Floats, Prediction
@@ -48,12 +49,10 @@ class EvalModel:
 
     def backbone(self) -> Self:
         """Returns the bare backbone, with its stated pooling, or in fairness with this model's."""
-        from keblm_ray.model.pooling import stated_pooling
-
         assert self.saved is not None
         backbone = self.saved.backbone
         pooling = stated_pooling(backbone.name, backbone.revision) or self.pooling
-        saved = plain_model(backbone.public_name, backbone)
+        saved = SavedModel.from_backbone(backbone.public_name, backbone)
         return replace(self, label="the backbone", saved=saved, pooling=pooling)
 
     def with_only(self, adapter: str) -> Self:
@@ -84,11 +83,9 @@ class EvalModel:
     def _encoder(self, device: str | None) -> Encoder | None:
         if not self.saved:
             return None
-        from keblm_ray.model.assembly import assemble_saved
-
-        fused = assemble_saved(self.saved, nn.Identity(), choose_device(device))
+        fused = self.saved.load(nn.Identity(), choose_device(device))
         fused.route = self.adapter or fused.route
-        return fused.eval().encoder()
+        return fused.encoder()
 
     @cached_property
     def _fingerprint(self) -> str:

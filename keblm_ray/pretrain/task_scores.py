@@ -10,7 +10,7 @@ from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.side_by_side import side_by_side
 from keblm_ray.data.exclusion import ExcludedNames
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
-from keblm_ray.model.saved import open_model, plain_model
+from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.tasks.evaluator import Evaluator, held_out_names
 
@@ -40,11 +40,11 @@ def tasks_during_training(plan: Plan) -> list[Evaluator]:
 
 def _group(plan: Plan) -> EvalGroup:
     """Gives each model a backbone that every node can load. A joint model is a backbone itself."""
-    saved, start = open_model(plan.run.model.uri), plan.final.backbone
+    saved, start = SavedModel.from_pretrained(plan.run.model.uri), plan.final.backbone
     copy = plan.run.backbones / saved.backbone.fingerprint
     shared = replace(saved.backbone, copy=copy) if plan.recipe.joint else start
     model = EvalModel("the model", replace(saved, backbone=shared), saved.pooling, plan.run.answers)
-    backbone = replace(model, saved=plain_model(start.public_name, start)).backbone()
+    backbone = replace(model, saved=SavedModel.from_backbone(start.public_name, start)).backbone()
     return EvalGroup([model], [backbone], {name: model.with_only(name) for name in saved.adapters})
 
 
@@ -56,10 +56,10 @@ def _predict(plan: Plan, models: list[EvalModel]) -> None:
         for model in models:
             model.predict(plan.tasks, device)
         return
-    from keblm_ray.model.shipping import share_backbone
+    from keblm_ray.model.saving import stage_backbone
 
     for saved in filter(None, (model.saved for model in models)):
-        share_backbone(saved.backbone)
+        stage_backbone(saved.backbone)
     # A node may declare a GPU that it lacks, so each task chooses its device.
     on_node = "cpu" if device == "cpu" else None
     jobs = {model.label: partial(model.predict, device=on_node) for model in models}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,11 +12,9 @@ import torch
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import autocast
 from keblm_ray.model.encoder import Encoder
+from keblm_ray.model.fused import FusedModel
 from keblm_ray.store import fingerprint
 from keblm_ray.tasks.base import Floats, Labelled, Prediction, TaskData
-
-if TYPE_CHECKING:
-    from keblm_ray.model.fused import FusedModel
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ def held_out_names(evaluators: Sequence[Evaluator]) -> set[str]:
 
 
 @contextmanager
-def inference_mode(fused: "FusedModel", task: Labelled) -> Iterator[Encoder]:
+def inference_mode(fused: FusedModel, task: Labelled) -> Iterator[Encoder]:
     """Yields the model as an encoder without dropout or gradients, in the task's precision."""
     with torch.no_grad(), autocast(fused.device, task.prediction_precision):
         yield fused.eval().encoder()

@@ -7,10 +7,9 @@ import torch
 from sklearn.metrics import f1_score
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.assembly import assemble_saved
-from keblm_ray.model.loading import find_backbone, load_tokenizer
-from keblm_ray.model.parameters import trainable
-from keblm_ray.model.saved import open_model
+from keblm_ray.model.huggingface import load_tokenizer
+from keblm_ray.model.loader import SavedModel, find_backbone
+from keblm_ray.model.weights import trainable
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.examples import Pair
@@ -57,12 +56,16 @@ def test_macro_f1_is_scikit_learns_when_labels_are_missing(seed):
 
 
 def test_the_whole_model_gets_the_librarys_gradients_step_after_step(project, pretrained):
-    task, saved, gradients = load_task(project.folder, "pairs"), open_model(pretrained), []
+    task, saved, gradients = (
+        load_task(project.folder, "pairs"),
+        SavedModel.from_pretrained(pretrained),
+        [],
+    )
     training_examples = task.training_examples(data := task.read(), saved.backbone.tokenizer)
     for is_stock in (True, False):
         torch.manual_seed(0)
         own = replace(saved, backbone=padded(saved.backbone)) if is_stock else saved
-        fused = assemble_saved(own, task.head(32, data.labels), CPU).double()
+        fused = own.load(task.head(32, data.labels), CPU, for_training=True).double()
         fused.unfreeze()
         fused.set_dropout(0)
         optimizer, model = torch.optim.SGD(trainable(fused).values(), 0.1), fused.train().encoder()

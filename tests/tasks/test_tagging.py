@@ -4,7 +4,7 @@ import pytest
 from seqeval.metrics import f1_score
 from seqeval.scheme import IOB2
 
-from keblm_ray.model.loading import find_backbone
+from keblm_ray.model.loader import find_backbone
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.examples import Passage, Tag, TypedSpan, spans_to_tags, tags_to_spans
