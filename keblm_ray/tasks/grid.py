@@ -14,10 +14,6 @@ from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
 from keblm_ray.tasks.base import SCORED, Labelled, Task
 from keblm_ray.tasks.evaluator import Evaluator
-from keblm_ray.tasks.similarity import Similarity
-
-if isinstance(TASKS, dict):  # transitional
-    TASKS["similarity"] = Similarity
 
 EXECUTION = frozenset({"workers", "checkpoint_minutes"})
 """These keys say how the work is spread, and do not change what is learned."""
@@ -48,7 +44,10 @@ def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[
     name = override(read_yaml(file), overrides).get("task")
     if not isinstance(name, str) or name not in TASKS:
         raise InputError(f"task: it should be one of {', '.join(TASKS)}.")
-    return name, TASKS[name]
+    try:
+        return name, TASKS[name]
+    except InputError as error:
+        raise InputError(f"task: {error}") from error
 
 
 def load_grid(
@@ -109,7 +108,8 @@ def load_evaluators(paths: Sequence[str], split: str) -> list[Evaluator]:
 def _load_evaluator(file: Location, split: str, name: str) -> Evaluator:
     task_name, kind = find_task(file)
     if kind.needs_finetuning:
-        others = " and ".join(other for other in TASKS if not TASKS[other].needs_finetuning)
+        kinds = TASKS.loadable()
+        others = " and ".join(other for other in kinds if not kinds[other].needs_finetuning)
         raise InputError(f"task: {task_name} needs fine-tuning. Only {others} need none.")
     task = load_task(file)
     data = task.read()

@@ -26,7 +26,7 @@ from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.synonyms import MultiSimilarity
+from keblm_ray.objectives.losses import MultiSimilarity
 from keblm_ray.reading.keys import Column, TableKeys
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.dictionaries import NameSource
