@@ -109,8 +109,8 @@ def _load_evaluator(file: Location, split: str, name: str) -> Evaluator:
     task_name, kind = find_task(file)
     if kind.needs_finetuning:
         kinds = TASKS.loadable()
-        others = " and ".join(other for other in kinds if not kinds[other].needs_finetuning)
-        raise InputError(f"task: {task_name} needs fine-tuning. Only {others} need none.")
+        others = ", ".join(other for other in kinds if not kinds[other].needs_finetuning)
+        raise InputError(f"task: {task_name} needs fine-tuning. These need none: {others}.")
     task = load_task(file)
     data = task.read()
     if split not in data.splits:
