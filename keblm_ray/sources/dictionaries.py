@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import PlainValidator, SerializeAsAny, ValidationInfo
 
-from keblm_ray.config.parsing import validate
+from keblm_ray.config.parsing import key_error, validate
 from keblm_ray.config.settings import Context, Name, Settings
 from keblm_ray.errors import InputError
 from keblm_ray.sources import FORMATS
@@ -97,11 +97,13 @@ def _validate_dictionary(keys: object, info: ValidationInfo) -> Source:
     if "format" not in keys:
         keys = keys | {"format": _detect_format(keys, info.context or Context())}
     format = str(keys["format"])
-    kind = DICTIONARY_FORMATS.get(format) or (format in FORMATS and FORMATS[format])
-    if not kind or "names" not in kind.tables:
-        kinds = {name: FORMATS[name] for name in FORMATS} | DICTIONARY_FORMATS
+    kind = DICTIONARY_FORMATS.get(format)
+    if kind is None and format in FORMATS:
+        kind = FORMATS[format]
+    if kind is None or "names" not in kind.tables:
+        kinds = FORMATS.loadable() | DICTIONARY_FORMATS
         known = ", ".join(repr(name) for name in kinds if "names" in kinds[name].tables)
-        raise ValueError(f"format: '{format}' is none of {known}")  # transitional
+        raise key_error("format", f"'{format}' is none of {known}")
     return kind.model_validate(keys, context=info.context)
 
 

@@ -10,10 +10,7 @@ from typing import Literal
 from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.reading.records import find_header
-from keblm_ray.sources.tables import (
-    PREFERRED,
-    RawRows,
-)
+from keblm_ray.sources.tables import PREFERRED, RawRows
 
 COLUMNS = ("database_id", "disease_name", "qualifier", "hpo_id", "frequency", "aspect")
 RELATIONS = {

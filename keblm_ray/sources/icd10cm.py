@@ -10,17 +10,10 @@ from typing import Literal
 
 from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.reading.files import (
-    InputFile,
-)
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.markup import Element, element_text, stream_children
 from keblm_ray.sources.reading.records import MAX_PREAMBLE
-from keblm_ray.sources.tables import (
-    ALTERNATIVE,
-    PREFERRED,
-    SYNONYM,
-    RawRows,
-)
+from keblm_ray.sources.tables import ALTERNATIVE, PREFERRED, SYNONYM, RawRows
 
 _CODE = r"(?P<code>[A-Z][0-9A-Z]{2}\.?[0-9A-Z]{0,4})"
 _CODES_LINE = re.compile(rf"{_CODE}\s+(?P<long>\S.*)")

@@ -4,17 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import (
-    AfterValidator,
-    Field,
-)
+from pydantic import AfterValidator, Field
 
 from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.reading.records import Records, open_records
-from keblm_ray.sources.tables import (
-    RawRows,
-)
+from keblm_ray.sources.tables import RawRows
 
 CATEGORIES = (
     *("Case Management", "Consult", "Discharge summary", "ECG", "Echo", "General", "Nursing"),

@@ -9,16 +9,10 @@ from typing import Literal, NamedTuple
 
 from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.reading.files import (
-    InputFile,
-)
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.records import find_header
 from keblm_ray.sources.reading.sheets import normalize_title
-from keblm_ray.sources.tables import (
-    PREFERRED,
-    SYNONYM,
-    RawRows,
-)
+from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows
 
 EDGES = ("node_1", "node_1_name", "node_1_type", "node_2", "node_2_name", "node_2_type")
 TREATMENTS = ("drug", "drug_name", "indication", "indication_name")

@@ -10,29 +10,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-)
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.ontologies.obo_text import read_obo
-from keblm_ray.sources.ontologies.owl import read_obo_graph
-from keblm_ray.sources.ontologies.rdf_xml import read_rdf_xml
-from keblm_ray.sources.ontologies.terms import (
-    COMPLEX_LINK,
-    Entry,
-    Header,
-    Survey,
-    Term,
-)
-from keblm_ray.sources.reading.files import (
-    CONVERT_ONTOLOGY,
-    InputFile,
-)
+from keblm_ray.sources.ontologies.owl import read_obo_graph, read_rdf_xml
+from keblm_ray.sources.ontologies.terms import COMPLEX_LINK, Entry, Header, Survey, Term
+from keblm_ray.sources.reading.files import CONVERT_ONTOLOGY, InputFile
 from keblm_ray.sources.tables import (
     ALTERNATIVE,
     PREFERRED,

@@ -14,9 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
@@ -30,16 +28,9 @@ from keblm_ray.sources.reading.blocks import (
     read_blocks,
     refuse_rows,
 )
-from keblm_ray.sources.reading.files import (
-    InputFile,
-)
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.records import Records
-from keblm_ray.sources.tables import (
-    PREFERRED,
-    SYNONYM,
-    XREF,
-    RawRows,
-)
+from keblm_ray.sources.tables import PREFERRED, SYNONYM, XREF, RawRows
 
 COLUMNS = {
     "concept": ("concept_id", "concept_name", "domain_id", "vocabulary_id", "invalid_reason"),

@@ -17,9 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
@@ -33,15 +31,9 @@ from keblm_ray.sources.reading.blocks import (
     read_blocks,
     refuse_rows,
 )
-from keblm_ray.sources.reading.files import (
-    InputFile,
-)
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.records import Records
-from keblm_ray.sources.tables import (
-    ALTERNATIVE,
-    RawRows,
-    Tally,
-)
+from keblm_ray.sources.tables import ALTERNATIVE, RawRows, Tally
 from keblm_ray.store import hashes
 
 _FILES = (

@@ -19,10 +19,7 @@ from pydantic import Field, StringConstraints
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.reading.blocks import (
-    UnquotedText,
-    map_distinct,
-)
+from keblm_ray.sources.reading.blocks import UnquotedText, map_distinct
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.markup import strip_html
 from keblm_ray.sources.tables import (

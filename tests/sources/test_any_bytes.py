@@ -14,8 +14,8 @@ from keblm_ray.errors import InputError
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.sources.reading.records import NO_KEYS
-from keblm_ray.tasks.formats import DOCUMENTS, biosyn, conll, i2b2, pubmedqa, table
-from keblm_ray.tasks.formats.splits import SplitFiles
+from keblm_ray.tasks.formats import SplitFiles, passages, records
+from keblm_ray.tasks.formats.documents import DOCUMENTS
 from tests.sources import test_containers as containers
 from tests.sources import (
     test_hpoa,
@@ -108,22 +108,22 @@ READERS = {
     "positions": (source("table", **BY_POSITION), {"x.tsv": '1\t"a"\n2\tb\n'}),
     "two-column": (dictionary("x.txt"), {"x.txt": "Ours\nID,Name\nD1,a\nD2,b\n"}),
     "biosyn names": (dictionary("x.txt"), {"x.txt": "D1||a|b\n"}),
-    "biosyn": (task(biosyn.read_queries), {"7.concept": "7||0|9||T||a|b||D1+D2\n"}),
-    "conll": (task(conll.read_sentences, columns={}), {"x.txt": "# a\n1 a O\n2 b B-T\n\n1 c O"}),
+    "biosyn": (task(records.read_biosyn), {"7.concept": "7||0|9||T||a|b||D1+D2\n"}),
+    "conll": (task(passages.read_conll, columns={}), {"x.txt": "# a\n1 a O\n2 b B-T\n\n1 c O"}),
     "pairs": (
-        task(table.read_pairs, columns={}, keys=NO_KEYS),
+        task(records.read_pairs, columns={}, keys=NO_KEYS),
         {"x.tsv": 'sentence1\tsentence2\tlabel\n"a\tb\tc\nd\te\tf\n'},
     ),
     "pubmedqa": (
-        task(partial(pubmedqa.read_questions, is_test=True)),
+        task(partial(records.read_pubmedqa, is_test=True)),
         {"ori_pqal.json": json.dumps({"1": QUESTION}), "test_ground_truth.json": '{"1": "yes"}'},
     ),
     "i2b2-2010": (
-        task(i2b2.read_2010),
+        task(passages.read_i2b2_2010),
         {"txt/1.txt": "a b", "concept/1.con": 'c="b" 1:1 1:1||t="T"'},
     ),
     "i2b2-2012": (
-        task(i2b2.read_2012),
+        task(passages.read_i2b2_2012),
         {"1.xml": '<a><TEXT>a b</TEXT><TAGS><EVENT start="0" end="1" type="T"/></TAGS></a>'},
     ),
     **{

@@ -23,10 +23,7 @@ from keblm_ray.sources.ontologies.terms import (
     Synonym,
     Term,
 )
-from keblm_ray.sources.reading.files import (
-    MAX_LINE,
-    InputFile,
-)
+from keblm_ray.sources.reading.files import MAX_LINE, InputFile
 
 _LICENCE = re.compile(r'\S*[:/]license\s+"?((?<=")[^"]+|\S+)')
 _SYNONYM_TYPE = re.compile(r'(\S+)\s+"(.*)"\s*(\w*)')

@@ -240,10 +240,7 @@ class _HashingReader(io.RawIOBase):
 
 
 def find_files(
-    path: str | Location,
-    names: Sequence[str],
-    encoding: str | None = None,
-    format: str = "",  # transitional
+    path: str | Location, names: Sequence[str], encoding: str | None = None
 ) -> list[InputFile]:
     """Returns the file at `path`, or those of a folder, an archive or a glob that fit `names`.
 
