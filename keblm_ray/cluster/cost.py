@@ -145,7 +145,7 @@ def training_work(stage: Stage, micro: MicroBatch) -> Work:
     """
     shape, batch, adapters = stage.backbone.shape, micro.batch, len(stage.adapters)
     d, m = shape.width, shape.width // stage.reduction_factor
-    head = stage.objective.head_products(shape, batch)
+    head = stage.objective.loss.head_products(shape, batch)
     if stage.objective.trains_backbone:
         return Work(len(batch.ids), 6 * (forward_work(shape, batch, 0) + head))
 
@@ -157,8 +157,8 @@ def training_work(stage: Stage, micro: MicroBatch) -> Work:
     total += adapters * d * m * 7 * d * shape.layers  # Folding the fusion, and its gradient.
     if micro.teacher is None:
         total += 2 * head
-    elif stage.adapters[micro.teacher].objective.method == "keblm":  # The teacher's pass.
-        total += forward_work(shape, batch, 2 * d * m)
+    elif stage.objective.replay_of(stage.adapters[micro.teacher].objective).distillation:
+        total += forward_work(shape, batch, 2 * d * m)  # The teacher's pass.
     return Work(len(batch.ids), 2 * total)
 
 
@@ -229,7 +229,7 @@ def bytes_per_token(stage: Stage) -> tuple[float, float]:
     """Returns the bytes that a pass moves outside matrix products, and those at its peak."""
     shape, fuses = stage.backbone.shape, bool(stage.adapters)
     units = shape.layers * shape.width
-    logits = getattr(stage.objective, "mask_share", 0) * shape.vocabulary
+    logits = stage.objective.loss.masked_share * shape.vocabulary
     return (
         units * (BYTES_MOVED + fuses * FUSION_BYTES_MOVED) + logits * LOGIT_BYTES_MOVED,
         units * (BYTES_HELD + fuses * FUSION_BYTES_HELD) + logits * LOGIT_BYTES_HELD,

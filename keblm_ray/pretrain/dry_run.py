@@ -183,7 +183,7 @@ def _scale_up(job: StageJob, profile: _Profile, library_bytes: float) -> StepCos
 def _held_out_logit_bytes(stage: Stage) -> int:
     """Counts the largest held-out batch's logits and their log-probabilities, in float32."""
     feeds = (feed for scored in (stage, *stage.adapters) for feed in scored.feeds)
-    masked = [feed.name for feed in feeds if hasattr(feed.objective, "mask_share")]
+    masked = [feed.name for feed in feeds if feed.objective.loss.masked_share]
     held_out = held_out_batches(stage) if masked else {}
     rows = max((len(batch.rows) for name in masked for batch in held_out[name]), default=0)
     return 2 * 4 * rows * stage.backbone.shape.vocabulary

@@ -155,7 +155,6 @@ class Trainer:
                 curves.add(progress.step, "held_out", self.learner.after(held_out))
             curves.add(progress.step, "tasks", self.learner.task_scores(tasks))
         except torch.OutOfMemoryError:  # The final scores will have the optimizer's memory too.
-            self.learner.fused.train()
             note = "leaves out scores on the way, for which its GPU has too little memory."
             progress.notes = [*dict.fromkeys([*progress.notes, note])]
         self.meter.restart_clock()
