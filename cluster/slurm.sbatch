@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# sbatch --gpus-per-node=4 cluster/slurm.sbatch run recipe.yaml    See docs/slurm.md.
+# sbatch --gpus-per-node=4 cluster/slurm.sbatch run recipe.yaml    See docs/cluster.md.
 #SBATCH --job-name=keblm
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1

@@ -1,74 +1,130 @@
 """Joining the cluster that `RAY_ADDRESS` names, or starting a private Ray on this machine."""
 
+import logging
 import os
 import secrets
+import shutil
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
+from typing import Self
 
 import ray
 
 from keblm_ray.cluster import ray_internals
-from keblm_ray.cluster.address import cluster_address
-from keblm_ray.cluster.allotment import Allotment
 from keblm_ray.cluster.nodes import Cluster
-from keblm_ray.cluster.startup import environment
+from keblm_ray.cluster.startup import cluster_address, temporary_environment
 from keblm_ray.errors import InputError
+from keblm_ray.model.device import NVIDIA_DRIVER, why_no_gpu
 
-_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
-_LONGEST_TEMPORARY = 32
+log = logging.getLogger(__name__)
+
+OBJECT_STORE_SHARE = 0.3
+"""The object store gets this share of the memory, as it does by Ray's default."""
+MAX_TEMPORARY_PATH = 32
 """Ray adds some 70 characters for its sockets, whose paths may have only 103."""
+_AUTH_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
 
 
 @contextmanager
 def connected() -> Iterator[Cluster]:
-    """A connection that the caller has made is used, and left open."""
-    address = "caller's" if ray.is_initialized() else cluster_address() or "local"
+    """Connects to Ray. A connection that the caller has already made is used, and left open."""
     with ExitStack() as stack:
-        stack.enter_context(environment(ray_internals.WITHOUT_PREEMPTION_WATCHER))
+        stack.enter_context(temporary_environment(ray_internals.WITHOUT_PREEMPTION_WATCHER))
+        is_private = False
         if not ray.is_initialized():
-            on_sigterm = signal.getsignal(signal.SIGTERM)
-            stack.enter_context(_private() if address == "local" else _joined(address))
+            address, on_sigterm = cluster_address() or "local", signal.getsignal(signal.SIGTERM)
+            is_private = address == "local"
+            stack.enter_context(_private_ray() if is_private else _join(address))
             if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there.
-        yield Cluster(is_private=address == "local")
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own handler there.
+        yield Cluster(is_private)
 
 
-@contextmanager
-def _joined(address: str) -> Iterator[None]:
+@dataclass(frozen=True)
+class LocalResources:
+    """The part of this machine that we were given. Left alone, Ray would take all of it."""
+
+    cpus: int
+    memory: int | None
+    """The limit in bytes, or None where Ray finds it itself, as it does in a container."""
+    gpus: int | None
+    """The number of GPUs, or None for those that `CUDA_VISIBLE_DEVICES` shows."""
+
+    @classmethod
+    def detect(cls) -> Self:
+        """Also reads Slurm's variables, since not every site enforces a job's share."""
+        cpus = ray_internals.count_cpus()
+        if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
+            cpus = min(cpus, len(os.sched_getaffinity(0)))
+        if "SLURM_JOB_ID" not in os.environ:
+            return cls(cpus, None, _usable_gpus())
+        job_cpus = _slurm("CPUS_ON_NODE") or cpus
+        megabytes = _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * job_cpus
+        gpus = None if "CUDA_VISIBLE_DEVICES" in os.environ else _slurm("GPUS_ON_NODE")
+        if gpus != 0 and _usable_gpus() == 0:
+            gpus = 0
+        elif gpus == 0 and NVIDIA_DRIVER.exists():
+            log.warning("Slurm gave this job no GPU. If some are yours, set CUDA_VISIBLE_DEVICES.")
+        return cls(min(cpus, job_cpus), megabytes << 20 or None, gpus)
+
+    def as_ray_options(self) -> dict[str, int | None]:
+        # One CPU is kept for Ray Data, so a single core must count as two.
+        options = {"num_cpus": max(2, self.cpus), "num_gpus": self.gpus}
+        if self.memory:
+            shared = shutil.disk_usage("/dev/shm").free  # Ray refuses a larger object store.
+            objects = int(min(OBJECT_STORE_SHARE * self.memory, max(0.9 * shared, 2**30)))
+            options |= {"object_store_memory": objects, "_memory": self.memory - objects}
+        return options
+
+
+def _usable_gpus() -> int | None:
+    """Returns 0 if torch cannot use the GPUs, with which a stage would train on one CPU thread."""
+    if reason := why_no_gpu():
+        log.warning(f"Only the CPU is used, since {reason}.")
+        return 0
+    return None
+
+
+def _slurm(name: str) -> int:
+    return int(os.environ.get(f"SLURM_{name}", 0))
+
+
+def _join(address: str) -> AbstractContextManager[object]:
     try:
-        context = ray.init(address)
+        return ray.init(address)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"RAY_ADDRESS is {address}, but Ray cannot join it: {error}") from None
-    with context:
-        yield
 
 
 @contextmanager
-def _private() -> Iterator[None]:
-    """A Ray that stays on the loopback address and contacts nothing outside."""
+def _private_ray() -> Iterator[None]:
+    """Starts a Ray that stays on the loopback address and contacts nothing outside."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_AUTH_TOKEN": _TOKEN,
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "RAY_AUTH_TOKEN": _AUTH_TOKEN,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
     }
     env = {
         "env_vars": {"HOME": str(Path.home())},  # Tasks and workers get the real one back.
         "worker_process_setup_hook": "keblm_ray.cluster.startup.collect_garbage_rarely",
     }
-    options = Allotment.here().as_ray_options()
+    options = LocalResources.detect().as_ray_options()
     with (
         TemporaryDirectory(prefix="keblm-") as home,
-        environment(variables | ray_internals.PRIVATE_RAY),
-        ray_internals.kept_to_this_machine(Path(home)),
-        ray_internals.starting_workers_by_fork(),
+        temporary_environment(variables | ray_internals.PRIVATE_RAY),
+        ray_internals.without_outside_contact(Path(home)),
+        ray_internals.with_forked_workers(),
         _short_temporary_folder(),
     ):
-        with environment({"HOME": home}):
+        with temporary_environment({"HOME": home}):
             context = ray.init("local", include_dashboard=False, runtime_env=env, **options)
         with context:
             yield
@@ -76,13 +132,13 @@ def _private() -> Iterator[None]:
 
 @contextmanager
 def _short_temporary_folder() -> Iterator[None]:
-    """Through a link, Ray's files stay on the disk that the user has chosen."""
+    """Gives Ray a short link to the temporary folder, so its files stay on the user's disk."""
     folder = os.environ.get("RAY_TMPDIR") or gettempdir()
-    if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY:
+    if len(os.fsencode(folder)) <= MAX_TEMPORARY_PATH:
         yield
         return
     with TemporaryDirectory(prefix="keblm-", dir="/tmp") as short:
         Path(folder).mkdir(parents=True, exist_ok=True)
         (link := Path(short, "t")).symlink_to(Path(folder).resolve())
-        with environment({"RAY_TMPDIR": str(link)}):
+        with temporary_environment({"RAY_TMPDIR": str(link)}):
             yield

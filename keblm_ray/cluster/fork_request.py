@@ -1,4 +1,4 @@
-"""A private Ray runs this file to start a worker. It hands that to the server of `forking.py`.
+"""A private Ray runs this file to start a worker. It asks the server of `forking.py` for a fork.
 
 Every worker would pay for its imports, so they are all of the standard library.
 """
@@ -8,16 +8,16 @@ import os
 import socket
 import sys
 
-SOCKET, RAYS_OWN_FILE = "KEBLM_FORK_SOCKET", "KEBLM_RAY_SETUP_FILE"
-"""Names of environment variables."""
+SOCKET_VARIABLE = "KEBLM_FORK_SOCKET"
+SETUP_FILE_VARIABLE = "KEBLM_RAY_SETUP_FILE"
 
 
-def is_forked() -> bool:
-    """False if the server has gone, or leaves this worker to Ray."""
+def request_fork() -> bool:
+    """Returns False if the server has gone, or leaves this worker to Ray."""
     request = {"arguments": sys.argv[1:], "environment": dict(os.environ)}
     try:
         with socket.socket(socket.AF_UNIX) as server:
-            server.connect(os.environ[SOCKET])
+            server.connect(os.environ[SOCKET_VARIABLE])
             socket.send_fds(server, [b"\0"], [sys.stdout.fileno(), sys.stderr.fileno()])
             server.sendall(json.dumps(request).encode())
             server.shutdown(socket.SHUT_WR)
@@ -26,5 +26,5 @@ def is_forked() -> bool:
         return False
 
 
-if __name__ == "__main__" and not is_forked():
-    os.execv(sys.executable, [sys.executable, os.environ[RAYS_OWN_FILE], *sys.argv[1:]])
+if __name__ == "__main__" and not request_fork():
+    os.execv(sys.executable, [sys.executable, os.environ[SETUP_FILE_VARIABLE], *sys.argv[1:]])

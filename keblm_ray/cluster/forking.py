@@ -1,4 +1,4 @@
-"""A private Ray's workers, forked from one process that has already made their imports.
+"""The server that forks a private Ray's workers, having already made their imports.
 
 A run starts some thirty processes, and each would spend up to ten seconds importing. Only Linux
 can fork safely, and only without a GPU. Otherwise, and if the server fails, Ray starts its own.
@@ -19,39 +19,37 @@ from tempfile import TemporaryDirectory, gettempdir
 
 import psutil
 
-from keblm_ray.cluster.address import cluster_address
-from keblm_ray.cluster.fork_request import SOCKET
-from keblm_ray.cluster.startup import collect_garbage_rarely, environment
+from keblm_ray.cluster.fork_request import SOCKET_VARIABLE
+from keblm_ray.cluster.startup import cluster_address, collect_garbage_rarely, temporary_environment
 
-WITHOUT_RAY = (
+IMPORTS_WITHOUT_RAY = (
     "keblm_ray.data.building",
     "keblm_ray.train.loop",
-    "keblm_ray.train.timing",
     "adapters.models.bert.modeling_bert",
     # DeepSpeed 0.20 imports this when it checks an optimizer, and with it all of torch's compiler.
     "deepspeed.runtime.zero.muon.muon_optimizer",
 )
-WITH_RAY = ("keblm_ray.cluster.group", "keblm_ray.cluster.cost")
+IMPORTS_WITH_RAY = ("keblm_ray.cluster.group", "keblm_ray.cluster.cost")
 
 
 @contextmanager
 def fork_server() -> Iterator[None]:
-    """For a private Ray that is started within. Enter it early: the server imports meanwhile."""
+    """Serves a private Ray that is started within. Enter it early, as it imports meanwhile."""
     with ExitStack() as stack:
         has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         if sys.platform == "linux" and cluster_address() in (None, "local") and not has_ray:
             with suppress(OSError):
                 # Only this user can enter the folder. A socket's path may have 107 characters.
-                within = gettempdir() if len(os.fsencode(gettempdir())) < 80 else "/tmp"
-                folder = stack.enter_context(TemporaryDirectory(prefix="keblm-", dir=within))
-                server = stack.enter_context(_start(f"{folder}/workers"))
+                parent = gettempdir() if len(os.fsencode(gettempdir())) < 80 else "/tmp"
+                folder = stack.enter_context(TemporaryDirectory(prefix="keblm-", dir=parent))
+                server = stack.enter_context(_start_server(f"{folder}/workers"))
                 stack.callback(_kill_with_its_workers, server.pid)
-                stack.enter_context(environment({SOCKET: f"{folder}/workers"}))
+                stack.enter_context(temporary_environment({SOCKET_VARIABLE: f"{folder}/workers"}))
         yield
 
 
-def _start(path: str) -> subprocess.Popen[bytes]:
-    """Requests wait at the socket until the server is ready."""
+def _start_server(path: str) -> subprocess.Popen[bytes]:
+    """Starts the server on a socket that is already open, where requests wait until it is ready."""
     # Ray gives a task one thread in the same way. A pool of threads would not survive a fork.
     variables = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
     variables["PYTHONPATH"] = os.pathsep.join(sys.path)
@@ -68,12 +66,12 @@ def _start(path: str) -> subprocess.Popen[bytes]:
 
 
 def _serve(listener: socket.socket) -> list[str]:
-    """Returns only in a new worker, with its command line."""
+    """Forks a worker for each request. Returns only in such a worker, with its command line."""
     threading.Thread(target=_end_with_the_driver, daemon=True).start()
     collect_garbage_rarely()
     if import_module("torch").cuda.device_count():
         sys.exit()
-    for name in WITHOUT_RAY:
+    for name in IMPORTS_WITHOUT_RAY:
         import_module(name)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that workers which end leave no zombies.
     while True:
@@ -82,38 +80,38 @@ def _serve(listener: socket.socket) -> list[str]:
             request = json.load(stream)
             if "ray" not in sys.modules:  # It reads its settings on import, so it needs a worker's.
                 os.environ.update(request["environment"])
-                for name in WITH_RAY:
+                for name in IMPORTS_WITH_RAY:
                     import_module(name)
                 gc.freeze()  # Or a worker's first collection would copy every page.
-            from keblm_ray.cluster.ray_internals import plain_worker
+            from keblm_ray.cluster.ray_internals import parse_worker_command
 
-            worker = plain_worker(request["arguments"])
+            worker = parse_worker_command(request["arguments"])
             if worker and os.fork() == 0:
                 listener.close()
                 client.sendall(b"\0")
                 _become_a_worker(request["environment"] | worker.variables, outputs)
-                return worker.command
-            for each in outputs:
-                os.close(each)
+                return worker.argv
+            for descriptor in outputs:
+                os.close(descriptor)
 
 
 def _become_a_worker(variables: dict[str, str], outputs: list[int]) -> None:
     os.setpgid(0, 0)  # Ray kills a worker's whole group.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.environ.update(variables)
-    for standard, each in enumerate([os.open(os.devnull, os.O_RDONLY), *outputs]):
-        os.dup2(each, standard)
-        os.close(each)
+    for standard, descriptor in enumerate([os.open(os.devnull, os.O_RDONLY), *outputs]):
+        os.dup2(descriptor, standard)
+        os.close(descriptor)
 
 
 def _end_with_the_driver() -> None:
-    """Its end of the pipe closes, however it dies."""
+    """Waits for the driver's end of the pipe to close, as it does however the driver dies."""
     os.read(sys.stdin.fileno(), 1)
     _kill_with_its_workers(os.getpid())
 
 
 def _kill_with_its_workers(pid: int) -> None:
-    """A worker may hang as it exits, when Ray has already let go of it."""
+    """Kills the workers too, since one may hang as it exits, when Ray has let go of it."""
     with suppress(psutil.NoSuchProcess):
         server = psutil.Process(pid)
         for worker in server.children():

@@ -1,4 +1,4 @@
-"""One stage on its own Ray Train worker group."""
+"""Training one stage on a Ray Train worker group of its own."""
 
 import os
 import uuid
@@ -18,11 +18,11 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedErr
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from keblm_ray.cluster import ray_internals
-from keblm_ray.cluster.capacity import Group
+from keblm_ray.cluster.capacity import WorkerGroup
 from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.stream import Stream
-from keblm_ray.errors import InputError, StageError, last_line
+from keblm_ray.errors import InputError, StageError
 from keblm_ray.model.device import has_usable_gpu
 from keblm_ray.runs.stage import Stage
 from keblm_ray.tasks.untuned import UntunedTask
@@ -31,16 +31,16 @@ Item = TypeVar("Item")
 
 
 class WorkersUnavailableError(Exception):
-    """Ray could not place the workers after all. Nothing was started."""
+    """Ray could not place the workers in time, so nothing was started."""
 
 
 class WorkerLostError(Exception):
-    pass
+    """A worker died without raising an error. The message says why."""
 
 
 class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
     def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
-        """A node may declare GPUs that it lacks, as those of `cluster/local.yaml` do."""
+        """Uses Gloo if a node declares GPUs that it lacks, as in `cluster/local.yaml`."""
         if not all(worker_group.execute(has_usable_gpu)):
             backend_config = replace(backend_config, backend="gloo")
         super().on_start(worker_group, backend_config)
@@ -52,59 +52,59 @@ class _Config(TorchConfig):
 
 @dataclass(frozen=True)
 class _Worker:
+    """What each worker of a group is sent, and runs."""
+
     stream: Stream
     iterators: list[DataIterator]
     held_out: ray.ObjectRef
-    group: Group
+    group: WorkerGroup
     tasks: ray.ObjectRef
 
     def run(self) -> None:
         collect_garbage_rarely()
         rank, stream = ray.train.get_context().get_world_rank(), self.stream
-        data = _started(stream.read(self.iterators[rank]))
+        data = _prefetch_first(stream.read(self.iterators[rank]))
         has_gpu = torch.distributed.get_backend() == "nccl"
         device = ray.train.torch.get_device() if has_gpu else torch.device("cpu")
         # Left alone, DeepSpeed takes any GPU that it sees, and numbers it by the local rank.
         os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
         # Imported only now: DeepSpeed reads those once, and only workers need transformers.
         from keblm_ray.train.loop import train
-        from keblm_ray.train.timing import time_steps
 
         torch.set_num_threads(self.group.threads)
         stage = ray.get(stream.stage)
         held_out = ray.get(self.held_out) if rank == 0 else {}
         tasks = ray.get(self.tasks) if rank == 0 else ()
-        if stage.is_check:
-            time_steps(stage, stream.stop, data, device)
-        else:
-            train(stage, stream.stop, data, held_out, device, tasks)
+        train(stage, stream.stop, data, held_out, device, tasks)
 
 
 def run_group(
     stage: Stage,
     start: int,
     steps: int,
-    group: Group,
+    group: WorkerGroup,
     is_private: bool,
     tasks: Sequence[UntunedTask] = (),
+    abort: ray_internals.AbortSignal | None = None,
 ) -> None:
-    """One attempt, from the checkpoint of step `start`. Groups run at once from several threads."""
+    """Makes one attempt, from the checkpoint of step `start`. Several threads may call it."""
     stream = Stream.of(stage, start, steps, group.workers, group.use_gpu)
-    # Not a second dataset: one that is read only now and then can stall the first.
+    # A second dataset that is read only now and then could stall the first, so this is a task.
     held_out = ray.remote(held_out_batches).remote(stream.stage)
     scaling = ScalingConfig(
         num_workers=group.workers,
         use_gpu=group.use_gpu,
         resources_per_worker=group.per_worker,
-        placement_strategy="PACK",
+        placement_strategy="PACK",  # Gradients are exchanged faster within a node.
     )
-    # A new name, and no retries: the supervisor restarts, from our own checkpoint.
+    # Ray must neither resume nor retry, since the supervisor restarts from our own checkpoint.
     run = RunConfig(
         name=f"{stage.name}-{uuid.uuid4().hex[:8]}",
-        # It stores nothing of ours, and its test of a store needs rights to the whole bucket.
+        # Ray stores nothing of ours, and its test of a store needs rights to the whole bucket.
         storage_path="/unused",
         storage_filesystem=PyFileSystem(FSSpecHandler(MemoryFileSystem())),
         failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+        callbacks=[abort.callback()] if abort else [],
     )
     iterators = stream.iterators()
     try:
@@ -113,19 +113,12 @@ def run_group(
         ray_internals.drop_helper_processes(trainer, is_private)
         trainer.fit()
     except TrainingFailedError as error:
-        raise _cause(error) from error
+        raise _root_cause(error) from error
     finally:
         ray_internals.close_split(iterators)
 
 
-def describe(error: BaseException) -> str:
-    """In one line. The log has the rest."""
-    if isinstance(error, StageError | InputError | WorkerLostError):
-        return str(error)
-    return f"{type(error).__name__}: {last_line(error)}"
-
-
-def _started(items: Iterator[Item]) -> Iterator[Item]:
+def _prefetch_first(items: Iterator[Item]) -> Iterator[Item]:
     """Asks for the first item now, so that Ray Data starts up while the model loads."""
     first = ThreadPoolExecutor(1).submit(next, items)
 
@@ -136,8 +129,8 @@ def _started(items: Iterator[Item]) -> Iterator[Item]:
     return all_items()
 
 
-def _cause(error: TrainingFailedError) -> Exception:
-    """The first cause, since the other workers may only have lost their peer."""
+def _root_cause(error: TrainingFailedError) -> Exception:
+    """Returns the failure that matters, since other workers may only have lost their peer."""
     failures = [*getattr(error, "worker_failures", {}).values()]
     failures += [getattr(error, "controller_failure", error)]
     for failure in failures:

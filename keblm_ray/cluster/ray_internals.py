@@ -9,24 +9,25 @@ import json
 import os
 import sys
 import threading
-import traceback
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import ray
-import yaml
 from ray._private import ray_constants
+from ray.experimental import internal_kv
 
 from keblm_ray.cluster import fork_request
-from keblm_ray.cluster.startup import environment
+from keblm_ray.cluster.startup import temporary_environment
 
-HEAD = "node:__internal_head__"
-"""The resource that only the head node has."""
+SECONDS_BETWEEN_ABORT_POLLS = 1
+HEAD_RESOURCE = "node:__internal_head__"
+"""Only the head node has this resource."""
 WITHOUT_PREEMPTION_WATCHER = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
-"""It costs a process for each group, and reacts only to notices that we do not use."""
+"""The watcher costs a process for each group, and reacts only to notices that we do not use."""
 PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
@@ -44,8 +45,8 @@ PRIVATE_RAY = {
 
 
 @contextmanager
-def kept_to_this_machine(home: Path) -> Iterator[None]:
-    """For a Ray that is started with `PRIVATE_RAY` in its environment, and `home` as its HOME.
+def without_outside_contact(home: Path) -> Iterator[None]:
+    """Confines a Ray that is started within, with `PRIVATE_RAY` set and `home` as its HOME.
 
     Even with usage statistics off, Ray finds its address with a socket towards 8.8.8.8, unless it
     is in its single-machine mode, and queries the clouds' metadata addresses, unless its home
@@ -60,28 +61,30 @@ def kept_to_this_machine(home: Path) -> Iterator[None]:
 
 
 @contextmanager
-def starting_workers_by_fork() -> Iterator[None]:
-    """For a Ray that is started within, if there is a server of `forking.py`."""
+def with_forked_workers() -> Iterator[None]:
+    """Makes a Ray that is started within get its workers from the fork server, if one runs."""
     name = ray_constants.SETUP_WORKER_FILENAME
-    rays_own = Path(ray._private.__file__).parent / "workers" / name
-    if fork_request.SOCKET in os.environ:
+    setup_file = Path(ray._private.__file__).parent / "workers" / name
+    if fork_request.SOCKET_VARIABLE in os.environ:
         ray_constants.SETUP_WORKER_FILENAME = fork_request.__file__
     try:
-        with environment({fork_request.RAYS_OWN_FILE: str(rays_own)}):
+        with temporary_environment({fork_request.SETUP_FILE_VARIABLE: str(setup_file)}):
             yield
     finally:
         ray_constants.SETUP_WORKER_FILENAME = name
 
 
-class PlainWorker(NamedTuple):
-    command: list[str]
-    """A Python file, and its arguments."""
+class WorkerCommand(NamedTuple):
+    argv: list[str]
+    """The Python file to run, and its arguments."""
     variables: dict[str, str]
 
 
-def plain_worker(arguments: list[str]) -> PlainWorker | None:
-    """From the arguments of Ray's `setup_worker.py`. None if the worker needs more than variables
-    to be set, as it does after `uv run`."""
+def parse_worker_command(arguments: list[str]) -> WorkerCommand | None:
+    """Parses the arguments of Ray's `setup_worker.py`.
+
+    Returns None if the worker needs more than variables to be set, as it does after `uv run`.
+    """
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--serialized-runtime-env-context", dest="context", default="{}")
     parser.add_argument("--language")
@@ -91,22 +94,26 @@ def plain_worker(arguments: list[str]) -> PlainWorker | None:
     is_this_python = context.pop("py_executable", sys.executable) == sys.executable
     if not is_this_python or any(context.values()) or command[0].startswith("-"):
         return None
-    return PlainWorker(command, variables)
+    return WorkerCommand(command, variables)
 
 
-def cpus_here() -> int:
-    """As `ray.init` will count them, within a container's quota."""
+def count_cpus() -> int:
+    """Counts the CPUs as `ray.init` will, within a container's quota."""
     return ray._private.utils.get_num_cpus()
 
 
 def drop_helper_processes(trainer: Any, is_private: bool) -> None:
-    """One hands out a group's datasets, even if it has none. The other cleans up after a dead
-    driver, but a private Ray dies with its driver, and it fills the log with its failures."""
+    """Keeps a trainer from starting the helper processes that our groups do not need.
+
+    One hands out datasets, of which a group has none. The other cleans up after a dead driver,
+    but a private Ray dies with its driver, and that helper then fills the log with its failures.
+    """
     from ray.train.v2._internal.callbacks import DatasetsCallback
     from ray.train.v2.api.data_parallel_trainer import PlacementGroupCleanerCallback
 
     unwanted = (DatasetsCallback, PlacementGroupCleanerCallback) if is_private else DatasetsCallback
-    kept = [each for each in trainer._create_default_callbacks() if not isinstance(each, unwanted)]
+    callbacks = trainer._create_default_callbacks()
+    kept = [callback for callback in callbacks if not isinstance(callback, unwanted)]
     trainer._create_default_callbacks = lambda: kept
 
 
@@ -117,25 +124,45 @@ def is_startup_timeout(failure: BaseException) -> bool:
 
 
 def cause_of_death(failure: BaseException) -> Exception | None:
-    """If a worker failed by dying, and not by raising an error."""
+    """Returns Ray's error if a worker failed by dying, and None if it raised an error."""
     cause = getattr(failure, "health_check_failure", None)
     return cause if isinstance(cause, ray.exceptions.RayError) else None
 
 
-def abort_group(thread: threading.Thread) -> None:
-    """Makes the group fail that this thread waits for, and no other.
+class AbortSignal:
+    """A flag in the GCS by which the driver ends the Ray Train groups that watch it.
 
-    Ray Train keeps a group's controller in a local variable, and gives it no name.
+    Ray Train has no way to cancel a `fit` that runs outside the main thread.
     """
-    innermost = sys._current_frames().get(thread.ident or 0)
-    for frame, _ in traceback.walk_stack(innermost) if innermost else ():
-        is_rays = frame.f_code.co_name == "_initialize_and_run_controller"
-        if is_rays and (controller := frame.f_locals.get("controller")) is not None:
-            ray.kill(controller)
+
+    def __init__(self) -> None:
+        self._key = f"keblm-abort-{uuid.uuid4().hex}"
+
+    def set(self) -> None:
+        """Makes `fit` fail for each such group, including one that starts later."""
+        if ray.is_initialized():
+            internal_kv._internal_kv_put(self._key, b"")
+
+    def callback(self) -> Any:
+        """Returns the callback for the `RunConfig` of a group that is to watch this signal."""
+        from ray.train.v2._internal.execution.callback import ControllerCallback
+
+        def watch(controller: ray.actor.ActorHandle) -> None:
+            while not internal_kv._internal_kv_exists(self._key):
+                time.sleep(SECONDS_BETWEEN_ABORT_POLLS)
+            ray.kill(controller)  # Its workers and its placement group end with it.
+
+        class WatchForAbort(ControllerCallback):
+            def after_controller_start(self, train_run_context: object) -> None:
+                # The controller's own loop blocks while it waits for workers, hence the thread.
+                controller = ray.get_runtime_context().current_actor
+                threading.Thread(target=watch, args=[controller], daemon=True).start()
+
+        return WatchForAbort()
 
 
 def close_split(iterators: list[Any]) -> None:
-    """After a fault, Ray would keep the coordinator of a `streaming_split`, and what it holds."""
+    """Ends the coordinator of a `streaming_split`, which Ray would keep after a fault."""
     if ray.is_initialized():
         coordinator = iterators[0]._coord_actor
         with suppress(ray.exceptions.RayError):
@@ -144,20 +171,18 @@ def close_split(iterators: list[Any]) -> None:
 
 
 def request_resources(requester: str, bundles: list[dict[str, float]], seconds: float) -> None:
-    """Ray Data and Ray Train overwrite the public `request_resources` through this coordinator, in
-    which a request also expires once its driver is dead."""
+    """Asks the autoscaler for these bundles, for this many seconds.
+
+    Ray Data and Ray Train overwrite the public `request_resources` through this coordinator, in
+    which a request also expires once its driver is dead.
+    """
     from ray.data._internal.cluster_autoscaler import DefaultAutoscalingCoordinator
 
     DefaultAutoscalingCoordinator(requester).request_resources(bundles, seconds)
 
 
-def autoscaler_config(session: str) -> dict[str, Any] | None:
-    """On the head: the file that the autoscaler's command line names, or KubeRay's own."""
-    for process in psutil.process_iter(["cmdline"]):
-        flags = dict(word.split("=", 1) for word in process.info["cmdline"] or () if "=" in word)
-        if "--autoscaling-config" in flags and session in flags.get("--logs-dir", ""):
-            file = Path(process.cwd()) / Path(flags["--autoscaling-config"]).expanduser()
-            return yaml.safe_load(file.read_bytes())
+def kuberay_config() -> dict[str, Any] | None:
+    """Returns the settings that KubeRay's autoscaler derives from this head's RayCluster."""
     if {"RAY_CLUSTER_NAME", "RAY_CLUSTER_NAMESPACE"} <= os.environ.keys():
         from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
 

@@ -1,20 +1,40 @@
-"""How Ray's processes start. This imports no library, so it is in force before any is."""
+"""What a process settles before it imports Ray or any other large library."""
 
 import gc
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+
+def cluster_address() -> str | None:
+    """Returns the address of the cluster that this command was given, if there is one."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return address
+    import psutil
+
+    # `ray symmetric-run` starts a cluster for its command, and tells the command nothing.
+    with suppress(psutil.Error):  # Some sites hide the processes of other users.
+        process = psutil.Process()
+        while process := process.parent():
+            words = process.cmdline()
+            found = re.search(r"--address[ =](\S+)", " ".join(words))
+            if found and "symmetric-run" in words:
+                return found[1]
+    return None
 
 
 def collect_garbage_rarely() -> None:
-    """Importing transformers makes a great many objects that stay. Python scans them again and
-    again, which is a sixth of the import's time, and later pauses one worker while all wait."""
+    """Keeps Python from scanning, again and again, the objects that importing transformers makes.
+
+    That takes a sixth of the import's time, and later pauses one worker while all others wait.
+    """
     gc.set_threshold(100_000)
 
 
 @contextmanager
-def environment(variables: dict[str, str]) -> Iterator[None]:
-    """Afterwards all is as it was, also the variables that Ray has set meanwhile."""
+def temporary_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Sets these variables, and afterwards restores all, including those that Ray has set."""
     earlier = dict(os.environ)
     os.environ.update(variables)
     try:

@@ -1,10 +1,10 @@
-"""Where trials run: one by one in this process, or side by side on each GPU or core of a Ray."""
+"""Where trials run: one by one in this process, or in parallel on a Ray cluster's GPUs or cores."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from keblm_ray.cluster.address import cluster_address
+from keblm_ray.cluster.startup import cluster_address
 from keblm_ray.finetune.study import Study
 from keblm_ray.store import Location
 
@@ -12,25 +12,27 @@ if TYPE_CHECKING:
     from keblm_ray.cluster.nodes import Cluster
 
 
-def complete(studies: Sequence[Study], mark: Location) -> None:
-    """Train, select, and then test. Ray is started only for work that can use it."""
-    corpus, most = studies[0].corpus, studies[0].grid.task.workers
+def run_studies(studies: Sequence[Study], mark: Location) -> None:
+    """Trains all trials, and then tests the selected ones. Starts Ray only if that can help."""
+    corpus, max_workers = studies[0].corpus, studies[0].grid.task.workers
     with ExitStack() as stack:
         cluster = None
         for phase in (Study.training, Study.testing):
-            jobs = {label: job for study in studies for label, job in phase(study).items()}
-            is_wanted = cluster_address() or (len(jobs) > 1 and most != 1)
-            if jobs and (cluster or is_wanted):
+            calls = {label: call for study in studies for label, call in phase(study).items()}
+            wants_ray = cluster or cluster_address() or (len(calls) > 1 and max_workers != 1)
+            if calls and wants_ray:
                 cluster = cluster or _connect(studies, mark, stack)
-                from keblm_ray.cluster.side_by_side import side_by_side
+                from keblm_ray.cluster.parallel import run_parallel
 
-                side_by_side(cluster, jobs, corpus, min(len(jobs), most or len(jobs)))
+                options = cluster.model_task_options(min(len(calls), max_workers or len(calls)))
+                run_parallel(list(calls.values()), corpus, labels=list(calls), **options)
             else:
-                for job in jobs.values():
-                    job(corpus)
+                for call in calls.values():
+                    call(corpus)
 
 
 def _connect(studies: Sequence[Study], mark: Location, stack: ExitStack) -> "Cluster":
+    """Connects to Ray, and makes sure that every node can reach the output and the models."""
     from keblm_ray.cluster.connection import connected
     from keblm_ray.model.shipping import share_backbone
 
@@ -42,3 +44,6 @@ def _connect(studies: Sequence[Study], mark: Location, stack: ExitStack) -> "Clu
         for model in models:
             share_backbone(model.backbone)
     return cluster
+
+
+complete = run_studies  # forward

@@ -30,6 +30,10 @@ class Attempt:
         return self.lines[0]["time"]
 
     @property
+    def ended(self):
+        return self.lines[-1]["time"]
+
+    @property
     def workers(self):
         return self.lines[0]["workers"]
 

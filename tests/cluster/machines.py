@@ -13,6 +13,8 @@ import psutil
 import requests
 import yaml
 
+from keblm_ray.cluster.nodes import CONFIG_VARIABLE
+
 ROOT = Path(__file__).parents[2]
 RAY = str(Path(sys.executable).with_name("ray"))
 
@@ -110,7 +112,10 @@ class Cluster:
             config["provider"]["gcs_address"] = self.address
             (folder / "local.yaml").write_text(yaml.safe_dump(config))
             flags.append(f"--autoscaling-config={folder / 'local.yaml'}")
-            self.environment |= {"RAY_FAKE_CLUSTER": "1"}
+            self.environment |= {
+                "RAY_FAKE_CLUSTER": "1",
+                CONFIG_VARIABLE: str(folder / "local.yaml"),
+            }
         self.start(RAY, "start", "--head", "--block", "--node-ip-address=127.0.0.1", *flags)
 
     def start(self, *command, log=None):

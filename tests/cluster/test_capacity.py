@@ -1,11 +1,13 @@
 import itertools
 import operator
 import random
+import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
-from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.capacity import Capacity, WorkerSlots
 from keblm_ray.cluster.cost import Work
 from keblm_ray.cluster.nodes import Node
 from keblm_ray.errors import InputError
@@ -102,3 +104,69 @@ def test_stages_that_share_cores_speed_up_as_others_end():
     assert LAPTOP.seconds_side_by_side([(group, 10) for group in three]) == [15] * 3
     on_gpus = [(group, 10) for group in groups(CLUSTER, None, None, None)]
     assert CLUSTER.seconds_side_by_side(on_gpus) == [10] * 3
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    return now
+
+
+def test_a_group_waits_a_moment_for_more_nodes_and_grows_later(clock):
+    slots = WorkerSlots(8)
+    with slots.request("a", [2, 4, 8]):
+        assert (slots.take("a"), slots.missing) == (0, 8)
+        slots.update(5)
+        assert slots.take("a") == 0
+        clock[0] += 31
+        assert (slots.take("a"), slots.missing, slots.could_grow("a")) == (4, 4, 0)
+        slots.update(8)
+        assert slots.could_grow("a") == 8
+        with slots.request("b", [8]):
+            assert (slots.could_grow("a"), slots.take("b"), slots.missing) == (0, 0, 4)
+        slots.release("a")
+    assert slots.missing == 0
+
+
+def test_small_groups_leave_a_large_one_its_room():
+    slots = WorkerSlots(8)
+    slots.update(8)
+    with slots.request("large", [1, 6, 7]), slots.request("a", [1]), slots.request("b", [1]):
+        assert [slots.take(name) for name in ("a", "b", "large", "a", "b")] == [0, 0, 7, 1, 0]
+
+
+def test_gpus_that_another_job_uses_are_not_free():
+    slots = WorkerSlots(8)
+    slots.update(8, unused=3)
+    with slots.request("a", [1, 2, 4, 8]):
+        assert slots.take("a") == 2
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_group_enters_without_room_and_all_get_their_turn(clock, seed):
+    rng, slots, held = random.Random(seed), WorkerSlots(8), {}
+    counts = {name: sorted(rng.sample(range(1, 9), rng.randint(1, 3))) for name in "abcd"}
+    stacks = {name: ExitStack() for name in counts}
+    for name, stack in stacks.items():
+        stack.enter_context(slots.request(name, counts[name]))
+    for turn in range(400):
+        clock[0] += 10
+        slots.update(rng.randint(0, 8) if turn < 100 else 8)
+        name = rng.choice("abcd")
+        if name in held:
+            slots.release(name)
+            stacks.pop(name).close()
+            del held[name]
+        elif name in stacks and (workers := slots.take(name)):
+            held[name] = workers
+            assert workers in counts[name]
+            assert sum(held.values()) <= slots.live
+        assert slots.missing + sum(held.values()) <= 8
+    assert not stacks
+
+
+@pytest.mark.parametrize(("slots", "expected"), [(4, 35), (3, 45), (2, 65)])
+def test_adapters_that_do_not_fit_at_once_take_turns(slots, expected):
+    capacity = Capacity([Node(8, slots)], "cuda", 1)
+    assert capacity.seconds_in_all([(2, 30), (1, 10), (1, 30), (2, 5)]) == expected

@@ -19,7 +19,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME
 
-from keblm_ray.cluster.nodes import most_workers
+from keblm_ray.cluster.nodes import max_worker_nodes
 from tests.cluster.machines import ROOT
 
 CRD = ROOT / "data/kuberay/ray.io_rayjobs.yaml.gz"
@@ -48,7 +48,7 @@ def test_ray_accepts_it_and_each_kind_of_node_has_one_job(name):
     assert not any(types[config["head_node_type"]]["resources"].get(k) for k in ("CPU", "GPU"))
     assert types["data"]["min_workers"] == 1
     assert (types["gpu"]["min_workers"], types["gpu"]["resources"]["CPU"]) == (0, 0)
-    nodes = most_workers(config)
+    nodes = max_worker_nodes(config)
     assert sum(node.get("GPU", 0) for node in nodes) == (4 if name == "local" else 8)
     assert len(nodes) == config["max_workers"]
 
@@ -133,9 +133,9 @@ def test_the_limit_on_all_nodes_leaves_one_for_ray_data():
         "g": {"resources": {"GPU": 1}},
     }
     config = {"max_workers": 3, "head_node_type": "head", "available_node_types": types}
-    assert most_workers(config) == [{"CPU": 4}, {"GPU": 1}, {"GPU": 1}]
+    assert max_worker_nodes(config) == [{"CPU": 4}, {"GPU": 1}, {"GPU": 1}]
     types["head"]["resources"]["CPU"] = 1
-    assert most_workers(config) == [{"GPU": 1}] * 3
+    assert max_worker_nodes(config) == [{"GPU": 1}] * 3
 
 
 def test_a_job_uploads_code_and_recipes_but_no_data_or_results(tmp_path):

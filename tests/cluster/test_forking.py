@@ -11,9 +11,9 @@ import pytest
 
 from keblm_ray.cluster import fork_request
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.fan_out import fan_out
 from keblm_ray.cluster.forking import fork_server
-from keblm_ray.cluster.ray_internals import plain_worker
+from keblm_ray.cluster.parallel import run_parallel
+from keblm_ray.cluster.ray_internals import parse_worker_command
 from keblm_ray.model.device import has_usable_gpu
 from tests.cluster.machines import ROOT, is_running, kill, until
 
@@ -31,11 +31,11 @@ def test_workers_have_their_imports_and_outlive_a_failed_server():
 
     with fork_server(), connected():
         [server] = servers(psutil.Process())
-        assert fan_out([state]) == [(server.pid, True, str(Path.home()))]
+        assert run_parallel([state]) == [(server.pid, True, str(Path.home()))]
         server.kill()
-        [(parent, has_imported, _)] = fan_out([state], runtime_env={"env_vars": {"A": "new"}})
+        [(parent, has_imported, _)] = run_parallel([state], runtime_env={"env_vars": {"A": "new"}})
         assert (psutil.Process(parent).name(), has_imported) == ("raylet", False)
-    assert fork_request.SOCKET not in os.environ
+    assert fork_request.SOCKET_VARIABLE not in os.environ
 
 
 @pytest.mark.slow
@@ -43,10 +43,10 @@ def test_nothing_outlives_a_killed_driver():
     program = """
 import os, sys
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.fan_out import fan_out
+from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.cluster.forking import fork_server
 with fork_server(), connected():
-    print(*fan_out([os.getpid]), flush=True)
+    print(*run_parallel([os.getpid]), flush=True)
     sys.stdin.read()
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -98,7 +98,7 @@ def test_a_cluster_needs_no_server(monkeypatch):
 def test_a_run_goes_on_without_a_server_that_has_nowhere_to_listen(monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", "/proc/absent")
     with fork_server():
-        assert fork_request.SOCKET not in os.environ
+        assert fork_request.SOCKET_VARIABLE not in os.environ
 
 
 def test_only_a_worker_that_needs_no_more_than_variables_is_forked():
@@ -106,7 +106,7 @@ def test_only_a_worker_that_needs_no_more_than_variables_is_forked():
 
     def of(**context):
         own = f"--serialized-runtime-env-context={RuntimeEnvContext(**context).serialize()}"
-        return plain_worker(["worker.py", "--port=1", "--language=PYTHON", own])
+        return parse_worker_command(["worker.py", "--port=1", "--language=PYTHON", own])
 
     variables = {"A": json.dumps({"b": "c d"})}
     assert of(env_vars=variables) == (["worker.py", "--port=1"], variables)

@@ -3,9 +3,7 @@
 import inspect
 import json
 import os
-import subprocess
-import sys
-import threading
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
@@ -17,28 +15,36 @@ import pytest
 import ray
 import yaml
 from ray._common.usage import usage_lib
+from ray.autoscaler._private import commands
 from ray.autoscaler._private.kuberay import node_provider
+from ray.autoscaler._private.util import prepare_config
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.dashboard.modules.usage_stats import usage_stats_head
 from ray.experimental.internal_kv import _internal_kv_get
 
 from keblm_ray.cluster import ray_internals
-from keblm_ray.cluster.allotment import Allotment
-from keblm_ray.cluster.capacity import Group
-from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.fan_out import fan_out
+from keblm_ray.cluster.capacity import WorkerGroup
+from keblm_ray.cluster.connection import LocalResources, connected
 from keblm_ray.cluster.group import WorkerLostError, WorkersUnavailableError, run_group
-from keblm_ray.cluster.nodes import most_workers
+from keblm_ray.cluster.nodes import check_each_node, max_worker_nodes, read_autoscaler_config
+from keblm_ray.cluster.parallel import run_parallel
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.store import Location
+from keblm_ray.store.lease import hold_lease
 from tests.cluster.machines import ROOT, until
 
-ONE_WORKER = Group(1, {"CPU": 0.25}, 1)
+ONE_WORKER = WorkerGroup(1, {"CPU": 0.25}, 1)
 
 
 @pytest.fixture(scope="module")
 def private_ray(tmp_path_factory):
     too_long_for_a_socket = tmp_path_factory.mktemp("x" * 100)
-    with patch.dict(os.environ, RAY_TMPDIR=str(too_long_for_a_socket)), connected():
+    with (
+        patch.dict(os.environ, RAY_TMPDIR=str(too_long_for_a_socket)),
+        patch("keblm_ray.cluster.connection._usable_gpus", return_value=1),
+        connected(),
+    ):
         assert list(too_long_for_a_socket.glob("ray/session_*/logs"))
         yield
 
@@ -55,7 +61,7 @@ def test_a_bootstrap_file_stops_the_search_for_a_cloud(tmp_path):
     report = partial(usage_lib.get_cluster_config_to_report, tmp_path / "ray_bootstrap_config.yaml")
     with patch.object(usage_lib, "get_cloud_from_metadata_requests", return_value="") as search:
         report()
-        with ray_internals.kept_to_this_machine(tmp_path):
+        with ray_internals.without_outside_contact(tmp_path):
             report()
     assert search.call_count == 1
 
@@ -67,22 +73,27 @@ def test_kuberay_describes_its_cluster(monkeypatch):
     with patch.object(node_provider, "KubernetesHttpApiClient") as client:
         metadata = {"name": "keblm", "namespace": "default"}
         client.return_value.get.return_value = {"metadata": metadata, "spec": spec}
-        config = ray_internals.autoscaler_config("no such session")
-    assert sum(node.get("GPU", 0) for node in most_workers(config)) == 8
+        config = read_autoscaler_config()
+    assert sum(node.get("GPU", 0) for node in max_worker_nodes(config)) == 8
 
 
-def test_the_autoscalers_settings_are_found_by_the_command_line_that_ray_gives_it(tmp_path):
-    (tmp_path / "scaling.yaml").write_text("max_workers: 7")
-    with patch.object(ray._private.services, "start_ray_process") as start:
-        ray._private.services.start_monitor(
-            "127.0.0.1:1", str(tmp_path / "session_x/logs"), autoscaling_config="scaling.yaml"
-        )
-    flags = [word for word in start.call_args.args[0] if word.startswith("--")]
-    command = [sys.executable, "-c", "input()", *flags]
-    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE) as monitor:
-        assert ray_internals.autoscaler_config("session_x") == {"max_workers": 7}
-        assert ray_internals.autoscaler_config("session_y") is None
-        monitor.communicate(b"\n")
+def test_the_autoscalers_settings_are_where_ray_up_puts_them_or_where_the_user_says(
+    tmp_path, monkeypatch
+):
+    assert '{"~/ray_bootstrap_config.yaml": remote_config_file.name}' in inspect.getsource(commands)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert read_autoscaler_config() is None
+    (bootstrap := tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    assert read_autoscaler_config() is None
+    aws = prepare_config(yaml.safe_load((ROOT / "cluster/aws.yaml").read_text()))
+    bootstrap.write_text(json.dumps(aws))  # `ray up` writes JSON.
+    assert read_autoscaler_config()["max_workers"] == 5
+
+    monkeypatch.setenv("KEBLM_AUTOSCALING_CONFIG", str(ROOT / "cluster/local.yaml"))
+    assert read_autoscaler_config()["max_workers"] == 3
+    for wrong in (tmp_path / "absent.yaml", ROOT / "jobs/runtime-env.yaml"):
+        with pytest.raises(InputError, match=f"KEBLM_AUTOSCALING_CONFIG: .* at {wrong}"):
+            read_autoscaler_config(str(wrong))
 
 
 @pytest.mark.slow
@@ -91,19 +102,24 @@ class TestOnRay:
     def test_it_stays_on_the_loopback_address_and_counts_the_cores_as_we_do(self):
         [node] = ray.nodes()
         assert node["NodeManagerAddress"] == "127.0.0.1"
-        assert fan_out([ray.util.get_node_ip_address]) == ["127.0.0.1"]
-        assert node["Resources"]["CPU"] == max(2, Allotment.here().cpus)
-        assert ray_internals.HEAD in node["Resources"]
+        assert run_parallel([ray.util.get_node_ip_address]) == ["127.0.0.1"]
+        interfaces = [partial(os.getenv, f"{name}_SOCKET_IFNAME") for name in ("GLOO", "NCCL")]
+        assert run_parallel(interfaces) in (["lo"] * 2, ["lo0"] * 2)
+        assert node["Resources"]["CPU"] == max(2, LocalResources.detect().cpus)
+        assert ray_internals.HEAD_RESOURCE in node["Resources"]
 
-    def test_it_keeps_idle_processes_and_collects_no_metrics(self):
+    def test_it_keeps_idle_processes_and_collects_no_metrics(self, tmp_path):
         """By itself, Ray ends a process beyond one for each CPU after a second of idleness."""
 
         def pid():
-            time.sleep(3)
+            (tmp_path / str(os.getpid())).touch()
+            deadline = time.monotonic() + 100
+            while len(list(tmp_path.iterdir())) < crowd and time.monotonic() < deadline:
+                time.sleep(0.1)
             return os.getpid()
 
         crowd = int(ray.cluster_resources()["CPU"]) + 2
-        pids = set(fan_out([pid] * crowd, num_cpus=0))
+        pids = set(run_parallel([pid] * crowd, num_cpus=0))
         time.sleep(4)
         assert len(pids) == crowd
         assert all(map(psutil.pid_exists, pids))
@@ -122,9 +138,9 @@ class TestOnRay:
 
     @pytest.mark.parametrize("fault", ["abort", "kill"])
     def test_a_group_has_no_idle_helpers_and_leaves_nothing_after_a_fault(self, project, fault):
-        stage = project.stage("relations")
+        stage, abort = project.stage("relations"), ray_internals.AbortSignal()
         with ThreadPoolExecutor(1) as pool:
-            group = pool.submit(run_group, stage, 0, 10**5, ONE_WORKER, is_private=True)
+            group = pool.submit(run_group, stage, 0, 10**5, ONE_WORKER, True, abort=abort)
             try:
                 until(lambda: group.done() or stage.progress_file.exists())
                 running = actors()
@@ -132,9 +148,9 @@ class TestOnRay:
                     psutil.Process(running["RayTrainWorker"]).kill()
                     assert isinstance(group.exception(120), WorkerLostError)
                 else:
-                    ray_internals.abort_group(threading.current_thread())  # It has no group.
+                    ray_internals.AbortSignal().set()  # No group watches this one.
                     assert not wait([group], timeout=3).done
-                    ray_internals.abort_group(*pool._threads)
+                    abort.set()
                     assert group.exception(120) is not None
             finally:
                 stage.pause_file.write_bytes(b"")  # So that a failed test does not train on.
@@ -146,41 +162,91 @@ class TestOnRay:
 
     def test_a_group_that_is_not_placed_in_time_is_told_apart(self, project, monkeypatch):
         monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "1")
-        unplaceable = Group(1, {"CPU": 0.25, "absent": 1}, 1)
+        unplaceable = WorkerGroup(1, {"CPU": 0.25, "absent": 1}, 1)
         with pytest.raises(WorkersUnavailableError):
             run_group(project.stage("relations"), 0, 1, unplaceable, is_private=True)
 
-    def test_a_fan_out_keeps_to_its_limit(self):
+    def test_a_group_is_aborted_even_while_it_waits_for_its_workers(self, project, monkeypatch):
+        monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "200")
+        unplaceable = WorkerGroup(1, {"CPU": 0.25, "absent": 1}, 1)
+        stage, abort = project.stage("relations"), ray_internals.AbortSignal()
+
+        def pending():
+            return [x for x in ray.util.placement_group_table().values() if x["state"] == "PENDING"]
+
+        with ThreadPoolExecutor(1) as pool:
+            group = pool.submit(run_group, stage, 0, 1, unplaceable, True, abort=abort)
+            until(pending, 120)
+            abort.set()
+            assert isinstance(group.exception(60), ray.exceptions.RayActorError)
+        until(lambda: not pending(), 30)
+
+    def test_tasks_keep_to_their_limit(self):
         def job(number, shared):
             start = time.time()
             time.sleep(0.3 / number)
             return number * shared, start, time.time()
 
-        results = fan_out([partial(job, n) for n in (1, 2, 3)], 10, at_once=1)
+        results = run_parallel([partial(job, n) for n in (1, 2, 3)], 10, max_concurrent=1)
         assert [value for value, *_ in results] == [10, 20, 30]
         times = [each for _, *own in results for each in own]
         assert times == sorted(times)
 
-    def test_a_fan_out_gives_results_in_order_whichever_ends_first(self, tmp_path):
+    def test_results_are_in_order_whichever_task_ends_first(self, tmp_path, caplog):
         def last():
-            while not (tmp_path / "1").exists():
+            while not (tmp_path / "go").exists():
                 time.sleep(0.05)
             return "last"
 
-        def note(index, failure):
-            (tmp_path / str(index)).touch()
+        caplog.set_level("INFO", "keblm_ray")
+        with ThreadPoolExecutor(1) as pool:
+            results = pool.submit(
+                run_parallel, [last, lambda: "first"], labels=["a", "b"], num_cpus=0
+            )
+            try:
+                until(lambda: "b: done. 1 of 2 are left." in caplog.messages, 120)
+            finally:
+                (tmp_path / "go").touch()
+        assert results.result() == ["last", "first"]
 
-        assert fan_out([last, lambda: "first"], on_end=note, num_cpus=0) == ["last", "first"]
-
-    def test_a_failure_ends_a_fan_out_unless_someone_listens(self):
-        jobs, ended = [partial(int, "x"), os.getpid], {}
+    def test_a_failure_ends_the_wait_unless_the_calls_have_labels(self, tmp_path):
+        calls = [partial(int, "x"), (tmp_path / "ran").touch]
         with pytest.raises(ValueError, match="invalid literal"):
-            fan_out(jobs)
-        assert len(fan_out(jobs, on_end=ended.__setitem__)) == 1
-        assert (type(ended[0]), ended[1]) == (ValueError, None)
+            run_parallel(calls, max_concurrent=1)
+        assert not (tmp_path / "ran").exists()
+        with pytest.raises(StageError, match=r"a failed: ValueError: invalid .*\n1 failed in all"):
+            run_parallel(calls, labels=["a", "b"], max_concurrent=1)
+        assert (tmp_path / "ran").exists()
+
+    def test_a_task_with_a_gpu_never_gets_the_process_of_another(self):
+        assert len(set(run_parallel([os.getpid] * 3, max_concurrent=1, num_gpus=1))) == 3
+        assert len(set(run_parallel([os.getpid] * 9, max_concurrent=1))) < 9
+
+    def test_each_node_is_checked_with_its_id(self):
+        def fail(node_id):
+            raise ValueError("no such thing")
+
+        def is_here(node_id):
+            return node_id == ray.get_runtime_context().get_node_id()
+
+        [(name, result)] = check_each_node(is_here).items()
+        assert (name.partition(" (")[0], result) == (f"node {ray.nodes()[0]['NodeID'][:6]}", True)
+        with pytest.raises(StageError, match="A node could not be checked: no such thing"):
+            check_each_node(fail)
+
+    def test_a_lost_lease_ends_the_wait_and_the_tasks(self, tmp_path):
+        def take_over():
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            for _ in range(600):
+                shutil.rmtree(tmp_path / "drivers", ignore_errors=True)
+                time.sleep(0.5)
+
+        with pytest.raises(StageError, match="taken over"), hold_lease(Location.of(tmp_path)):
+            run_parallel([take_over])
+        until(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 30)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("private_ray")
 def test_workers_have_the_priority_of_their_driver():
-    assert fan_out([partial(os.nice, 0)]) == [os.nice(0)]
+    assert run_parallel([partial(os.nice, 0)]) == [os.nice(0)]

@@ -4,6 +4,7 @@
 """
 
 import math
+import shutil
 import threading
 import time
 from dataclasses import dataclass, field, replace
@@ -11,17 +12,20 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 
-from keblm_ray.cluster import slots
-from keblm_ray.cluster.capacity import Capacity, Group
+from keblm_ray.cluster import capacity as capacity_module
+from keblm_ray.cluster import cost
+from keblm_ray.cluster.capacity import Capacity, WorkerGroup
+from keblm_ray.cluster.cost import Work
 from keblm_ray.cluster.group import WorkerLostError, WorkersUnavailableError
 from keblm_ray.cluster.nodes import Node
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import StageError
 from keblm_ray.model.fused import FusedModel
 from keblm_ray.pretrain import supervisor
-from keblm_ray.pretrain.job import StageJob
+from keblm_ray.pretrain.supervisor import ScheduledStage, stage_statuses
 from keblm_ray.runs.stage import Progress, StageResult
-from keblm_ray.store import Location
+from keblm_ray.runs.status import describe_time_left
+from keblm_ray.store import Location, lease
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.loop import train
 from tests.cluster.machines import until
@@ -58,10 +62,10 @@ class Machines:
 
 @pytest.fixture
 def machines(monkeypatch):
-    monkeypatch.setattr(supervisor, "SECONDS_BETWEEN_LOOKS", 0.02)
-    monkeypatch.setattr(supervisor, "SECONDS_MORE_AFTER_EACH_FAILURE", 0)
-    monkeypatch.setattr(slots, "SECONDS_FOR_MORE_NODES", 0)
-    monkeypatch.setattr("keblm_ray.train.reporter.SECONDS_BETWEEN_REPORTS", 0.02)
+    monkeypatch.setattr(supervisor, "SECONDS_BETWEEN_POLLS", 0.02)
+    monkeypatch.setattr(supervisor, "BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(capacity_module, "SECONDS_FOR_MORE_NODES", 0)
+    monkeypatch.setattr("keblm_ray.train.loop.SECONDS_BETWEEN_REPORTS", 0.02)
     return Machines()
 
 
@@ -70,7 +74,7 @@ def supervise(machines, monkeypatch):
     """Runs jobs to their end. `before_step(name, step)` may raise, as a worker would."""
 
     def run(jobs, before_step, tick=lambda: None, before_start=lambda name: None):
-        def run_group(stage, start, steps, group, is_private, tasks):
+        def run_group(stage, start, steps, group, is_private, tasks, abort):
             def data():
                 for own in own_parts(stage, start, steps):
                     before_step(stage.name, own.step)
@@ -90,7 +94,7 @@ def supervise(machines, monkeypatch):
 def job_of(project, name="relations", *settings, workers=1):
     settings = ("checkpoint_every=4", "log_every=1", *settings)
     stage = project.stage(name, *(f"adapters.{name}.{each}" for each in settings))
-    return StageJob(stage, STEPS, Group(workers, {"GPU": 1.0}, 1), "waiting")
+    return ScheduledStage(stage, STEPS, WorkerGroup(workers, {"GPU": 1.0}, 1), "waiting")
 
 
 def failing_once_at(*steps, error=LOST):
@@ -208,7 +212,7 @@ def test_ctrl_c_aborts_a_group_that_hangs_and_starts_no_other(
     project, machines, supervise, monkeypatch
 ):
     is_training, is_aborted, threads = threading.Event(), threading.Event(), []
-    monkeypatch.setattr(supervisor, "abort_group", lambda thread: is_aborted.set())
+    monkeypatch.setattr(supervisor.AbortSignal, "set", lambda signal: is_aborted.set())
     monkeypatch.setattr(supervisor, "SECONDS_TO_PAUSE", 0.1)
 
     def before_step(name, step):
@@ -230,6 +234,25 @@ def test_ctrl_c_aborts_a_group_that_hangs_and_starts_no_other(
     assert machines.attempts == [(0, 1)]
     assert [job.status().restarts for job in jobs] == [0, 0]
     assert sum(job.stage.checkpoint_file.exists() for job in jobs) == 1
+
+
+def test_a_driver_that_loses_its_lease_aborts_its_groups_without_a_checkpoint(
+    project, supervise, monkeypatch, tmp_path
+):
+    job, is_aborted = job_of(project, "relations", "checkpoint_every=100"), threading.Event()
+    monkeypatch.setattr(supervisor.AbortSignal, "set", lambda signal: is_aborted.set())
+    monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 0.02)
+
+    def before_step(name, step):
+        if step == 5:
+            until(lambda: shutil.rmtree(tmp_path / "drivers", True) or is_aborted.is_set(), 60)
+            raise LOST
+
+    with pytest.raises(StageError, match="taken over"), lease.hold_lease(Location.of(tmp_path)):
+        supervise([job], before_step)
+    assert is_aborted.is_set()
+    assert not job.stage.pause_file.exists()
+    assert not job.stage.checkpoint_file.exists()
 
 
 @pytest.fixture
@@ -278,7 +301,7 @@ def test_a_gpu_that_holds_no_example_is_named(project, machines, supervise, smal
 def test_the_last_adapter_takes_the_gpu_of_one_that_has_finished(
     project, machines, supervise, monkeypatch, setting, tokens, workers
 ):
-    monkeypatch.setattr(supervisor, "TOKENS_WORTH_A_GPU", tokens)
+    monkeypatch.setattr(cost, "TOKENS_WORTH_A_GPU", tokens)
     monkeypatch.setattr(supervisor, "SECONDS_WORTH_A_RESTART", 0)
     machines.gpus, job = 2, job_of(project, "relations", setting)
     other, has_stayed = job_of(project, "synonyms"), []
@@ -313,6 +336,45 @@ def test_out_of_memory_in_a_replay_step_halves_the_replays_pairs(
     settings = "consolidate.replay=0.5", "consolidate.replay_batch_size=64"
     stage = project.stage("consolidate", *CONTRASTIVE, *settings)
     small_gpu["texts"] = 2 * 32
-    supervise([job := StageJob(stage, 4, Group(1, {"GPU": 1.0}, 1), "waiting")], failing_once_at())
+    supervise(
+        [job := ScheduledStage(stage, 4, WorkerGroup(1, {"GPU": 1.0}, 1), "waiting")],
+        failing_once_at(),
+    )
     assert (job.state, len(machines.attempts)) == ("done", 2)
     assert "with 64 examples in a pass. It now takes at most 32." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("seconds", "waited", "warnings"), [(100, 34, 1), (100, 9, 0), (3, 1, 0), (0, 0, 0)]
+)
+def test_a_stage_that_waits_long_for_data_says_so_once(project, caplog, seconds, waited, warnings):
+    stage = project.plan("adapters.synonyms.data_tasks=3").adapters[2]
+    Progress(started=0, seconds=seconds, seconds_waited=waited).write(stage.progress_file)
+    job = ScheduledStage(stage, 60, WorkerGroup(2, {"CPU": 1}, 1), "starting")
+    caplog.clear()
+    job.refresh()
+    job.refresh()
+    assert len(caplog.messages) == warnings
+    for message in caplog.messages:
+        assert "34% of the time. Raise adapters.synonyms.data_tasks from 3" in message
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(3, "0:02:20"), (2, "0:02:40")])
+def test_the_time_left_counts_the_stages_that_have_not_begun(project, gpus, expected):
+    """The first does 1,000 FLOP a second on each GPU. The second needs 20 s, and the last 50."""
+    done, running, queued, last = project.plan().stages
+
+    def job(stage, workers, state, flop):
+        return ScheduledStage(
+            stage, 100, WorkerGroup(workers, {"GPU": 1.0}, 1), state, flop and Work(0, flop)
+        )
+
+    jobs = [job(done, 1, "reused", None), job(running, 2, "starting", 200_000)]
+    jobs += [job(queued, 1, "queued", 20_000), job(last, 2, "waiting", 100_000)]
+    capacity = Capacity([Node(8, gpus)], "cuda", 1)
+    assert describe_time_left(stage_statuses(jobs, capacity)) == ""
+    jobs[1].progress = Progress(started=0, step=10, seconds=10)
+    assert (
+        describe_time_left(stage_statuses(jobs, capacity))
+        == f"All training ends in about {expected}."
+    )

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from keblm_ray.cluster.allotment import Allotment
+from keblm_ray.cluster.connection import LocalResources
 from keblm_ray.model.device import choose_device
 
 
 @pytest.fixture(autouse=True)
 def large_node(monkeypatch):
-    monkeypatch.setattr("keblm_ray.cluster.ray_internals.cpus_here", lambda: 64)
+    monkeypatch.setattr("keblm_ray.cluster.ray_internals.count_cpus", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     for name in [x for x in os.environ if x.startswith(("SLURM_", "CUDA_VISIBLE"))]:
         monkeypatch.delenv(name)
@@ -30,9 +30,9 @@ def large_node(monkeypatch):
 def test_only_what_was_given_is_taken(monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert Allotment.here() == Allotment(*expected)
+    assert LocalResources.detect() == LocalResources(*expected)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
-    assert Allotment.here().gpus is None
+    assert LocalResources.detect().gpus is None
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_only_what_was_given_is_taken(monkeypatch, variables, expected):
 )
 def test_the_cluster_of_symmetric_run_is_found_by_its_command_line(words, expected):
     """The real command ends with `ray stop`, so a parent with its words stands in for it."""
-    child = "from keblm_ray.cluster.address import cluster_address as f; print(f())"
+    child = "from keblm_ray.cluster.startup import cluster_address as f; print(f())"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     printed = subprocess.check_output([sys.executable, "-c", parent, *words.split()], text=True)
     assert printed.strip() == expected
@@ -72,7 +72,7 @@ def test_a_gpu_that_torch_cannot_use_leaves_the_run_its_cores(monkeypatch, caplo
         monkeypatch.setattr("keblm_ray.model.device.NVIDIA_DRIVER", Path(__file__))
     else:
         old_card(monkeypatch, (7, 0))
-    assert Allotment.here() == Allotment(16, None, 0)
+    assert LocalResources.detect() == LocalResources(16, None, 0)
     [line] = caplog.messages
     assert machine in line
     assert choose_device().type == "cpu"
@@ -80,7 +80,11 @@ def test_a_gpu_that_torch_cannot_use_leaves_the_run_its_cores(monkeypatch, caplo
 
 def test_the_oldest_gpu_that_torch_was_built_for_is_used(monkeypatch, caplog):
     old_card(monkeypatch, (7, 5))
-    assert (Allotment.here().gpus, caplog.messages, choose_device().type) == (None, [], "cuda")
+    assert (LocalResources.detect().gpus, caplog.messages, choose_device().type) == (
+        None,
+        [],
+        "cuda",
+    )
 
 
 def test_the_drivers_own_arithmetic_keeps_to_its_share(monkeypatch):
@@ -94,5 +98,5 @@ def test_an_old_second_card_is_named_and_leaves_the_first_for_inference(monkeypa
     old_card(monkeypatch, None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (6, 1)].__getitem__)
-    assert (Allotment.here().gpus, choose_device().type) == (0, "cuda")
+    assert (LocalResources.detect().gpus, choose_device().type) == (0, "cuda")
     assert "hide it with CUDA_VISIBLE_DEVICES" in caplog.text
