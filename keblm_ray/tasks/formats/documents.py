@@ -174,7 +174,7 @@ def _brat_mentions(file: InputFile, tally: Tally) -> list[_Stated]:
     matches, concepts = [], defaultdict(list)
     for number, line in enumerate(map(str.strip, file.lines()), start=1):
         if mention := _BRAT_MENTION.fullmatch(line):
-            matches.append((number, *mention.groups()))
+            matches.append((number, mention))
         elif concept := _BRAT_CONCEPT.match(line):
             concepts[concept[1]].append(concept[2])
         elif line.startswith("T") or (line and not (matches or "\t" in line)):
@@ -183,7 +183,8 @@ def _brat_mentions(file: InputFile, tally: Tally) -> list[_Stated]:
         elif line and not _BRAT_OTHER.match(line):
             tally.suspect("line that is none of brat's")
     mentions = []
-    for number, id, type, offsets, text in matches:
+    for number, match in matches:
+        id, type, offsets, text = match.groups()
         pieces = tuple((int(a), int(b)) for a, b in map(str.split, offsets.split(";")))
         annotation = Annotation(pieces, type, "|".join(concepts[id]))
         mentions.append(_Stated(number, annotation, text or None))
