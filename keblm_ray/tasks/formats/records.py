@@ -57,9 +57,8 @@ def _rows(
             cells = {name: "|".join(items[column]) for name, column in present.items()}
             for name, column in present.items():
                 if problem := _cell_problem(name, items[column], is_needed=name in ours):
-                    raise records.error(
-                        number, f"{'column ' * column.isdecimal()}{column} {problem}"
-                    )
+                    title = f"column {column}" if column.isdecimal() else column
+                    raise records.error(number, f"{title} {problem}")
             id = cells.get("id") or f"{file.plain_name}:{place}"
             yield id, cells.get("doc_id") or id, [cells[name] for name in ours]
 
