@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 
-from keblm_ray.objectives.contrastive import Contrastive
-
-from keblm_ray.cli.reference import Schema, WithoutTitles, formats_of, recipe_schema
+from keblm_ray.cli.reference import Schema, WithoutTitles, recipe_schema
 from keblm_ray.config.training import Execution
-from keblm_ray.objectives.base import Method, Objective
-from keblm_ray.runs.methods import OBJECTIVES
+from keblm_ray.objectives.base import Objective
+from keblm_ray.objectives.presets import OBJECTIVES, PRESETS, Method
+from keblm_ray.objectives.texts import PairObjective
+from keblm_ray.sources import FORMATS
 from keblm_ray.sources.base import Source
 
 INTRODUCTION = """\
@@ -16,7 +16,7 @@ INTRODUCTION = """\
 
 <!-- Written by `make docs`, from the docstrings of the settings classes. -->
 
-[Recipes](recipes.md) shows how they fit together.
+[Training](training.md) shows how they fit together.
 Each format and stage lists only the keys that it adds or changes.
 """
 
@@ -25,58 +25,64 @@ def reference_page() -> str:
     schema = recipe_schema()
     source, stage, contrastive = (
         kind.model_json_schema(schema_generator=WithoutTitles)["properties"]
-        for kind in (Source, Objective, Contrastive)
+        for kind in (Source, Objective, PairObjective)
     )
     execution = {key: stage[key] for key in Execution.model_fields}
 
     def section(title: str, keys: Schema, common: Schema | None = None, text: str = "") -> str:
         rows, defaults = ["| Key | Default | Meaning |", "| --- | --- | --- |"], []
-        for key, each in keys.items():
+        for key, spec in keys.items():
             base = (common or {}).get(key, {})
-            if each["description"] != base.get("description"):
-                rows += _rows({key: each}, schema["$defs"])
-            elif _default(each) != _default(base):
-                defaults.append(f"`{key}` is {_default(each)}")
+            if spec["description"] != base.get("description"):
+                rows += _rows({key: spec}, schema["$defs"])
+            elif _default(spec) != _default(base):
+                defaults.append(f"`{key}` is {_default(spec)}")
         text = f"By default {' and '.join(defaults)}." if defaults else text
         return "\n\n".join(filter(None, [title, text, "\n".join(rows) if rows[2:] else ""]))
 
-    def each_format() -> Iterator[str]:
-        for name, kind in formats_of(schema).items():
-            keys = {key: each for key, each in kind["properties"].items() if key != "format"}
+    def keys_of(kind: type) -> Schema:
+        return schema["$defs"][kind.__qualname__]["properties"]
+
+    def formats() -> Iterator[str]:
+        for name in FORMATS:
+            keys = {key: spec for key, spec in keys_of(FORMATS[name]).items() if key != "format"}
             yield section(f"### `format: {name}`", keys, source)
 
-    def stages_of(method: Method, common: Schema, consolidation: str) -> Iterator[str]:
-        for name, kind in OBJECTIVES[method].items():
-            if kind.method == method:
-                keys = schema["$defs"][kind.__name__]["properties"]
-                yield section(f"### `{name}`, {method}", keys, common)
-        keys = schema["$defs"][consolidation]["properties"]
-        yield section(f"### `consolidate`, {method}", keys, stage)
+    def stages_of(method: Method, common: Schema) -> Iterator[str]:
+        for name, kind in PRESETS[method].items():
+            inherited = common if name in OBJECTIVES else stage
+            yield section(f"### `{name}`, {method}", keys_of(kind), inherited)
+
+    def objectives_of_any_method() -> Iterator[str]:
+        for name in (name for name in OBJECTIVES if name not in PRESETS["keblm"]):
+            yield section(f"### `{name}`", keys_of(OBJECTIVES[name]), stage)
 
     sections = [
         section("## The recipe", schema["properties"]),
         section("## Every source", source),
-        *each_format(),
+        *formats(),
         section("## Every stage", stage, execution),
         section(
             "### Spreading the work", execution, text="Changing one of these retrains nothing."
         ),
         section("## Every contrastive adapter", contrastive, stage),
-        *stages_of("contrastive", contrastive, "ContrastiveConsolidation"),
+        *stages_of("contrastive", contrastive),
         "## KEBLM's method",
-        *stages_of("keblm", stage, "Consolidation"),
+        *stages_of("keblm", stage),
+        "## By either method",
+        *objectives_of_any_method(),
         section("## `joint`", schema["$defs"]["Joint"]["properties"], stage),
     ]
     return "\n\n".join([INTRODUCTION.strip(), *sections]) + "\n"
 
 
 def _rows(keys: Schema, definitions: Schema, above: str = "") -> Iterator[str]:
-    for key, each in keys.items():
-        inner = definitions.get(each.get("$ref", "").rpartition("/")[2])
+    for key, spec in keys.items():
+        inner = definitions.get(spec.get("$ref", "").rpartition("/")[2])
         if inner and key != "consolidate":
             yield from _rows(inner["properties"], definitions, f"{key}.")
         else:
-            yield f"| `{above}{key}` | {_default(each)} | {each['description']} |"
+            yield f"| `{above}{key}` | {_default(spec)} | {spec['description']} |"
 
 
 def _default(key: Schema) -> str:

@@ -3,6 +3,7 @@
 These names stay from one release to the next, while the modules that they come from may move.
 """
 
+from keblm_ray.config.settings import Name
 from keblm_ray.config.training import Count, Length
 from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch, Forward
@@ -12,11 +13,12 @@ from keblm_ray.objectives.losses import ClassificationLoss, InfoNCELoss, Loss, M
 from keblm_ray.objectives.texts import PAIRS, MaskedTextObjective, PairObjective, normalize_names
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows, Tables
-from keblm_ray.tasks.base import Task
+from keblm_ray.tasks.base import Labelled, Task, TaskData
 from keblm_ray.tasks.pairs import Pairs
 from keblm_ray.tasks.tagging import Tagging
 
-__all__ = ["Batch", "Count", "Forward", "InputError", "Length", "Tables", "Tokenizer"]
+__all__ = ["Batch", "Count", "Forward", "InputError", "Length", "Name", "Tables", "Tokenizer"]
 __all__ += ["PAIRS", "Examples", "MaskedTextObjective", "Objective", "PairObjective", "Partition"]
 __all__ += ["ClassificationLoss", "InfoNCELoss", "Loss", "MaskedLMLoss", "normalize_names"]
-__all__ += ["PREFERRED", "SYNONYM", "Input", "Pairs", "RawRows", "Source", "Tagging", "Task"]
+__all__ += ["PREFERRED", "SYNONYM", "Input", "RawRows", "Source"]
+__all__ += ["Labelled", "Pairs", "Tagging", "Task", "TaskData"]

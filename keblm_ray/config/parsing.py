@@ -107,7 +107,7 @@ def validate(kind: type[S], fields: dict[str, Any], context: Context | None = No
     except ValidationError as failure:
         # A misspelt key is also a missing one, and the misspelling says more.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        raise InputError(_explain(error, fields, accepts)) from None
+        raise InputError(_explain(error, accepts)) from None
 
 
 def key_error(key: str, problem: str) -> ValidationError:
@@ -118,35 +118,21 @@ def key_error(key: str, problem: str) -> ValidationError:
     )
 
 
-def _explain(error: ErrorDetails, fields: object, accepts: Callable[[list[str]], bool]) -> str:
-    path, context = _path(error, fields), error.get("ctx", {})
+def _explain(error: ErrorDetails, accepts: Callable[[list[str]], bool]) -> str:
+    path = [str(part) for part in error["loc"] if part != "[key]"]
     match error["type"]:
         case "extra_forbidden":
             problem = f"there is no such key{_suggestion(path, accepts)}"
         case "missing":
             problem = REQUIRED
-        case "union_tag_not_found":  # transitional
-            path, problem = [*path, context["discriminator"].strip("'")], REQUIRED
-        case "union_tag_invalid":  # transitional
-            path = [*path, context["discriminator"].strip("'")]
-            problem = f"'{context['tag']}' is none of {context['expected_tags']}"
         case "model_type" | "model_attributes_type" | "dict_type":
             problem = NOT_A_MAPPING
         case "value_error":
-            problem = str(context["error"])
+            problem = str(error["ctx"]["error"])
         case _:
             problem = error["msg"].replace("Input should", "it should")
     message = f"{'.'.join(path)}: {problem}" if path else problem
     return message if message.endswith(("?", ".")) else f"{message}."
-
-
-def _path(error: ErrorDetails, fields: object) -> list[str]:  # transitional
-    path = [str(part) for part in error["loc"] if part != "[key]"]
-    if path[:1] == ["dictionary"] and path[1:] and isinstance(fields, dict):
-        given = fields["dictionary"] if isinstance(fields.get("dictionary"), dict) else {}
-        if path[1] not in given and (error["type"] != "missing" or path[2:]):
-            del path[1]
-    return path
 
 
 def _suggestion(path: list[str], accepts: Callable[[list[str]], bool]) -> str:

@@ -94,9 +94,6 @@ class Registry(Generic[S]):
     def get(self, name: str) -> type[S] | None:  # transitional
         return self[name] if name in self else None  # noqa: SIM401
 
-    def items(self):  # type: ignore  # transitional
-        return self.loadable().items()
-
     @property
     def _registrations(self) -> dict[str, list[_Registration]]:
         return _all_registrations().get(self.group, {})

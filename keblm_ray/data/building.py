@@ -8,20 +8,21 @@
 The result depends on the rows alone: not on their order, their files or the number of tasks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from keblm_ray.data.exclusion import ID_COLUMNS, is_among, without
 from keblm_ray.data.phases import Build
 from keblm_ray.data.prepared_source import SHARDS, PreparedSource, ShardList
 from keblm_ray.data.shards import KEY, KeyRange, Shards, ShardWriter
 from keblm_ray.data.shares import Share, reading, shares_left
 from keblm_ray.errors import InputError
+from keblm_ray.linking.mentions import plain
 from keblm_ray.objectives.base import Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.runs import examples
@@ -29,13 +30,21 @@ from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.stage import Feed
 from keblm_ray.sources.tables import SCHEMAS
 from keblm_ray.sources.tally import Tally
-from keblm_ray.store import Location, in_threads
+from keblm_ray.store import Location, Record, in_threads
 from keblm_ray.store.hashing import row_hashes
+
+ID_COLUMNS = ("concept_id", "head_id", "tail_id")
+
+
+class ExcludedNames(Record):
+    """The names that tasks hold out, and that pretraining therefore does not read."""
+
+    names: list[str]
 
 
 @dataclass(frozen=True)
 class _Source:
-    """What a task needs of a source's tables."""
+    """The part of a source's tables that a task needs."""
 
     path: str
     namespace: str
@@ -43,13 +52,12 @@ class _Source:
 
     @classmethod
     def of(cls, tables: PreparedSource, wanted: Sequence[str]) -> "_Source":
-        shards = tables.shards()
-        own = {name: shards.get(name, Shards(())) for name in SCHEMAS}
-        own |= {name: Shards(()) for name in SCHEMAS if name not in ("concepts", *wanted)}
-        return cls(tables.source.path, tables.source.namespace, own)
+        shards = {name: x for name, x in tables.shards().items() if name in ("concepts", *wanted)}
+        empty = dict.fromkeys(SCHEMAS, Shards(()))
+        return cls(tables.source.path, tables.source.namespace, empty | shards)
 
     def read(self, name: str, keys: KeyRange) -> pa.Table:
-        """With ids that are unique across namespaces."""
+        """Reads a range of a table, with ids that are unique across namespaces."""
         table = self.tables[name].read(keys, SCHEMAS[name]).drop_columns(KEY)
         for index, column in enumerate(table.column_names):
             if column in ID_COLUMNS:
@@ -60,6 +68,8 @@ class _Source:
 
 @dataclass(frozen=True)
 class _Builder:
+    """Has a method for each phase, which runs in a Ray task."""
+
     objective: Objective
     sources: list[_Source]
     store: ExampleStore
@@ -71,8 +81,8 @@ class _Builder:
 
     def index(self) -> None:
         # A few rows of a user's own add to an ontology, and must not rename its concepts.
-        largest_first = sorted(self.sources, key=lambda each: -each.tables["concepts"].rows)
-        rows = pa.concat_tables(each.read("concepts", KeyRange()) for each in largest_first)
+        largest_first = sorted(self.sources, key=lambda source: -source.tables["concepts"].rows)
+        rows = pa.concat_tables(source.read("concepts", KeyRange()) for source in largest_first)
         concepts = Concepts.of(rows)
         for source in self.sources:
             _check_named(source, concepts)
@@ -85,7 +95,7 @@ class _Builder:
         (self.scratch / "ids.arrow").write_mappable(concepts.ids)
 
     def make(self, share: Share) -> None:
-        """A table's shard has only a narrow range of ids, so each range reads its own."""
+        # A table's shard has only a narrow range of ids, so each range reads its own.
         concepts = self._concepts()
         gone = (self.scratch / "excluded.arrow").map_table() if self.excluded else None
         for keys, folder in share:
@@ -94,15 +104,15 @@ class _Builder:
     def _make_one(
         self, keys: KeyRange, folder: Location, concepts: Concepts, gone: pa.Table | None
     ) -> None:
-        sizes = {name: sum(each.tables[name].rows for each in self.sources) for name in SCHEMAS}
+        sizes = {name: sum(src.tables[name].rows for src in self.sources) for name in SCHEMAS}
         # Descriptions may come without any names, as ChEBI-20's do.
-        nameless = [each.tables for each in self.sources if not each.tables["concepts"].rows]
+        nameless = [src.tables for src in self.sources if not src.tables["concepts"].rows]
         sizes["concepts"] = max(len(concepts.ids), sum(t["descriptions"].rows for t in nameless))
         tables = {name: self._read(name, keys) for name in self.objective.reads}
         tally, writer = Tally(), ShardWriter(folder)
         if gone is not None:
             ids = gone["concept_id"].combine_chunks()
-            tables = {name: without(x, self.excluded, ids, tally) for name, x in tables.items()}
+            tables = {name: _exclude(x, self.excluded, ids, tally) for name, x in tables.items()}
 
         partition = Partition(tables, concepts, sizes, keys == KeyRange())
         made = self.objective.examples(partition)
@@ -124,7 +134,7 @@ class _Builder:
             self.store.lookup_file(name).write_mappable(table)
 
         rows = in_threads(Location.count_rows, files)
-        repeats = sum(each.rows for each in made.values()) - sum(rows) - len(held_out)
+        repeats = sum(shards.rows for shards in made.values()) - sum(rows) - len(held_out)
         tally.drop("reads the same as another example", repeats)
         counts = ExampleCounts(
             files=rows,
@@ -140,8 +150,8 @@ class _Builder:
         return Concepts(*((self.scratch / f"{n}.arrow").map_table() for n in ("ids", "nodes")))
 
     def _read(self, name: str, keys: KeyRange) -> pa.Table:
-        """Sorted, so that the order of sources, files and lines leaves no trace."""
-        table = pa.concat_tables(each.read(name, keys) for each in self.sources)
+        """Reads the rows sorted, so that the order of sources, files and lines has no effect."""
+        table = pa.concat_tables(source.read(name, keys) for source in self.sources)
         return table.sort_by([(column, "ascending") for column in table.column_names])
 
 
@@ -151,17 +161,17 @@ def build_examples(
     name_sources: Sequence[PreparedSource],
     excluded: frozenset[str] = frozenset(),
 ) -> Build:
-    """`sources` give the tables that the objective reads, and `name_sources` only names."""
+    """Yields each phase's tasks. `name_sources` only name the concepts of `sources`."""
     store, objective = feed.store, feed.objective
     inputs = [
-        _Source.of(each, objective.reads if each in sources else ["names"])
-        for each in sorted([*sources, *name_sources], key=lambda each: each.folder.name)
+        _Source.of(source, objective.reads if source in sources else ["names"])
+        for source in sorted([*sources, *name_sources], key=lambda source: source.folder.name)
     ]
     builder = _Builder(objective, inputs, store, excluded if objective.reads_names else frozenset())
     yield [] if (builder.scratch / "ids.arrow").exists() else [builder.index]
 
-    size = sum(each.tables[name].size for each in inputs for name in objective.reads)
-    size += objective.bytes_per_concept * sum(each.tables["concepts"].rows for each in inputs)
+    size = sum(source.tables[name].size for source in inputs for name in objective.reads)
+    size += objective.bytes_per_concept * sum(src.tables["concepts"].rows for src in inputs)
     ranges = KeyRange.partitions(size)
     folders = [builder.scratch / f"{i:05}-of-{len(ranges):05}" for i in range(len(ranges))]
     shares = shares_left(ranges, folders, ShardList.find_in)
@@ -176,13 +186,13 @@ def build_examples(
 
 
 def _in_order(table: pa.Table) -> pa.Table:
-    """One row for each key, in the order of the keys."""
+    """Returns one row for each key, in the order of the keys."""
     _, first = np.unique(table[KEY].to_numpy(), return_index=True)
     return table.drop_columns(KEY).take(first)
 
 
 def _check_named(source: _Source, concepts: Concepts) -> None:
-    """A few triples may point outside the sources. If all in a sample do, a source is missing."""
+    """Refuses a source if no triple of a sample has names. A few may lack them."""
     triples = source.read("triples", KeyRange.partitions(source.tables["triples"].size)[0])
     heads, tails = (concepts.find(triples[end])["name"].is_valid() for end in ID_COLUMNS[1:])
     if len(triples) and not pc.any(pc.and_(heads, tails)).as_py():
@@ -190,3 +200,20 @@ def _check_named(source: _Source, concepts: Concepts) -> None:
             f"{source.path}: no triple has a name for both of its concepts. Add the source that "
             f"names them, with the namespace {source.namespace}."
         )
+
+
+def is_among(names: pa.ChunkedArray, texts: Collection[str]) -> NDArray[np.bool_]:
+    """Returns whether each name is one of `texts`, whatever its case and punctuation."""
+    blocks = (names.slice(start, 65_536) for start in range(0, len(names), 65_536))
+    found = (plain(name) in texts for block in blocks for name in block.to_pylist())
+    return np.fromiter(found, bool, len(names))
+
+
+def _exclude(rows: pa.Table, texts: Collection[str], concepts: pa.Array, tally: Tally) -> pa.Table:
+    """Drops the names among `texts`, and all rows of the `concepts` that prefer such a name."""
+    for column in (column for column in ID_COLUMNS if column in rows.column_names):
+        is_kept = pc.invert(pc.is_in(rows[column], concepts))
+        rows = tally.keep(rows, is_kept, "a task holds out its concept's preferred name")
+    if "name" in rows.column_names:
+        rows = tally.keep(rows, ~is_among(rows["name"], texts), "a task holds this name out")
+    return rows

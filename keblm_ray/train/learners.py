@@ -26,7 +26,7 @@ from keblm_ray.model.parameters import load_trained, trainable
 from keblm_ray.model.saving import save_head, save_route
 from keblm_ray.objectives.base import HELD_OUT_TOKENS
 from keblm_ray.runs.stage import MIXTURE, Mixture, Progress, Scores, Stage
-from keblm_ray.tasks.untuned import UntunedTask
+from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.engine import TrainStep
 
 HeldOut = dict[str, list[Batch]]
@@ -81,20 +81,20 @@ class Learner(ABC):
         """Scores the model as it now is."""
         return self._scores(self.stage, self.fused.route, self.fused.head, held_out)
 
-    def task_scores(self, tasks: Sequence[UntunedTask], route: str | None = None) -> Scores:
+    def task_scores(self, tasks: Sequence[Evaluator], route: str | None = None) -> Scores:
         """Returns the main score of each task, under the key `task/metric`."""
         encoder = replace(self.fused.encoder(), forward=partial(self.fused, route=route))
         scores = {}
         try:
             for task in tasks:
                 with self._scoring():
-                    counts = task.counts(task.answers(encoder, self.stage.pooling))
-                scores[f"{task.name}/{task.main_metric}"] = task.score(counts, task.main_metric)
+                    metrics = task.evaluate(encoder, self.stage.pooling)
+                scores[f"{task.name}/{task.main_metric}"] = metrics[task.main_metric]
         except NotFiniteError:
             raise StageError("its outputs on a task are not finite. Try a lower lr.") from None
         return scores
 
-    def task_scores_before(self, tasks: Sequence[UntunedTask]) -> Scores:
+    def task_scores_before(self, tasks: Sequence[Evaluator]) -> Scores:
         return self.task_scores(tasks, BACKBONE)
 
     def describe(self, held_out: HeldOut) -> None:  # noqa: B027
@@ -234,7 +234,7 @@ class BackboneLearner(Learner):
     def before(self, held_out: HeldOut, done: Progress) -> Scores:
         return BackboneLearner(self.stage, self.device).after(held_out)
 
-    def task_scores_before(self, tasks: Sequence[UntunedTask]) -> Scores:
+    def task_scores_before(self, tasks: Sequence[Evaluator]) -> Scores:
         return BackboneLearner(self.stage, self.device).task_scores(tasks) if tasks else {}
 
 

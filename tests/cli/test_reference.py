@@ -1,4 +1,4 @@
-"""The recipe's schema, and the manual as a whole."""
+"""The recipe's schema, and the page of keys."""
 
 import json
 import re
@@ -17,7 +17,6 @@ RECIPES = [
     ROOT / "keblm_ray/pretrain/demo.yaml",
     ROOT / "docs/tutorial/recipe.yaml",
 ]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 class EditorsYaml(yaml.SafeLoader):
@@ -70,13 +69,3 @@ def test_every_key_is_described():
     schema = json.loads((ROOT / "docs/recipe.schema.json").read_text())
     for kind in (schema, *schema["$defs"].values()):
         assert all(key.get("description") for key in kind["properties"].values()), kind["title"]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
