@@ -117,9 +117,12 @@ class DelimitedText:
         self, lines: Iterator[str], trim: bool, strict: bool = False
     ) -> Iterator[list[str]]:
         csv.field_size_limit(MAX_LINE)
-        quoting = csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE
         return csv.reader(
-            lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=trim, strict=strict
+            lines,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
+            skipinitialspace=trim,
+            strict=strict,
         )
 
 
