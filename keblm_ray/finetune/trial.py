@@ -21,7 +21,7 @@ from keblm_ray.model.encoder import Encoder, NotFiniteError, finite
 from keblm_ray.model.fused import FUSION_WEIGHTS, FusedModel
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.weights import copy_weights, load_trained, load_weights, trainable
-from keblm_ray.store import Location, Record
+from keblm_ray.store import Location, Record, check_lease
 from keblm_ray.tasks.base import Prediction, Task, TaskData
 from keblm_ray.tasks.evaluator import Evaluator, inference_mode
 from keblm_ray.train.checkpoint import Checkpoint
@@ -168,6 +168,7 @@ class Tuner:
             batches = task.epoch(epoch, self.examples, self.data, last_scored, rng)
         encoder, total = self.fused.train().encoder(), torch.zeros((), device=device)
         for batch in islice(batches, self.steps - history.steps):
+            check_lease()
             lr = task.lr_at(history.steps, self.steps)
             total += self.step.run([partial(task.loss, encoder, batch)], lr)
             history.steps += 1

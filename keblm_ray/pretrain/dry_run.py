@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
-from keblm_ray.cluster.capacity import Capacity
+from keblm_ray.cluster.capacity import Capacity, WorkerGroup
 from keblm_ray.cluster.cost import (
     TOKENS_WORTH_A_GPU,
     Hardware,
@@ -29,21 +29,24 @@ from keblm_ray.cluster.cost import (
     sampled_steps,
     training_work,
 )
-from keblm_ray.cluster.nodes import Cluster
-from keblm_ray.cluster.visiting import bring_up, visit
+from keblm_ray.cluster.nodes import Cluster, check_each_node, launch_node_types
 from keblm_ray.data.batches import held_out_batches, make_steps
 from keblm_ray.errors import StageError, without_secrets
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import MicroBatch
 from keblm_ray.model.device import SHARE_OF_MEMORY
 from keblm_ray.pretrain import pipeline
-from keblm_ray.pretrain.job import StageJob, failures, stages_in
 from keblm_ray.pretrain.mending import require_weights
 from keblm_ray.pretrain.plan import Plan
-from keblm_ray.pretrain.supervisor import Supervisor
+from keblm_ray.pretrain.supervisor import (
+    ScheduledStage,
+    Supervisor,
+    describe_failures,
+    relocate_stages,
+)
 from keblm_ray.runs.stage import Stage, Timing
 from keblm_ray.runs.status import Watcher
-from keblm_ray.store import Location, without_retries
+from keblm_ray.store import Location, check_lease, without_retries
 from keblm_ray.train import profiling
 from keblm_ray.train.engine import COPIES_OF_THE_WEIGHTS, TrainStep
 
@@ -65,42 +68,41 @@ Estimates = dict[str, StageEstimate]
 """The stages by name, in their order."""
 
 
-def project(jobs: Sequence[StageJob], hardware: Hardware) -> Estimates:
+def project(schedule: Sequence[ScheduledStage], hardware: Hardware) -> Estimates:
     """Works the costs out for GPUs that need not be there. It includes start-up and compiling."""
     estimates = {}
-    for job in (job for job in jobs if job.work):
-        sample = sampled_steps(job.stage, job.first_step, job.steps)
-        cost = hardware.step_cost(job.stage, sample, job.group.workers)
-        estimates[job.stage.name] = StageEstimate(job.group.workers, job.steps_left, cost)
+    for entry in (entry for entry in schedule if entry.work):
+        sample = sampled_steps(entry.stage, entry.first_step, entry.steps)
+        cost = hardware.step_cost(entry.stage, sample, entry.group.workers)
+        estimates[entry.name] = StageEstimate(entry.group.workers, entry.steps_left, cost)
     return estimates
 
 
-def time_locally(jobs: Sequence[StageJob], capacity: Capacity) -> Estimates:
+def time_locally(schedule: Sequence[ScheduledStage], capacity: Capacity) -> Estimates:
     """Times a few examples of each stage, and scales them up. It omits start-up and scoring."""
     from keblm_ray.train.learners import make_learner  # It imports transformers.
 
-    jobs = [job for job in jobs if job.work]
+    schedule = [entry for entry in schedule if entry.work]
     device = torch.device("cuda" if capacity.use_gpu else "cpu")
     libraries = 0 if capacity.use_gpu else psutil.Process().memory_info().rss + WORKER_BYTES
-    alone = []
+    estimates: Estimates = {}
     with TemporaryDirectory(prefix="keblm-") as scratch:
-        for job, stage in zip(jobs, stages_in(Location.of(scratch), jobs), strict=True):
-            torch.set_num_threads(job.group.threads)
+        stages = relocate_stages(Location.of(scratch), schedule)
+        for entry, stage in zip(schedule, stages, strict=True):
+            torch.set_num_threads(entry.group.threads)
             try:
-                profile = _profile(job, make_learner(stage.with_settings(compile=False), device))
+                profile = _profile(entry, make_learner(stage.with_settings(compile=False), device))
             except torch.OutOfMemoryError:
                 raise StageError(f"{stage.name} ran out of memory on the GPU.") from None
-            alone.append(_scale_up(job, profile, libraries))
+            cost = _scale_up(entry, profile, libraries)
+            estimates[entry.name] = StageEstimate(entry.group.workers, entry.steps_left, cost)
 
     # Adapters that share cores slow each other down. The last stage has them all.
-    timed = [(job.group, job.steps_left * x.seconds) for job, x in zip(jobs, alone, strict=True)]
-    shared = [*capacity.seconds_side_by_side(timed[:-1]), timed[-1][1]]
-    return {
-        job.stage.name: StageEstimate(
-            job.group.workers, job.steps_left, replace(cost, seconds=seconds / job.steps_left)
-        )
-        for job, cost, seconds in zip(jobs, alone, shared, strict=True)
-    }
+    timed = [(entry.group, estimates[entry.name].seconds) for entry in schedule[:-1]]
+    for entry, seconds in zip(schedule, capacity.seconds_side_by_side(timed), strict=False):
+        cost = replace(estimates[entry.name].cost, seconds=seconds / entry.steps_left)
+        estimates[entry.name] = estimates[entry.name]._replace(cost=cost)
+    return estimates
 
 
 @dataclass(frozen=True)
@@ -114,17 +116,18 @@ class _Profile:
     """Whether `micro_batch_size` splits any step."""
 
 
-def _profile(job: StageJob, learner: "Learner") -> _Profile:
+def _profile(entry: ScheduledStage, learner: "Learner") -> _Profile:
     """Times whole rounds of replay. It stores the weights, so that consolidation has adapters."""
-    stage, device, workers = learner.stage, learner.device, job.group.workers
+    stage, device, workers = learner.stage, learner.device, entry.group.workers
     settings = stage.objective
     optimizer = torch.optim.AdamW(learner.weights.values(), lr=0.0, fused=True)
     step = TrainStep(learner.weights, optimizer, settings.precision, settings.clip)
     round_steps = 2 * len(stage.adapters) or 1
-    batches = make_steps(stage, job.first_step, job.first_step + LOCAL_ROUNDS * round_steps)
+    batches = make_steps(stage, entry.first_step, entry.first_step + LOCAL_ROUNDS * round_steps)
     parts = (batch.split(workers)[0] for batch in batches)
 
     def run_pass(sample: MicroBatch) -> None:
+        check_lease()
         step.backward(partial(learner.loss, sample))
 
     gradient_bytes, peaks, passes = profiling.bytes_held(learner.weights.values()), [], []
@@ -160,10 +163,10 @@ def _sample(stage: Stage, part: MicroBatch, device: torch.device) -> MicroBatch:
     return part.head(min(most, max(2, int(share * part.examples))))
 
 
-def _scale_up(job: StageJob, profile: _Profile, library_bytes: float) -> StepCost:
-    assert job.work
-    stage, on_gpu = job.stage, job.group.use_gpu
-    tokens, flop = (total / job.steps_left / job.group.workers for total in job.work)
+def _scale_up(entry: ScheduledStage, profile: _Profile, library_bytes: float) -> StepCost:
+    assert entry.work
+    stage, on_gpu = entry.stage, entry.group.use_gpu
+    tokens, flop = (total / entry.steps_left / entry.group.workers for total in entry.work)
     held, is_split = profile.pass_bytes, profile.is_split
     if on_gpu and not stage.objective.micro_batch_size:
         room = SHARE_OF_MEMORY * (torch.cuda.mem_get_info()[1] - profile.weight_bytes)
@@ -191,8 +194,8 @@ def _held_out_logit_bytes(stage: Stage) -> int:
 
 @dataclass(frozen=True)
 class CheckedStage:
-    job: StageJob
-    """The check's short run of the stage."""
+    name: str
+    group: WorkerGroup
     timing: Timing
     estimate: StageEstimate
 
@@ -212,16 +215,16 @@ def check(plan: Plan, watch: Watcher) -> Check:
         require_weights(plan)
         pipeline.share_backbone(plan, cluster)
         nodes = _check_nodes(plan, cluster, capacity, scratch)
-        jobs = [job for job in pipeline.prepared_jobs(plan, capacity) if job.work]
-        short_jobs = list(map(_shortened, jobs, stages_in(scratch / "stages", jobs)))
+        schedule = [entry for entry in pipeline.prepared_jobs(plan, capacity) if entry.work]
+        short_runs = list(map(_shortened, schedule, relocate_stages(scratch / "stages", schedule)))
         supervisor = Supervisor(cluster, capacity)
-        for phase in (short_jobs[:-1], short_jobs[-1:]):
+        for phase in (short_runs[:-1], short_runs[-1:]):
             supervisor.run_at_once(
-                phase, tick=lambda: watch({job.stage.name: job.status() for job in short_jobs})
+                phase, tick=lambda: watch({entry.name: entry.status() for entry in short_runs})
             )
-            if causes := failures(phase):
+            if causes := describe_failures(phase):
                 raise StageError(f"{causes}\nThe log is {plan.run.log}.")
-        stages = list(map(_read_timing, jobs, short_jobs))
+        stages = list(map(_read_timing, schedule, short_runs))
     return Check(nodes, stages, run_seconds([stage.estimate for stage in stages], capacity))
 
 
@@ -236,10 +239,11 @@ def _scratch(folder: Location) -> Iterator[Location]:
 
 def _check_nodes(plan: Plan, cluster: Cluster, capacity: Capacity, scratch: Location) -> int:
     """Returns the number of nodes, or raises with the first problem of each."""
-    bring_up(cluster, [node for node in capacity.nodes if capacity.use_gpu or not node.gpus])
+    usable = [node for node in capacity.nodes if capacity.use_gpu or not node.gpus]
+    launch_node_types(cluster, usable)
     files = {f"sources.{name}.path": t.files[0].location for name, t in plan.tables.items()}
     log.info("Trying the sources, --out and the backbone from each node.")
-    problems = visit(partial(_first_problem, files, scratch, plan.final.backbone))
+    problems = check_each_node(partial(_first_problem, files, scratch, plan.final.backbone))
     if lines := [f"On {node}, {problem}" for node, problem in problems.items() if problem]:
         raise StageError("\n".join(lines))
     return len(problems)
@@ -271,18 +275,19 @@ def _first_problem(
     return None
 
 
-def _shortened(job: StageJob, stage: Stage) -> StageJob:
-    """Returns a job of a few rounds of replay, which reads its clock only after whole rounds."""
+def _shortened(entry: ScheduledStage, stage: Stage) -> ScheduledStage:
+    """Returns a run of a few rounds of replay, which reads its clock only after whole rounds."""
     round_steps = 2 * max(1, len(stage.adapters))
     stage = stage.with_settings(log_every=round_steps, checkpoint_every=round_steps, max_restarts=0)
     steps = round_steps * max(2, CHECK_STEPS // round_steps)
-    return StageJob(replace(stage, is_check=True), steps, job.group, "waiting")
+    return ScheduledStage(replace(stage, is_check=True), steps, entry.group, "waiting")
 
 
-def _read_timing(job: StageJob, short_job: StageJob) -> CheckedStage:
-    assert job.work
-    timing, group = Timing.read(short_job.stage.timing_file), short_job.group
+def _read_timing(entry: ScheduledStage, short_run: ScheduledStage) -> CheckedStage:
+    assert entry.work
+    timing, group = Timing.read(short_run.stage.timing_file), short_run.group
     if group.use_gpu and timing.device == "CPU":
-        log.warning(f"{job.stage.name} holds GPUs that torch cannot see, and was timed on CPUs.")
-    cost = StepCost.from_timing(1, timing.tokens_per_second, job.work.tokens / job.steps_left)
-    return CheckedStage(short_job, timing, StageEstimate(group.workers, job.steps_left, cost))
+        log.warning(f"{entry.name} holds GPUs that torch cannot see, and was timed on CPUs.")
+    cost = StepCost.from_timing(1, timing.tokens_per_second, entry.work.tokens / entry.steps_left)
+    estimate = StageEstimate(group.workers, entry.steps_left, cost)
+    return CheckedStage(entry.name, group, timing, estimate)

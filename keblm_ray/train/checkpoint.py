@@ -6,7 +6,7 @@ schedule, the position in the data and the random state all follow from the step
 
 import zlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from keblm_ray.errors import DamageError
 from keblm_ray.runs.stage import Progress
-from keblm_ray.store import Location, Record
+from keblm_ray.store import Location, Record, thread_pool
 from keblm_ray.store.checksums import safetensors_metadata
 
 ProgressT = TypeVar("ProgressT", bound=Record)
@@ -65,7 +65,7 @@ class BackgroundWriter:
     """
 
     def __enter__(self) -> Self:
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = thread_pool(1)
         self._writing: Future[None] | None = None
         return self
 

@@ -19,7 +19,7 @@ from keblm_ray.model.weights import load_weights
 from keblm_ray.objectives.base import Update
 from keblm_ray.runs.curves import CurveWriter
 from keblm_ray.runs.stage import Progress, Stage, StageResult, Timing
-from keblm_ray.store import best_effort, repeating
+from keblm_ray.store import best_effort, periodically
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.auto_batch_size import fit_to_device, on_out_of_memory
 from keblm_ray.train.checkpoint import BackgroundWriter, Checkpoint
@@ -263,8 +263,8 @@ class Reporter:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        storing = repeating(self.curves.store, SECONDS_BETWEEN_CURVES)
-        with storing, repeating(self._exchange, SECONDS_BETWEEN_REPORTS):
+        storing = periodically(self.curves.store, SECONDS_BETWEEN_CURVES)
+        with storing, periodically(self._exchange, SECONDS_BETWEEN_REPORTS):
             yield
 
     def report(self, progress: Progress, lr: float) -> None:

@@ -3,10 +3,6 @@ import shutil
 
 import pytest
 
-from keblm_ray.cluster.capacity import Capacity
-from keblm_ray.cluster.nodes import Node
-from keblm_ray.cluster.visiting import bring_up, kinds_missing
-from keblm_ray.errors import StageError
 from keblm_ray.pretrain.dry_run import _first_problem
 from keblm_ray.store import Location
 from tests.project import whole_batches
@@ -47,31 +43,3 @@ def test_a_node_names_what_it_cannot_do(project, gone, problem):
     files = {"sources.terms.path": folder / "terms.obo"}
     found = _first_problem(files, folder / "out", backbone, "node")
     assert (found and found.partition(":")[0]) == problem
-
-
-@pytest.mark.parametrize(("slots", "expected"), [(4, 35), (3, 45), (2, 65)])
-def test_adapters_that_do_not_fit_at_once_take_turns(slots, expected):
-    capacity = Capacity([Node(8, slots)], "cuda", 1)
-    assert capacity.seconds_in_all([(2, 30), (1, 10), (1, 30), (2, 5)]) == expected
-
-
-def test_one_node_does_not_stand_for_two_kinds():
-    kinds = [Node(16, 0), Node(96, 8)]
-    assert kinds_missing(kinds, [Node(0, 0), Node(192, 8)]) == [Node(16, 0)]
-    assert kinds_missing(kinds, [Node(192, 8), Node(16, 0)]) == []
-
-
-def test_a_kind_of_node_that_never_comes_is_named(monkeypatch):
-    class OutOfQuota:
-        autoscales, asked = True, ()
-
-        def live_nodes(self):
-            return [Node(16, 0)]
-
-        def ask_for(self, bundles):
-            self.asked += (bundles,)
-
-    monkeypatch.setattr("keblm_ray.cluster.visiting.MINUTES_TO_LAUNCH", 0.01)
-    with pytest.raises(StageError, match="has not launched a node with 96 CPU and 8 GPU"):
-        bring_up(cluster := OutOfQuota(), [Node(0, 0), Node(16, 0), Node(96, 8), Node(96, 8)])
-    assert (cluster.asked[0], cluster.asked[-1]) == ([{"CPU": 16}, {"CPU": 96, "GPU": 8}], [])

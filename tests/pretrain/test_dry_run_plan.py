@@ -7,7 +7,7 @@ from keblm_ray.cluster.cost import stage_work, training_work
 from keblm_ray.cluster.nodes import Node
 from keblm_ray.pretrain import dry_run
 from keblm_ray.pretrain.dry_run import time_locally
-from keblm_ray.pretrain.job import StageJob
+from keblm_ray.pretrain.supervisor import ScheduledStage
 from keblm_ray.train.learners import Learner, make_learner
 from keblm_ray.train.profiling import peak_bytes
 from tests.project import CONTRASTIVE, CPU, JOINT, whole_batches
@@ -24,7 +24,7 @@ def few_rounds(monkeypatch):
 
 def jobs_of(plan):
     [group] = MACHINE.groups([plan.final], {}).values()
-    return [StageJob(s, 60, group, "waiting", stage_work(s, 0, 60)) for s in plan.stages]
+    return [ScheduledStage(s, 60, group, "waiting", stage_work(s, 0, 60)) for s in plan.stages]
 
 
 @pytest.mark.parametrize("overrides", [(), CONTRASTIVE, (JOINT,)], ids=["keblm", "pairs", "joint"])

@@ -7,9 +7,9 @@ from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import Hardware, run_seconds
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.dry_run import Check, Estimates, project, time_locally
-from keblm_ray.pretrain.job import StageJob
 from keblm_ray.pretrain.mending import require_weights
 from keblm_ray.pretrain.plan import Plan
+from keblm_ray.pretrain.supervisor import ScheduledStage
 from keblm_ray.runs.recipe import key_of
 
 SECONDS_WORTH_ADVICE = 180
@@ -24,30 +24,32 @@ def print_check(check: Check) -> None:
     table = new_table(["stage", "device"], ["workers", "peak memory", "tokens/s", "minutes"])
     notes = []
     for checked in check.stages:
-        name, timing = checked.job.stage.name, checked.timing
+        name, timing = checked.name, checked.timing
         memory, rate = _gigabytes(timing.peak_bytes), f"{timing.tokens_per_second:,.0f}"
         minutes = _minutes(checked.estimate.seconds)
-        table.add_row(name, timing.device, str(checked.job.group), memory, rate, minutes)
+        table.add_row(name, timing.device, str(checked.group), memory, rate, minutes)
         notes += [f"{name} {note}" for note in timing.notes]
     print_table(table)
     total = f"Training is projected to take {_minutes(check.seconds)} minutes"
     print("", *notes, f"{total}, without start-up and scoring.", sep="\n")
 
 
-def print_plan(jobs: Sequence[StageJob], capacity: Capacity, is_real: bool = True) -> None:
+def print_plan(
+    schedule: Sequence[ScheduledStage], capacity: Capacity, is_real: bool = True
+) -> None:
     numbers = ["examples", "held out", "steps", "tokens", "lr", "workers"]
     table = new_table(["stage", "to do"], numbers)
     dropped = []
-    for job in jobs:
-        stage, counts = job.stage, job.stage.store.counts()
-        to_do = f"resume at {job.first_step:,}" if job.first_step else "train"
+    for entry in schedule:
+        stage, counts = entry.stage, entry.stage.store.counts()
+        to_do = f"resume at {entry.first_step:,}" if entry.first_step else "train"
         table.add_row(
             stage.name,
-            "reuse" if job.state == "reused" else to_do,
-            *(f"{count:,}" for count in (counts.train, counts.held_out, job.steps)),
-            _short(job.work.tokens) if job.work else "",
+            "reuse" if entry.state == "reused" else to_do,
+            *(f"{count:,}" for count in (counts.train, counts.held_out, entry.steps)),
+            _short(entry.work.tokens) if entry.work else "",
             f"{stage.objective.lr:g}",
-            str(job.group),
+            str(entry.group),
         )
         for feed in stage.feeds:
             counts = feed.store.counts()
@@ -57,48 +59,52 @@ def print_plan(jobs: Sequence[StageJob], capacity: Capacity, is_real: bool = Tru
                 dropped.append(f"{feed.name} drops {rows:,} rows: {reason}.")
     print_table(table)
 
-    asked = sum(job.group.workers for job in jobs[:-1] if job.state != "reused")
+    asked = sum(entry.group.workers for entry in schedule[:-1] if entry.state != "reused")
     verb = capacity.verb if is_real else "would have"
     print("", *dropped, f"The cluster {verb} {capacity}.", sep="\n")
     if asked:
         outcome = "they train at once" if asked <= capacity.workers else "they do not fit at once"
         print(f"The adapters ask for {asked} in all, so {outcome}.")
     if capacity.use_gpu:
-        for at_once in (jobs[:-1], jobs[-1:]):
-            _print_idle_gpus([job for job in at_once if job.work], capacity.gpus)
+        for at_once in (schedule[:-1], schedule[-1:]):
+            _print_idle_gpus([entry for entry in at_once if entry.work], capacity.gpus)
         if asked <= capacity.gpus:
-            _print_turns([job for job in jobs[:-1] if job.work], capacity.gpus)
+            _print_turns([entry for entry in schedule[:-1] if entry.work], capacity.gpus)
 
 
-def print_projection(jobs: Sequence[StageJob], capacity: Capacity, hardware: Hardware) -> None:
-    minutes = _print_estimates(jobs, capacity, project(jobs, hardware))
+def print_projection(
+    schedule: Sequence[ScheduledStage], capacity: Capacity, hardware: Hardware
+) -> None:
+    minutes = _print_estimates(schedule, capacity, project(schedule, hardware))
     print(f"On {hardware}, that is about {minutes} minutes.", end=" ")
     print("This is arithmetic: `keblm check` measures.")
 
 
-def print_estimate(plan: Plan, jobs: Sequence[StageJob], capacity: Capacity) -> None:
+def print_estimate(plan: Plan, schedule: Sequence[ScheduledStage], capacity: Capacity) -> None:
     print("\nTiming a few steps of each stage.", flush=True)
     try:
         require_weights(plan)
-        estimates = time_locally(jobs, capacity)
+        estimates = time_locally(schedule, capacity)
     except (InputError, StageError, OSError) as error:  # The plan itself stands.
         print(f"That failed: {error}")
         return
-    minutes = _print_estimates(jobs, capacity, estimates)
+    minutes = _print_estimates(schedule, capacity, estimates)
     print(f"On this machine, that is about {minutes} minutes, without start-up and scoring.")
 
 
-def _print_estimates(jobs: Sequence[StageJob], capacity: Capacity, estimates: Estimates) -> str:
+def _print_estimates(
+    schedule: Sequence[ScheduledStage], capacity: Capacity, estimates: Estimates
+) -> str:
     """Prints a row for each stage that has steps left, and returns the minutes of the run."""
     table, notes = new_table(["stage"], ["workers", "peak memory", "minutes"]), []
-    for job in jobs:
-        if not job.work:
+    for entry in schedule:
+        if not entry.work:
             continue
-        name = job.stage.name
+        name = entry.name
         cost, seconds = estimates[name].cost, estimates[name].seconds
-        table.add_row(name, str(job.group), _gigabytes(cost.peak_bytes), _minutes(seconds))
+        table.add_row(name, str(entry.group), _gigabytes(cost.peak_bytes), _minutes(seconds))
         if cost.is_batch_too_small and seconds > SECONDS_WORTH_ADVICE:
-            tokens = job.work.tokens / job.steps_left / job.group.workers
+            tokens = entry.work.tokens / entry.steps_left / entry.group.workers
             notes.append(
                 f"{name} gives each GPU {tokens:,.0f} tokens a step, too few to keep it busy. "
                 f"A larger {key_of(name)}.batch_size would end sooner."
@@ -109,11 +115,13 @@ def _print_estimates(jobs: Sequence[StageJob], capacity: Capacity, estimates: Es
     return _minutes(run_seconds(list(estimates.values()), capacity))
 
 
-def _print_turns(jobs: list[StageJob], gpus: int) -> None:
+def _print_turns(schedule: list[ScheduledStage], gpus: int) -> None:
     """Advises turns if one adapter has so much of the work that no split lets all end together."""
-    flop = {job.stage.name: job.work.flop for job in jobs if job.work}
-    if len(jobs) > 1 and all(job.stage.objective.batch_size % gpus == 0 for job in jobs):
-        at_once = max(flop[job.stage.name] / job.group.workers for job in jobs)
+    flop = {entry.name: entry.work.flop for entry in schedule if entry.work}
+    if len(schedule) > 1 and all(
+        entry.stage.objective.batch_size % gpus == 0 for entry in schedule
+    ):
+        at_once = max(flop[entry.name] / entry.group.workers for entry in schedule)
         saving = 1 - sum(flop.values()) / gpus / at_once
         if saving > 0.15:
             print(
@@ -122,14 +130,16 @@ def _print_turns(jobs: list[StageJob], gpus: int) -> None:
             )
 
 
-def _print_idle_gpus(jobs: list[StageJob], gpus: int) -> None:
-    idle = gpus - sum(job.group.workers for job in jobs)
-    if jobs and idle > 0:
-        last = max(jobs, key=lambda job: job.work.flop / job.group.workers if job.work else 0)
-        key, workers = key_of(last.stage.name), last.group.workers + idle
+def _print_idle_gpus(schedule: list[ScheduledStage], gpus: int) -> None:
+    idle = gpus - sum(entry.group.workers for entry in schedule)
+    if schedule and idle > 0:
+        last = max(
+            schedule, key=lambda entry: entry.work.flop / entry.group.workers if entry.work else 0
+        )
+        key, workers = key_of(last.name), last.group.workers + idle
         unset = f", and leave {key}.workers unset" if last.stage.objective.workers else ""
         print(
-            f"{idle} GPU would be idle while {last.stage.name} trains. To use them, make "
+            f"{idle} GPU would be idle while {last.name} trains. To use them, make "
             f"{key}.batch_size a multiple of {workers}{unset}."
         )
 
