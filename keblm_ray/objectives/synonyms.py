@@ -13,6 +13,7 @@ from pydantic import PositiveFloat
 from torch import nn
 
 from keblm_ray.config.training import Count, Length
+from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch, Forward, Integers, offsets_of, places_in
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Examples, Objective, Partition
@@ -114,7 +115,11 @@ class SynonymObjective(Objective):
 
 
 class SynonymsInfoNCE(PairObjective, SynonymObjective):
-    """Trains on pairs of names by InfoNCE, with hard negatives in each batch."""
+    """Trains on pairs of names by InfoNCE, with hard negatives in each batch.
+
+    On BERT-tiny it linked better than multi-similarity. The other kinds of knowledge keep
+    random negatives, because their job is to place a concept among its kin.
+    """
 
     neighbours = 4
 
@@ -165,6 +170,10 @@ class SynonymsMultiSimilarity(MultiSimilarity, SynonymObjective):
     @property
     def loss(self) -> Loss:
         return MultiSimilarityLoss(self)
+
+    @property
+    def vector_pooling(self) -> Pooling:
+        return "first"
 
     def normalize(self, names: pa.ChunkedArray) -> pa.ChunkedArray:
         return pc.utf8_lower(names)

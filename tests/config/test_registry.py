@@ -103,13 +103,15 @@ def test_a_plugins_objective_trains_on_ray_workers_from_its_own_source(project, 
     assert keblm_ray.load(project.out).embed(["big eye"]).any(), "its model needs no plugin"
 
 
-@pytest.mark.parametrize("keys", [(), CONTRASTIVE], ids=["keblm", "contrastive"])
+@pytest.mark.parametrize(
+    "keys", [("adapters.acronyms.pooling=first",), CONTRASTIVE], ids=["keblm", "contrastive"]
+)
 def test_a_plugins_objective_is_prepared_and_replayed_by_either_method(
     project, site, on_path, keys
 ):
     on_path(site)
     write_glossary(project)
-    stage = project.stage("consolidate", *keys, *ACRONYMS)
+    stage = project.stage("consolidate", *ACRONYMS, *keys)
     store = stage.adapters[0].store
     assert store.counts().train + store.counts().held_out == 2 * len(QUALITIES) * len(PARTS)
     for pair in store.held_out().to_pylist():
@@ -118,6 +120,13 @@ def test_a_plugins_objective_is_prepared_and_replayed_by_either_method(
     assert replay.teacher == 0
     assert make_learner(stage, CPU).loss(replay).isfinite()
     assert {"Acronyms", "Glossary"} <= recipe_schema()["$defs"].keys()
+
+
+def test_a_plugin_cannot_silently_change_the_pooling_that_synonyms_train(project, site, on_path):
+    on_path(site)
+    write_glossary(project)
+    with pytest.raises(InputError, match="give all of them one pooling"):
+        project.plan(*ACRONYMS)
 
 
 def test_a_plugins_source_serves_as_a_dictionary(project, site, on_path):
