@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
+from keblm_ray.config.settings import Settings
 from keblm_ray.objectives.presets import OBJECTIVES, PRESETS, objective_class
 from keblm_ray.runs.recipe import CONSOLIDATE, Recipe
 from keblm_ray.sources import FORMATS
@@ -21,9 +22,9 @@ def recipe_schema() -> Schema:
     formats, names = list(FORMATS.loadable().values()), OBJECTIVES.loadable()
     objectives = list(dict.fromkeys(objective_class(name, m) for m in PRESETS for name in names))
     consolidations = [preset[CONSOLIDATE] for preset in PRESETS.values()]
+    classes: list[type[Settings]] = [Recipe, *formats, *objectives, *consolidations]
     links, schema = models_json_schema(
-        [(kind, "validation") for kind in (Recipe, *formats, *objectives, *consolidations)],
-        schema_generator=WithoutTitles,
+        [(kind, "validation") for kind in classes], schema_generator=WithoutTitles
     )
     definitions = schema["$defs"]
 

@@ -127,5 +127,9 @@ def _entry_points_of_checkout() -> list[EntryPoint]:
         project = tomllib.loads(PYPROJECT.read_text("utf-8")).get("project", {})
         if project.get("name") == PROJECT:
             groups = project.get("entry-points", {}).items()
-            return [EntryPoint(*entry, group) for group, named in groups for entry in named.items()]
+            return [
+                EntryPoint(name, value, group)
+                for group, entries in groups
+                for name, value in entries.items()
+            ]
     return []

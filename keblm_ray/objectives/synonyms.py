@@ -129,8 +129,6 @@ class SynonymsInfoNCE(PairObjective, SynonymObjective):
     candidates: Count = 10_000
     scale: PositiveFloat = 14
 
-    score = SynonymObjective.score  # Not the held-out loss of `PairObjective`.
-
     def normalize(self, names: pa.ChunkedArray) -> pa.ChunkedArray:
         return normalize_names(names)
 
@@ -152,6 +150,9 @@ class SynonymsInfoNCE(PairObjective, SynonymObjective):
 
     def order_keys(self, train: pa.Table, partition: Partition) -> Integers:
         return hard_negative_keys(train, partition.concepts.ids["name"])
+
+    def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
+        return SynonymObjective.score(self, forward, head, batches)  # Not the held-out loss.
 
 
 class SynonymsMultiSimilarity(MultiSimilarity, SynonymObjective):
