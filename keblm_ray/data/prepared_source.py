@@ -2,37 +2,94 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
-from keblm_ray.data.inputs import PlannedInput
 from keblm_ray.data.phases import Build
 from keblm_ray.data.shards import KEY, KeyRange, Shard, Shards, ShardWriter
-from keblm_ray.data.shares import Reader, Share, Target, reading, shares_left
+from keblm_ray.data.shares import Share, reading, shares_left
 from keblm_ray.errors import DamageError, InputError
 from keblm_ray.reading.files import InputFile
-from keblm_ray.sources.base import Source
+from keblm_ray.sources.base import Input, Sink, Source
 from keblm_ray.sources.tally import Tally
-from keblm_ray.store import Location, Record, in_threads
-from keblm_ray.store.checksums import Sized
+from keblm_ray.store import Location, Record, best_effort, fingerprint, in_threads
+from keblm_ray.store.record import SizedRecord
 
 log = logging.getLogger(__name__)
 
-SHARDS = "shards.json"
+SHARDS, COUNTS, SKIPPED = "shards.json", "counts.json", "skipped.json"
 
 
-class ShardList(Sized):
+class SkippedInput(Record):
+    """The mark in the folder of an input that could not be read."""
+
+    changed: list[int]
+    """When each of its files had last been changed."""
+
+
+class GzipDigests(Record):
+    """What parsing saw of an input's gzip files, whose signatures cover only their last members."""
+
+    changed: list[int]
+    digests: list[str]
+
+
+@dataclass(frozen=True)
+class PlannedInput:
+    """The files that one task parses, and the folder of their raw rows."""
+
+    files: Input
+    signatures: list[str]
+    folder: Location
+
+    @classmethod
+    def of(cls, files: Input, settings: object, parsed: Location, may_skip: bool) -> Self:
+        """Names the folder in `parsed` by the settings and by the files' present content."""
+        signatures = [file.signature() for file in files]
+        name = fingerprint(settings, *signatures)
+        skipped = may_skip and SkippedInput.find_whole(parsed / name / SKIPPED)
+        # A download that repairs a file may leave its signature as it was.
+        if skipped and skipped.changed != _change_times(files):
+            name = fingerprint(name, _change_times(files))
+        elif digests := _changed_digests(files, _digests_file(parsed / name)):
+            name = fingerprint(name, digests)
+        return cls(files, signatures, parsed / name)
+
+    def parse(self, source: Source, sink: Sink) -> Tally:
+        """Refuses other content than was planned, which would be stored under the wrong name."""
+        changed, seen = _change_times(self.files), dict[str, str]()
+        if [file.signature() for file in self.files] != self.signatures:
+            raise self._changed_error()
+        hashed = (replace(x, on_digest=partial(seen.__setitem__, str(x))) for x in self.files)
+        tally = source.stream(tuple(hashed), sink)
+        if _change_times(self.files) != changed:
+            raise self._changed_error()
+        if tally.skipped:
+            SkippedInput(changed=changed).write(self.folder / SKIPPED)
+        elif gzips := _long_gzips(self.files):
+            digests = [seen.get(str(file)) or file.location.digest() for file in gzips]
+            record = GzipDigests(changed=_change_times(gzips), digests=digests)
+            record.write(_digests_file(self.folder))
+        return tally
+
+    def _changed_error(self) -> InputError:
+        names = " or ".join(map(str, self.files))
+        return InputError(f"{names} has changed since the command began. Run it again.")
+
+
+class ShardList(SizedRecord):
     """A folder's shards, and what was read and dropped on the way to them."""
 
     shards: dict[str, list[Shard]]
     tally: Tally
 
     def names(self) -> list[str]:
-        return [shard.file for own in self.shards.values() for shard in own]
+        return [shard.file for table in self.shards.values() for shard in table]
 
     @classmethod
     def find_in(cls, folder: Location) -> "ShardList | None":
-        """None also if the folder is damaged, so that the job which fills it runs again."""
+        """Also returns None if the folder is damaged, so that the job which fills it runs again."""
         try:
             return cls.of_whole_folder(folder / SHARDS)
         except DamageError as error:
@@ -42,6 +99,7 @@ class ShardList(Sized):
 
     @classmethod
     def gather(cls, folders: list[Location]) -> tuple[dict[str, Shards], Tally]:
+        """Returns each table's shards in all these folders, and the sum of their tallies."""
         records = in_threads(cls.read, [folder / SHARDS for folder in folders])
         tables = {
             name: Shards.of(zip(folders, (r.shards.get(name, []) for r in records), strict=True))
@@ -51,27 +109,32 @@ class ShardList(Sized):
 
 
 class TableCounts(Record):
+    """The record of a source's finished tables."""
+
     partitions: int
     rows: dict[str, int]
-    """By table. An earlier release had fewer."""
+    """The number of rows in each table."""
     tally: Tally
 
 
 @dataclass(frozen=True)
 class PreparedSource:
+    """A source with its inputs, and the folder of the tables that they give."""
+
     source: Source
     inputs: list[PlannedInput]
     folder: Location
 
     @property
     def is_done(self) -> bool:
-        return (self.folder / "counts.json").exists()
+        return (self.folder / COUNTS).exists()
 
     @property
     def files(self) -> list[InputFile]:
         return [file for input in self.inputs for file in input.files]
 
     def build(self) -> Build:
+        """Yields the jobs that parse the inputs, and then those that settle the tables."""
         distinct = {input.folder.name: input for input in self.inputs}.values()
         are_parsed = in_threads(self._is_parsed, distinct)
         yield [
@@ -83,7 +146,7 @@ class PreparedSource:
         raw, parsed = ShardList.gather([input.folder for input in self.inputs])
         if len(parsed.skipped) == len(self.inputs):
             raise InputError(f"Every file of {self.source.path} is bad. {parsed.skipped[0]}")
-        ranges = KeyRange.partitions(sum(each.size for each in raw.values()))
+        ranges = KeyRange.partitions(sum(table.size for table in raw.values()))
         folders = _partitions(self.folder, len(ranges))
         shares = shares_left(ranges, folders, ShardList.find_in)
         yield [partial(_settle, self.source, raw, share) for share in shares]
@@ -91,20 +154,21 @@ class PreparedSource:
         tables, settled = ShardList.gather(folders)
         rows = {name: tables[name].rows for name in self.source.tables}
         counts = TableCounts(partitions=len(ranges), rows=rows, tally=parsed + settled)
-        counts.write(self.folder / "counts.json")
+        counts.write(self.folder / COUNTS)
 
     def discard_if_damaged(self) -> bool:
+        """Returns whether the tables were damaged. They then no longer count as done."""
         if not self.is_done:
             return False
-        counts = TableCounts.find_whole(self.folder / "counts.json")
+        counts = TableCounts.find_whole(self.folder / COUNTS)
         folders = _partitions(self.folder, counts.partitions) if counts else []
         if counts and all(in_threads(ShardList.find_in, folders)):
             return False
-        (self.folder / "counts.json").delete()
+        (self.folder / COUNTS).delete()
         return True
 
     def counts(self) -> TableCounts:
-        return TableCounts.read(self.folder / "counts.json")
+        return TableCounts.read(self.folder / COUNTS)
 
     def shards(self) -> dict[str, Shards]:
         return stored_shards(self.folder)
@@ -115,8 +179,8 @@ class PreparedSource:
 
 
 def stored_shards(folder: Location) -> dict[str, Shards]:
-    """The tables in the folder of a prepared source."""
-    count = TableCounts.read(folder / "counts.json").partitions
+    """Returns the tables in the folder of a prepared source."""
+    count = TableCounts.read(folder / COUNTS).partitions
     return ShardList.gather(_partitions(folder, count))[0]
 
 
@@ -137,14 +201,38 @@ def _settle(source: Source, raw: dict[str, Shards], share: Share) -> None:
             name: stack.enter_context(reading(raw.get(name, Shards(())), share, schema))
             for name, schema in source.raw.items()
         }
-        for target in share:
-            _settle_one(source, readers, target)
+        for keys, folder in share:
+            rows = {name: read(keys).drop_columns(KEY) for name, read in readers.items()}
+            tally, writer = Tally(), ShardWriter(folder)
+            tables = source.settle(rows, tally)
+            for name in source.tables:
+                writer.add(name, tables[name])
+            ShardList(shards=writer.flush(), tally=tally).write(folder / SHARDS)
+            del rows, tables  # Otherwise they would stay in memory while the next range is read.
 
 
-def _settle_one(source: Source, readers: dict[str, Reader], target: Target) -> None:
-    rows = {name: read(target.keys).drop_columns(KEY) for name, read in readers.items()}
-    tally, writer = Tally(), ShardWriter(target.place)
-    tables = source.settle(rows, tally)
-    for name in source.tables:
-        writer.add(name, tables[name])
-    ShardList(shards=writer.flush(), tally=tally).write(target.place / SHARDS)
+def _digests_file(raw_rows: Location) -> Location:
+    """It lies outside `parsed/`, which users may empty, since the tables' names depend on it."""
+    return raw_rows.parent.parent / f"gzip-digests/{raw_rows.name}.json"
+
+
+def _changed_digests(files: Input, record: Location) -> list[str] | None:
+    """Returns the gzip files' digests, if they are not those that were parsed."""
+    gzips = _long_gzips(files)
+    parsed = GzipDigests.find_whole(record) if gzips else None
+    if not parsed or parsed.changed == (changed := _change_times(gzips)):
+        return None
+    digests = [file.location.digest() for file in gzips]
+    if digests != parsed.digests:
+        return digests
+    # They were only copied or touched, and need not be hashed again.
+    best_effort(partial(GzipDigests(changed=changed, digests=digests).write, record))
+    return None
+
+
+def _long_gzips(files: Input) -> Input:
+    return tuple(file for file in files if file.is_long_gzip)
+
+
+def _change_times(files: Input) -> list[int]:
+    return [file.location.stamp()[1] for file in files]

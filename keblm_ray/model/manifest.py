@@ -1,33 +1,44 @@
-"""What a model folder says about itself, and how one replaces another."""
+"""What a model folder says about itself: its manifest for programs, and its card for people."""
 
 import logging
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
+from importlib.resources import files
 
+import yaml
 from pydantic import BaseModel, Field, JsonValue
 
 from keblm_ray.model.backbone import Pooling
-from keblm_ray.store import Location, Record
-from keblm_ray.store.checksums import Checksums, checksums_of, damaged, is_cut_short
+from keblm_ray.runs import migrate
+from keblm_ray.store import Location, Record, fingerprint
+from keblm_ray.store.record import Checksums, checksums_of, damaged_files
+from keblm_ray.text import printable
 
 log = logging.getLogger(__name__)
 
-TASK_HEAD = "heads/task.safetensors"
+MANIFEST, CARD, TASK_HEAD = "manifest.json", "README.md", "heads/task.safetensors"
 ENTRIES = (
-    *("manifest.json", "adapters", "fusion", "heads", "tokenizer", "backbone"),
+    *(MANIFEST, "adapters", "fusion", "heads", "tokenizer", "backbone"),
     *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "spiece.model"),
 )
+"""What a new model replaces in the folder. Any other file is the user's."""
+SEAL_START = "\n<!-- By this, keblm-ray tells whether you have edited the card: "
+SEAL = SEAL_START + "{} -->\n"
 
 
 class SourceEntry(BaseModel):
+    """A source that the model was pretrained on."""
+
     format: str
     path: str
-    """Its last part only."""
+    """The last part of the source's path."""
     files: int
     fingerprint: str
-    """Of the files' content and the format's settings."""
+    """The fingerprint of the files' content and the format's settings."""
     licence: str | None = None
 
 
@@ -40,22 +51,29 @@ class JointEntry(BaseModel):
     text: list[str]
     knowledge: list[str]
     tokens: dict[str, str]
-    """Each relation's token."""
+    """The token that stands for each relation."""
 
 
 class TaskEntry(BaseModel):
+    """The task that the model was fine-tuned on."""
+
     task: str
     labels: list[str]
     """The classes of `pairs`, or the span types of `tagging`, in the order of the head's rows."""
     settings: dict[str, JsonValue]
-    """Those that its answers depend on."""
+    """The settings that its predictions depend on, as they were stored."""
     training: dict[str, JsonValue] = Field({})
-    """Those that it was fine-tuned with."""
+    """The settings that it was fine-tuned with."""
+
+    @property
+    def full_settings(self) -> dict[str, JsonValue]:
+        """The settings to predict with, which include those that are newer than the model."""
+        return migrate.upgrade_task_settings(self.task, self.settings)
 
 
 class Manifest(Record):
-    format: int = 1
-    """It is 2 only with mean pooling, which the first release would ignore."""
+    """The content of a model's `manifest.json`."""
+
     fingerprint: str
     keblm_ray: str = Field(default_factory=lambda: version("keblm-ray"))
     backbone: str
@@ -63,35 +81,34 @@ class Manifest(Record):
     """The backbone's commit on the hub, or None if the backbone is in `backbone/`."""
     adapters: dict[str, AdapterEntry] = Field({})
     joint: JointEntry | None = None
-    """The folder is then itself a Hugging Face model, and `backbone` is what it started from."""
+    """If set, the folder is itself a Hugging Face model, and `backbone` is what it started from."""
     pooling: Pooling = "first"
-    """Of the vectors that pretraining shaped."""
+    """The pooling of the vectors that pretraining shaped."""
     sources: dict[str, SourceEntry] = Field({})
     recipe: dict[str, JsonValue] = Field({})
-    """Of its pretraining, without the keys that only spread the work."""
+    """The recipe of its pretraining, without the keys that only spread the work."""
     finetuned: TaskEntry | None = None
     trained: str | None = None
     """Tells apart two trainings by the same settings, which on a GPU give other weights."""
     checksums: Checksums = Field({})
-    """Of every file but this one and the card."""
+    """The checksum of every file but this one and the card."""
 
     def is_in(self, model: Location) -> bool:
-        """And whole."""
+        """Returns whether the folder holds this very model, whole."""
         _draft_of(model).delete()  # A killed driver may have left one.
-        stored = Manifest.find_whole(model / "manifest.json")
-        if stored != self.model_copy(update={"checksums": stored.checksums if stored else {}}):
+        stored, ignored = Manifest.find_whole(model / MANIFEST), {"format", "checksums"}
+        if not stored or stored.model_dump(exclude=ignored) != self.model_dump(exclude=ignored):
             return False
         if file := stored.damaged_file(model):
             log.warning(f"{file} is missing or damaged, so the model is put together again.")
         return file is None
 
     def damaged_file(self, model: Location) -> Location | None:
+        """Returns the first of the model's files that is missing or damaged."""
         if self.checksums:
-            return next((model / name for name in damaged(model, self.checksums)), None)
-        own = [name for name in model.files() if name.partition("/")[0] in ENTRIES]
-        for name in (name for name in self._needed_files() if name not in own):
-            return model / name
-        return next(filter(is_cut_short, (model / name for name in own)), None)
+            return next((model / name for name in damaged_files(model, self.checksums)), None)
+        found = (name for name in model.files() if name.partition("/")[0] in ENTRIES)
+        return migrate.damaged_without_checksums(model, [*self._needed_files(), *found])
 
     def _needed_files(self) -> Iterator[str]:
         yield from weight_files(self.adapters)
@@ -103,7 +120,7 @@ class Manifest(Record):
 
 
 def weight_files(adapters: Collection[str]) -> Iterator[str]:
-    """Of these adapters and of their fusion, in a model's folder."""
+    """Yields the files of these adapters and of their fusion, within a model's folder."""
     yield from (f"adapters/{name}/adapter.safetensors" for name in adapters)
     if adapters:
         yield "fusion/model_adapter_fusion.safetensors"
@@ -111,20 +128,76 @@ def weight_files(adapters: Collection[str]) -> Iterator[str]:
 
 @contextmanager
 def replacing(model: Location, manifest: Manifest) -> Iterator[Location]:
-    """A folder to fill. An earlier model stays until it is full, and then its files are moved in.
+    """Yields a folder to fill. An earlier model stays until that is full, and is then replaced.
 
-    The manifest goes first and comes last, so a folder that has one is whole.
+    The manifest is deleted first and moved in last, so a folder that has one is whole.
     """
     draft = _draft_of(model)
     yield draft
     checksums = checksums_of(draft, draft.files())
-    manifest.model_copy(update={"checksums": checksums}).write(draft / "manifest.json")
+    manifest.model_copy(update={"checksums": checksums}).write(draft / MANIFEST)
     for entry in ENTRIES:
         (model / entry).delete()
-    for name in sorted(draft.files(), key=lambda name: name == "manifest.json"):
+    for name in _manifest_last(draft):
         (draft / name).move_to(model / name)
     draft.delete()
 
 
+def copy_model(model: Location, target: Location) -> None:
+    """Copies a model's folder. A copy that was cut short has no manifest, and is made again."""
+    if not (target / MANIFEST).exists():
+        for name in _manifest_last(model):
+            (target / name).write_bytes((model / name).read_bytes())
+
+
+def _manifest_last(model: Location) -> list[str]:
+    return sorted(model.files(), key=lambda name: name == MANIFEST)
+
+
 def _draft_of(model: Location) -> Location:
     return model.parent / f"{model.name}.next"
+
+
+def model_card(manifest: Manifest, model_type: str, scores: Sequence[Sequence[str]]) -> str:
+    """Returns the text of the card. `scores` are the rows of a table, with its titles first."""
+    import jinja2  # Only now, since loading a model does not need it.
+
+    cards = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    as_yaml = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    cards.filters.update(text=_escaped, yaml=as_yaml)
+    template = cards.from_string(files(__package__).joinpath("card.md").read_text("utf-8"))
+    metadata = _hub_metadata(manifest)
+    return template.render(manifest, metadata=metadata, model_type=model_type, scores=scores)
+
+
+def write_card(model: Location, card: str) -> None:
+    """Writes the card, or puts it beside one that the owner may have edited."""
+    file, beside = model / CARD, model / "README.new.md"
+    earlier = file.read_bytes().decode(errors="replace") if file.exists() else _sealed("")
+    if earlier in (card, _sealed(earlier.rpartition(SEAL_START)[0])):
+        file.write_bytes(_sealed(card).encode())
+        beside.delete()
+    elif SEAL.format(fingerprint(card)) not in earlier:  # Else it is an edit of this very card.
+        beside.write_bytes(_sealed(card).encode())
+        log.warning(f"{file} may have your edits, so it stays. The model's new card is {beside}.")
+
+
+def _sealed(card: str) -> str:
+    return card + SEAL.format(fingerprint(card))
+
+
+def _hub_metadata(manifest: Manifest) -> dict[str, object]:
+    """It names no licence, which is for the owner to choose within the sources' terms."""
+    fields: dict[str, object] = {"tags": ["keblm-ray", "biomedical"]}
+    if manifest.adapters or manifest.joint:
+        fields["library_name"] = "transformers" if manifest.joint else "adapter-transformers"
+    if "/" in manifest.backbone or manifest.revision:  # Fine-tuning takes the revision away.
+        fields["base_model"] = manifest.backbone
+    return fields
+
+
+def _escaped(text: str) -> str:
+    """Returns a user's name or terms as one line, in which Markdown and HTML mean nothing."""
+    return re.sub(r"([\\`*\[\]<>|&$~]|\b_|_\b)", r"\\\1", " ".join(printable(text).split()))

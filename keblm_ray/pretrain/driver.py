@@ -1,6 +1,7 @@
-"""Driving a run from this process: its folder, the claim on it, its origin and its log.
+"""Opening a run and driving it from this process: its recipe, its folder, its lease and its log.
 
-The pipeline is imported only once the log is open, so that what Ray then prints goes there.
+This stays apart from `pipeline.py`, which imports Ray. So a wrong recipe is reported without
+waiting for Ray, and whatever Ray prints as it is imported goes to the log.
 """
 
 import logging
@@ -8,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
-from keblm_ray.config.settings import Context, Versioned
+from keblm_ray.config.parsing import override, read_yaml
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.folder import RunFolder
-from keblm_ray.runs.origin import Origin
-from keblm_ray.runs.recipe import Recipe, key_of, load_recipe
+from keblm_ray.runs.metadata import RunMetadata
+from keblm_ray.runs.recipe import JOINT, Recipe, load_recipe
 from keblm_ray.runs.status import Terminal, Watcher
 from keblm_ray.store import Location
 from keblm_ray.store.claim import claimed
@@ -21,19 +22,28 @@ log = logging.getLogger(__name__)
 
 
 def open_run(path: str, overrides: Sequence[str], out: str | None) -> tuple[Recipe, RunFolder]:
-    """The recipe, with the defaults of its run. A run's own `recipe.yaml` continues that run."""
+    """Reads a recipe, and finds its run's folder. A run's own `recipe.yaml` continues that run."""
     file = Location.of(path)
     if out is None and file.name == "recipe.yaml" and RunFolder(file.parent).is_run:
         run = RunFolder(file.parent)
     else:
         run = RunFolder(Location.of(out or f"runs/{PurePosixPath(file.name).stem}"))
-    return load_recipe(file, overrides, Context.of(file, run.origin().defaults)), run
+    return load_run_recipe(file, overrides, run), run
+
+
+def load_run_recipe(file: Location, overrides: Sequence[str], run: RunFolder) -> Recipe:
+    """Reads a recipe, with the run's method if it names none."""
+    method, fields = run.metadata().default_method, override(read_yaml(file), overrides)
+    if method and not fields.get("method") and not fields.get(JOINT):
+        overrides = [*overrides, f"method={method}"]
+    return load_recipe(file, overrides)
 
 
 def drive(plan: Plan, terminal: Terminal) -> None:
-    inputs = {name: [x.folder.name for x in each.inputs] for name, each in plan.tables.items()}
-    plan.origin.inputs = inputs
-    with driving(plan.recipe, plan.run, plan.origin, terminal, trains=True) as watch:
+    """Does what `keblm run` does, once there is a plan."""
+    for name, tables in plan.tables.items():
+        plan.metadata.inputs[name] = [input.folder.name for input in tables.inputs]
+    with driving(plan.recipe, plan.run, plan.metadata, terminal, trains=True) as watch:
         from keblm_ray.pretrain import pipeline
 
         pipeline.run(plan, watch)
@@ -41,21 +51,19 @@ def drive(plan: Plan, terminal: Terminal) -> None:
 
 @contextmanager
 def driving(
-    recipe: Recipe, run: RunFolder, origin: Origin, terminal: Terminal, trains: bool = False
+    recipe: Recipe, run: RunFolder, metadata: RunMetadata, terminal: Terminal, trains: bool = False
 ) -> Iterator[Watcher]:
-    run.open(origin)
+    """Holds the run's folder for this process, opens its log, and stores its metadata."""
+    run.open(metadata)
     with claimed(run.root), terminal(run.log) as watch:
-        if origin.method not in (None, recipe.method) and not recipe.joint:
-            log.warning(
-                f"method: it was {origin.method}, and the recipe now means {recipe.method}, which "
-                f"shares no stage with that. To keep the adapters, set method: {origin.method}."
-            )
-        if trains and not recipe.joint:
-            origin.method = recipe.method
-        if trains or not recipe.take_corrections:  # `plan` only shows what taking them would redo.
-            origin.write(run.mark)
-        used: dict[str, Versioned] = {f"sources.{k}": each for k, each in recipe.sources.items()}
-        used |= {key_of(name): objective for name, objective in recipe.feeds.items()}
-        for note in origin.corrections(used):
-            log.warning(note)
+        if not recipe.joint:
+            if metadata.method not in (None, recipe.method):
+                log.warning(
+                    f"method: it was {metadata.method}, and the recipe now means {recipe.method}, "
+                    "which shares no stage with that. To keep the adapters, set method: "
+                    f"{metadata.method}."
+                )
+            if trains:
+                metadata.method = recipe.method
+        metadata.write(run.mark)
         yield watch

@@ -1,4 +1,4 @@
-"""The stage graph: what runs, what is reused, and what runs at once."""
+"""A run from its plan to its report: what is prepared, what is reused, and what trains at once."""
 
 import logging
 from collections.abc import Iterator
@@ -7,26 +7,22 @@ from functools import partial
 
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.cost import Work, stage_work, with_compiling_settled
+from keblm_ray.cluster.cost import Hardware, Work, resolve_compile, stage_work
 from keblm_ray.cluster.fan_out import fan_out
-from keblm_ray.cluster.hardware import Hardware
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.data.phases import run_builds
 from keblm_ray.data.prepared_source import PreparedSource
-from keblm_ray.errors import InputError, StageError
-from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.errors import DamageError, InputError, StageError
 from keblm_ray.pretrain.evaluating import evaluate, tasks_on_the_way
 from keblm_ray.pretrain.job import StageJob, failures, statuses
-from keblm_ray.pretrain.mending import discard_damaged_data, require_weights
-from keblm_ray.pretrain.overview import overview_of
 from keblm_ray.pretrain.plan import Plan, table_builds
-from keblm_ray.pretrain.publish import publish_model
+from keblm_ray.pretrain.publish import back_up_model, publish_model, require_weights
 from keblm_ray.pretrain.supervisor import Supervisor
 from keblm_ray.report.page import write_report
-from keblm_ray.runs.folder import RunFolder
-from keblm_ray.runs.overview import ExamplesOverview, Overview, SourceOverview
+from keblm_ray.runs.examples import ExampleCounts, ExampleStore
+from keblm_ray.runs.folder import ExamplesOverview, Overview, RunFolder, SourceOverview
 from keblm_ray.runs.recipe import key_of
-from keblm_ray.runs.stage import Stage
+from keblm_ray.runs.stage import Stage, StageDataset
 from keblm_ray.runs.status import DONE, StageStatus, State, Watcher, keeping_status
 from keblm_ray.store import best_effort
 from keblm_ray.train.checkpoint import checkpoint_progress
@@ -34,43 +30,8 @@ from keblm_ray.train.checkpoint import checkpoint_progress
 log = logging.getLogger(__name__)
 
 
-def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
-    """Parse the sources that are new or changed."""
-    for each in tables.values():
-        each.discard_if_damaged()
-    is_done = all(each.is_done for each in tables.values())
-    with nullcontext() if is_done else _connected(tables, folder):
-        _prepare(tables)
-
-
-def preview(plan: Plan, hardware: Hardware | None = None) -> tuple[list[StageJob], Capacity]:
-    """What `run` would do. Prepares the data, since only that gives the rows and steps."""
-    with joined_cluster(plan) as (_, capacity):
-        if hardware:
-            capacity = Capacity.of_gpus(hardware.gpus)
-        return prepared_jobs(plan, capacity), capacity
-
-
-@contextmanager
-def joined_cluster(plan: Plan) -> Iterator[tuple[Cluster, Capacity]]:
-    """For a command that prepares the data, and does not train."""
-    for note in plan.notes:
-        log.warning(note)
-    discard_damaged_data(plan)
-    with _connected(plan.tables, plan.run) as cluster:
-        yield cluster, _capacity(plan, cluster)
-
-
-def prepared_jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
-    _prepare(plan.tables)
-    _build_examples(plan)
-    return _jobs(plan, capacity)
-
-
 def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
-    """Train every stage that is not yet done, assemble the model, and write the report."""
-    for note in plan.notes:
-        log.warning(note)
+    """Trains every stage that is not yet done, assembles the model, and writes the report."""
     try:
         _complete(plan, watch)
     except Exception:
@@ -80,21 +41,69 @@ def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
     write_report(plan.run)
 
 
+def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
+    """Reads the sources that are new or have changed."""
+    for source in tables.values():
+        source.discard_if_damaged()
+    is_done = all(source.is_done for source in tables.values())
+    with nullcontext() if is_done else _connected(tables, folder):
+        _read_sources(tables)
+
+
+def preview(plan: Plan, hardware: Hardware | None = None) -> tuple[list[StageJob], Capacity]:
+    """Returns what `run` would do. It prepares the data, as only that gives the rows and steps."""
+    with joined_cluster(plan) as (_, capacity):
+        if hardware:
+            capacity = Capacity.of_gpus(hardware.gpus)
+        return prepared_jobs(plan, capacity), capacity
+
+
+@contextmanager
+def joined_cluster(plan: Plan) -> Iterator[tuple[Cluster, Capacity]]:
+    """Connects to the cluster, for a command that prepares the data and does not train."""
+    _begin(plan)
+    with _connected(plan.tables, plan.run) as cluster:
+        yield cluster, _capacity(plan, cluster)
+
+
+def prepared_jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
+    _read_sources(plan.tables)
+    _build_examples(plan)
+    return _jobs(plan, capacity)
+
+
 def check_fit(plan: Plan, capacity: Capacity) -> None:
+    """Refuses a stage whose workers can never fit in the cluster."""
     for stage in plan.stages:
         if not stage.is_done:
             capacity.check(stage.name, stage.objective.fewest_workers)
 
 
 def share_backbone(plan: Plan, cluster: Cluster) -> None:
+    """Copies a local backbone into the run's folder, where other machines can load it."""
     if not cluster.is_private:
         from keblm_ray.model import shipping
 
-        shipping.share_backbone(plan.final.backbone)
+        shipping.share_backbone(plan.backbone)
+
+
+def _begin(plan: Plan) -> bool:
+    """Logs the plan's notes, and discards damaged data. Returns whether there was any."""
+    for note in plan.notes:
+        log.warning(note)
+    corrected = {}
+    for stage in plan.earlier_stages:
+        if not stage.is_kept or stage in plan.uncompared:
+            corrected |= stage.corrected
+    for key, settings in corrected.items():
+        log.warning(f"{key} has been corrected since this run used it. {settings.correction}")
+    tables = [source.discard_if_damaged() for source in plan.tables.values()]
+    examples = [dataset.store.discard_if_damaged() for dataset in plan.feeds]
+    return any(tables + examples)
 
 
 def _complete(plan: Plan, watch: Watcher) -> None:
-    is_damaged = discard_damaged_data(plan)
+    was_damaged = _begin(plan)
     overview_of(plan).write(plan.run.overview)
     with keeping_status(plan.run.root) as status:
 
@@ -102,17 +111,22 @@ def _complete(plan: Plan, watch: Watcher) -> None:
             status.stages = stages
             watch(stages)
 
-        if all(stage.is_done for stage in plan.stages):
+        has_trained = False
+        if not plan.is_done:
+            require_weights(plan)
+        if not plan.is_done or plan.uncompared or was_damaged:
+            with _connected(plan.tables, plan.run) as cluster:
+                if not plan.is_done:  # Preparing the data may take hours.
+                    check_fit(plan, _capacity(plan, cluster))
+                _prepare_data(plan)
+                if has_trained := not plan.is_done:
+                    if not all(stage.is_kept for stage in plan.earlier_stages):
+                        back_up_model(plan.run)
+                    _train(plan, cluster, status.stages, report)
+        if not has_trained:
             log.info("Nothing to train: every stage is already done.")
-            if is_damaged:
-                with _connected(plan.tables, plan.run):
-                    _prepare_all(plan)
             plan.run.write_recipe(plan.recipe)
             status.stages = {s.name: _as_reused(s, status.stages) for s in plan.stages}
-        else:
-            require_weights(plan)
-            with _connected(plan.tables, plan.run) as cluster:
-                _train(plan, cluster, status.stages, report)
         publish_model(plan)
         plan.run.write_summary(plan.stages)
         evaluate(plan)
@@ -120,6 +134,7 @@ def _complete(plan: Plan, watch: Watcher) -> None:
 
 @contextmanager
 def _connected(tables: dict[str, PreparedSource], folder: RunFolder) -> Iterator[Cluster]:
+    """Connects to the cluster, whose nodes must reach the run's folder and each unread source."""
     unread = {
         f"sources.{name}.path": t.files[0].location for name, t in tables.items() if not t.is_done
     }
@@ -128,26 +143,92 @@ def _connected(tables: dict[str, PreparedSource], folder: RunFolder) -> Iterator
         yield cluster
 
 
-def _prepare(tables: dict[str, PreparedSource]) -> None:
-    if builds := table_builds(tables):
-        log.info("Reading %s.", ", ".join(builds))
-        run_builds(builds.values(), fan_out)
-    for name, each in tables.items():
-        for problem in each.counts().tally.skipped:
-            log.warning("%s skips a file. %s", name, problem)
+def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
+    recipe = plan.recipe
+    return Capacity(cluster.largest(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)
 
 
-def _prepare_all(plan: Plan) -> None:
-    _prepare(plan.tables)
+def _prepare_data(plan: Plan) -> None:
+    _read_sources(plan.tables)
     overview_of(plan).write(plan.run.overview)
     _build_examples(plan)
     overview_of(plan).write(plan.run.overview)
 
 
+def _read_sources(tables: dict[str, PreparedSource]) -> None:
+    if builds := table_builds(tables):
+        log.info("Reading %s.", ", ".join(builds))
+        run_builds(builds.values(), fan_out)
+    for name, source in tables.items():
+        for problem in source.counts().tally.skipped:
+            log.warning("%s skips a file. %s", name, problem)
+
+
+def _build_examples(plan: Plan) -> None:
+    if builds := plan.example_builds():
+        log.info("Building examples for %s.", ", ".join(builds))
+        run_builds(builds.values(), fan_out)
+    _log_dropped_rows(overview_of(plan), plan.run.log.name, is_news=bool(builds))
+    _compare_examples(plan)
+
+
+def _compare_examples(plan: Plan) -> None:
+    """Finds out which stages a correction has changed, and says so before any of them trains."""
+    compared = plan.metadata.same_examples
+    while plan.uncompared:  # One verdict can change which earlier stage the plan looks at next.
+        stage = plan.uncompared[0]
+        for key, (earlier, present) in stage.examples.items():
+            compared[key] = _have_same_examples(earlier, present, stage.name)
+        plan.metadata.write(plan.run.mark)
+        plan.choose_stages()
+    changed = [stage for stage in plan.earlier_stages if not stage.is_kept]
+    for stage in changed:
+        keys = " and ".join(stage.corrected)
+        log.warning(f"{key_of(stage.name)} trains again, because the correction of {keys} changes it.")
+    fused = [stage.name for stage in changed]
+    if fused and plan.final.name not in fused and not plan.final.has_begun:
+        log.warning(f"{plan.final.name} trains again, because it fuses {' and '.join(fused)}.")
+
+
+def _have_same_examples(earlier: ExampleStore, present: ExampleStore, stage: str) -> bool:
+    """Without the earlier examples nothing is known to differ, so the stage is kept."""
+    with suppress(DamageError):
+        if ExampleCounts.of_whole_folder(earlier.counts_file):
+            return all(fan_out(present.comparisons(earlier)))
+    log.warning(
+        f"{key_of(stage)} is kept, though the correction may change it: its examples in "
+        f"{earlier.folder} are gone or damaged. To train it again, use a new --out."
+    )
+    return True
+
+
+def _log_dropped_rows(overview: Overview, log_name: str, is_news: bool) -> None:
+    parts: dict[str, SourceOverview | ExamplesOverview] = {
+        **{f"sources.{name}": source for name, source in overview.sources.items()},
+        **{key_of(name): examples for name, examples in overview.examples.items()},
+    }
+    expected, suspicious, level = 0, 0, logging.WARNING if is_news else logging.DEBUG
+    for key, part in parts.items():
+        for reason, rows in part.dropped.items():
+            if reason in part.suspicious:
+                suspicious += rows
+                log.log(level, f"{key} drops {rows:,} rows, which is suspicious: {reason}.")
+            else:
+                expected += rows
+                log.debug("%s drops %d rows: %s.", key, rows, reason)
+    for name, source in overview.sources.items():
+        for reason, rows in source.doubts.items():
+            log.log(level, f"sources.{name}: check {rows:,}: {reason}.")
+    if is_news and expected + suspicious:
+        odd = f"{suspicious:,}" if suspicious else "none"
+        total = f"{expected:,} rows for expected reasons, and {odd} for suspicious ones"
+        log.info(f"Left out {total}. {log_name} has the reasons.")
+
+
 def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch: Watcher) -> None:
-    capacity, backbone = _capacity(plan, cluster), plan.final.backbone
+    """Trains all adapters at once, and then the last stage."""
+    capacity = _capacity(plan, cluster)
     check_fit(plan, capacity)
-    _prepare_all(plan)
     jobs = _jobs(plan, capacity)
     tasks = tasks_on_the_way(plan)
     for job in jobs:
@@ -157,8 +238,8 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
             job.restart_times, job.last_error = last.restart_times, last.last_error
     plan.run.write_recipe(plan.recipe)
     share_backbone(plan, cluster)
-    if not backbone.has_head:
-        heads = ", ".join(s.name for s in plan.stages if isinstance(s.objective, MaskedLM))
+    if not plan.backbone.has_head:
+        heads = ", ".join(s.name for s in plan.stages if s.objective.loss.masked_share > 0)
         log.info(f"The backbone has no masked-LM head, so a new one trains in: {heads}.")
 
     supervisor = Supervisor(cluster, capacity)
@@ -174,15 +255,6 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
             raise StageError(f"{causes}\nFinished stages are kept. The log is {plan.run.log}.")
 
 
-def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
-    last, steps = earlier.get(stage.name), stage.result().steps
-    if last and last.fingerprint == stage.fingerprint and last.state in DONE:
-        return last
-    return StageStatus(
-        fingerprint=stage.fingerprint, state="reused", step=steps, steps=steps, workers=""
-    )
-
-
 def _jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
     steps = {stage.name: plan.steps(stage) for stage in plan.stages}
     left = (stage for stage in plan.stages if not stage.is_done)
@@ -196,40 +268,10 @@ def _jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
         name = stage.name
         state: State = "reused" if stage.is_done else "waiting"
         if capacity.use_gpu and name in work:
-            stage = with_compiling_settled(stage, work[name], groups[name].workers)
+            stage = resolve_compile(stage, work[name], groups[name].workers)
         job = StageJob(stage, steps[name], groups[name], state, work.get(name), starts.get(name, 0))
         jobs.append(job)
     return jobs
-
-
-def _build_examples(plan: Plan) -> None:
-    if builds := plan.example_builds():
-        log.info("Building examples for %s.", ", ".join(builds))
-        run_builds(builds.values(), fan_out)
-    _tell_left_out(overview_of(plan), plan.run.log.name, is_news=bool(builds))
-
-
-def _tell_left_out(overview: Overview, log_name: str, is_news: bool) -> None:
-    parts: dict[str, SourceOverview | ExamplesOverview] = {
-        **{f"sources.{name}": each for name, each in overview.sources.items()},
-        **{key_of(name): each for name, each in overview.examples.items()},
-    }
-    expected, suspicious, level = 0, 0, logging.WARNING if is_news else logging.DEBUG
-    for key, each in parts.items():
-        for reason, rows in each.dropped.items():
-            if reason in each.suspicious:
-                suspicious += rows
-                log.log(level, f"{key} drops {rows:,} rows, which is suspicious: {reason}.")
-            else:
-                expected += rows
-                log.debug("%s drops %d rows: %s.", key, rows, reason)
-    for name, source in overview.sources.items():
-        for reason, rows in source.doubts.items():
-            log.log(level, f"sources.{name}: check {rows:,}: {reason}.")
-    if is_news and expected + suspicious:
-        odd = f"{suspicious:,}" if suspicious else "none"
-        total = f"{expected:,} rows for expected reasons, and {odd} for suspicious ones"
-        log.info(f"Left out {total}. {log_name} has the reasons.")
 
 
 def _work_left(plan: Plan, starts: dict[str, int], steps: dict[str, int]) -> dict[str, Work]:
@@ -238,6 +280,48 @@ def _work_left(plan: Plan, starts: dict[str, int], steps: dict[str, int]) -> dic
     return dict(zip(starts, fan_out(tasks), strict=True))
 
 
-def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
-    recipe = plan.recipe
-    return Capacity(cluster.largest(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)
+def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
+    last, steps = earlier.get(stage.name), stage.result().steps
+    if last and last.fingerprint == stage.fingerprint and last.state in DONE:
+        return last
+    return StageStatus(
+        fingerprint=stage.fingerprint, state="reused", step=steps, steps=steps, workers=""
+    )
+
+
+def overview_of(plan: Plan) -> Overview:
+    """Counts what the run is made of, as far as its data has been prepared."""
+    built = (dataset for dataset in plan.feeds if dataset.store.is_done)
+    return Overview(
+        backbone=plan.backbone.public_name,
+        stages={stage.name: stage.fingerprint for stage in plan.stages},
+        sources={name: _source_overview(x) for name, x in plan.tables.items() if x.is_done},
+        examples={dataset.name: _examples_overview(plan, dataset) for dataset in built},
+        tasks=[task.name for task in plan.tasks],
+    )
+
+
+def _source_overview(tables: PreparedSource) -> SourceOverview:
+    counts, source = tables.counts(), tables.source
+    return SourceOverview(
+        format=source.format,
+        file=source.public_path,
+        files=len(tables.files),
+        records=counts.tally.records,
+        rows={name: counts.rows[name] for name in source.provides if name in counts.rows},
+        dropped=dict(counts.tally.dropped.most_common()),
+        suspicious=list(counts.tally.suspicious),
+        doubts=dict(counts.tally.doubts),
+        skipped_files=len(counts.tally.skipped),
+    )
+
+
+def _examples_overview(plan: Plan, dataset: StageDataset) -> ExamplesOverview:
+    counts = dataset.store.counts()
+    return ExamplesOverview(
+        sources=plan.recipe.sources_of(dataset.name),
+        train=counts.train,
+        held_out=counts.held_out,
+        dropped=counts.dropped,
+        suspicious=counts.suspicious,
+    )

@@ -1,41 +1,107 @@
-"""From a recipe to its stages, and the tables and examples that they need. No Ray is started."""
+"""From a recipe to its stages, and the tables and examples that they need. No Ray is started.
 
-from dataclasses import dataclass, replace
+Each result's folder is named by a fingerprint of what determines it:
+
+    a file's bytes, its reader's version and settings  →  raw rows
+    the raw rows of all a source's files               →  tables
+    tables and the settings that examples read         →  examples
+    examples, backbone and training settings           →  an adapter
+    the same, and all adapters or further datasets     →  the last stage
+
+So a change redoes what lies after it, and nothing else. Stored runs depend on these formulas.
+
+A corrected reader changes all those names, though it seldom changes all examples. So the plan also
+looks for each stage under the versions that the run has used before. It keeps such a stage, unless
+the pipeline finds that its examples differ.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Any, Self
 
+from keblm_ray.config.settings import Versioned
 from keblm_ray.data.building import build_examples
 from keblm_ray.data.phases import Build
-from keblm_ray.data.prepared_source import PreparedSource
+from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone, Pooling
-from keblm_ray.pretrain.fingerprints import Fingerprints, name_tables
-from keblm_ray.pretrain.new_files import (
-    checkpoint_left_behind,
-    note_on_new_files,
-    tables_before_new_files,
-)
+from keblm_ray.objectives.base import Objective
+from keblm_ray.runs import migrate
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.runs.folder import RunFolder
-from keblm_ray.runs.origin import Origin
+from keblm_ray.runs.metadata import RunMetadata, source_kind
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT, Recipe, key_of
-from keblm_ray.runs.stage import Feed, Stage
+from keblm_ray.runs.stage import Stage, StageDataset
+from keblm_ray.sources.base import Input, Source
+from keblm_ray.store import fingerprint, in_threads
 from keblm_ray.tasks.untuned import UntunedTask, held_out_names, read_untuned
 
 
 @dataclass(frozen=True)
-class Plan:
-    recipe: Recipe
-    """With every default filled in that does not depend on the cluster."""
-    run: RunFolder
-    origin: Origin
+class DataVersion:
+    """The names of a recipe's tables, under one version of each reader and objective."""
+
+    versions: dict[str, int]
+    """The version of each kind, where that is not today's."""
     tables: dict[str, PreparedSource]
-    final: Stage
-    """Consolidation, or joint pretraining."""
+
+    def without(self, inputs: dict[str, list[Input]], run: RunFolder) -> Self:
+        """Returns a copy that leaves out these inputs of each source."""
+        tables = dict(self.tables)
+        for name, unwanted in inputs.items():
+            kept = [input for input in tables[name].inputs if input.files not in unwanted]
+            tables[name] = _name_tables(tables[name].source, kept, run)
+        return replace(self, tables=tables)
+
+
+@dataclass(frozen=True)
+class EarlierStage:
+    """A stage that began before one of its readers, or its objective, was corrected."""
+
+    name: str
+    corrected: dict[str, Versioned]
+    """The sources and objectives that have been corrected since, by their recipe keys."""
+    examples: dict[str, tuple[ExampleStore, ExampleStore]]
+    """Its earlier and its present examples, by their key in `RunMetadata.same_examples`."""
+    is_kept: bool
+    """Whether the plan uses it, which it does until the examples are found to differ."""
+
+
+@dataclass
+class Plan:
+    """All that a run has to make, and where each result is stored."""
+
+    recipe: Recipe
+    """The recipe with every default filled in that does not depend on the cluster."""
+    run: RunFolder
+    metadata: RunMetadata
+    backbone: Backbone
+    objectives: dict[str, Objective]
+    """The objective of each dataset."""
+    data_versions: list[DataVersion]
+    """Today's version of the data, and then any that the run has used before."""
     tasks: list[UntunedTask]
     excluded: frozenset[str]
     """The names that no stage may read."""
-    notes: list[str]
-    """On the sources' new files that it leaves out."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences for the user on the sources' new files that the plan leaves out."""
+    final: Stage = field(init=False)
+    """The consolidation, which holds the adapters' stages, or the joint pretraining."""
+    earlier_stages: list[EarlierStage] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.choose_stages()
+
+    @property
+    def origin(self) -> RunMetadata:  # transitional
+        return self.metadata
+
+    @property
+    def tables(self) -> dict[str, PreparedSource]:
+        return self.data_versions[0].tables
 
     @property
     def adapters(self) -> tuple[Stage, ...]:
@@ -46,29 +112,132 @@ class Plan:
         return (*self.adapters, self.final)
 
     @property
-    def feeds(self) -> list[Feed]:
-        return [feed for stage in self.stages for feed in stage.feeds]
+    def feeds(self) -> list[StageDataset]:
+        return [dataset for stage in self.stages for dataset in stage.feeds]
+
+    @property
+    def is_done(self) -> bool:
+        return all(stage.is_done for stage in self.stages)
+
+    @property
+    def uncompared(self) -> list[EarlierStage]:
+        """The earlier stages that are kept only until their examples have been compared."""
+        compared = self.metadata.same_examples.keys()
+        kept = (stage for stage in self.earlier_stages if stage.is_kept)
+        return [stage for stage in kept if not stage.examples.keys() <= compared]
 
     def example_builds(self) -> dict[str, Build]:
-        """For the feeds that lack their examples, once the tables are there."""
-        missing = {feed.store.folder.name: feed for feed in self.feeds if not feed.store.is_done}
+        """Returns a build for each dataset that lacks its examples. The tables must be there."""
+        missing = {x.store.folder.name: x for x in self.feeds if not x.store.is_done}
         builds = {}
-        for feed in missing.values():
-            sources = [self.tables[name] for name in self.recipe.sources_of(feed.name)]
-            naming = [self.tables[name] for name in self.recipe.name_sources_of(feed.name)]
-            builds[feed.name] = build_examples(feed, sources, naming, self.excluded)
+        for dataset in missing.values():
+            sources = [self.tables[name] for name in self.recipe.sources_of(dataset.name)]
+            naming = [self.tables[name] for name in self.recipe.name_sources_of(dataset.name)]
+            builds[dataset.name] = build_examples(dataset, sources, naming, self.excluded)
         return builds
 
     def steps(self, stage: Stage) -> int:
-        """Known once the stage's examples are prepared. Refuses a stage that has too few."""
-        for feed in stage.feeds:
-            self._check_examples(feed, stage)
+        """Returns a stage's length once its examples are built. Refuses one that has too few."""
+        for dataset in stage.feeds:
+            self._check_examples(dataset, stage)
         adapters = [self.steps(adapter) for adapter in stage.adapters]
         return stage.objective.total_steps(stage.store.counts().train, adapters)
 
-    def _check_examples(self, feed: Feed, stage: Stage) -> None:
-        objective, counts = feed.objective, feed.store.counts()
-        key, sources = key_of(feed.name), ", ".join(self.recipe.sources_of(feed.name))
+    def choose_stages(self) -> None:
+        """Sets `final` and `earlier_stages`. Call it again once examples have been compared."""
+        self.earlier_stages = []
+        adapters = tuple(self._choose_stage(name) for name in sorted(self.recipe.adapters))
+        self.final = self._choose_stage(JOINT if self.recipe.joint else CONSOLIDATE, adapters)
+
+    def _choose_stage(self, name: str, adapters: tuple[Stage, ...] = ()) -> Stage:
+        """Returns the stage with today's examples, in an earlier stage's folder if that is kept."""
+        today, *before = self.data_versions
+        stage = self._stage(name, today, adapters)
+        if not before or stage.has_begun:
+            return stage
+        candidates = {}
+        for data in before:
+            candidate = self._stage(name, data, adapters)
+            candidates.setdefault(candidate.fingerprint, (candidate, data))
+        begun = {
+            candidate.folder: self._earlier_stage(candidate, stage, data)
+            for candidate, data in candidates.values()
+            if candidate.has_begun
+        }
+        if not begun:
+            return stage
+        folder = max(begun, key=lambda folder: begun[folder].is_kept)
+        self.earlier_stages.append(begun[folder])
+        return replace(stage, folder=folder) if begun[folder].is_kept else stage
+
+    def _earlier_stage(self, earlier: Stage, stage: Stage, data: DataVersion) -> EarlierStage:
+        sources: dict[str, Versioned] = {}
+        objectives: dict[str, Versioned] = {}
+        examples = {}
+        for before, now in zip(earlier.feeds, stage.feeds, strict=True):
+            for name in self.recipe.sources_of(now.name) + self.recipe.name_sources_of(now.name):
+                if source_kind(self.recipe.sources[name]) in data.versions:
+                    sources[f"sources.{name}"] = self.recipe.sources[name]
+            if _objective_kind(self.recipe, now.name) in data.versions:
+                objectives[key_of(now.name)] = now.objective
+            if before.store != now.store:
+                key = f"{before.store.folder.name}:{now.store.folder.name}"
+                examples[key] = before.store, now.store
+        # An objective's correction may be to its loss, which equal examples would not show.
+        is_same = all(self.metadata.same_examples.get(key, True) for key in examples)
+        return EarlierStage(stage.name, objectives or sources, examples, is_same and not objectives)
+
+    def _stage(self, name: str, data: DataVersion, adapters: tuple[Stage, ...]) -> Stage:
+        further = [f"{name}.{key}" for key in self.recipe.stages[name].further_feeds]
+        builds_on = [adapter.fingerprint for adapter in adapters]
+        builds_on += [self._stage_fingerprint(dataset, data) for dataset in further]
+        return Stage(
+            name=name,
+            feeds=tuple(self._dataset(dataset, data) for dataset in (name, *further)),
+            backbone=self.backbone,
+            seed=self.recipe.seed,
+            reduction_factor=self.recipe.reduction_factor,
+            folder=self.run.stage(name, self._stage_fingerprint(name, data, builds_on)),
+            adapters=adapters,
+        )
+
+    def _dataset(self, name: str, data: DataVersion) -> StageDataset:
+        objective, salt = self.objectives[name], self.metadata.example_salts.get(name, {})
+        settings = self._identity(name, objective.example_keys(), data)
+        settings |= {key: salt[key] for key in objective.loss_keys & salt.keys()}
+        folder = self.run.examples / self._data_fingerprint(name, settings, data)
+        return StageDataset(name, objective, ExampleStore(folder))
+
+    def _stage_fingerprint(
+        self, dataset: str, data: DataVersion, builds_on: Sequence[str] = ()
+    ) -> str:
+        objective = self.objectives[dataset]
+        settings = self._identity(dataset, objective.example_keys() | objective.loss_keys, data)
+        return fingerprint(
+            dataset,
+            self._identity(dataset, objective.learning_keys(), data),
+            self._data_fingerprint(dataset, settings, data),
+            [self.backbone.fingerprint, self.recipe.seed, self.recipe.reduction_factor],
+            list(builds_on),
+        )
+
+    def _data_fingerprint(self, dataset: str, settings: dict[str, Any], data: DataVersion) -> str:
+        objective = self.objectives[dataset]
+        groups = self.recipe.sources_of(dataset), self.recipe.name_sources_of(dataset)
+        tables = (sorted(data.tables[name].folder.name for name in names) for names in groups)
+        settings = settings | objective.fingerprint_extra
+        if self.excluded and objective.reads_names:
+            settings["_excluded"] = sorted(self.excluded)
+        return fingerprint(settings, *tables)
+
+    def _identity(self, dataset: str, keys: set[str], data: DataVersion) -> dict[str, Any]:
+        objective, kind = self.objectives[dataset], _objective_kind(self.recipe, dataset)
+        version = data.versions.get(kind, objective.version)
+        return self.metadata.settings[kind].identity(objective, keys, version)
+
+    def _check_examples(self, dataset: StageDataset, stage: Stage) -> None:
+        objective, counts = dataset.objective, dataset.store.counts()
+        key, sources = key_of(dataset.name), ", ".join(self.recipe.sources_of(dataset.name))
         if not counts.train or not counts.held_out:
             dropped = "".join(f" Dropped: {n:,} ({why})." for why, n in counts.dropped.items())
             raise InputError(
@@ -82,138 +251,192 @@ class Plan:
             )
 
 
-def plan_tables(recipe: Recipe, run: RunFolder, origin: Origin) -> dict[str, PreparedSource]:
-    origin.keep_versions(recipe.sources.values(), recipe.take_corrections)
+def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = None) -> Plan:
+    """Plans by the run's metadata or the given, and adds to it what has not been used before."""
+    metadata = metadata or run.metadata()
+    tables = plan_tables(recipe, run, metadata)
+    sources = {name: prepared.source for name, prepared in tables.items()}
+    recipe = metadata.kept("recipe", recipe).fill(recipe).model_copy(update={"sources": sources})
+    try:
+        tasks = read_untuned(recipe.evaluate, "dev")
+    except InputError as error:
+        raise InputError(f"evaluate: {error}") from None
+    excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())
+    backbone = _find_backbone(recipe, run, metadata)
+    recipe = _resolve_stages(recipe, backbone, metadata)
+    objectives = {}
+    for name, objective in recipe.feeds.items():
+        kept = metadata.kept(_objective_kind(recipe, name), objective)
+        kept.use_version(objective.version)
+        objectives[name] = kept.fill(objective)
+    data = [DataVersion({}, tables), *_earlier_data(recipe, tables, run, metadata)]
+    plan = Plan(recipe, run, metadata, backbone, objectives, data, tasks, excluded)
+    if not recipe.take_new_files:
+        plan = _without_new_files(plan)
+    _check_fused_adapters_remain(plan.final)
+    return plan
+
+
+def plan_tables(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> dict[str, PreparedSource]:
+    """Finds each source's files, and names the tables that today's reader makes of them."""
     tables = {}
-    for name, source in recipe.sources.items():
+    for name, given in recipe.sources.items():
+        kept = metadata.kept_source(given)
+        kept.use_version(given.version)
+        source = kept.fill(given)
         try:
-            inputs = source.inputs_of_version(origin.versions[type(source).__name__])
+            inputs = source.inputs()
             if any(run.holds(file.location) for input in inputs for file in input):
                 raise InputError(f"it takes in files that the run stores in {run.root}. Narrow it.")
-            tables[name] = name_tables(source, inputs, run, origin)
+            settings = kept.identity(source, source.content_keys(), source.version)
+            tables[name] = _plan_source(source, inputs, settings, run)
         except (InputError, OSError) as error:
             raise InputError(f"sources.{name}.path: {error}") from None
     return tables
 
 
 def table_builds(tables: dict[str, PreparedSource]) -> dict[str, Build]:
-    """For the sources that are new or changed."""
-    missing = {each.folder.name: name for name, each in tables.items() if not each.is_done}
+    """Returns a build for each source that is new or has changed."""
+    missing = {source.folder.name: name for name, source in tables.items() if not source.is_done}
     return {name: tables[name].build() for name in missing.values()}
 
 
-def make_plan(recipe: Recipe, run: RunFolder, origin: Origin | None = None) -> Plan:
-    """By default with the run's own origin. It adds to that what the run has not used before."""
-    origin = origin or run.origin()
-    tables = plan_tables(recipe, run, origin)
-    try:
-        tasks = read_untuned(recipe.evaluate, "dev")
-    except InputError as error:
-        raise InputError(f"evaluate: {error}") from None
-    excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())
-    backbone = _find_backbone(recipe, run, origin)
-    _check_backbone(recipe, backbone)
-    recipe = _resolve(recipe, backbone, origin)
-    origin.keep_versions(recipe.feeds.values(), recipe.take_corrections)
-    final = _final_stage(recipe, run, origin, tables, backbone, excluded)
-    notes: list[str] = []
-    if not recipe.take_new_files and (begun := tables_before_new_files(tables, origin, run)):
-        earlier = _final_stage(recipe, run, origin, tables | begun, backbone, excluded)
-        if stage := checkpoint_left_behind(earlier, final):
-            notes = [note_on_new_files(x, tables[x], begun[x], stage) for x in begun]
-            tables, final = tables | begun, earlier
-    _check_fused_adapters_remain(final)
-    return Plan(recipe, run, origin, tables, final, tasks, excluded, notes)
+def _plan_source(
+    source: Source, inputs: list[Input], settings: dict[str, Any], run: RunFolder
+) -> PreparedSource:
+    plan_input = partial(
+        PlannedInput.of, settings=settings, parsed=run.parsed, may_skip=source.skip_bad_files
+    )
+    return _name_tables(source, in_threads(plan_input, inputs), run)
 
 
-def _final_stage(
-    recipe: Recipe,
-    run: RunFolder,
-    origin: Origin,
-    tables: dict[str, PreparedSource],
-    backbone: Backbone,
-    excluded: frozenset[str],
-) -> Stage:
-    """It holds the adapters' stages."""
-    objectives = {name: origin.with_defaults(each) for name, each in recipe.feeds.items()}
-    fingerprints = Fingerprints(recipe, objectives, origin, tables, backbone, excluded)
-
-    def feed(name: str) -> Feed:
-        store = ExampleStore(run.examples / fingerprints.examples(name))
-        return Feed(name, objectives[name], store)
-
-    def stage(name: str, adapters: tuple[Stage, ...] = ()) -> Stage:
-        further = [f"{name}.{key}" for key in recipe.stages[name].further_feeds]
-        builds_on = [each.fingerprint for each in adapters] + list(map(fingerprints.stage, further))
-        return Stage(
-            name=name,
-            feeds=tuple(map(feed, [name, *further])),
-            backbone=backbone,
-            seed=recipe.seed,
-            reduction_factor=recipe.reduction_factor,
-            folder=run.stage(name, fingerprints.stage(name, builds_on)),
-            adapters=adapters,
-        )
-
-    adapters = tuple(stage(name) for name in sorted(recipe.adapters))
-    return stage(JOINT if recipe.joint else CONSOLIDATE, adapters)
+def _name_tables(source: Source, inputs: list[PlannedInput], run: RunFolder) -> PreparedSource:
+    parsed = [input.folder.name for input in inputs]
+    folder = run.tables / fingerprint(parsed, source.namespace, source.skip_bad_files)
+    return PreparedSource(source, inputs, folder)
 
 
-def _find_backbone(recipe: Recipe, run: RunFolder, origin: Origin) -> Backbone:
+def _objective_kind(recipe: Recipe, dataset: str) -> str:
+    """Returns the name under which the run keeps the settings of a dataset's objective."""
+    if dataset in recipe.adapters:
+        return f"{recipe.method}.{dict(recipe.adapters[dataset])['objective']}"
+    return dataset if recipe.joint else f"{recipe.method}.{dataset}"
+
+
+def _earlier_data(
+    recipe: Recipe, tables: dict[str, PreparedSource], run: RunFolder, metadata: RunMetadata
+) -> Iterator[DataVersion]:
+    """Yields each mix of the versions that the run has used, but for today's, the latest first."""
+    today = {source_kind(source): source.version for source in recipe.sources.values()}
+    today |= {_objective_kind(recipe, name): x.version for name, x in recipe.feeds.items()}
+    planned: dict[tuple[str, str], PreparedSource] = {}
+
+    def earlier_tables(name: str, version: int, with_new_keys: bool) -> PreparedSource:
+        source = recipe.sources[name]
+        kept = metadata.kept_source(source)
+        keys = source.content_keys() - set(() if with_new_keys else kept.added)
+        settings = kept.identity(source, keys, version)
+        if (key := (name, fingerprint(settings))) not in planned:
+            inputs = migrate.earlier_inputs(source, version)
+            planned[key] = _plan_source(source, inputs, settings, run)
+        return planned[key]
+
+    for mix in product(*(reversed(metadata.settings[kind].versions) for kind in today)):
+        versions = {kind: n for kind, n in zip(today, mix, strict=True) if n != today[kind]}
+        # A corrected reader may have asked the user for a key that the earlier one lacked.
+        for with_new_keys in (True, False) if versions else ():
+            earlier = {
+                name: earlier_tables(name, versions[source_kind(source)], with_new_keys)
+                for name, source in recipe.sources.items()
+                if source_kind(source) in versions
+            }
+            yield DataVersion(versions, tables | earlier)
+
+
+def _without_new_files(plan: Plan) -> Plan:
+    """PubMed gets a new file every day, and that must not cost a stage its checkpoint."""
+    gained: dict[str, list[Input]] = {}
+    for data, (name, known) in product(plan.data_versions, plan.metadata.inputs.items()):
+        inputs = data.tables[name].inputs if name in data.tables else []
+        if known and (known_names := set(known)) < {input.folder.name for input in inputs}:
+            gained[name] = [input.files for input in inputs if input.folder.name not in known_names]
+    if not gained:
+        return plan
+    before = replace(plan, data_versions=[x.without(gained, plan.run) for x in plan.data_versions])
+    planned = {stage.fingerprint for stage in plan.stages}
+    for stage in before.stages:
+        if stage.fingerprint not in planned and stage.has_begun and not stage.is_done:
+            before.notes = [_note_on_new_files(name, gained[name], stage) for name in gained]
+            return before
+    return plan
+
+
+def _note_on_new_files(source: str, inputs: list[Input], stage: Stage) -> str:
+    first, *others = (file for input in inputs for file in input)
+    more = f" and {len(others):,} more" if others else ""
+    return (
+        f"sources.{source} has gained {first.name}{more}. Since {stage.name} has a checkpoint, the "
+        "run goes on with the files that it began with. To take in the new ones, run it again "
+        "once it has finished, or now with take_new_files=true."
+    )
+
+
+def _find_backbone(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Backbone:
     if run.root.is_local and Path(recipe.backbone).is_relative_to(run.model.path):
         raise InputError(f"backbone: it lies in {run.model}, which this run replaces.")
     # Imported only now, so that a wrong key or path is reported without waiting for transformers.
     from keblm_ray.model.shipping import open_backbone
 
-    backbone = open_backbone(recipe.backbone, origin.revision(recipe.backbone, recipe.revision))
-    if recipe.method == "contrastive" and not recipe.joint:
-        backbone = replace(backbone, stated_pooling=_stated_pooling(backbone, origin))
+    backbone = open_backbone(recipe.backbone, metadata.revision(recipe.backbone, recipe.revision))
+    if any(objective.uses_stated_pooling for objective in recipe.stages.values()):
+        backbone = replace(backbone, stated_pooling=_stated_pooling(backbone, metadata))
     if backbone.revision is None:
         return replace(backbone, copy=run.backbones / backbone.fingerprint)
-    origin.keep_revision(recipe.backbone, recipe.revision, backbone.revision)
+    metadata.pin_revision(recipe.backbone, recipe.revision, backbone.revision)
     return backbone
 
 
-def _stated_pooling(backbone: Backbone, origin: Origin) -> Pooling | None:
+def _stated_pooling(backbone: Backbone, metadata: RunMetadata) -> Pooling | None:
     from keblm_ray.model.pooling import stated_pooling  # Only now: it imports the hub's client.
 
     if backbone.revision is None:
         return stated_pooling(backbone.name, None)
-    if backbone.revision not in origin.poolings:
-        origin.poolings[backbone.revision] = stated_pooling(backbone.name, backbone.revision)
-    return origin.poolings[backbone.revision]
+    if backbone.revision not in metadata.poolings:
+        metadata.poolings[backbone.revision] = stated_pooling(backbone.name, backbone.revision)
+    return metadata.poolings[backbone.revision]
 
 
-def _check_backbone(recipe: Recipe, backbone: Backbone) -> None:
-    for name, objective in recipe.stages.items():
-        objective.check_backbone(backbone)
-        for key in ("compile", "activation_checkpointing"):
-            if getattr(objective, key) and not backbone.architecture.layout:
-                raise InputError(
-                    f"{key_of(name)}.{key}: this is only for the padding-free path, which "
-                    f"{backbone.name} cannot take."
-                )
+def _resolve_stages(recipe: Recipe, backbone: Backbone, metadata: RunMetadata) -> Recipe:
+    """Fills in the run's defaults, and those that depend on the backbone and on the sources."""
+    stages = {}
+    for name, given in recipe.stages.items():
+        _check_backbone(name, given, backbone)
+        kept = metadata.kept(_objective_kind(recipe, name), given)
+        objective = kept.with_lr(kept.fill(given).for_backbone(backbone), backbone.shape.width)
+        sources = {key: recipe.sources_of(f"{name}.{key}") for key in given.further_feeds}
+        stages[name] = objective.model_copy(update=sources | {"sources": recipe.sources_of(name)})
+    adapters = {name: stages.pop(name) for name in recipe.adapters}
+    if len({adapter.vector_pooling for adapter in adapters.values()} - {None}) > 1:
+        raise InputError("adapters: the model has one vector, so give all of them one pooling.")
+    return recipe.model_copy(update={"revision": backbone.revision, "adapters": adapters, **stages})
+
+
+def _check_backbone(stage: str, objective: Objective, backbone: Backbone) -> None:
+    objective.check_backbone(backbone)
+    for key in ("compile", "activation_checkpointing"):
+        if getattr(objective, key) and not backbone.architecture.layout:
+            raise InputError(
+                f"{key_of(stage)}.{key}: this is only for the padding-free path, which "
+                f"{backbone.name} cannot take."
+            )
 
 
 def _check_fused_adapters_remain(consolidation: Stage) -> None:
     """Trained again, perhaps on other hardware, an adapter is not the one that the fusion knows."""
-    if consolidation.is_done or consolidation.checkpoint_file.exists():
+    if consolidation.has_begun:
         for adapter in consolidation.adapters:
             if not adapter.is_done:
                 raise InputError(
                     f"{adapter.result_file} is gone, and the fusion was trained on that adapter. "
                     f"Put it back, or delete {consolidation.folder} too, to train both again."
                 )
-
-
-def _resolve(recipe: Recipe, backbone: Backbone, origin: Origin) -> Recipe:
-    stages = {}
-    for name, objective in recipe.stages.items():
-        sources = {key: recipe.sources_of(f"{name}.{key}") for key in objective.further_feeds}
-        sources["sources"] = recipe.sources_of(name)
-        with_lr = origin.with_lr(objective.for_backbone(backbone), backbone.shape.width)
-        stages[name] = with_lr.model_copy(update=sources)
-    adapters = {name: stages.pop(name) for name in recipe.adapters}
-    if len({each.vector_pooling for each in adapters.values()} - {None}) > 1:
-        raise InputError("adapters: the model has one vector, so give all of them one pooling.")
-    return recipe.model_copy(update={"revision": backbone.revision, "adapters": adapters, **stages})

@@ -1,20 +1,38 @@
-"""Assembling `model/` from the finished stages. It loads with the stock libraries."""
+"""Assembling `model/` from the finished stages, and repairing a stage's weights from it."""
 
+import logging
 from typing import Any
 
 from keblm_ray.config.training import Execution
 from keblm_ray.data.batches import new_tokens
 from keblm_ray.data.prepared_source import PreparedSource
-from keblm_ray.model.card import model_card, write_card
-from keblm_ray.model.manifest import AdapterEntry, JointEntry, Manifest, SourceEntry, replacing
-from keblm_ray.pretrain.mending import mend_weights, require_weights
+from keblm_ray.errors import DamageError
+from keblm_ray.model.manifest import (
+    CARD,
+    MANIFEST,
+    AdapterEntry,
+    JointEntry,
+    Manifest,
+    SourceEntry,
+    copy_model,
+    model_card,
+    replacing,
+    write_card,
+)
 from keblm_ray.pretrain.plan import Plan
+from keblm_ray.runs import migrate
+from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.metrics import score_changes
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
+from keblm_ray.runs.stage import Stage
 from keblm_ray.store import Location, fingerprint
+from keblm_ray.store.record import damaged_files, has_checksum
+
+log = logging.getLogger(__name__)
 
 
 def publish_model(plan: Plan) -> None:
+    """Writes `model/`, which loads with the stock libraries, unless it is there and whole."""
     manifest = _manifest(plan)
     if not manifest.is_in(plan.run.model):
         require_weights(plan)
@@ -22,9 +40,44 @@ def publish_model(plan: Plan) -> None:
             _assemble(plan, draft)
             write_card(plan.run.model, _card(plan, manifest))
         return
-    mend_weights(plan)
-    if not (plan.run.model / "README.md").exists():
+    for stage in plan.stages:
+        _repair(stage, plan.run.model)
+    if not (plan.run.model / CARD).exists():
         write_card(plan.run.model, _card(plan, manifest))
+
+
+def back_up_model(run: RunFolder) -> None:
+    """Copies the run's model, if it has one, to where no later model replaces it."""
+    if manifest := Manifest.find_whole(run.model / MANIFEST):
+        copy = run.earlier_models / manifest.fingerprint
+        copy_model(run.model, copy)
+        log.warning(f"The earlier stages are kept, and the earlier model is now also in {copy}.")
+
+
+def require_weights(plan: Plan) -> None:
+    """Repairs what it can. Training the rest again may take hours, so that is left to the user."""
+    for stage in plan.stages:
+        if file := _repair(stage, plan.run.model):
+            folders = " and ".join(dict.fromkeys(map(str, (stage.folder, plan.final.folder))))
+            raise DamageError(file, f"Put it back, or delete {folders} to train again.")
+
+
+def _repair(stage: Stage, model: Location) -> Location | None:
+    """Copies a stage's damaged files back from `model/`, and returns one that has no copy there."""
+    if not stage.is_done:
+        return None
+    checksums, lost = stage.result().checksums, []
+    if not checksums:
+        return migrate.damaged_stage_file(stage.weights, stage.head_file)
+    for name in damaged_files(stage.folder, checksums):
+        file = stage.folder / name
+        alike = (model / x for x in model.files() if x.endswith(name.rpartition(".")[2]))
+        if copy := next((x for x in alike if has_checksum(x, checksums[name])), None):
+            file.write_bytes(copy.read_bytes())
+            log.warning(f"{file} was missing or damaged, and is repaired from {copy}.")
+        else:
+            lost.append(file)
+    return next(iter(lost), None)
 
 
 def _assemble(plan: Plan, folder: Location) -> None:
@@ -35,7 +88,7 @@ def _assemble(plan: Plan, folder: Location) -> None:
     final, is_joint = plan.final, bool(plan.recipe.joint)
     routes = {stage.name: stage.weights for stage in plan.adapters}
     routes[BACKBONE if is_joint else FUSION] = final.weights
-    heads = {"triples" if is_joint else each.name: each.head_file for each in plan.stages}
+    heads = {"triples" if is_joint else stage.name: stage.head_file for stage in plan.stages}
     save_pretrained(final.backbone, routes, heads, list(new_tokens(final).values()), folder)
 
 
@@ -47,21 +100,19 @@ def _card(plan: Plan, manifest: Manifest) -> str:
 
 def _manifest(plan: Plan) -> Manifest:
     backbone, recipe = plan.final.backbone, plan.recipe
-    used = set(recipe.used_sources)
     joint, checksums = None, [stage.result().checksums for stage in plan.stages]
     if recipe.joint:
         text, knowledge = recipe.joint.sources or [], recipe.joint.knowledge or []
         joint = JointEntry(text=text, knowledge=knowledge, tokens=new_tokens(plan.final))
     return Manifest(
-        format=1 if plan.final.pooling == "first" else 2,
         pooling=plan.final.pooling,
         fingerprint=plan.final.fingerprint,
         backbone=backbone.public_name,
         revision=backbone.revision,
-        adapters={each.name: AdapterEntry(**each.objective.model_dump()) for each in plan.adapters},
+        adapters={x.name: AdapterEntry(**x.objective.model_dump()) for x in plan.adapters},
         joint=joint,
-        sources={name: _source_entry(each) for name, each in plan.tables.items() if name in used},
-        recipe=_public_recipe(plan, used),
+        sources={name: _source_entry(plan.tables[name]) for name in recipe.used_sources},
+        recipe=_public_recipe(plan),
         trained=fingerprint(checksums) if any(checksums) else None,
     )
 
@@ -76,13 +127,13 @@ def _source_entry(tables: PreparedSource) -> SourceEntry:
     )
 
 
-def _public_recipe(plan: Plan, used: set[str]) -> dict[str, Any]:
-    """All that decided the weights, and nothing about the machines."""
+def _public_recipe(plan: Plan) -> dict[str, Any]:
+    """Returns all that decided the weights, and nothing about the machines."""
     recipe, execution = plan.recipe, set(Execution.model_fields)
     exclude: dict[str, Any] = dict.fromkeys([CONSOLIDATE, JOINT], execution)
     exclude |= {"adapters": {"__all__": execution}, "sources": {"__all__": {"licence"}}}
     exclude |= dict.fromkeys(["device", "cpus_per_worker", "evaluate", *recipe.other_keys], True)
     fields = recipe.model_dump(mode="json", exclude=exclude, exclude_none=True)
-    paths = {name: each.public_path for name, each in recipe.sources.items() if name in used}
+    paths = {name: recipe.sources[name].public_path for name in recipe.used_sources}
     sources = {name: fields["sources"][name] | {"path": path} for name, path in paths.items()}
     return fields | {"backbone": plan.final.backbone.public_name, "sources": sources}

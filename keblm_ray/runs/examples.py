@@ -1,8 +1,10 @@
 """An objective's examples as they are stored: shuffled Parquet, a held-out set, and lookups."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from operator import methodcaller
 
 import numpy as np
@@ -13,18 +15,20 @@ from keblm_ray.errors import DamageError
 from keblm_ray.model.batch import Integers, offsets_of
 from keblm_ray.sources.tables import Tables
 from keblm_ray.store import Location, in_folder, in_threads
-from keblm_ray.store.checksums import Sized
+from keblm_ray.store.record import SizedRecord
 
 log = logging.getLogger(__name__)
 
 TRAIN, HELD_OUT, LOOKUP = "train-{:05}.parquet", "held_out.parquet", "{}.arrow"
 ROW_GROUP = 4096
-"""Training examples in a Parquet row group, the unit in which they are read and reordered."""
+"""The training examples in a Parquet row group, the unit in which they are read and reordered."""
 
 
-class ExampleCounts(Sized):
+class ExampleCounts(SizedRecord):
+    """The record of a finished set of examples."""
+
     files: list[int]
-    """The training examples in each file."""
+    """The number of training examples in each file."""
     held_out: int
     lookup: list[str]
     dropped: dict[str, int]
@@ -42,6 +46,8 @@ class ExampleCounts(Sized):
 
 @dataclass(frozen=True)
 class ExampleStore:
+    """The folder of one dataset's examples."""
+
     folder: Location
     counts_file = in_folder("counts.json")
     held_out_file = in_folder(HELD_OUT)
@@ -57,6 +63,7 @@ class ExampleStore:
         return self.folder / LOOKUP.format(name)
 
     def discard_if_damaged(self) -> bool:
+        """Returns whether the examples were damaged, in which case it deletes them."""
         try:
             ExampleCounts.of_whole_folder(self.counts_file)
         except DamageError as error:
@@ -67,7 +74,7 @@ class ExampleStore:
         return False
 
     def counts(self) -> ExampleCounts:
-        """Read once, and then sent along to each task that is given this store."""
+        """Reads the record once. It then travels with this store to each task."""
         return self._counts
 
     @cached_property
@@ -75,16 +82,16 @@ class ExampleStore:
         return ExampleCounts.read(self.counts_file)
 
     def train(self, rows: Integers) -> pa.Table:
-        """The training examples at `rows`, in that order. Reads only their row groups."""
+        """Returns the training examples at `rows`, in that order. Reads only their row groups."""
         starts = offsets_of(np.array(self.counts().files))
         file_of = np.searchsorted(starts, rows, "right") - 1
 
         def rows_in(index: int) -> pa.Table:
-            own = rows[file_of == index] - starts[index]
-            groups, place = np.unique(own // ROW_GROUP, return_inverse=True)
+            offsets = rows[file_of == index] - starts[index]
+            groups, place = np.unique(offsets // ROW_GROUP, return_inverse=True)
             read = methodcaller("read_row_groups", groups.tolist(), use_threads=False)
             table = self.train_file(index).from_table(read)
-            return table.take(place * ROW_GROUP + own % ROW_GROUP)
+            return table.take(place * ROW_GROUP + offsets % ROW_GROUP)
 
         parts = in_threads(rows_in, np.unique(file_of).tolist(), threads=8)
         return pa.concat_tables(parts).take(np.argsort(np.argsort(file_of, kind="stable")))
@@ -94,3 +101,19 @@ class ExampleStore:
 
     def lookup(self) -> Tables:
         return {name: self.lookup_file(name).map_table() for name in self.counts().lookup}
+
+    def comparisons(self, other: "ExampleStore") -> list[Callable[[], bool]]:
+        """Returns jobs that all give True if training could not tell the two stores apart."""
+        jobs: list[Callable[[], bool]] = [partial(self._has_same_rest, other)]
+        if self.counts().train == other.counts().train:
+            bounds = pairwise(offsets_of(np.array(self.counts().files)))
+            jobs += [partial(self._has_same_rows, other, a, b) for a, b in bounds if a < b]
+        return jobs
+
+    def _has_same_rows(self, other: "ExampleStore", start: int, stop: int) -> bool:
+        rows = np.arange(start, stop)
+        return self.train(rows).equals(other.train(rows))
+
+    def _has_same_rest(self, other: "ExampleStore") -> bool:
+        ours, theirs = ((x.counts().train, x.held_out(), x.lookup()) for x in (self, other))
+        return ours == theirs

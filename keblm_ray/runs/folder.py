@@ -1,15 +1,16 @@
-"""Where a run keeps what."""
+"""The layout of a run's folder, and the records that describe the run as a whole."""
 
 import yaml
+from pydantic import BaseModel, Field
 
-from keblm_ray.runs.origin import Origin
+from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.recipe import Recipe
 from keblm_ray.runs.stage import Stage, StageSummary
 from keblm_ray.store import Location, Record
 from keblm_ray.store.claim import take_folder
 
 FOLDERS = (
-    *("model", "model.next", "parsed", "tables", "examples"),
+    *("model", "model.next", "earlier-models", "parsed", "tables", "examples"),
     *("stages", "backbones", "drivers", ".check"),
 )
 FILES = ("recipe.yaml", "summary.json", "status.json", "overview.json", "report.html", "run.log")
@@ -17,14 +18,60 @@ ENTRIES = (*FILES, *FOLDERS, "downstream", "task-scores")
 
 
 class Summary(Record):
+    """The content of `summary.json`."""
+
     stages: dict[str, StageSummary]
 
 
+class SourceOverview(BaseModel):
+    """What reading a source gave."""
+
+    format: str
+    file: str
+    """The last part of the source's path."""
+    files: int
+    records: int
+    rows: dict[str, int]
+    """The number of rows in each table."""
+    dropped: dict[str, int]
+    """The number of rows that were dropped for each reason."""
+    suspicious: list[str] = Field([])
+    """The reasons that sound sources, read with the right keys, would not give."""
+    doubts: dict[str, int] = Field({})
+    """The number of entries that were kept though they may be misread, for each reason."""
+    skipped_files: int
+
+
+class ExamplesOverview(BaseModel):
+    """What building a dataset's examples gave."""
+
+    sources: list[str]
+    train: int
+    held_out: int
+    dropped: dict[str, int]
+    suspicious: list[str] = Field([])
+
+
+class Overview(Record):
+    """What a run is made of, for a reader who has neither its sources nor Ray."""
+
+    backbone: str
+    stages: dict[str, str]
+    """The fingerprint of each stage, in order. The last stage makes the model."""
+    sources: dict[str, SourceOverview] = Field({})
+    """The sources that have been read so far."""
+    examples: dict[str, ExamplesOverview] = Field({})
+    tasks: list[str] = Field([])
+
+
 class RunFolder:
+    """Where a run stores each of its results."""
+
     def __init__(self, root: Location, prepared: Location | None = None) -> None:
         """`prepared` is another run, whose tables and examples this one reads."""
         self.root = root
         self.mark = root / "run.json"
+        self.recipe = root / "recipe.yaml"
         self.model = root / "model"
         self.log = root / "run.log"
         self.report = root / "report.html"
@@ -38,12 +85,14 @@ class RunFolder:
         self.tables = (prepared or root) / "tables"
         self.examples = (prepared or root) / "examples"
         self.backbones = root / "backbones"
+        self.earlier_models = root / "earlier-models"
 
     @property
     def is_run(self) -> bool:
         return self.mark.exists()
 
     def holds(self, file: Location) -> bool:
+        """Returns whether the file lies in a folder that the run writes to."""
         return str(file).startswith(tuple(f"{self.root / folder}/" for folder in FOLDERS))
 
     def stage(self, name: str, fingerprint: str) -> Location:
@@ -52,16 +101,18 @@ class RunFolder:
     def excluded_names(self, model: str) -> Location:
         return self.root / f"task-scores/excluded/{model}.json"
 
-    def origin(self) -> Origin:
-        return Origin.at(self.mark)
+    def metadata(self) -> RunMetadata:
+        return RunMetadata.at(self.mark)
 
-    def open(self, origin: Origin) -> None:
-        take_folder(self.mark, origin, ENTRIES, "a run")
+    origin = metadata  # transitional
+
+    def open(self, metadata: RunMetadata) -> None:
+        """Marks the folder as a run's, unless the run would overwrite a file of the user's."""
+        take_folder(self.mark, metadata, ENTRIES, "a run")
 
     def write_recipe(self, recipe: Recipe) -> None:
         fields = recipe.model_dump(mode="json", exclude=recipe.other_keys)
-        text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
-        (self.root / "recipe.yaml").write_bytes(text.encode())
+        self.recipe.write_bytes(yaml.safe_dump(fields, sort_keys=False, allow_unicode=True).encode())
 
     def write_summary(self, stages: tuple[Stage, ...]) -> None:
         summary = Summary(stages={stage.name: stage.result() for stage in stages if stage.is_done})

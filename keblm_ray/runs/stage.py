@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
 from typing import Self
 
 from pydantic import BaseModel, Field
@@ -12,7 +11,7 @@ from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.objectives.base import Objective
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.store import Location, Record, in_folder
-from keblm_ray.store.checksums import Checksums, checksums_of, is_cut_short
+from keblm_ray.store.record import Checksums, checksums_of
 
 Scores = dict[str, float]
 RESULT, MIXTURE = "result.json", "mixture.json"
@@ -35,8 +34,10 @@ class StageSummary(BaseModel):
 
 
 class StageResult(StageSummary, Record):
+    """The content of a finished stage's `result.json`."""
+
     checksums: Checksums = Field({})
-    """Of the files that it trained."""
+    """The checksums of the files that the stage trained."""
 
     @classmethod
     def of(cls, progress: "Progress", before: Scores, after: Scores) -> Self:
@@ -57,7 +58,7 @@ class Timing(Record):
     device: str
     tokens_per_second: float
     peak_bytes: int
-    """Of the worker that needed the most: on its GPU, or else in its process."""
+    """The most memory that a worker needed: on its GPU, or else in its process."""
     notes: list[str]
 
 
@@ -66,7 +67,7 @@ class Mixture(Record):
 
     adapters: list[str]
     weights: dict[str, list[list[float]]]
-    """On the held-out texts of each stage, by layer and adapter."""
+    """The weights on the held-out texts of each stage, by layer and adapter."""
 
     @property
     def is_plain_mean(self) -> bool:
@@ -82,16 +83,16 @@ class Progress(Record):
     examples: int = 0
     tokens: int = 0
     seconds: float = 0
-    """Spent on these steps, without start-up or the time between restarts."""
+    """The time spent on these steps, without start-up or the time between restarts."""
     seconds_waited: float = 0
-    """Of those, how many the average worker waited for its batches."""
+    """The part of that time in which the average worker waited for its batches."""
     loss: float | None = None
-    """The mean since the last report."""
+    """The mean loss since the last report."""
     tokens_per_second: float | None = None
-    """Since the last report."""
+    """The throughput since the last report."""
     device: str | None = None
     notes: list[str] = Field([])
-    """For the user, on how the workers have fitted the stage to their devices."""
+    """Sentences for the user on how the workers have fitted the stage to their devices."""
 
     @property
     def data_wait(self) -> float:
@@ -99,13 +100,16 @@ class Progress(Record):
 
 
 @dataclass(frozen=True)
-class Feed:
+class StageDataset:
     """A set of examples, and the objective that makes them into batches."""
 
     name: str
-    """Its stage's, and for a further feed also the key that lists its sources."""
+    """The stage's name, or for a further dataset its recipe key, such as `joint.knowledge`."""
     objective: Objective = field(hash=False)
     store: ExampleStore
+
+
+Feed = StageDataset  # forward
 
 
 @dataclass(frozen=True)
@@ -113,22 +117,22 @@ class Stage:
     """Something that trains: an adapter, the fusion, or the whole backbone."""
 
     name: str
-    feeds: tuple[Feed, ...]
-    """What its batches are made of. The first is the objective's own."""
+    feeds: tuple[StageDataset, ...]
+    """The datasets that its batches are made of. The first is that of the stage's objective."""
     backbone: Backbone
     seed: int
     reduction_factor: int
     folder: Location
-    """Named by the fingerprint, so that other settings never resume or replace what is in it."""
+    """Its name is the fingerprint, so other settings never resume or replace what is in it."""
     adapters: tuple["Stage", ...] = ()
-    """For consolidation, the stages whose adapters it fuses."""
+    """The stages whose adapters a consolidation fuses."""
     is_check: bool = False
-    """If so, its workers only time a few steps."""
+    """Whether its workers only time a few steps."""
 
     weights = in_folder("weights")
     """The trained adapter, fusion or whole model, as its library saves it."""
     head_file = in_folder("head.safetensors")
-    """There only if the head trained."""
+    """This file exists only if the head trained."""
     checkpoint_file = in_folder("checkpoint.safetensors")
     progress_file = in_folder("progress.json")
     pause_file = in_folder("pause")
@@ -151,19 +155,23 @@ class Stage:
 
     @property
     def pooling(self) -> Pooling:
-        """That of its vectors. The papers' heads all read the first token."""
-        stated = (each.objective.vector_pooling for each in (self, *self.adapters))
+        """The pooling of its vectors. The papers' heads all read the first token."""
+        stated = (stage.objective.vector_pooling for stage in (self, *self.adapters))
         return next(filter(None, stated), "first")
 
     @property
     def is_done(self) -> bool:
         return self.result_file.exists()
 
+    @property
+    def has_begun(self) -> bool:
+        return self.is_done or self.checkpoint_file.exists()
+
     def with_settings(self, **settings: object) -> "Stage":
-        """It keeps its folder, so in a run this is only for the keys of `Execution`."""
-        own, *further = self.feeds
-        objective = own.objective.model_copy(update=settings)
-        return replace(self, feeds=(replace(own, objective=objective), *further))
+        """Returns a copy in the same folder, so a run may change only the keys of `Execution`."""
+        first, *further = self.feeds
+        objective = first.objective.model_copy(update=settings)
+        return replace(self, feeds=(replace(first, objective=objective), *further))
 
     def result(self) -> StageResult:
         if result := StageResult.find_whole(self.result_file):
@@ -171,21 +179,13 @@ class Stage:
         raise DamageError(self.result_file, "Put it back, or delete it to train that stage again.")
 
     def finish(self, result: StageResult) -> None:
-        """Once its weights are stored."""
-        checksums = checksums_of(self.folder, self._trained_files())
+        """Marks the stage as done. Call it once the weights are stored."""
+        trained = [name for name in self.folder.files() if name.startswith(("weights/", "head."))]
+        checksums = checksums_of(self.folder, trained)
         result.model_copy(update={"checksums": checksums}).write(self.result_file)
 
-    def file_cut_short(self) -> Location | None:
-        """The damage that shows without checksums, which the first release did not store."""
-        if not {".json", ".safetensors"} <= {PurePath(x).suffix for x in self.weights.files()}:
-            return self.weights
-        return next(filter(is_cut_short, (self.folder / x for x in self._trained_files())), None)
-
     def metric_key(self, adapter: "Stage") -> str:
-        """What consolidation calls an adapter's metric. A shared one gets the adapter's name."""
+        """Returns consolidation's name for an adapter's metric. A shared one names the adapter."""
         metric = adapter.objective.metric
         shared = sum(other.objective.metric == metric for other in self.adapters) > 1
         return f"{metric}/{adapter.name}" if shared else metric
-
-    def _trained_files(self) -> list[str]:
-        return [name for name in self.folder.files() if name.startswith(("weights/", "head."))]

@@ -1,15 +1,24 @@
-"""The versioned JSON files that say what a folder holds."""
+"""The versioned JSON files that say what a folder holds, and whether it is still whole.
+
+Weights carry a SHA-256 for each file. Prepared data is too large to read for that alone, so its
+records have each file's size, and Parquet checks each page as it is read.
+"""
 
 import json
-from typing import Self
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from keblm_ray.errors import DamageError, InputError
 from keblm_ray.store.location import Location
 
-FORMAT = 2
-"""The newest layout of what runs and fine-tunings store. All earlier ones still open."""
+FORMAT = 3
+"""The version of what runs and fine-tunings store. `runs/migrate.py` knows the earlier ones."""
+
+Checksums = dict[str, str]
+"""The SHA-256 of each file, by its path below a folder."""
 
 
 class Record(BaseModel):
@@ -26,6 +35,7 @@ class Record(BaseModel):
 
     @classmethod
     def find(cls, file: Location) -> Self | None:
+        """Returns the record, or None if the file does not exist."""
         try:
             return cls.read(file)
         except (FileNotFoundError, NotADirectoryError):
@@ -33,7 +43,7 @@ class Record(BaseModel):
 
     @classmethod
     def find_whole(cls, file: Location) -> Self | None:
-        """For a record that can be made again."""
+        """Also returns None for a damaged file, which suits a record that can be made again."""
         try:
             return cls.find(file)
         except DamageError:
@@ -59,6 +69,63 @@ class Record(BaseModel):
                     f"{file} has format {fields['format']}, and this keblm-ray reads formats up "
                     f"to {FORMAT}. Upgrade keblm-ray."
                 )
-            return cls.model_validate(fields)
+            return cls.model_validate(cls.upgrade(fields, file))
         except (ValueError, TypeError, KeyError, ValidationError):
             raise DamageError(file, "Or it was not written by keblm-ray.") from None
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:
+        """Returns the fields in today's format. A record that has changed overrides this."""
+        return fields
+
+
+class SizedRecord(Record):
+    """The record of a folder of prepared data, which knows the size of each file beside it."""
+
+    sizes: dict[str, int] = Field({})
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Returns the names of the files that belong beside the record."""
+
+    @classmethod
+    def of_whole_folder(cls, file: Location) -> Self | None:
+        """Finds the record, and raises `DamageError` if it or one of its files is not whole."""
+        if record := cls.find(file):
+            found = file.parent.sizes()
+            for name in record.names():
+                if name not in found or record.sizes.get(name, found[name]) != found[name]:
+                    raise DamageError(file.parent / name)
+        return record
+
+    def write(self, file: Location) -> None:
+        """Notes the files' sizes too, so call it once they are stored."""
+        found = file.parent.sizes()
+        self.sizes = {name: found[name] for name in self.names()}
+        super().write(file)
+
+
+def checksums_of(folder: Location, names: Iterable[str]) -> Checksums:
+    return {name: (folder / name).digest() for name in names}
+
+
+def damaged_files(folder: Location, checksums: Checksums) -> list[str]:
+    """Returns the names of the files that are missing, or have other bytes."""
+    return [name for name in checksums if not has_checksum(folder / name, checksums[name])]
+
+
+def has_checksum(file: Location, checksum: str) -> bool:
+    return file.is_file() and file.digest() == checksum
+
+
+def safetensors_metadata(file: Location) -> dict[str, str]:
+    """Reads only the header, and raises `ValueError` unless the file is as long as that says."""
+    size = file.stamp()[0]
+    with file.open() as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(length, size)))
+    metadata = header.pop("__metadata__", {})
+    end = max((tensor["data_offsets"][1] for tensor in header.values()), default=0)
+    if size != 8 + length + end:
+        raise ValueError("it is cut short")
+    return metadata

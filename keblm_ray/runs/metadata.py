@@ -1,0 +1,168 @@
+"""What a run or a fine-tuning began with, and keeps: its settings and its backbone's commit.
+
+With these, a newer keblm-ray or a newer backbone gives it the fingerprints that it had. The record
+is `run.json` or `study.json`, the file that marks a folder as ours.
+
+Settings are kept by *kind*, a name made of the user's own words: `recipe`, `source.obo`,
+`keblm.synonyms`, `contrastive.consolidate`, `joint` or `task.linking`.
+"""
+
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, Field, JsonValue, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from keblm_ray.config.settings import Settings
+from keblm_ray.config.training import Optimization
+from keblm_ray.errors import InputError
+from keblm_ray.model.backbone import Pooling
+from keblm_ray.runs import migrate
+from keblm_ray.runs.recipe import CONSOLIDATE, Recipe
+from keblm_ray.sources.base import Source
+from keblm_ray.store import Location, Record
+from keblm_ray.store.record import FORMAT
+
+S = TypeVar("S", bound=Settings)
+Trained = TypeVar("Trained", bound=Optimization)
+
+
+class KeptSettings(BaseModel):
+    """The settings of one kind, in full, as they were when the run first used that kind."""
+
+    defaults: dict[str, JsonValue]
+    """The value that a key has if the user leaves it out. A nested key is dotted."""
+    added: list[str] = Field([])
+    """The keys that are newer than the run. No fingerprint has them while they are left alone."""
+    versions: list[int] = Field([])
+    """The versions of the reader or objective that the run has used, oldest first."""
+
+    def fill(self, settings: S) -> S:
+        """Returns the settings with the run's value for each key that the user has left out."""
+        for key, today in _defaults(settings).items():
+            if self.defaults[key] != today and key != "tiny_lr":
+                settings = _with_default(settings, key, self.defaults[key])
+        return settings
+
+    def with_lr(self, settings: Trained, width: int) -> Trained:
+        """Sets a default `lr` by the width, since a rate that suits BERT-tiny wrecks BERT-base."""
+        tiny_lr: Any = self.defaults["tiny_lr"]
+        lr = settings.lr or float(f"{tiny_lr * (128 / width) ** 1.5:.2g}")
+        return settings.model_copy(update={"lr": lr})
+
+    def identity(self, settings: Settings, keys: set[str], version: int = 1) -> dict[str, Any]:
+        """Returns the values of these keys as they go into a fingerprint."""
+        values = settings.model_dump(mode="json", include=keys)
+        for path in self.added:
+            parent, _, key = path.rpartition(".")
+            siblings = values.get(parent, {}) if parent else values
+            if key in siblings and siblings[key] == self.defaults[path]:
+                del siblings[key]
+                if parent and not siblings:
+                    del values[parent]
+        return values | {"_version": version} if version > 1 else values
+
+    def use_version(self, version: int) -> None:
+        if version not in self.versions:
+            self.versions.append(version)
+
+
+class RunMetadata(Record):
+    """The content of `run.json`, or of a fine-tuning's `study.json`."""
+
+    first_format: int = FORMAT
+    """The format of the oldest results that the folder may hold."""
+    settings: dict[str, KeptSettings] = Field({})
+    """The settings of each kind."""
+    default_method: str | None = Recipe.model_fields["method"].default
+    """The method of a recipe that names none."""
+    method: str | None = None
+    """The method of the latest training."""
+    revisions: dict[str, str] = Field({})
+    """The commit that each `backbone@revision` was, when the run first used it."""
+    poolings: dict[str, Pooling | None] = Field({})
+    """The pooling that each of those commits states, as the hub may not be there to say again."""
+    inputs: dict[str, list[str]] = Field({})
+    """The fingerprints of each source's inputs at the latest training."""
+    example_salts: dict[str, dict[str, Any]] = Field({})
+    """For each adapter, fixed values of its loss's keys that are part of its examples' names."""
+    same_examples: dict[str, bool] = Field({})
+    """Whether a corrected reader gave the same examples, by `EARLIER:LATER` fingerprints."""
+
+    @classmethod
+    def at(cls, mark: Location) -> Self:
+        """Returns the stored metadata, or that of a new run if the file does not exist."""
+        try:
+            return cls.find(mark) or cls()
+        except OSError as error:
+            raise InputError(f"--out: cannot read {mark.parent}: {error}") from None
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:
+        return migrate.upgrade_metadata(fields, file)
+
+    def kept(self, kind: str, settings: Settings) -> KeptSettings:
+        """Returns the run's settings of a kind. A kind or key that is new gets today's default."""
+        today = _defaults(settings)
+        kept = self.settings.setdefault(kind, KeptSettings(defaults=today))
+        kept.added += [key for key in today if key not in kept.defaults]
+        kept.defaults = today | kept.defaults
+        return kept
+
+    def kept_source(self, source: Source) -> KeptSettings:
+        return self.kept(source_kind(source), source)
+
+    def fill_sources(self, settings: S) -> S:
+        """Fills in each source within the settings, such as a task's dictionaries."""
+        for key, value in settings:
+            if isinstance(value, Source):
+                settings = _with_value(settings, key, self.kept_source(value).fill(value))
+            elif isinstance(value, Settings):
+                settings = _with_value(settings, key, self.fill_sources(value))
+        return settings
+
+    def revision(self, backbone: str, asked: str | None = None) -> str | None:
+        """Returns the commit that the run has pinned for that revision, or else the revision."""
+        return self.revisions.get(f"{backbone}@{asked or 'main'}", asked)
+
+    def pin_revision(self, backbone: str, asked: str | None, commit: str) -> None:
+        self.revisions[f"{backbone}@{asked or 'main'}"] = commit
+
+
+def source_kind(source: Source) -> str:
+    return f"source.{source.format}"
+
+
+def _defaults(settings: Settings) -> dict[str, JsonValue]:
+    """Returns today's default of each key, with the rate that a default `lr` is scaled from."""
+    # A recipe's stages are kinds of their own, and its method decides how it is parsed.
+    skipped = ("method", CONSOLIDATE) if isinstance(settings, Recipe) else ()
+    defaults: dict[str, JsonValue] = {}
+    for key, field in type(settings).model_fields.items():
+        if field.is_required() or key in skipped:
+            continue
+        default = field.get_default(call_default_factory=True)
+        if isinstance(default, Settings):
+            nested = default.model_dump(mode="json")
+            defaults |= {f"{key}.{inner}": value for inner, value in nested.items()}
+        else:
+            defaults[key] = to_jsonable_python(default)
+    if isinstance(settings, Optimization):
+        defaults["tiny_lr"] = settings.tiny_lr
+    return defaults
+
+
+def _with_default(settings: S, path: str, default: JsonValue) -> S:
+    key, _, inner = path.partition(".")
+    if inner:
+        return _with_value(settings, key, _with_default(getattr(settings, key), inner, default))
+    if key in settings.model_fields_set:
+        return settings
+    annotation = type(settings).model_fields[key].annotation
+    return _with_value(settings, key, TypeAdapter(annotation).validate_python(default))
+
+
+def _with_value(settings: S, key: str, value: object) -> S:
+    """Returns a copy that still knows which keys the user wrote, as some defaults depend on it."""
+    copy = settings.model_copy(update={key: value})
+    copy.model_fields_set.intersection_update(settings.model_fields_set)
+    return copy
