@@ -6,57 +6,67 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from keblm_ray.errors import StageError
-from keblm_ray.finetune.keeping import keep_linker
-from keblm_ray.finetune.outcome import Outcome, SplitScores, fingerprints, spreads, with_evidence
+from keblm_ray.finetune.outcome import Outcome, SplitScores, fingerprints, spreads
 from keblm_ray.finetune.trial import Trial
-from keblm_ray.model.card import model_card, write_card
-from keblm_ray.model.manifest import TaskEntry, replacing
-from keblm_ray.model.saved import SavedModel
-from keblm_ray.runs.origin import Origin
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.manifest import CARD, Manifest, TaskEntry, model_card, replacing, write_card
+from keblm_ray.runs import migrate
+from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.results import Point, Results, Spread
 from keblm_ray.store import Location, fingerprint
-from keblm_ray.tasks.base import FinalAnswers, Task
+from keblm_ray.store.record import FORMAT
+from keblm_ray.tasks.base import FinalPredictions, Task, TaskData
+from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.grid import EXECUTION, Grid
-from keblm_ray.tasks.labelled import Corpus
 
-Jobs = dict[str, Callable[[Corpus], None]]
-"""Jobs that store their own results and may run side by side, each by a line about it."""
+Jobs = dict[str, Callable[[TaskData], None]]
+"""Jobs that store their own results and may run in parallel, each under a line about it."""
+
+
+def task_kind(task: Task) -> str:
+    """Returns the name under which a fine-tuning keeps its task's settings."""
+    return f"task.{task.task}"
 
 
 @dataclass(frozen=True)
 class Study:
+    """The fine-tuning of one model, with a trial for each point of the grid and each seed."""
+
     name: str
     grid: Grid
     saved: SavedModel
-    corpus: Corpus
+    data: TaskData
     root: Location
-    """Studies that share it share equal trials."""
-    origin: Origin
+    """The folder of the results. Studies with the same root share equal trials."""
+    metadata: RunMetadata
+
+    @property
+    def corpus(self) -> TaskData:  # transitional
+        return self.data
 
     @cached_property
     def trials(self) -> list[list[Trial]]:
-        """For each point, one for each seed."""
-        data = fingerprint(self.corpus.content("train"), self.corpus.content("dev"))
-        shared = fingerprint(self.saved.fingerprint, data)
+        """The trials of each point, one for each seed."""
         backbone = self.saved.backbone
         if backbone.revision is None:
             backbone = replace(backbone, copy=self.root / "backbones" / backbone.fingerprint)
         saved = replace(self.saved, backbone=backbone)
-        return [[self._trial(task, saved, shared) for task in point] for point in self.grid.points]
+        return [[self._trial(task, saved) for task in point] for point in self.grid.points]
 
     def training(self) -> Jobs:
+        """Returns a job for each trial that has not finished."""
         trials = (trial for point in self.trials for trial in point if not trial.is_done)
         distinct = {str(trial.folder): trial for trial in trials}  # `steps` overrides `epochs`.
         return {trial.label: trial.train for trial in distinct.values()}
 
     def testing(self) -> Jobs:
-        """Only the selected point ever reads the test split, and once for each seed."""
-        if not self._final:
+        """Returns a job for each seed of the selected point. No other ever reads the test split."""
+        if not self._final_fingerprint:
             return {}
         return {
-            f"{trial.label}, final scores": partial(trial.test, fingerprint=self._final)
+            f"{trial.label}, final scores": partial(trial.test, fingerprint=self._final_fingerprint)
             for trial in self.selected
-            if not FinalAnswers.find_whole(trial.final_file(self._final))
+            if not FinalPredictions.find_whole(trial.final_file(self._final_fingerprint))
         }
 
     @cached_property
@@ -65,85 +75,92 @@ class Study:
 
     @cached_property
     def selected(self) -> list[Trial]:
-        """The seeds of the point with the best mean on dev. Of equal ones, the first."""
+        """The seeds of the first point that has the best mean on dev."""
         means = {place: point.dev.mean for place, point in enumerate(self.points) if point.dev}
         if not means:
             raise StageError(f"{self.name} diverged: its outputs are not finite. Try a lower lr.")
         return self.trials[max(means, key=means.__getitem__)]
 
     def outcome(self) -> Outcome:
-        task, answers = self.selected[0].task, {}
-        for trial in self.selected:
-            final = self._final_answers(trial)
-            own = answers[trial.task.seed] = {"dev": final.dev or trial.history().answers}
-            if "test" in self.corpus.splits:
-                own["test"] = final.answers
+        """Scores the selected point's stored predictions."""
+        task = self.selected[0].task
+        predictions = {
+            trial.task.seed: {"dev": trial.history().answers} | self._final(trial).by_split
+            for trial in self.selected
+        }
         scores = [
-            {split: task.score(self.corpus, split, each) for split, each in own.items()}
-            for own in answers.values()
+            {split: Evaluator(task, self.data, split).score(splits[split]) for split in splits}
+            for splits in predictions.values()
         ]
         results = Results(
             model=self.name,
             settings=task.model_dump(mode="json", exclude={"seed", *EXECUTION}),
-            seeds=list(answers),
+            seeds=list(predictions),
             grid=self.points,
             scores=spreads(scores),
-            notes=[*task.notes(self.corpus, self.saved.backbone.tokenizer), *self._mishaps()],
-            examples=fingerprints(self.corpus),
+            notes=[*task.notes(self.data, self.saved.backbone.tokenizer), *self._trial_notes()],
+            examples=fingerprints(self.data),
         )
-        published = self._final_answers(self.selected[results.best_seed])
-        results.linking = published.evidence
-        return Outcome(results, answers)
+        results.linking = self._final(self.selected[results.best_seed]).evidence
+        return Outcome(results, predictions)
 
     def publish(self, results: Results) -> None:
-        """`model/` is the seed that did best on dev, and `scores.json` has its own scores."""
+        """Writes `model/` from the seed that did best on dev, and its scores to `scores.json`."""
         from keblm_ray.model.saving import save_finetuned
 
-        place = results.best_seed
-        trial = self.selected[place]
-        task, start = trial.task, self.saved.manifest
-        settings = task.model_dump(mode="json", include=set(task.answer_keys), exclude_none=True)
-        unused = {*task.data_keys, *EXECUTION}
-        training = task.model_dump(mode="json", exclude=unused, exclude_none=True)
-        is_changed = task.tune == "all" and trial.history().steps
-        labels, revision = self.corpus.labels, None if is_changed else start.revision
-        entry = TaskEntry(task=task.task, labels=labels, settings=settings, training=training)
-        changes = {"fingerprint": trial.folder.name, "revision": revision, "finetuned": entry}
-        trained = trial.history().checksum
-        manifest = start.model_copy(update=changes | {"joint": None, "trained": trained})
+        trial = self.selected[results.best_seed]
+        task, final, manifest = trial.task, self._final(trial), self._manifest(trial)
         scores: SplitScores = {
-            split: {metric: spread.seeds[place] for metric, spread in metrics.items()}
+            split: {metric: spread.seeds[results.best_seed] for metric, spread in metrics.items()}
             for split, metrics in results.scores.items()
         }
-        rows = [
-            (split, *(f"{own[each]:.1%}" if each in own else "" for each in task.metrics))
-            for split, own in scores.items()
-        ]
-        card = model_card(
-            manifest, self.saved.backbone.model_type, [("Split", *task.metrics), *rows]
-        )
-        file = self.root / "scores.json"
-        content = f"{json.dumps(with_evidence(scores, results.linking), indent=2)}\n".encode()
-        if not manifest.is_in(self.root / "model"):
-            fused = trial.trained(self.corpus)
+        rows = [("Split", *task.metrics)]
+        for split, values in scores.items():
+            rows.append((split, *(f"{values[x]:.1%}" if x in values else "" for x in task.metrics)))
+        card = model_card(manifest, self.saved.backbone.model_type, rows)
+        summary = {x: task.summarize(self.data, x, scores[x], final) for x in scores}
+        content = f"{json.dumps(summary, indent=2)}\n".encode()
+        model, file = self.root / "model", self.root / "scores.json"
+        if not manifest.is_in(model):
+            fused = trial.trained(self.data)
             file.delete()
-            with replacing(self.root / "model", manifest) as draft:
+            with replacing(model, manifest) as draft:
                 save_finetuned(fused, draft, with_backbone=manifest.revision is None)
-                write_card(self.root / "model", card)
-        has_card = (self.root / "model/README.md").exists()
-        if not (has_card and file.exists() and file.read_bytes() == content):
-            write_card(self.root / "model", card)
+                write_card(model, card)
+        if not ((model / CARD).exists() and file.exists() and file.read_bytes() == content):
+            write_card(model, card)
             file.write_bytes(content)
-        keep_linker(self.root, manifest.fingerprint, task, self.corpus, self._final_answers(trial))
+        task.save_extras(self.root, manifest.fingerprint, self.data, final)
+
+    def _manifest(self, trial: Trial) -> Manifest:
+        task, history, start = trial.task, trial.history(), self.saved.manifest
+        dump = partial(task.model_dump, mode="json", exclude_none=True)
+        entry = TaskEntry(
+            task=task.task,
+            labels=self.data.labels,
+            settings=dump(include=set(task.prediction_keys)),
+            training=dump(exclude={*task.data_keys, *EXECUTION}),
+        )
+        has_new_backbone = task.tune == "all" and history.steps
+        changes = {
+            "format": FORMAT,
+            "fingerprint": trial.folder.name,
+            "revision": None if has_new_backbone else start.revision,
+            "finetuned": entry,
+            "joint": None,
+            "trained": history.checksum,
+        }
+        return start.model_copy(update=changes)
 
     @cached_property
-    def _final(self) -> str | None:
-        return self.corpus.final_fingerprint()
+    def _final_fingerprint(self) -> str | None:
+        return self.data.final_fingerprint()
 
-    def _final_answers(self, trial: Trial) -> FinalAnswers:
-        return FinalAnswers.read(trial.final_file(self._final)) if self._final else FinalAnswers()
+    def _final(self, trial: Trial) -> FinalPredictions:
+        name = self._final_fingerprint
+        return FinalPredictions.read(trial.final_file(name)) if name else FinalPredictions()
 
-    def _mishaps(self) -> Iterator[str]:
+    def _trial_notes(self) -> Iterator[str]:
         for trial in (trial for point in self.trials for trial in point):
             history = trial.history()
             if history.diverged:
@@ -151,22 +168,33 @@ class Study:
             elif trial.task.epochs and not history.steps:
                 yield f"{trial.label} had nothing to train, and is scored as it is."
 
-    def _trial(self, task: Task, saved: SavedModel, shared: str) -> Trial:
+    @cached_property
+    def _shared_fingerprints(self) -> list[str]:
+        """The name of the model with the data: today's, and then any that older trials have."""
+        names = []
+        for format in dict.fromkeys([FORMAT, self.metadata.first_format]):
+            splits = (migrate.split_content(self.data, split, format) for split in ("train", "dev"))
+            names.append(fingerprint(self.saved.fingerprint, fingerprint(*splits)))
+        return names
+
+    def _trial(self, task: Task, saved: SavedModel) -> Trial:
         varied = [f"{key}={value}" for key, value in self.grid.varied(task).items()]
         label = ", ".join([self.name, *varied, f"seed {task.seed}"])
-        task = self.origin.with_lr(task.for_model(self.saved), saved.backbone.shape.width)
+        kept = self.metadata.kept(task_kind(task), task)
+        task = kept.with_lr(task.with_pooling(self.saved.pooling), saved.backbone.shape.width)
         unused = task.data_keys | EXECUTION | {"epochs" if task.steps else "steps"}
-        settings = self.origin.identity(task, set(type(task).model_fields) - unused)
-        own = fingerprint(shared, task.task, settings)
-        return Trial(label, task, saved, self.root / "trials" / own)
+        settings = kept.identity(task, set(type(task).model_fields) - unused)
+        names = (fingerprint(shared, task.task, settings) for shared in self._shared_fingerprints)
+        today, *earlier = (self.root / "trials" / name for name in names)
+        return Trial(label, task, saved, next(filter(Location.files, earlier), today))
 
     def _point(self, trials: Sequence[Trial]) -> Point:
         task, histories = trials[0].task, [trial.history() for trial in trials]
-        epochs = [[scores[task.metrics[0]] for scores in each.dev] for each in histories]
+        epochs = [[scores[task.metrics[0]] for scores in history.dev] for history in histories]
         return Point(
             settings=self.grid.varied(task),
             dev=Spread.of(list(map(max, epochs))) if all(epochs) else None,
             epochs=epochs,
-            steps=max(each.steps for each in histories),
-            seconds=sum(each.seconds for each in histories),
+            steps=max(history.steps for history in histories),
+            seconds=sum(history.seconds for history in histories),
         )
