@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from contextlib import nullcontext
 
 # Tests make their own backbones and a Ray of their own. Only those marked `cuda` use a GPU.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -51,6 +52,32 @@ def keblm(project, monkeypatch, capfd):
         return printed
 
     return run
+
+
+@pytest.fixture
+def without_ray(monkeypatch):
+    """Has the pipeline prepare data in this process, and train each stage here for two steps.
+
+    It gives a list that gains the name of each stage that trains.
+    """
+    from keblm_ray.pretrain import pipeline
+    from tests.train.workers import train_to_the_end
+
+    trained = []
+
+    def train(plan, *_):
+        plan.run.write_recipe(plan.recipe)
+        for stage in plan.stages:
+            if not stage.is_done:
+                trained.append(stage.name)
+                train_to_the_end(stage, 2)
+
+    monkeypatch.setattr(pipeline, "_connected", lambda *_: nullcontext())
+    monkeypatch.setattr(pipeline, "fan_out", lambda jobs: [job() for job in jobs])
+    monkeypatch.setattr(pipeline, "_capacity", lambda *_: None)
+    monkeypatch.setattr(pipeline, "check_fit", lambda *_: None)
+    monkeypatch.setattr(pipeline, "_train", train)
+    return trained
 
 
 @pytest.fixture(scope="session")

@@ -95,8 +95,8 @@ class Project:
     def opened(self, *overrides):
         """A plan whose folder is marked as a run's, as a command leaves it."""
         plan = self.plan(*overrides)
-        plan.run.open(plan.origin)
-        plan.origin.write(plan.run.mark)
+        plan.run.open(plan.metadata)
+        plan.metadata.write(plan.run.mark)
         return plan
 
     def prepared(self, *overrides):

@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from keblm_ray.data.phases import Build
-from keblm_ray.data.shards import KEY, KeyRange, Shard, Shards, ShardWriter
-from keblm_ray.data.shares import Share, reading, shares_left
+from keblm_ray.data.shards import KEY, Build, KeyRange, PartitionGroup, Shard, Shards, ShardWriter, pending_groups, range_reader
 from keblm_ray.errors import DamageError, InputError
-from keblm_ray.reading.files import InputFile
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.base import Input, Sink, Source
-from keblm_ray.sources.tally import Tally
-from keblm_ray.store import Location, Record, best_effort, fingerprint, in_threads
+from keblm_ray.sources.tables import Tally
+from keblm_ray.store import Location, Record, best_effort, fingerprint, thread_map
 from keblm_ray.store.record import SizedRecord
 
 log = logging.getLogger(__name__)
@@ -100,7 +98,7 @@ class ShardList(SizedRecord):
     @classmethod
     def gather(cls, folders: list[Location]) -> tuple[dict[str, Shards], Tally]:
         """Returns each table's shards in all these folders, and the sum of their tallies."""
-        records = in_threads(cls.read, [folder / SHARDS for folder in folders])
+        records = thread_map(cls.read, [folder / SHARDS for folder in folders])
         tables = {
             name: Shards.of(zip(folders, (r.shards.get(name, []) for r in records), strict=True))
             for name in dict.fromkeys(name for record in records for name in record.shards)
@@ -136,7 +134,7 @@ class PreparedSource:
     def build(self) -> Build:
         """Yields the jobs that parse the inputs, and then those that settle the tables."""
         distinct = {input.folder.name: input for input in self.inputs}.values()
-        are_parsed = in_threads(self._is_parsed, distinct)
+        are_parsed = thread_map(self._is_parsed, distinct)
         yield [
             partial(_parse, self.source, input)
             for input, is_parsed in zip(distinct, are_parsed, strict=True)
@@ -148,8 +146,8 @@ class PreparedSource:
             raise InputError(f"Every file of {self.source.path} is bad. {parsed.skipped[0]}")
         ranges = KeyRange.partitions(sum(table.size for table in raw.values()))
         folders = _partitions(self.folder, len(ranges))
-        shares = shares_left(ranges, folders, ShardList.find_in)
-        yield [partial(_settle, self.source, raw, share) for share in shares]
+        groups = pending_groups(ranges, folders, ShardList.find_in)
+        yield [partial(_settle, self.source, raw, group) for group in groups]
 
         tables, settled = ShardList.gather(folders)
         rows = {name: tables[name].rows for name in self.source.tables}
@@ -162,7 +160,7 @@ class PreparedSource:
             return False
         counts = TableCounts.find_whole(self.folder / COUNTS)
         folders = _partitions(self.folder, counts.partitions) if counts else []
-        if counts and all(in_threads(ShardList.find_in, folders)):
+        if counts and all(thread_map(ShardList.find_in, folders)):
             return False
         (self.folder / COUNTS).delete()
         return True
@@ -195,13 +193,13 @@ def _parse(source: Source, input: PlannedInput) -> None:
     ShardList(shards=shards, tally=tally).write(input.folder / SHARDS)
 
 
-def _settle(source: Source, raw: dict[str, Shards], share: Share) -> None:
+def _settle(source: Source, raw: dict[str, Shards], group: PartitionGroup) -> None:
     with ExitStack() as stack:
         readers = {
-            name: stack.enter_context(reading(raw.get(name, Shards(())), share, schema))
+            name: stack.enter_context(range_reader(raw.get(name, Shards(())), group, schema))
             for name, schema in source.raw.items()
         }
-        for keys, folder in share:
+        for keys, folder in group:
             rows = {name: read(keys).drop_columns(KEY) for name, read in readers.items()}
             tally, writer = Tally(), ShardWriter(folder)
             tables = source.settle(rows, tally)

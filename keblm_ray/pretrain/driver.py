@@ -16,7 +16,7 @@ from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.recipe import JOINT, Recipe, load_recipe
 from keblm_ray.runs.status import Terminal, Watcher
 from keblm_ray.store import Location
-from keblm_ray.store.claim import claimed
+from keblm_ray.store.lease import hold_lease
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def driving(
 ) -> Iterator[Watcher]:
     """Holds the run's folder for this process, opens its log, and stores its metadata."""
     run.open(metadata)
-    with claimed(run.root), terminal(run.log) as watch:
+    with hold_lease(run.root), terminal(run.log) as watch:
         if not recipe.joint:
             if metadata.method not in (None, recipe.method):
                 log.warning(

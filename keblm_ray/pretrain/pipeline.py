@@ -10,20 +10,20 @@ from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.cost import Hardware, Work, resolve_compile, stage_work
 from keblm_ray.cluster.fan_out import fan_out
 from keblm_ray.cluster.nodes import Cluster
-from keblm_ray.data.phases import run_builds
+from keblm_ray.data.shards import run_builds
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.errors import DamageError, InputError, StageError
-from keblm_ray.pretrain.evaluating import evaluate, tasks_on_the_way
+from keblm_ray.pretrain.task_scores import score_tasks, tasks_during_training
 from keblm_ray.pretrain.job import StageJob, failures, statuses
 from keblm_ray.pretrain.plan import Plan, table_builds
 from keblm_ray.pretrain.publish import back_up_model, publish_model, require_weights
 from keblm_ray.pretrain.supervisor import Supervisor
-from keblm_ray.report.page import write_report
+from keblm_ray.report.pages import write_report
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.folder import ExamplesOverview, Overview, RunFolder, SourceOverview
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Stage, StageDataset
-from keblm_ray.runs.status import DONE, StageStatus, State, Watcher, keeping_status
+from keblm_ray.runs.status import DONE, StageStatus, State, Watcher, track_status
 from keblm_ray.store import best_effort
 from keblm_ray.train.checkpoint import checkpoint_progress
 
@@ -82,9 +82,9 @@ def check_fit(plan: Plan, capacity: Capacity) -> None:
 def share_backbone(plan: Plan, cluster: Cluster) -> None:
     """Copies a local backbone into the run's folder, where other machines can load it."""
     if not cluster.is_private:
-        from keblm_ray.model import shipping
+        from keblm_ray.model.saving import stage_backbone  # Only now: it imports transformers.
 
-        shipping.share_backbone(plan.backbone)
+        stage_backbone(plan.backbone)
 
 
 def _begin(plan: Plan) -> bool:
@@ -105,7 +105,7 @@ def _begin(plan: Plan) -> bool:
 def _complete(plan: Plan, watch: Watcher) -> None:
     was_damaged = _begin(plan)
     overview_of(plan).write(plan.run.overview)
-    with keeping_status(plan.run.root) as status:
+    with track_status(plan.run.root) as status:
 
         def report(stages: dict[str, StageStatus]) -> None:
             status.stages = stages
@@ -129,7 +129,7 @@ def _complete(plan: Plan, watch: Watcher) -> None:
             status.stages = {s.name: _as_reused(s, status.stages) for s in plan.stages}
         publish_model(plan)
         plan.run.write_summary(plan.stages)
-        evaluate(plan)
+        score_tasks(plan)
 
 
 @contextmanager
@@ -184,10 +184,10 @@ def _compare_examples(plan: Plan) -> None:
     changed = [stage for stage in plan.earlier_stages if not stage.is_kept]
     for stage in changed:
         keys = " and ".join(stage.corrected)
-        log.warning(f"{key_of(stage.name)} trains again, because the correction of {keys} changes it.")
+        log.warning(f"{key_of(stage.name)} trains again: the correction of {keys} changes it.")
     fused = [stage.name for stage in changed]
     if fused and plan.final.name not in fused and not plan.final.has_begun:
-        log.warning(f"{plan.final.name} trains again, because it fuses {' and '.join(fused)}.")
+        log.warning(f"{plan.final.name} trains again: it fuses {' and '.join(fused)}.")
 
 
 def _have_same_examples(earlier: ExampleStore, present: ExampleStore, stage: str) -> bool:
@@ -230,7 +230,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
     capacity = _capacity(plan, cluster)
     check_fit(plan, capacity)
     jobs = _jobs(plan, capacity)
-    tasks = tasks_on_the_way(plan)
+    tasks = tasks_during_training(plan)
     for job in jobs:
         job.tasks = tasks
         last = earlier.get(job.stage.name)

@@ -24,7 +24,7 @@ from typing import Any, Self
 
 from keblm_ray.config.settings import Versioned
 from keblm_ray.data.building import build_examples
-from keblm_ray.data.phases import Build
+from keblm_ray.data.shards import Build
 from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone, Pooling
@@ -36,8 +36,9 @@ from keblm_ray.runs.metadata import RunMetadata, source_kind
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT, Recipe, key_of
 from keblm_ray.runs.stage import Stage, StageDataset
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.store import fingerprint, in_threads
-from keblm_ray.tasks.untuned import UntunedTask, held_out_names, read_untuned
+from keblm_ray.store import fingerprint, thread_map
+from keblm_ray.tasks.evaluator import Evaluator, held_out_names
+from keblm_ray.tasks.grid import load_evaluators
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Plan:
     """The objective of each dataset."""
     data_versions: list[DataVersion]
     """Today's version of the data, and then any that the run has used before."""
-    tasks: list[UntunedTask]
+    tasks: list[Evaluator]
     excluded: frozenset[str]
     """The names that no stage may read."""
     notes: list[str] = field(default_factory=list)
@@ -258,7 +259,7 @@ def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = Non
     sources = {name: prepared.source for name, prepared in tables.items()}
     recipe = metadata.kept("recipe", recipe).fill(recipe).model_copy(update={"sources": sources})
     try:
-        tasks = read_untuned(recipe.evaluate, "dev")
+        tasks = load_evaluators(recipe.evaluate, "dev")
     except InputError as error:
         raise InputError(f"evaluate: {error}") from None
     excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())
@@ -307,7 +308,7 @@ def _plan_source(
     plan_input = partial(
         PlannedInput.of, settings=settings, parsed=run.parsed, may_skip=source.skip_bad_files
     )
-    return _name_tables(source, in_threads(plan_input, inputs), run)
+    return _name_tables(source, thread_map(plan_input, inputs), run)
 
 
 def _name_tables(source: Source, inputs: list[PlannedInput], run: RunFolder) -> PreparedSource:
@@ -385,9 +386,9 @@ def _find_backbone(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Bac
     if run.root.is_local and Path(recipe.backbone).is_relative_to(run.model.path):
         raise InputError(f"backbone: it lies in {run.model}, which this run replaces.")
     # Imported only now, so that a wrong key or path is reported without waiting for transformers.
-    from keblm_ray.model.shipping import open_backbone
+    from keblm_ray.model.loader import find_backbone
 
-    backbone = open_backbone(recipe.backbone, metadata.revision(recipe.backbone, recipe.revision))
+    backbone = find_backbone(recipe.backbone, metadata.revision(recipe.backbone, recipe.revision))
     if any(objective.uses_stated_pooling for objective in recipe.stages.values()):
         backbone = replace(backbone, stated_pooling=_stated_pooling(backbone, metadata))
     if backbone.revision is None:
@@ -397,7 +398,7 @@ def _find_backbone(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Bac
 
 
 def _stated_pooling(backbone: Backbone, metadata: RunMetadata) -> Pooling | None:
-    from keblm_ray.model.pooling import stated_pooling  # Only now: it imports the hub's client.
+    from keblm_ray.model.hub import stated_pooling  # Only now: it imports the hub's client.
 
     if backbone.revision is None:
         return stated_pooling(backbone.name, None)

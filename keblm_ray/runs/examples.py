@@ -14,7 +14,7 @@ from pydantic import Field
 from keblm_ray.errors import DamageError
 from keblm_ray.model.batch import Integers, offsets_of
 from keblm_ray.sources.tables import Tables
-from keblm_ray.store import Location, in_folder, in_threads
+from keblm_ray.store import Location, in_folder, thread_map
 from keblm_ray.store.record import SizedRecord
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class ExampleStore:
             table = self.train_file(index).from_table(read)
             return table.take(place * ROW_GROUP + offsets % ROW_GROUP)
 
-        parts = in_threads(rows_in, np.unique(file_of).tolist(), threads=8)
+        parts = thread_map(rows_in, np.unique(file_of).tolist(), threads=8)
         return pa.concat_tables(parts).take(np.argsort(np.argsort(file_of, kind="stable")))
 
     def held_out(self) -> pa.Table:

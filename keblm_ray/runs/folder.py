@@ -7,7 +7,7 @@ from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.recipe import Recipe
 from keblm_ray.runs.stage import Stage, StageSummary
 from keblm_ray.store import Location, Record
-from keblm_ray.store.claim import take_folder
+from keblm_ray.store.lease import reserve_folder
 
 FOLDERS = (
     *("model", "model.next", "earlier-models", "parsed", "tables", "examples"),
@@ -108,11 +108,12 @@ class RunFolder:
 
     def open(self, metadata: RunMetadata) -> None:
         """Marks the folder as a run's, unless the run would overwrite a file of the user's."""
-        take_folder(self.mark, metadata, ENTRIES, "a run")
+        reserve_folder(self.mark, metadata, ENTRIES, "a run")
 
     def write_recipe(self, recipe: Recipe) -> None:
         fields = recipe.model_dump(mode="json", exclude=recipe.other_keys)
-        self.recipe.write_bytes(yaml.safe_dump(fields, sort_keys=False, allow_unicode=True).encode())
+        text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+        self.recipe.write_bytes(text.encode())
 
     def write_summary(self, stages: tuple[Stage, ...]) -> None:
         summary = Summary(stages={stage.name: stage.result() for stage in stages if stage.is_done})

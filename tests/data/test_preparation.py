@@ -12,9 +12,9 @@ import pytest
 
 from benchmarks import generate
 from benchmarks.corpus import build_here
-from keblm_ray.data import shards, shares
+from keblm_ray.data import shards
 from keblm_ray.data.order import Order
-from keblm_ray.data.phases import run_builds
+from keblm_ray.data.shards import run_builds
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import InputError
 from keblm_ray.linking.cache import cached_dictionary
@@ -50,7 +50,7 @@ def corpus(project, monkeypatch):
 def small_partitions(monkeypatch):
     monkeypatch.setattr(shards, "PARTITION_BYTES", 60_000)
     monkeypatch.setattr(shards, "ROW_GROUP_BYTES", 4000)
-    monkeypatch.setattr(shares, "TASKS", 3)
+    monkeypatch.setattr(shards, "TASKS", 3)
     monkeypatch.setattr(examples, "ROW_GROUP", 64)
 
 
@@ -141,7 +141,7 @@ def test_a_task_that_dies_keeps_the_partitions_that_it_has_finished(corpus, monk
         return {file: file.read_bytes() for file in files}
 
     with monkeypatch.context() as patch:
-        patch.setattr(shares, "TASKS", 10_000)
+        patch.setattr(shards, "TASKS", 10_000)
         corpus.prepared()
     expected, written, write = stored(), Counter(), Location.write_table
     shutil.rmtree(corpus.out)

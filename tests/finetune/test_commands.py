@@ -16,7 +16,7 @@ from tests.backbones import save_backbone
 from tests.tasks.corpora import predictions, read_json
 
 OUT = Path("out")
-MODEL_PAGE = Path(__file__).parents[2] / "docs/model.md"
+MODEL_PAGE = Path(__file__).parents[2] / "docs/using.md"
 
 
 def finetune(keblm, task, *overrides, model="backbone", out=OUT, status=0):
@@ -124,7 +124,7 @@ def test_the_best_epoch_is_kept_and_not_the_last(keblm):
 
 @pytest.mark.parametrize(("task", "precision"), [("linking", "fp32"), ("pairs", "fp16")])
 def test_an_interrupted_trial_resumes_exactly(keblm, pretrained, monkeypatch, task, precision):
-    monkeypatch.setattr("keblm_ray.train.loss_scale.FIRST_SCALE", 2.0**22)
+    monkeypatch.setattr("keblm_ray.train.engine.INITIAL_SCALE", 2.0**22)
     settings = "epochs=3", "checkpoint_minutes=0", f"precision={precision}"
     train_epoch = Tuner._train_epoch
     finetune(keblm, task, *settings, model=pretrained, out="whole")

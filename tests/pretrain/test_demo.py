@@ -8,7 +8,16 @@ from pyhpo.parser.obo import terms_from_file
 from keblm_ray.pretrain.demo import demo_recipe
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.store import Location
-from keblm_ray.tasks.untuned import read_untuned
+from keblm_ray.tasks.grid import load_evaluators
+
+FIRST_RECIPE = """
+backbone: google/bert_uncased_L-2_H-128_A-2
+sources:
+  hpo: {format: obo, path: /an/earlier/environment/hp.obo}
+  annotations: {format: hpoa, path: /an/earlier/environment/phenotype.hpoa}
+adapters:
+  synonyms: {objective: synonyms, sources: [hpo], batch_size: 128, steps: 600, lr: 0.008}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +43,8 @@ def test_the_ontology_is_read_as_pyhpo_reads_it(recipe):
 
 
 def test_its_task_is_fixed_and_its_dictionary_has_only_preferred_names(recipe):
-    [task] = read_untuned(recipe.evaluate, "dev")
-    dictionary, mentions = task.corpus.dictionaries["dev"], task.corpus.splits["dev"]
+    [task] = load_evaluators(recipe.evaluate, "dev")
+    dictionary, mentions = task.data.dictionaries["dev"], task.data.splits["dev"]
     assert len(dictionary.names) == len(dictionary.concepts)
     assert (len(mentions), sum(each.is_unseen for each in mentions)) == (1340, 1129)
     assert recipe.exclude_task_names
@@ -43,6 +52,8 @@ def test_its_task_is_fixed_and_its_dictionary_has_only_preferred_names(recipe):
 
 def test_a_demo_of_the_first_release_keeps_its_recipe(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 1}')
+    (tmp_path / "recipe.yaml").write_text(FIRST_RECIPE)
     older = demo_recipe(RunFolder(Location.of(tmp_path)))
     synonyms = older.adapters["synonyms"]
     assert (older.method, older.evaluate, synonyms.steps, synonyms.lr) == ("keblm", [], 600, 8e-3)
+    assert all(Path(source.path).exists() for source in older.sources.values())

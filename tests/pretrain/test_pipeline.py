@@ -100,7 +100,7 @@ def test_stock_adapters_reload_the_model_in_a_fresh_process(finished):
     torch.save(torch.tensor(batch.ids).split([*batch.lengths]), finished.out / "in.pt")
     shutil.rmtree(finished.folder / "backbone")  # The model folder must be enough.
 
-    script, page = ROOT / "tests/stock_reload.py", ROOT / "docs/model.md"
+    script, page = ROOT / "tests/stock_reload.py", ROOT / "docs/using.md"
     subprocess.run([sys.executable, script, page, "in.pt", "out.pt"], cwd=finished.out, check=True)
     stock = torch.load(finished.out / "out.pt", weights_only=True)
     torch.testing.assert_close(stock["hidden"][batch.rows], ours)

@@ -1,4 +1,4 @@
-"""`python -m tests.releases.record`: store what this version writes, for later ones to open."""
+"""`python -m tests.releases.record` stores what this version writes, for later ones to open."""
 
 import json
 import socket
@@ -28,8 +28,15 @@ FINETUNE = ["finetune", "pairs.yaml", "--model", "runs/recipe", "--out", "runs/t
 TEXTS = ["big kidney", "the heart is small"]
 
 
+def unpack(name, folder):
+    """Extracts an archive of this folder, and returns the project in it."""
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return Project(Path(folder))
+
+
 def answers():
-    """Of the models in the working folder's `runs`."""
+    """Returns the vectors and probabilities of the models in the working folder's `runs`."""
     vectors = {name: keblm_ray.load(f"runs/{name}").embed(TEXTS).tolist() for name in RUNS}
     [label] = keblm_ray.load("runs/tuned").predict([TEXTS])
     return vectors | {"tuned": list(label.probabilities.values())}

@@ -16,11 +16,11 @@ import pytest
 import keblm_ray
 from keblm_ray.cli import main
 from keblm_ray.errors import InputError
-from keblm_ray.model.saved import open_model
+from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain import pipeline
-from keblm_ray.report.facts import read_facts
+from keblm_ray.report.pages import read_run
 from keblm_ray.store import Location
-from tests.project import CONTRASTIVE
+from tests.project import CONTRASTIVE, Project
 from tests.tasks.corpora import write_tasks
 from tests.train.workers import train_to_the_end
 
@@ -28,18 +28,9 @@ RUN = "run", "recipe.yaml", *CONTRASTIVE, "adapters={a: {objective: synonyms, ba
 
 
 @pytest.fixture
-def attempt(keblm, monkeypatch, capfd):
-    """Gives a command's error, or None. Data is prepared in this process."""
-    monkeypatch.setattr(pipeline, "_connected", lambda *_: nullcontext())
-    monkeypatch.setattr(pipeline, "fan_out", lambda jobs: [job() for job in jobs])
-
-    monkeypatch.setattr(pipeline, "write_report", read_facts)  # Drawing takes a second.
-
-    def train(plan, *_):
-        pipeline._prepare_all(plan)
-        for stage in plan.stages:
-            if not stage.is_done:
-                train_to_the_end(stage, 2)
+def attempt(keblm, without_ray, monkeypatch, capfd):
+    """Gives a command's error, or None."""
+    monkeypatch.setattr(pipeline, "write_report", read_run)  # Drawing takes a second.
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["keblm", *arguments])
@@ -48,7 +39,6 @@ def attempt(keblm, monkeypatch, capfd):
         printed = capfd.readouterr().err
         return re.search("Error: .*", printed)[0] if stop.value.code else None
 
-    monkeypatch.setattr(pipeline, "_train", train)
     return run
 
 
@@ -81,7 +71,7 @@ def assert_mended_or_named(attempt, command, out, named):
             assert str(file) in error
             errors.add(file.name)
         assert weights_in(f"{out}/model") == weights, file
-        open_model(out)
+        SavedModel.from_pretrained(out)
     assert errors == named
 
 
@@ -157,12 +147,12 @@ def test_the_first_releases_weights_have_no_checksums_and_are_still_checked(atte
     weights = weights_in(model.path)
     for file in each_harmed(model.path + "/fusion"):
         with pytest.raises(InputError, match=str(file)):
-            open_model(model.path)
+            SavedModel.from_pretrained(model.path)
     (model / "fusion").delete()
     assert attempt(*command) is None
     assert weights_in(model.path) == weights
-    assert {"README.md", "README.old.md"} < set(model.files())
-    (examples := next(Path("runs/recipe/examples").rglob("train-*"))).unlink()
+    assert {"README.md", "README.new.md"} < set(model.files())
+    (examples := Path(Project(Path.cwd()).plan().final.store.train_file(0).path)).unlink()
     assert (attempt(*command), examples.exists()) == (None, True)
     for file in each_harmed(next(Path("runs/recipe/stages/synonyms").glob("*/weights"))):
         assert str(file.parent) in attempt(*command, "sources.terms.licence=new")

@@ -1,7 +1,13 @@
-"""What earlier releases stored still opens, whole, and nothing in it is done again."""
+"""What earlier releases stored still opens, whole, and nothing in it is trained again.
+
+`format-N` is what `record.py` stored in that format. `format-2-contrastive` is of the last release
+of format 2, f81a429. Its `runs/` has a run by the default method with an unfinished consolidation,
+a linker that was fine-tuned from it, and a run whose `margin` implied KEBLM's method. Its
+`continued/` is what that release added to `format-1` when it trained on with other synonyms.
+"""
 
 import json
-import tarfile
+import shutil
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,17 +17,24 @@ import pytest
 import keblm_ray
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.finetune.trial import Tuner
+from keblm_ray.runs.metadata import RunMetadata
+from keblm_ray.store import Location
 from keblm_ray.store.record import FORMAT
 from tests.project import Project
-from tests.releases.record import FINETUNE, RUNS, STEPS, TEXTS, UNFINISHED, answers
+from tests.releases.record import FINETUNE, RUNS, SHORT, STEPS, TEXTS, UNFINISHED, answers, unpack
 from tests.train.workers import train_to_the_end
 
+CONTRASTIVE = "format-2-contrastive"
+FORMATS = [f"format-{number}" for number in range(1, FORMAT + 1)]
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+
+def archives(*names):
+    return pytest.mark.parametrize("project", names, indirect=True)
+
+
+@pytest.fixture(params=FORMATS)
 def project(request, tmp_path):
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return Project(tmp_path)
+    return unpack(request.param, tmp_path)
 
 
 @pytest.fixture
@@ -29,56 +42,177 @@ def expected(keblm):
     return json.loads(Path("expected.json").read_text())
 
 
+def files_in(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
 def test_its_models_give_the_answers_that_they_gave(expected):
-    for name, own in answers().items():
-        np.testing.assert_allclose(own, expected[name], atol=1e-4)
+    for name, answer in answers().items():
+        np.testing.assert_allclose(answer, expected[name], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_finished_run_is_shown_and_not_trained_again(keblm, name):
+def test_a_finished_run_is_shown_and_not_trained_again(keblm, without_ray, expected, name):
     summary = json.loads(Path(f"runs/{name}/summary.json").read_text())["stages"]
     *_, final = summary.values()
+    stored = files_in("runs")
     assert "The run finished" in keblm("status", f"runs/{name}").out
     keblm("report", f"runs/{name}", "--out", "new.html")
     assert f"{final['after']['document_loss']:.3f}" in Path("new.html").read_text()
+    keblm_ray.load(f"runs/{name}")
+    assert files_in("runs") == stored
 
-    run = keblm_ray.run(f"runs/{name}/recipe.yaml", overrides={"seed": np.int64(0)})
-    model, report = (str(Path("runs", name, each).resolve()) for each in ("model", "report.html"))
-    assert run == keblm_ray.Run(
-        model=model, report=report, before=final["before"], after=final["after"]
-    )
+    for _ in ("migrating", "migrated"):
+        run = keblm_ray.run(f"runs/{name}/recipe.yaml", overrides={"seed": np.int64(0)})
+        model, report = (str(Path("runs", name, x).resolve()) for x in ("model", "report.html"))
+        assert run == keblm_ray.Run(
+            model=model, report=report, before=final["before"], after=final["after"]
+        )
+    assert without_ray == []
+    np.testing.assert_allclose(keblm_ray.load(model).embed(TEXTS), expected[name], atol=1e-4)
+    results = {x: y for x, y in stored.items() if x.parts[2] in ("stages", "examples", "tables")}
+    assert results.items() <= files_in("runs").items()
 
 
 def test_a_fine_tuning_is_not_trained_again(keblm):
     scores = Path("runs/tuned/scores.json").read_text()
-    with patch.object(Tuner, "run", side_effect=AssertionError):
-        keblm(*FINETUNE)
-    assert Path("runs/tuned/scores.json").read_text() == scores
+    for _ in ("migrating", "migrated"):
+        with patch.object(Tuner, "run", side_effect=AssertionError):
+            keblm(*FINETUNE)
+        assert Path("runs/tuned/scores.json").read_text() == scores
 
 
 def test_its_tables_hold_what_their_sources_give(project):
-    for tables in project.plan().tables.values():
+    for tables in project.plan().data_versions[-1].tables.values():
         for name, rows in tables.source.read().tables.items():
-            if name == "xrefs":  # They are newer than these runs.
+            if name == "xrefs":  # They are newer than some of these runs.
                 continue
             stored = tables.shards()[name].read(KeyRange(), rows.schema).select(rows.column_names)
             assert sorted(map(str, stored.to_pylist())) == sorted(map(str, rows.to_pylist()))
 
 
+@archives(*FORMATS, CONTRASTIVE)
 @pytest.mark.usefixtures("one_worker")
-def test_its_checkpoint_resumes_to_the_same_end(project, expected):
+def test_its_checkpoint_resumes_to_the_same_end(keblm, without_ray, project, expected):
+    """The run is first migrated with other settings than those of the checkpoint."""
+    keblm("run", "recipe.yaml", *SHORT)
     stage = project.plan(*UNFINISHED).final
     assert stage.checkpoint_file.exists()
     train_to_the_end(stage, STEPS)
-    for metric in ("description_loss", "document_loss"):
-        assert stage.result().after[metric] == pytest.approx(expected["resumed"][metric], abs=1e-4)
+    losses = {metric: value for metric, value in expected["resumed"].items() if "loss" in metric}
+    assert losses
+    assert {x: stage.result().after[x] for x in losses} == pytest.approx(losses, abs=1e-4)
 
 
-@pytest.mark.parametrize("project", [1], indirect=True)
+@archives(CONTRASTIVE)
+def test_a_contrastive_run_and_its_linker_are_as_they_were(keblm, expected):
+    def assert_same_answers():
+        for name in ("recipe", "linker"):
+            vectors = keblm_ray.load(f"runs/{name}").embed(TEXTS)
+            np.testing.assert_allclose(vectors, expected[name], atol=1e-4)
+        for text, link in zip(TEXTS, expected["links"], strict=True):
+            found = json.loads(keblm("link", "runs/linker", "--decide", text).out)
+            for ours, theirs in zip(found.pop("candidates"), link["candidates"], strict=True):
+                assert ours == pytest.approx(theirs, abs=1e-4)
+            assert found == pytest.approx({key: link[key] for key in found}, abs=1e-4)
+            assert "decision" in found
+
+    assert_same_answers()
+    models = files_in("runs/recipe/model") | files_in("runs/linker/model")
+    for recipe in (["recipe.yaml", *SHORT], ["runs/recipe/recipe.yaml"]):
+        assert "Nothing to train" in keblm("run", *recipe).err
+    command = "finetune", "linking.yaml", "--model", "runs/recipe", "epochs=1"
+    assert "gain over" in keblm(*command, "--out", "new", "--baseline", "runs/linker").out
+    with patch.object(Tuner, "run", side_effect=AssertionError):
+        keblm(*command, "--out", "runs/linker")
+    assert files_in("runs/recipe/model") | files_in("runs/linker/model") == models
+    assert_same_answers()
+
+
+@archives(CONTRASTIVE)
+def test_a_run_keeps_the_method_that_its_recipe_implied(keblm):
+    adapters = "adapters={a: {objective: relations, batch_size: 16, steps: 8, margin: 2}}"
+    command = "run", "recipe.yaml", *SHORT, adapters, "--out"
+    for _ in ("migrating", "migrated"):
+        assert "Nothing to train" in keblm(*command, "runs/implied").err
+    assert "method: keblm" in keblm(*command, "runs/new", status=2).err
+
+
+@archives("format-1")
+def test_a_format_1_run_that_was_continued_in_format_2_keeps_both_trainings(
+    keblm, without_ray, tmp_path_factory
+):
+    later = unpack(CONTRASTIVE, tmp_path_factory.mktemp("later")).folder
+    shutil.copytree(later / "continued", ".", dirs_exist_ok=True)
+    finals = set()
+    for overrides in (["adapters.synonyms.pairs_per_concept=2"], []):
+        assert "are gone" not in keblm("run", "recipe.yaml", *SHORT, *overrides).err
+        finals.add(json.loads(Path("runs/recipe/model/manifest.json").read_text())["fingerprint"])
+    assert (without_ray, len(finals)) == ([], 2)
+
+
+@archives(CONTRASTIVE)
+def test_every_kind_of_settings_is_migrated_with_its_own_defaults(project):
+    mark = project.out / "run.json"
+    stored = json.loads(mark.read_text())["defaults"].values()
+    settings = RunMetadata.at(Location.of(mark)).settings
+    formats = {defaults["format"] for defaults in stored if "namespace" in defaults}
+    assert len(formats) == 15
+    for format in formats:
+        assert settings[f"source.{format}"].defaults["format"] == format
+    for kind, kept in settings.items():
+        group, _, name = kind.partition(".")
+        if group in ("keblm", "contrastive") and name != "consolidate":
+            assert kept.defaults["objective"] == name
+            assert ("scale" in kept.defaults) == (group == "contrastive" and name != "triples")
+        assert kept.added == []
+
+
+@archives("format-1")
+@pytest.mark.usefixtures("one_worker")
+def test_a_migration_that_is_killed_at_any_write_loses_nothing(
+    keblm, without_ray, expected, monkeypatch
+):
+    monkeypatch.setattr("keblm_ray.pretrain.pipeline.write_report", lambda _: None)
+    stages, write = files_in("runs/recipe/stages"), Location.write_bytes
+    fatal = {"run.json", "recipe.yaml", "counts.json", "manifest.json", "summary.json"}
+    survived = set()
+
+    def killed_at_each_new_write(file, content):
+        if file.name in fatal and (written := (file.path, content)) not in survived:
+            survived.add(written)
+            raise KeyboardInterrupt
+        write(file, content)
+
+    monkeypatch.setattr(Location, "write_bytes", killed_at_each_new_write)
+    for _ in range(30):
+        try:
+            keblm_ray.run("runs/recipe/recipe.yaml")
+            break
+        except KeyboardInterrupt:
+            pass
+    else:
+        pytest.fail("It never finished.")
+    assert {Path(path).name for path, _ in survived} == fatal
+    assert (without_ray, files_in("runs/recipe/stages")) == ([], stages)
+    vectors = keblm_ray.load("runs/recipe").embed(TEXTS)
+    np.testing.assert_allclose(vectors, expected["recipe"], atol=1e-4)
+
+
+@archives("format-1")
+def test_a_run_migrates_in_an_object_store(keblm, without_ray, expected, project, store):
+    out = store.uri("migrated")
+    Location.of(project.out).copy_to(Location.of(out))
+    assert "Nothing to train" in keblm("run", "recipe.yaml", *SHORT, "--out", out).err
+    assert json.loads((Location.of(out) / "run.json").read_bytes())["format"] == FORMAT
+    assert all(Project(project.folder, uri=out).plan(*SHORT).metadata.same_examples.values())
+    np.testing.assert_allclose(keblm_ray.load(out).embed(TEXTS), expected["recipe"], atol=1e-4)
+
+
+@archives("format-1")
 def test_a_trial_that_the_first_release_left_unfinished_resumes(keblm):
     """It was stopped in the third of three epochs. `whole.json` is its end without that stop."""
-    with tarfile.open(Path(__file__).with_name("format-1-trial.tar.xz")) as archive:
-        archive.extractall(filter="data")
+    unpack("format-1-trial", ".")
     settings = "--out", "runs/stopped", "epochs=3", "checkpoint_minutes=0"
     assert "resumes from step" in keblm(*FINETUNE[:4], *settings).err
     whole = json.loads(Path("whole.json").read_text())
@@ -88,13 +222,12 @@ def test_a_trial_that_the_first_release_left_unfinished_resumes(keblm):
     assert label.probabilities == pytest.approx(whole["probabilities"], abs=1e-4)
 
 
-@pytest.mark.parametrize("project", [1], indirect=True)
+@archives("format-1")
 @pytest.mark.parametrize("task", ["table", "pubtator"])
 def test_a_linker_of_the_first_release_is_scored_again_and_not_trained(keblm, task):
     """`TASK-linked.json` has what that release's `link` printed. The table task also has ids and
     composites that it misread."""
-    with tarfile.open(Path(__file__).with_name("format-1-linkers.tar.xz")) as archive:
-        archive.extractall(filter="data")
+    unpack("format-1-linkers", ".")
     out, given = f"runs/{task}", json.loads(Path(f"{task}-linked.json").read_text())
     keblm("report", out)
     command = "finetune", f"{task}.yaml", "--model", "backbone"
@@ -103,8 +236,8 @@ def test_a_linker_of_the_first_release_is_scored_again_and_not_trained(keblm, ta
 
     def assert_links_as_it_did(*options):
         found = json.loads(keblm("link", out, *options, given["mention"]).out)["candidates"]
-        for own, old in zip(found, given["candidates"], strict=True):
-            assert {key: own[key] for key in old} == pytest.approx(old, abs=1e-5)
+        for ours, old in zip(found, given["candidates"], strict=True):
+            assert {key: ours[key] for key in old} == pytest.approx(old, abs=1e-5)
 
     assert_links_as_it_did("--dictionary", "CTD_diseases.tsv")
     assert "run its finetune again" in keblm("link", out, "a", status=2).err
