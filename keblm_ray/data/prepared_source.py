@@ -6,10 +6,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from keblm_ray.data.shards import KEY, Build, KeyRange, PartitionGroup, Shard, Shards, ShardWriter, pending_groups, range_reader
+from keblm_ray.data.shards import (
+    KEY,
+    Build,
+    KeyRange,
+    PartitionGroup,
+    Shard,
+    Shards,
+    ShardWriter,
+    pending_groups,
+    range_reader,
+)
 from keblm_ray.errors import DamageError, InputError
-from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.base import Input, Sink, Source
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.tables import Tally
 from keblm_ray.store import Location, Record, best_effort, fingerprint, thread_map
 from keblm_ray.store.record import SizedRecord

@@ -1,1 +1,1 @@
-from keblm_ray.model.manifest import SEAL_START as SEAL_START  # noqa: F401  # forward
+from keblm_ray.model.manifest import SEAL_START as SEAL_START  # forward

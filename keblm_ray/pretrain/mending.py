@@ -1,1 +1,1 @@
-from keblm_ray.pretrain.publish import require_weights as require_weights  # noqa: F401  # forward
+from keblm_ray.pretrain.publish import require_weights as require_weights  # forward

@@ -1,1 +1,1 @@
-from keblm_ray.pretrain.pipeline import overview_of as overview_of  # noqa: F401  # forward
+from keblm_ray.pretrain.pipeline import overview_of as overview_of  # forward

@@ -10,14 +10,14 @@ from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.cost import Hardware, Work, resolve_compile, stage_work
 from keblm_ray.cluster.fan_out import fan_out
 from keblm_ray.cluster.nodes import Cluster
-from keblm_ray.data.shards import run_builds
 from keblm_ray.data.prepared_source import PreparedSource
+from keblm_ray.data.shards import run_builds
 from keblm_ray.errors import DamageError, InputError, StageError
-from keblm_ray.pretrain.task_scores import score_tasks, tasks_during_training
 from keblm_ray.pretrain.job import StageJob, failures, statuses
 from keblm_ray.pretrain.plan import Plan, table_builds
 from keblm_ray.pretrain.publish import back_up_model, publish_model, require_weights
 from keblm_ray.pretrain.supervisor import Supervisor
+from keblm_ray.pretrain.task_scores import score_tasks, tasks_during_training
 from keblm_ray.report.pages import write_report
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.folder import ExamplesOverview, Overview, RunFolder, SourceOverview

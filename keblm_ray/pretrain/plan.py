@@ -24,8 +24,8 @@ from typing import Any, Self
 
 from keblm_ray.config.settings import Versioned
 from keblm_ray.data.building import build_examples
-from keblm_ray.data.shards import Build
 from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
+from keblm_ray.data.shards import Build
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.objectives.base import Objective

@@ -6,7 +6,7 @@ which is whole or absent on a disk and in an object store.
 
 | Format | What differs from the next |
 | --- | --- |
-| 1 | `run.json` was an empty mark, nothing had checksums, and a trial's checkpoint had other names |
+| 1 | `run.json` was an empty mark, nothing had checksums, and a trial's tensors had other names |
 | 2 | `run.json` had the defaults of Python classes, and a recipe's keys could imply its method |
 
 Loading a model imports this module, so it imports nothing heavy.

@@ -1,1 +1,1 @@
-from keblm_ray.runs.folder import Overview as Overview  # noqa: F401  # forward
+from keblm_ray.runs.folder import Overview as Overview  # forward

@@ -14,8 +14,7 @@ from benchmarks import generate
 from benchmarks.corpus import build_here
 from keblm_ray.data import shards
 from keblm_ray.data.order import Order
-from keblm_ray.data.shards import run_builds
-from keblm_ray.data.shards import KeyRange
+from keblm_ray.data.shards import KeyRange, run_builds
 from keblm_ray.errors import InputError
 from keblm_ray.linking.cache import cached_dictionary
 from keblm_ray.pretrain.plan import table_builds
@@ -26,6 +25,7 @@ from tests.sources.test_pubmed import article, articles
 
 RECIPE = """\
 backbone: backbone
+method: keblm
 sources:
   umls: {format: umls, path: umls}
   pubmed: {format: pubmed, path: pubmed}

@@ -62,7 +62,8 @@ def test_stock_adapters_gives_the_stored_predictions(keblm, pretrained, monkeypa
     assert len(set(stored)) > 1
 
     monkeypatch.chdir(OUT)
-    exec(re.search(r"```python\n(.*?)```", MODEL_PAGE.read_text(), re.DOTALL)[1], names := {})
+    blocks = re.findall(r"```python\n(.*?)```", MODEL_PAGE.read_text(), re.DOTALL)
+    exec(next(block for block in blocks if "load_adapter_fusion" in block), names := {})
     head = safetensors.torch.load_file("model/heads/task.safetensors")
     inputs = names["tokenizer"]([row[:2] for row in rows], padding=True, return_tensors="pt")
     logits = names["model"](**inputs).last_hidden_state[:, 0] @ head["weight"].T + head["bias"]

@@ -42,9 +42,9 @@ def correct(monkeypatch):
 
             def corrected(self, raw, tally):
                 tables = settle(self, raw, tally)
-                names = tables["names"].to_pylist()
-                names = [row | {"name": row["name"].replace(old, new)} for row in names]
-                return tables | {"names": tables["names"].from_pylist(names, tables["names"].schema)}
+                names = tables["names"]
+                rows = [row | {"name": row["name"].replace(old, new)} for row in names.to_pylist()]
+                return tables | {"names": names.from_pylist(rows, names.schema)}
 
             monkeypatch.setattr(kind, "settle", corrected)
 

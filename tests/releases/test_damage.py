@@ -7,7 +7,6 @@ import re
 import shutil
 import sys
 import tarfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,6 @@ from keblm_ray.report.pages import read_run
 from keblm_ray.store import Location
 from tests.project import CONTRASTIVE, Project
 from tests.tasks.corpora import write_tasks
-from tests.train.workers import train_to_the_end
 
 RUN = "run", "recipe.yaml", *CONTRASTIVE, "adapters={a: {objective: synonyms, batch_size: 8}}"
 

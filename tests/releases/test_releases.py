@@ -112,10 +112,11 @@ def test_a_contrastive_run_and_its_linker_are_as_they_were(keblm, expected):
             np.testing.assert_allclose(vectors, expected[name], atol=1e-4)
         for text, link in zip(TEXTS, expected["links"], strict=True):
             found = json.loads(keblm("link", "runs/linker", "--decide", text).out)
-            for ours, theirs in zip(found.pop("candidates"), link["candidates"], strict=True):
-                assert ours == pytest.approx(theirs, abs=1e-4)
-            assert found == pytest.approx({key: link[key] for key in found}, abs=1e-4)
-            assert "decision" in found
+            for ours, theirs in zip(found["candidates"], link["candidates"], strict=True):
+                scores = {x: pytest.approx(theirs[x], abs=1e-4) for x in ("score", "rank_score")}
+                assert ours == theirs | scores
+            assert found["decision"] == link["decision"]
+            assert found["confidence"] == pytest.approx(link["confidence"], abs=1e-4)
 
     assert_same_answers()
     models = files_in("runs/recipe/model") | files_in("runs/linker/model")
@@ -201,7 +202,7 @@ def test_a_migration_that_is_killed_at_any_write_loses_nothing(
 
 @archives("format-1")
 def test_a_run_migrates_in_an_object_store(keblm, without_ray, expected, project, store):
-    out = store.uri("migrated")
+    out = "s3://bucket/migrated"
     Location.of(project.out).copy_to(Location.of(out))
     assert "Nothing to train" in keblm("run", "recipe.yaml", *SHORT, "--out", out).err
     assert json.loads((Location.of(out) / "run.json").read_bytes())["format"] == FORMAT

@@ -117,10 +117,8 @@ def test_an_override_lasts_for_one_command(project):
 
 def test_a_key_that_is_newer_than_the_run_counts_once_it_is_changed(tmp_path):
     first = unpack("format-1", tmp_path)
-    tables = [
-        first.plan(*overrides).tables["diseases"]
-        for overrides in ([], ["sources.diseases.encoding=utf-8"], ["sources.diseases.encoding=ascii"])
-    ]
+    keys = [], ["sources.diseases.encoding=utf-8"], ["sources.diseases.encoding=ascii"]
+    tables = [first.plan(*overrides).tables["diseases"] for overrides in keys]
     assert [source.is_done for source in tables] == [True, True, False]
 
 
@@ -152,7 +150,11 @@ def hub(project, monkeypatch):
     def on_the_hub(name, revision, any_encoder=False):
         assert name == "our/model"
         commit = branches.get(revision or "main", revision)
-        return replace(find(str(project.folder / "backbone"), None, any_encoder), revision=commit, fingerprint=commit)
+        return replace(
+            find(str(project.folder / "backbone"), None, any_encoder),
+            revision=commit,
+            fingerprint=commit,
+        )
 
     monkeypatch.setattr(huggingface, "inspect_backbone", on_the_hub)
     return branches
