@@ -150,7 +150,8 @@ class AbortSignal:
         def watch(controller: ray.actor.ActorHandle) -> None:
             while not internal_kv._internal_kv_exists(self._key):
                 time.sleep(SECONDS_BETWEEN_ABORT_POLLS)
-            ray.kill(controller)  # Its workers and its placement group end with it.
+            # Its workers end with it. Ray drops a pending placement group when the driver leaves.
+            ray.kill(controller)
 
         class WatchForAbort(ControllerCallback):
             def after_controller_start(self, train_run_context: object) -> None:

@@ -179,7 +179,6 @@ class TestOnRay:
             until(pending, 120)
             abort.set()
             assert isinstance(group.exception(60), ray.exceptions.RayActorError)
-        until(lambda: not pending(), 30)
 
     def test_tasks_keep_to_their_limit(self):
         def job(number, shared):
