@@ -73,7 +73,7 @@ def without_ray(monkeypatch):
                 train_to_the_end(stage, 2)
 
     monkeypatch.setattr(pipeline, "_connected", lambda *_: nullcontext())
-    monkeypatch.setattr(pipeline, "fan_out", lambda jobs: [job() for job in jobs])
+    monkeypatch.setattr(pipeline, "run_parallel", lambda jobs: [job() for job in jobs])
     monkeypatch.setattr(pipeline, "_capacity", lambda *_: None)
     monkeypatch.setattr(pipeline, "check_fit", lambda *_: None)
     monkeypatch.setattr(pipeline, "_train", train)

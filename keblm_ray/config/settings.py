@@ -68,10 +68,3 @@ class Versioned(Settings):
     """Raise this with any correction that changes what is stored."""
     correction: ClassVar[str] = ""
     """What the versions since the first have corrected, in whole sentences for the user."""
-
-
-def all_kinds(base: type[Settings] = Settings) -> set[type[Settings]]:  # transitional
-    return {base}.union(*map(all_kinds, base.__subclasses__()))
-
-
-Defaults = dict[str, Any]  # transitional

@@ -12,8 +12,7 @@ from itertools import combinations
 
 from keblm_ray.errors import InputError
 from keblm_ray.finetune.outcome import Outcome
-from keblm_ray.finetune.scheduling import complete
-from keblm_ray.finetune.study import Study, task_kind
+from keblm_ray.finetune.study import Study, run_studies, task_kind
 from keblm_ray.linking import kept
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.driver import drive, open_run
@@ -66,7 +65,7 @@ def finetune(
         raise InputError(f"tune: {model} has no fusion, and {grid.task.task} has no head to train.")
 
     with _driving(out, metadata, data, terminal):
-        complete([study], out / MARK)
+        run_studies([study], out / MARK)
         outcome = study.outcome()
         if baseline_outcome:
             outcome.compare(baseline_outcome, grid.task, data)
@@ -92,7 +91,7 @@ def ablate(
         rows = {name: (grid, saved) for name, saved in _adapter_rows(full).items()}
     studies = [Study(name, *row, data, out, metadata) for name, row in rows.items()]
     with _driving(out, metadata, data, terminal):
-        complete(studies, out / MARK)
+        run_studies(studies, out / MARK)
         outcomes = {study.name: study.outcome() for study in studies}
         (out / "rows").delete()
         for name, outcome in outcomes.items():

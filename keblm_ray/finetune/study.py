@@ -1,10 +1,16 @@
-"""One model over a task's grid: its trials, the point that dev selects, and what is published."""
+"""One model over a task's grid: its trials, the point that dev selects, and what is published.
+
+Trials run one by one in this process, or in parallel on a Ray cluster's GPUs or cores.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
+from keblm_ray.cluster.startup import cluster_address
 from keblm_ray.errors import StageError
 from keblm_ray.finetune.outcome import Outcome, SplitScores, fingerprints, spreads
 from keblm_ray.finetune.trial import Trial
@@ -18,6 +24,9 @@ from keblm_ray.store.record import FORMAT
 from keblm_ray.tasks.base import FinalPredictions, Task, TaskData
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.grid import EXECUTION, Grid
+
+if TYPE_CHECKING:
+    from keblm_ray.cluster.nodes import Cluster
 
 Jobs = dict[str, Callable[[TaskData], None]]
 """Jobs that store their own results and may run in parallel, each under a line about it."""
@@ -39,10 +48,6 @@ class Study:
     root: Location
     """The folder of the results. Studies with the same root share equal trials."""
     metadata: RunMetadata
-
-    @property
-    def corpus(self) -> TaskData:  # transitional
-        return self.data
 
     @cached_property
     def trials(self) -> list[list[Trial]]:
@@ -181,7 +186,9 @@ class Study:
         varied = [f"{key}={value}" for key, value in self.grid.varied(task).items()]
         label = ", ".join([self.name, *varied, f"seed {task.seed}"])
         kept = self.metadata.kept(task_kind(task), task)
-        task = kept.with_lr(task.with_pooling(self.saved.pooling), saved.backbone.shape.width)
+        if "pooling" in type(task).model_fields:  # Finding the model's pooling may ask the hub.
+            task = task.with_pooling(self.saved.pooling)
+        task = kept.with_lr(task, saved.backbone.shape.width)
         unused = task.data_keys | EXECUTION | {"epochs" if task.steps else "steps"}
         settings = kept.identity(task, set(type(task).model_fields) - unused)
         names = (fingerprint(shared, task.task, settings) for shared in self._shared_fingerprints)
@@ -198,3 +205,37 @@ class Study:
             steps=max(history.steps for history in histories),
             seconds=sum(history.seconds for history in histories),
         )
+
+
+def run_studies(studies: Sequence[Study], mark: Location) -> None:
+    """Trains all trials, and then tests the selected ones. Starts Ray only if that can help."""
+    data, max_workers = studies[0].data, studies[0].grid.task.workers
+    with ExitStack() as stack:
+        cluster = None
+        for phase in (Study.training, Study.testing):
+            calls = {label: call for study in studies for label, call in phase(study).items()}
+            wants_ray = cluster or cluster_address() or (len(calls) > 1 and max_workers != 1)
+            if calls and wants_ray:
+                cluster = cluster or _connect(studies, mark, stack)
+                from keblm_ray.cluster.parallel import run_parallel
+
+                options = cluster.model_task_options(min(len(calls), max_workers or len(calls)))
+                run_parallel(list(calls.values()), data, labels=list(calls), **options)
+            else:
+                for call in calls.values():
+                    call(data)
+
+
+def _connect(studies: Sequence[Study], mark: Location, stack: ExitStack) -> "Cluster":
+    """Connects to Ray, and makes sure that every node can reach the output and the models."""
+    from keblm_ray.cluster.connection import connected
+    from keblm_ray.model.saving import stage_backbone
+
+    cluster = stack.enter_context(connected())
+    if not cluster.is_private:
+        models = [study.trials[0][0].saved for study in studies]
+        manifest = {"--model": models[0] / "manifest.json"} if models[0].adapters else {}
+        cluster.require({"--out": mark, **manifest})
+        for model in models:
+            stage_backbone(model.backbone)
+    return cluster

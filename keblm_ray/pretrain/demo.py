@@ -15,7 +15,7 @@ from keblm_ray.config.settings import Context
 from keblm_ray.errors import InputError
 from keblm_ray.pretrain.driver import load_run_recipe
 from keblm_ray.runs.folder import RunFolder
-from keblm_ray.runs.metadata import RunMetadata
+from keblm_ray.runs.metadata import DEFAULT_METHOD
 from keblm_ray.runs.recipe import Recipe, load_recipe
 from keblm_ray.store import Location, hashes
 
@@ -32,7 +32,7 @@ def demo_recipe(run: RunFolder, overrides: Sequence[str] = ()) -> Recipe:
     files = {"hpo": "hp.obo", "annotations": "phenotype.hpoa"}
     keys: dict[str, object] = {f"sources.{name}.path": data / file for name, file in files.items()}
     # A demo that began by another method would share no stage with today's recipe.
-    if metadata.default_method != RunMetadata().default_method and run.recipe.exists():
+    if metadata.default_method != DEFAULT_METHOD and run.recipe.exists():
         return load_run_recipe(run.recipe, [*as_overrides(keys), *overrides], run)
     run.open(metadata)
     keys["evaluate"] = _write_task(data / "hp.obo", run.root / "demo-task").uri

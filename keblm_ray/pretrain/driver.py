@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from keblm_ray.config.parsing import override, read_yaml
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.folder import RunFolder
-from keblm_ray.runs.metadata import RunMetadata
+from keblm_ray.runs.metadata import DEFAULT_METHOD, RunMetadata
 from keblm_ray.runs.recipe import JOINT, Recipe, load_recipe
 from keblm_ray.runs.status import Terminal, Watcher
 from keblm_ray.store import Location
@@ -34,7 +34,8 @@ def open_run(path: str, overrides: Sequence[str], out: str | None) -> tuple[Reci
 def load_run_recipe(file: Location, overrides: Sequence[str], run: RunFolder) -> Recipe:
     """Reads a recipe, with the run's method if it names none."""
     method, fields = run.metadata().default_method, override(read_yaml(file), overrides)
-    if method and not fields.get("method") and not fields.get(JOINT):
+    is_open = fields.get("method") is None and fields.get(JOINT) is None
+    if is_open and method != DEFAULT_METHOD:
         overrides = [*overrides, f"method={method}"]
     return load_recipe(file, overrides)
 

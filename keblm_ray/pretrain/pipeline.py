@@ -8,15 +8,19 @@ from functools import partial
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.cost import Hardware, Work, resolve_compile, stage_work
-from keblm_ray.cluster.fan_out import fan_out
 from keblm_ray.cluster.nodes import Cluster
+from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.data.shards import run_builds
 from keblm_ray.errors import DamageError, InputError, StageError
-from keblm_ray.pretrain.job import StageJob, failures, statuses
 from keblm_ray.pretrain.plan import Plan, table_builds
 from keblm_ray.pretrain.publish import back_up_model, publish_model, require_weights
-from keblm_ray.pretrain.supervisor import Supervisor
+from keblm_ray.pretrain.supervisor import (
+    ScheduledStage,
+    Supervisor,
+    describe_failures,
+    stage_statuses,
+)
 from keblm_ray.pretrain.task_scores import score_tasks, tasks_during_training
 from keblm_ray.report.pages import write_report
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
@@ -50,7 +54,7 @@ def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
         _read_sources(tables)
 
 
-def preview(plan: Plan, hardware: Hardware | None = None) -> tuple[list[StageJob], Capacity]:
+def preview(plan: Plan, hardware: Hardware | None = None) -> tuple[list[ScheduledStage], Capacity]:
     """Returns what `run` would do. It prepares the data, as only that gives the rows and steps."""
     with joined_cluster(plan) as (_, capacity):
         if hardware:
@@ -66,7 +70,7 @@ def joined_cluster(plan: Plan) -> Iterator[tuple[Cluster, Capacity]]:
         yield cluster, _capacity(plan, cluster)
 
 
-def prepared_jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
+def prepared_jobs(plan: Plan, capacity: Capacity) -> list[ScheduledStage]:
     _read_sources(plan.tables)
     _build_examples(plan)
     return _jobs(plan, capacity)
@@ -112,9 +116,9 @@ def _complete(plan: Plan, watch: Watcher) -> None:
             watch(stages)
 
         has_trained = False
-        if not plan.is_done:
+        if may_train := not plan.is_done or plan.uncompared:
             require_weights(plan)
-        if not plan.is_done or plan.uncompared or was_damaged:
+        if may_train or was_damaged:
             with _connected(plan.tables, plan.run) as cluster:
                 if not plan.is_done:  # Preparing the data may take hours.
                     check_fit(plan, _capacity(plan, cluster))
@@ -158,7 +162,7 @@ def _prepare_data(plan: Plan) -> None:
 def _read_sources(tables: dict[str, PreparedSource]) -> None:
     if builds := table_builds(tables):
         log.info("Reading %s.", ", ".join(builds))
-        run_builds(builds.values(), fan_out)
+        run_builds(builds.values(), run_parallel)
     for name, source in tables.items():
         for problem in source.counts().tally.skipped:
             log.warning("%s skips a file. %s", name, problem)
@@ -167,7 +171,7 @@ def _read_sources(tables: dict[str, PreparedSource]) -> None:
 def _build_examples(plan: Plan) -> None:
     if builds := plan.example_builds():
         log.info("Building examples for %s.", ", ".join(builds))
-        run_builds(builds.values(), fan_out)
+        run_builds(builds.values(), run_parallel)
     _log_dropped_rows(overview_of(plan), plan.run.log.name, is_news=bool(builds))
     _compare_examples(plan)
 
@@ -194,7 +198,7 @@ def _have_same_examples(earlier: ExampleStore, present: ExampleStore, stage: str
     """Without the earlier examples nothing is known to differ, so the stage is kept."""
     with suppress(DamageError):
         if ExampleCounts.of_whole_folder(earlier.counts_file):
-            return all(fan_out(present.comparisons(earlier)))
+            return all(run_parallel(present.comparisons(earlier)))
     log.warning(
         f"{key_of(stage)} is kept, though the correction may change it: its examples in "
         f"{earlier.folder} are gone or damaged. To train it again, use a new --out."
@@ -248,14 +252,14 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
         plan.run.write_summary(plan.stages)
         supervisor.run_at_once(
             [job for job in phase if job.state == "waiting"],
-            tick=lambda: watch(statuses(jobs, capacity)),
+            tick=lambda: watch(stage_statuses(jobs, capacity)),
         )
-        if causes := failures(phase):
+        if causes := describe_failures(phase):
             best_effort(lambda: plan.run.write_summary(plan.stages))
             raise StageError(f"{causes}\nFinished stages are kept. The log is {plan.run.log}.")
 
 
-def _jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
+def _jobs(plan: Plan, capacity: Capacity) -> list[ScheduledStage]:
     steps = {stage.name: plan.steps(stage) for stage in plan.stages}
     left = (stage for stage in plan.stages if not stage.is_done)
     starts = {stage.name: checkpoint_progress(stage.checkpoint_file).step for stage in left}
@@ -269,7 +273,9 @@ def _jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
         state: State = "reused" if stage.is_done else "waiting"
         if capacity.use_gpu and name in work:
             stage = resolve_compile(stage, work[name], groups[name].workers)
-        job = StageJob(stage, steps[name], groups[name], state, work.get(name), starts.get(name, 0))
+        job = ScheduledStage(
+            stage, steps[name], groups[name], state, work.get(name), starts.get(name, 0)
+        )
         jobs.append(job)
     return jobs
 
@@ -277,7 +283,7 @@ def _jobs(plan: Plan, capacity: Capacity) -> list[StageJob]:
 def _work_left(plan: Plan, starts: dict[str, int], steps: dict[str, int]) -> dict[str, Work]:
     stages = {stage.name: stage for stage in plan.stages}
     tasks = [partial(stage_work, stages[name], at, steps[name]) for name, at in starts.items()]
-    return dict(zip(starts, fan_out(tasks), strict=True))
+    return dict(zip(starts, run_parallel(tasks), strict=True))
 
 
 def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:

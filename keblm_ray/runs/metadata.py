@@ -25,6 +25,8 @@ from keblm_ray.store.record import FORMAT
 S = TypeVar("S", bound=Settings)
 Trained = TypeVar("Trained", bound=Optimization)
 
+DEFAULT_METHOD: str = Recipe.model_fields["method"].default
+
 
 class KeptSettings(BaseModel):
     """The settings of one kind, in full, as they were when the run first used that kind."""
@@ -73,7 +75,7 @@ class RunMetadata(Record):
     """The format of the oldest results that the folder may hold."""
     settings: dict[str, KeptSettings] = Field({})
     """The settings of each kind."""
-    default_method: str | None = Recipe.model_fields["method"].default
+    default_method: str = DEFAULT_METHOD
     """The method of a recipe that names none."""
     method: str | None = None
     """The method of the latest training."""

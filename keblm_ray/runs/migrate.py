@@ -135,11 +135,9 @@ def upgrade_metadata(fields: Fields, file: Location) -> Fields:
     """Returns the fields of a `run.json` or `study.json`, with its settings written out in full."""
     if fields["format"] >= 3:
         return fields
-    recipe_file = file.parent / "recipe.yaml"
-    needs_recipe = not fields.get("method") and recipe_file.exists()
-    recipe = read_yaml(recipe_file) if needs_recipe else {}
     if fields["format"] == 1:
-        fields = _as_format_2(recipe)
+        recipe = file.parent / "recipe.yaml"
+        fields = _as_format_2(read_yaml(recipe) if recipe.exists() else {})
     defaults, classes = fields.pop("defaults"), _CLASSES
     if file.name == "study.json":
         classes = classes | {"source.umls": "UmlsNames"}
@@ -150,8 +148,7 @@ def upgrade_metadata(fields: Fields, file: Location) -> Fields:
         if name in defaults
     }
     # The method was KEBLM's until there was a choice. After that, the recipe's keys could imply it.
-    trained_by = fields.get("method") or recipe.get("method")
-    is_keblm = "method" not in defaults["Recipe"] or trained_by == "keblm"
+    is_keblm = "method" not in defaults["Recipe"] or fields.get("method") == "keblm"
     return fields | {
         "format": FORMAT,
         "first_format": fields["format"],

@@ -79,7 +79,7 @@ def test_only_stages_whose_examples_differ_train_again(keblm, stored, without_ra
     err = keblm(*RUN).err
     assert without_ray == ["synonyms", "consolidate"]
     assert WHY in err
-    assert [line for line in err.splitlines() if "trains again" in line] == [
+    assert sorted({line for line in err.splitlines() if "trains again" in line}) == [
         "adapters.synonyms trains again: the correction of sources.terms changes it.",
         "consolidate trains again: it fuses synonyms.",
     ]

@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks import generate
 from keblm_ray.pretrain import pipeline
+from keblm_ray.sources import FORMATS
 from tests.train.workers import interrupt, train_to_the_end
 
 pytestmark = pytest.mark.usefixtures("one_worker")
@@ -39,6 +40,13 @@ def test_a_new_file_waits_for_a_stage_that_has_a_checkpoint(project, begun):
 
     train_to_the_end(plan.final, 6)
     assert project.plan(*KEYS).final.fingerprint == with_update
+
+
+def test_a_new_file_also_waits_when_the_reader_has_been_corrected(project, begun, monkeypatch):
+    interrupt(begun, 6, at=3)
+    monkeypatch.setattr(FORMATS["pubmed"], "version", FORMATS["pubmed"].version + 1)
+    plan = project.plan(*KEYS)
+    assert (plan.final.folder, len(plan.tables["pubmed"].files)) == (begun.folder, 2)
 
 
 def test_a_file_that_was_taken_away_is_not_trained_on(project, begun):
