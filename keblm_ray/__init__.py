@@ -1,27 +1,26 @@
 """Knowledge-enhanced biomedical encoders from one recipe, on Ray and DeepSpeed.
 
-The names in `__all__` are the whole public interface. Each is imported when it is first used, so
-`load` never imports Ray or DeepSpeed, and `keblm --help` not even torch.
+The names in `__all__` are the public interface, and `keblm_ray.extend` has those for plugins. Each
+is imported when it is first used, so `load` never imports Ray or DeepSpeed, and `keblm --help` not
+even torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from keblm_ray.cli.api import Run, run
+    from keblm_ray.api import Run, run
     from keblm_ray.errors import InputError, StageError
-    from keblm_ray.inference.answers import Explanation, Label, LinkedSpan, Span
-    from keblm_ray.inference.model import Model, load
+    from keblm_ray.inference.model import Explanation, Label, LinkedSpan, Model, Span, load
     from keblm_ray.linking.candidate import Candidate, Link
 
 __all__ = ["Candidate", "Explanation", "InputError", "Label", "Link", "LinkedSpan", "Model"]
 __all__ += ["Run", "Span", "StageError", "load", "run"]
 
 _HOMES = {
-    "cli.api": ("Run", "run"),
+    "api": ("Run", "run"),
     "errors": ("InputError", "StageError"),
-    "inference.answers": ("Span", "LinkedSpan", "Explanation", "Label"),
-    "inference.model": ("Model", "load"),
+    "inference.model": ("Explanation", "Label", "LinkedSpan", "Model", "Span", "load"),
     "linking.candidate": ("Candidate", "Link"),
 }
 

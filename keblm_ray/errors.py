@@ -1,15 +1,20 @@
-"""The failures that reach the user as a message instead of a traceback."""
+"""Defines the failures that reach the user as a message, and makes text safe to show."""
 
 import re
 
 
 def without_secrets(text: str) -> str:
-    """Each URI in it loses its password and its options, which may hold a token."""
+    """Removes from each URI its password and its options, which may hold a token."""
     return re.sub(r"(\w://)(?:[^\s/]*:[^\s/]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
 
 
+def printable(text: str) -> str:
+    """Puts a space in place of each control character, which a terminal would obey."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def last_line(error: BaseException) -> str:
-    """Ray's errors hold a whole traceback, which ends with the cause."""
+    """Returns the cause from one of Ray's errors, whose message is a whole traceback."""
     return str(error).strip().rpartition("\n")[2]
 
 
@@ -35,7 +40,7 @@ class DamageError(InputError):
 
 
 class GpuMemoryError(StageError):
-    """A pass of that many examples did not fit."""
+    """A forward and backward pass over `examples` examples did not fit in the GPU's memory."""
 
     def __init__(self, examples: int) -> None:
         super().__init__(examples)

@@ -1,4 +1,9 @@
-"""The `keblm` command. Heavy libraries are imported only inside the command that needs them."""
+"""Defines the `keblm` program.
+
+To add a command, write a function in `pretraining.py`, `finetuning.py` or `inference.py`, and list
+it in `COMMANDS` below. Its parameters are its options, and its docstring is its help. It imports
+heavy libraries inside its body, so that `keblm --help` stays quick.
+"""
 
 import atexit
 import gc
@@ -8,11 +13,11 @@ from collections.abc import Callable
 
 import typer
 
-from keblm_ray.cli import finetuning, inference, linking, pretraining
+from keblm_ray.cli import finetuning, inference, pretraining
 from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.errors import InputError, StageError
 
-EXAMPLES: dict[Callable[..., None], list[str]] = {
+COMMANDS: dict[Callable[..., None], list[str]] = {
     pretraining.demo: ["--out runs/demo"],
     pretraining.run: ["recipe.yaml adapters.synonyms.steps=50"],
     pretraining.plan: ["recipe.yaml", "recipe.yaml --hardware 8xH100"],
@@ -26,13 +31,13 @@ EXAMPLES: dict[Callable[..., None], list[str]] = {
     finetuning.evaluate: ["task.yaml --model runs/tuned"],
     finetuning.compare: ["jobs/tasks/suite --model runs/linker"],
     finetuning.ablate: ["task.yaml --run runs/demo --out runs/ablation"],
-    linking.link: [
+    inference.link: [
         "runs/demo --dictionary hp.obo 'enlarged kidney'",
         "runs/demo --dictionary names.csv --csv in.csv --column term --out out.csv",
         "runs/tuned --decide --csv in.csv --column term --out out.csv",
     ],
-    linking.annotate: ["runs/demo notes.csv --tagger runs/tagger --dictionary hp.obo"],
-    linking.map_: ["runs/demo doid.obo --dictionary CTD_diseases.tsv --out doid.sssom.tsv"],
+    inference.annotate: ["runs/demo notes.csv --tagger runs/tagger --dictionary hp.obo"],
+    inference.map_: ["runs/demo doid.obo --dictionary CTD_diseases.tsv --out doid.sssom.tsv"],
     inference.embed: [
         "runs/demo texts.txt --out vectors.npy",
         "runs/demo --corpus pubmed --out vectors",
@@ -41,7 +46,7 @@ EXAMPLES: dict[Callable[..., None], list[str]] = {
     inference.explain: ["runs/demo 'renal cyst'"],
     inference.export: ["runs/demo --out exported", "runs/tuned --out exported --int8"],
 }
-"""Every command, in the order of the help."""
+"""Lists every command with its examples, in the order of the help."""
 
 
 def _examples(lines: list[str]) -> str:
@@ -49,18 +54,21 @@ def _examples(lines: list[str]) -> str:
 
 
 def _app() -> typer.Typer:
-    names = {command: command.__name__.removesuffix("_") for command in EXAMPLES}
-    lines = {f: [f"keblm {names[f]} {each}" for each in own] for f, own in EXAMPLES.items()}
+    names = {command: command.__name__.removesuffix("_") for command in COMMANDS}
+    examples = {
+        command: [f"keblm {name} {arguments}" for arguments in COMMANDS[command]]
+        for command, name in names.items()
+    }
     app = typer.Typer(
         help="Teach an encoder your knowledge bases, by adapters or jointly, and measure the gain.",
-        epilog=_examples([own[0] for own in lines.values()]),
+        epilog=_examples([lines[0] for lines in examples.values()]),
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command, own in lines.items():
-        app.command(names[command], epilog=_examples(own))(command)
+    for command, lines in examples.items():
+        app.command(names[command], epilog=_examples(lines))(command)
     return app
 
 
@@ -68,8 +76,8 @@ def main() -> None:
     collect_garbage_rarely()
     atexit.register(gc.freeze)  # Python's last collections would take seconds, and free nothing.
     # From `ray job stop` and from Slurm. Like Ctrl-C, they should let a run end in order.
-    for each in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(each, lambda number, _: sys.exit(128 + number))
+    for stop in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:
         _app()(prog_name="keblm")
     except (InputError, StageError, OSError) as error:

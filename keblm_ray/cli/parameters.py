@@ -1,4 +1,4 @@
-"""Typer's parameters, each with the word that stands for its value in the help."""
+"""Declares Typer's parameters, each with the word that stands for its value in the help."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from keblm_ray.store import Location
 
 Words = list[str] | None
+"""The values of a parameter that may be repeated."""
 
 
 def argument(metavar: str, help: str | None = None) -> Any:

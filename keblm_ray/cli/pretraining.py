@@ -1,9 +1,10 @@
-"""The commands about a recipe and its run."""
+"""Defines the commands about a recipe, its sources and its run."""
 
 import json
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Annotated
 
+from keblm_ray.cli.output import print_source_rows, print_source_summary
 from keblm_ray.cli.parameters import Words, argument, location, option
 from keblm_ray.errors import InputError
 
@@ -40,15 +41,15 @@ def run(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> Non
 
 def prepare(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
     """Read the sources into Parquet tables, and count their rows."""
-    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.cli.progress import showing_progress
     from keblm_ray.pretrain.driver import driving, open_run
     from keblm_ray.pretrain.plan import plan_tables
 
     loaded, folder = open_run(recipe, overrides or (), out)
-    origin = folder.origin()
-    tables = plan_tables(loaded, folder, origin)
-    with driving(loaded, folder, origin, showing_progress):
-        from keblm_ray.cli.terminal.pretraining import print_sources
+    metadata = folder.metadata()
+    tables = plan_tables(loaded, folder, metadata)
+    with driving(loaded, folder, metadata, showing_progress):
+        from keblm_ray.cli.summaries import print_sources
         from keblm_ray.pretrain import pipeline
 
         pipeline.prepare(tables, folder)
@@ -64,15 +65,15 @@ def plan(
     ] = None,
 ) -> None:
     """Show the stages, with their steps, minutes and memory. Prepares data, but trains nothing."""
-    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.cli.progress import showing_progress
     from keblm_ray.pretrain.driver import driving, open_run
     from keblm_ray.pretrain.plan import make_plan
 
     planned = make_plan(*open_run(recipe, overrides or (), out))
-    with driving(planned.recipe, planned.run, planned.origin, showing_progress):
+    with driving(planned.recipe, planned.run, planned.metadata, showing_progress):
         from keblm_ray.cli.terminal.planning import print_estimate, print_plan, print_projection
-        from keblm_ray.cluster.address import cluster_address
-        from keblm_ray.cluster.hardware import Hardware
+        from keblm_ray.cluster.cost import Hardware
+        from keblm_ray.cluster.startup import cluster_address
         from keblm_ray.pretrain import pipeline
 
         gpus = Hardware.parse(hardware) if hardware else None
@@ -89,23 +90,23 @@ def plan(
 
 def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
     """Try the recipe on each node, and time a few steps of each stage. Keeps only prepared data."""
-    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.cli.progress import showing_progress
     from keblm_ray.pretrain.driver import driving, open_run
     from keblm_ray.pretrain.plan import make_plan
 
     with _forking_workers():
         planned = make_plan(*open_run(recipe, overrides or (), out))
-        with driving(planned.recipe, planned.run, planned.origin, showing_progress) as watch:
+        with driving(planned.recipe, planned.run, planned.metadata, showing_progress) as watch:
             from keblm_ray.cli.terminal.planning import print_check
-            from keblm_ray.pretrain import checking
+            from keblm_ray.pretrain import dry_run
 
-            found = checking.check(planned, watch)
+            found = dry_run.check(planned, watch)
     print_check(found)
 
 
 def status(run: RunPath) -> None:
     """Show where a run stands, and whether its driver is alive. Works from any machine."""
-    from keblm_ray.cli.terminal.status import print_status
+    from keblm_ray.cli.progress import print_status
     from keblm_ray.runs.status import read_status
 
     print_status(read_status(location(run)))
@@ -120,22 +121,19 @@ def inspect(
     table: Annotated[str | None, option("T", "Print this table as JSON Lines.")] = None,
 ) -> None:
     """Count the rows that one source gives and show the first, or print a table. Starts no Ray."""
-    from keblm_ray.cli.terminal.inspection import print_rows, print_summary
     from keblm_ray.config.parsing import override, validate
-    from keblm_ray.data.inspection import partitions_of
+    from keblm_ray.data.inspection import read_partitions
     from keblm_ray.sources import FORMATS
 
-    kind = FORMATS.get(format.lower())
-    if kind is None:
-        raise InputError(f"{format} is none of the formats: {', '.join(FORMATS)}.")
+    kind = FORMATS[format.lower()]
     if table is not None and table not in kind.tables:
         raise InputError(f"--table: {format} has no {table}. It has {', '.join(kind.tables)}.")
     source = validate(kind, override({"path": path}, settings or ()))
-    with closing(partitions_of(source)) as partitions:
+    with closing(read_partitions(source)) as partitions:
         if table is None:
-            print_summary(partitions, source.is_clinical)
+            print_source_summary(partitions, source.is_clinical)
         else:
-            print_rows(partitions, table)
+            print_source_rows(partitions, table)
 
 
 def report(
@@ -146,8 +144,7 @@ def report(
     ] = 0,
 ) -> None:
     """Write the report of a fine-tuning, or of a run, also while it trains."""
-    from keblm_ray.report.finetuning import write_finetuning_report
-    from keblm_ray.report.page import write_report
+    from keblm_ray.report.pages import write_finetuning_report, write_report
     from keblm_ray.runs.folder import RunFolder
     from keblm_ray.store import without_retries
 
@@ -179,12 +176,12 @@ def _forking_workers() -> AbstractContextManager[None]:
 
 
 def _run(recipe: "Recipe", folder: "RunFolder") -> None:
-    from keblm_ray.cli.terminal.progress import showing_progress
+    from keblm_ray.cli.progress import showing_progress
     from keblm_ray.pretrain.driver import drive
     from keblm_ray.pretrain.plan import make_plan
 
     planned = make_plan(recipe, folder)
     drive(planned, showing_progress)
-    from keblm_ray.cli.terminal.pretraining import print_gains
+    from keblm_ray.cli.summaries import print_gains
 
     print_gains(planned)

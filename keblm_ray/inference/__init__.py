@@ -1,1 +1,1 @@
-"""Using a trained model. Nothing here imports Ray or DeepSpeed."""
+"""Runs a trained model on texts. Only `ray_inference.py` uses Ray, and only for `--corpus`."""

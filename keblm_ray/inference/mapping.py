@@ -1,74 +1,155 @@
-"""Mapping one vocabulary onto another, by names alone."""
+"""Maps one vocabulary onto another by names alone, and writes the mapping as SSSOM/TSV."""
 
+import csv
+import io
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from itertools import groupby
-from typing import NamedTuple
+from urllib.parse import quote
+
+import yaml
 
 from keblm_ray.inference.linkers import Dictionaries, OneDictionary, sources_of
-from keblm_ray.inference.model import Model, linking
-from keblm_ray.inference.texts import in_blocks
+from keblm_ray.inference.model import Model, open_linker
+from keblm_ray.inference.spreadsheet import escape_formula
+from keblm_ray.inference.texts import in_batches
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.dictionary import Concept, Dictionary
-from keblm_ray.linking.linker import Linker, Part
-from keblm_ray.linking.ranking import TIE
+from keblm_ray.linking.linker import TIE, Linker, MentionPart
 from keblm_ray.sources.base import Source
+from keblm_ray.sources.umls import UmlsNames, is_rxnorm
+from keblm_ray.store import Location, fingerprint
 
-
-class MappedTerm(NamedTuple):
-    term: Concept
-    name: str
-    """The one of its names that matched best."""
-    link: Link
+COLUMNS = (
+    *("subject_id", "subject_label", "predicate_id", "object_id", "object_label"),
+    *("mapping_justification", "confidence", "similarity_score", "comment"),
+)
+PREDICATES = {"accept": "skos:exactMatch", "review": "skos:closeMatch"}
+JUSTIFICATION = "semapv:SemanticSimilarityThresholdMatching"
+WELL_KNOWN_IRIS = {
+    "MESH": "http://id.nlm.nih.gov/mesh/",
+    "OMIM": "https://omim.org/entry/",
+    "UMLS": "https://uts.nlm.nih.gov/uts/umls/concept/",
+}
 
 
 @dataclass(frozen=True)
-class VocabularyMapping:
-    source: Source
-    targets: list[Source]
-    terms: list[MappedTerm]
+class Namespace:
+    """Turns one vocabulary's ids into CURIEs, which SSSOM requires."""
+
+    name: str
+    """The prefix for the ids that have none."""
+    is_obo: bool
+    curie_map: dict[str, str]
+    """The IRI of each prefix that has been used so far. Both sides of a mapping share it."""
+
+    def curie(self, id: str) -> str:
+        """Returns the id with a prefix, and percent-encodes what a CURIE cannot hold."""
+        found = re.fullmatch(r"([A-Za-z_][\w.]*):(?!//)(.+)", id, re.ASCII | re.DOTALL)
+        prefix, local = found.groups() if found else (self.name, id)
+        is_obo = found and self.is_obo
+        iri = f"http://purl.obolibrary.org/obo/{prefix}_" if is_obo else f"urn:keblm:{prefix}:"
+        self.curie_map.setdefault(prefix, WELL_KNOWN_IRIS.get(prefix, iri))
+        local = quote(local, safe=":" if found else "")
+        return f"{prefix}:{local}" if local[0].isalnum() else f"{prefix}:_{local}"
 
 
 def map_vocabulary(
-    model: Model, vocabulary: OneDictionary, dictionary: Dictionaries, accept_at: float
-) -> VocabularyMapping:
+    model: Model, vocabulary: OneDictionary, targets: Dictionaries, accept_at: float, out: Location
+) -> Counter[str]:
+    """Writes a row for each term of `vocabulary`, and returns the count of each decision."""
     [source] = sources_of(vocabulary)
     terms = Dictionary.read([source], strip_punctuation=False)
-    with linking(model, dictionary, None, accept_at) as linker:
-        threshold = linker.calibration.threshold(accept_at)
-        mapped = [
-            MappedTerm(term, best.text, linker.decided([best], 1, threshold))
-            for term, best in best_matches(terms, linker.linker)
-        ]
-    return VocabularyMapping(source, sources_of(dictionary), mapped)
+    with open_linker(model, targets, None, accept_at) as linker:
+        matches = list(best_matches(terms, linker.linker))
+        links = linker.judge(([best] for _, best in matches), 1, accept_at)
+    subjects, objects = _namespaces(source, sources_of(targets))
+    rows = [
+        _row(term, best.text, link, subjects, objects)
+        for (term, best), link in zip(matches, links, strict=True)
+    ]
+    header = {
+        "curie_map": subjects.curie_map,
+        "mapping_set_id": f"https://w3id.org/sssom/mappings/{fingerprint(rows)}",
+        "license": "https://w3id.org/sssom/license/unspecified",
+        "subject_source": f"file:{subjects.name}",
+        "object_source": f"file:{objects.name}",
+        "mapping_tool": "keblm-ray",
+        "mapping_tool_version": version("keblm-ray"),
+    }
+    comments = yaml.safe_dump(header, sort_keys=False).splitlines()
+    with out.writing() as stream, io.TextIOWrapper(stream, "utf-8", newline="") as text:
+        text.writelines(f"#{line}\n" for line in comments)
+        csv.writer(text, delimiter="\t", lineterminator="\n").writerows([COLUMNS, *rows])
+    return Counter(link.decision for link in links)
 
 
-def best_matches(terms: Dictionary, linker: Linker) -> Iterator[tuple[Concept, Part]]:
-    """Each term, with the best match that any of its names has.
+def best_matches(terms: Dictionary, linker: Linker) -> Iterator[tuple[Concept, MentionPart]]:
+    """Yields each term, with the best match that any of its names has.
 
     On terms of Mondo, that was right more often than a vote of the names, or their mean score.
     """
-    rows = terms.names.sort_by("concept").to_pydict()
-    by_term = groupby(zip(rows["concept"], rows["name"], strict=True), key=lambda row: row[0])
+    table = terms.names.sort_by("concept").to_pydict()
+    groups = groupby(zip(table["concept"], table["name"], strict=True), key=lambda row: row[0])
+    concepts = terms.concepts_at(range(len(terms.concepts)))
     named = (
-        (term, list(dict.fromkeys([term.label, *(name for _, name in own)])))
-        for term, (_, own) in zip(
-            terms.concepts_at(range(len(terms.concepts))), by_term, strict=True
-        )
+        (term, list(dict.fromkeys([term.label, *(name for _, name in rows)])))
+        for term, (_, rows) in zip(concepts, groups, strict=True)
     )
-    for block in in_blocks(named, size=lambda each: sum(map(len, each[1]))):
-        found = iter(linker.match([name for _, names in block for name in names], 2))
-        for term, names in block:
-            yield term, _best([Part(name, next(found)) for name in names])
+    for batch in in_batches(named, size=lambda entry: sum(map(len, entry[1]))):
+        found = iter(linker.match([name for _, names in batch for name in names], 2))
+        for term, names in batch:
+            yield term, _best([MentionPart(name, next(found)) for name in names])
 
 
-def _best(names: list[Part]) -> Part:
-    """Of equally good names, the first. If they point to other concepts, those tie."""
-    matched = [each for each in names if each.matches]
+def _best(names: list[MentionPart]) -> MentionPart:
+    """Returns the first of equally good names. If they point to other concepts, those tie."""
+    matched = [name for name in names if name.matches]
     if not matched:
         return names[0]
-    most = max(each.matches[0].rank_score for each in matched)
-    equals = [each for each in matched if most - each.matches[0].rank_score < TIE]
+    highest = max(name.matches[0].rank_score for name in matched)
+    equals = [name for name in matched if highest - name.matches[0].rank_score < TIE]
     text, (first, *others) = equals[0]
-    rivals = len({each.matches[0].name.concept for each in equals}) - 1
-    return Part(text, [replace(first, ties=max(first.ties, rivals)), *others])
+    ties = len({name.matches[0].name.concept for name in equals}) - 1
+    return MentionPart(text, [replace(first, ties=max(first.ties, ties)), *others])
+
+
+def _row(
+    term: Concept, name: str, link: Link, subjects: Namespace, objects: Namespace
+) -> list[str]:
+    subject = [subjects.curie(term.concept_id), _cell(term.label)]
+    if link.decision == "none":
+        return [*subject, "skos:exactMatch", "sssom:NoTermFound", "", JUSTIFICATION, "", "", "none"]
+    best = link.candidates[0]
+    target = [objects.curie(best.concept_id), _cell(best.label)]
+    numbers = [f"{link.confidence:.3f}", f"{max(best.score, 0):.4f}"]
+    tie = f", and {best.ties:,} more as well" if best.ties else ""
+    comment = _cell(f"{link.decision}: {name} matches {best.name}{tie}")
+    return [*subject, PREDICATES[link.decision], *target, JUSTIFICATION, *numbers, comment]
+
+
+def _namespaces(source: Source, targets: list[Source]) -> tuple[Namespace, Namespace]:
+    """Names each side after its file, unless that would give two files one name."""
+    source_name, [first, *others] = _prefix(source), map(_prefix, targets)
+    target_name = "merged" if others else first
+    if target_name == source_name != "UMLS":
+        target_name += "_target"
+    curie_map = {"file": "urn:keblm:file:"}
+    return (
+        Namespace(source_name, source.format == "obo", curie_map),
+        Namespace(target_name, any(target.format == "obo" for target in targets), curie_map),
+    )
+
+
+def _prefix(source: Source) -> str:
+    if isinstance(source, UmlsNames) and source.ids == "cui":
+        return "RXNORM" if is_rxnorm(source.files()[0]) else "UMLS"
+    stem = re.sub(r"\W", "_", source.public_path.partition(".")[0], flags=re.ASCII)
+    return stem if stem[:1].isalpha() else f"_{stem}"
+
+
+def _cell(text: str) -> str:
+    return escape_formula(" ".join(text.split()))

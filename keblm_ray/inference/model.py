@@ -1,47 +1,96 @@
-"""A model that is loaded once, and then answers."""
+"""Defines `load`, the `Model` that it returns, and the results of that model's methods."""
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import islice
 from numbers import Real
-from typing import Any, get_args, overload
+from typing import Any, Protocol, get_args, overload, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
-from keblm_ray.inference.annotation import link_spans
-from keblm_ray.inference.answers import Explanation, Label, LinkedSpan, Span
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
-from keblm_ray.inference.texts import checked, in_blocks
-from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Link
-from keblm_ray.linking.linker import NGRAM_WEIGHT, Method
+from keblm_ray.inference.texts import checked_pair, checked_texts, in_batches
+from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Decision, Link
+from keblm_ray.linking.normalization import expand_abbreviations, find_abbreviations
 from keblm_ray.model.backbone import Pooling
-from keblm_ray.model.bare import assemble_for_inference
 from keblm_ray.model.device import autocast, choose_device, half_type
-from keblm_ray.model.encoder import NotFiniteError
-from keblm_ray.model.manifest import TASK_HEAD
-from keblm_ray.model.parameters import load_trained
-from keblm_ray.model.saved import open_model
+from keblm_ray.model.encoder import Encoder, NotFiniteError
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.manifest import TASK_HEAD, TaskEntry
+from keblm_ray.model.weights import load_trained
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
+from keblm_ray.tasks.base import Task
 from keblm_ray.tasks.examples import Passage
-from keblm_ray.tasks.linking import Linking
-from keblm_ray.tasks.pairs import Pairs
-from keblm_ray.tasks.tagging import Tagging
 
 log = logging.getLogger(__name__)
 
 Pathname = str | os.PathLike[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Label:
+    """The class of a pair of texts. A pair of two empty texts has none."""
+
+    label: str | None
+    probabilities: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """A span of a text: `text` is `original[start:end]`."""
+
+    start: int
+    end: int
+    type: str
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkedSpan(Span):
+    """A span with its best concept. One that the model cannot read has none."""
+
+    concept_id: str | None
+    label: str | None
+    confidence: float
+    """The probability that the concept is right, if the span is."""
+    decision: Decision
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """The weight that the fusion gave each adapter."""
+
+    tokens: list[str]
+    adapters: list[str]
+    weights: list[list[list[float]]]
+    """The weights by layer, token and adapter. They sum to 1 over the adapters."""
+
+
+@runtime_checkable
+class SpanTask(Protocol):
+    """A task whose models find spans in a text."""
+
+    def spans_in(self, passages: list[Passage], encoder: Encoder, types: list[str]) -> list: ...
+
+
+@runtime_checkable
+class PairTask(Protocol):
+    """A task whose models give a label to a pair of texts."""
+
+    def logits(self, pairs: Sequence[tuple[str, str]], encoder: Encoder) -> Tensor: ...
+
+
 def load(model: Pathname, *, device: str | None = None, precision: Precision = "fp32") -> "Model":
-    """Open a run, a fine-tuning, a model folder or a Hugging Face encoder, by path, URI or name.
+    """Opens a run, a fine-tuning, a model folder or a Hugging Face encoder, by path, URI or name.
 
     `device` is torch's, such as "cpu", "cuda:1" or "mps". By default it is an NVIDIA GPU if there
     is one. `precision` may also be "bf16", "fp16", or "auto" for the one that suits the device.
@@ -51,40 +100,25 @@ def load(model: Pathname, *, device: str | None = None, precision: Precision = "
     return Model(os.fspath(model), choose_device(device), precision)
 
 
-def load_tagger(name: str, device: str | None, precision: Precision) -> "Model":
-    """Its errors name the option of `annotate`."""
-    try:
-        return load(name, device=device, precision=precision)
-    except InputError as error:
-        raise InputError(str(error).replace("model: ", "--tagger: ", 1)) from None
-
-
 class Model:
-    """Only `load` makes one. Its fusion is folded once."""
+    """A loaded model, which embeds, links and predicts. Only `load` makes one."""
 
     def __init__(self, name: str, device: torch.device, precision: Precision) -> None:
-        self._saved = saved = open_model(name, key="model")
+        self._saved = saved = SavedModel.from_pretrained(name, key="model")
         tuned = saved.manifest.finetuned
-        self._labels, self._task = tuned.labels if tuned else [], None
-        # Stored models depend on the first two values, and on what `embed` reads.
-        method = Method(True, 25, saved.pooling, NGRAM_WEIGHT)
-        self._embeds_with: Pooling = saved.manifest.pooling
-        if tuned:  # Only the keys that answers depend on were stored, and only those are read here.
-            kind = TASKS[tuned.task]
-            self._task = task = kind.model_construct(**kind.of_a_stored_model(tuned.settings))
-            if isinstance(task, Linking):
-                method, self._embeds_with = task.method, task.method.pooling
+        self._labels = tuned.labels if tuned else []
+        self._task = _stored_task(tuned, saved.name) if tuned else None
         with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
-            width = saved.backbone.shape.width
-            head = self._task.head(width, self._labels) if self._task else nn.Identity()
-            self._fused = assemble_for_inference(saved, head, device)
-        if self._labels:
+            head = self._task.head(self.width, self._labels) if self._task else nn.Identity()
+            self._fused = saved.load(head, device)
+        if head.state_dict():
             load_trained(head, saved / TASK_HEAD)
         # Only the layers take the precision. Heads and searches stay in float32.
         forward = autocast(device, precision)(self._fused.forward)
         self._encoder = replace(self._fused.encoder(), forward=forward)
-        self._linkers = Linkers(saved, self._encoder, method, half_type(device, precision))
-        self._said = set[str]()
+        linker_settings = getattr(self._task, "method", None)  # A task that links has these.
+        self._linkers = Linkers(saved, self._encoder, linker_settings, half_type(device, precision))
+        self._unreachable_precisions = set[float]()
 
     def __repr__(self) -> str:
         return f"keblm_ray.load({self._saved.name!r})"
@@ -96,25 +130,20 @@ class Model:
 
     @property
     def task(self) -> str | None:
-        """What it was fine-tuned for: "linking", "pairs" or "tagging"."""
+        """The task that the model was fine-tuned for, such as "linking", "pairs" or "tagging"."""
         return self._task.task if self._task else None
 
     def embed(self, texts: Iterable[str], *, pooling: Pooling | None = None) -> NDArray[np.float32]:
-        """A row for each text: its first token's last hidden state, or the mean of all tokens'.
+        """Returns a row for each text: its first token's last hidden state, or the tokens' mean.
 
-        `pooling` is by default the one that keblm-ray trained it with, and else "first". A text is
-        cut at the backbone's limit.
+        `pooling` is by default the model's own: the one that it was trained with, or that a plain
+        encoder states, or else "first". A text is cut at the backbone's limit.
         """
-        if not pooling and self._saved.pooling != self._embeds_with:
-            self._say_once(
-                f"{self._saved.name} states {self._saved.pooling} pooling, and these vectors are "
-                f"the first token's. For its own, ask for the pooling {self._saved.pooling}."
-            )
-        pooling, limit = _checked(pooling) or self._embeds_with, self._encoder.tokenizer.max_length
-        vectors = [np.empty((0, self.width), np.float32)]
-        with self._answering():
-            for block in in_blocks(checked(texts)):
-                vectors.append(self._encoder.vectors(block, pooling, limit).cpu().numpy())
+        pooling = _checked_pooling(pooling) or self._saved.pooling
+        vectors, limit = [np.empty((0, self.width), np.float32)], self._encoder.tokenizer.max_length
+        with self._inference_mode():
+            for batch in in_batches(checked_texts(texts)):
+                vectors.append(self._encoder.vectors(batch, pooling, limit).cpu().numpy())
         return np.concatenate(vectors)
 
     def link(
@@ -125,14 +154,14 @@ class Model:
         top: int = 5,
         pooling: Pooling | None = None,
     ) -> list[list[Candidate]]:
-        """For each mention, the `top` concepts with the nearest names, best first.
+        """Returns for each mention the `top` concepts with the nearest names, best first.
 
         `dictionary` is a path, the keys of a recipe's source, or a list of those. By default it is
         the one that a fine-tuning kept. It stays open, and its vectors are cached on disk.
         """
-        top, blocks = _checked_top(top), in_blocks(checked(mentions))
-        with linking(self, dictionary, pooling) as linker:
-            return [candidates for block in blocks for candidates in linker.link(block, top)]
+        top, batches = _checked_top(top), in_batches(checked_texts(mentions))
+        with open_linker(self, dictionary, pooling) as linker:
+            return [candidates for batch in batches for candidates in linker.link(batch, top)]
 
     def decide(
         self,
@@ -143,11 +172,10 @@ class Model:
         top: int = 5,
         pooling: Pooling | None = None,
     ) -> list[Link]:
-        """As `link`, with a confidence and a decision. Accepted mentions should have the precision
-        `accept_at`."""
-        top, blocks = _checked_top(top), in_blocks(checked(mentions))
-        with linking(self, dictionary, pooling, accept_at) as linker:
-            return [link for block in blocks for link in linker.decide(block, top, accept_at)]
+        """Links as `link` does, and accepts mentions so that their precision is `accept_at`."""
+        top, batches = _checked_top(top), in_batches(checked_texts(mentions))
+        with open_linker(self, dictionary, pooling, accept_at) as linker:
+            return [link for batch in batches for link in linker.decide(batch, top, accept_at)]
 
     def annotate(
         self,
@@ -157,13 +185,14 @@ class Model:
         *,
         accept_at: float = ACCEPT_AT,
     ) -> list[list[LinkedSpan]]:
-        """The spans that `tagger` finds in each text, linked with the text's own abbreviations."""
-        if not isinstance(tagger, Model) or tagger.task != "tagging":
+        """Links the spans that `tagger` finds in each text, with the text's own abbreviations."""
+        if not (isinstance(tagger, Model) and isinstance(tagger._task, SpanTask)):
             raise InputError("tagger: give a model that was fine-tuned on a task of tagging.")
-        blocks = in_blocks(checked(texts))
-        with linking(self, dictionary, None, accept_at) as linker:
-            tagged = (link_spans(own, tagger.predict(own), linker, accept_at) for own in blocks)
-            return [spans for block in tagged for spans in block]
+        batches, annotated = in_batches(checked_texts(texts)), []
+        with open_linker(self, dictionary, None, accept_at) as linker:
+            for batch in batches:
+                annotated += _link_spans(batch, tagger.predict(batch), linker, accept_at)
+        return annotated
 
     @overload
     def predict(self, inputs: Iterable[str]) -> list[list[Span]]: ...
@@ -172,46 +201,42 @@ class Model:
     def predict(self, inputs: Iterable[tuple[str, str]]) -> list[Label]: ...
 
     def predict(self, inputs: Iterable[Any]) -> list[list[Span]] | list[Label]:
-        """A tagger takes texts, and gives the spans in each. A model for pairs labels each pair."""
-        with self._answering():
-            task = self._predictor()
-            if isinstance(task, Tagging):
-                blocks = in_blocks(checked(inputs))
-                return [spans for block in blocks for spans in self._tag(task, block)]
-            pairs = in_blocks(map(_as_pair, inputs), size=lambda pair: sum(map(len, pair)))
-            return [label for block in pairs for label in self._label(task, block)]
+        """Returns a tagger's spans for each text, or a pair model's label for each pair."""
+        with self._inference_mode():
+            if isinstance(task := self._task, SpanTask):
+                batches = in_batches(checked_texts(inputs))
+                return [spans for batch in batches for spans in self._find_spans(task, batch)]
+            if isinstance(task, PairTask):
+                pairs = in_batches(map(checked_pair, inputs), size=lambda pair: sum(map(len, pair)))
+                return [label for batch in pairs for label in self._label_pairs(task, batch)]
+        raise InputError(
+            f"{self._saved.name} has no head to predict with. Fine-tune it on a task of pairs "
+            "or tagging, or use link."
+        )
 
     def explain(self, text: str) -> Explanation:
-        """The weight of each adapter in the fusion, for each token and layer."""
+        """Returns the weight of each adapter in the fusion, for each token and layer."""
         if not self._fused.adapters:
             raise InputError(f"{self._saved.name} has no adapters, so no fusion to explain.")
-        [text], tokenizer = checked([text]), self._encoder.tokenizer
-        batch = tokenizer([text], tokenizer.max_length)
-        weights = self._fused.fusion_weights(batch)
+        [text], tokenizer = checked_texts([text]), self._encoder.tokenizer
+        weights = self._fused.fusion_weights(tokenizer([text], tokenizer.max_length))
         tokens, adapters = tokenizer.spell(text), list(self._fused.adapters)
         return Explanation(tokens=tokens, adapters=adapters, weights=weights.tolist())
 
     def export(self, out: Pathname, *, int8: bool = False) -> None:
-        """Write a folder for transformers, sentence-transformers and ONNX Runtime.
+        """Writes a folder for transformers, sentence-transformers and ONNX Runtime.
 
         `out` is a new or empty folder, or its URI. With `int8` it also gets a quantized graph.
         """
-        from keblm_ray.export.folder import Head, export  # Only now: it imports ONNX Runtime.
+        from keblm_ray.export.folder import Head, export  # It imports ONNX Runtime.
 
         head, task = None, self._task
-        if isinstance(task, Pairs | Tagging):
-            head = Head(task.task, task.head_rows(self._labels), task.max_length)
+        if task and isinstance(task, SpanTask | PairTask):
+            kind = "tagging" if isinstance(task, SpanTask) else "pairs"
+            head = Head(kind, task.head_rows(self._labels), task.max_length)
         export(self._saved, self._fused, head, empty_folder(out), int8)
 
-    def _predictor(self) -> Pairs | Tagging:
-        if not isinstance(self._task, Pairs | Tagging):
-            raise InputError(
-                f"{self._saved.name} has no head to predict with. Fine-tune it on a task of pairs "
-                "or tagging, or use link."
-            )
-        return self._task
-
-    def _tag(self, task: Tagging, texts: list[str]) -> list[list[Span]]:
+    def _find_spans(self, task: SpanTask, texts: list[str]) -> list[list[Span]]:
         passages = [Passage.of_text("", "", text, []) for text in texts]
         found = task.spans_in(passages, self._encoder, self._labels)
         return [
@@ -219,22 +244,16 @@ class Model:
             for text, spans in zip(texts, found, strict=True)
         ]
 
-    def _label(self, task: Pairs, pairs: list[tuple[str, str]]) -> list[Label]:
+    def _label_pairs(self, task: PairTask, pairs: list[tuple[str, str]]) -> Iterator[Label]:
         rows = task.logits(pairs, self._encoder).softmax(1).tolist()
-        labels = []
         for pair, row in zip(pairs, rows, strict=True):
-            own = dict(zip(self._labels, row, strict=True)) if "".join(pair).strip() else {}
-            best = max(own, key=own.__getitem__, default=None)
-            labels.append(Label(label=best, probabilities=own))
-        return labels
-
-    def _say_once(self, note: str) -> None:
-        if note not in self._said:
-            self._said.add(note)
-            log.warning(note)
+            by_label = dict(zip(self._labels, row, strict=True)) if "".join(pair).strip() else {}
+            best = max(by_label, key=by_label.__getitem__, default=None)
+            yield Label(label=best, probabilities=by_label)
 
     @contextmanager
-    def _answering(self) -> Iterator[None]:
+    def _inference_mode(self) -> Iterator[None]:
+        """Turns off gradients and the caller's autocast, and names the model if it has diverged."""
         try:
             with torch.no_grad(), torch.autocast(self._fused.device.type, enabled=False):
                 yield
@@ -243,19 +262,18 @@ class Model:
 
 
 @contextmanager
-def linking(
+def open_linker(
     model: Model, dictionary: Dictionaries, pooling: Pooling | None, accept_at: float | None = None
 ) -> Iterator[OpenLinker]:
-    """The model's linker for a dictionary. With `accept_at`, it is calibrated."""
+    """Yields the model's linker for a dictionary. With `accept_at`, it is calibrated first."""
     if accept_at is not None and not (isinstance(accept_at, Real) and 0.5 <= accept_at < 1):
         raise InputError("accept_at: it should be a share from 0.5 to below 1, such as 0.95.")
-    own = model._linkers.method
-    with model._answering():
-        linker = model._linkers.get(
-            dictionary, own._replace(pooling=_checked(pooling) or own.pooling)
-        )
-        if accept_at and not linker.calibration.can_accept(accept_at):
-            model._say_once(
+    with model._inference_mode():
+        linker = model._linkers.get(dictionary, _checked_pooling(pooling))
+        warned = model._unreachable_precisions
+        if accept_at and not linker.calibration.can_accept(accept_at) and accept_at not in warned:
+            warned.add(accept_at)
+            log.warning(
                 f"The calibration cannot show a precision of {accept_at:.1%}, so nothing is "
                 "accepted. Ask for less, or fine-tune with more dev mentions."
             )
@@ -269,7 +287,39 @@ def empty_folder(out: Pathname) -> Location:
     return folder
 
 
-def _checked(pooling: Pooling | None) -> Pooling | None:
+def _stored_task(entry: TaskEntry, model: str) -> Task:
+    """Returns a model's task, with only the keys that predictions depend on."""
+    kind = TASKS[entry.task]
+    if not issubclass(kind, Task):
+        raise InputError(f"model: {model} names the task {entry.task}, which trains no model.")
+    return kind.model_construct(**entry.full_settings)
+
+
+def _link_spans(
+    texts: list[str], found: list[list[Span]], linker: OpenLinker, accept_at: float
+) -> list[list[LinkedSpan]]:
+    """Links each text's spans. An abbreviation means what its own text defines it as."""
+    mentions = []
+    for text, spans in zip(texts, found, strict=True):
+        offsets = [(span.start, span.end, span.type) for span in spans]
+        defined = find_abbreviations(text, offsets) if spans else {}
+        mentions += [expand_abbreviations(span.text, defined) for span in spans]
+    links = iter(linker.decide(mentions, 1, accept_at, in_documents=True))
+    return [list(map(_linked_span, spans, islice(links, len(spans)))) for spans in found]
+
+
+def _linked_span(span: Span, link: Link) -> LinkedSpan:
+    best = link.candidates[0] if link.candidates else None
+    return LinkedSpan(
+        **vars(span),
+        concept_id=best.concept_id if best else None,
+        label=best.label if best else None,
+        confidence=link.confidence,
+        decision=link.decision,
+    )
+
+
+def _checked_pooling(pooling: Pooling | None) -> Pooling | None:
     if pooling not in (None, *get_args(Pooling)):
         raise InputError("pooling: it should be first or mean.")
     return pooling
@@ -281,8 +331,4 @@ def _checked_top(top: int) -> int:
     return int(top)
 
 
-def _as_pair(pair: Any) -> tuple[str, str]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise InputError("This model labels pairs: give it a list of (first, second).")
-    first, second = checked(pair)
-    return first, second
+linking = open_linker  # forward

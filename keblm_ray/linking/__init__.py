@@ -1,1 +1,1 @@
-"""Finding the concept that a mention means, among the names of a dictionary."""
+"""Entity linking: finds the concept that a mention means, among the names of a dictionary."""

@@ -1,11 +1,11 @@
-"""What a linker answers."""
+"""Defines a linker's results. It imports no library, so that `keblm --help` can read it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
 MAX_TOP = 1000
-"""The most candidates for one mention."""
+"""The largest number of candidates that one mention can get."""
 ACCEPT_AT = 0.95
 """The precision that accepted mentions should have, unless the user states another."""
 
@@ -18,21 +18,21 @@ class Candidate:
 
     concept_id: str
     name: str
-    """The nearest of its names, as the dictionary spells it."""
+    """The concept's nearest name, as the dictionary spells it."""
     score: float
     """The cosine between that name and the mention."""
     label: str = field(default="", compare=False)
-    """Its preferred name."""
+    """The concept's preferred name."""
     rank_score: float = field(default=0, compare=False)
-    """What orders the candidates: the cosine, mixed with the likeness in spelling."""
+    """The score that orders the candidates: the cosine, mixed with the similarity in spelling."""
     ties: int = field(default=0, compare=False)
-    """How many other concepts are just as good, whether or not they are among the candidates."""
+    """The number of other concepts that are just as good, whether or not they are candidates."""
     alt_ids: tuple[str, ...] = field(default=(), compare=False)
-    """The other ids by which the dictionary knows it."""
+    """The other ids by which the dictionary knows the concept."""
 
     @classmethod
     def joined(cls, parts: Sequence["Candidate"]) -> Self:
-        """For a composite mention. It is as good as its worst part."""
+        """Returns a composite mention's candidate, which is as good as its worst part."""
         return cls(
             concept_id="|".join(part.concept_id for part in parts),
             name="|".join(part.name for part in parts),
@@ -50,5 +50,5 @@ class Link:
 
     candidates: list[Candidate]
     confidence: float
-    """The chance that the first is right."""
+    """The probability that the first candidate is right."""
     decision: Decision

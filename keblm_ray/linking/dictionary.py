@@ -1,9 +1,10 @@
-"""The concepts that a mention may mean, with their names."""
+"""Holds the concepts that a mention may mean, with their names."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -11,11 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keblm_ray.errors import DamageError
-from keblm_ray.linking.ids import concept_ids
-from keblm_ray.linking.mentions import normalize, signs
+from keblm_ray.linking.normalization import concept_ids, normalize, signs
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.dictionaries import read_names
-from keblm_ray.sources.tables import first_of_each
+from keblm_ray.sources.tables import drop_duplicates
 from keblm_ray.store import Location, table_fingerprint
 
 T = TypeVar("T")
@@ -31,26 +31,26 @@ REFUSED = pa.schema({"text": _TEXT})
 class Concept(NamedTuple):
     concept_id: str
     label: str
-    """Its preferred name."""
+    """The concept's preferred name."""
     alt_ids: list[str]
 
     @classmethod
     def joined(cls, parts: Sequence["Concept"]) -> Self:
         ids, labels, alt_ids = zip(*parts, strict=True)
-        return cls("|".join(ids), "|".join(labels), [id for own in alt_ids for id in own])
+        return cls("|".join(ids), "|".join(labels), list(chain(*alt_ids)))
 
 
 class Name(NamedTuple):
     concept: int
-    """Its row among the concepts."""
+    """The row of the name's concept."""
     name: str
-    """As its file spells it."""
+    """The name as its file spells it."""
     text: str
-    """Normalised, as it is searched."""
+    """The normalized name, which is what the search compares."""
     uses: int
-    """How many labelled mentions have this text and this concept."""
+    """The number of labelled mentions that have this text and this concept."""
     is_added: bool
-    """Whether it is only a labelled mention, and in no file of names."""
+    """Whether the name is only a labelled mention, and in no file of names."""
 
 
 class LabelledText(NamedTuple):
@@ -60,23 +60,25 @@ class LabelledText(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dictionary:
+    """Three Arrow tables, with the schemas `CONCEPTS`, `NAMES` and `REFUSED`."""
+
     concepts: pa.Table
     names: pa.Table
-    """In the order of their files."""
+    """The names, in the order of their files."""
     refused: pa.Table
-    """The normalised text of each labelled mention that has no concept."""
+    """The normalized text of each labelled mention that has no concept."""
     strip_punctuation: bool
 
     @classmethod
     def read(cls, sources: Sequence[Source], strip_punctuation: bool) -> Self:
-        """Sources that give one id give one concept, whose label is that of the first."""
-        read = [read_names(source) for source in sources]
-        rows = pa.concat_tables(each.all for each in read)
-        rows = first_of_each(rows, rows.column_names)
+        """Merges the sources. Equal ids are one concept, whose label is from the first source."""
+        tables = [read_names(source) for source in sources]
+        rows = pa.concat_tables(names.all for names in tables)
+        rows = drop_duplicates(rows, rows.column_names)
         ids = pc.unique(rows["concept_id"])
-        preferred = pa.concat_tables(each.preferred for each in read)
+        preferred = pa.concat_tables(names.preferred for names in tables)
         labels = preferred["name"].take(pc.index_in(ids, preferred["concept_id"]))
-        others = _grouped(pair for each in read for pair in each.alternative_ids)
+        others = _grouped(pair for names in tables for pair in names.alternative_ids)
         alt_ids = [list(dict.fromkeys(others.get(id, ()))) for id in ids.to_pylist()]
         spelt = (name for batch in rows.to_batches(65_536) for name in batch["name"].to_pylist())
         texts = pa.array((normalize(name, strip_punctuation) for name in spelt), _TEXT)
@@ -84,12 +86,12 @@ class Dictionary:
         columns = pc.index_in(rows["concept_id"], ids), rows["name"], texts
         names = pa.table([*columns, unused, unused.astype(bool)], schema=NAMES)
         concepts = pa.table([ids, labels, alt_ids], schema=CONCEPTS)
-        tables = concepts.combine_chunks(), names.combine_chunks(), REFUSED.empty_table()
-        return cls(*tables, strip_punctuation)
+        refused = REFUSED.empty_table()
+        return cls(concepts.combine_chunks(), names.combine_chunks(), refused, strip_punctuation)
 
     @classmethod
     def load(cls, folder: Location, strip_punctuation: bool) -> Self:
-        concepts, names, refused = (_stored(folder / name) for name in FILES)
+        concepts, names, refused = (_read_stored(folder / name) for name in FILES)
         return cls(concepts, names, refused, strip_punctuation)
 
     def store(self, folder: Location) -> None:
@@ -106,7 +108,7 @@ class Dictionary:
 
     @property
     def added(self) -> int:
-        """How many of its names are labelled mentions."""
+        """The number of names that are labelled mentions."""
         return pc.sum(self.names["is_added"]).as_py()
 
     def normalize(self, text: str) -> str:
@@ -119,35 +121,34 @@ class Dictionary:
         return list(map(Name._make, _rows(self.names, rows)))
 
     def rows_with(self, texts: Iterable[str]) -> dict[str, list[int]]:
-        """The rows of `names` that have each of these normalised texts, if any do."""
+        """Returns the rows of `names` for each of the normalized texts that has any."""
         column = self.names["text"]
         is_wanted = pc.is_in(column, pa.array(list(texts), pa.string()))
         rows = np.flatnonzero(is_wanted.to_numpy())
         return _grouped(zip(column.filter(is_wanted).to_pylist(), rows.tolist(), strict=True))
 
     def concepts_with(self, ids: Sequence[str]) -> list[int]:
-        """The rows of `concepts` that have any of the ids, as their own or as an alternative."""
-        own = (row for id in ids for row in self._by_own_id.get(id, ()))
-        return list(dict.fromkeys([*own, *self.concepts_once_called(ids)]))
+        """Returns the rows of `concepts` that have any of the ids, even as an alternative id."""
+        rows = (row for id in ids for row in self._by_id.get(id, ()))
+        return list(dict.fromkeys([*rows, *self.concepts_once_called(ids)]))
 
     def concepts_once_called(self, ids: Sequence[str]) -> list[int]:
-        """Those that have any of them as an alternative id."""
+        """Returns the rows of `concepts` that have any of the ids as an alternative id."""
         return [row for id in ids for row in self._by_alt_id.get(id, ())]
 
     def plus(self, labelled: Sequence[LabelledText]) -> Self:
-        """With labelled mentions as names. One that is already a name of its concept is counted."""
-        mentions = [each for each in labelled if each.ids]
-        refused = pa.table(
-            [[self.normalize(text) for text, ids in labelled if not ids]], schema=REFUSED
-        )
+        """Adds labelled mentions as names. One that already names its concept is only counted."""
+        mentions = [mention for mention in labelled if mention.ids]
+        without_concept = [self.normalize(text) for text, ids in labelled if not ids]
+        refused = pa.table([without_concept], schema=REFUSED)
         concepts, row_of = self._with_concepts_of(mentions)
         texts = [self.normalize(name) for name, _ in mentions]
         keys = [(row_of[ids], text) for (_, ids), text in zip(mentions, texts, strict=True)]
         uses, counts, known = Counter(keys), self.names["uses"].to_numpy().copy(), set()
-        rows = [row for own in self.rows_with(set(texts)).values() for row in own]
-        for row, each in zip(rows, self.names_at(rows), strict=True):
-            counts[row] += uses[each.concept, each.text]
-            known.add((each.concept, each.text, signs(each.name)))
+        rows = list(chain(*self.rows_with(set(texts)).values()))
+        for row, equal in zip(rows, self.names_at(rows), strict=True):
+            counts[row] += uses[equal.concept, equal.text]
+            known.add((equal.concept, equal.text, signs(equal.name)))
         added = []
         for (name, _), (concept, text) in zip(mentions, keys, strict=True):
             if text and (concept, text, signs(name)) not in known:
@@ -160,7 +161,7 @@ class Dictionary:
     def _with_concepts_of(
         self, mentions: Sequence[LabelledText]
     ) -> tuple[pa.Table, dict[tuple[str, ...], int]]:
-        """The concepts, and the row of each mention's ids among them.
+        """Returns the concepts, and the row of each mention's ids among them.
 
         An id that the dictionary lacks is a new concept, and so are several ids together.
         """
@@ -169,7 +170,7 @@ class Dictionary:
             if ids in row_of:
                 continue
             found = {id: self.concepts_with([id])[:1] for id in ids}
-            rows = list(dict.fromkeys(row for own in found.values() for row in own))
+            rows = list(dict.fromkeys(chain(*found.values())))
             lacking = [Concept(id, name, []) for id in ids if not found[id]]
             if len(rows) == 1 and not lacking:
                 row_of[ids] = rows[0]
@@ -180,14 +181,15 @@ class Dictionary:
         return concepts.combine_chunks(), row_of
 
     @cached_property
-    def _by_own_id(self) -> dict[str, list[int]]:
+    def _by_id(self) -> dict[str, list[int]]:
         cells = enumerate(self.concepts["concept_id"].to_pylist())
         return _grouped((id, row) for row, cell in cells for id in concept_ids(cell))
 
     @cached_property
     def _by_alt_id(self) -> dict[str, list[int]]:
         lists = enumerate(self.concepts["alt_ids"].to_pylist())
-        return _grouped((id, row) for row, own in lists for x in own for id in concept_ids(x))
+        cells = ((row, cell) for row, alt_ids in lists for cell in alt_ids)
+        return _grouped((id, row) for row, cell in cells for id in concept_ids(cell))
 
 
 def _grouped(entries: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
@@ -201,7 +203,7 @@ def _rows(table: pa.Table, rows: Sequence[int]) -> Iterable[tuple]:
     return zip(*table.take(pa.array(rows, pa.int64())).to_pydict().values(), strict=True)
 
 
-def _stored(file: Location) -> pa.Table:
+def _read_stored(file: Location) -> pa.Table:
     try:
         return file.read_table().combine_chunks()
     except DamageError:

@@ -1,140 +1,230 @@
-"""The exact search for the concepts whose names are nearest to a text.
+"""Searches exactly for the concepts whose names are nearest to a text.
 
     rank score = (1 − w) · the best cosine of its names + w · the best TF-IDF cosine of its names
 
-Names are held in blocks of whole concepts. A search brings one block at a time to the device.
+The TF-IDF is of character trigrams, so it knows spellings that an encoder has never seen. It equals
+scikit-learn's `char_wb`, which is not used because every `link` would wait for its import.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from keblm_ray.linking.ngrams import TfIdf, Trigrams
-from keblm_ray.model.batch import Integers
+from keblm_ray.model.batch import Integers, offsets_of
+from keblm_ray.model.device import to_device
 
 NAMES_IN_A_BLOCK = 16_384
 SCORES_AT_ONCE = 2**21
+MAX_CHARACTERS = 1000
+"""Trigrams are counted in this many characters at the start of a text."""
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+"""Multiplying by it spreads a trigram's 63 bits over the upper 32, which then stand for it."""
 
 Vectors = Callable[[], Tensor]
-"""Gives a block's unit vectors, on the CPU. It may read them from a disk each time."""
+"""Returns a block's unit vectors, on the CPU. It may read them from a disk each time."""
 EmbedBlock = Callable[[list[str]], Vectors]
+
+
+@dataclass(frozen=True)
+class Trigrams:
+    """A sparse matrix of N texts by G trigrams, with E entries."""
+
+    trigrams: Integers
+    """[G] The hashes of the trigrams, ascending."""
+    sizes: Integers
+    """[N] The number of each text's entries, which follow those of the text before."""
+    columns: Integers
+    """[E] Each entry's position among the trigrams."""
+    weights: NDArray[np.float32]
+    """[E] Each entry's value."""
+
+    @classmethod
+    def count(cls, texts: Sequence[str]) -> Self:
+        """Counts the trigrams. Each character but a space is the middle of one."""
+        texts = [text[:MAX_CHARACTERS] for text in texts]
+        points = np.frombuffer(f" {' '.join(texts)} ".encode("utf-32-le"), "<u4").astype(np.uint64)
+        left, middle, right = points[:-2], points[1:-1], points[2:]
+        hashes = (left << 42 | middle << 21 | right) * _MIXER >> 32
+        rows = np.repeat(np.arange(len(texts), dtype=np.uint64), [len(t) + 1 for t in texts])
+        entries = (rows[:-1] << 32 | hashes)[middle != ord(" ")]
+        entries, counts = np.unique(entries, return_counts=True)
+        trigrams, columns = np.unique(entries.astype(np.uint32), return_inverse=True)
+        sizes = np.bincount((entries >> 32).astype(np.int64), minlength=len(texts))
+        return cls(trigrams, sizes, columns.astype(np.int32), counts.astype(np.float32))
+
+    @property
+    def rows(self) -> Integers:
+        """[E] Each entry's text."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def products(self, batches: Sequence["Trigrams"], device: torch.device) -> Iterator[Tensor]:
+        """Yields the dot products [N, Q] of these texts with each batch of Q queries."""
+        arrays = self.columns, offsets_of(self.sizes)[:-1].astype(np.int32), self.weights
+        columns, starts, weights = (torch.from_numpy(array).to(device) for array in arrays)
+        for queries in batches:
+            positions, is_shared = _find(self.trigrams, queries.trigrams[queries.columns])
+            cells = to_device(np.stack([positions, queries.rows])[:, is_shared], device)
+            dense = weights.new_zeros(len(self.trigrams) + 1, len(queries.sizes))
+            dense[cells[0], cells[1]] = to_device(queries.weights[is_shared], device, dense.dtype)
+            yield embedding_bag(columns, dense, starts, mode="sum", per_sample_weights=weights)
+
+
+class TfIdf:
+    """Weighs trigrams by how rare they are among a dictionary's names."""
+
+    def __init__(self, blocks: Sequence[Trigrams]) -> None:
+        trigrams = np.concatenate([block.trigrams for block in blocks])
+        counts = np.concatenate([np.bincount(block.columns) for block in blocks])
+        self.trigrams, positions = np.unique(trigrams, return_inverse=True)
+        self.frequencies = np.bincount(positions, counts)
+        self.names = sum(len(block.sizes) for block in blocks)
+
+    def __call__(self, counts: Trigrams) -> Trigrams:
+        """Returns unit vectors. Unknown trigrams count too, so that nonsense is near nothing."""
+        positions, is_known = _find(self.trigrams, counts.trigrams)
+        frequencies = np.zeros(len(positions))
+        frequencies[is_known] = self.frequencies[positions[is_known]]
+        rarity = 1 + np.log((1 + self.names) / (1 + frequencies))
+        weights, rows = counts.weights * rarity[counts.columns], counts.rows
+        norms = np.sqrt(np.bincount(rows, weights**2))
+        return replace(counts, weights=(weights / norms[rows]).astype(np.float32))
 
 
 class Hit(NamedTuple):
     row: int
-    """Of the concept's nearest name."""
+    """The dictionary's row of the concept's nearest name."""
     cosine: float
     rank_score: float
 
 
 @dataclass(frozen=True)
 class Block:
-    rows: Tensor
-    """[N] each name's row in the dictionary."""
-    concepts: Tensor
-    """[N] each name's concept, ascending from 0."""
-    offsets: Tensor
-    """[C + 1] where each concept's names start."""
+    """The N names of C whole concepts. A search brings one block at a time to the device."""
+
+    rows: Integers
+    """[N] Each name's row in the dictionary."""
+    sizes: Integers
+    """[C] The number of each concept's names, which follow those of the concept before."""
     vectors: Vectors | None
     trigrams: Trigrams | None
 
 
 class Index:
-    """Without `embed`, TF-IDF stands in for the cosine."""
+    """The names of a dictionary, in blocks. Without `embed`, TF-IDF stands in for the cosine."""
 
     def __init__(
         self, texts: pa.Array, concepts: Integers, embed: EmbedBlock | None, ngram_weight: float
     ) -> None:
         self.ngram_weight, self.blocks = ngram_weight, []
-        layout = list(_in_blocks(concepts))
+        layout = list(_rows_in_blocks(concepts))
         counts = []
         if ngram_weight or not embed:
             counts = [Trigrams.count(texts.take(rows).to_pylist()) for rows in layout]
         self.tf_idf = TfIdf(counts) if counts else None
         for rows in layout:
-            _, starts, own = np.unique(concepts[rows], return_index=True, return_inverse=True)
-            offsets = torch.from_numpy(np.append(starts, len(rows)))
+            _, sizes = np.unique(concepts[rows], return_counts=True)
             vectors = embed(texts.take(rows).to_pylist()) if embed else None
             trigrams = self.tf_idf(counts.pop(0)) if self.tf_idf else None
-            self.blocks.append(
-                Block(torch.tensor(rows), torch.tensor(own), offsets, vectors, trigrams)
-            )
+            self.blocks.append(Block(rows, sizes, vectors, trigrams))
 
     def search(
         self, texts: list[str], vectors: Tensor | None, count: int, hidden: Sequence[int] = ()
     ) -> list[list[Hit]]:
-        """For each text, its `count` best concepts, as if the rows `hidden` were not there."""
-        device = torch.device("cpu") if vectors is None else vectors.device
-        size = 1 + SCORES_AT_ONCE // max(NAMES_IN_A_BLOCK, *(len(b.rows) for b in self.blocks))
-        parts = [slice(start, start + size) for start in range(0, len(texts), size)]
-        trigrams = [self.tf_idf(Trigrams.count(texts[p])) if self.tf_idf else None for p in parts]
-        best = torch.empty(3, len(texts), 0, dtype=torch.float64)  # The fields of `Hit`.
-        for block in self.blocks:
-            names = block.vectors().to(device) if block.vectors else None
-            absent = np.flatnonzero(np.isin(block.rows, hidden)).tolist() if hidden else []
-            found = []
-            for part, own in zip(parts, trigrams, strict=True):
-                cosines = None if names is None or vectors is None else names @ vectors[part].T
-                spellings = block.trigrams.products(own, device) if block.trigrams and own else None
-                found.append(self._best_in(block, cosines, spellings, absent, count))
-            best = torch.cat([best, torch.cat(found, 1)], 2)
-            order = best[2].argsort(descending=True, stable=True)[:, :count]
-            best = best.gather(2, order.expand(3, -1, -1))
+        """Returns each text's `count` best concepts, as if the rows `hidden` were not there."""
+        # Under the autocast of training, bf16 would round all cosines from 0.979 to 0.982 to one.
+        with torch.autocast("cpu" if vectors is None else vectors.device.type, enabled=False):
+            fields = [field.tolist() for field in self.best_hits(texts, vectors, count, hidden)]
         return [
-            [Hit(int(row), cosine, score) for row, cosine, score in own if score > -np.inf]
-            for own in best.permute(1, 2, 0).tolist()
+            [hit for hit in map(Hit, rows, cosines, scores) if hit.rank_score > -np.inf]
+            for rows, cosines, scores in zip(*fields, strict=True)
         ]
 
-    def _best_in(
-        self,
-        block: Block,
-        cosines: Tensor | None,
-        spellings: Tensor | None,
-        absent: list[int],
-        count: int,
-    ) -> Tensor:
-        """From the two scores of each name [N, Q] to the fields of the best hits: [3, Q, count]."""
-        names = spellings if cosines is None else cosines
-        assert names is not None
-        concepts, offsets = block.concepts.to(names.device), block.offsets.to(names.device)
+    def best_hits(
+        self, texts: list[str], vectors: Tensor | None, count: int, hidden: Sequence[int]
+    ) -> list[Tensor]:
+        """Returns the three fields of `Hit`, each [Q, count]. It reads nothing back from a GPU."""
+        device = torch.device("cpu") if vectors is None else vectors.device
+        size = 1 + SCORES_AT_ONCE // max(NAMES_IN_A_BLOCK, *(len(b.rows) for b in self.blocks))
+        batches = [slice(start, start + size) for start in range(0, len(texts), size)]
+        trigrams = [self.tf_idf(Trigrams.count(texts[b])) for b in batches] if self.tf_idf else []
+        best: list[Tensor] = []
+        for block in self.blocks:
+            scores: list[Iterator[Tensor]] = []
+            if block.vectors and vectors is not None:
+                names = block.vectors().to(device)
+                scores.append(map(names.matmul, (vectors[batch].T for batch in batches)))
+            if block.trigrams:
+                scores.append(block.trigrams.products(trigrams, device))
+            select = _ConceptSelector(block, hidden, count, self.ngram_weight, device)
+            hits = [torch.cat(field) for field in zip(*map(select, *scores), strict=True)]
+            if best:
+                hits = [torch.cat(pair, 1) for pair in zip(best, hits, strict=True)]
+            order = hits[-1].argsort(descending=True, stable=True)[:, :count]
+            best = [field.gather(1, order) for field in hits]
+        return best
 
-        def by_concept(scores: Tensor) -> Tensor:
-            scores[absent] = -torch.inf
-            most = scores.new_full((len(offsets) - 1, scores.shape[1]), -torch.inf)
-            return most.scatter_reduce_(0, concepts[:, None].expand_as(scores), scores, "amax")
 
-        nearest = scores = by_concept(names)
-        if cosines is not None and spellings is not None:
-            scores = (1 - self.ngram_weight) * nearest + self.ngram_weight * by_concept(spellings)
-        scores, winners = scores.T.topk(min(count, len(scores)))
+class _ConceptSelector:
+    """Selects a block's best concepts, with shapes that do not depend on the scores."""
+
+    def __init__(
+        self, block: Block, hidden: Sequence[int], count: int, weight: float, device: torch.device
+    ) -> None:
+        self.ngram_weight, self.count = weight, min(count, len(block.sizes))
+        self.rows, self.sizes = to_device(block.rows, device), to_device(block.sizes, device)
+        self.ends = self.sizes.cumsum(0)
+        self.concepts = to_device(np.repeat(np.arange(len(block.sizes)), block.sizes), device)
+        self.hidden = to_device(np.flatnonzero(np.isin(block.rows, hidden)), device)
+        self.most_names = int(np.sort(block.sizes)[-self.count :].sum())
+
+    def __call__(self, cosines: Tensor, spellings: Tensor | None = None) -> list[Tensor]:
+        """Takes the names' scores [N, Q], and returns the fields of `Hit`, each [Q, count]."""
+        nearest = scores = self._best_of_each_concept(cosines)
+        if spellings is not None:
+            spellings = self._best_of_each_concept(spellings)
+            scores = (1 - self.ngram_weight) * nearest + self.ngram_weight * spellings
+        scores, winners = scores.T.topk(self.count)
         nearest = nearest.T.gather(1, winners)
+        return [self._nearest_rows(cosines.T, winners, nearest), nearest, scores]
 
-        # Only for the winners is it worth finding which name was the nearest.
-        hits, places = _ranges(offsets[winners.ravel()], offsets[winners.ravel() + 1])
-        is_nearest = names[places, hits // winners.shape[1]] == nearest.ravel()[hits]
-        first = winners.new_full([winners.numel()], len(concepts))
-        first.scatter_reduce_(0, hits[is_nearest], places[is_nearest], "amin")
-        rows = block.rows[first.cpu()].view(winners.shape)
-        return torch.stack([each.cpu().double() for each in (rows, nearest, scores)])
+    def _best_of_each_concept(self, scores: Tensor) -> Tensor:
+        scores.index_fill_(0, self.hidden, -torch.inf)
+        best = scores.new_full((len(self.sizes), scores.shape[1]), -torch.inf)
+        return best.scatter_reduce_(0, self.concepts[:, None].expand_as(scores), scores, "amax")
+
+    def _nearest_rows(self, cosines: Tensor, winners: Tensor, nearest: Tensor) -> Tensor:
+        """Returns the row of each winner's first name that has the cosine `nearest`.
+
+        The winners' names are laid end to end in slots, and the last name fills any spare slots.
+        """
+        ends = self.sizes[winners].cumsum(1)
+        # A GPU would have to stop for the exact width, so it takes the largest possible.
+        width = int(ends.max()) if ends.is_cpu else self.most_names
+        slots = torch.arange(width, device=ends.device).minimum(ends[:, -1:] - 1)
+        ranks = torch.searchsorted(ends, slots, right=True)
+        names = slots + (self.ends[winners] - ends).gather(1, ranks)
+        names.masked_fill_(cosines.gather(1, names) != nearest.gather(1, ranks), len(self.rows))
+        first = torch.full_like(winners, len(self.rows)).scatter_reduce_(1, ranks, names, "amin")
+        return self.rows[first]
 
 
-def _ranges(starts: Tensor, stops: Tensor) -> tuple[Tensor, Tensor]:
-    """All ranges end to end: for each number in them, the index of its range, and the number."""
-    sizes = stops - starts
-    ranges = torch.repeat_interleave(sizes)
-    shifts = stops - sizes.cumsum(0)
-    return ranges, torch.arange(len(ranges), device=starts.device) + shifts[ranges]
-
-
-def _in_blocks(concepts: Integers) -> Iterator[Integers]:
-    """The rows of each block. It ends at the first new concept after it is full."""
+def _rows_in_blocks(concepts: Integers) -> Iterator[Integers]:
+    """Yields the rows of each block, which ends at the first new concept after it is full."""
     order = np.argsort(concepts, kind="stable")
     _, starts = np.unique(concepts[order], return_index=True)
     _, firsts = np.unique(starts // NAMES_IN_A_BLOCK, return_index=True)
     return (order[start:stop] for start, stop in pairwise([*starts[firsts], len(order)]))
+
+
+def _find(ascending: Integers, wanted: Integers) -> tuple[Integers, NDArray[np.bool_]]:
+    """Returns the position of each wanted value, and whether it is there."""
+    positions = np.searchsorted(ascending, wanted)
+    return positions, positions < np.searchsorted(ascending, wanted, side="right")

@@ -1,36 +1,41 @@
-"""The one linker. `finetune` and `evaluate` score it, and `link`, `annotate` and `map` use it."""
+"""Links mentions. `finetune` and `evaluate` score this linker, and the other commands use it."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize as unit
+from torch.nn.functional import normalize
 
 from keblm_ray.linking.candidate import Candidate
-from keblm_ray.linking.dictionary import Dictionary
+from keblm_ray.linking.dictionary import Concept, Dictionary, Name
 from keblm_ray.linking.index import EmbedBlock, Hit, Index, Vectors
-from keblm_ray.linking.mentions import split_composite
-from keblm_ray.linking.ranking import TIE, Match, Ranking
+from keblm_ray.linking.normalization import signs, split_composite
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
 
 VERSION = 2
 """Raise it with any change to what a dictionary gives, or to what the linker answers."""
 NGRAM_WEIGHT = 0.2
-"""MiniLM's best on the dev splits of five corpora. Weaker encoders do better with more."""
-DEPTH, DEEPEST = 10, 640
-"""The concepts that are looked at first, whatever `top` is, and the most that ties bring in."""
+"""This is MiniLM's best weight on the dev splits of five corpora, where it raised the mean
+`unseen_top1` by two points. Weaker encoders do better with more."""
+MIN_DEPTH, MAX_DEPTH = 10, 640
+"""The number of concepts that a search finds at first, and the most that ties make it find."""
 HITS_AT_ONCE = 2**19
+TIE = 2e-6
+"""Scores that differ by less are equal, since a vector's last bits depend on its batch."""
 
 Splitting = Literal["none", "bars", "lists"]
-"""Where a composite is split. `lists` is at bars, or else as in "breast and ovarian cancer"."""
+"""Says where a composite is split. `lists` is at bars, or else as in "skin and lung cancer"."""
 
 
-class Method(NamedTuple):
-    """How a model links. A fine-tuned one keeps its task's."""
+class LinkerSettings(NamedTuple):
+    """The settings with which a model links. A fine-tuned model keeps those of its task."""
 
     strip_punctuation: bool
     max_length: int
@@ -38,7 +43,40 @@ class Method(NamedTuple):
     ngram_weight: float
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Match:
+    """A concept's nearest name, with all that ranks it."""
+
+    row: int
+    name: Name
+    concept: Concept
+    cosine: float
+    rank_score: float
+    is_equal: bool
+    """Whether the name and the mention are one text, once they are normalized."""
+    has_same_signs: bool
+    refusals: int
+    """The number of labelled mentions with the mention's text that had no concept at all."""
+    ties: int = 0
+
+    @property
+    def sort_key(self) -> tuple[bool, float, bool, int]:
+        """Equal names come first. Signs settle a tie, and then the use by labelled mentions."""
+        return self.is_equal, self.rank_score, self.has_same_signs, self.name.uses
+
+    def candidate(self) -> Candidate:
+        return Candidate(
+            concept_id=self.concept.concept_id,
+            name=self.name.name,
+            score=self.cosine,
+            label=self.concept.label,
+            rank_score=self.rank_score,
+            ties=self.ties,
+            alt_ids=tuple(self.concept.alt_ids),
+        )
+
+
+class MentionPart(NamedTuple):
     """A mention, or one part of a composite, with its matches, best first."""
 
     text: str
@@ -46,83 +84,136 @@ class Part(NamedTuple):
 
 
 class Linker:
-    """Without an encoder it links by TF-IDF alone, which is the baseline of every score.
+    """Ranks a dictionary's concepts. Without an encoder it uses TF-IDF alone, as a baseline.
 
-    `embed` says where the names' vectors are kept. By default the encoder holds them.
+    `embed` decides where the names' vectors are kept. By default the encoder holds them.
     """
 
     def __init__(
         self,
         dictionary: Dictionary,
         encoder: Encoder | None,
-        method: Method,
+        settings: LinkerSettings,
         embed: EmbedBlock | None = None,
     ) -> None:
-        self.dictionary, self.encoder, self.method = dictionary, encoder, method
-        texts, concepts = (dictionary.names[each].combine_chunks() for each in ("text", "concept"))
-        embed = embed or (partial(held_by, encoder, method) if encoder else None)
+        self.dictionary, self.encoder, self.settings = dictionary, encoder, settings
+        texts, concepts = (dictionary.names[key].combine_chunks() for key in ("text", "concept"))
+        embed = embed or (partial(vectors_in_memory, encoder, settings) if encoder else None)
         with torch.no_grad():
-            self.index = Index(texts, concepts.to_numpy(), embed, method.ngram_weight)
+            self.index = Index(texts, concepts.to_numpy(), embed, settings.ngram_weight)
 
-    def link(self, mentions: Sequence[str], top: int, splitting: Splitting) -> list[list[Part]]:
-        """Each mention's parts. They have at least two matches where there are two concepts."""
-        parts = split_mentions(mentions, self.dictionary, splitting)
-        texts = list(dict.fromkeys(text for own in parts for text in own))
+    def link(
+        self, mentions: Sequence[str], top: int, splitting: Splitting
+    ) -> list[list[MentionPart]]:
+        """Returns each mention's parts, with at least two matches if there are two concepts."""
+        split = split_mentions(mentions, self.dictionary, splitting)
+        texts = list(dict.fromkeys(chain(*split)))
         found = dict(zip(texts, self.match(texts, max(2, top)), strict=True))
-        return [[Part(text, found[text]) for text in own] for own in parts]
+        return [[MentionPart(text, found[text]) for text in parts] for parts in split]
 
     def match(
-        self, spelt: Sequence[str], top: int, hidden: Sequence[int] = ()
+        self, mentions: Sequence[str], top: int, hidden: Sequence[int] = ()
     ) -> list[list[Match]]:
-        """The best concepts for each text, as if the dictionary lacked the rows `hidden`."""
-        texts = list(dict.fromkeys(map(self.dictionary.normalize, spelt)))
+        """Returns each mention's best concepts, as if the dictionary lacked the rows `hidden`."""
+        texts = list(dict.fromkeys(map(self.dictionary.normalize, mentions)))
         with torch.no_grad():
-            near = self._near(self._readable(texts), top, hidden)
-        ranking = Ranking(
-            self.dictionary, {text: near.get(text, []) for text in texts}, set(hidden)
-        )
-        return [ranking.of(mention)[:top] for mention in spelt]
+            found = self._search(self._readable(texts), top, hidden)
+        hits = {text: found.get(text, []) for text in texts}
+        ranking = _Ranking(self.dictionary, hits, set(hidden))
+        return [ranking.of(mention)[:top] for mention in mentions]
 
-    def _near(self, texts: list[str], top: int, hidden: Sequence[int]) -> dict[str, list[Hit]]:
-        """Looks deeper for as long as the last hit ties with one that is wanted."""
-        found, depth = dict[str, list[Hit]](), max(DEPTH, top + 1)
+    def _search(self, texts: list[str], top: int, hidden: Sequence[int]) -> dict[str, list[Hit]]:
+        """Searches deeper for as long as the last hit ties with one that is wanted."""
+        found, depth = dict[str, list[Hit]](), max(MIN_DEPTH, top + 1)
         while texts:
             size = HITS_AT_ONCE // depth + 1
             for start in range(0, len(texts), size):
-                part = texts[start : start + size]
-                vectors = unit_vectors(self.encoder, self.method, part) if self.encoder else None
-                hits = self.index.search(part, vectors, depth, hidden)
+                batch = texts[start : start + size]
+                vectors = unit_vectors(self.encoder, self.settings, batch) if self.encoder else None
+                results = self.index.search(batch, vectors, depth, hidden)
                 if not self.encoder:  # TF-IDF says nothing of a name that shares no trigram.
-                    hits = [[hit for hit in own if hit.rank_score] for own in hits]
-                found.update(zip(part, hits, strict=True))
-            texts = [text for text in texts if _may_tie_on(found[text], top, depth)]
+                    results = [[hit for hit in hits if hit.rank_score] for hits in results]
+                found.update(zip(batch, results, strict=True))
+            texts = [text for text in texts if _may_have_more_ties(found[text], top, depth)]
             depth *= 8
         return found
 
     def _readable(self, texts: list[str]) -> list[str]:
-        """An empty text, or one of unknown tokens alone, says nothing about what it is near."""
+        """Drops the texts that are empty or have only unknown tokens, since they mean nothing."""
         if not (self.encoder and texts):
             return list(filter(None, texts))
         tokenizer = self.encoder.tokenizer
-        batch = tokenizer(texts, self.method.max_length)
+        batch = tokenizer(texts, self.settings.max_length)
         known = np.add.reduceat(~np.isin(batch.ids, tokenizer.special_ids), batch.offsets[:-1])
         return [text for text, count in zip(texts, known, strict=True) if count]
 
 
-def unit_vectors(encoder: Encoder, method: Method, texts: list[str]) -> Tensor:
-    return unit(encoder.vectors(texts, method.pooling, method.max_length))
+class _Ranking:
+    """Turns the hits of normalized texts into an order that rounding and chance do not decide."""
+
+    def __init__(
+        self, dictionary: Dictionary, hits: Mapping[str, list[Hit]], hidden: Collection[int]
+    ) -> None:
+        self.dictionary, self.hits = dictionary, hits
+        near = dictionary.names_at(list({hit.row for hit in chain(*hits.values())}))
+        found = dictionary.rows_with({*hits, *(name.text for name in near)})
+        rows = [row for row in chain(*found.values()) if row not in hidden]
+        names = dictionary.names_at(rows)
+        concepts = dictionary.concepts_at([name.concept for name in names])
+        self.names = dict(zip(rows, names, strict=True))
+        self.concepts = dict(zip(rows, concepts, strict=True))
+        self.signs = {row: signs(name.name) for row, name in self.names.items()}
+        self.rows_with = defaultdict(list)
+        for row, name in self.names.items():
+            self.rows_with[name.text].append(row)
+
+    def of(self, mention: str) -> list[Match]:
+        """Returns one match for each concept, best first."""
+        matches, words = list(self._matches(mention)), mention.lower().split()
+        # Among ties, the mention's own punctuation comes first, and then the dictionary's order.
+        matches.sort(key=lambda match: (match.name.name.lower().split() != words, match.row))
+        matches.sort(key=lambda match: match.sort_key, reverse=True)
+        best: dict[int, Match] = {}
+        for match in matches:
+            best.setdefault(match.name.concept, match)
+        equals = Counter(match.sort_key for match in best.values())
+        return [replace(match, ties=equals[match.sort_key] - 1) for match in best.values()]
+
+    def _matches(self, mention: str) -> Iterator[Match]:
+        """Yields the hits, the equal names, and a hit's twins that have the mention's signs.
+
+        The search cannot tell "HER2+" from "HER2-", nor two names apart that differ only in
+        unknown characters or past the cut.
+        """
+        text, mention_signs = self.dictionary.normalize(mention), signs(mention)
+        refusals = self.dictionary.refusals.get(text, 0)
+        equal = [Hit(row, 1.0, 1.0) for row in self.rows_with[text]]
+        near = [hit for hit in self.hits[text] if self.names[hit.row].text != text]
+        for found, cosine, score in _with_exact_ties(equal + near):
+            rows = [found]
+            if self.signs[found] != mention_signs:
+                twins = self.rows_with[self.names[found].text]
+                rows += [row for row in twins if self.signs[row] == mention_signs]
+            for row in rows:
+                name, has_same_signs = self.names[row], self.signs[row] == mention_signs
+                scores = min(cosine, 1.0), score, name.text == text, has_same_signs
+                yield Match(row, name, self.concepts[row], *scores, refusals)
 
 
-def held_by(encoder: Encoder, method: Method, texts: list[str]) -> Vectors:
-    """A block's vectors, which the encoder keeps for as long as its weights stay the same."""
-    vectors = encoder.embed(texts, method.pooling, method.max_length)
+def unit_vectors(encoder: Encoder, settings: LinkerSettings, texts: list[str]) -> Tensor:
+    return normalize(encoder.vectors(texts, settings.pooling, settings.max_length))
+
+
+def vectors_in_memory(encoder: Encoder, settings: LinkerSettings, texts: list[str]) -> Vectors:
+    """Embeds a block. The encoder keeps the vectors for as long as its weights stay the same."""
+    vectors = encoder.embed(texts, settings.pooling, settings.max_length)
     return lambda: vectors
 
 
 def split_mentions(
     mentions: Sequence[str], dictionary: Dictionary, splitting: Splitting
 ) -> list[tuple[str, ...]]:
-    """A name in the dictionary's files, such as "head and neck cancer", is no composite."""
+    """Splits composites, but no name in the dictionary's files, such as "head and neck cancer"."""
     parts = {}
     for mention in mentions:
         if splitting != "none" and "|" in mention:
@@ -132,21 +223,34 @@ def split_mentions(
     rows = dictionary.rows_with(map(dictionary.normalize, parts)) if parts else {}
     for mention in list(parts):
         names = dictionary.names_at(rows.get(dictionary.normalize(mention), []))
-        if any(not each.is_added and ("|" in each.name) == ("|" in mention) for each in names):
+        if any(not name.is_added and ("|" in name.name) == ("|" in mention) for name in names):
             del parts[mention]
     return [parts.get(mention) or (mention,) for mention in mentions]
 
 
-def candidates_of(parts: Sequence[Part], top: int) -> list[Candidate]:
-    """A composite's n-th candidate joins the n-th of each part, or its last."""
-    own = [[match.candidate() for match in part.matches[:top]] for part in parts]
-    if len(own) == 1:
-        return own[0]
-    ranks = range(max(map(len, own)) if all(own) else 0)
-    return [Candidate.joined([each[min(rank, len(each) - 1)] for each in own]) for rank in ranks]
+def candidates_of(parts: Sequence[MentionPart], top: int) -> list[Candidate]:
+    """Returns a mention's candidates. A composite's n-th joins each part's n-th, or its last."""
+    lists = [[match.candidate() for match in part.matches[:top]] for part in parts]
+    if len(lists) == 1:
+        return lists[0]
+    ranks = range(max(map(len, lists)) if all(lists) else 0)
+    return [Candidate.joined([part[min(rank, len(part) - 1)] for part in lists]) for rank in ranks]
 
 
-def _may_tie_on(hits: list[Hit], top: int, depth: int) -> bool:
-    """In a model that has collapsed, all concepts tie. So the search gives up at some depth."""
-    is_cut = len(hits) == depth < DEEPEST
+def _may_have_more_ties(hits: list[Hit], top: int, depth: int) -> bool:
+    is_cut = len(hits) == depth < MAX_DEPTH  # In a model that has collapsed, all concepts tie.
     return is_cut and hits[top - 1].rank_score - hits[-1].rank_score < TIE
+
+
+def _with_exact_ties(hits: Iterable[Hit]) -> Iterator[Hit]:
+    """Gives each hit that ties with an earlier one exactly that hit's score."""
+    level = 1.0
+    for hit in hits:
+        if level - hit.rank_score >= TIE:
+            level = hit.rank_score
+        yield hit._replace(rank_score=level)
+
+
+Method = LinkerSettings  # forward
+Part = MentionPart  # forward
+held_by = vectors_in_memory  # forward

@@ -23,7 +23,10 @@ from keblm_ray.sources.obo import Obo
         (["recipe.yaml", "sources.terms.path=gone.obo"], "sources.terms.path: "),
         (["recipe.yaml", "sources.terms.path=backbone"], "has no file whose name fits"),
         (["recipe.yaml", "sources.u={format: umls, path: gone}"], "sources.u.path: "),
-        (["recipe.yaml", "sources.t={format: table, path: terms.obo}"], "Read it with format: obo"),
+        (
+            ["recipe.yaml", "sources.t={format: table, path: terms.obo}"],
+            "has the columns of no table",
+        ),
         (["recipe.yaml", "backbone=no/such-model"], "backbone: no/such-model is neither"),
         (["recipe.yaml", "backbone=./a/b/c"], "backbone: ./a/b/c is neither"),
         (["recipe.yaml", "adapters.descriptions.sources=[diseases]"], "descriptions table"),
@@ -96,7 +99,7 @@ def test_inspect_prints_the_rows_that_a_run_stores(keblm, project):
 
 
 def test_inspect_names_what_there_is(keblm):
-    assert "mimic-notes, msi, obo" in keblm("inspect", "owl", "terms.obo", status=2).err
+    assert "'mimic-notes', 'msi', 'obo'" in keblm("inspect", "owl", "terms.obo", status=2).err
     assert "triples" in keblm("inspect", "hpoa", "x", "--table", "documents", status=2).err
 
 
@@ -104,7 +107,8 @@ def test_inspect_names_what_there_is(keblm):
     ("module", "unwanted"),
     [
         ("keblm_ray.cli", ["torch", "pyarrow", "pydantic", "ray"]),
-        ("keblm_ray.cli.terminal.status", ["torch", "ray"]),
+        ("keblm_ray.inference.ray_inference", ["ray", "transformers", "sklearn"]),
+        ("keblm_ray.cli.progress", ["torch", "ray"]),
         ("keblm_ray.cluster.nodes", ["torch"]),
         ("keblm_ray.sources", ["torch", "ray"]),
         ("keblm_ray.data.stream", ["torch"]),
@@ -124,7 +128,7 @@ def test_every_command_has_an_example_that_it_takes(keblm):
     assert len(commands) == 20
     for name, command in commands.items():
         assert f"  keblm {name} " in overview
-        assert f"`keblm {name}" in (Path(__file__).parents[2] / "docs/commands.md").read_text()
+        assert f"`keblm {name}" in (Path(__file__).parents[2] / "README.md").read_text()
         examples = re.findall(
             rf"^ +keblm {name} ([^>\n]*)", keblm(name, "--help").out, re.MULTILINE
         )

@@ -65,8 +65,7 @@ def test_documents_keep_their_ids(annotate, keblm):
     for file, id in ids.items():
         [found] = annotate(file)
         assert (found["id"], found["spans"][-1]["start"]) == (id, 24)
-        if file != "d.txt":
-            assert json.loads(keblm("predict", "tagger", file).out)["id"] == id
+        assert json.loads(keblm("predict", "tagger", file).out)["id"] == id
     assert annotate("a.csv", "--id-column", "note")[0]["id"] == "n1"
     assert json.loads(keblm("predict", "tagger", "a.csv", "--id-column", "note").out)["id"] == "n1"
 

@@ -121,21 +121,23 @@ def test_an_uploaded_model_loads_by_its_name(runs, model, tmp_path, monkeypatch)
 
 
 def test_using_a_model_again_imports_none_of_the_large_libraries(runs):
-    keblm_ray.load(runs())
+    keblm_ray.load(runs()).decide([], runs().parents[1] / "terms.obo")
     program = """
-import json, sys, keblm_ray
+import json, logging, sys, keblm_ray
 model = keblm_ray.load(sys.argv[1])
 model.embed(["a"]), model.explain("a"), model.link(["a"], sys.argv[2])
+logging.disable()
+model.decide(["a"], sys.argv[2])
 print(json.dumps(list(sys.modules)))"""
     arguments = [runs(), runs().parents[1] / "terms.obo"]
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
-    large = {"ray", "deepspeed", "transformers", "adapters", "torch._dynamo"}
+    large = {"ray", "deepspeed", "transformers", "adapters", "sklearn", "torch._dynamo"}
     assert not large & set(json.loads(done.stdout))
     assert done.stderr == b""
 
 
 def test_the_manual_lists_the_whole_public_interface():
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/using.md").read_text()
     assert dir(keblm_ray) == sorted(keblm_ray.__all__)
     for name in keblm_ray.__all__:
         assert getattr(keblm_ray, name).__name__ == name

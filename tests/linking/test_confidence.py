@@ -6,11 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
 
 import keblm_ray
-from keblm_ray.linking.confidence import Calibration, logistic_regression
+from keblm_ray.linking.calibration import Calibration, logistic_regression
 from tests.ontology import term_id
 
 
@@ -20,15 +18,20 @@ def on_dev(confidences, right):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_regression_is_scikit_learns(seed):
-    """With the last seed, one clue separates right from wrong."""
+def test_the_regression_reaches_the_optimum_of_its_prior(seed):
+    """Some targets are probabilities. With the last seed, one feature separates the others."""
     rng = np.random.default_rng(seed)
     x = np.column_stack([np.ones(300), rng.normal(0.9, [0.01, 1, 5], (300, 3)), np.zeros(300)])
-    y, counts = x[:, 2] + rng.normal(0, 3 - seed, 300) > 0, rng.uniform(0.1, 2, 300)
-    scaled = StandardScaler().fit_transform(x[:, 1:])
-    expected = LogisticRegression(tol=1e-9).fit(scaled, y, counts).predict_proba(scaled)[:, 1]
-    own = 1 / (1 + np.exp(-x @ logistic_regression(x, y, counts)))
-    np.testing.assert_allclose(own, expected, atol=5e-3)
+    y, counts = 1.0 * (x[:, 2] + rng.normal(0, 3 - seed, 300) > 0), rng.uniform(0.1, 2, 300)
+    y[:20] = 0.96
+    weights = logistic_regression(x, y, counts)
+    errors = counts * (1 / (1 + np.exp(-x @ weights)) - y)
+    mean, spread = x[:, 1:4].mean(0), x[:, 1:4].std(0)
+    gradient = errors @ ((x[:, 1:4] - mean) / spread) + weights[1:4] * spread
+    intercept = weights[0] + weights[1:4] @ mean
+    np.testing.assert_allclose(
+        [*gradient, errors.sum() + 0.01 * intercept, weights[4]], 0, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("wanted", [0.9, 0.95, 0.98])

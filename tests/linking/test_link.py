@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import keblm_ray
-from keblm_ray.inference.spreadsheet import as_text
+from keblm_ray.inference.spreadsheet import escape_formula
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.base import Source
 from tests.ontology import term_id
@@ -196,7 +196,7 @@ def test_no_cell_that_is_written_is_a_formula(link):
         ["'=term", "x", "'=term_concept_id", "'=term_name", "'=term_score"],
         ["'-big kidney", "'+cmd|' /C calc'!A0", "'@A1", "'=big+kidney", "1.0000"],
     ]
-    assert [as_text(x)[0] for x in (" =1", "\tx", "-1+1", "-e1", "-1,5", "+2e-3", "-")] == [
+    assert [escape_formula(x)[0] for x in (" =1", "\tx", "-1+1", "-e1", "-1,5", "+2e-3", "-")] == [
         *"''''-+-"
     ]
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from transformers import AutoModel, AutoTokenizer
 
 import keblm_ray
-from keblm_ray.linking.index import Index
-from keblm_ray.linking.mentions import signs
-from keblm_ray.linking.ngrams import TfIdf, Trigrams
-from keblm_ray.model.pooling import stated_pooling
+from keblm_ray.linking.index import Index, TfIdf, Trigrams
+from keblm_ray.linking.normalization import signs
+from keblm_ray.model.hub import stated_pooling
 from tests.ontology import WORDS
 from tests.stock import stock_states
 
@@ -43,7 +43,8 @@ def test_trigrams_have_scikit_learns_cosines(seed):
     mentions, names = texts[:9], texts[9:]
     blocks = [Trigrams.count(own) for own in (names[:20], names[20:], [""])]
     tf_idf = TfIdf(blocks)
-    own = [tf_idf(each).products(tf_idf(Trigrams.count(mentions)), "cpu") for each in blocks]
+    queries, cpu = [tf_idf(Trigrams.count(mentions))], torch.device("cpu")
+    own = [next(tf_idf(each).products(queries, cpu)) for each in blocks]
     np.testing.assert_allclose(
         torch.cat(own).T, spelling_cosines(mentions, [*names, ""]), atol=1e-6
     )
@@ -55,7 +56,7 @@ def test_the_search_in_blocks_equals_one_over_all_names(runs, model, tmp_path, m
     monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 7 + 16 * seed)
     monkeypatch.setattr("keblm_ray.linking.index.SCORES_AT_ONCE", 150)
     monkeypatch.setattr("keblm_ray.linking.linker.HITS_AT_ONCE", 60)
-    monkeypatch.setattr("keblm_ray.linking.cache.BYTES_HELD", 4000)
+    monkeypatch.setattr("keblm_ray.linking.storage.BYTES_HELD", 4000)
     rng = random.Random(seed)
     texts = list(dict.fromkeys(" ".join(rng.sample(WORDS, 3)) for _ in range(110)))
     mentions, names = texts[:10], texts[10:]
@@ -81,6 +82,43 @@ def test_the_search_in_blocks_equals_one_over_all_names(runs, model, tmp_path, m
                 assert each.label == names[list(ids).index(each.concept_id)]
                 assert each.score == pytest.approx(cosines[nearest], abs=1e-5)
                 assert each.rank_score == pytest.approx(mixed[each.concept_id], abs=1e-5)
+
+
+def index_of(vectors, concepts):
+    """Each name's text is the number of its row."""
+    texts = pa.array(map(str, range(len(vectors))))
+    return Index(texts, concepts, lambda block: lambda: vectors[list(map(int, block))], 0.2)
+
+
+def test_the_autocast_of_training_does_not_round_the_cosines():
+    """In bf16, all of these are 0.9805."""
+    cosines = torch.linspace(0.979, 0.982, 8)
+    index = index_of(torch.stack([cosines, (1 - cosines**2).sqrt()], 1), np.arange(8) // 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        [hits] = index.search(["query"], torch.tensor([[1.0, 0.0]]), 4)
+    assert [hit.row for hit in hits] == [7, 5, 3, 1]
+    assert [hit.cosine for hit in hits] == pytest.approx(cosines[[7, 5, 3, 1]].tolist(), abs=1e-6)
+
+
+def test_the_search_reads_nothing_back_from_a_device(monkeypatch):
+    """A meta tensor has no values, so each operation that would wait for a GPU fails on it."""
+    monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 7)
+    monkeypatch.setattr("keblm_ray.linking.index.SCORES_AT_ONCE", 15)
+    index = index_of(torch.randn(40, 4), np.arange(40) % 9)
+    fields = index.best_hits(list("12345"), torch.empty(5, 4, device="meta"), 3, hidden=[2, 30])
+    assert [(field.shape, field.is_meta) for field in fields] == [((5, 3), True)] * 3
+
+
+def test_a_gpus_spare_slots_change_no_hit(monkeypatch):
+    torch.manual_seed(0)
+    concepts = np.random.default_rng(0).geometric(0.1, 200)
+    names, queries = torch.randn(200, 4), torch.randn(9, 4)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    found = index_of(names, concepts).search(["query"] * 9, queries, 3)
+    for hits, cosines in zip(found, (queries @ names.T).numpy(), strict=True):
+        order = np.argsort(-cosines)
+        _, firsts = np.unique(concepts[order], return_index=True)
+        assert [hit.row for hit in hits] == order[np.sort(firsts)[:3]].tolist()
 
 
 def test_concepts_with_many_names_need_one_search(model, tmp_path):
@@ -206,7 +244,7 @@ def test_an_open_dictionary_is_not_read_again_until_it_changes(model, tmp_path):
         ({"pooling_mode_max_tokens": True, "pooling_mode_mean_tokens": True}, "first"),
     ],
 )
-def test_a_plain_encoder_links_with_the_pooling_that_it_states(keblm, stated, pooling):
+def test_a_plain_encoder_links_and_embeds_with_the_pooling_that_it_states(keblm, stated, pooling):
     Path("backbone/1_Pooling").mkdir()
     Path("backbone/1_Pooling/config.json").write_text(json.dumps(stated))
     stock, tokenizer = (
@@ -215,16 +253,18 @@ def test_a_plain_encoder_links_with_the_pooling_that_it_states(keblm, stated, po
     )
     with torch.no_grad():
         states = stock(**tokenizer(["big eye", "sore rib"], return_tensors="pt")).last_hidden_state
-    cosine = torch.cosine_similarity(*(states.mean(1) if pooling == "mean" else states[:, 0]), 0)
+    vectors = states.mean(1) if pooling == "mean" else states[:, 0]
+    cosine = torch.cosine_similarity(*vectors, 0)
 
     file = dictionary(Path(), "R1\tsore rib")
     for name in ("backbone", f"file://{Path.cwd()}/backbone"):
         [[found]] = keblm_ray.load(name).link(["big eye"], file)
         assert found.score == pytest.approx(cosine.item(), abs=1e-5)
+        np.testing.assert_allclose(keblm_ray.load(name).embed(["big eye"]), vectors[:1], atol=1e-5)
     Path("in.txt").write_text("big eye\n")
-    _, err = keblm("embed", "backbone", "in.txt", "--out", "v.npy")
-    np.testing.assert_allclose(np.load("v.npy")[0], states[0, 0], atol=1e-5)
-    assert ("states mean pooling" in err) == (pooling == "mean")
+    for options, expected in ([], vectors[0]), (["--pooling", "first"], states[0, 0]):
+        keblm("embed", "backbone", "in.txt", "--out", "v.npy", *options)
+        np.testing.assert_allclose(np.load("v.npy")[0], expected, atol=1e-5)
 
 
 def test_a_damaged_statement_of_pooling_is_named(keblm):

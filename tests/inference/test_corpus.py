@@ -8,6 +8,7 @@ import sys
 import zipfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -19,11 +20,11 @@ import ray
 import keblm_ray
 from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.nodes import Cluster, Node
-from keblm_ray.corpus import answering, inputs
-from keblm_ray.corpus.answering import Pool
-from keblm_ray.corpus.folder import AnswerFolder, CorpusPart
-from keblm_ray.corpus.jobs import Job
 from keblm_ray.errors import InputError, StageError
+from keblm_ray.inference import corpus, ray_inference
+from keblm_ray.inference.batch_inference import InferenceJob
+from keblm_ray.inference.corpus import CorpusPart, PredictionFolder
+from keblm_ray.inference.ray_inference import Pool
 from keblm_ray.inference.texts import TEXTS_AT_ONCE
 from keblm_ray.store import Location
 from tests.cluster.machines import kill, until
@@ -110,9 +111,21 @@ def test_no_file_is_passed_over_in_silence(tmp_path, caplog, other):
     for name in [*taken, other, "README.txt", "LICENSE", "notes_20240101.csv.md5"]:
         (tmp_path / name).write_text("text\neye\n")
     folder = Location.of(tmp_path)
-    assert list(inputs.Corpus.find(folder, folder / "out").files) == taken
+    assert list(corpus.Corpus.find(folder, folder / "out").files) == taken
     [warning] = caplog.messages
     assert warning.startswith(f"Passed over {tmp_path / other}. Only .txt")
+
+
+@pytest.mark.parametrize(("allotted", "free", "models"), [(6, 500, 2), (500, 6, 3), (1, 500, 1)])
+def test_the_pool_fits_both_the_jobs_share_and_the_hosts_free_memory(
+    monkeypatch, allotted, free, models
+):
+    """In gigabytes. The driver has 1, and so a worker is taken to need 2."""
+    resources = {"memory": 0.75e9 * allotted, "object_store_memory": 0.25e9 * allotted}
+    monkeypatch.setattr(ray, "cluster_resources", lambda: resources)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free * 1e9))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=1e9))
+    assert ray_inference.models_that_fit_here() == models
 
 
 def test_a_gpu_that_is_not_there_is_not_waited_for():
@@ -188,7 +201,7 @@ class TestOnRay:
             assert_near(pq.read_table(f"out-{number}").to_pylist(), expected)
 
     def test_files_may_be_mended_and_added_but_not_changed(self, keblm, monkeypatch):
-        monkeypatch.setattr(inputs, "BYTES_IN_A_GROUP", 100)
+        monkeypatch.setattr(corpus, "BYTES_IN_A_GROUP", 100)
         write({"c/a.txt.gz": lines(TEXTS), "c/README.txt": "no", "c/empty.txt": ""})
         write({"c/sub/b.csv": "doc_id;body\nd1;big eye\n"})
         command = "embed", "backbone", "--corpus", "c", "--out", "c/out", "--pooling", "mean"
@@ -235,11 +248,14 @@ class TestOnRay:
             next(Path("out").glob("part-*")).unlink()
 
     def test_a_pool_grows_and_gives_up_on_a_part_that_kills_it(self, tmp_path, monkeypatch):
-        class Waiting(Job):
+        class Waiting(InferenceJob):
             """Its first answers wait for a second worker."""
 
-            def fingerprint(self):
-                return "same"
+            def fingerprints(self):
+                return ["same"]
+
+            def bind(self, model, device):
+                raise AssertionError
 
             def start(self, device):
                 (tmp_path / f"worker-{os.getpid()}").touch()
@@ -251,16 +267,18 @@ class TestOnRay:
                         os._exit(1)
                     return {}
 
-                return answer
+                return SimpleNamespace(columns=answer)
 
         out, parts = (
-            AnswerFolder(Location.of(tmp_path / "out")),
+            PredictionFolder(Location.of(tmp_path / "out")),
             [CorpusPart(0, n) for n in range(3)],
         )
         for part, text in zip(parts, ["a", "b", "fatal"], strict=True):
             (out.texts / part.name).write_table(pa.table({"line": [1], "texts": [[text]]}))
         monkeypatch.setattr(Cluster, "autoscales", True)
-        run = partial(answering.answer_parts, job=Waiting("", "fp32"), fingerprint="same", out=out)
+        run = partial(
+            ray_inference.predict_parts, job=Waiting("", "fp32"), fingerprint="same", out=out
+        )
         run(dict.fromkeys(parts[:2], 1), cluster=Cluster(is_private=True), device="cpu")
         assert pq.read_table(out.folder.path).num_rows == 2
         message = f"died 5 times while loading its model or answering .*_texts/{parts[2].name}"
@@ -277,18 +295,20 @@ class TestOnRay:
             def __reduce__(self):
                 return __import__, ("only_on_the_driver",)
 
-        out, cluster = AnswerFolder(Location.of(tmp_path)), Cluster(is_private=True)
+        out, cluster = PredictionFolder(Location.of(tmp_path)), Cluster(is_private=True)
         with pytest.raises(StageError, match="No module named 'only_on_the_driver'"):
-            answering.answer_parts({CorpusPart(0, 0): 1}, OnlyHere(), "same", out, cluster, "cpu")
+            ray_inference.predict_parts(
+                {CorpusPart(0, 0): 1}, OnlyHere(), "same", out, cluster, "cpu"
+            )
 
     def test_workers_that_die_before_any_attempt_end_the_job(self, tmp_path, monkeypatch):
         """It comes last: Ray keeps a failed pool's worker, and its CPUs, until the job ends."""
 
-        class Fatal(AnswerFolder):
+        class Fatal(PredictionFolder):
             def note_attempt(self, part):
                 os._exit(1)
 
-        monkeypatch.setattr(answering, "MOST_RETRIES", 1)
+        monkeypatch.setattr(ray_inference, "MAX_RETRIES", 1)
         out, cluster = Fatal(Location.of(tmp_path)), Cluster(is_private=True)
         with pytest.raises(StageError, match="Workers die as soon as they start"):
-            answering.answer_parts({CorpusPart(0, 0): 1}, None, "same", out, cluster, "cpu")
+            ray_inference.predict_parts({CorpusPart(0, 0): 1}, None, "same", out, cluster, "cpu")

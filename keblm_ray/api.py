@@ -1,10 +1,10 @@
-"""`keblm run` as a Python function. It shows the same progress, so it stands with the commands."""
+"""Defines the Python functions that do what a command does, and show the same progress."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from keblm_ray.cli.terminal.progress import showing_progress
+from keblm_ray.cli.progress import showing_progress
 from keblm_ray.cluster.forking import fork_server
 from keblm_ray.config.parsing import as_overrides
 from keblm_ray.pretrain.driver import drive, open_run
@@ -16,12 +16,12 @@ class Run:
     """A finished run."""
 
     model: str
-    """Its model folder, which `load` opens."""
+    """The model's folder, which `load` opens."""
     report: str
     before: dict[str, float]
     """The backbone's held-out scores, by metric."""
     after: dict[str, float]
-    """The model's."""
+    """The trained model's held-out scores."""
 
 
 def run(
@@ -30,7 +30,7 @@ def run(
     out: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, object] | None = None,
 ) -> Run:
-    """What `keblm run` does. `overrides` are by dotted key: {"adapters.synonyms.steps": 50}.
+    """Does what `keblm run` does. `overrides` are by dotted key: {"adapters.synonyms.steps": 50}.
 
     Until it returns, whatever the process prints goes to the run's log.
     """

@@ -1,14 +1,14 @@
-"""The tables that `run` and `prepare` end with."""
+"""Prints the tables that the commands about runs and tasks end with."""
 
 from rich.text import Text
 
-from keblm_ray.cli.terminal.layout import new_table, print_table
+from keblm_ray.cli.output import new_table, print_table
 from keblm_ray.cli.terminal.results import print_comparison
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.pretrain.plan import Plan
-from keblm_ray.report.comparison import NO_TASKS
-from keblm_ray.runs.comparison import Comparison
+from keblm_ray.report.tables import NO_TASKS
 from keblm_ray.runs.metrics import score_changes, show
+from keblm_ray.runs.results import Comparison
 
 
 def print_gains(plan: Plan) -> None:
@@ -34,12 +34,12 @@ def print_gains(plan: Plan) -> None:
 
 def print_sources(tables: dict[str, PreparedSource]) -> None:
     table = new_table(["source", ""], ["rows"])
-    for source, each in tables.items():
-        counts, files = each.counts(), len(each.files)
+    for source, prepared in tables.items():
+        counts, files = prepared.counts(), len(prepared.files)
         tally = counts.tally
         read = f"read from {files:,} file{'s' if files > 1 else ''}"
         table.add_row(source, read, f"{tally.records:,}")
-        for name in filter(counts.rows.__contains__, each.source.provides):
+        for name in filter(counts.rows.__contains__, prepared.source.provides):
             table.add_row(source, name, f"{counts.rows[name]:,}")
         for reason, rows in sorted((tally.dropped - tally.suspicious).items()):
             table.add_row(source, f"dropped: {reason}", f"{rows:,}", style="dim")

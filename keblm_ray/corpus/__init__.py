@@ -1,1 +1,0 @@
-"""`--corpus`: a model answers many files, as a Ray Data job that resumes."""

@@ -1,0 +1,268 @@
+"""Defines `embed`, `predict`, `link` and `annotate` as jobs, and the predictor that runs them.
+
+A job is a small description that can be sent to a Ray worker. `job.start` loads its models and
+returns a `Predictor`, which is the same for one file here and for a corpus on Ray. A stored corpus
+is recognized by a job's class name and field names, so those must stay as they are.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from keblm_ray.config.training import Precision
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.inference.linkers import sources_of
+from keblm_ray.inference.model import Label, Model, PairTask, load
+from keblm_ray.inference.texts import Columns, Row, in_batches, read_lines, read_rows
+from keblm_ray.linking.candidate import Link
+from keblm_ray.linking.storage import SavedLinker, content_of
+from keblm_ray.model.backbone import Pooling
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.store import Location, fingerprint
+from keblm_ray.tasks import TASKS
+
+PredictBatch = Callable[[list[Any]], Any]
+"""Takes texts or pairs of texts, and returns a prediction for each, as a `Model` does."""
+
+_TEXT, _INTEGER, _REAL = pa.string(), pa.int64(), pa.float64()
+_SPAN = {"start": _INTEGER, "end": _INTEGER, "type": _TEXT, "text": _TEXT}
+_DECISION = {"confidence": _REAL, "decision": _TEXT}
+_CANDIDATE = {"concept_id": _TEXT, "name": _TEXT, "score": _REAL, "label": _TEXT}
+_CANDIDATE |= {"rank_score": _REAL, "ties": _INTEGER, "alt_ids": pa.list_(_TEXT)}
+
+
+@dataclass(frozen=True)
+class InferenceJob(ABC):
+    column_types: ClassVar[dict[str, pa.DataType]]
+    """The Arrow type of each key that `fields` may return."""
+
+    model: str
+    precision: Precision
+    _: KW_ONLY
+    tagger: str | None = None
+    dictionaries: list[dict[str, Any]] | None = None
+    """The keys of each source of names."""
+
+    @abstractmethod
+    def bind(self, model: Model, device: str | None) -> PredictBatch:
+        """Returns the model's method for this job, with the job's settings filled in."""
+
+    def start(self, device: str | None) -> "Predictor":
+        """Loads all that the job needs, and refuses what cannot work."""
+        model = load(self.model, device=device, precision=self.precision)
+        predict = self.bind(model, device)
+        predict([])
+        return Predictor(self, model, predict)
+
+    def predict_file(
+        self, file: InputFile, columns: Columns, device: str | None
+    ) -> Iterator[dict[str, Any]]:
+        """Runs the job in this process, and yields JSON for each row of the file."""
+        predictor = self.start(device)
+        are_pairs = self.reads_pairs(predictor.model.task)
+        for batch in in_batches(read_rows(file, columns, are_pairs), size=Row.size):
+            inputs = _inputs([row.texts for row in batch])
+            for row, text, prediction in zip(batch, inputs, predictor.predict(inputs), strict=True):
+                yield self.position(row) | self.fields(text, prediction)
+
+    def fields(self, text: Any, prediction: Any) -> dict[str, Any]:
+        """Returns one prediction as JSON. By default it is a list of spans."""
+        return {"spans": list(map(asdict, prediction))}
+
+    def columns(self, texts: list[Any], predictions: Any) -> dict[str, pa.Array]:
+        """Returns a batch's predictions as Arrow columns."""
+        rows = list(map(self.fields, texts, predictions))
+        types = self.column_types
+        return {key: pa.array([row[key] for row in rows], types[key]) for key in rows[0]}
+
+    def position(self, row: Row) -> dict[str, Any]:
+        """Returns the JSON that says which row of a file a prediction is for."""
+        return {"line": row.line} | ({} if row.id is None else {"id": row.id})
+
+    def reads_pairs(self, task: str | None) -> bool:
+        """Says whether a row has two texts, for a model that was fine-tuned on `task`."""
+        return False
+
+    def fingerprints(self) -> list[str]:
+        """Returns the names for its predictions, wherever its files lie. The first is stored."""
+        paths = "model", "tagger", "dictionaries"
+        settings = {key: value for key, value in vars(self).items() if key not in paths}
+        models = [SavedModel.from_pretrained(name, key) for key, name in self._models().items()]
+        inputs = list(map(_identity, models)), content_of(sources_of(self.dictionaries))
+        kind, variants = type(self).__name__, self._equivalents(models[0])
+        return [fingerprint(kind, settings | variant, *inputs) for variant in variants]
+
+    def with_absolute_paths(self) -> Self:
+        """Returns the job as another node can open it. A name on the hub stays as it is."""
+        dictionaries = self.dictionaries and [
+            keys | {"path": Location.of(keys["path"]).uri} for keys in self.dictionaries
+        ]
+        model, tagger = _absolute(self.model), self.tagger and _absolute(self.tagger)
+        return replace(self, model=model, tagger=tagger, dictionaries=dictionaries)
+
+    def files(self) -> dict[str, Location]:
+        """Returns the files that every node must see, by the names that errors give them."""
+        files = {key: Location.of(name) for key, name in self._models().items()}
+        for source in sources_of(self.dictionaries):
+            files[f"--dictionary {source.public_path}"] = next(chain(*source.inputs())).location
+        return {key: file for key, file in files.items() if file.exists()}
+
+    def _models(self) -> dict[str, str]:
+        return {"model": self.model} | ({"--tagger": self.tagger} if self.tagger else {})
+
+    def _equivalents(self, saved: SavedModel) -> list[dict[str, object]]:
+        """Returns each way to state the settings that gives the same predictions."""
+        return [{}]
+
+
+@dataclass(frozen=True)
+class Embed(InferenceJob):
+    pooling: Pooling | None
+
+    def bind(self, model: Model, device: str | None) -> PredictBatch:
+        return partial(model.embed, pooling=self.pooling)
+
+    def columns(self, texts: list[str], predictions: np.ndarray) -> dict[str, pa.Array]:
+        width = predictions.shape[1]
+        return {"vector": pa.FixedSizeListArray.from_arrays(predictions.ravel(), width)}
+
+    def _equivalents(self, saved: SavedModel) -> list[dict[str, object]]:
+        """Names the pooling that is used, so that one folder never mixes two.
+
+        A folder that names none has the pooling that the model was trained with, or else `first`.
+        """
+        used = self.pooling or saved.pooling
+        trained = saved.pooling if saved.manifest.finetuned else saved.manifest.pooling
+        return [{"pooling": used}, {"pooling": None}] if used == trained else [{"pooling": used}]
+
+
+@dataclass(frozen=True)
+class Predict(InferenceJob):
+    column_types: ClassVar = {
+        "spans": pa.list_(pa.struct(_SPAN)),
+        "label": _TEXT,
+        "probabilities": pa.map_(_TEXT, _REAL),
+    }
+
+    def bind(self, model: Model, device: str | None) -> PredictBatch:
+        return model.predict
+
+    def fields(self, text: Any, prediction: Any) -> dict[str, Any]:
+        if isinstance(prediction, Label):
+            return asdict(prediction)
+        return super().fields(text, prediction)
+
+    def reads_pairs(self, task: str | None) -> bool:
+        return task is not None and issubclass(TASKS[task], PairTask)
+
+
+@dataclass(frozen=True)
+class LinkMentions(InferenceJob):
+    column_types: ClassVar = {
+        "mention": _TEXT,
+        "candidates": pa.list_(pa.struct(_CANDIDATE)),
+        **_DECISION,
+    }
+
+    top: int
+    pooling: Pooling | None
+    accept_at: float | None
+    """The precision that accepted mentions should have, or None for no decisions."""
+
+    def bind(self, model: Model, device: str | None) -> PredictBatch:
+        link = partial(model.decide, accept_at=self.accept_at) if self.accept_at else model.link
+        return partial(link, dictionary=self.dictionaries, top=self.top, pooling=self.pooling)
+
+    def fields(self, text: str, prediction: Any) -> dict[str, Any]:
+        if isinstance(prediction, Link):
+            return {"mention": text, **asdict(prediction)}
+        return {"mention": text, "candidates": list(map(asdict, prediction))}
+
+
+@dataclass(frozen=True)
+class Annotate(InferenceJob):
+    column_types: ClassVar = {
+        "spans": pa.list_(pa.struct(_SPAN | {"concept_id": _TEXT, "label": _TEXT} | _DECISION))
+    }
+
+    accept_at: float
+
+    def bind(self, model: Model, device: str | None) -> PredictBatch:
+        assert self.tagger is not None
+        try:
+            tagger = load(self.tagger, device=device, precision=self.precision)
+        except InputError as error:
+            raise InputError(str(error).replace("model: ", "--tagger: ", 1)) from None
+        return partial(
+            model.annotate, tagger=tagger, dictionary=self.dictionaries, accept_at=self.accept_at
+        )
+
+    def position(self, row: Row) -> dict[str, Any]:
+        """Gives a document without an id the number of its line as one."""
+        return {"id": str(row.line) if row.id is None else row.id, "line": row.line}
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A job whose models are loaded. It predicts one batch at a time."""
+
+    job: InferenceJob
+    model: Model
+    predict: PredictBatch
+
+    def columns(self, rows: list[list[str]]) -> dict[str, pa.Array]:
+        """Predicts a batch of rows' texts, and returns Arrow columns."""
+        inputs = _inputs(rows)
+        return self.job.columns(inputs, self.predict(inputs))
+
+
+def embed_file(job: Embed, file: InputFile, out: Location, device: str | None) -> tuple[int, int]:
+    """Writes a vector for each line to a .npy or .parquet file, and returns their shape."""
+    suffix = out.name.rpartition(".")[2].lower()
+    if suffix not in ("npy", "parquet"):
+        raise InputError("--out: its name should end in .npy or .parquet.")
+    rows = sum(1 for _ in read_lines(file))  # This also finds a fault before any work is done.
+    predictor, batches = job.start(device), in_batches(read_lines(file))
+    width = predictor.model.width
+    with out.writing() as stream:
+        if suffix == "npy":
+            header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+            np.lib.format.write_array_header_1_0(stream, header)
+            written = 0
+            for texts in batches:
+                stream.write(predictor.predict(texts).astype("<f4").tobytes())
+                written += len(texts)
+            if written != rows:
+                raise StageError("The file changed while it was being read.")
+        else:
+            schema = pa.schema({"text": _TEXT, "vector": pa.list_(pa.float32(), width)})
+            with pq.ParquetWriter(stream, schema, use_dictionary=False) as writer:
+                for texts in batches:
+                    vectors = job.columns(texts, predictor.predict(texts))
+                    writer.write_table(pa.table({"text": texts, **vectors}, schema=schema))
+    return rows, width
+
+
+def _inputs(rows: list[list[str]]) -> list[Any]:
+    """Returns each row's text, or its pair of texts."""
+    return [texts if len(texts) > 1 else texts[0] for texts in rows]
+
+
+def _identity(saved: SavedModel) -> object:
+    """Returns all that decides a model's predictions, for a fingerprint."""
+    linker = SavedLinker.beside(saved) if saved.manifest.finetuned else None
+    records = [record.model_dump(mode="json") for record in (saved.manifest, linker) if record]
+    return saved.fingerprint, saved.pooling, records
+
+
+def _absolute(model: str) -> str:
+    folder = Location.of(model)
+    return folder.uri if folder.is_local and folder.exists() else model

@@ -1,0 +1,266 @@
+"""Runs an inference job over a corpus, on a pool of Ray Data workers that each hold a predictor.
+
+Ray is imported only when there is work for it, and once the log is open to take what it prints.
+"""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
+
+import psutil
+import pyarrow as pa
+import torch
+
+from keblm_ray.cluster.startup import cluster_address
+from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
+from keblm_ray.data.shards import run_builds
+from keblm_ray.errors import InputError, StageError, last_line
+from keblm_ray.inference.batch_inference import InferenceJob, Predictor
+from keblm_ray.inference.corpus import Corpus, CorpusPart, CorpusRecord, FileGroup, PredictionFolder
+from keblm_ray.inference.texts import Columns
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.runs.status import duration
+from keblm_ray.sources.pubmed import Pubmed
+from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.store import Location, fingerprint, thread_map
+from keblm_ray.store.lease import check_lease, hold_lease, reserve_folder
+
+if TYPE_CHECKING:
+    from keblm_ray.cluster.nodes import Cluster, Node
+
+log = logging.getLogger(__name__)
+
+MAX_MODELS_ON_A_NODE = 8
+"""This limit is for CPUs. Processes share cores better than threads do, but each holds a model."""
+BYTES_FOR_A_PART = 1e9
+"""A worker needs this much for activations, and for weights that the driver has already freed."""
+MAX_DEATHS_OF_A_PART = 5
+"""A part that ends its worker this often is taken to be the cause, and ends the job."""
+MAX_RETRIES = 50
+"""This is Ray's own limit for a part, for workers that die before they can note their attempt."""
+SECONDS_BETWEEN_LINES = 30
+_EARLY_DEATH = "Workers die as soon as they start. Most often, a machine has too little memory."
+
+
+def predict_corpus(
+    job: InferenceJob,
+    path: Location,
+    columns: Columns,
+    folder: Location,
+    device: str | None,
+    terminal: Callable[[Location], AbstractContextManager[object]],
+) -> int:
+    """Predicts the rows that `folder` lacks, and returns the number of rows in the whole corpus."""
+    out = PredictionFolder(folder)
+    out.refuse_if_not_ours()
+    job, corpus = job.with_absolute_paths(), Corpus.find(path, folder)
+    if device not in (None, "cpu", "cuda"):
+        raise InputError("--device: with --corpus it is cpu, or cuda for every GPU.")
+    tuned = SavedModel.from_pretrained(job.model, "model").manifest.finetuned
+    are_pairs = job.reads_pairs(tuned.task if tuned else None)
+    if corpus.is_pubmed and (any(columns) or are_pairs):
+        raise InputError("--corpus: PubMed has no columns and no pairs, only abstracts.")
+    if cluster_address() in (None, "local"):  # A cluster's driver may be too small for a model.
+        job.start(device)  # Mistakes show at once, and workers find the names' vectors cached.
+    fingerprints = job.fingerprints()
+    commands = [fingerprint(name, columns) for name in fingerprints]
+    reserve_folder(out.record, CorpusRecord(job=commands[0]), entries=(), owner="a corpus")
+    with hold_lease(out.state), terminal(out.log):
+        record = out.resume(corpus, commands)
+        work = out.work_left(len(record.groups))
+        if not record.groups or work.unread or work.parts:
+            from keblm_ray.cluster.connection import connected
+
+            with connected() as cluster:
+                first = next(iter(corpus.files.values())).location
+                cluster.require({"--out": out.record, "--corpus": first, **job.files()})
+                if not record.groups or work.unread:
+                    _read_corpus(corpus, record, columns, are_pairs, out)
+                    work = out.work_left(len(record.groups))
+                if work.parts:
+                    predict_parts(work.parts, job, fingerprints[0], out, cluster, device)
+        out.clean_up()
+    return work.rows
+
+
+def _read_corpus(
+    corpus: Corpus, record: CorpusRecord, columns: Columns, are_pairs: bool, out: PredictionFolder
+) -> None:
+    """Stores the texts of the unread groups, and gives `record` its groups if they are PubMed's."""
+    from keblm_ray.cluster.parallel import run_parallel
+
+    log.info("Reading the corpus.")
+    groups: list[FileGroup]
+    if corpus.is_pubmed:  # As for a recipe, so each citation comes once, in its latest version.
+        source = Pubmed(path=str(next(iter(corpus.files.values()))))
+        files = sorted(corpus.files.values(), key=lambda file: (file.name, str(file)))
+        parsed = out.texts / "parsed"
+        inputs = thread_map(lambda file: PlannedInput.of((file,), None, parsed, False), files)
+        abstracts = PreparedSource(source, inputs, out.texts / "abstracts")
+        run_builds([abstracts.build()], run_parallel)
+        groups = [{None: InputFile(file)} for file, _ in abstracts.shards()["documents"].files]
+        record.groups = [[] for _ in groups]
+        record.write(out.record)
+    else:
+        groups = [{name: corpus.files[name] for name in names} for names in record.groups]
+    unread = out.work_left(len(groups)).unread
+    run_parallel([partial(out.read_group, n, groups[n], columns, are_pairs) for n in unread])
+
+
+@dataclass(frozen=True)
+class Pool:
+    workers: int
+    threads: int
+    use_gpu: bool
+
+    @classmethod
+    def on(
+        cls,
+        nodes: Sequence["Node"],
+        device: str | None,
+        parts: int,
+        on_a_node: int = MAX_MODELS_ON_A_NODE,
+    ) -> Self:
+        """Gives each GPU one worker, or else shares out the cores, for `parts` parts."""
+        gpus = sum(node.gpus for node in nodes)
+        if device == "cuda" and not gpus:
+            raise InputError("--device: it is cuda, and the cluster has no GPU.")
+        if gpus and device != "cpu":
+            return cls(min(gpus, parts), threads=1, use_gpu=True)
+        cores = [int(node.cpus) for node in nodes]
+        if not any(cores):
+            raise InputError("The cluster has no CPU.")
+        share = max(math.ceil(max(cores) / on_a_node), sum(cores) // parts)
+        threads = min(share, max(cores))
+        return cls(min(parts, sum(count // threads for count in cores)), threads, use_gpu=False)
+
+    def __str__(self) -> str:
+        return f"{self.workers} × " + ("1 GPU" if self.use_gpu else f"{self.threads} CPU")
+
+
+@dataclass
+class PartWorker:
+    """Stores parts' predictions itself. Ray only learns which part is done, or why it is not."""
+
+    job: InferenceJob
+    fingerprint: str
+    out: PredictionFolder
+    pool: Pool
+
+    def __call__(self, parts: pa.Table) -> pa.Table:
+        [part] = parts.to_pylist()
+        outcome = {"mistake": "", "failure": ""}
+        try:
+            self._predict(CorpusPart(**part))
+        except InputError as error:
+            outcome["mistake"] = str(error)
+        except (StageError, OSError, torch.OutOfMemoryError) as error:
+            outcome["failure"] = str(error).partition("\n")[0]
+        return pa.Table.from_pylist([part | outcome])
+
+    def _predict(self, part: CorpusPart) -> None:
+        if (self.out.folder / part.name).exists():  # An earlier worker died just after storing it.
+            return
+        # Ray's limit does not say which part it was, and counts against one that only waited.
+        if self.out.note_attempt(part) >= MAX_DEATHS_OF_A_PART:
+            raise StageError(
+                f"A worker died {MAX_DEATHS_OF_A_PART} times while loading its model or answering "
+                f"{self.out.texts / part.name}. Most often, its machine has too little memory."
+            )
+        torch.set_num_threads(self.pool.threads)
+        table = self.out.texts_of(part)
+        for name, column in self._predictor.columns(table["texts"].to_pylist()).items():
+            table = table.append_column(name, column)
+        (self.out.folder / part.name).write_table(table.drop_columns("texts"))
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        os.environ["RAYON_NUM_THREADS"] = str(self.pool.threads)  # The tokenizer reads this.
+        # A node may declare a GPU that it lacks, so each worker chooses its device.
+        predictor = self.job.start(None if self.pool.use_gpu else "cpu")
+        if self.job.fingerprints()[0] != self.fingerprint:
+            raise InputError("A model or a dictionary has changed since the command began.")
+        return predictor
+
+
+def predict_parts(
+    rows: dict[CorpusPart, int],
+    job: InferenceJob,
+    fingerprint: str,
+    out: PredictionFolder,
+    cluster: "Cluster",
+    device: str | None,
+) -> None:
+    """Predicts the parts in `rows`, which has their numbers of rows, on a pool of workers."""
+    import ray.data
+    from ray.exceptions import OutOfMemoryError, RayActorError, RayError
+
+    on_a_node = models_that_fit_here() if cluster.is_private else MAX_MODELS_ON_A_NODE
+    pool = Pool.on(cluster.largest(), device, len(rows), on_a_node)
+    log.info(f"Answering {sum(rows.values()):,} rows on {pool}.")
+    out.attempts.delete()
+    compute = ray.data.ActorPoolStrategy(
+        min_size=1,  # The job then begins on whatever is free.
+        max_size=pool.workers,
+        initial_size=1 if cluster.autoscales else pool.workers,
+        # A CPU takes minutes for a part, which should not wait for it while another is idle.
+        max_tasks_in_flight_per_actor=2 if pool.use_gpu else 1,
+    )
+    items = ray.data.from_items(list(map(vars, sorted(rows))), override_num_blocks=len(rows))
+    dataset = items.map_batches(
+        PartWorker,
+        fn_constructor_args=(job, fingerprint, out, pool),
+        batch_size=1,
+        batch_format="pyarrow",
+        compute=compute,
+        max_task_retries=MAX_RETRIES,  # Ray 2.64 is to drop this argument.
+        num_gpus=int(pool.use_gpu),
+        num_cpus=0 if pool.use_gpu else pool.threads,  # A node with GPUs may declare no CPU.
+    )
+    dataset.context.enable_progress_bars = False
+    # By default a pool grows only if its workers each have a second task waiting.
+    dataset.context.autoscaling_config.actor_pool_util_upscaling_threshold = 1.0
+    try:
+        _follow(dataset.iter_rows(), rows)
+    except RayError as error:
+        log.debug(error)
+        cause = last_line(error)
+        has_died = isinstance(error, RayActorError) and not error.actor_init_failed
+        if has_died or isinstance(error, OutOfMemoryError):
+            cause = _EARLY_DEATH
+        raise StageError(f"{cause}\nFinished parts are kept. The log is {out.log}.") from None
+
+
+def _follow(outcomes: Iterable[dict[str, Any]], rows: dict[CorpusPart, int]) -> None:
+    """Logs the progress, and raises the first error that a worker reports."""
+    total, done = sum(rows.values()), 0
+    began = logged = time.monotonic()
+    for outcome in outcomes:
+        check_lease()  # Only the workers write, so no write here would notice that it is lost.
+        if outcome["mistake"]:
+            raise InputError(outcome["mistake"])
+        if outcome["failure"]:
+            raise StageError(f"{outcome['failure']}\nFinished parts are kept.")
+        done, now = done + rows[CorpusPart(outcome["group"], outcome["number"])], time.monotonic()
+        if now - logged >= SECONDS_BETWEEN_LINES and done < total:
+            left = (total - done) * (now - began) / done
+            log.info(f"{done:,} of {total:,} rows are done. {duration(left)} left.")
+            logged = now
+
+
+def models_that_fit_here() -> int:
+    """Counts the workers that this machine's own Ray has memory for."""
+    import ray
+
+    size = psutil.Process().memory_info().rss  # This process has loaded all that a worker will.
+    # psutil sees the whole host. Ray was started with the share of the container or Slurm job.
+    resources = ray.cluster_resources()
+    allotted = resources["memory"] + resources["object_store_memory"]
+    free = min(psutil.virtual_memory().available, allotted - size)
+    return max(1, min(MAX_MODELS_ON_A_NODE, int(free / (size + BYTES_FOR_A_PART))))
