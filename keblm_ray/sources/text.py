@@ -18,7 +18,7 @@ class Text(Source):
     format: Literal["text"] = "text"
     namespace: Name = "text"
     document: Literal["line", "paragraph"] = "line"
-    """What one document is: a `line`, or a `paragraph` between empty lines."""
+    """One document is a `line`, or a `paragraph` between empty lines."""
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input

@@ -93,13 +93,14 @@ class Umls(Source):
     def inputs(self) -> list[Input]:
         files, parts = self.files(), defaultdict[str, list[InputFile]](list)
         # RxNorm's full release has a subset of itself in this folder.
-        for file in [file for file in files if not file.folder.endswith("/prescribe/rrf")] or files:
+        full = [file for file in files if not file.folder.endswith("/prescribe/rrf")]
+        for file in full or files:
             parts[_kind(file)].append(file)
         if "CONSO" not in parts:
             problem = "has no MRCONSO.RRF or RXNCONSO.RRF. Give the release's META or rrf folder"
             raise InputError(f"{self.path} {problem}.")
-        for files in parts.values():
-            _check_parts(files)
+        for one_table in parts.values():
+            _check_parts(one_table)
         return list(map(tuple, parts.values()))
 
     def parse(self, input: Input, rows: RawRows) -> None:
