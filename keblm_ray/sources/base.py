@@ -85,9 +85,6 @@ class Source(Versioned):
         """Groups the files that must be parsed together. By default each is parsed alone."""
         return [(file,) for file in self.files()]
 
-    def inputs_of_version(self, version: int) -> list[Input]:  # transitional
-        return self.inputs()
-
     def check(self) -> None:
         """Raises an `InputError` if the keys do not fit the files, taken together."""
 

@@ -59,7 +59,6 @@ class InputFile:
     """The file's path within the archive, if `location` is one."""
     encoding: str | None = None
     """The value of the key `encoding`. It is None, for UTF-8, where a user has no such key."""
-    format: str = ""  # transitional
     on_digest: Callable[[str], None] | None = field(default=None, compare=False)
     """This is called with the SHA-256 of a gzip file once that has been read to its end."""
 
