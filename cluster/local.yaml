@@ -1,5 +1,6 @@
 # A rehearsal on one machine: Ray's real autoscaler, whose nodes are processes. The GPUs are only
 # declared, so the workers that hold them train on the CPU. docs/cluster.md has the command.
+# A job finds this file through KEBLM_AUTOSCALING_CONFIG, since Ray does not tell it these limits.
 cluster_name: keblm
 auth_mode: token
 max_workers: 3

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Makes the two roles that cluster/aws.yaml names. Run it once, after you fill in the two policies.
+# aws-node.json lets a node list the whole bucket, or S3 would report a missing file as forbidden.
 set -euo pipefail
 cd "$(dirname "$0")"
 

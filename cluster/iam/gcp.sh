@@ -11,6 +11,7 @@ in_runs="title=runs,expression=resource.name.startsWith('projects/_/buckets/$buc
 for account in "$head" "$node"; do
   gcloud iam service-accounts create "${account%@*}"
   member=--member=serviceAccount:$account
+  # The right to list cannot be narrowed to a folder, so reading covers the whole bucket.
   gcloud storage buckets add-iam-policy-binding "gs://$bucket" "$member" \
     --role=roles/storage.objectViewer --condition=None
   gcloud storage buckets add-iam-policy-binding "gs://$bucket" "$member" \

@@ -14,7 +14,7 @@ import pytest
 
 import keblm_ray
 from benchmarks.corpus import build_here
-from keblm_ray.data import shards, shares
+from keblm_ray.data import shards
 from keblm_ray.data.batches import make_steps
 from keblm_ray.errors import StageError
 from keblm_ray.pretrain.plan import plan_tables, table_builds
@@ -35,7 +35,7 @@ def test_sources_on_s3_give_the_tables_of_the_same_files_on_disk(store, project)
     )
     recipe = project.recipe(f"sources.terms.path={folder}/*/*.gz")
     run = RunFolder(Location.of("s3://bucket/prepared"))
-    tables = plan_tables(recipe, run, run.origin())
+    tables = plan_tables(recipe, run, run.metadata())
     build_here(table_builds(tables).values())
     local = project.recipe().sources["terms"].read().tables
     assert tables["terms"].counts().rows == {name: len(rows) for name, rows in local.items()}
@@ -44,7 +44,7 @@ def test_sources_on_s3_give_the_tables_of_the_same_files_on_disk(store, project)
 
 def test_no_file_is_opened_more_often_for_more_partitions(store, project, monkeypatch):
     monkeypatch.setattr(shards, "PARTITION_BYTES", 3500)
-    monkeypatch.setattr(shares, "TASKS", 2)
+    monkeypatch.setattr(shards, "TASKS", 2)
     one = "adapters={relations: {objective: relations, batch_size: 8}}"
     with store.set_to("count", r"shared/(parsed|examples/\w+/scratch)/.*(parquet|arrow)") as seen:
         stage = replace(project, uri="s3://bucket/shared").prepared(one).adapters[0]
