@@ -24,6 +24,7 @@ from keblm_ray.cluster.startup import cluster_address, collect_garbage_rarely, t
 
 IMPORTS_WITHOUT_RAY = (
     "keblm_ray.data.building",
+    "keblm_ray.model.huggingface",
     "keblm_ray.train.loop",
     "adapters.models.bert.modeling_bert",
     # DeepSpeed 0.20 imports this when it checks an optimizer, and with it all of torch's compiler.

@@ -4,12 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import pytest
 
-from keblm_ray.cluster import fork_request
+from keblm_ray.cluster import fork_request, forking
 from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.forking import fork_server
 from keblm_ray.cluster.parallel import run_parallel
@@ -87,6 +88,12 @@ with fork_server():
         until(lambda: not is_running(worker), 10)
     finally:
         kill([worker])
+
+
+def test_the_modules_that_the_server_imports_exist():
+    """A server that fails is silently replaced by Ray's slower start."""
+    names = (*forking.IMPORTS_WITHOUT_RAY, *forking.IMPORTS_WITH_RAY)
+    assert [name for name in names if name.startswith("keblm") and not find_spec(name)] == []
 
 
 def test_a_cluster_needs_no_server(monkeypatch):
