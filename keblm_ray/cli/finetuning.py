@@ -1,12 +1,16 @@
 """The commands that score models on downstream tasks, with or without fine-tuning."""
 
 import json
-import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from keblm_ray.cli.output import new_table, print_note, print_table
 from keblm_ray.cli.parameters import Words, argument, location, option
+
+if TYPE_CHECKING:
+    from keblm_ray.report.tables import ResultTable
+    from keblm_ray.runs.results import Comparison
 
 TaskFile = Annotated[str, argument("TASK", "A YAML file, as in jobs/tasks.")]
 TaskOverrides = Annotated[
@@ -26,14 +30,16 @@ def finetune(
     ] = None,
 ) -> None:
     """Train on a downstream task, select on dev, and score test. Run again, it resumes."""
-    from keblm_ray.cli.terminal.progress import showing_progress
-    from keblm_ray.cli.terminal.results import print_results
+    from keblm_ray.cli.progress import showing_progress
     from keblm_ray.finetune import commands
+    from keblm_ray.report import tables
 
     file, folder = location(task), location(out)
     other = location(baseline) if baseline else None
-    print_results(commands.finetune(file, overrides or (), model, folder, other, showing_progress))
-    print(f"The model is in {folder / 'model'}.", file=sys.stderr)
+    results = commands.finetune(file, overrides or (), model, folder, other, showing_progress)
+    grid, coverage = tables.grid_table(results), tables.coverage_table(results)
+    _print_tables(grid, tables.scores_table(results), coverage)
+    print_note(f"The model is in {folder / 'model'}.")
 
 
 def evaluate(task: TaskFile, model: Model, overrides: TaskOverrides = None) -> None:
@@ -41,8 +47,7 @@ def evaluate(task: TaskFile, model: Model, overrides: TaskOverrides = None) -> N
     from keblm_ray.evaluation import commands
 
     scores, notes = commands.evaluate(location(task), overrides or (), model)
-    for note in notes:
-        print(note, file=sys.stderr)
+    print_note(*notes)
     print(json.dumps(scores, indent=2))
 
 
@@ -56,8 +61,7 @@ def compare(
     ] = None,
 ) -> None:
     """Test a model's gain on linking and similarity tasks, without fine-tuning."""
-    from keblm_ray.cli.terminal.progress import showing_progress
-    from keblm_ray.cli.terminal.results import print_comparison
+    from keblm_ray.cli.progress import showing_progress
     from keblm_ray.evaluation import commands
 
     split, folder = "test" if test else "dev", location(out) if out else None
@@ -72,9 +76,28 @@ def ablate(
     overrides: TaskOverrides = None,
 ) -> None:
     """Fine-tune a run's model with each of its parts left out, against its backbone."""
-    from keblm_ray.cli.terminal.progress import showing_progress
-    from keblm_ray.cli.terminal.results import print_ablation
+    from keblm_ray.cli.progress import showing_progress
     from keblm_ray.finetune import commands
+    from keblm_ray.report import tables
 
     file, folder = location(task), location(out)
-    print_ablation(commands.ablate(file, overrides or (), run, folder, showing_progress))
+    ablation = commands.ablate(file, overrides or (), run, folder, showing_progress)
+    _print_tables(tables.ablation_table(ablation.rows))
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    from keblm_ray.report import tables
+
+    print(*(finding.sentence for finding in tables.findings(comparison)), "", sep="\n")
+    _print_tables(tables.comparison_table(comparison))
+
+
+def _print_tables(*contents: "ResultTable | None") -> None:
+    for place, content in enumerate(filter(None, contents)):
+        if place:
+            print()
+        print_note(*content.notes)
+        table = new_table(content.text_columns, content.number_columns)
+        for row in content.rows:
+            table.add_row(*row)
+        print_table(table)

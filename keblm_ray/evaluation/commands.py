@@ -34,7 +34,7 @@ def evaluate(
     (name, kind), saved = find_task(file, overrides), SavedModel.from_pretrained(model)
     tuned = saved.manifest.finetuned
     if tuned and tuned.task == name:  # It predicts with the settings that it was trained with.
-        overrides = [*as_overrides(tuned.settings), *overrides]
+        overrides = [*as_overrides(tuned.full_settings), *overrides]
     elif kind.needs_finetuning:
         raise InputError(f"--model: {model} has no head for {name}. Fine-tune it first.")
     else:

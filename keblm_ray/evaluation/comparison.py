@@ -23,7 +23,7 @@ from keblm_ray.model.encoder import Encoder, NotFiniteError
 from keblm_ray.model.hub import stated_pooling
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.runs.results import Comparison, TaskScore
-from keblm_ray.store import Location, Record, fingerprint
+from keblm_ray.store import Location, Record, check_lease, fingerprint
 from keblm_ray.tasks.base import Floats, Prediction
 from keblm_ray.tasks.evaluator import Evaluator
 
@@ -71,6 +71,7 @@ class EvalModel:
         log.info(f"Scoring {self.label} on {', '.join(evaluator.name for evaluator in pending)}.")
         encoder = self._encoder(device)  # It keeps its vectors, and tasks may share a dictionary.
         for evaluator in pending:
+            check_lease()
             try:
                 predictions = evaluator.predict(encoder, self.pooling)
             except NotFiniteError as error:

@@ -1,7 +1,7 @@
 """A fine-tuning's results and predictions: writing them, reading them, and comparing two."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
@@ -10,7 +10,7 @@ import numpy as np
 
 from keblm_ray.errors import InputError
 from keblm_ray.evaluation.bootstrap import ONE_SEED, paired_bootstrap, resampling_units
-from keblm_ray.linking.evidence import Evidence
+from keblm_ray.runs import migrate
 from keblm_ray.runs.results import Results, Spread, predictions_file
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.tasks.base import SCORED, Floats, Prediction, Task, TaskData
@@ -35,7 +35,9 @@ class Outcome:
             raise InputError(f"{folder} has no results.json. Give the --out of a finetune.")
         splits = [split for split in SCORED if split in data.splits]
         for split in splits:
-            if results.examples.get(split) != fingerprint(data.content(split)):
+            if results.examples.get(split) != migrate.split_fingerprint(
+                data, split, results.format
+            ):
                 problem = f"{folder} was scored on other {split} examples, or another dictionary."
                 raise InputError(problem)
         predictions = {
@@ -86,11 +88,6 @@ def spreads(seeds: Sequence[SplitScores]) -> dict[str, dict[str, Spread]]:
         split: {name: Spread.of([scores[split][name] for scores in seeds]) for name in metrics}
         for split, metrics in seeds[0].items()
     }
-
-
-def with_evidence(scores: SplitScores, evidence: dict[str, Evidence]) -> Mapping[str, object]:
-    # transitional
-    return {s: evidence[s].beside(own) if s in evidence else own for s, own in scores.items()}
 
 
 def _read_predictions(folder: Location, seed: int, split: str, data: TaskData) -> list[Prediction]:

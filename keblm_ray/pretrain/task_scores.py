@@ -5,9 +5,9 @@ from functools import partial
 
 import ray
 
-from keblm_ray.cluster.address import cluster_address
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.side_by_side import side_by_side
+from keblm_ray.cluster.parallel import run_parallel
+from keblm_ray.cluster.startup import cluster_address
 from keblm_ray.data.exclusion import ExcludedNames
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
 from keblm_ray.model.loader import SavedModel
@@ -62,9 +62,10 @@ def _predict(plan: Plan, models: list[EvalModel]) -> None:
         stage_backbone(saved.backbone)
     # A node may declare a GPU that it lacks, so each task chooses its device.
     on_node = "cpu" if device == "cpu" else None
-    jobs = {model.label: partial(model.predict, device=on_node) for model in models}
+    jobs = [partial(model.predict, device=on_node) for model in models]
     with connected() as cluster:
-        side_by_side(cluster, jobs, plan.tasks, len(jobs), use_gpu=device != "cpu")
+        options = cluster.model_task_options(len(jobs), use_gpu=device != "cpu")
+        run_parallel(jobs, plan.tasks, labels=[model.label for model in models], **options)
 
 
 def _known_names(plan: Plan) -> set[str] | None:

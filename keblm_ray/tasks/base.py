@@ -221,24 +221,10 @@ class Labelled(Settings, Generic[E]):
             raise InputError(" ".join([f"{name}.path: {split.path} gives no examples.", *left_out]))
         return examples, left_out
 
-    def for_model(self, saved: Any) -> Self:  # transitional
-        return self.with_pooling(saved.pooling)
-
-    def final_answers(self, encoder: Encoder, data: Any) -> FinalPredictions:  # transitional
-        return self.predict_final(encoder, data)
-
     def score(self, data: Any, split: str, predictions: Any) -> dict[str, float]:  # transitional
         from keblm_ray.tasks.evaluator import Evaluator
 
         return Evaluator(self, data, split).score(predictions)
-
-    @property
-    def answer_keys(self) -> frozenset[str]:  # transitional
-        return self.prediction_keys
-
-    @property
-    def answer_precision(self) -> Precision:  # transitional
-        return self.prediction_precision
 
 
 class Task(Optimization, Labelled[E], Generic[E]):
@@ -270,10 +256,6 @@ class Task(Optimization, Labelled[E], Generic[E]):
         if not self.has_head and "head_lr" in self.model_fields_set:
             raise ValueError(f"head_lr: {self.task} adds no layers, so it has only lr")
         return self
-
-    @classmethod
-    def of_a_stored_model(cls, stored: dict[str, Any]) -> dict[str, Any]:  # transitional
-        return dict.fromkeys(cls.prediction_keys) | {"ngram_weight": 0} | stored
 
     @property
     def prediction_precision(self) -> Precision:

@@ -86,10 +86,6 @@ class Evaluator:
         """Returns the evaluator of a model that was pretrained on these names."""
         return replace(self, data=self.data.with_known_names(names))
 
-    @property
-    def corpus(self) -> TaskData:  # transitional
-        return self.data
-
     def answers(self, encoder: Encoder | None, pooling: Pooling) -> Any:  # transitional
         return self.predict(encoder, pooling)
 

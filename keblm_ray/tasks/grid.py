@@ -50,17 +50,12 @@ def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[
         raise InputError(f"task: {error}") from error
 
 
-def load_grid(
-    file: Location,
-    overrides: Sequence[str] = (),
-    defaults: Any = None,  # transitional
-) -> Grid:
+def load_grid(file: Location, overrides: Sequence[str] = ()) -> Grid:
     """Loads a task for fine-tuning."""
     name, kind = find_task(file, overrides)
     if not issubclass(kind, Task):
         raise InputError(f"task: {name} is only scored. Use evaluate or compare.")
     fields, context = override(read_yaml(file), overrides), Context.of(file)
-    context = Context.of(file, defaults) if defaults else context  # transitional
     free = kind.model_fields.keys() - kind.data_keys - EXECUTION
     lists = {key: value for key, value in fields.items() if key in free and isinstance(value, list)}
     if empty := [key for key, values in lists.items() if not values]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from keblm_ray.config.training import Count, Length, Precision, Share, Whole
 from keblm_ray.errors import InputError
-from keblm_ray.linking import calibrating
+from keblm_ray.linking.calibration import calibrate_on_dev, calibrate_on_names
 from keblm_ray.linking.candidate import ACCEPT_AT
 from keblm_ray.linking.confidence import Calibration
 from keblm_ray.linking.dictionary import Dictionary
@@ -175,8 +175,8 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
             found = linker.link([query.text for query in queries], TOP, data.splitting)
             right = list(map(_are_right, queries, found))
             if split == "dev":
-                calibration = calibrating.on_dev(linker, found, right)
-            calibration = calibration or calibrating.on_own_names(linker)
+                calibration = calibrate_on_dev(linker, found, right)
+            calibration = calibration or calibrate_on_names(linker)
             threshold = calibration.threshold(ACCEPT_AT)
             predictions[split] = [
                 _judged_prediction(query, parts, linker.dictionary, calibration, threshold)

@@ -19,6 +19,3 @@ class SplitFiles:
     def named(self, *patterns: str) -> list[InputFile]:
         """Returns the files at the path. In a folder, their names must match a pattern."""
         return find_files(self.path, patterns, self.encoding)
-
-
-from keblm_ray.tasks.formats.documents import DOCUMENTS  # noqa: E402, F401  # forward
