@@ -13,7 +13,7 @@ from itertools import combinations
 from keblm_ray.errors import InputError
 from keblm_ray.finetune.outcome import Outcome
 from keblm_ray.finetune.study import Study, run_studies, task_kind
-from keblm_ray.linking import kept
+from keblm_ray.linking.storage import LINKER_FILES, LINKER_FOLDER
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.driver import drive, open_run
 from keblm_ray.pretrain.plan import Plan, make_plan
@@ -32,7 +32,7 @@ MARK, LOG = "study.json", "study.log"
 BASELINE, TEXT_ONLY = "backbone", "text-only"
 ENTRIES = (
     *("model", "model.next", "scores.json", "results.json", "predictions"),
-    *(f"{kept.FOLDER}/{name}" for name in kept.ENTRIES),
+    *(f"{LINKER_FOLDER}/{name}" for name in LINKER_FILES),
     *("ablation.json", "rows", TEXT_ONLY, "trials", "backbones", "drivers", LOG),
 )
 MAX_ADAPTERS = 6

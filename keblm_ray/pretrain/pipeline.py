@@ -273,10 +273,8 @@ def _jobs(plan: Plan, capacity: Capacity) -> list[ScheduledStage]:
         state: State = "reused" if stage.is_done else "waiting"
         if capacity.use_gpu and name in work:
             stage = resolve_compile(stage, work[name], groups[name].workers)
-        job = ScheduledStage(
-            stage, steps[name], groups[name], state, work.get(name), starts.get(name, 0)
-        )
-        jobs.append(job)
+        start = starts.get(name, 0)
+        jobs.append(ScheduledStage(stage, steps[name], groups[name], state, work.get(name), start))
     return jobs
 
 
