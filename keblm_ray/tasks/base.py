@@ -334,6 +334,3 @@ def _split_off_dev(examples: list[E], split: str, share: float) -> dict[str, lis
         split: [example for example in examples if example.document not in dev],
         "dev": [example for example in examples if example.document in dev],
     }
-
-
-FinalAnswers = FinalPredictions  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.report.pages import read_run as read_facts  # noqa: F401  # forward

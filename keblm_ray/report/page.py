@@ -1,1 +1,0 @@
-from keblm_ray.report.pages import write_report  # noqa: F401  # forward

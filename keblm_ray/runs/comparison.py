@@ -1,1 +1,0 @@
-from keblm_ray.runs.results import Comparison  # noqa: F401  # forward
