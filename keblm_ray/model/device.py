@@ -65,7 +65,9 @@ def _is_too_old(index: int) -> bool:
 def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Copies an array to the device. A GPU gets it from pinned memory, so the host never waits."""
     tensor = torch.tensor(array, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def is_ampere_or_newer(device: torch.device) -> bool:
