@@ -41,7 +41,7 @@ def reference_page() -> str:
         return "\n\n".join(filter(None, [title, text, "\n".join(rows) if rows[2:] else ""]))
 
     def keys_of(kind: type) -> Schema:
-        return schema["$defs"][kind.__qualname__]["properties"]
+        return schema["$defs"][kind.__name__]["properties"]
 
     def formats() -> Iterator[str]:
         for name in FORMATS:

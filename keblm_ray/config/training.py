@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, PositiveFloat
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
 from keblm_ray.config.settings import Settings
 
@@ -94,10 +94,6 @@ class Optimization(Settings):
     precision: Precision = "auto"
     """The arithmetic is `bf16`, `fp16`, `fp32`, or `auto`: bf16 on Ampere and newer GPUs, fp16 on
     older ones, and fp32 on a CPU."""
-
-    @classmethod
-    def defaults(cls) -> dict[str, JsonValue]:  # transitional
-        return super().defaults() | {"tiny_lr": cls.tiny_lr}
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
         """Returns the stage's length. `adapters` are the lengths of those that it fuses."""

@@ -15,7 +15,7 @@ import numpy as np
 from keblm_ray.model.batch import Batch, Integers, MicroBatch, offsets_of
 from keblm_ray.objectives.base import Draw
 from keblm_ray.runs.examples import ROW_GROUP
-from keblm_ray.runs.stage import Feed, Stage
+from keblm_ray.runs.stage import Stage, StageDataset
 from keblm_ray.sources.tables import Tables
 
 
@@ -104,7 +104,7 @@ def new_tokens(stage: Stage) -> dict[str, str]:
     return tokens
 
 
-def _batches(stage: Stage, feed: Feed, indices: dict[int, int]) -> Iterator[Batch]:
+def _batches(stage: Stage, feed: StageDataset, indices: dict[int, int]) -> Iterator[Batch]:
     """Yields the feed's part of some steps. `indices` has each step's `Draw.batch_index`."""
     store, size = feed.store, feed.objective.examples_per_step
     order = Order(store.counts().train, ROW_GROUP, _seed(stage, feed), feed.objective.neighbours)
@@ -133,11 +133,11 @@ def _replay_step(stage: Stage, number: int, draw: Draw) -> Step:
     return Step(number, batch, size, draw.teacher, adapter.loss.in_batch_negatives)
 
 
-def _seed(stage: Stage, feed: Feed) -> int:
+def _seed(stage: Stage, feed: StageDataset) -> int:
     return stage.seed << 32 | zlib.crc32(feed.name.encode())
 
 
-def _rng(stage: Stage, feed: Feed, number: int) -> np.random.Generator:
+def _rng(stage: Stage, feed: StageDataset, number: int) -> np.random.Generator:
     return np.random.default_rng([_seed(stage, feed), 0, 0, 1 + number])  # No seed of `Order`'s.
 
 
@@ -145,11 +145,11 @@ def _rng(stage: Stage, feed: Feed, number: int) -> np.random.Generator:
 
 
 @lru_cache(maxsize=16)
-def _lookup(feed: Feed) -> Tables:
+def _lookup(feed: StageDataset) -> Tables:
     return feed.store.lookup()
 
 
 @lru_cache(maxsize=16)
-def _replay_texts(feed: Feed, examples: int) -> list[str]:
+def _replay_texts(feed: StageDataset, examples: int) -> list[str]:
     # The stored examples are shuffled, so the first ones are a fair sample.
     return feed.objective.texts(feed.store.train(np.arange(examples)), _lookup(feed))

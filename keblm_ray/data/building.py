@@ -27,7 +27,7 @@ from keblm_ray.objectives.base import Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.runs import examples
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
-from keblm_ray.runs.stage import Feed
+from keblm_ray.runs.stage import StageDataset
 from keblm_ray.sources.tables import SCHEMAS
 from keblm_ray.sources.tally import Tally
 from keblm_ray.store import Location, Record, in_threads
@@ -156,7 +156,7 @@ class _Builder:
 
 
 def build_examples(
-    feed: Feed,
+    feed: StageDataset,
     sources: Sequence[PreparedSource],
     name_sources: Sequence[PreparedSource],
     excluded: frozenset[str] = frozenset(),

@@ -287,10 +287,3 @@ class Objective(Training, Versioned):
 
     def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:  # transitional
         return self.loss.head(model, backbone)
-
-    def head_products(self, shape, batch):  # type: ignore  # transitional
-        return self.loss.head_products(shape, batch)
-
-    @property
-    def method(self) -> str:  # transitional
-        return self.fingerprint_extra.get("_method", "keblm")

@@ -34,14 +34,3 @@ PRESETS: dict[Method, dict[str, type[Objective]]] = {
 def objective_class(name: str, method: Method) -> type[Objective]:
     """Returns the class of an adapter's `objective`."""
     return PRESETS[method].get(name, OBJECTIVES[name])
-
-
-for _kind, _name in {  # transitional: run.json keys its defaults by these names.
-    DescriptionsInfoNCE: "DescriptionPairs",
-    DescriptionsMaskedLM: "Descriptions",
-    RelationsInfoNCE: "RelationPairs",
-    RelationsMargin: "Relations",
-    SynonymsInfoNCE: "SynonymPairs",
-    SynonymsMultiSimilarity: "Synonyms",
-}.items():
-    _kind.__name__ = _name

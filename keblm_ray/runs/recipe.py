@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    JsonValue,
     PositiveFloat,
     SerializeAsAny,
     ValidationInfo,
@@ -28,11 +27,9 @@ from keblm_ray.objectives.presets import OBJECTIVES, PRESETS, Method, objective_
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.base import Source
 from keblm_ray.store import Location
-from keblm_ray.tasks import TASKS
 
 CONSOLIDATE, JOINT = "consolidate", "joint"
 DEFAULT_METHOD: Method = "contrastive"
-FORMATS.loadable(), TASKS.loadable()  # transitional: run.json has imported classes defaults.
 
 
 def _free_name(name: str) -> str:
@@ -61,11 +58,8 @@ def _by_method(
     """Validates a stage by the recipe's method, and says so if a key is another method's."""
     method = info.data.get("method", DEFAULT_METHOD)
     kind = class_of(method)
-    unknown = (
-        [key for key in given if key not in kind.model_fields] if isinstance(given, dict) else []
-    )
-    for key, other in product(unknown, PRESETS):
-        if key in class_of(other).model_fields:
+    for key, other in product(given if isinstance(given, dict) else (), PRESETS):
+        if key not in kind.model_fields and key in class_of(other).model_fields:
             raise key_error(
                 key,
                 f"this key belongs to the {other} method, and the recipe's is {method}. Remove it, "
@@ -82,13 +76,6 @@ AnyConsolidation = Annotated[SerializeAsAny[Objective], BeforeValidator(_consoli
 
 class Recipe(Settings):
     """The backbone, the sources, and the stages that train on them."""
-
-    value_before_added: ClassVar[dict[str, JsonValue]] = {  # transitional
-        "evaluate": [],
-        "exclude_task_names": False,
-        "take_new_files": False,
-        "method": "keblm",
-    }
 
     backbone: Annotated[str, Field(min_length=1)]
     """The encoder to start from: a name on the Hugging Face Hub, a folder, or a folder's URI."""
@@ -121,8 +108,6 @@ class Recipe(Settings):
     """The device is `cuda`, `cpu`, or `auto` for GPUs where there are any."""
     cpus_per_worker: Annotated[PositiveFloat, Field(ge=0.01)] = 0.25
     """The CPUs that a worker reserves where there are no GPUs. Below 1, workers share a core."""
-    take_corrections: bool = Field(False, exclude=True)  # transitional
-    """Redo whatever the run made with a format or an objective that was corrected since."""
     take_new_files: bool = Field(False, exclude=True)
     """Take in a source's new files at once, though a stage must then leave its checkpoint."""
 

@@ -4,8 +4,7 @@ from transformers import get_linear_schedule_with_warmup
 
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.descriptions import DescriptionsMaskedLM
-from keblm_ray.runs.origin import Origin
-from keblm_ray.store import Location
+from keblm_ray.runs.metadata import RunMetadata
 
 
 def test_schedule_is_the_usual_one_without_its_step_of_zero():
@@ -21,12 +20,10 @@ def test_a_single_step_learns(warmup):
     assert DescriptionsMaskedLM(lr=0.5, warmup=warmup).lr_at(0, 1) == 0.5
 
 
-def test_default_rate_follows_the_width(tmp_path):
-    origin = Origin.at(Location.of(tmp_path / "run.json"))
-    assert [origin.with_lr(DescriptionsMaskedLM(), width).lr for width in (128, 768)] == [
-        2e-3,
-        1.4e-4,
-    ]
+def test_default_rate_follows_the_width():
+    objective = DescriptionsMaskedLM()
+    kept = RunMetadata().kept("any", objective)
+    assert [kept.with_lr(objective, width).lr for width in (128, 768)] == [2e-3, 1.4e-4]
 
 
 def test_steps_override_epochs():

@@ -77,7 +77,7 @@ def test_a_papers_recipe_spells_out_all_that_decides_what_is_learnt(tmp_path, na
     for stage in recipe.stages.values():
         unused = {"replay_batch_size", "replay_examples", "replay_weight"}
         unused |= set() if getattr(stage, "sgd_steps", 0) else {"sgd_lr"}
-        assert stage.method == "keblm"
+        assert not stage.fingerprint_extra, "it is a contrastive stage"
         assert stage.learning_keys() - only_scoring - unused <= stage.model_fields_set
     if not recipe.joint:
         assert {"method", "reduction_factor"} <= recipe.model_fields_set
