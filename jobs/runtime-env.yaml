@@ -4,4 +4,4 @@ working_dir: .
 excludes: [/data, /runs, /tests, /benchmarks, /docs]
 env_vars:
   PYTHONUNBUFFERED: "1"
-  RAY_JOB_STOP_WAIT_TIME_S: "100" # A stopped driver stores checkpoints and its log, and gives up its claim.
+  RAY_JOB_STOP_WAIT_TIME_S: "100" # A stopped driver stores checkpoints and its log, and gives up its lease.

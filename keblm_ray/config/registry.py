@@ -91,9 +91,6 @@ class Registry(Generic[S]):
                 classes[name] = self[name]
         return classes
 
-    def get(self, name: str) -> type[S] | None:  # transitional
-        return self[name] if name in self else None  # noqa: SIM401
-
     @property
     def _registrations(self) -> dict[str, list[_Registration]]:
         return _all_registrations().get(self.group, {})

@@ -203,7 +203,8 @@ def test_every_stage_learns_and_the_model_gives_the_vectors_that_it_learnt(keblm
     keblm("run", "recipe.yaml", *keys)
     assert "Nothing to train" in keblm("run", "runs/recipe/recipe.yaml").err
     manifest = json.loads((project.out / "model/manifest.json").read_text())
-    assert (manifest["pooling"], manifest["format"]) == ("mean", 2)
+    assert manifest["pooling"] == "mean"
+    assert manifest["format"] > 1, "the first release would ignore the pooling"
     stock, model = load_stock(project.out), keblm_ray.load(project.out)
     hidden = stock["model"](**stock["tokenizer"]("big kidney", return_tensors="pt"))[0][0]
     np.testing.assert_allclose(model.embed(["big kidney"])[0], hidden.mean(0).detach(), atol=1e-4)
