@@ -260,6 +260,8 @@ def _identity(saved: SavedModel) -> object:
     """Returns all that decides a model's predictions, for a fingerprint."""
     linker = SavedLinker.beside(saved) if saved.manifest.finetuned else None
     records = [record.model_dump(mode="json") for record in (saved.manifest, linker) if record]
+    if saved.folder is None:  # Its manifest was made just now, and an upgrade must not change it.
+        records[0] |= {"format": 1, "keblm_ray": "0.1.0"}
     return saved.fingerprint, saved.pooling, records
 
 

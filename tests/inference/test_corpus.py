@@ -3,9 +3,12 @@
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -131,6 +134,66 @@ def test_the_pool_fits_both_the_jobs_share_and_the_hosts_free_memory(
 def test_a_gpu_that_is_not_there_is_not_waited_for():
     with pytest.raises(InputError, match="has no GPU"):
         Pool.on([Node(8, 0)], "cuda", 9)
+
+
+@pytest.fixture
+def begun(keblm, monkeypatch):
+    """Folders in which format 2 had answered one of two parts, and a pool without Ray."""
+    shutil.rmtree("backbone")
+    here = Path(__file__).parent
+    for file in (here.parent / "releases/format-2.tar.xz", here / "begun-corpora.tar.xz"):
+        with tarfile.open(file) as archive:
+            archive.extractall(filter="data")
+    shutil.copytree("backbone", "mean")
+    write({"mean/1_Pooling/config.json": '{"pooling_mode": "mean"}'})
+
+    def predict_here(rows, job, fingerprint, out, cluster, device):
+        worker = ray_inference.PartWorker(job, fingerprint, out, Pool(1, 1, use_gpu=False))
+        for part in rows:
+            [outcome] = worker(pa.Table.from_pylist([vars(part)])).to_pylist()
+            assert (outcome["mistake"], outcome["failure"]) == ("", "")
+
+    cluster = SimpleNamespace(require=lambda files: None)
+    monkeypatch.setattr("keblm_ray.cluster.connection.connected", lambda: nullcontext(cluster))
+    monkeypatch.setattr(ray_inference, "predict_parts", predict_here)
+
+    def resume(out, command, status=0):
+        return keblm(*command.split(), "--corpus", "notes", "--out", f"begun/{out}", status=status)
+
+    return resume
+
+
+@pytest.mark.parametrize(
+    ("out", "command"),
+    [
+        ("run", "embed runs/recipe"),
+        ("plain", "embed backbone"),
+        ("first", "embed backbone --pooling first"),
+        ("stated", "embed mean --pooling mean"),
+        ("pairs", "predict runs/tuned --column text --column other"),
+        ("links", "link runs/joint --dictionary terms.obo --decide"),
+    ],
+)
+def test_a_folder_that_an_earlier_release_began_resumes(begun, out, command):
+    before = parts(f"begun/{out}")
+    assert "answers for 2 rows" in begun(out, command).err
+    assert len(before) == 1
+    assert before.items() < parts(f"begun/{out}").items()
+    old, new = (pq.read_table(file) for file in sorted(Path("begun", out).glob("part-*")))
+    assert old.schema == new.schema
+    assert new["id"].to_pylist() == ["b1"]
+
+
+def test_a_folder_never_mixes_two_poolings(begun):
+    """`unstated` was begun without --pooling, when that meant the first token of this model."""
+    assert "has earlier answers" in begun("unstated", "embed mean", status=2).err
+    assert "has earlier answers" in begun("stated", "embed mean --pooling first", status=2).err
+    begun("unstated", "embed mean --pooling first")
+    begun("stated", "embed mean")
+    for out, pooling in ("unstated", "first"), ("stated", "mean"):
+        expected = keblm_ray.load("mean").embed(["big kidney", "small hearts"], pooling=pooling)
+        found = pq.read_table(f"begun/{out}")["vector"].to_pylist()
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.slow
