@@ -18,8 +18,8 @@ from keblm_ray.model.loading import find_backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.joint import Joint
+from keblm_ray.objectives.presets import PRESETS
 from keblm_ray.runs.examples import ExampleStore
-from keblm_ray.runs.methods import OBJECTIVES
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
 from keblm_ray.runs.stage import Feed, Stage
 from keblm_ray.store import Location
@@ -51,7 +51,7 @@ def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stag
         feeds = (Feed(name, objective, ExampleStore(own)),)
         return Stage(name, feeds, backbone, seed=0, reduction_factor=4, folder=own)
 
-    adapters = {name: stage(name, OBJECTIVES["keblm"][name]) for name in ADAPTERS}
+    adapters = {name: stage(name, PRESETS["keblm"][name]) for name in ADAPTERS}
     for adapter in adapters.values():
         make_learner(adapter, torch.device("cpu")).save()
     fused = replace(stage(CONSOLIDATE, Consolidation), adapters=tuple(adapters.values()))

@@ -49,7 +49,7 @@ def prepared_plan(
         plan = make_plan(validate(Recipe, override(fields, overrides)), run)
     except InputError as error:
         raise SystemExit(f"Error: {error}") from None
-    run.open(plan.origin)
+    run.open(plan.metadata)
     build_here(table_builds(plan.tables).values())
     build_here(plan.example_builds().values())
     return plan

@@ -68,8 +68,8 @@ def main() -> None:
             timed = Timed(forward)
             encoder, scores = Encoder(timed, own.head, own.tokenizer, own.tokens_at_once), {}
             for task in tasks:
-                counts = task.counts(task.answers(encoder, model._saved.pooling))
-                scores[task.name] = round(100 * task.score(counts, task.main_metric), 1)
+                score = task.evaluate(encoder, model._saved.pooling)[task.main_metric]
+                scores[task.name] = round(100 * score, 1)
             outputs[name] = torch.cat(timed.kept)
             line = {
                 "runtime": name,

@@ -35,7 +35,7 @@ def open_plan(root: Location, per_concept: int = PER_CONCEPT, backbone: str = TO
         "consolidate": {"batch_size": consolidate["batch_size"], "replay": 0},
     }
     plan = make_plan(Recipe.model_validate(recipe), RunFolder(root / "run"))
-    plan.run.open(plan.origin)
+    plan.run.open(plan.metadata)
     return plan
 
 

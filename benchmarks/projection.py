@@ -14,9 +14,15 @@ from benchmarks.contenders import random_stages, whole
 from benchmarks.lengths import stored_lengths
 from benchmarks.workloads import Workload
 from keblm_ray.cluster.capacity import Capacity
-from keblm_ray.cluster.cost import StepWork, total_work, training_work, with_compiling_settled
+from keblm_ray.cluster.cost import (
+    StageEstimate,
+    StepWork,
+    run_seconds,
+    total_work,
+    training_work,
+    with_compiling_settled,
+)
 from keblm_ray.cluster.hardware import Hardware
-from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.runs.stage import Stage
 
 RECIPE = Path(__file__).parents[1] / "jobs/paper.yaml"
@@ -30,7 +36,7 @@ SAMPLED_STEPS = 10
 
 
 def sample_of(stage: Stage) -> list[StepWork]:
-    size, masked = stage.objective.batch_size, isinstance(stage.objective, MaskedLM)
+    size, masked = stage.objective.batch_size, stage.objective.loss.masked_share > 0
     lengths, tokenizer = stored_lengths()[stage.name], stage.backbone.tokenizer
     batches = Workload.of(lengths, size, SAMPLED_STEPS, tokenizer, masked).drawn
     return [StepWork(size, training_work(stage, whole(batch))) for batch in batches]
@@ -49,22 +55,22 @@ def main() -> None:
     work = {name: total_work(samples[name], steps[name]) for name in EXAMPLES}
     capacity = Capacity.of_gpus(hardware.gpus)
     groups = capacity.groups(stages[:-1], work) | capacity.groups(stages[-1:], work)
-    times = []
+    estimates = []
     for stage in stages:
         own, workers = work[stage.name], groups[stage.name].workers
         settled = with_compiling_settled(stage, own, workers)
-        projected = hardware.project(settled, samples[stage.name], steps[stage.name], workers)
-        times.append((workers, projected.seconds))
+        cost = hardware.step_cost(settled, samples[stage.name], workers)
+        estimates.append(projected := StageEstimate(workers, steps[stage.name], cost))
         line = {
             "stage": stage.name,
             "billion_tokens": round(own.tokens / 1e9, 2),
             "gpus": workers,
             "projected_minutes": round(projected.seconds / 60, 1),
-            "projected_peak_gb": round(projected.peak_bytes / 1e9, 1),
+            "projected_peak_gb": round(cost.peak_bytes / 1e9, 1),
             "million_tokens_per_second": round(own.tokens / projected.seconds / 1e6, 1),
         }
         print(json.dumps(line))
-    seconds = capacity.seconds_in_all(times)
+    seconds = run_seconds(estimates, capacity)
     print(json.dumps({"hardware": str(hardware), "projected_minutes": round(seconds / 60, 1)}))
 
 

@@ -72,6 +72,7 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
     adapters[0]["per_concept"] = per_concept
     recipe = {
         "backbone": TOKENIZER,
+        "method": "keblm",
         "sources": {
             kind: {"format": kind, "path": str(folder / kind)} for kind in ("umls", "pubmed")
         },
@@ -80,7 +81,7 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
     }
     plan = make_plan(Recipe.model_validate(recipe), RunFolder(Location.of(folder / "run")))
     stage = next(each for each in plan.stages if each.name == stages[0])
-    plan.run.open(plan.origin)
+    plan.run.open(plan.metadata)
     with connected():
         assert ray.cluster_resources()["object_store_memory"] <= OBJECT_STORE
         # A fixed cost would flatter the ratio, so Ray's processes import torch before the clock.

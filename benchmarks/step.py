@@ -20,7 +20,6 @@ from benchmarks.stock import Stock
 from benchmarks.workloads import BATCH_SIZES, Workload, slots, text_and_triples, tokens
 from keblm_ray.cluster.cost import StepWork, training_work
 from keblm_ray.cluster.hardware import CARDS, Hardware
-from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.measuring import peak_bytes, seconds
@@ -38,7 +37,7 @@ def workload_of(name: str, stage: Stage, lengths: Lengths, device: str, steps: i
         return joint_workload(stage, lengths, BATCH_SIZES[device][name], steps)
     if name == "inference":
         return of("synonyms", masked=False) + of("consolidate", masked=False)
-    return of(name, masked=isinstance(stage.objective, MaskedLM))
+    return of(name, masked=stage.objective.loss.masked_share > 0)
 
 
 def compare(name: str, stage: Stage, workload: Workload, options: argparse.Namespace) -> dict:
@@ -109,10 +108,10 @@ def predicted(stage: Stage, workload: Workload, hardware: Hardware) -> dict[str,
     """By the counts that `keblm plan --hardware` goes by."""
     works = [training_work(stage, whole(batch)) for batch in workload.drawn]
     size = stage.objective.batch_size
-    steps = hardware.project_steps(stage, [StepWork(size, work) for work in works], workers=1)
+    cost = hardware.step_cost(stage, [StepWork(size, work) for work in works], workers=1)
     return {
-        "tokens_per_second": round(tokens(*workload.drawn) / sum(step.seconds for step in steps)),
-        "peak_memory_mb": round(max(step.peak_bytes for step in steps) / 1e6),
+        "tokens_per_second": round(tokens(*workload.drawn) / (len(works) * cost.seconds)),
+        "peak_memory_mb": round(cost.peak_bytes / 1e6),
     }
 
 

@@ -10,7 +10,6 @@ from transformers import AutoModelForMaskedLM
 
 from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast, to_device
-from keblm_ray.objectives.masked_lm import MaskedLM
 from keblm_ray.runs.stage import Stage
 
 
@@ -35,9 +34,11 @@ class Stock:
             for name in stage.backbone.architecture.masked_lm_head:
                 self.model.get_submodule(name).requires_grad_(False)
 
-        self.is_masked = isinstance(stage.objective, MaskedLM)
+        self.is_masked = stage.objective.loss.masked_share > 0
         self.head = (
-            nn.Identity() if self.is_masked else stage.objective.head(self.model, stage.backbone)
+            nn.Identity()
+            if self.is_masked
+            else stage.objective.loss.head(self.model, stage.backbone)
         )
         self.fused = nn.ModuleDict({"model": self.model, "head": self.head}).to(device).train()
 

@@ -11,7 +11,8 @@ import torch
 
 sys.modules["keblm_ray"] = None
 page, batches, output = map(Path, sys.argv[1:])
-encoder_lines, masked_lm_lines = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+encoder_lines, masked_lm_lines = (block for block in blocks if "load_adapter_fusion" in block)
 texts = torch.load(batches, weights_only=True)
 
 names = {}

@@ -42,9 +42,8 @@ def main() -> None:
                 mention: {"candidates": [{"concept_id": id}] if id else []}
                 for mention, id in zip(job["mentions"], found["ids"], strict=True)
             }
-            scores = task.score(
-                corpus, options.split, [[first[p] for p in q.parts] for q in queries]
-            )
+            predictions = [[first[part] for part in query.parts] for query in queries]
+            scores = Evaluator(task, corpus, options.split).score(predictions)
             row = {
                 "top1": 100 * scores["top1"],
                 "unseen_top1": 100 * scores["unseen_top1"],

@@ -37,7 +37,7 @@ def main() -> None:
     _, corpus = read_task(options.task)
     with linking(keblm_ray.load(options.model), None, None) as opened:
         linker, queries = opened.linker, corpus.splits["test"]
-        dev = Linker(corpus.dictionaries["dev"], linker.encoder, linker.method)
+        dev = Linker(corpus.dictionaries["dev"], linker.encoder, linker.settings)
         size = len(linker.dictionary.concepts)
         own_concepts = [linker.dictionary.concepts_with(each.concepts) for each in queries]
         for _ in range(options.draws):

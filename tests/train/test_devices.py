@@ -25,7 +25,7 @@ from keblm_ray.model.attention import (
     plan_attention,
 )
 from keblm_ray.model.device import autocast, half_type, is_ampere_or_newer
-from keblm_ray.objectives import masked_lm
+from keblm_ray.objectives import losses as objective_losses
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.train import learners
 from keblm_ray.train.learners import make_learner
@@ -55,7 +55,7 @@ def backend(device, monkeypatch):
     torch.compiler.reset()
     # Inductor needs a C++ compiler on a CPU, and takes minutes there.
     counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
-    for module in (layer, masked_lm):
+    for module in (layer, objective_losses):
         own = cache(partial(torch.compile, fullgraph=True, backend=counter))
         monkeypatch.setattr(module, "compiled", own)
     return counter
@@ -246,7 +246,7 @@ def step_with_deepspeed(stages, device, rendezvous):
         losses = [engine.step(first, update_of(stage, first))]
         with no_waiting(device):
             losses += [engine.step(part, update_of(stage, part)) for part in later]
-        moments = [engine.moments()[f"exp_avg/{name}"].flatten() for name in engine.weights]
+        moments = [dict(engine.state())[f"exp_avg/{name}"].flatten() for name in engine.weights]
         outcomes.append((torch.stack(losses).tolist(), torch.cat(moments).tolist()))
     dist.destroy_process_group()
     return outcomes
