@@ -18,7 +18,7 @@ class Context:
     """The folder that relative paths start from."""
 
     @classmethod
-    def of(cls, file: Location, defaults: object = None) -> Self:  # `defaults` is transitional
+    def of(cls, file: Location) -> Self:
         return cls(Path(file.path).parent if file.is_local else Path())
 
 
@@ -57,8 +57,6 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
         json_schema_extra=_describe,
     )
-
-    value_before_added: ClassVar[dict[str, Any]] = {}  # transitional
 
 
 class Versioned(Settings):

@@ -95,10 +95,8 @@ def _begin(plan: Plan) -> bool:
     """Logs the plan's notes, and discards damaged data. Returns whether there was any."""
     for note in plan.notes:
         log.warning(note)
-    corrected = {}
-    for stage in plan.earlier_stages:
-        if not stage.is_kept or stage in plan.uncompared:
-            corrected |= stage.corrected
+    affected = (x for x in plan.earlier_stages if not x.is_kept or x in plan.uncompared)
+    corrected = {key: stage.corrected[key] for stage in affected for key in stage.corrected}
     for key, settings in corrected.items():
         log.warning(f"{key} has been corrected since this run used it. {settings.correction}")
     tables = [source.discard_if_damaged() for source in plan.tables.values()]

@@ -156,7 +156,7 @@ class Plan:
         stage = self._stage(name, today, adapters)
         if not before or stage.has_begun:
             return stage
-        candidates = {}
+        candidates: dict[str, tuple[Stage, DataVersion]] = {}
         for data in before:
             candidate = self._stage(name, data, adapters)
             candidates.setdefault(candidate.fingerprint, (candidate, data))

@@ -104,8 +104,6 @@ class RunFolder:
     def metadata(self) -> RunMetadata:
         return RunMetadata.at(self.mark)
 
-    origin = metadata  # transitional
-
     def open(self, metadata: RunMetadata) -> None:
         """Marks the folder as a run's, unless the run would overwrite a file of the user's."""
         reserve_folder(self.mark, metadata, ENTRIES, "a run")

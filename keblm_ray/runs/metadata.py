@@ -159,7 +159,7 @@ def _with_default(settings: S, path: str, default: JsonValue) -> S:
         return _with_value(settings, key, _with_default(getattr(settings, key), inner, default))
     if key in settings.model_fields_set:
         return settings
-    annotation = type(settings).model_fields[key].annotation
+    annotation: Any = type(settings).model_fields[key].annotation
     return _with_value(settings, key, TypeAdapter(annotation).validate_python(default))
 
 

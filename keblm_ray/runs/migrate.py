@@ -173,7 +173,7 @@ def _as_format_2(recipe: Fields) -> Fields:
 
 def _kept_settings(kind: str, name: str, defaults: Fields, versions: dict[str, int]) -> Fields:
     """Returns the fields of a `KeptSettings`, from those that were stored for the class `name`."""
-    values = {}
+    values: Fields = {}
     for key, value in defaults[name].items():
         if key in _NESTED_CLASSES:
             nested = defaults[_NESTED_CLASSES[key]] | value
