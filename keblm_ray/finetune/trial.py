@@ -21,6 +21,7 @@ from keblm_ray.model.encoder import Encoder, NotFiniteError, finite
 from keblm_ray.model.fused import FUSION_WEIGHTS, FusedModel
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.weights import copy_weights, load_trained, load_weights, trainable
+from keblm_ray.runs.migrate import damaged_without_checksums
 from keblm_ray.store import Location, Record, check_lease
 from keblm_ray.tasks.base import Prediction, Task, TaskData
 from keblm_ray.tasks.evaluator import Evaluator, inference_mode
@@ -28,7 +29,6 @@ from keblm_ray.train.checkpoint import Checkpoint
 from keblm_ray.train.engine import TrainStep
 
 log = logging.getLogger(__name__)
-inference = inference_mode  # forward
 
 
 class History(Record):
@@ -69,7 +69,8 @@ class Trial:
     def best_file(self) -> Location:
         """Returns the file of the best epoch's weights, and raises if it is missing or damaged."""
         file, checksum = self.folder / "best.safetensors", self.history().checksum
-        if not file.exists() or checksum not in (None, file.digest()):
+        is_cut_short = damaged_without_checksums(self.folder, [file.name])
+        if is_cut_short or (checksum and file.digest() != checksum):
             raise DamageError(file, f"Put it back, or delete {self.folder} to train it again.")
         return file
 
@@ -86,7 +87,10 @@ class Trial:
             self.task.predict_final(encoder, data).write(self.final_file(fingerprint))
 
     def untrained(self, data: TaskData) -> FusedModel:
-        fused = with_new_head(self.task, self.saved, data)
+        """Adds the task's head to the model. One seed gives all models of a width the same head."""
+        torch.manual_seed(self.task.seed)
+        head = self.task.head(self.saved.backbone.shape.width, data.labels)
+        fused = self.saved.load(head, choose_device(), for_training=True)
         fused.unfreeze(FUSION_WEIGHTS if self.task.tune == "fusion" else "")
         return fused
 
@@ -95,13 +99,6 @@ class Trial:
         if self.history().steps:
             load_trained(fused, self.best_file())
         return fused
-
-
-def with_new_head(task: Task, saved: SavedModel, data: TaskData) -> FusedModel:
-    """Adds the task's head to a model. One seed gives all models of one width the same head."""
-    torch.manual_seed(task.seed)
-    head = task.head(saved.backbone.shape.width, data.labels)
-    return saved.load(head, choose_device(), for_training=True)
 
 
 class Tuner:

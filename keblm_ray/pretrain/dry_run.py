@@ -36,8 +36,8 @@ from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import MicroBatch
 from keblm_ray.model.device import SHARE_OF_MEMORY
 from keblm_ray.pretrain import pipeline
-from keblm_ray.pretrain.mending import require_weights
 from keblm_ray.pretrain.plan import Plan
+from keblm_ray.pretrain.publish import require_weights
 from keblm_ray.pretrain.supervisor import (
     ScheduledStage,
     Supervisor,

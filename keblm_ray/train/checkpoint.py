@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from keblm_ray.errors import DamageError
+from keblm_ray.runs.migrate import upgrade_checkpoint
 from keblm_ray.runs.stage import Progress
 from keblm_ray.store import Location, Record, thread_pool
-from keblm_ray.store.checksums import safetensors_metadata
+from keblm_ray.store.record import safetensors_metadata
 
 ProgressT = TypeVar("ProgressT", bound=Record)
 
@@ -103,11 +104,3 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
 
 def _damaged(file: Location) -> DamageError:
     return DamageError(file, "Delete it to start that training again.")
-
-
-def upgrade_checkpoint(tensors, header):  # transitional
-    if "history" not in tensors:
-        return tensors, header
-    header = {"progress": tensors.pop("history").numpy().tobytes().decode()}
-    turned = {"/".join(key.split("/")[::-1]): tensor for key, tensor in tensors.items()}
-    return {key.removeprefix("now/"): tensor for key, tensor in turned.items()}, header

@@ -1,5 +1,6 @@
 """Measures the time and the memory that some work takes, on a CPU or a GPU."""
 
+import gc
 import os
 import resource
 import sys
@@ -36,8 +37,12 @@ def peak_bytes(action: Action, device: torch.device) -> int:
         action()
         return torch.cuda.max_memory_allocated() - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print a line at each start and stop.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        action()
+    gc.disable()  # The profiler would warn if older tensors were collected while it runs.
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            action()
+    finally:
+        gc.enable()
     assert profiler.profiler is not None
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))

@@ -33,12 +33,12 @@ def fine_tuning(project, task, counting):
     from keblm_ray.finetune.commands import _for_training
     from keblm_ray.finetune.study import Study
     from keblm_ray.finetune.trial import Tuner
-    from keblm_ray.model.saved import open_model
-    from keblm_ray.runs.origin import Origin
+    from keblm_ray.model.loader import SavedModel
+    from keblm_ray.runs.metadata import RunMetadata
     from keblm_ray.store import Location
 
     folder = Location.of(project.folder)
-    origin, saved = Origin.at(folder / "none"), open_model(str(project.out))
+    origin, saved = RunMetadata.at(folder / "none"), SavedModel.from_pretrained(str(project.out))
     grid, corpus = _for_training(folder / f"{task}.yaml", ["steps=2"], origin)
     tuner = Tuner(Study("", grid, saved, corpus, folder / task, origin).trials[0][0], corpus)
     step, counted = tuner.step.run, []

@@ -7,8 +7,8 @@ from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import Hardware, run_seconds
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.dry_run import Check, Estimates, project, time_locally
-from keblm_ray.pretrain.mending import require_weights
 from keblm_ray.pretrain.plan import Plan
+from keblm_ray.pretrain.publish import require_weights
 from keblm_ray.pretrain.supervisor import ScheduledStage
 from keblm_ray.runs.recipe import key_of
 
