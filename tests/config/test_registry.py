@@ -1,5 +1,6 @@
 """Installed packages add objectives, sources and tasks, and nothing else can name code."""
 
+import json
 import os
 import re
 import shutil
@@ -142,7 +143,8 @@ def test_a_plugins_task_is_fine_tuned_and_a_model_cannot_name_code(keblm, projec
     keblm(
         "finetune", "pairs.yaml", "--model=backbone", "task=agreement", "epochs=1", "--out", "tuned"
     )
-    assert '"agreement": 0.' in Path("tuned/results.json").read_text()
+    scores = json.loads(Path("tuned/results.json").read_text())["scores"]
+    assert list(scores["test"]) == ["agreement"]
     assert keblm_ray.load("tuned").task == "agreement"
 
     on_path(write_package(project.folder / "site", "unlisted", "other", "x", "1 / 0"))
