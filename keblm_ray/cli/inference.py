@@ -99,7 +99,7 @@ def link(
     top = top or (1 if csv else 5)
     job = LinkMentions(model, precision, top, pooling, wanted, dictionaries=keys)
     if corpus and out:
-        _predict_corpus(job, corpus, out, [column] if column else [], id_column, device)
+        _run_job(job, None, corpus, out, column, id_column, device)
     elif csv and column:
         file = _input_file(csv)
         target = _output_file(out, file.location, *read) if out else None
@@ -133,12 +133,7 @@ def annotate(
     from keblm_ray.inference.batch_inference import Annotate
 
     job = Annotate(model, precision, wanted, tagger=tagger, dictionaries=keys)
-    columns = [column] if column else []
-    if corpus and out:
-        _predict_corpus(job, corpus, out, columns, id_column, device)
-    elif file:
-        _refuse_without_corpus(out=out)
-        _predict_file(job, file, columns, id_column, device)
+    _run_job(job, file, corpus, out, column, id_column, device)
 
 
 @logging_to()
@@ -189,7 +184,7 @@ def embed(
 
     job = Embed(model, precision, pooling)
     if corpus:
-        _predict_corpus(job, corpus, out, [column] if column else [], id_column, device)
+        _run_job(job, None, corpus, out, column, id_column, device)
     elif file:
         _refuse_without_corpus(column=column, id_column=id_column)
         source = _input_file(file)
@@ -216,11 +211,7 @@ def predict(
 
     from keblm_ray.inference.batch_inference import Predict
 
-    if corpus and out:
-        _predict_corpus(Predict(model, precision), corpus, out, column or [], id_column, device)
-    elif file:
-        _refuse_without_corpus(out=out)
-        _predict_file(Predict(model, precision), file, column or [], id_column, device)
+    _run_job(Predict(model, precision), file, corpus, out, column, id_column, device)
 
 
 def explain(
@@ -250,30 +241,29 @@ def export(
     print_note(f"Wrote {folder}. Its README.md has the lines that load it.")
 
 
-def _predict_file(
-    job: "InferenceJob", path: str, columns: list[str], id_column: str | None, device: str | None
-) -> None:
-    from keblm_ray.inference.texts import Columns
-
-    for record in job.predict_file(_input_file(path), Columns(columns, id_column), device):
-        print(json.dumps(record))
-
-
-def _predict_corpus(
+def _run_job(
     job: "InferenceJob",
-    path: str,
-    out: str,
-    columns: list[str],
+    file: str | None,
+    corpus: str | None,
+    out: str | None,
+    column: str | Words,
     id_column: str | None,
     device: str | None,
 ) -> None:
-    from keblm_ray.cli.progress import quiet_console
-    from keblm_ray.inference.ray_inference import predict_corpus
+    """Predicts a corpus on Ray into `out`, or else prints the predictions for one file."""
     from keblm_ray.inference.texts import Columns
 
-    named, folder = Columns(columns, id_column), location(out)
-    rows = predict_corpus(job, location(path), named, folder, device, quiet_console)
-    print_note(f"{folder} has the answers for {rows:,} rows.")
+    columns = Columns([column] if isinstance(column, str) else column or [], id_column)
+    if corpus and out:
+        from keblm_ray.cli.progress import quiet_console
+        from keblm_ray.inference.ray_inference import predict_corpus
+
+        rows = predict_corpus(job, location(corpus), columns, location(out), device, quiet_console)
+        print_note(f"{location(out)} has the answers for {rows:,} rows.")
+    elif file:
+        _refuse_without_corpus(out=out)
+        for record in job.predict_file(_input_file(file), columns, device):
+            print(json.dumps(record))
 
 
 def _link_lines(predictor: "Predictor", mentions: list[str] | None) -> None:

@@ -170,12 +170,14 @@ def schema() -> None:
 
 
 def _forking_workers() -> AbstractContextManager[None]:
+    """Starts the process that workers are forked from. It imports while this one plans."""
     from keblm_ray.cluster.forking import fork_server
 
     return fork_server()
 
 
 def _run(recipe: "Recipe", folder: "RunFolder") -> None:
+    """Plans the stages, trains those that are not done, and prints the gains."""
     from keblm_ray.cli.progress import showing_progress
     from keblm_ray.pretrain.driver import drive
     from keblm_ray.pretrain.plan import make_plan

@@ -12,6 +12,7 @@ from keblm_ray.runs.results import Comparison
 
 
 def print_gains(plan: Plan) -> None:
+    """Prints a finished run's scores on its tasks, and then its held-out metrics."""
     if comparison := Comparison.find(plan.run.task_scores):
         print_comparison(comparison)
     else:

@@ -6,7 +6,7 @@ is recognized by a job's class name and field names, so those must stay as they 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
 from itertools import chain
@@ -29,6 +29,7 @@ from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.tasks import TASKS
 
+Json = dict[str, Any]
 PredictBatch = Callable[[list[Any]], Any]
 """Takes texts or pairs of texts, and returns a prediction for each, as a `Model` does."""
 
@@ -62,18 +63,12 @@ class InferenceJob(ABC):
         predict([])
         return Predictor(self, model, predict)
 
-    def predict_file(
-        self, file: InputFile, columns: Columns, device: str | None
-    ) -> Iterator[dict[str, Any]]:
+    def predict_file(self, file: InputFile, columns: Columns, device: str | None) -> Iterator[Json]:
         """Runs the job in this process, and yields JSON for each row of the file."""
-        predictor = self.start(device)
-        are_pairs = self.reads_pairs(predictor.model.task)
-        for batch in in_batches(read_rows(file, columns, are_pairs), size=Row.size):
-            inputs = _inputs([row.texts for row in batch])
-            for row, text, prediction in zip(batch, inputs, predictor.predict(inputs), strict=True):
-                yield self.position(row) | self.fields(text, prediction)
+        rows = read_rows(file, columns)  # A wrong column shows before a dictionary is embedded.
+        return self.start(device).records(rows)
 
-    def fields(self, text: Any, prediction: Any) -> dict[str, Any]:
+    def fields(self, text: Any, prediction: Any) -> Json:
         """Returns one prediction as JSON. By default it is a list of spans."""
         return {"spans": list(map(asdict, prediction))}
 
@@ -83,7 +78,7 @@ class InferenceJob(ABC):
         types = self.column_types
         return {key: pa.array([row[key] for row in rows], types[key]) for key in rows[0]}
 
-    def position(self, row: Row) -> dict[str, Any]:
+    def position(self, row: Row) -> Json:
         """Returns the JSON that says which row of a file a prediction is for."""
         return {"line": row.line} | ({} if row.id is None else {"id": row.id})
 
@@ -92,7 +87,7 @@ class InferenceJob(ABC):
         return False
 
     def fingerprints(self) -> list[str]:
-        """Returns the names for its predictions, wherever its files lie. The first is stored."""
+        """Returns equivalent hashes of all that decides the predictions. The first is stored."""
         paths = "model", "tagger", "dictionaries"
         settings = {key: value for key, value in vars(self).items() if key not in paths}
         models = [SavedModel.from_pretrained(name, key) for key, name in self._models().items()]
@@ -155,7 +150,11 @@ class Predict(InferenceJob):
     def bind(self, model: Model, device: str | None) -> PredictBatch:
         return model.predict
 
-    def fields(self, text: Any, prediction: Any) -> dict[str, Any]:
+    def predict_file(self, file: InputFile, columns: Columns, device: str | None) -> Iterator[Json]:
+        predictor = self.start(device)  # Only the model can say how to read the file.
+        return predictor.records(read_rows(file, columns, self.reads_pairs(predictor.model.task)))
+
+    def fields(self, text: Any, prediction: Any) -> Json:
         if isinstance(prediction, Label):
             return asdict(prediction)
         return super().fields(text, prediction)
@@ -181,7 +180,7 @@ class LinkMentions(InferenceJob):
         link = partial(model.decide, accept_at=self.accept_at) if self.accept_at else model.link
         return partial(link, dictionary=self.dictionaries, top=self.top, pooling=self.pooling)
 
-    def fields(self, text: str, prediction: Any) -> dict[str, Any]:
+    def fields(self, text: str, prediction: Any) -> Json:
         if isinstance(prediction, Link):
             return {"mention": text, **asdict(prediction)}
         return {"mention": text, "candidates": list(map(asdict, prediction))}
@@ -205,7 +204,7 @@ class Annotate(InferenceJob):
             model.annotate, tagger=tagger, dictionary=self.dictionaries, accept_at=self.accept_at
         )
 
-    def position(self, row: Row) -> dict[str, Any]:
+    def position(self, row: Row) -> Json:
         """Gives a document without an id the number of its line as one."""
         return {"id": str(row.line) if row.id is None else row.id, "line": row.line}
 
@@ -222,6 +221,13 @@ class Predictor:
         """Predicts a batch of rows' texts, and returns Arrow columns."""
         inputs = _inputs(rows)
         return self.job.columns(inputs, self.predict(inputs))
+
+    def records(self, rows: Iterable[Row]) -> Iterator[Json]:
+        """Predicts any number of rows, and yields JSON for each."""
+        for batch in in_batches(rows, size=Row.size):
+            inputs = _inputs([row.texts for row in batch])
+            for row, text, prediction in zip(batch, inputs, self.predict(inputs), strict=True):
+                yield self.job.position(row) | self.job.fields(text, prediction)
 
 
 def embed_file(job: Embed, file: InputFile, out: Location, device: str | None) -> tuple[int, int]:

@@ -111,7 +111,8 @@ class Linkers:
         settings = self.settings._replace(pooling=pooling or self.settings.pooling)
         files = (file for source in sources for file in chain(*source.inputs()))
         key = repr(sources), tuple((str(file), file.location.stamp()) for file in files), settings
-        linker = self._open[key] = self._open.pop(key, None) or self._load(sources, settings)
+        linker = self._open.pop(key, None) or self._load(sources, settings)
+        self._open[key] = linker  # It is now the last, and so will be closed last.
         if len(self._open) > MAX_OPEN:
             del self._open[next(iter(self._open))]
         return linker

@@ -292,7 +292,8 @@ def _stored_task(entry: TaskEntry, model: str) -> Task:
     kind = TASKS[entry.task]
     if not issubclass(kind, Task):
         raise InputError(f"model: {model} names the task {entry.task}, which trains no model.")
-    return kind.model_construct(**entry.full_settings)
+    settings: dict[str, Any] = entry.full_settings
+    return kind.model_construct(**settings)
 
 
 def _link_spans(

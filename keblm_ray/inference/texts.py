@@ -140,7 +140,7 @@ def _pair_rows(file: InputFile) -> Iterator[Row]:
 
 
 def _without_endings(lines: Iterable[str]) -> Iterator[str]:
-    """A lone carriage return ends no line, as for `wc -l`, unless the file has no other ending."""
+    """Strips line endings. A lone carriage return is one only if the file has no other kind."""
     for index, line in enumerate(lines):
         text = line.removesuffix("\n").removesuffix("\r")
         yield from [text] if index or line.endswith("\n") else text.split("\r")
