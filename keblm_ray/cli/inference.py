@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-import keblm_ray
 from keblm_ray.cli.output import logging_to, print_candidates, print_explanation, print_note
 from keblm_ray.cli.parameters import Words, argument, location, option
 from keblm_ray.errors import InputError
@@ -152,6 +151,7 @@ def map_(
 ) -> None:
     """Map each term of one vocabulary to a concept of another, and write SSSOM."""
     from keblm_ray.inference.mapping import map_vocabulary
+    from keblm_ray.inference.model import load
 
     wanted = _checked_accept_at(accept_at)
     keys, read = _dictionaries(dictionary, format, settings)
@@ -160,7 +160,7 @@ def map_(
     if not target.name.lower().endswith(".tsv"):
         raise InputError("--out: its name should end in .sssom.tsv.")
     assert source_keys is not None
-    loaded = keblm_ray.load(model, device=device)
+    loaded = load(model, device=device)
     decisions = map_vocabulary(loaded, source_keys[0], keys, wanted, target)
     print_note(f"Wrote {target}. {_describe_decisions(decisions)}")
 
@@ -220,7 +220,9 @@ def explain(
     device: Device = None,
 ) -> None:
     """Show how much the fusion drew on each adapter, by token and layer."""
-    explanation = keblm_ray.load(model, device=device).explain(text)
+    from keblm_ray.inference.model import load
+
+    explanation = load(model, device=device).explain(text)
     if sys.stdout.isatty():
         print_explanation(explanation)
     else:
@@ -234,10 +236,10 @@ def export(
     int8: Annotated[bool, typer.Option("--int8", help="Also write a quantized graph.")] = False,
 ) -> None:
     """Write a folder for transformers, sentence-transformers and ONNX Runtime."""
-    from keblm_ray.inference.model import empty_folder
+    from keblm_ray.inference.model import empty_folder, load
 
     folder = empty_folder(location(out).uri)
-    keblm_ray.load(model, device="cpu").export(folder.uri, int8=int8)
+    load(model, device="cpu").export(folder.uri, int8=int8)
     print_note(f"Wrote {folder}. Its README.md has the lines that load it.")
 
 

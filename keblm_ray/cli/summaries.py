@@ -2,8 +2,8 @@
 
 from rich.text import Text
 
+from keblm_ray.cli.finetuning import print_comparison
 from keblm_ray.cli.output import new_table, print_table
-from keblm_ray.cli.terminal.results import print_comparison
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.report.tables import NO_TASKS

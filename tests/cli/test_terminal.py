@@ -6,7 +6,7 @@ from keblm_ray.cli.terminal.planning import print_plan
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import Work
 from keblm_ray.cluster.nodes import Node
-from keblm_ray.pretrain.job import StageJob
+from keblm_ray.pretrain.supervisor import ScheduledStage
 
 
 @pytest.mark.parametrize(("batch_size", "gpus"), [(16, 4), (18, 6)])
@@ -17,7 +17,8 @@ def test_a_plan_shows_the_work_and_how_to_use_idle_gpus(shared_project, capsys, 
     work["descriptions"] = Work(5_123_000_000, 1.5e18)
     groups = capacity.groups(plan.adapters, work) | capacity.groups([plan.final], work)
     print_plan(
-        [StageJob(s, 9, groups[s.name], "waiting", work[s.name]) for s in plan.stages], capacity
+        [ScheduledStage(s, 9, groups[s.name], "waiting", work[s.name]) for s in plan.stages],
+        capacity,
     )
 
     out = capsys.readouterr().out
