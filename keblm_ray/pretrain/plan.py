@@ -97,10 +97,6 @@ class Plan:
         self.choose_stages()
 
     @property
-    def origin(self) -> RunMetadata:  # transitional
-        return self.metadata
-
-    @property
     def tables(self) -> dict[str, PreparedSource]:
         return self.data_versions[0].tables
 
