@@ -4,7 +4,6 @@ import io
 import threading
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from tempfile import NamedTemporaryFile
 
@@ -13,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from keblm_ray.store import Location
+from keblm_ray.store import Location, thread_map
 
 Curve = dict[int, float]
 """A curve has a value for some of the steps."""
@@ -29,7 +28,9 @@ class CurveWriter:
         self._events = [Event(wall_time=time.time(), step=first_step, session_log=start)]
 
     def add(self, step: int, section: str, values: dict[str, float]) -> None:
-        scalars = [Summary.Value(tag=f"{section}/{k}", simple_value=x) for k, x in values.items()]
+        scalars = [
+            Summary.Value(tag=f"{section}/{key}", simple_value=values[key]) for key in values
+        ]
         if scalars:
             event = Event(wall_time=time.time(), step=step, summary=Summary(value=scalars))
             self._events.append(event)
@@ -66,8 +67,8 @@ class Curves:
 def read_curves(folder: Location) -> Curves:
     files = [folder / name for name in folder.files() if name.startswith("events.")]
     # There is a file for each minute, and the library reads only local ones.
-    with ThreadPoolExecutor(16) as pool, NamedTemporaryFile(prefix="keblm-") as joined:
-        joined.writelines(pool.map(Location.read_bytes, files))
+    with NamedTemporaryFile(prefix="keblm-") as joined:
+        joined.writelines(thread_map(Location.read_bytes, files))
         joined.flush()
         events = list(LegacyEventFileLoader(joined.name).Load())
     curves = Curves()
@@ -75,7 +76,7 @@ def read_curves(folder: Location) -> Curves:
         if event.HasField("session_log"):
             curves.attempts.append(Attempt(event.wall_time, event.wall_time))
             for tag, curve in curves.by_tag.items():
-                curves.by_tag[tag] = {step: x for step, x in curve.items() if step < event.step}
+                curves.by_tag[tag] = {step: curve[step] for step in curve if step < event.step}
         for value in event.summary.value:
             curves.by_tag[value.tag][event.step] = value.simple_value
             if curves.attempts and value.tag.startswith("train/"):

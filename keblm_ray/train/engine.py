@@ -258,9 +258,6 @@ class Engine(TrainStep):
         else:
             super()._set_optimizer_state(weight, kind, value)
 
-    def moments(self) -> dict[str, Tensor]:  # transitional
-        return dict(self.state())
-
 
 class _TrainedWeights(nn.Module):
     """All that DeepSpeed sees. The frozen backbone stays outside, and is never broadcast."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from keblm_ray.cli.terminal.layout import new_table, print_table
+from keblm_ray.cli.output import new_table, print_table
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import Hardware, run_seconds
 from keblm_ray.errors import InputError, StageError
