@@ -60,7 +60,7 @@ def inference(project, precision, counting):
     model = keblm_ray.load(project.out, precision=precision)
     assert model.embed(["big kidney", "eye"], pooling="mean").shape == (2, model.width)
     counts = counting.start()
-    with model._answering():
+    with model._inference_mode():
         model._encoder.pooled(model._encoder.tokenizer(["big kidney", "eye"], 16), "mean")
     return counts
 
