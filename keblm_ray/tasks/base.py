@@ -221,11 +221,6 @@ class Labelled(Settings, Generic[E]):
             raise InputError(" ".join([f"{name}.path: {split.path} gives no examples.", *left_out]))
         return examples, left_out
 
-    def score(self, data: Any, split: str, predictions: Any) -> dict[str, float]:  # transitional
-        from keblm_ray.tasks.evaluator import Evaluator
-
-        return Evaluator(self, data, split).score(predictions)
-
 
 class Task(Optimization, Labelled[E], Generic[E]):
     """A task that can also be fine-tuned on, at one point of its grid.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -45,9 +45,7 @@ class Evaluator:
         with torch.no_grad():
             return task.predict(encoder, self.data, self.split)
 
-    def score(self, predictions: Sequence[Prediction], metric: str = "") -> Any:
-        if metric:  # transitional
-            return self.measure(np.asarray(predictions))[metric]
+    def score(self, predictions: Sequence[Prediction]) -> dict[str, float]:
         return self.measure(self.counts(predictions))
 
     def counts(self, predictions: Sequence[Prediction]) -> Floats:
@@ -85,9 +83,6 @@ class Evaluator:
     def with_known_names(self, names: set[str]) -> Self:
         """Returns the evaluator of a model that was pretrained on these names."""
         return replace(self, data=self.data.with_known_names(names))
-
-    def answers(self, encoder: Encoder | None, pooling: Pooling) -> Any:  # transitional
-        return self.predict(encoder, pooling)
 
 
 def held_out_names(evaluators: Sequence[Evaluator]) -> set[str]:
