@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.corpus import DATA_HELP
 from benchmarks.watching import Usage, watched
-from keblm_ray.inference.texts import in_blocks
+from keblm_ray.inference.texts import in_batches
 from keblm_ray.sources.pubmed import Pubmed
 
 
@@ -34,7 +34,7 @@ def main() -> None:
 
     rows, alone, on_ray = [], [], []
     for parts in (options.parts, 10 * options.parts):
-        texts = [text for block in islice(in_blocks(cycle(abstracts)), parts) for text in block]
+        texts = [text for block in islice(in_batches(cycle(abstracts)), parts) for text in block]
         with TemporaryDirectory() as scratch:
             file, vectors, out = (Path(scratch, name) for name in ("a.txt", "a.npy", "out"))
             file.write_text("".join(f"{text}\n" for text in texts), "utf-8")

@@ -13,7 +13,7 @@ import torch._inductor.config
 from torch import Tensor
 
 from benchmarks.pretended.device import GPU, pretending
-from keblm_ray.objectives.masked_lm import token_loss
+from keblm_ray.objectives.losses import token_loss
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import Learner, make_learner
 

@@ -14,17 +14,17 @@ from benchmarks.stock import Stock
 from keblm_ray.cluster.cost import Work, forward_work
 from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast
-from keblm_ray.model.loading import find_backbone
+from keblm_ray.model.loader import find_backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.joint import Joint
 from keblm_ray.objectives.presets import PRESETS
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
-from keblm_ray.runs.stage import Feed, Stage
+from keblm_ray.runs.stage import Stage, StageDataset
 from keblm_ray.store import Location
 from keblm_ray.train.learners import Learner, make_learner
-from keblm_ray.train.measuring import bytes_held
+from keblm_ray.train.profiling import bytes_held
 
 ADAPTERS = ("descriptions", "relations", "synonyms")
 
@@ -48,8 +48,8 @@ def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stag
 
     def stage(name: str, kind: type[Objective]) -> Stage:
         own, objective = Location.of(folder / name), kind.model_validate(settings)
-        feeds = (Feed(name, objective, ExampleStore(own)),)
-        return Stage(name, feeds, backbone, seed=0, reduction_factor=4, folder=own)
+        datasets = (StageDataset(name, objective, ExampleStore(own)),)
+        return Stage(name, datasets, backbone, seed=0, reduction_factor=4, folder=own)
 
     adapters = {name: stage(name, PRESETS["keblm"][name]) for name in ADAPTERS}
     for adapter in adapters.values():

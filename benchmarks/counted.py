@@ -12,7 +12,7 @@ from benchmarks.pretended.device import GPU, pretending
 from benchmarks.step import workload_of
 from benchmarks.stock import Stock
 from keblm_ray.model.batch import Batch
-from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.objectives.texts import MaskedTextObjective
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import Learner, make_learner
 
@@ -49,7 +49,7 @@ def _when_compiled(stage: Stage, batch: Batch, eager: dict[str, float]) -> dict[
     rows = (layers - 1) * len(batch.ids) + len(batch.rows)
     saved_gb = rows * (before.bytes_a_row - after.bytes_a_row) / 1e9
     saved_kernels = layers * (before.kernels - after.kernels)
-    if isinstance(stage.objective, MaskedLM):
+    if isinstance(stage.objective, MaskedTextObjective):
         vocabulary = stage.backbone.shape.vocabulary
         before, after = eager_loss(vocabulary), compiled_loss(vocabulary)
         saved_gb += len(batch.rows) * (before.bytes_a_row - after.bytes_a_row) / 1e9

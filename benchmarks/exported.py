@@ -13,8 +13,8 @@ import keblm_ray
 from keblm_ray.export.onnx_graph import FLOAT32, INT8, open_graph
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.encoder import Encoder
-from keblm_ray.tasks.untuned import read_untuned
-from keblm_ray.train.measuring import seconds
+from keblm_ray.tasks.grid import load_evaluators
+from keblm_ray.train.profiling import seconds
 
 CPU = torch.device("cpu")
 ROWS_FOR_ONE_KEPT = 20
@@ -58,7 +58,10 @@ def main() -> None:
     parser.add_argument("model", help="one without a head")
     parser.add_argument("tasks", nargs="+", help="for linking or similarity, scored on dev")
     options = parser.parse_args()
-    model, tasks = keblm_ray.load(options.model, device="cpu"), read_untuned(options.tasks, "dev")
+    model, tasks = (
+        keblm_ray.load(options.model, device="cpu"),
+        load_evaluators(options.tasks, "dev"),
+    )
     own = model._encoder
     with TemporaryDirectory() as folder, torch.no_grad():
         model.export(folder, int8=True)

@@ -14,8 +14,8 @@ from benchmarks import paper
 from benchmarks.generate import write_pubmed, write_umls
 from benchmarks.watching import Usage, watched
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.fan_out import fan_out
-from keblm_ray.data.phases import run_builds
+from keblm_ray.cluster.parallel import run_parallel
+from keblm_ray.data.shards import run_builds
 from keblm_ray.data.stream import Stream
 from keblm_ray.pretrain import pipeline
 from keblm_ray.store import Location
@@ -89,7 +89,9 @@ def _prepare(root: Location, name: str) -> None:
     plan, source = paper.open_plan(root), STAGES[name]
     with connected():
         pipeline.prepare({source: plan.tables[source]}, plan.run)
-        run_builds([build for own, build in plan.example_builds().items() if own == name], fan_out)
+        run_builds(
+            [build for own, build in plan.example_builds().items() if own == name], run_parallel
+        )
 
 
 def _stream(root: Location, name: str, start: int, stop: int) -> None:

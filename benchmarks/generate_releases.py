@@ -5,7 +5,7 @@ from pathlib import Path
 from random import Random
 
 from keblm_ray.sources import snomed
-from keblm_ray.sources.ontologies.properties import OBO, OBO_IN_OWL, OWL, RDF, RDFS
+from keblm_ray.sources.ontologies.owl import OBO, OBO_IN_OWL, OWL, RDF, RDFS
 
 DATES = "19700101\t20991231"
 

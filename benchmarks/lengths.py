@@ -29,8 +29,8 @@ def real_lengths(data: Path) -> Lengths:
     with TemporaryDirectory() as folder:
         stages = {stage.name: stage for stage in prepared_plan(data, Path(folder)).stages}
         joint = prepared_plan(data, Path(folder), stages=JOINTLY).final
-        for name, feed in zip(("pairs", "triples"), joint.feeds, strict=True):
-            stages[name] = replace(joint, feeds=(feed,))
+        for name, dataset in zip(("pairs", "triples"), joint.datasets, strict=True):
+            stages[name] = replace(joint, datasets=(dataset,))
         for name, stage in stages.items():
             size = stage.objective.examples_per_step
             steps = list(make_steps(stage, 0, SAMPLE // size))

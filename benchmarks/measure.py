@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.profiler import profile
 
 from keblm_ray.model.device import is_ampere_or_newer
-from keblm_ray.train.measuring import Action, seconds
+from keblm_ray.train.profiling import Action, seconds
 
 Result = TypeVar("Result")
 

@@ -22,7 +22,7 @@ from keblm_ray.data.batches import make_steps
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
-from keblm_ray.train.measuring import seconds
+from keblm_ray.train.profiling import seconds
 
 STEPS = {"cpu": (16, 6), "cuda": (1000, 500)}
 """Of the adapter, and of consolidation."""

@@ -15,14 +15,14 @@ from benchmarks.lengths import stored_lengths
 from benchmarks.workloads import Workload
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import (
+    Hardware,
     StageEstimate,
     StepWork,
+    resolve_compile,
     run_seconds,
     total_work,
     training_work,
-    with_compiling_settled,
 )
-from keblm_ray.cluster.hardware import Hardware
 from keblm_ray.runs.stage import Stage
 
 RECIPE = Path(__file__).parents[1] / "jobs/paper.yaml"
@@ -58,7 +58,7 @@ def main() -> None:
     estimates = []
     for stage in stages:
         own, workers = work[stage.name], groups[stage.name].workers
-        settled = with_compiling_settled(stage, own, workers)
+        settled = resolve_compile(stage, own, workers)
         cost = hardware.step_cost(settled, samples[stage.name], workers)
         estimates.append(projected := StageEstimate(workers, steps[stage.name], cost))
         line = {

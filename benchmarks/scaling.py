@@ -60,8 +60,8 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
     from benchmarks.corpus import TOKENIZER
     from benchmarks.inputs import stream
     from keblm_ray.cluster.connection import connected
-    from keblm_ray.cluster.fan_out import fan_out
-    from keblm_ray.data.phases import run_builds
+    from keblm_ray.cluster.parallel import run_parallel
+    from keblm_ray.data.shards import run_builds
     from keblm_ray.pretrain import pipeline
     from keblm_ray.pretrain.plan import make_plan
     from keblm_ray.runs.folder import RunFolder
@@ -85,10 +85,10 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
     with connected():
         assert ray.cluster_resources()["object_store_memory"] <= OBJECT_STORE
         # A fixed cost would flatter the ratio, so Ray's processes import torch before the clock.
-        fan_out([stage.objective.example_keys] * 2 * int(ray.cluster_resources()["CPU"]))
+        run_parallel([stage.objective.example_keys] * 2 * int(ray.cluster_resources()["CPU"]))
         start = time.perf_counter()
         pipeline.prepare(plan.tables, plan.run)
-        run_builds([b for name, b in plan.example_builds().items() if name in stages], fan_out)
+        run_builds([b for name, b in plan.example_builds().items() if name in stages], run_parallel)
         prepared = time.perf_counter()
         tokens = stream(stage, plan.steps(stage))
         streamed = time.perf_counter()

@@ -14,10 +14,17 @@ from benchmarks.counting_store import CountingStore, counting_store
 from benchmarks.generate import Texts
 from benchmarks.watching import watched
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.fan_out import fan_out
-from keblm_ray.data.phases import Job
-from keblm_ray.data.shards import KEY, KeyRange, Shards, ShardWriter
-from keblm_ray.data.shares import Share, reading, shares_left
+from keblm_ray.cluster.parallel import run_parallel
+from keblm_ray.data.shards import (
+    KEY,
+    BuildTask,
+    KeyRange,
+    PartitionGroup,
+    Shards,
+    ShardWriter,
+    pending_groups,
+    range_reader,
+)
 from keblm_ray.store import Location, table_fingerprint
 from keblm_ray.store.hashing import HASHES
 
@@ -27,13 +34,13 @@ ROWS, WORDS = 5_000_000, 27
 
 
 def ours(shards: Shards, files: list[Location]) -> None:
-    shares = shares_left(KeyRange.partitions(shards.size), files, Location.exists)
+    shares = pending_groups(KeyRange.partitions(shards.size), files, Location.exists)
     with connected():
-        fan_out([partial(_sort_share, shards, share) for share in shares])
+        run_parallel([partial(_sort_share, shards, share) for share in shares])
 
 
-def _sort_share(shards: Shards, share: Share) -> None:
-    with reading(shards, share) as read:
+def _sort_share(shards: Shards, share: PartitionGroup) -> None:
+    with range_reader(shards, share) as read:
         for keys, file in share:
             _store(read(keys), file)
 
@@ -91,7 +98,9 @@ def _write_shards(folder: Location, rows: int, texts_of: Texts) -> Shards:
     return Shards.of([(folder, writer.flush()["rows"])])
 
 
-def _to_the_end(action: Job, files: list[Location], store: CountingStore) -> dict[str, object]:
+def _to_the_end(
+    action: BuildTask, files: list[Location], store: CountingStore
+) -> dict[str, object]:
     store.take_counts()
     usage, traffic = watched(action), store.take_total()
     # The same for all contenders, if they are right.
@@ -101,7 +110,7 @@ def _to_the_end(action: Job, files: list[Location], store: CountingStore) -> dic
 
 
 def _whole_and_killed(
-    action: Job, files: list[Location], store: CountingStore
+    action: BuildTask, files: list[Location], store: CountingStore
 ) -> dict[str, object]:
     whole, out = _to_the_end(action, files, store), files[0].parent
     watched(action, each_second=lambda _: len(out.files()) >= len(files) / 2)

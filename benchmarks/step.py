@@ -18,11 +18,10 @@ from benchmarks.joint import StockJoint, joint_workload
 from benchmarks.lengths import Lengths, real_lengths, stored_lengths
 from benchmarks.stock import Stock
 from benchmarks.workloads import BATCH_SIZES, Workload, slots, text_and_triples, tokens
-from keblm_ray.cluster.cost import StepWork, training_work
-from keblm_ray.cluster.hardware import CARDS, Hardware
+from keblm_ray.cluster.cost import CARDS, Hardware, StepWork, training_work
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
-from keblm_ray.train.measuring import peak_bytes, seconds
+from keblm_ray.train.profiling import peak_bytes, seconds
 
 STAGES = ("consolidate", "descriptions", "synonyms", "relations", "joint", "inference")
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}

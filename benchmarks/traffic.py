@@ -11,14 +11,14 @@ from benchmarks.counting_store import CountingStore, Traffic, counting_store
 from benchmarks.generate import Texts, write_pubmed, write_umls
 from benchmarks.inputs import stream
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.fan_out import fan_out
+from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.data import shards
-from keblm_ray.data.phases import Job, run_builds
+from keblm_ray.data.shards import BuildTask, run_builds
 from keblm_ray.pretrain.plan import Plan, table_builds
 from keblm_ray.store import Location
 
 Line = dict[str, object]
-Run = Callable[[list[Job]], object]
+Run = Callable[[list[BuildTask]], object]
 
 SMALL_PARTITION, SMALL_ROW_GROUP = 256 << 10, 8 << 10
 SMALL = {"pubmed": 7000, "umls": 14_000}
@@ -55,7 +55,7 @@ def projection(texts_of: Texts, scale: float) -> Iterator[Line]:
         with counting_store() as store, connected():
             input_bytes = _upload(store, source, round(size / factor), in_a_file, texts_of)
             plan = paper.open_plan(store.root)
-            _prepare(plan, STAGES[source], fan_out)
+            _prepare(plan, STAGES[source], run_parallel)
             counts = store.take_counts()
             input, rest = counts.pop("sources"), sum(counts.values(), Traffic())
             epoch = _epoch(plan, STAGES[source][0], store)

@@ -9,7 +9,7 @@ from benchmarks.backbones import SPECIAL
 from keblm_ray.model.batch import Batch, Integers
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.joint import Kind
-from keblm_ray.objectives.masked_lm import mask
+from keblm_ray.objectives.texts import mask_tokens
 
 BATCH_SIZES = {
     "cpu": {"consolidate": 8, "descriptions": 32, "synonyms": 64, "relations": 8, "joint": 14},
@@ -44,7 +44,7 @@ class Workload:
             ids = rng.integers(len(SPECIAL), tokenizer.size, examples.sum())
             texts = Batch.of_all_tokens(ids, examples.ravel())
             if masked:
-                return mask(texts, 0.15, tokenizer, rng)
+                return mask_tokens(texts, 0.15, tokenizer, rng)
             # A pair's label is its concept, and a triple's says that it is usable.
             count, each = examples.shape
             labels = np.arange(count) if each == 2 else np.ones(count, int)

@@ -13,7 +13,7 @@ from keblm_ray.objectives.losses import ClassificationLoss, InfoNCELoss, Loss, M
 from keblm_ray.objectives.texts import PAIRS, MaskedTextObjective, PairObjective, normalize_names
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, RawRows, Tables
-from keblm_ray.tasks.base import Labelled, Task, TaskData
+from keblm_ray.tasks.base import Task, TaskData, TrainableTask
 from keblm_ray.tasks.pairs import Pairs
 from keblm_ray.tasks.tagging import Tagging
 
@@ -21,4 +21,4 @@ __all__ = ["Batch", "Count", "Forward", "InputError", "Length", "Name", "Tables"
 __all__ += ["PAIRS", "Examples", "MaskedTextObjective", "Objective", "PairObjective", "Partition"]
 __all__ += ["ClassificationLoss", "InfoNCELoss", "Loss", "MaskedLMLoss", "normalize_names"]
 __all__ += ["PREFERRED", "SYNONYM", "Input", "RawRows", "Source"]
-__all__ += ["Labelled", "Pairs", "Tagging", "Task", "TaskData"]
+__all__ += ["Pairs", "Tagging", "Task", "TaskData", "TrainableTask"]

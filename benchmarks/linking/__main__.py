@@ -13,6 +13,7 @@ from statistics import fmean
 from benchmarks.linking.contenders import ENVIRONMENTS, PEERS, Job, ours, peer
 from benchmarks.linking.tasks import MINILM, read_task
 from benchmarks.measure import afresh
+from keblm_ray.tasks.evaluator import Evaluator
 
 SETS = ("ncbi-disease", "bc5cdr-disease", "gsc-plus", "psytar", "askapatient")
 

@@ -4,9 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from keblm_ray.linking.ids import concept_ids
-from keblm_ray.tasks.formats.pubtator import read_documents
-from keblm_ray.tasks.formats.splits import SplitFiles
+from keblm_ray.linking.normalization import concept_ids
+from keblm_ray.tasks.formats import SplitFiles
+from keblm_ray.tasks.formats.documents import read_pubtator
 
 
 def scores(name: str, hits: int, predicted: int, gold: int) -> str:
@@ -23,7 +23,7 @@ def main() -> None:
     options = parser.parse_args()
     gold = {
         (abstract.id, each.span.start, each.span.end): set(each.concepts)
-        for abstract in read_documents(SplitFiles(options.gold))
+        for abstract in read_pubtator(SplitFiles(options.gold))
         for each in abstract.annotations
     }
     documents = map(json.loads, options.annotations.read_text().splitlines())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from keblm_ray.inference.mapping import best_matches
 from keblm_ray.linking.dictionary import Dictionary
-from keblm_ray.linking.linker import Linker, Method
+from keblm_ray.linking.linker import Linker, LinkerSettings
 from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.sources.tables import XREF
 
@@ -44,7 +44,7 @@ def main() -> None:
     report("keblm", {id: row["object_id"] for id, row in rows.items()})
     accepted = (row for row in rows.values() if row["comment"].startswith("accept"))
     report("keblm, accepted", {row["subject_id"]: row["object_id"] for row in accepted})
-    best = best_matches(terms, Linker(dictionary, None, Method(True, 25, "first", 0)))
+    best = best_matches(terms, Linker(dictionary, None, LinkerSettings(True, 25, "first", 0)))
     report(
         "tf-idf", {x.concept_id: own[0].concept.concept_id if own else "" for x, (_, own) in best}
     )

@@ -12,20 +12,20 @@ from numpy.typing import NDArray
 
 import keblm_ray
 from benchmarks.linking.tasks import read_task
-from keblm_ray.inference.model import linking
-from keblm_ray.linking.calibrating import on_dev
-from keblm_ray.linking.linker import Linker, Part
-from keblm_ray.tasks.linking_corpus import Query
+from keblm_ray.inference.model import open_linker
+from keblm_ray.linking.calibration import calibrate_on_dev
+from keblm_ray.linking.linker import Linker, MentionPart
+from keblm_ray.tasks.linking_data import Query
 
 
 def link_without(
     is_gone: NDArray[np.bool_], linker: Linker, queries: list[Query]
-) -> tuple[list[list[Part]], list[list[bool]]]:
+) -> tuple[list[list[MentionPart]], list[list[bool]]]:
     """Each mention as a single part, and whether that is right."""
     hidden = np.flatnonzero(is_gone[linker.dictionary.names["concept"]]).tolist()
     found = list(zip(queries, linker.match([q.text for q in queries], 2, hidden), strict=True))
     right = [[bool(own) and q.is_right(own[0].concept.concept_id)] for q, own in found]
-    return [[Part(q.text, own)] for q, own in found], right
+    return [[MentionPart(q.text, own)] for q, own in found], right
 
 
 def main() -> None:
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=10)
     options, rng, rows = parser.parse_args(), np.random.default_rng(0), defaultdict(list)
     _, corpus = read_task(options.task)
-    with linking(keblm_ray.load(options.model), None, None) as opened:
+    with open_linker(keblm_ray.load(options.model), None, None) as opened:
         linker, queries = opened.linker, corpus.splits["test"]
         dev = Linker(corpus.dictionaries["dev"], linker.encoder, linker.settings)
         size = len(linker.dictionary.concepts)
@@ -43,7 +43,7 @@ def main() -> None:
         for _ in range(options.draws):
             is_gone = rng.permutation(size) < size // 5
             found, right = link_without(is_gone, linker, queries)
-            again = on_dev(dev, *link_without(is_gone, dev, corpus.splits["dev"]))
+            again = calibrate_on_dev(dev, *link_without(is_gone, dev, corpus.splits["dev"]))
             for name, calibration in (("no orphans", opened.calibration), ("orphans", again)):
                 least = calibration.threshold(0.95)
                 for parts, [is_right], own in zip(found, right, own_concepts, strict=True):

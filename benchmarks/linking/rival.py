@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.linking.contenders import ENVIRONMENTS, python_of
-from keblm_ray.objectives.synonym_pairs import SynonymPairs
+from keblm_ray.objectives.synonyms import SynonymsInfoNCE
 from keblm_ray.pretrain.driver import open_run
 from keblm_ray.pretrain.plan import make_plan
 
@@ -26,7 +26,7 @@ def main() -> None:
 
     recipe, run = open_run(str(options.run / "recipe.yaml"), [], None)
     stages = make_plan(recipe, run).stages
-    synonyms = next(each for each in stages if isinstance(each.objective, SynonymPairs))
+    synonyms = next(each for each in stages if isinstance(each.objective, SynonymsInfoNCE))
     pairs = synonyms.store.train(np.arange(synonyms.store.counts().train))
     results = [each.result() for each in stages]
     job = {

@@ -51,12 +51,12 @@ def print_plan(
             f"{stage.objective.lr:g}",
             str(entry.group),
         )
-        for feed in stage.feeds:
-            counts = feed.store.counts()
-            if feed.name != stage.name:
-                table.add_row(feed.name, "", f"{counts.train:,}", f"{counts.held_out:,}")
+        for dataset in stage.datasets:
+            counts = dataset.store.counts()
+            if dataset.name != stage.name:
+                table.add_row(dataset.name, "", f"{counts.train:,}", f"{counts.held_out:,}")
             for reason, rows in counts.dropped.items():
-                dropped.append(f"{feed.name} drops {rows:,} rows: {reason}.")
+                dropped.append(f"{dataset.name} drops {rows:,} rows: {reason}.")
     print_table(table)
 
     asked = sum(entry.group.workers for entry in schedule[:-1] if entry.state != "reused")

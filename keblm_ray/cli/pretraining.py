@@ -71,7 +71,7 @@ def plan(
 
     planned = make_plan(*open_run(recipe, overrides or (), out))
     with driving(planned.recipe, planned.run, planned.metadata, showing_progress):
-        from keblm_ray.cli.terminal.planning import print_estimate, print_plan, print_projection
+        from keblm_ray.cli.planning import print_estimate, print_plan, print_projection
         from keblm_ray.cluster.cost import Hardware
         from keblm_ray.cluster.startup import cluster_address
         from keblm_ray.pretrain import pipeline
@@ -97,7 +97,7 @@ def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> N
     with _forking_workers():
         planned = make_plan(*open_run(recipe, overrides or (), out))
         with driving(planned.recipe, planned.run, planned.metadata, showing_progress) as watch:
-            from keblm_ray.cli.terminal.planning import print_check
+            from keblm_ray.cli.planning import print_check
             from keblm_ray.pretrain import dry_run
 
             found = dry_run.check(planned, watch)

@@ -125,7 +125,7 @@ class Capacity:
             for name, count in workers.items()
         }
 
-    def seconds_in_all(self, stages: Sequence[tuple[int, float]]) -> float:
+    def total_seconds(self, stages: Sequence[tuple[int, float]]) -> float:
         """Returns the seconds of a whole run, given each stage's workers and seconds.
 
         An adapter starts as soon as it has room, larger groups first, and the last stage after all.
@@ -136,7 +136,7 @@ class Capacity:
             free_at[:workers] = [free_at[workers - 1] + seconds] * workers
         return max(free_at) + stages[-1][1] if stages else 0
 
-    def seconds_side_by_side(self, stages: Sequence[tuple[WorkerGroup, float]]) -> list[float]:
+    def concurrent_seconds(self, stages: Sequence[tuple[WorkerGroup, float]]) -> list[float]:
         """Returns the seconds of stages that run at once, given what each would take alone.
 
         Threads that outnumber the cores share them evenly, so a stage speeds up as the others end.
@@ -288,6 +288,3 @@ class WorkerSlots:
         if is_growing and self.live < self.limit:
             counts = counts[-1:]
         return max((count for count in counts if count <= slots), default=0)
-
-
-Group = WorkerGroup  # forward

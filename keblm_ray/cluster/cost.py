@@ -107,7 +107,7 @@ class StageEstimate(NamedTuple):
 
 def run_seconds(stages: Sequence[StageEstimate], capacity: "Capacity") -> float:
     """Returns the time until all the stages have ended. The last starts after all the others."""
-    return capacity.seconds_in_all([(stage.workers, stage.seconds) for stage in stages])
+    return capacity.total_seconds([(stage.workers, stage.seconds) for stage in stages])
 
 
 def compile_seconds(stage: Stage) -> float:
@@ -280,6 +280,3 @@ def _count_weights(stage: Stage) -> tuple[int, int]:
     if stage.objective.trains_backbone:
         return 0, backbone
     return backbone, layers * (3 * d * d if stage.adapters else 2 * d * d // stage.reduction_factor)
-
-
-with_compiling_settled = resolve_compile  # forward

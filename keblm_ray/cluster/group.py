@@ -25,7 +25,7 @@ from keblm_ray.data.stream import Stream
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.model.device import has_usable_gpu
 from keblm_ray.runs.stage import Stage
-from keblm_ray.tasks.untuned import UntunedTask
+from keblm_ray.tasks.evaluator import Evaluator
 
 Item = TypeVar("Item")
 
@@ -84,7 +84,7 @@ def run_group(
     steps: int,
     group: WorkerGroup,
     is_private: bool,
-    tasks: Sequence[UntunedTask] = (),
+    tasks: Sequence[Evaluator] = (),
     abort: ray_internals.AbortSignal | None = None,
 ) -> None:
     """Makes one attempt, from the checkpoint of step `start`. Several threads may call it."""

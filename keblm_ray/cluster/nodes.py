@@ -63,7 +63,7 @@ class Cluster:
     def autoscales(self) -> bool:
         return self._autoscaler_config is not None
 
-    def largest(self) -> list[Node]:
+    def max_nodes(self) -> list[Node]:
         """Returns the nodes that there are once an autoscaler has added all that it may."""
         live = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if self._autoscaler_config is None:
@@ -85,14 +85,14 @@ class Cluster:
     def free_gpus(self) -> int:
         return int(ray.available_resources().get("GPU", 0))
 
-    def require(self, files: Mapping[str, Location]) -> None:
+    def require_shared(self, files: Mapping[str, Location]) -> None:
         """Refuses a local file, by its key, that the other nodes do not see at the same path."""
         self._shared_paths = {key: file.path for key, file in files.items() if file.is_local}
         has_cpus = any(node.cpus for node in self.live_nodes())
         if not has_cpus and self._shared_paths and self.autoscales:
             self._check_shared_paths()  # This task's CPU makes the autoscaler launch a node.
 
-    def ask_for(self, bundles: list[Resources]) -> None:
+    def request_workers(self, bundles: list[Resources]) -> None:
         """Keeps the autoscaler aware of resources that no task or group has asked for yet."""
         is_due = bundles and time.monotonic() - self._requested_at > SECONDS_A_REQUEST_LASTS / 3
         if self.autoscales and (is_due or len(bundles) != self._requested):
@@ -104,7 +104,7 @@ class Cluster:
 
         Each model gets a GPU, or else its share of the cores.
         """
-        nodes, options = self.largest(), {"max_concurrent": models, "max_retries": 3}
+        nodes, options = self.max_nodes(), {"max_concurrent": models, "max_retries": 3}
         if use_gpu and any(node.gpus for node in nodes):
             return options | {"num_gpus": 1, "num_cpus": 0, "torch_threads": 1}
         cpus = [node.cpus for node in nodes]
@@ -193,11 +193,11 @@ def launch_node_types(cluster: Cluster, nodes: Sequence[Node]) -> None:
             if wanted != logged:
                 log.info(f"Waiting for {wanted}.")
                 logged = wanted
-            cluster.ask_for([node.resources for node in types])
+            cluster.request_workers([node.resources for node in types])
             check_lease()
             time.sleep(1)
     finally:
-        cluster.ask_for([])
+        cluster.request_workers([])
 
 
 def missing_node_types(types: Sequence[Node], live: Sequence[Node]) -> list[Node]:

@@ -78,78 +78,82 @@ def make_steps(stage: Stage, start: int, stop: int) -> Iterator[Step]:
     objective = stage.objective
     draws = {n: objective.draw_at(n, len(stage.adapters)) for n in range(start, stop)}
     indices = {number: draw.batch_index for number, draw in draws.items() if draw.teacher is None}
-    feeds = [_batches(stage, feed, indices) for feed in stage.feeds]
+    datasets = [_batches(stage, dataset, indices) for dataset in stage.datasets]
     for number, draw in draws.items():
         if draw.teacher is None:
-            batch = objective.mix(*[next(feed) for feed in feeds])
+            batch = objective.mix(*[next(dataset) for dataset in datasets])
             yield Step(number, batch, objective.batch_size, None, objective.loss.in_batch_negatives)
         else:
             yield _replay_step(stage, number, draw)
 
 
 def held_out_batches(stage: Stage) -> dict[str, list[Batch]]:
-    """Returns the batches that the stage is scored on, by the name of their feed."""
+    """Returns the batches that the stage is scored on, by the name of their dataset."""
     batches, tokenizer = {}, stage.backbone.tokenizer
-    for feed in chain(stage.feeds, *(adapter.feeds for adapter in stage.adapters)):
-        examples = feed.store.held_out()
-        batches[feed.name] = feed.objective.encode_held_out(examples, _lookup(feed), tokenizer)
+    for dataset in chain(stage.datasets, *(adapter.datasets for adapter in stage.adapters)):
+        examples = dataset.store.held_out()
+        batches[dataset.name] = dataset.objective.encode_held_out(
+            examples, _lookup(dataset), tokenizer
+        )
     return batches
 
 
 def new_tokens(stage: Stage) -> dict[str, str]:
     """Returns the tokens that its batches have and its backbone lacks, by their words."""
     tokens: dict[str, str] = {}
-    for feed in stage.feeds[1:]:
-        tokens |= feed.objective.new_tokens(_lookup(feed))
+    for dataset in stage.datasets[1:]:
+        tokens |= dataset.objective.new_tokens(_lookup(dataset))
     return tokens
 
 
-def _batches(stage: Stage, feed: StageDataset, indices: dict[int, int]) -> Iterator[Batch]:
-    """Yields the feed's part of some steps. `indices` has each step's `Draw.batch_index`."""
-    store, size = feed.store, feed.objective.examples_per_step
-    order = Order(store.counts().train, ROW_GROUP, _seed(stage, feed), feed.objective.neighbours)
+def _batches(stage: Stage, dataset: StageDataset, indices: dict[int, int]) -> Iterator[Batch]:
+    """Yields the dataset's part of some steps. `indices` has each step's `Draw.batch_index`."""
+    store, size = dataset.store, dataset.objective.examples_per_step
+    order = Order(
+        store.counts().train, ROW_GROUP, _seed(stage, dataset), dataset.objective.neighbours
+    )
     first = min(indices.values())
     examples = store.train(order.rows(first * size, (max(indices.values()) + 1) * size))
     for number, index in indices.items():
-        rows, rng = examples.slice((index - first) * size, size), _rng(stage, feed, number)
-        yield feed.objective.encode(rows, _lookup(feed), stage.backbone.tokenizer, rng)
+        rows, rng = examples.slice((index - first) * size, size), _rng(stage, dataset, number)
+        yield dataset.objective.encode(rows, _lookup(dataset), stage.backbone.tokenizer, rng)
 
 
 def _replay_step(stage: Stage, number: int, draw: Draw) -> Step:
     """Draws an adapter's plain texts for distillation, or else its own batch in a new order."""
     assert draw.teacher is not None
-    feed, tokenizer = stage.adapters[draw.teacher].feeds[0], stage.backbone.tokenizer
-    adapter, replay = feed.objective, stage.objective.replay_of(feed.objective)
-    size, count = replay.batch_size, min(replay.examples, feed.store.counts().train)
+    dataset, tokenizer = stage.adapters[draw.teacher].datasets[0], stage.backbone.tokenizer
+    adapter, replay = dataset.objective, stage.objective.replay_of(dataset.objective)
+    size, count = replay.batch_size, min(replay.examples, dataset.store.counts().train)
     if replay.distillation:
-        texts = _replay_texts(feed, count)
-        chosen = _rng(stage, stage.feeds[0], number).integers(len(texts), size=size)
+        texts = _replay_texts(dataset, count)
+        chosen = _rng(stage, stage.datasets[0], number).integers(len(texts), size=size)
         batch = tokenizer([texts[index] for index in chosen], adapter.max_length)
         return Step(number, batch, size, draw.teacher)
-    order = Order(count, ROW_GROUP, _seed(stage, stage.feeds[0]), adapter.neighbours)
+    order = Order(count, ROW_GROUP, _seed(stage, stage.datasets[0]), adapter.neighbours)
     earlier = (number - draw.batch_index) // len(stage.adapters)
-    examples = feed.store.train(order.rows(earlier * size, (earlier + 1) * size))
-    batch = adapter.encode(examples, _lookup(feed), tokenizer, _rng(stage, feed, number))
+    examples = dataset.store.train(order.rows(earlier * size, (earlier + 1) * size))
+    batch = adapter.encode(examples, _lookup(dataset), tokenizer, _rng(stage, dataset, number))
     return Step(number, batch, size, draw.teacher, adapter.loss.in_batch_negatives)
 
 
-def _seed(stage: Stage, feed: StageDataset) -> int:
-    return stage.seed << 32 | zlib.crc32(feed.name.encode())
+def _seed(stage: Stage, dataset: StageDataset) -> int:
+    return stage.seed << 32 | zlib.crc32(dataset.name.encode())
 
 
-def _rng(stage: Stage, feed: StageDataset, number: int) -> np.random.Generator:
-    return np.random.default_rng([_seed(stage, feed), 0, 0, 1 + number])  # No seed of `Order`'s.
+def _rng(stage: Stage, dataset: StageDataset, number: int) -> np.random.Generator:
+    return np.random.default_rng([_seed(stage, dataset), 0, 0, 1 + number])  # No seed of `Order`'s.
 
 
 # Ray reuses a process for many tasks, and these two are too dear to read in each.
 
 
 @lru_cache(maxsize=16)
-def _lookup(feed: StageDataset) -> Tables:
-    return feed.store.lookup()
+def _lookup(dataset: StageDataset) -> Tables:
+    return dataset.store.lookup()
 
 
 @lru_cache(maxsize=16)
-def _replay_texts(feed: StageDataset, examples: int) -> list[str]:
+def _replay_texts(dataset: StageDataset, examples: int) -> list[str]:
     # The stored examples are shuffled, so the first ones are a fair sample.
-    return feed.objective.texts(feed.store.train(np.arange(examples)), _lookup(feed))
+    return dataset.objective.texts(dataset.store.train(np.arange(examples)), _lookup(dataset))

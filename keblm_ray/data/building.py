@@ -17,21 +17,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from keblm_ray.data.phases import Build
 from keblm_ray.data.prepared_source import SHARDS, PreparedSource, ShardList
-from keblm_ray.data.shards import KEY, KeyRange, Shards, ShardWriter
-from keblm_ray.data.shares import Share, reading, shares_left
+from keblm_ray.data.shards import (
+    KEY,
+    Build,
+    KeyRange,
+    PartitionGroup,
+    Shards,
+    ShardWriter,
+    pending_groups,
+    range_reader,
+)
 from keblm_ray.errors import InputError
-from keblm_ray.linking.mentions import plain
+from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.objectives.base import Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.runs import examples
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.stage import StageDataset
-from keblm_ray.sources.tables import SCHEMAS
-from keblm_ray.sources.tally import Tally
-from keblm_ray.store import Location, Record, in_threads
+from keblm_ray.sources.tables import SCHEMAS, Tally
+from keblm_ray.store import Location, Record
 from keblm_ray.store.hashing import row_hashes
+from keblm_ray.store.threads import thread_map
 
 ID_COLUMNS = ("concept_id", "head_id", "tail_id")
 
@@ -94,7 +101,7 @@ class _Builder:
         (self.scratch / "nodes.arrow").write_mappable(concepts.nodes)
         (self.scratch / "ids.arrow").write_mappable(concepts.ids)
 
-    def make(self, share: Share) -> None:
+    def make(self, share: PartitionGroup) -> None:
         # A table's shard has only a narrow range of ids, so each range reads its own.
         concepts = self._concepts()
         gone = (self.scratch / "excluded.arrow").map_table() if self.excluded else None
@@ -120,8 +127,8 @@ class _Builder:
         writer.add("held_out", made.held_out, row_hashes(made.held_out))
         ShardList(shards=writer.flush(), tally=tally + made.tally).write(folder / SHARDS)
 
-    def shuffle(self, train: Shards, share: Share) -> None:
-        with reading(train, share) as read:
+    def shuffle(self, train: Shards, share: PartitionGroup) -> None:
+        with range_reader(train, share) as read:
             for keys, file in share:
                 file.write_table(_in_order(read(keys)), examples.ROW_GROUP)
 
@@ -133,7 +140,7 @@ class _Builder:
         for name, table in lookup.items():
             self.store.lookup_file(name).write_mappable(table)
 
-        rows = in_threads(Location.count_rows, files)
+        rows = thread_map(Location.count_rows, files)
         repeats = sum(shards.rows for shards in made.values()) - sum(rows) - len(held_out)
         tally.drop("reads the same as another example", repeats)
         counts = ExampleCounts(
@@ -156,13 +163,13 @@ class _Builder:
 
 
 def build_examples(
-    feed: StageDataset,
+    dataset: StageDataset,
     sources: Sequence[PreparedSource],
     name_sources: Sequence[PreparedSource],
     excluded: frozenset[str] = frozenset(),
 ) -> Build:
     """Yields each phase's tasks. `name_sources` only name the concepts of `sources`."""
-    store, objective = feed.store, feed.objective
+    store, objective = dataset.store, dataset.objective
     inputs = [
         _Source.of(source, objective.reads if source in sources else ["names"])
         for source in sorted([*sources, *name_sources], key=lambda source: source.folder.name)
@@ -174,13 +181,13 @@ def build_examples(
     size += objective.bytes_per_concept * sum(src.tables["concepts"].rows for src in inputs)
     ranges = KeyRange.partitions(size)
     folders = [builder.scratch / f"{i:05}-of-{len(ranges):05}" for i in range(len(ranges))]
-    shares = shares_left(ranges, folders, ShardList.find_in)
+    shares = pending_groups(ranges, folders, ShardList.find_in)
     yield [partial(builder.make, share) for share in shares]
 
     made, tally = ShardList.gather(folders)
     ranges = KeyRange.partitions(made["train"].size)
     files = [store.train_file(index) for index in range(len(ranges))]
-    shares = shares_left(ranges, files, Location.exists)
+    shares = pending_groups(ranges, files, Location.exists)
     yield [partial(builder.shuffle, made["train"], share) for share in shares]
     yield [partial(builder.finish, made, tally, files)]
 
@@ -205,7 +212,7 @@ def _check_named(source: _Source, concepts: Concepts) -> None:
 def is_among(names: pa.ChunkedArray, texts: Collection[str]) -> NDArray[np.bool_]:
     """Returns whether each name is one of `texts`, whatever its case and punctuation."""
     blocks = (names.slice(start, 65_536) for start in range(0, len(names), 65_536))
-    found = (plain(name) in texts for block in blocks for name in block.to_pylist())
+    found = (normalize_name(name) in texts for block in blocks for name in block.to_pylist())
     return np.fromiter(found, bool, len(names))
 
 

@@ -67,6 +67,3 @@ def read_partitions(source: Source) -> Generator[ReadResult, None, None]:
             batches = (batch for writer in writers for batch in writer.batches(buckets))
             yield source.settle_batches(batches, tally)
             tally = Tally()
-
-
-partitions_of = read_partitions  # forward

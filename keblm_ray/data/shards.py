@@ -30,8 +30,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from keblm_ray.store import Location, hashes, in_threads
+from keblm_ray.store import Location, hashes
 from keblm_ray.store.hashing import HASHES
+from keblm_ray.store.threads import thread_map
 
 KEY = "key"
 PARTITION_BYTES = 48 << 20
@@ -102,7 +103,7 @@ class Shards:
 
     def read(self, keys: KeyRange, schema: pa.Schema | None = None) -> pa.Table:
         """Returns the rows with their `KEY`. Those of one key are in the order of writing."""
-        tables = in_threads(partial(_read_range, keys=keys), self.files_with(keys), READERS)
+        tables = thread_map(partial(_read_range, keys=keys), self.files_with(keys), READERS)
         return pa.concat_tables([self.empty(schema), *tables], promote_options="permissive")
 
     def files_with(self, keys: KeyRange) -> list[Location]:
@@ -230,7 +231,7 @@ def pending_groups(
 ) -> list[PartitionGroup]:
     """Returns a group for each task. None grows when others are done, so its stretch is short."""
     groups: dict[int, PartitionGroup] = defaultdict(list)
-    for index, done in enumerate(in_threads(is_done, places)):
+    for index, done in enumerate(thread_map(is_done, places)):
         if not done:
             partition = PendingPartition(ranges[index], places[index])
             groups[index * TASKS // len(ranges)].append(partition)
@@ -248,7 +249,7 @@ def range_reader(
     stretch = KeyRange(group[0].keys.low, group[-1].keys.high)
     with closing(Spill([partition.keys for partition in group], "zstd")) as spill:
         files, empty = shards.files_with(stretch), shards.empty(schema)
-        indexes = in_threads(lambda file: spill.write(_read_range(file, stretch)), files, READERS)
+        indexes = thread_map(lambda file: spill.write(_read_range(file, stretch)), files, READERS)
         yield lambda keys: pa.concat_tables(
             [empty, *spill.read(indexes, keys)], promote_options="permissive"
         )

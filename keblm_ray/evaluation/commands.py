@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from torch import nn
 
 from keblm_ray.config.parsing import as_overrides
-from keblm_ray.data.exclusion import ExcludedNames
+from keblm_ray.data.building import ExcludedNames
 from keblm_ray.errors import InputError
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
 from keblm_ray.model.device import choose_device
@@ -19,8 +19,8 @@ from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.results import Comparison
 from keblm_ray.runs.status import Terminal
 from keblm_ray.store import Location, Record
-from keblm_ray.store.claim import take_folder
-from keblm_ray.tasks.base import SCORED, Task
+from keblm_ray.store.lease import reserve_folder
+from keblm_ray.tasks.base import SCORED, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator, held_out_names, inference_mode
 from keblm_ray.tasks.grid import find_task, load_evaluators, load_task
 
@@ -42,7 +42,7 @@ def evaluate(
     task = load_task(file, overrides).with_pooling(saved.pooling)
     data = task.read(tuned.labels if tuned else None)
     head: nn.Module = nn.Identity()
-    if tuned and isinstance(task, Task) and task.has_head:
+    if tuned and isinstance(task, TrainableTask) and task.has_head:
         head = task.head(saved.backbone.shape.width, data.labels)
         load_trained(head, saved / TASK_HEAD)
 
@@ -75,7 +75,7 @@ def compare(
         ours = [SavedModel.from_pretrained(name, "--model") for name in models]
         theirs = [SavedModel.from_pretrained(name, "--baseline") for name in baselines]
         group = _group(ours, theirs, out / PREDICTIONS)
-        take_folder(out / "compare.json", Record(), (RESULT, PREDICTIONS, LOG), "a comparison")
+        reserve_folder(out / "compare.json", Record(), (RESULT, PREDICTIONS, LOG), "a comparison")
         with terminal(out / LOG):
             for member in group.members:
                 member.predict(evaluators)

@@ -11,12 +11,12 @@ import numpy as np
 from pydantic import Field
 from torch import nn
 
-from keblm_ray.data.exclusion import is_among
+from keblm_ray.data.building import is_among
 from keblm_ray.data.prepared_source import stored_shards
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import StageError
 from keblm_ray.evaluation.bootstrap import ONE_SEED, Difference, paired_bootstrap, resampling_units
-from keblm_ray.linking.mentions import plain
+from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import Encoder, NotFiniteError
@@ -202,5 +202,5 @@ def names_in_tables(tables: Sequence[Location], texts: set[str]) -> set[str]:
         if shards and shards.rows:
             for keys in KeyRange.partitions(shards.size):
                 names = shards.read(keys)["name"]
-                found.update(map(plain, names.filter(is_among(names, texts)).to_pylist()))
+                found.update(map(normalize_name, names.filter(is_among(names, texts)).to_pylist()))
     return found

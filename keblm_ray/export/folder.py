@@ -26,11 +26,11 @@ from keblm_ray.export.onnx_graph import (
 )
 from keblm_ray.export.transformers_model import CLASS_SUFFIXES, auto_class, to_transformers
 from keblm_ray.model.batch import Batch
-from keblm_ray.model.card import SEAL_START
 from keblm_ray.model.fused import FusedModel
 from keblm_ray.model.hub import POOLING_FILE
 from keblm_ray.model.huggingface import load_tokenizer
 from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.manifest import SEAL_START
 from keblm_ray.store import Location
 from keblm_ray.tasks.examples import WORD
 

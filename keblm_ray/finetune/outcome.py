@@ -13,7 +13,7 @@ from keblm_ray.evaluation.bootstrap import ONE_SEED, paired_bootstrap, resamplin
 from keblm_ray.runs import migrate
 from keblm_ray.runs.results import Results, Spread, predictions_file
 from keblm_ray.store import Location, fingerprint
-from keblm_ray.tasks.base import SCORED, Floats, Prediction, Task, TaskData
+from keblm_ray.tasks.base import SCORED, Floats, Prediction, TaskData, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator
 
 SplitScores = dict[str, dict[str, float]]
@@ -46,7 +46,7 @@ class Outcome:
         }
         return cls(results, predictions)
 
-    def compare(self, baseline: "Outcome", task: Task, data: TaskData) -> None:
+    def compare(self, baseline: "Outcome", task: TrainableTask, data: TaskData) -> None:
         """Adds the gains over a baseline to the results."""
         self.results.baseline = baseline.results.model
         for split, scores in self.results.scores.items():
@@ -59,7 +59,7 @@ class Outcome:
         if min(len(self.predictions), len(baseline.predictions)) == 1:
             self.results.notes.append(ONE_SEED)
 
-    def write(self, folder: Location, task: Task, data: TaskData) -> None:
+    def write(self, folder: Location, task: TrainableTask, data: TaskData) -> None:
         for entry in ("results.json", "predictions"):
             (folder / entry).delete()
         for seed, splits in self.predictions.items():

@@ -21,7 +21,7 @@ from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.results import Point, Results, Spread
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.record import FORMAT
-from keblm_ray.tasks.base import FinalPredictions, Task, TaskData
+from keblm_ray.tasks.base import FinalPredictions, TaskData, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.grid import EXECUTION, Grid
 
@@ -32,7 +32,7 @@ Jobs = dict[str, Callable[[TaskData], None]]
 """Jobs that store their own results and may run in parallel, each under a line about it."""
 
 
-def task_kind(task: Task) -> str:
+def task_kind(task: TrainableTask) -> str:
     """Returns the name under which a fine-tuning keeps its task's settings."""
     return f"task.{task.task}"
 
@@ -182,7 +182,7 @@ class Study:
             names.append(fingerprint(self.saved.fingerprint, fingerprint(*splits)))
         return names
 
-    def _trial(self, task: Task, saved: SavedModel) -> Trial:
+    def _trial(self, task: TrainableTask, saved: SavedModel) -> Trial:
         varied = [f"{key}={value}" for key, value in self.grid.varied(task).items()]
         label = ", ".join([self.name, *varied, f"seed {task.seed}"])
         kept = self.metadata.kept(task_kind(task), task)
@@ -235,7 +235,7 @@ def _connect(studies: Sequence[Study], mark: Location, stack: ExitStack) -> "Clu
     if not cluster.is_private:
         models = [study.trials[0][0].saved for study in studies]
         manifest = {"--model": models[0] / "manifest.json"} if models[0].adapters else {}
-        cluster.require({"--out": mark, **manifest})
+        cluster.require_shared({"--out": mark, **manifest})
         for model in models:
             stage_backbone(model.backbone)
     return cluster

@@ -23,7 +23,7 @@ from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.weights import copy_weights, load_trained, load_weights, trainable
 from keblm_ray.runs.migrate import damaged_without_checksums
 from keblm_ray.store import Location, Record, check_lease
-from keblm_ray.tasks.base import Prediction, Task, TaskData
+from keblm_ray.tasks.base import Prediction, TaskData, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator, inference_mode
 from keblm_ray.train.checkpoint import Checkpoint
 from keblm_ray.train.engine import TrainStep
@@ -52,7 +52,7 @@ class Trial:
     """One model, one point of the grid and one seed, with the folder of its results."""
 
     label: str
-    task: Task
+    task: TrainableTask
     saved: SavedModel
     folder: Location
     """Its name is a fingerprint of the model, the settings, and the train and dev splits."""

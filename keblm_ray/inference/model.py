@@ -28,7 +28,7 @@ from keblm_ray.model.manifest import TASK_HEAD, TaskEntry
 from keblm_ray.model.weights import load_trained
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
-from keblm_ray.tasks.base import Task
+from keblm_ray.tasks.base import TrainableTask
 from keblm_ray.tasks.examples import Passage
 
 log = logging.getLogger(__name__)
@@ -287,10 +287,10 @@ def empty_folder(out: Pathname) -> Location:
     return folder
 
 
-def _stored_task(entry: TaskEntry, model: str) -> Task:
+def _stored_task(entry: TaskEntry, model: str) -> TrainableTask:
     """Returns a model's task, with only the keys that predictions depend on."""
     kind = TASKS[entry.task]
-    if not issubclass(kind, Task):
+    if not issubclass(kind, TrainableTask):
         raise InputError(f"model: {model} names the task {entry.task}, which trains no model.")
     settings: dict[str, Any] = entry.full_settings
     return kind.model_construct(**settings)
@@ -330,6 +330,3 @@ def _checked_top(top: int) -> int:
     if top not in range(1, MAX_TOP + 1):
         raise InputError(f"top: it should be a whole number from 1 to {MAX_TOP:,}.")
     return int(top)
-
-
-linking = open_linker  # forward

@@ -79,7 +79,7 @@ def predict_corpus(
 
             with connected() as cluster:
                 first = next(iter(corpus.files.values())).location
-                cluster.require({"--out": out.record, "--corpus": first, **job.files()})
+                cluster.require_shared({"--out": out.record, "--corpus": first, **job.files()})
                 if not record.groups or work.unread:
                     _read_corpus(corpus, record, columns, are_pairs, out)
                     work = out.work_left(len(record.groups))
@@ -202,7 +202,7 @@ def predict_parts(
     from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 
     on_a_node = models_that_fit_here() if cluster.is_private else MAX_MODELS_ON_A_NODE
-    pool = Pool.on(cluster.largest(), device, len(rows), on_a_node)
+    pool = Pool.on(cluster.max_nodes(), device, len(rows), on_a_node)
     log.info(f"Answering {sum(rows.values()):,} rows on {pool}.")
     out.attempts.delete()
     compute = ray.data.ActorPoolStrategy(

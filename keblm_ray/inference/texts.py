@@ -154,6 +154,3 @@ def _checked_text(text: object, number: int) -> str:
     except UnicodeEncodeError:
         raise InputError(f"Text {number:,} is not valid Unicode.") from None
     return str(text)
-
-
-in_blocks = in_batches  # forward

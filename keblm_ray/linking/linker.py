@@ -249,8 +249,3 @@ def _with_exact_ties(hits: Iterable[Hit]) -> Iterator[Hit]:
         if level - hit.rank_score >= TIE:
             level = hit.rank_score
         yield hit._replace(rank_score=level)
-
-
-Method = LinkerSettings  # forward
-Part = MentionPart  # forward
-held_by = vectors_in_memory  # forward

@@ -38,7 +38,7 @@ from keblm_ray.model.manifest import Manifest, weight_files
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.model.weights import TorchBackbone, by_base_name, read_base_weights
 from keblm_ray.store import Location, Record, fingerprint, without_retries
-from keblm_ray.store.cache import cache_folder
+from keblm_ray.store.location import cache_folder
 
 HOW_TO_REPAIR = "Copy the whole folder again, or run the command that made it, which mends it."
 IF_EDITED = "If you changed it yourself, take the checksums out of the manifest."

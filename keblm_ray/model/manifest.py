@@ -11,11 +11,11 @@ from importlib.resources import files
 import yaml
 from pydantic import BaseModel, Field, JsonValue
 
+from keblm_ray.errors import printable
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.runs import migrate
 from keblm_ray.store import Location, Record, fingerprint
 from keblm_ray.store.record import Checksums, checksums_of, damaged_files
-from keblm_ray.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,8 @@ from keblm_ray.model.hub import copy_pooling
 from keblm_ray.model.huggingface import load_config, load_tokenizer
 from keblm_ray.model.manifest import TASK_HEAD
 from keblm_ray.model.weights import copy_weights, save_trained
-from keblm_ray.model.weights import save_trained as save_head  # noqa: F401  # forward
 from keblm_ray.store import Location, Record
-from keblm_ray.store.checksums import Checksums, checksums_of, damaged
+from keblm_ray.store.record import Checksums, checksums_of, damaged_files
 
 
 def save_route(fused: FusedModel, route: str, folder: Location) -> None:
@@ -86,7 +85,7 @@ def stage_backbone(backbone: Backbone) -> None:
     if not (copy := backbone.copy):
         return
     staged = _StagedBackbone.find_whole(copy / "copy.json")
-    if not staged or damaged(copy, staged.checksums):
+    if not staged or damaged_files(copy, staged.checksums):
         (copy / "copy.json").delete()
         with copy.uploading() as local:
             copy_backbone(Path(backbone.name), local)

@@ -18,8 +18,7 @@ from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.losses import Loss
-from keblm_ray.sources.tables import Tables
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.tables import Tables, Tally
 from keblm_ray.store.hashing import HASHES, hashes, row_hashes
 
 HELD_OUT_TOKENS = 16_384
@@ -148,7 +147,7 @@ class Objective(Training, Versioned):
         return set(type(self).model_fields) - unused - set(Execution.model_fields)
 
     @property
-    def further_feeds(self) -> dict[str, "Objective"]:
+    def extra_datasets(self) -> dict[str, "Objective"]:
         """The other kinds of example in its batches, each by the key that lists their sources."""
         return {}
 
@@ -185,7 +184,7 @@ class Objective(Training, Versioned):
 
     @property
     def examples_per_step(self) -> int:
-        """The number of its own examples in a batch. Further feeds fill the rest."""
+        """The number of its own examples in a batch. Further datasets fill the rest."""
         return self.batch_size
 
     @property
@@ -217,7 +216,7 @@ class Objective(Training, Versioned):
         return {}
 
     def new_tokens(self, lookup: Tables) -> dict[str, str]:
-        """Returns the tokens that a further feed adds to the backbone, by their words."""
+        """Returns the tokens that a further dataset adds to the backbone, by their words."""
         return {}
 
     # Making the batches, in Ray Data.
@@ -241,7 +240,7 @@ class Objective(Training, Versioned):
         """Makes a step's batch, with equally many texts for each example. Only `rng` is random."""
 
     def mix(self, *batches: Batch) -> Batch:
-        """Makes a step's batch from that of each feed."""
+        """Makes a step's batch from that of each dataset."""
         [batch] = batches
         return batch
 
@@ -281,9 +280,6 @@ class Objective(Training, Versioned):
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         """Returns the held-out `metric`."""
 
-    def scores(self, forward: Forward, head: nn.Module, *feeds: list[Batch]) -> dict[str, float]:
-        """Returns all of its held-out metrics, from the batches of each feed."""
-        return {self.metric: self.score(forward, head, feeds[0])}
-
-    def head(self, model: nn.Module, backbone: Backbone) -> nn.Module:  # transitional
-        return self.loss.head(model, backbone)
+    def scores(self, forward: Forward, head: nn.Module, *datasets: list[Batch]) -> dict[str, float]:
+        """Returns all of its held-out metrics, from the batches of each dataset."""
+        return {self.metric: self.score(forward, head, datasets[0])}

@@ -10,14 +10,13 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from keblm_ray.config.training import Count, Length
-from keblm_ray.linking.mentions import plain
+from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.batch import Integers, places_in
 from keblm_ray.objectives.base import Examples, Partition
 from keblm_ray.objectives.concepts import pair_keys
 from keblm_ray.objectives.losses import Loss, MaskedLMLoss
 from keblm_ray.objectives.texts import PAIRS, MaskedTextObjective, PairObjective
-from keblm_ray.sources.tables import first_of_each
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.tables import Tally, drop_duplicates
 from keblm_ray.store import hashes
 
 PARENT_RELATIONS = ("is a", "is a child of", "is narrower than")
@@ -49,8 +48,13 @@ class DescriptionsInfoNCE(PairObjective):
 def _pair(text: str, name: str | None) -> tuple[str, str, str, str]:
     if name:
         sentence = re.split(r"(?<=[a-z]{3})\. ", text, maxsplit=1)[0]
-        return plain(sentence), plain(name), plain(name), plain(name)
-    words = plain(text).split()
+        return (
+            normalize_name(sentence),
+            normalize_name(name),
+            normalize_name(name),
+            normalize_name(name),
+        )
+    words = normalize_name(text).split()
     first, second = " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])
     return first, second, second, second
 
@@ -162,7 +166,7 @@ class _RowsByConcept:
 
     @classmethod
     def of(cls, table: pa.Table, ids: pa.Array, distinct: list[str]) -> Self:
-        table = first_of_each(table, ["concept_id", *distinct])
+        table = drop_duplicates(table, ["concept_id", *distinct])
         concept = pc.index_in(table["concept_id"], ids).fill_null(len(ids)).to_numpy()
         count = np.bincount(concept, minlength=len(ids) + 1)[:-1]
         return cls(table.take(np.argsort(concept, kind="stable")), np.cumsum(count) - count, count)
@@ -197,6 +201,3 @@ def _sample(possible: Integers, wanted: Integers, seeds: Integers) -> tuple[Inte
     counts = np.clip(wanted, 0, possible)
     concept = np.repeat(np.arange(len(counts)), counts)
     return concept, ((seeds % size)[concept] + places_in(counts) * stride[concept]) % size[concept]
-
-
-Descriptions = DescriptionsMaskedLM  # forward

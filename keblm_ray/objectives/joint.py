@@ -3,7 +3,7 @@
     L = 4·masked LM + sentence pairs + triple classification
 
 Documents are cut into passages once, and a passage becomes a sentence pair afresh at each visit.
-The triples are a further feed, that of `RelationTokens`, and `mix` makes one batch of the two.
+The triples are a further dataset, that of `RelationTokens`, and `mix` makes one batch of the two.
 """
 
 import math
@@ -37,8 +37,7 @@ from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.losses import ClassificationLoss, Loss
 from keblm_ray.objectives.texts import MaskedTextObjective, mask_tokens
 from keblm_ray.objectives.triples import Triples
-from keblm_ray.sources.tables import Tables, strings
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.tables import Tables, Tally, string_schema
 from keblm_ray.store import hashes
 
 CHARACTERS_PER_TOKEN = 4
@@ -209,7 +208,7 @@ class Joint(MaskedTextObjective):
         return JointLoss(self.mask_share, has_triples=self.knowledge != [])
 
     @property
-    def further_feeds(self) -> dict[str, Objective]:
+    def extra_datasets(self) -> dict[str, Objective]:
         return {"knowledge": self.triples} if self.triples else {}
 
     def check_backbone(self, backbone: Backbone) -> None:
@@ -247,7 +246,7 @@ class Joint(MaskedTextObjective):
                 held_out += rows[len(rows) // 2 :][:1]
             else:
                 train += rows
-        as_table = partial(pa.Table.from_pylist, schema=strings("document", "text"))
+        as_table = partial(pa.Table.from_pylist, schema=string_schema("document", "text"))
         return Examples(as_table(train), as_table(held_out), tally)
 
     def encode(
@@ -279,9 +278,9 @@ class Joint(MaskedTextObjective):
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         return self.scores(forward, head, batches)[self.metric]
 
-    def scores(self, forward: Forward, head: nn.Module, *feeds: list[Batch]) -> dict[str, float]:
+    def scores(self, forward: Forward, head: nn.Module, *datasets: list[Batch]) -> dict[str, float]:
         losses, hits = [], []
-        for batch in feeds[0]:
+        for batch in datasets[0]:
             hidden = forward(batch)
             logits, labels = _logits_and_labels(Kind.WORDS, hidden, head, batch)
             losses.append(cross_entropy(logits, labels, reduction="none"))
@@ -289,8 +288,8 @@ class Joint(MaskedTextObjective):
             hits.append(logits.argmax(1) == labels)
         means = (torch.cat(values).double().mean().item() for values in (losses, hits))
         scores = dict(zip((self.metric, "pair_accuracy"), means, strict=True))
-        if self.triples and feeds[1:]:
-            scores |= self.triples.scores(forward, head.get_submodule("triples"), *feeds[1:])
+        if self.triples and datasets[1:]:
+            scores |= self.triples.scores(forward, head.get_submodule("triples"), *datasets[1:])
         return scores
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:

@@ -15,10 +15,8 @@ from torch.nn.functional import cross_entropy, mse_loss, normalize, pad
 from keblm_ray.config.settings import Settings
 from keblm_ray.model.backbone import Backbone, Shape
 from keblm_ray.model.batch import Batch, Forward
-from keblm_ray.model.compiling import any_rows, compiled
-from keblm_ray.model.device import full_precision, to_device
-from keblm_ray.model.encoder import mean_of_rows
-from keblm_ray.model.heads import copy_masked_lm_head
+from keblm_ray.model.device import any_rows, compiled, full_precision, to_device
+from keblm_ray.model.encoder import copy_masked_lm_head, mean_of_rows
 
 
 class Loss(ABC):

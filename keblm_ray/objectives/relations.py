@@ -17,8 +17,7 @@ from keblm_ray.objectives.concepts import pair_keys
 from keblm_ray.objectives.losses import MarginRankingLoss, unit_vectors
 from keblm_ray.objectives.texts import PAIRS, PairObjective, normalize_names
 from keblm_ray.objectives.triples import Graph, GraphObjective
-from keblm_ray.sources.tables import Tables
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.tables import Tables, Tally
 
 DENIAL = "is not related to"
 

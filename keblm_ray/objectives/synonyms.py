@@ -20,8 +20,7 @@ from keblm_ray.objectives.base import Examples, Objective, Partition
 from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.objectives.losses import Loss, MultiSimilarity, MultiSimilarityLoss, unit_vectors
 from keblm_ray.objectives.texts import PAIRS, PairObjective, interleave, normalize_names
-from keblm_ray.sources.tables import Tables, distinct, first_of_each
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.tables import Tables, Tally, distinct_rows, drop_duplicates
 from keblm_ray.store.hashing import hashes, row_hashes
 
 STOP_WORDS = frozenset({"of", "the", "s"})
@@ -138,7 +137,7 @@ class SynonymsInfoNCE(PairObjective, SynonymObjective):
         names = names.append_column("words", words)
         names = names.append_column("length", pc.utf8_length(names["name"]))
         in_order = names.sort_by([("length", "ascending"), ("name", "ascending")])
-        kept = first_of_each(in_order, ["concept_id", "words"])
+        kept = drop_duplicates(in_order, ["concept_id", "words"])
         tally.drop("differs from another name only in spelling or order", len(names) - len(kept))
         return kept.select(["concept_id", "name"])
 
@@ -180,7 +179,7 @@ class SynonymsMultiSimilarity(MultiSimilarity, SynonymObjective):
         return pc.utf8_lower(names)
 
     def distinct_names(self, names: pa.Table, tally: Tally) -> pa.Table:
-        return distinct(names, tally, "differs from another name only in case")
+        return distinct_rows(names, tally, "differs from another name only in case")
 
     def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
         return interleave(examples, "first", "second")
@@ -250,6 +249,3 @@ def _bag_of_words(name: str) -> str:
     """Returns the same for names that differ only in word order, or in a plural's s."""
     words = (word for word in name.split() if word not in STOP_WORDS)
     return " ".join(sorted(word.removesuffix("s") if len(word) > 3 else word for word in words))
-
-
-Synonyms = SynonymsMultiSimilarity  # forward

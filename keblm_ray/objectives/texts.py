@@ -12,16 +12,16 @@ from pydantic import Field, PositiveFloat
 from torch import nn
 
 from keblm_ray.config.training import Count, Length, Share
-from keblm_ray.linking.mentions import plain
+from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.losses import InfoNCELoss, Loss, info_nce, unit_vectors
-from keblm_ray.sources.tables import Tables, strings
+from keblm_ray.sources.tables import Tables, string_schema
 from keblm_ray.store import hashes
 
-PAIRS = strings("first", "second", "first_concept", "second_concept")
+PAIRS = string_schema("first", "second", "first_concept", "second_concept")
 """The columns of a pair. A concept goes by its preferred name, which merges those of several
 sources. Merging them by cross-references too gained nothing."""
 FEWEST_STEPS, MOST_EPOCHS = 300, 4
@@ -109,7 +109,7 @@ class PairObjective(Objective):
 
 def normalize_names(names: pa.ChunkedArray) -> pa.ChunkedArray:
     """Spells names as the linker will be given them. A null stays null."""
-    normalized = (None if name is None else plain(name) for name in names.to_pylist())
+    normalized = (None if name is None else normalize_name(name) for name in names.to_pylist())
     return pa.chunked_array([pa.array(normalized, pa.string())], pa.string())
 
 

@@ -18,8 +18,7 @@ from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Examples, Objective, Partition
 from keblm_ray.objectives.concepts import Concepts, pair_keys
 from keblm_ray.objectives.losses import ClassificationLoss, Loss
-from keblm_ray.sources.tables import Tables, first_of_each
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.tables import Tables, Tally, drop_duplicates
 from keblm_ray.store import hashes
 
 REDRAWS = 32
@@ -193,7 +192,7 @@ def _slots(triples: pa.Table, nodes: pa.Table) -> Integers:
 
 def _distinct(seen: pa.Table) -> pa.Table:
     order = [(column, "ascending") for column in seen.column_names]
-    return first_of_each(seen, seen.column_names).sort_by(order).combine_chunks()
+    return drop_duplicates(seen, seen.column_names).sort_by(order).combine_chunks()
 
 
 def _ends(triples: pa.Table) -> Integers:

@@ -99,7 +99,7 @@ def time_locally(schedule: Sequence[ScheduledStage], capacity: Capacity) -> Esti
 
     # Adapters that share cores slow each other down. The last stage has them all.
     timed = [(entry.group, estimates[entry.name].seconds) for entry in schedule[:-1]]
-    for entry, seconds in zip(schedule, capacity.seconds_side_by_side(timed), strict=False):
+    for entry, seconds in zip(schedule, capacity.concurrent_seconds(timed), strict=False):
         cost = replace(estimates[entry.name].cost, seconds=seconds / entry.steps_left)
         estimates[entry.name] = estimates[entry.name]._replace(cost=cost)
     return estimates
@@ -185,8 +185,8 @@ def _scale_up(entry: ScheduledStage, profile: _Profile, library_bytes: float) ->
 
 def _held_out_logit_bytes(stage: Stage) -> int:
     """Counts the largest held-out batch's logits and their log-probabilities, in float32."""
-    feeds = (feed for scored in (stage, *stage.adapters) for feed in scored.feeds)
-    masked = [feed.name for feed in feeds if feed.objective.loss.masked_share]
+    datasets = (dataset for scored in (stage, *stage.adapters) for dataset in scored.datasets)
+    masked = [dataset.name for dataset in datasets if dataset.objective.loss.masked_share]
     held_out = held_out_batches(stage) if masked else {}
     rows = max((len(batch.rows) for name in masked for batch in held_out[name]), default=0)
     return 2 * 4 * rows * stage.backbone.shape.vocabulary
@@ -219,7 +219,7 @@ def check(plan: Plan, watch: Watcher) -> Check:
         short_runs = list(map(_shortened, schedule, relocate_stages(scratch / "stages", schedule)))
         supervisor = Supervisor(cluster, capacity)
         for phase in (short_runs[:-1], short_runs[-1:]):
-            supervisor.run_at_once(
+            supervisor.run_stages(
                 phase, tick=lambda: watch({entry.name: entry.status() for entry in short_runs})
             )
             if causes := describe_failures(phase):

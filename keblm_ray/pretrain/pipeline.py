@@ -100,7 +100,7 @@ def _begin(plan: Plan) -> bool:
     for key, settings in corrected.items():
         log.warning(f"{key} has been corrected since this run used it. {settings.correction}")
     tables = [source.discard_if_damaged() for source in plan.tables.values()]
-    examples = [dataset.store.discard_if_damaged() for dataset in plan.feeds]
+    examples = [dataset.store.discard_if_damaged() for dataset in plan.datasets]
     return any(tables + examples)
 
 
@@ -141,13 +141,13 @@ def _connected(tables: dict[str, PreparedSource], folder: RunFolder) -> Iterator
         f"sources.{name}.path": t.files[0].location for name, t in tables.items() if not t.is_done
     }
     with connected() as cluster:
-        cluster.require({"--out": folder.mark, **unread})
+        cluster.require_shared({"--out": folder.mark, **unread})
         yield cluster
 
 
 def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
     recipe = plan.recipe
-    return Capacity(cluster.largest(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)
+    return Capacity(cluster.max_nodes(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)
 
 
 def _prepare_data(plan: Plan) -> None:
@@ -248,7 +248,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
     *adapter_jobs, final_job = jobs
     for phase in (adapter_jobs, [final_job]):
         plan.run.write_summary(plan.stages)
-        supervisor.run_at_once(
+        supervisor.run_stages(
             [job for job in phase if job.state == "waiting"],
             tick=lambda: watch(stage_statuses(jobs, capacity)),
         )
@@ -293,7 +293,7 @@ def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
 
 def overview_of(plan: Plan) -> Overview:
     """Counts what the run is made of, as far as its data has been prepared."""
-    built = (dataset for dataset in plan.feeds if dataset.store.is_done)
+    built = (dataset for dataset in plan.datasets if dataset.store.is_done)
     return Overview(
         backbone=plan.backbone.public_name,
         stages={stage.name: stage.fingerprint for stage in plan.stages},

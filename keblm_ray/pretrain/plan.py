@@ -109,8 +109,8 @@ class Plan:
         return (*self.adapters, self.final)
 
     @property
-    def feeds(self) -> list[StageDataset]:
-        return [dataset for stage in self.stages for dataset in stage.feeds]
+    def datasets(self) -> list[StageDataset]:
+        return [dataset for stage in self.stages for dataset in stage.datasets]
 
     @property
     def is_done(self) -> bool:
@@ -125,7 +125,7 @@ class Plan:
 
     def example_builds(self) -> dict[str, Build]:
         """Returns a build for each dataset that lacks its examples. The tables must be there."""
-        missing = {x.store.folder.name: x for x in self.feeds if not x.store.is_done}
+        missing = {x.store.folder.name: x for x in self.datasets if not x.store.is_done}
         builds = {}
         for dataset in missing.values():
             sources = [self.tables[name] for name in self.recipe.sources_of(dataset.name)]
@@ -135,7 +135,7 @@ class Plan:
 
     def steps(self, stage: Stage) -> int:
         """Returns a stage's length once its examples are built. Refuses one that has too few."""
-        for dataset in stage.feeds:
+        for dataset in stage.datasets:
             self._check_examples(dataset, stage)
         adapters = [self.steps(adapter) for adapter in stage.adapters]
         return stage.objective.total_steps(stage.store.counts().train, adapters)
@@ -171,7 +171,7 @@ class Plan:
         sources: dict[str, Versioned] = {}
         objectives: dict[str, Versioned] = {}
         examples = {}
-        for before, now in zip(earlier.feeds, stage.feeds, strict=True):
+        for before, now in zip(earlier.datasets, stage.datasets, strict=True):
             for name in self.recipe.sources_of(now.name) + self.recipe.name_sources_of(now.name):
                 if source_kind(self.recipe.sources[name]) in data.versions:
                     sources[f"sources.{name}"] = self.recipe.sources[name]
@@ -185,12 +185,12 @@ class Plan:
         return EarlierStage(stage.name, objectives or sources, examples, is_same and not objectives)
 
     def _stage(self, name: str, data: DataVersion, adapters: tuple[Stage, ...]) -> Stage:
-        further = [f"{name}.{key}" for key in self.recipe.stages[name].further_feeds]
+        further = [f"{name}.{key}" for key in self.recipe.stages[name].extra_datasets]
         builds_on = [adapter.fingerprint for adapter in adapters]
         builds_on += [self._stage_fingerprint(dataset, data) for dataset in further]
         return Stage(
             name=name,
-            feeds=tuple(self._dataset(dataset, data) for dataset in (name, *further)),
+            datasets=tuple(self._dataset(dataset, data) for dataset in (name, *further)),
             backbone=self.backbone,
             seed=self.recipe.seed,
             reduction_factor=self.recipe.reduction_factor,
@@ -262,7 +262,7 @@ def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = Non
     backbone = _find_backbone(recipe, run, metadata)
     recipe = _resolve_stages(recipe, backbone, metadata)
     objectives = {}
-    for name, objective in recipe.feeds.items():
+    for name, objective in recipe.datasets.items():
         kept = metadata.kept(_objective_kind(recipe, name), objective)
         kept.use_version(objective.version)
         objectives[name] = kept.fill(objective)
@@ -325,7 +325,7 @@ def _earlier_data(
 ) -> Iterator[DataVersion]:
     """Yields each mix of the versions that the run has used, but for today's, the latest first."""
     today = {source_kind(source): source.version for source in recipe.sources.values()}
-    today |= {_objective_kind(recipe, name): x.version for name, x in recipe.feeds.items()}
+    today |= {_objective_kind(recipe, name): x.version for name, x in recipe.datasets.items()}
     planned: dict[tuple[str, str], PreparedSource] = {}
 
     def earlier_tables(name: str, version: int, with_new_keys: bool) -> PreparedSource:
@@ -410,7 +410,7 @@ def _resolve_stages(recipe: Recipe, backbone: Backbone, metadata: RunMetadata) -
         _check_backbone(name, given, backbone)
         kept = metadata.kept(_objective_kind(recipe, name), given)
         objective = kept.with_lr(kept.fill(given).for_backbone(backbone), backbone.shape.width)
-        sources = {key: recipe.sources_of(f"{name}.{key}") for key in given.further_feeds}
+        sources = {key: recipe.sources_of(f"{name}.{key}") for key in given.extra_datasets}
         stages[name] = objective.model_copy(update=sources | {"sources": recipe.sources_of(name)})
     adapters = {name: stages.pop(name) for name in recipe.adapters}
     if len({adapter.vector_pooling for adapter in adapters.values()} - {None}) > 1:

@@ -26,7 +26,7 @@ from keblm_ray.runs.stage import Progress, Stage
 from keblm_ray.runs.status import DONE, StageStatus, State
 from keblm_ray.store import Location, best_effort, check_lease
 from keblm_ray.store.threads import daemon_thread
-from keblm_ray.tasks.untuned import UntunedTask
+from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.checkpoint import checkpoint_progress
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class ScheduledStage:
     """The arithmetic of the steps that were left when the run began, or None if none were."""
     first_step: int = 0
     """The stage was at this step when the run began."""
-    tasks: Sequence[UntunedTask] = ()
+    tasks: Sequence[Evaluator] = ()
     """The stage may score these tasks while it trains."""
     resumed: Progress = field(default_factory=lambda: Progress(started=0))
     """The checkpoint from which the current attempt began."""
@@ -153,7 +153,7 @@ class Supervisor:
         self._growing: set[str] = set()
         """These stages have been asked to pause, so that they go on with more workers."""
 
-    def run_at_once(self, stages: list[ScheduledStage], tick: Callable[[], None]) -> None:
+    def run_stages(self, stages: list[ScheduledStage], tick: Callable[[], None]) -> None:
         """Returns when each stage is done or has failed for good. Calls `tick` after each poll."""
         stages = sorted(stages, key=lambda scheduled: -scheduled.group.workers)
         threads = {daemon_thread(partial(self._run, scheduled)): scheduled for scheduled in stages}
@@ -264,7 +264,7 @@ class Supervisor:
         check_lease()
         live = self.capacity.on_nodes(self.cluster.live_nodes())
         self.slots.update(live.workers, self.cluster.free_gpus() if live.use_gpu else math.inf)
-        self.cluster.ask_for([self.capacity.per_worker] * self.slots.missing)
+        self.cluster.request_workers([self.capacity.per_worker] * self.slots.missing)
         for scheduled in stages:
             best_effort(scheduled.refresh)
         last = max(stages, key=lambda scheduled: scheduled.seconds_left or 0, default=None)

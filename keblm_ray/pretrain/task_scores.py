@@ -8,7 +8,7 @@ import ray
 from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.cluster.startup import cluster_address
-from keblm_ray.data.exclusion import ExcludedNames
+from keblm_ray.data.building import ExcludedNames
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.plan import Plan

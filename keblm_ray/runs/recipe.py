@@ -119,12 +119,14 @@ class Recipe(Settings):
         return {**self.adapters, CONSOLIDATE: self.consolidate}
 
     @property
-    def feeds(self) -> dict[str, Objective]:
+    def datasets(self) -> dict[str, Objective]:
         """The objective of every set of examples: the stages', and such as `joint.knowledge`."""
-        feeds = self.stages
+        datasets = self.stages
         for stage, objective in self.stages.items():
-            feeds |= {f"{stage}.{key}": feed for key, feed in objective.further_feeds.items()}
-        return feeds
+            datasets |= {
+                f"{stage}.{key}": dataset for key, dataset in objective.extra_datasets.items()
+            }
+        return datasets
 
     @property
     def other_keys(self) -> set[str]:
@@ -133,23 +135,23 @@ class Recipe(Settings):
 
     @property
     def used_sources(self) -> list[str]:
-        """The sources that some feed reads, in the recipe's order."""
-        used = set[str]().union(*map(self.sources_of, self.feeds))
-        used.update(*map(self.name_sources_of, self.feeds))
+        """The sources that some dataset reads, in the recipe's order."""
+        used = set[str]().union(*map(self.sources_of, self.datasets))
+        used.update(*map(self.name_sources_of, self.datasets))
         return [name for name in self.sources if name in used]
 
-    def sources_of(self, feed: str) -> list[str]:
-        """Returns the sources that a feed's examples are made from."""
-        objective = self.feeds[feed]
+    def sources_of(self, dataset: str) -> list[str]:
+        """Returns the sources that a dataset's examples are made from."""
+        objective = self.datasets[dataset]
         if objective.sources is not None:
             return list(dict.fromkeys(objective.sources))
         return [name for name in self.sources if self._has(name, objective.accepts)]
 
-    def name_sources_of(self, feed: str) -> list[str]:
-        """Returns the further sources that only name the concepts which the feed's mention."""
-        if self.feeds[feed].table in ("names", "documents"):
+    def name_sources_of(self, dataset: str) -> list[str]:
+        """Returns the further sources that only name the concepts which the dataset's mention."""
+        if self.datasets[dataset].table in ("names", "documents"):
             return []
-        sources = [self.sources[name] for name in self.sources_of(feed)]
+        sources = [self.sources[name] for name in self.sources_of(dataset)]
         unnamed = {source.namespace for source in sources if source.needs_names}
         unnamed -= {source.namespace for source in sources if source.gives_names}
         return [
@@ -184,8 +186,8 @@ class Recipe(Settings):
                 _ = source.provides  # Some formats look at their files to know.
             except (InputError, OSError) as error:
                 raise InputError(f"sources.{name}.path: {error}") from None
-        for feed, objective in self.feeds.items():
-            self._check_sources(feed, objective)
+        for dataset, objective in self.datasets.items():
+            self._check_sources(dataset, objective)
         for stage, objective in self.stages.items():
             if not objective.worker_counts(objective.batch_size):
                 workers = " to ".join(map(str, dict.fromkeys(objective.worker_range)))
@@ -195,16 +197,16 @@ class Recipe(Settings):
                 )
         return self
 
-    def _check_sources(self, feed: str, objective: Objective) -> None:
-        key = key_of(feed)
-        if feed in self.stages:
+    def _check_sources(self, dataset: str, objective: Objective) -> None:
+        key = key_of(dataset)
+        if dataset in self.stages:
             key += "." + objective.sources_key
         table = " or ".join(objective.accepts)
-        if not self.sources_of(feed):
+        if not self.sources_of(dataset):
             formats = FORMATS.loadable().items()
             able = ", ".join(name for name, kind in formats if objective.table in kind.tables)
             raise ValueError(f"{key}: it needs a source with a {table} table (formats: {able})")
-        for name in self.sources_of(feed):
+        for name in self.sources_of(dataset):
             if name not in self.sources:
                 raise ValueError(f"{key}: {name} is none of the sources: {', '.join(self.sources)}")
             source = self.sources[name]
@@ -228,9 +230,9 @@ class Recipe(Settings):
         return not set(tables).isdisjoint(self.sources[source].provides)
 
 
-def key_of(feed: str) -> str:
-    """Returns the recipe key of a stage or a further feed, such as `adapters.synonyms`."""
-    return feed if feed.partition(".")[0] in (CONSOLIDATE, JOINT) else f"adapters.{feed}"
+def key_of(dataset: str) -> str:
+    """Returns the recipe key of a stage or a further dataset, such as `adapters.synonyms`."""
+    return dataset if dataset.partition(".")[0] in (CONSOLIDATE, JOINT) else f"adapters.{dataset}"
 
 
 def load_recipe(

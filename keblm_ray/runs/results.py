@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, JsonValue
 
-from keblm_ray.linking.evidence import Evidence
+from keblm_ray.linking.calibration import Evidence
 from keblm_ray.store import Record
 
 Verdict = Literal["better", "worse", "within noise"]

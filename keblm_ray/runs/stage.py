@@ -109,15 +109,12 @@ class StageDataset:
     store: ExampleStore
 
 
-Feed = StageDataset  # forward
-
-
 @dataclass(frozen=True)
 class Stage:
     """Something that trains: an adapter, the fusion, or the whole backbone."""
 
     name: str
-    feeds: tuple[StageDataset, ...]
+    datasets: tuple[StageDataset, ...]
     """The datasets that its batches are made of. The first is that of the stage's objective."""
     backbone: Backbone
     seed: int
@@ -142,7 +139,7 @@ class Stage:
 
     @property
     def objective(self) -> Objective:
-        return self.feeds[0].objective
+        return self.datasets[0].objective
 
     @property
     def fingerprint(self) -> str:
@@ -151,7 +148,7 @@ class Stage:
     @property
     def store(self) -> ExampleStore:
         """The examples that an epoch passes over."""
-        return self.feeds[0].store
+        return self.datasets[0].store
 
     @property
     def pooling(self) -> Pooling:
@@ -169,9 +166,9 @@ class Stage:
 
     def with_settings(self, **settings: object) -> "Stage":
         """Returns a copy in the same folder, so a run may change only the keys of `Execution`."""
-        first, *further = self.feeds
+        first, *further = self.datasets
         objective = first.objective.model_copy(update=settings)
-        return replace(self, feeds=(replace(first, objective=objective), *further))
+        return replace(self, datasets=(replace(first, objective=objective), *further))
 
     def result(self) -> StageResult:
         if result := StageResult.find_whole(self.result_file):

@@ -129,7 +129,3 @@ def track_status(run: Location) -> Iterator[Status]:
             status.outcome = "stopped"
             raise
         status.outcome = "finished"
-
-
-keeping_status = track_status  # forward
-describe_the_end = describe_time_left  # forward

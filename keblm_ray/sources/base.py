@@ -16,7 +16,7 @@ from keblm_ray.sources.reading.files import InputFile, find_files
 from keblm_ray.sources.reading.records import Encoding
 from keblm_ray.sources.reading.sheets import ROUNDED_ID, ROUNDED_ID_ADVICE
 from keblm_ray.sources.tables import RAW, RawRows, Sink, Tables, Tally, settle_rows
-from keblm_ray.store.retrying import is_store_fault
+from keblm_ray.store.transfers import is_store_fault
 
 Input = tuple[InputFile, ...]
 """One task parses this: a file, its parts if it was split, or files that depend on each other."""
@@ -169,6 +169,3 @@ def _refuse_rounded_ids(file: InputFile, rows: pa.Table) -> None:
         if rounded := ids.filter(pc.match_substring_regex(ids, ROUNDED_ID)):
             problem = f"has ids that a spreadsheet has rounded, such as {rounded[0]}"
             raise file.error(f"{problem}. {ROUNDED_ID_ADVICE}")
-
-
-Reading = ReadResult  # forward

@@ -162,8 +162,3 @@ def settle_rows(raw: Tables, tally: Tally) -> Tables:
     lists = types["type_list"].take(pc.index_in(preferred["concept_id"], types["concept_id"]))
     columns = [preferred["concept_id"], preferred["name"], lists.fill_null([])]
     return {"concepts": pa.table(columns, schema=SCHEMAS["concepts"]), **tables}
-
-
-first_of_each = drop_duplicates  # forward
-distinct = distinct_rows  # forward
-strings = string_schema  # forward

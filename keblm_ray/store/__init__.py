@@ -5,8 +5,6 @@ from keblm_ray.store.lease import check_lease
 from keblm_ray.store.location import Location, in_folder
 from keblm_ray.store.record import Record
 from keblm_ray.store.threads import best_effort, periodically, thread_map, thread_pool
-from keblm_ray.store.threads import periodically as repeating  # noqa: F401  # forward
-from keblm_ray.store.threads import thread_map as in_threads  # noqa: F401  # forward
 from keblm_ray.store.transfers import without_retries
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Downstream tasks. Each has one file, with its examples, loss and metrics."""
 
 from keblm_ray.config.registry import Registry
-from keblm_ray.tasks.base import Labelled
+from keblm_ray.tasks.base import Task
 
-TASKS = Registry[Labelled]("keblm_ray.tasks", "task", Labelled)
+TASKS = Registry[Task]("keblm_ray.tasks", "task", Task)

@@ -1,4 +1,4 @@
-"""The interface of a downstream task. An installed package subclasses `Labelled` or `Task`."""
+"""The interface of a downstream task. An installed package subclasses `Task` or `TrainableTask`."""
 
 import math
 from abc import abstractmethod
@@ -16,16 +16,15 @@ from torch.nn.functional import cross_entropy
 from keblm_ray.config.settings import PathOrUri, Settings
 from keblm_ray.config.training import Count, Optimization, Precision
 from keblm_ray.errors import InputError
-from keblm_ray.linking.confidence import Calibration
-from keblm_ray.linking.evidence import Evidence
-from keblm_ray.linking.kept import discard_linker
+from keblm_ray.linking.calibration import Calibration, Evidence
+from keblm_ray.linking.storage import discard_linker
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.reading.keys import Encoding
 from keblm_ray.sources.base import Source
+from keblm_ray.sources.reading.records import Encoding
 from keblm_ray.store import Location, Record, fingerprint, hashes
 from keblm_ray.tasks.examples import Example
 from keblm_ray.tasks.formats import SplitFiles
@@ -98,7 +97,7 @@ class FinalPredictions(Record):
         return {split: predictions for split, predictions in splits.items() if predictions}
 
 
-class Labelled(Settings, Generic[E]):
+class Task(Settings, Generic[E]):
     """A task that can be scored. Its fields are the keys of a task file.
 
     A subclass implements `read_examples`, `predict`, `counts` and `measure`, which an `Evaluator`
@@ -222,7 +221,7 @@ class Labelled(Settings, Generic[E]):
         return examples, left_out
 
 
-class Task(Optimization, Labelled[E], Generic[E]):
+class TrainableTask(Optimization, Task[E], Generic[E]):
     """A task that can also be fine-tuned on, at one point of its grid.
 
     By default it trains a linear head with cross-entropy. A subclass adds `training_examples`,
@@ -231,7 +230,7 @@ class Task(Optimization, Labelled[E], Generic[E]):
 
     needs_finetuning = True
     prediction_keys = frozenset({"max_length"})
-    data_keys: ClassVar[frozenset[str]] = frozenset(Labelled.model_fields)
+    data_keys: ClassVar[frozenset[str]] = frozenset(Task.model_fields)
     """The keys that say what is read. A list is no grid for them."""
     has_head: ClassVar[bool] = True
     """Whether fine-tuning adds layers on top of the encoder."""

@@ -14,7 +14,7 @@ from keblm_ray.model.device import autocast
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.fused import FusedModel
 from keblm_ray.store import fingerprint
-from keblm_ray.tasks.base import Floats, Labelled, Prediction, TaskData
+from keblm_ray.tasks.base import Floats, Prediction, Task, TaskData
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Evaluator:
     the bootstrap resamples the counts.
     """
 
-    task: Labelled
+    task: Task
     data: TaskData
     split: str
     name: str = ""
@@ -91,7 +91,7 @@ def held_out_names(evaluators: Sequence[Evaluator]) -> set[str]:
 
 
 @contextmanager
-def inference_mode(fused: FusedModel, task: Labelled) -> Iterator[Encoder]:
+def inference_mode(fused: FusedModel, task: Task) -> Iterator[Encoder]:
     """Yields the model as an encoder without dropout or gradients, in the task's precision."""
     with torch.no_grad(), autocast(fused.device, task.prediction_precision):
         yield fused.eval().encoder()

@@ -12,7 +12,7 @@ from keblm_ray.config.settings import Context
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
-from keblm_ray.tasks.base import SCORED, Labelled, Task
+from keblm_ray.tasks.base import SCORED, Task, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator
 
 EXECUTION = frozenset({"workers", "checkpoint_minutes"})
@@ -24,22 +24,22 @@ MAX_TRIALS = 1000
 class Grid:
     """Every combination of the settings that a task file lists."""
 
-    points: list[list[Task]]
+    points: list[list[TrainableTask]]
     """Each point is one combination, as a task for each of the seeds."""
     keys: list[str]
     """The keys whose values differ between points."""
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TrainableTask:
         """The first task, which stands for the settings that all share."""
         return self.points[0][0]
 
-    def varied(self, task: Task) -> dict[str, Any]:
+    def varied(self, task: TrainableTask) -> dict[str, Any]:
         """Returns a task's values of the keys that the grid varies."""
         return {key: getattr(task, key) for key in self.keys}
 
 
-def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[Labelled]]:
+def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[Task]]:
     """Returns the name and the registered class of the task that a file asks for."""
     name = override(read_yaml(file), overrides).get("task")
     if not isinstance(name, str) or name not in TASKS:
@@ -53,7 +53,7 @@ def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[
 def load_grid(file: Location, overrides: Sequence[str] = ()) -> Grid:
     """Loads a task for fine-tuning."""
     name, kind = find_task(file, overrides)
-    if not issubclass(kind, Task):
+    if not issubclass(kind, TrainableTask):
         raise InputError(f"task: {name} is only scored. Use evaluate or compare.")
     fields, context = override(read_yaml(file), overrides), Context.of(file)
     free = kind.model_fields.keys() - kind.data_keys - EXECUTION
@@ -73,10 +73,10 @@ def load_grid(file: Location, overrides: Sequence[str] = ()) -> Grid:
     return grid
 
 
-def load_task(file: Location, overrides: Sequence[str] = ()) -> Labelled:
+def load_task(file: Location, overrides: Sequence[str] = ()) -> Task:
     """Loads a task for scoring. Its grid may vary only keys that change no prediction."""
     _, kind = find_task(file, overrides)
-    if not issubclass(kind, Task):
+    if not issubclass(kind, TrainableTask):
         task = validate(kind, override(read_yaml(file), overrides), Context.of(file))
         _require_a_split(file, task, SCORED)
         return task
@@ -124,7 +124,7 @@ def _task_files(path: Location) -> list[Location]:
     return files
 
 
-def _require_a_split(file: Location, task: Labelled, splits: Sequence[str]) -> None:
+def _require_a_split(file: Location, task: Task, splits: Sequence[str]) -> None:
     if not any(getattr(task, split) for split in splits):
         raise InputError(f"{file} names none of the splits: {', '.join(splits)}.")
 

@@ -13,26 +13,38 @@ from torch import Tensor
 
 from keblm_ray.config.training import Count, Length, Precision, Share, Whole
 from keblm_ray.errors import InputError
-from keblm_ray.linking.calibration import calibrate_on_dev, calibrate_on_names
+from keblm_ray.linking.calibration import (
+    Calibration,
+    Evidence,
+    calibrate_on_dev,
+    calibrate_on_names,
+    coverage,
+)
 from keblm_ray.linking.candidate import ACCEPT_AT
-from keblm_ray.linking.confidence import Calibration
 from keblm_ray.linking.dictionary import Dictionary
-from keblm_ray.linking.evidence import Evidence, coverage
-from keblm_ray.linking.kept import KeptLinker
-from keblm_ray.linking.linker import NGRAM_WEIGHT, Linker, Method, Part
-from keblm_ray.linking.mentions import expand, find_abbreviations
+from keblm_ray.linking.linker import NGRAM_WEIGHT, Linker, LinkerSettings, MentionPart
+from keblm_ray.linking.normalization import expand_abbreviations, find_abbreviations
+from keblm_ray.linking.storage import SavedLinker
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.losses import MultiSimilarity
-from keblm_ray.reading.keys import Column, TableKeys
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.dictionaries import NameSource
-from keblm_ray.sources.umls_names import UmlsNames
+from keblm_ray.sources.reading.records import Column, TableKeys
+from keblm_ray.sources.umls import UmlsNames
 from keblm_ray.store import Location
-from keblm_ray.tasks.base import SCORED, FinalPredictions, Floats, Prediction, Split, Task, TaskData
+from keblm_ray.tasks.base import (
+    SCORED,
+    FinalPredictions,
+    Floats,
+    Prediction,
+    Split,
+    TaskData,
+    TrainableTask,
+)
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.examples import Mention
 from keblm_ray.tasks.formats import SplitFiles, records
@@ -48,18 +60,22 @@ class Queries(Split):
     dictionary: NameSource | None = None
 
 
-class Linking(MultiSimilarity, TableKeys, Task[Any]):
+class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
     """Predicts the nearest concepts of each mention. Fine-tuning trains the encoder alone."""
 
     metrics = ("top1", "top5", "unseen_top1")
     unseen_metric = "unseen_top1"  # Most of `top1` is equal names, which need no encoder.
     needs_finetuning = False
     has_head = False
-    data_keys = Task.data_keys | {
+    data_keys = TrainableTask.data_keys | {
         *("dictionary", "add_mentions", "columns", "types", *TableKeys.model_fields),
         *("strip_punctuation", "expand_abbreviations", "split_composites"),
     }
-    prediction_keys = Task.prediction_keys | {"pooling", "strip_punctuation", "ngram_weight"}
+    prediction_keys = TrainableTask.prediction_keys | {
+        "pooling",
+        "strip_punctuation",
+        "ngram_weight",
+    }
     # On dev, a third of this rate, InfoNCE, four hard negatives and 12 epochs were each within
     # noise of the defaults, or worse.
     tiny_lr = 5e-4
@@ -103,9 +119,11 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
         return "fp32"
 
     @property
-    def method(self) -> Method:
+    def method(self) -> LinkerSettings:
         assert self.pooling is not None
-        return Method(self.strip_punctuation, self.max_length, self.pooling, self.ngram_weight)
+        return LinkerSettings(
+            self.strip_punctuation, self.max_length, self.pooling, self.ngram_weight
+        )
 
     def read_examples(self, split: str, files: SplitFiles) -> Iterable[Mention]:
         if self.format == "biosyn":
@@ -220,7 +238,7 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
         assert final.calibration is not None
         *_, (split, predictions) = final.by_split.items()
         reads_context = self.expand_abbreviations or self.split_composites
-        KeptLinker(
+        SavedLinker(
             model=model,
             dictionary=data.dictionaries[split].fingerprint,
             described=data.describe_dictionary(split),
@@ -240,7 +258,7 @@ class Linking(MultiSimilarity, TableKeys, Task[Any]):
             if not wanted or type.casefold() in wanted:
                 given = annotation.parts if self.split_composites else ()
                 texts = given or [annotation.text_in(document.text)]
-                parts = tuple(expand(text, defined) for text in texts)
+                parts = tuple(expand_abbreviations(text, defined) for text in texts)
                 id, cell = f"{document.id}:{start}-{end}", annotation.id_cell
                 yield Mention(id, document.id, parts, annotation.concepts, id_cell=cell)
 
@@ -263,11 +281,11 @@ def _count_hits(query: Query, prediction: Prediction) -> list[int]:
     return [1, top1, top5, query.is_unseen, query.is_unseen and top1]
 
 
-def _are_right(query: Query, parts: list[Part]) -> list[bool]:
+def _are_right(query: Query, parts: list[MentionPart]) -> list[bool]:
     return [bool(matches) and query.is_right(matches[0].concept.concept_id) for _, matches in parts]
 
 
-def _prediction(parts: list[Part]) -> list[dict[str, object]]:
+def _prediction(parts: list[MentionPart]) -> list[dict[str, object]]:
     return [
         {"text": text, "candidates": [asdict(match.candidate()) for match in matches]}
         for text, matches in parts
@@ -275,7 +293,11 @@ def _prediction(parts: list[Part]) -> list[dict[str, object]]:
 
 
 def _judged_prediction(
-    query: Query, parts: list[Part], dictionary: Dictionary, calibration: Calibration, least: float
+    query: Query,
+    parts: list[MentionPart],
+    dictionary: Dictionary,
+    calibration: Calibration,
+    least: float,
 ) -> Prediction:
     """Adds what the report of errors shows. `least` is the lowest confidence that is accepted."""
     known = dictionary.concepts_at(dictionary.concepts_with(query.concepts))

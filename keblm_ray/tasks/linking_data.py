@@ -11,22 +11,21 @@ import pyarrow as pa
 
 from keblm_ray.errors import InputError
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
-from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.index import Index
 from keblm_ray.linking.linker import (
     VERSION,
-    Method,
+    LinkerSettings,
     Splitting,
-    held_by,
     split_mentions,
     unit_vectors,
+    vectors_in_memory,
 )
-from keblm_ray.linking.mentions import plain
+from keblm_ray.linking.normalization import concept_ids, normalize_name
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.tables import first_of_each
+from keblm_ray.sources.tables import drop_duplicates
 from keblm_ray.store import fingerprint
 from keblm_ray.tasks.base import SCORED, TaskData
 from keblm_ray.tasks.examples import Mention
@@ -92,12 +91,14 @@ class LinkingData(TaskData[Query]):
         return [query for query in self.queries[split] if not query.concepts]
 
     def held_out_names(self) -> set[str]:
-        return {plain(part) for split in self._scored for part in self._unknown_parts(split)}
+        return {
+            normalize_name(part) for split in self._scored for part in self._unknown_parts(split)
+        }
 
     def with_known_names(self, names: set[str]) -> Self:
         splits = dict(self.splits)
         for split in self._scored:
-            new = {part for part in self._unknown_parts(split) if plain(part) not in names}
+            new = {part for part in self._unknown_parts(split) if normalize_name(part) not in names}
             splits[split] = [
                 replace(query, is_unseen=query.is_unseen and not new.isdisjoint(query.parts))
                 for query in splits[split]
@@ -162,7 +163,7 @@ class TrainingSet:
     @classmethod
     def of(cls, data: LinkingData) -> Self:
         dictionary = data.dictionaries["train"]
-        rows = first_of_each(dictionary.names, ["text", "concept"])
+        rows = drop_duplicates(dictionary.names, ["text", "concept"])
         names, concepts = rows["text"].to_pylist(), rows["concept"].to_pylist()
         places = defaultdict(list)
         for place, concept in enumerate(concepts):
@@ -177,9 +178,11 @@ class TrainingSet:
     def __len__(self) -> int:
         return len(self.mentions)
 
-    def hard_negatives(self, encoder: Encoder, method: Method, count: int) -> list[list[int]]:
+    def hard_negatives(
+        self, encoder: Encoder, method: LinkerSettings, count: int
+    ) -> list[list[int]]:
         """Returns each mention's nearest names of other concepts, by cosine alone."""
-        embed = partial(held_by, encoder, method)
+        embed = partial(vectors_in_memory, encoder, method)
         index = Index(pa.array(self.names), np.arange(len(self.names)), embed, ngram_weight=0)
         texts = [mention.text for mention in self.mentions]
         depth = count + max(len(mention.positives) for mention in self.mentions)

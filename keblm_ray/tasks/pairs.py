@@ -14,8 +14,8 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer, fit
-from keblm_ray.reading.keys import Column, TableKeys
-from keblm_ray.tasks.base import Floats, Task, TaskData, f1, spellings
+from keblm_ray.sources.reading.records import Column, TableKeys
+from keblm_ray.tasks.base import Floats, TaskData, TrainableTask, f1, spellings
 from keblm_ray.tasks.examples import Pair
 from keblm_ray.tasks.formats import SplitFiles, records
 
@@ -29,11 +29,11 @@ class EncodedPair(NamedTuple):
     is_truncated: bool
 
 
-class Pairs(TableKeys, Task[Pair]):
+class Pairs(TableKeys, TrainableTask[Pair]):
     """Predicts one label for a pair of texts, from the first token."""
 
     metrics = ("accuracy", "macro_f1")
-    data_keys = Task.data_keys | {"columns", *TableKeys.model_fields}
+    data_keys = TrainableTask.data_keys | {"columns", *TableKeys.model_fields}
     tiny_lr = 3e-4  # This rate has not been tuned.
 
     task: Literal["pairs"] = "pairs"

@@ -8,12 +8,12 @@ from pydantic import Field
 
 from keblm_ray.config.training import Length
 from keblm_ray.errors import InputError
-from keblm_ray.linking.mentions import normalize
-from keblm_ray.linking.ngrams import TfIdf, Trigrams
+from keblm_ray.linking.index import TfIdf, Trigrams
+from keblm_ray.linking.normalization import normalize
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
-from keblm_ray.reading.keys import Column, TableKeys
-from keblm_ray.tasks.base import FinalPredictions, Floats, Labelled, TaskData
+from keblm_ray.sources.reading.records import Column, TableKeys
+from keblm_ray.tasks.base import FinalPredictions, Floats, Task, TaskData
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.examples import RatedPair
 from keblm_ray.tasks.formats import SplitFiles, records
@@ -23,7 +23,7 @@ DIGITS = 6
 Ratings = TaskData[RatedPair]
 
 
-class Similarity(TableKeys, Labelled[RatedPair]):
+class Similarity(TableKeys, Task[RatedPair]):
     """Predicts the cosine of each pair of terms. It cannot be fine-tuned on."""
 
     metrics = ("spearman",)

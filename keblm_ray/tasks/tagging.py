@@ -13,7 +13,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.batch import Batch, Integers, offsets_of
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.tasks.base import Floats, Prediction, Task, TaskData, f1, spellings
+from keblm_ray.tasks.base import Floats, Prediction, TaskData, TrainableTask, f1, spellings
 from keblm_ray.tasks.examples import OUTSIDE, Passage, Tag, TypedSpan, spans_to_tags, tags_to_spans
 from keblm_ray.tasks.formats import SplitFiles, passages
 from keblm_ray.tasks.formats.documents import DOCUMENTS, Document
@@ -32,12 +32,12 @@ class Window(NamedTuple):
     labels: Integers
 
 
-class Tagging(Task[Passage]):
+class Tagging(TrainableTask[Passage]):
     """Predicts typed spans, which are scored by the F1 of exact matches."""
 
     metrics = ("f1",)
-    data_keys = Task.data_keys | {"types", "as_type", "columns"}
-    prediction_keys = Task.prediction_keys | {"span_correction", "types", "as_type"}
+    data_keys = TrainableTask.data_keys | {"types", "as_type", "columns"}
+    prediction_keys = TrainableTask.prediction_keys | {"span_correction", "types", "as_type"}
     tiny_lr = 3e-4
 
     task: Literal["tagging"] = "tagging"

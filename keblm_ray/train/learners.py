@@ -14,23 +14,22 @@ from transformers import PreTrainedModel
 
 from keblm_ray.data.batches import make_steps, new_tokens
 from keblm_ray.errors import StageError
-from keblm_ray.model.assembly import assemble
 from keblm_ray.model.batch import Batch, Forward, MicroBatch
 from keblm_ray.model.device import autocast, half_type, hold_in_half
-from keblm_ray.model.encoder import NotFiniteError
+from keblm_ray.model.encoder import NotFiniteError, hold_decoder_in_half
 from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
 from keblm_ray.model.fusion import fusion_penalty, make_plain_mean
-from keblm_ray.model.heads import hold_decoder_in_half
-from keblm_ray.model.loading import load_for_pretraining, load_model
-from keblm_ray.model.parameters import load_trained, trainable
-from keblm_ray.model.saving import save_head, save_route
+from keblm_ray.model.huggingface import load_for_pretraining, load_masked_lm
+from keblm_ray.model.loader import build_model
+from keblm_ray.model.saving import save_route
+from keblm_ray.model.weights import load_trained, save_trained, trainable
 from keblm_ray.objectives.base import HELD_OUT_TOKENS
 from keblm_ray.runs.stage import MIXTURE, Mixture, Progress, Scores, Stage
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.engine import TrainStep
 
 HeldOut = dict[str, list[Batch]]
-"""The held-out batches, by the name of their feed."""
+"""The held-out batches, by the name of their dataset."""
 FUSION_SAMPLE_TOKENS = 2048
 """The tokens of each kind of input over which the fusion's weights are averaged."""
 PROBE_SHARE, PROBE_TOKENS = 0.2, 500_000
@@ -102,7 +101,7 @@ class Learner(ABC):
 
     def save(self) -> None:
         save_route(self.fused, self.fused.route, self.stage.weights)
-        save_head(self.stage.objective.loss.saved_head(self.fused.head), self.stage.head_file)
+        save_trained(self.stage.objective.loss.saved_head(self.fused.head), self.stage.head_file)
 
     def _loss(self, micro: MicroBatch) -> Tensor:
         return self.stage.objective.loss(self._forward_of(micro), self.fused.head, micro.batch)
@@ -123,8 +122,8 @@ class Learner(ABC):
             return hidden
 
         with self._scoring():
-            feeds = (held_out[feed.name] for feed in stage.feeds)
-            return stage.objective.scores(checked, head.eval(), *feeds)
+            datasets = (held_out[dataset.name] for dataset in stage.datasets)
+            return stage.objective.scores(checked, head.eval(), *datasets)
 
     @contextmanager
     def _scoring(self) -> Iterator[None]:
@@ -136,7 +135,7 @@ class Learner(ABC):
             self.fused.train()
 
     def _frozen_backbone(self) -> PreTrainedModel:
-        model = load_model(self.stage.backbone)
+        model = load_masked_lm(self.stage.backbone)
         if dtype := half_type(self.device, self.stage.objective.precision):
             hold_in_half(model.base_model, dtype)
         return model
@@ -155,7 +154,7 @@ class AdapterLearner(Learner):
     def _assemble(self) -> FusedModel:
         stage, model = self.stage, self._frozen_backbone()
         head, adapters = self._initial_head(stage, model), {stage.name: stage.reduction_factor}
-        fused = assemble(model, head, stage.backbone, self.device, adapters)
+        fused = build_model(model, head, stage.backbone, self.device, adapters)
         fused.unfreeze(ADAPTER_WEIGHTS)
         if stage.objective.starts_as_the_backbone:
             for name, weight in trainable(model).items():
@@ -171,7 +170,7 @@ class FusionLearner(Learner):
         stage, model = self.stage, self._frozen_backbone()
         head = self._initial_head(stage, model)
         adapters = {adapter.name: adapter.weights for adapter in stage.adapters}
-        fused = assemble(model, head, stage.backbone, self.device, adapters, fusion="new")
+        fused = build_model(model, head, stage.backbone, self.device, adapters, fusion="new")
         fused.unfreeze(FUSION_WEIGHTS)
         weights = trainable(model)
         self._values = [w for name, w in weights.items() if name.endswith("value.weight")]
@@ -229,7 +228,7 @@ class BackboneLearner(Learner):
         model = load_for_pretraining(stage.backbone, new_tokens(stage))
         torch.manual_seed(stage.seed)
         head = stage.objective.loss.head(model, stage.backbone)
-        return assemble(model, head, stage.backbone, self.device, adapters={}).requires_grad_()
+        return build_model(model, head, stage.backbone, self.device, adapters={}).requires_grad_()
 
     def before(self, held_out: HeldOut, done: Progress) -> Scores:
         return BackboneLearner(self.stage, self.device).after(held_out)

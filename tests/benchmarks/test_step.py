@@ -14,9 +14,9 @@ from benchmarks.joint import StockJoint, joint_workload
 from benchmarks.lengths import stored_lengths
 from benchmarks.stock import Stock
 from benchmarks.workloads import POOL, Workload, slots, tokens
-from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.objectives.texts import MaskedTextObjective
 from keblm_ray.train.learners import make_learner
-from keblm_ray.train.measuring import peak_bytes
+from keblm_ray.train.profiling import peak_bytes
 from tests.project import CPU, scramble
 
 TRAINING = ["consolidate", "descriptions", "synonyms", "relations"]
@@ -28,7 +28,7 @@ def stages(tmp_path_factory):
 
 
 def workload(stage, batch_size, steps):
-    lengths, masked = stored_lengths()[stage.name], isinstance(stage.objective, MaskedLM)
+    lengths, masked = stored_lengths()[stage.name], isinstance(stage.objective, MaskedTextObjective)
     return Workload.of(lengths, batch_size, steps, stage.backbone.tokenizer, masked)
 
 

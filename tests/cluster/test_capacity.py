@@ -11,7 +11,7 @@ from keblm_ray.cluster.capacity import Capacity, WorkerSlots
 from keblm_ray.cluster.cost import Work
 from keblm_ray.cluster.nodes import Node
 from keblm_ray.errors import InputError
-from keblm_ray.objectives.descriptions import Descriptions
+from keblm_ray.objectives.descriptions import DescriptionsMaskedLM
 
 LAPTOP = Capacity([Node(2, 0)], "auto", 0.25)
 CLUSTER = Capacity([Node(4, 0), Node(96, 8)], "auto", 0.25)
@@ -19,7 +19,9 @@ CLUSTER = Capacity([Node(4, 0), Node(96, 8)], "auto", 0.25)
 
 def groups(capacity, *workers, flop=(1, 1, 1), batch_size=64):
     stages = [
-        SimpleNamespace(name=f"a{i}", objective=Descriptions(workers=count, batch_size=batch_size))
+        SimpleNamespace(
+            name=f"a{i}", objective=DescriptionsMaskedLM(workers=count, batch_size=batch_size)
+        )
         for i, count in enumerate(workers)
     ]
     work = {stage.name: Work(0, flop[i]) for i, stage in enumerate(stages)}
@@ -71,7 +73,7 @@ def test_no_other_split_of_the_gpus_ends_sooner(seed):
         if sum(split) <= gpus
     }
     own = [(group.workers, each / group.workers) for group, each in zip(shared, flop, strict=True)]
-    assert capacity.seconds_in_all([*own, (1, 0)]) <= min(ends.values())
+    assert capacity.total_seconds([*own, (1, 0)]) <= min(ends.values())
 
 
 def test_gpus_can_be_left_alone():
@@ -100,10 +102,10 @@ def test_a_range_bounds_a_stages_share():
 def test_stages_that_share_cores_speed_up_as_others_end():
     three = groups(LAPTOP, None, None, None)
     # Until the first has had its 10 seconds, each has two thirds of a core.
-    assert LAPTOP.seconds_side_by_side(list(zip(three, (40, 10, 20), strict=True))) == [45, 15, 25]
-    assert LAPTOP.seconds_side_by_side([(group, 10) for group in three]) == [15] * 3
+    assert LAPTOP.concurrent_seconds(list(zip(three, (40, 10, 20), strict=True))) == [45, 15, 25]
+    assert LAPTOP.concurrent_seconds([(group, 10) for group in three]) == [15] * 3
     on_gpus = [(group, 10) for group in groups(CLUSTER, None, None, None)]
-    assert CLUSTER.seconds_side_by_side(on_gpus) == [10] * 3
+    assert CLUSTER.concurrent_seconds(on_gpus) == [10] * 3
 
 
 @pytest.fixture
@@ -169,4 +171,4 @@ def test_no_group_enters_without_room_and_all_get_their_turn(clock, seed):
 @pytest.mark.parametrize(("slots", "expected"), [(4, 35), (3, 45), (2, 65)])
 def test_adapters_that_do_not_fit_at_once_take_turns(slots, expected):
     capacity = Capacity([Node(8, slots)], "cuda", 1)
-    assert capacity.seconds_in_all([(2, 30), (1, 10), (1, 30), (2, 5)]) == expected
+    assert capacity.total_seconds([(2, 30), (1, 10), (1, 30), (2, 5)]) == expected

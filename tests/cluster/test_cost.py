@@ -10,7 +10,7 @@ from benchmarks.joint import joint_workload
 from benchmarks.workloads import Workload
 from keblm_ray.cluster.cost import stage_work, training_work
 from keblm_ray.model.batch import Batch, MicroBatch
-from keblm_ray.objectives.masked_lm import MaskedLM
+from keblm_ray.objectives.texts import MaskedTextObjective
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, infer, whole_batches
 
@@ -24,7 +24,7 @@ def batch_for(stage):
     """Lengths for which attention pads next to nothing."""
     texts = {"synonyms": 2, "relations": 9}.get(stage.name, 1)
     lengths = np.repeat([[16], [40], [200]], texts, axis=1)
-    masked = isinstance(stage.objective, MaskedLM)
+    masked = isinstance(stage.objective, MaskedTextObjective)
     return Workload.of(lengths, 12, 1, stage.backbone.tokenizer, masked).drawn[0]
 
 

@@ -17,7 +17,7 @@ def test_a_kind_of_node_that_never_comes_is_named(monkeypatch):
         def live_nodes(self):
             return [Node(16, 0)]
 
-        def ask_for(self, bundles):
+        def request_workers(self, bundles):
             self.asked += (bundles,)
 
     monkeypatch.setattr("keblm_ray.cluster.nodes.MINUTES_TO_LAUNCH", 0.01)

@@ -13,13 +13,13 @@ import pytest
 from benchmarks import generate
 from benchmarks.corpus import build_here
 from keblm_ray.data import shards
-from keblm_ray.data.order import Order
+from keblm_ray.data.batches import Order
 from keblm_ray.data.shards import KeyRange, run_builds
 from keblm_ray.errors import InputError
-from keblm_ray.linking.cache import cached_dictionary
+from keblm_ray.linking.storage import cached_dictionary
 from keblm_ray.pretrain.plan import table_builds
-from keblm_ray.reading.files import InputFile
 from keblm_ray.runs import examples
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location
 from tests.sources.test_pubmed import article, articles
 

@@ -119,9 +119,9 @@ def test_excluded_names_reach_no_example_and_count_as_unseen(keblm, project):
     def names_met(plan):
         texts = {
             text.lower()
-            for feed in plan.feeds[:-1]
-            for examples in (feed.store.train(np.arange(feed.store.counts().train)),)
-            for text in feed.objective.texts(examples, feed.store.lookup())
+            for dataset in plan.datasets[:-1]
+            for examples in (dataset.store.train(np.arange(dataset.store.counts().train)),)
+            for text in dataset.objective.texts(examples, dataset.store.lookup())
         }
         return mentions & texts
 

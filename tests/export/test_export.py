@@ -15,7 +15,7 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 
 import keblm_ray
-from keblm_ray.model.architectures import ARCHITECTURES
+from keblm_ray.model.backbone import ARCHITECTURES
 from keblm_ray.pretrain.publish import publish_model
 from tests.backbones import save_backbone
 from tests.project import CONTRASTIVE, Project

@@ -6,7 +6,7 @@ import torch
 
 from keblm_ray.model import layer as layer_module
 from keblm_ray.model.fused import BACKBONE, FUSION
-from keblm_ray.model.parameters import trainable
+from keblm_ray.model.weights import trainable
 from keblm_ray.train.learners import make_learner
 from tests.project import CPU, everywhere, on_the_librarys_path, scramble, whole_batches
 

@@ -7,7 +7,7 @@ from requests import Session
 from requests.adapters import HTTPAdapter
 
 from keblm_ray.model import hub
-from keblm_ray.model.loading import find_backbone
+from keblm_ray.model.loader import find_backbone
 
 
 def test_a_silent_hub_is_asked_once_and_the_cache_serves(project, monkeypatch, caplog):

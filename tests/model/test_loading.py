@@ -6,10 +6,10 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForMaskedLM, AutoTokenizer, GPT2Config
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.architectures import ARCHITECTURES
-from keblm_ray.model.assembly import assemble
-from keblm_ray.model.heads import copy_masked_lm_head
-from keblm_ray.model.loading import find_backbone, load_model
+from keblm_ray.model.backbone import ARCHITECTURES
+from keblm_ray.model.encoder import copy_masked_lm_head
+from keblm_ray.model.huggingface import load_masked_lm
+from keblm_ray.model.loader import build_model, find_backbone
 from keblm_ray.model.saving import copy_backbone
 from tests.backbones import POSITIONS, VOCABULARY, save_backbone
 
@@ -22,8 +22,8 @@ def tokens(backbone, text, vocabulary=VOCABULARY):
 def test_logits_are_the_published_models(shared_project, model_type):
     folder = shared_project(model_type).folder / "backbone"
     backbone = find_backbone(str(folder))
-    model, texts = load_model(backbone), ["big kidney", "the stiff skull is bent, and sore"]
-    fused = assemble(model, torch.nn.Identity(), backbone, torch.device("cpu"), {}).eval()
+    model, texts = load_masked_lm(backbone), ["big kidney", "the stiff skull is bent, and sore"]
+    fused = build_model(model, torch.nn.Identity(), backbone, torch.device("cpu"), {}).eval()
     hidden = fused(backbone.tokenizer(texts, 32))
 
     inputs = AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
@@ -40,7 +40,7 @@ def test_a_missing_head_is_noticed_and_starts_alike_each_time(tmp_path, model_ty
     folder = save_backbone(tmp_path / "b", model_type, head=False, safetensors=False)
     backbone = find_backbone(str(folder))
     assert not backbone.has_head
-    first, second = (load_model(backbone).state_dict() for _ in range(2))
+    first, second = (load_masked_lm(backbone).state_dict() for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 

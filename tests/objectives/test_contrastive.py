@@ -21,7 +21,7 @@ from keblm_ray.objectives.losses import info_nce
 from keblm_ray.objectives.relations import RelationsInfoNCE
 from keblm_ray.objectives.synonyms import SynonymsInfoNCE, hard_negative_keys
 from keblm_ray.objectives.texts import PAIRS
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.tables import Tally
 from keblm_ray.sources.umls import WORDS
 from keblm_ray.train.learners import make_learner
 from tests.objectives.partitions import examples_of, table

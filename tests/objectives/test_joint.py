@@ -95,9 +95,9 @@ def test_a_triple_has_its_relations_token_and_a_note_cannot_spell_it(project):
     spelt = [*VOCABULARY, *tokens.values()]
     [part] = whole_batches(stage, 0, 1)
     assert max(text.ids.max() for text in texts_of(part.batch, Kind.PAIRS)) < len(VOCABULARY)
-    lookup = stage.feeds[1].store.lookup()
-    true = stage.feeds[1].store.train(np.arange(200))
-    batch = stage.feeds[1].objective.tokenize(true, lookup, stage.backbone.tokenizer)
+    lookup = stage.datasets[1].store.lookup()
+    true = stage.datasets[1].store.train(np.arange(200))
+    batch = stage.datasets[1].objective.tokenize(true, lookup, stage.backbone.tokenizer)
     words = " ".join(spelt[id] for id in batch.ids)
     assert "[CLS] enlarged renal [relation: is a] renal [SEP]" in words
     assert words.count("[relation: ") == 200

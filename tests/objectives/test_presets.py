@@ -123,7 +123,7 @@ def questions_about_objectives(source):
     [
         "isinstance(stage.objective, kind)",
         "from keblm_ray.objectives.texts import PairObjective; isinstance(x, PairObjective)",
-        "hasattr(feed.objective, 'mask_share')",
+        "hasattr(dataset.objective, 'mask_share')",
         "getattr(objective, 'mask_share', 0)",
         "recipe.method == 'keblm'",
     ],

@@ -13,7 +13,7 @@ from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import InputError
 from keblm_ray.finetune.commands import plan_text_only
 from keblm_ray.model.fused import BACKBONE
-from keblm_ray.model.saved import open_model
+from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.store import Location
 from keblm_ray.tasks.grid import load_grid
@@ -78,7 +78,7 @@ def test_stock_transformers_load_the_model_and_its_tokens(tmp_path, model_type):
 
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder)
     batch, *_ = held_out_batches(stage)["joint.knowledge"]
-    store = stage.feeds[1].store
+    store = stage.datasets[1].store
     [triple], names = store.held_out()[:1].to_pylist(), store.lookup()["nodes"]["name"]
     token = json.loads((folder / "manifest.json").read_text())["joint"]["tokens"][
         triple["relation"]
@@ -166,8 +166,10 @@ def test_the_control_reads_the_runs_examples_and_never_writes_there(project):
     write_tasks(project.folder)
     grid, out = load_grid(Location.of(project.folder / "tagging.yaml")), project.folder / "ablation"
     for owner in (project.out, out / "text-only"):
-        plan = plan_text_only(open_model(str(project.out)), grid, Location.of(out))
-        assert {feed.store.folder.parent.path for feed in plan.feeds} == {str(owner / "examples")}
+        plan = plan_text_only(SavedModel.from_pretrained(str(project.out)), grid, Location.of(out))
+        assert {dataset.store.folder.parent.path for dataset in plan.datasets} == {
+            str(owner / "examples")
+        }
         shutil.rmtree(project.out / "tables", ignore_errors=True)
 
 

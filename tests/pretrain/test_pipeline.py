@@ -15,8 +15,7 @@ import torch
 import yaml
 
 from keblm_ray.data.batches import held_out_batches
-from keblm_ray.model.assembly import assemble_saved
-from keblm_ray.model.saved import open_model
+from keblm_ray.model.loader import SavedModel
 from keblm_ray.runs.stage import Progress
 from keblm_ray.train.checkpoint import checkpoint_progress
 from tests.cluster.machines import is_running, until
@@ -96,7 +95,7 @@ def test_stock_adapters_reload_the_model_in_a_fresh_process(finished):
     stage = finished.stage("consolidate", *FIRST_RUN)
     batches = held_out_batches(stage)["consolidate"]
     [batch] = batches
-    ours = assemble_saved(open_model(str(finished.out)), torch.nn.Identity(), CPU).eval()(batch)
+    ours = SavedModel.from_pretrained(str(finished.out)).load(torch.nn.Identity(), CPU)(batch)
     torch.save(torch.tensor(batch.ids).split([*batch.lengths]), finished.out / "in.pt")
     shutil.rmtree(finished.folder / "backbone")  # The model folder must be enough.
 

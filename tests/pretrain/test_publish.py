@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.model.loading import load_model
-from keblm_ray.model.shipping import share_backbone
+from keblm_ray.model.huggingface import load_masked_lm
+from keblm_ray.model.saving import stage_backbone
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.store import Location
 from tests.cluster.runs import weights_in
@@ -35,10 +35,10 @@ def test_a_model_stays_whole_when_the_disk_fills_under_the_next(project, monkeyp
 def test_a_worker_loads_the_runs_copy_of_a_folder_that_it_lacks(tmp_path, safetensors):
     project = Project.create(tmp_path, safetensors=safetensors)
     backbone = project.plan().final.backbone
-    expected = load_model(backbone).state_dict()
-    share_backbone(backbone)
+    expected = load_masked_lm(backbone).state_dict()
+    stage_backbone(backbone)
     Location.of(tmp_path / "backbone").delete()
-    actual = load_model(backbone).state_dict()
+    actual = load_masked_lm(backbone).state_dict()
     assert actual.keys() == expected.keys()
     assert all(actual[name].equal(expected[name]) for name in expected)
 

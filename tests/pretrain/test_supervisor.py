@@ -56,7 +56,7 @@ class Machines:
     def free_gpus(self):
         return self.gpus
 
-    def ask_for(self, bundles):
+    def request_workers(self, bundles):
         self.asked_for.add(len(bundles))
 
 
@@ -86,7 +86,7 @@ def supervise(machines, monkeypatch):
 
         monkeypatch.setattr(supervisor, "run_group", run_group)
         largest = Capacity([Node(2, 0), Node(0, 2)], "cuda", 1, autoscales=True)
-        supervisor.Supervisor(machines, largest).run_at_once(jobs, tick)
+        supervisor.Supervisor(machines, largest).run_stages(jobs, tick)
 
     return run
 

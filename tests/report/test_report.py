@@ -16,11 +16,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import StageError
 from keblm_ray.pretrain import pipeline
-from keblm_ray.pretrain.overview import overview_of
+from keblm_ray.pretrain.pipeline import overview_of
 from keblm_ray.report import charts
 from keblm_ray.runs.curves import read_curves
 from keblm_ray.runs.stage import MIXTURE, Mixture
-from keblm_ray.runs.status import StageStatus, keeping_status
+from keblm_ray.runs.status import StageStatus, track_status
 from tests.project import Project, everywhere
 from tests.stock import load_stock
 from tests.tasks.corpora import read_json, write_tasks
@@ -51,7 +51,7 @@ def trained(tmp_path_factory, one_worker):
     fault = {"restarts": 1, "restart_times": [time.time()], "last_error": HOSTILE}
     for stage in plan.stages:
         train_to_the_end(stage, 12)
-    with keeping_status(plan.run.root) as status:
+    with track_status(plan.run.root) as status:
         status.stages = {"relations": standing(relations, state="done", step=12, **fault)}
     pipeline.run(plan)
     return project
@@ -154,7 +154,7 @@ def test_a_report_during_a_run_needs_only_its_folder(keblm, project):
     for source in (*Path().glob("*.obo"), Path("diseases.hpoa")):
         source.unlink()
     shutil.rmtree("backbone")
-    with keeping_status(plan.run.root) as status:
+    with track_status(plan.run.root) as status:
         status.stages = {
             "consolidate": standing(plan.final, state="training", step=4, seconds_left=61)
         }

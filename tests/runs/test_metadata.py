@@ -37,7 +37,7 @@ LATER = {
 IN_THE_LATER_RELEASE = """
 import json, sys
 from pathlib import Path
-from keblm_ray.cli.terminal.progress import showing_progress
+from keblm_ray.cli.progress import showing_progress
 from keblm_ray.finetune.commands import finetune
 from keblm_ray.store import Location
 from tests.project import CONTRASTIVE, JOINT, Project
@@ -59,10 +59,12 @@ def describe(plan):
     return {
         "folders": [
             *(x.folder.name for x in plan.tables.values()),
-            *(feed.store.folder.name for feed in plan.feeds),
+            *(dataset.store.folder.name for dataset in plan.datasets),
             *(stage.fingerprint for stage in plan.stages),
         ],
-        "feeds": {feed.name: feed.objective.model_dump(mode="json") for feed in plan.feeds},
+        "datasets": {
+            dataset.name: dataset.objective.model_dump(mode="json") for dataset in plan.datasets
+        },
         "recipe": plan.recipe.model_dump(mode="json"),
     }
 

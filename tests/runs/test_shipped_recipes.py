@@ -11,8 +11,7 @@ import pytest
 from benchmarks.generate import write_umls
 from keblm_ray.runs.recipe import load_recipe
 from keblm_ray.store import Location
-from keblm_ray.tasks.grid import load_grid
-from keblm_ray.tasks.untuned import load_untuned
+from keblm_ray.tasks.grid import load_grid, load_task
 
 JOBS = Path(__file__).parents[2] / "jobs"
 SUITE = list(JOBS.glob("tasks/suite/*.yaml"))
@@ -47,14 +46,14 @@ def test_an_open_recipe_uses_each_of_its_sources(tmp_path, name):
     mondo.parent.mkdir(parents=True)
     mondo.write_bytes(gzip.compress(json.dumps([term]).encode()))
     recipe = load_recipe(Location.of(jobs / f"{name}.yaml"))
-    assert {name for stage in recipe.feeds for name in recipe.sources_of(stage)} == set(
+    assert {name for stage in recipe.datasets for name in recipe.sources_of(stage)} == set(
         recipe.sources
     )
     assert "umls" not in {source.format for source in recipe.sources.values()}
 
 
 def test_the_suite_has_a_dev_split_in_every_task_and_adds_no_mentions():
-    tasks = [load_untuned(Location.of(file)) for file in SUITE]
+    tasks = [load_task(Location.of(file)) for file in SUITE]
     assert Counter(task.task for task in tasks) == {"linking": 5, "similarity": 3}
     assert all(task.test and (task.dev or task.dev_share) for task in tasks)
     assert not any(getattr(task, "add_mentions", False) for task in tasks)

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from keblm_ray.cli.terminal.status import print_status
+from keblm_ray.cli.progress import print_status
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.runs.status import StageStatus, Status, track_status, read_status
+from keblm_ray.runs.status import StageStatus, Status, read_status, track_status
 from keblm_ray.store import Location
 
 

@@ -19,10 +19,10 @@ from keblm_ray.data.batches import make_steps
 from keblm_ray.errors import StageError
 from keblm_ray.pretrain.plan import plan_tables, table_builds
 from keblm_ray.pretrain.publish import publish_model
-from keblm_ray.reading.files import InputFile
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.status import Status
 from keblm_ray.sources.obo import Obo
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location, transfers, without_retries
 from tests.cluster.machines import free_port, until
 from tests.tasks.corpora import write_tasks

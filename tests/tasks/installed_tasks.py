@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from keblm_ray.tasks.base import Labelled, Task
+from keblm_ray.tasks.base import Task, TrainableTask
 from keblm_ray.tasks.examples import Example
 
 
@@ -28,7 +28,7 @@ def errors(data, split, predictions):
     return np.stack([np.ones(len(values)), abs(values - predictions)], axis=1)
 
 
-class Regression(Task[Valued]):
+class Regression(TrainableTask[Valued]):
     """It has a head, but no labels."""
 
     metrics = ("closeness",)
@@ -69,7 +69,7 @@ class Regression(Task[Valued]):
         return {"closeness": 1 - totals[..., 1] / totals[..., 0]}
 
 
-class Probe(Labelled[Valued]):
+class Probe(Task[Valued]):
     """It is only scored, and takes one coordinate of a text's vector for its value."""
 
     metrics = ("closeness",)

@@ -7,8 +7,7 @@ from functools import partial
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.reading.headers import NO_KEYS
-from keblm_ray.reading.keys import TableKeys
+from keblm_ray.sources.reading.records import NO_KEYS, TableKeys
 from keblm_ray.tasks.examples import Mention, Pair
 from keblm_ray.tasks.formats import SplitFiles, records
 from keblm_ray.tasks.formats.documents import read_pubtator

@@ -8,8 +8,12 @@ from sklearn.neighbors import NearestNeighbors
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.generate import write_umls
-from keblm_ray.linking.ids import concept_ids
-from keblm_ray.linking.mentions import expand, find_abbreviations, split_composite
+from keblm_ray.linking.normalization import (
+    concept_ids,
+    expand_abbreviations,
+    find_abbreviations,
+    split_composite,
+)
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.examples import TypedSpan
 from keblm_ray.tasks.linking import Linking
@@ -105,7 +109,10 @@ def test_hard_negatives_are_near_and_of_other_concepts(project):
     ],
 )
 def test_abbreviations_are_expanded(mention, expected):
-    assert expand(mention, find_abbreviations("We studied Wilson disease (WD) here.")) == expected
+    assert (
+        expand_abbreviations(mention, find_abbreviations("We studied Wilson disease (WD) here."))
+        == expected
+    )
 
 
 def test_a_bracketed_word_stands_for_the_mention_before_it():

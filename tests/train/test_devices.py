@@ -29,7 +29,7 @@ from keblm_ray.objectives import losses as objective_losses
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.train import learners
 from keblm_ray.train.learners import make_learner
-from keblm_ray.train.measuring import peak_bytes
+from keblm_ray.train.profiling import peak_bytes
 from tests.project import (
     GPU,
     JOINT,

@@ -6,7 +6,7 @@ from adapters import AdapterSetup
 from adapters.composition import Fuse
 
 from keblm_ray.data.batches import held_out_batches
-from keblm_ray.model.architectures import ARCHITECTURES
+from keblm_ray.model.backbone import ARCHITECTURES
 from keblm_ray.model.fused import BACKBONE
 from keblm_ray.runs.stage import Progress
 from keblm_ray.train.learners import make_learner

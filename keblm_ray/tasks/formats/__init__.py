@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.finding import find_files
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.reading.files import InputFile, find_files
+from keblm_ray.sources.tables import Tally
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from keblm_ray.linking.ids import concept_ids
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.json_files import json_lines, read_json
-from keblm_ray.reading.sheets import plain
-from keblm_ray.reading.xml_files import Element, children
-from keblm_ray.sources.tally import Tally
+from keblm_ray.linking.normalization import concept_ids
+from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.sources.reading.markup import Element, stream_children
+from keblm_ray.sources.reading.objects import json_lines, read_json
+from keblm_ray.sources.reading.sheets import normalize_title
+from keblm_ray.sources.tables import Tally
 from keblm_ray.tasks.examples import TypedSpan
 from keblm_ray.tasks.formats import SplitFiles
 
@@ -246,7 +246,7 @@ def read_bioc(files: SplitFiles) -> Iterator[Document]:
 
 
 def _bioc_xml(file: InputFile) -> Iterator[dict[str, Any]]:
-    elements = children(file, ["collection"], "a collection in BioC")
+    elements = stream_children(file, ["collection"], "a collection in BioC")
     return (_xml_as_json(element) for element in elements if element.tag == "document")
 
 
@@ -275,7 +275,9 @@ def _bioc_document(file: InputFile, parsed: _BiocDocument, tally: Tally) -> Docu
     document = Document(parsed.id, text)
     marks = [mark for part in parts for mark in part.annotations] + parsed.annotations
     for number, mark in enumerate(marks, start=1):
-        infons = {plain(k): v.strip() for k, v in mark.infons.items() if isinstance(v, str)}
+        infons = {
+            normalize_title(k): v.strip() for k, v in mark.infons.items() if isinstance(v, str)
+        }
         if not mark.locations:
             tally.drop("annotation of a whole document")
             continue

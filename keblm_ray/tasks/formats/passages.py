@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from lxml import etree
 
-from keblm_ray.reading.files import InputFile
-from keblm_ray.sources.tally import Tally
+from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.sources.tables import Tally
 from keblm_ray.tasks.examples import OUTSIDE, Passage, Tag, TypedSpan, tags_to_spans
 from keblm_ray.tasks.formats import SplitFiles
 

@@ -6,13 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from keblm_ray.errors import InputError
-from keblm_ray.linking.ids import concept_ids
-from keblm_ray.reading.files import InputFile
-from keblm_ray.reading.headers import NoHeader
-from keblm_ray.reading.json_files import read_json
-from keblm_ray.reading.keys import TableKeys
-from keblm_ray.reading.records import TABLE_NAMES, Records, items_of, open_records, positions_in
-from keblm_ray.sources.damaged_ids import ADVICE, ROUNDED
+from keblm_ray.linking.normalization import concept_ids
+from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.sources.reading.objects import read_json
+from keblm_ray.sources.reading.records import (
+    TABLE_NAMES,
+    NoHeaderError,
+    Records,
+    TableKeys,
+    column_positions,
+    filtered_rows,
+    open_records,
+)
+from keblm_ray.sources.reading.sheets import ROUNDED_ID, ROUNDED_ID_ADVICE
 from keblm_ray.tasks.examples import Mention, Pair, RatedPair
 from keblm_ray.tasks.formats import SplitFiles
 
@@ -49,7 +55,9 @@ def _rows(
     for file in files.named(*TABLE_NAMES):
         records = _open_table(file, ours, columns, keys)
         present = {name: column for name, column in theirs.items() if records.has(column)}
-        rows = items_of(records, list(present.values()), [theirs[name] for name in ours[:-1]], keys)
+        rows = filtered_rows(
+            records, list(present.values()), [theirs[name] for name in ours[:-1]], keys
+        )
         for place, (number, items) in enumerate(rows, start=1):
             if items is None:
                 files.tally.drop("where or unless leaves it out")
@@ -73,9 +81,9 @@ def _open_table(file: InputFile, ours: list[str], columns: Columns, keys: TableK
             needed,
             optional=[*required, *OPTIONAL],
             keys=keys,
-            positions=positions_in(columns.values()),
+            positions=column_positions(columns.values()),
         )
-    except NoHeader:
+    except NoHeaderError:
         records = None
     if records is None or not records.has(*required):
         raise file.error(
@@ -88,8 +96,10 @@ def _open_table(file: InputFile, ours: list[str], columns: Columns, keys: TableK
 
 def _cell_problem(name: str, items: list[str], is_needed: bool) -> str | None:
     if name == "concept_id":  # It may list several, or none.
-        is_rounded = any(re.match(ROUNDED, id) for id in items)
-        return f"has an id that a spreadsheet has rounded. {ADVICE}" if is_rounded else None
+        is_rounded = any(re.match(ROUNDED_ID, id) for id in items)
+        return (
+            f"has an id that a spreadsheet has rounded. {ROUNDED_ID_ADVICE}" if is_rounded else None
+        )
     if len(items) > 1:
         return "is a list. Give each of its items a row"
     if name == "rating" and items and not re.fullmatch(NUMBER, items[0]):

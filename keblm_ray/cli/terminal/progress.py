@@ -1,1 +1,0 @@
-from keblm_ray.cli.progress import showing_progress as showing_progress  # noqa: F401  # forward

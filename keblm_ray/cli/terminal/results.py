@@ -1,1 +1,0 @@
-from keblm_ray.cli.finetuning import print_comparison  # noqa: F401  # forward

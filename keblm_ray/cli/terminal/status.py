@@ -1,1 +1,0 @@
-from keblm_ray.cli.progress import print_status as print_status  # noqa: F401  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.cluster.startup import cluster_address  # noqa: F401  # forward

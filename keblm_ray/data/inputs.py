@@ -1,1 +1,0 @@
-from keblm_ray.data.prepared_source import PlannedInput as PlannedInput  # forward

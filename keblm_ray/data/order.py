@@ -1,1 +1,0 @@
-from keblm_ray.data.batches import Order  # noqa: F401  # forward

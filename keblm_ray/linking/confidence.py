@@ -1,1 +1,0 @@
-from keblm_ray.linking.calibration import Calibration as Calibration  # noqa: F401  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.model.backbone import ARCHITECTURES  # noqa: F401  # forward

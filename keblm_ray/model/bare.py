@@ -1,2 +1,0 @@
-def assemble_for_inference(saved, head, device):  # transitional
-    return saved.load(head, device)

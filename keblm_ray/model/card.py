@@ -1,1 +1,0 @@
-from keblm_ray.model.manifest import SEAL_START as SEAL_START  # forward

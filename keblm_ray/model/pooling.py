@@ -1,1 +1,0 @@
-from keblm_ray.model.hub import stated_pooling  # noqa: F401  # forward

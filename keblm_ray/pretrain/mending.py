@@ -1,1 +1,0 @@
-from keblm_ray.pretrain.publish import require_weights as require_weights  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.sources.reading.sheets import DelimitedText as Delimited  # noqa: F401  # forward

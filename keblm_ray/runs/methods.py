@@ -1,1 +1,0 @@
-from keblm_ray.objectives.presets import PRESETS as OBJECTIVES  # noqa: F401  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.runs.metadata import RunMetadata as Origin  # noqa: F401  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.runs.folder import Overview as Overview  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.sources.umls import UmlsNames as UmlsNames  # noqa: F401  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.store.location import cache_folder  # noqa: F401  # forward

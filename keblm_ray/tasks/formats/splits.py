@@ -1,1 +1,0 @@
-from keblm_ray.tasks.formats import SplitFiles  # noqa: F401  # forward
