@@ -1,1 +1,1 @@
-"""Typed settings, and how they are read from YAML and from overrides."""
+"""Defines typed settings, reads them from YAML and overrides, and finds plugins by name."""

@@ -1,4 +1,4 @@
-"""The objectives, sources and tasks that installed packages register as entry points.
+"""Finds the objectives, sources and tasks that installed packages register as entry points.
 
 keblm-ray registers its own in the same way, in `pyproject.toml`. A recipe or a model file gives
 only a name, so it cannot have anything imported that no installed package has registered.
@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, distributions
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
-from keblm_ray.config.parsing import NOT_A_MAPPING, REQUIRED, key_error
-from keblm_ray.config.settings import Settings
+from keblm_ray.config.settings import NOT_A_MAPPING, REQUIRED, Settings, key_error
 from keblm_ray.errors import InputError, last_line
 
 S = TypeVar("S", bound=Settings)
@@ -24,41 +23,37 @@ PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 """This file exists only where the code runs from a checkout."""
 
 
-class _Registration(NamedTuple):
-    package: str
-    entry_point: EntryPoint
-
-
 @dataclass(frozen=True)
 class Registry(Generic[S]):
-    """The classes of one entry point group, by name. Each is imported when it is first asked for.
+    """Maps the names in one entry point group to classes, and imports each when it is asked for.
 
     Iteration and `in` import nothing, so a broken package harms only those who use its names.
     """
 
     group: str
     key: str
-    """The key whose value is the name, such as `format`."""
+    """This key of a recipe or task file gives the name, as `format` does for a source."""
     base: type[Settings]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._registrations))
+        return iter(sorted(name for group, name in _all_registrations() if group == self.group))
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._registrations
+        return isinstance(name, str) and (self.group, name) in _all_registrations()
 
     def __getitem__(self, name: str) -> type[S]:
         """Returns the class, or raises an `InputError` that says why there is none."""
         if name not in self:
             raise InputError(f"'{name}' is none of {', '.join(map(repr, self))}.")
-        (package, entry_point), *others = self._registrations[name]
-        if others:
-            packages = " and ".join(sorted([package, *(other.package for other in others)]))
+        by_package = _all_registrations()[self.group, name]
+        if len(by_package) > 1:
+            packages = " and ".join(sorted(by_package))
             raise InputError(f"'{name}' is registered by {packages}. Uninstall all but one.")
+        [(package, entry_point)] = by_package.items()
         broken = f"'{name}' comes from the package {package}, whose {entry_point.value}"
         try:
             kind = entry_point.load()
-        except Exception as error:  # Importing runs the package's code, which may raise anything.
+        except (Exception, SystemExit) as error:  # Importing runs the package's own code.
             cause = f"{type(error).__name__}: {last_line(error)}"
             raise InputError(f"{broken} cannot be imported ({cause}).") from error
         if not (isinstance(kind, type) and issubclass(kind, self.base)):
@@ -66,7 +61,8 @@ class Registry(Generic[S]):
         # A run stores its settings with this key, and has to find the class by it again.
         if getattr(kind.model_fields.get(self.key), "default", None) != name:
             raise InputError(f'{broken} lacks `{self.key}: Literal["{name}"] = "{name}"`.')
-        if missing := sorted(kind.__abstractmethods__):
+        unset = {variable for variable in self.base.__class_vars__ if not hasattr(kind, variable)}
+        if missing := sorted(kind.__abstractmethods__) + sorted(unset):
             raise InputError(f"{broken} does not define {', '.join(missing)}.")
         return cast(type[S], kind)
 
@@ -91,27 +87,23 @@ class Registry(Generic[S]):
                 classes[name] = self[name]
         return classes
 
-    @property
-    def _registrations(self) -> dict[str, list[_Registration]]:
-        return _all_registrations().get(self.group, {})
-
 
 @cache
-def _all_registrations() -> dict[str, dict[str, list[_Registration]]]:
-    """Returns them by group and name, from one pass over the installed packages."""
+def _all_registrations() -> dict[tuple[str, str], dict[str, EntryPoint]]:
+    """Returns the entry points by their group and name, and then by their package."""
     packages: dict[str, list[EntryPoint]] = {}
     for distribution in distributions():
-        # Only a package with such entry points is worth the time that reading its name takes.
-        if "[keblm_ray." in (distribution.read_text("entry_points.txt") or ""):
-            packages.setdefault(distribution.name, list(distribution.entry_points))
+        with suppress(TypeError, ValueError):  # A package with damaged metadata registers nothing.
+            # Only a package with such entry points is worth the time that reading its name takes.
+            if "[keblm_ray." in (distribution.read_text("entry_points.txt") or ""):
+                packages.setdefault(distribution.name, list(distribution.entry_points))
     if in_checkout := _entry_points_of_checkout():
         packages[PROJECT] = in_checkout
-    groups: dict[str, dict[str, list[_Registration]]] = {}
+    registrations: dict[tuple[str, str], dict[str, EntryPoint]] = {}
     for package, entry_points in packages.items():
         for point in entry_points:
-            names = groups.setdefault(point.group, {})
-            names.setdefault(point.name, []).append(_Registration(package, point))
-    return groups
+            registrations.setdefault((point.group, point.name), {})[package] = point
+    return registrations
 
 
 def _entry_points_of_checkout() -> list[EntryPoint]:

@@ -1,21 +1,36 @@
-"""The base of every part of a recipe and of a task file."""
+"""The base class of a recipe's and a task file's keys, and how YAML and overrides become one.
 
-import dataclasses
+Whatever is wrong with them ends in one message that names the key.
+"""
+
+import json
 import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
+import numpy as np
+import yaml
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo
+from pydantic_core import ErrorDetails
 
+from keblm_ray.errors import InputError
 from keblm_ray.store import Location
 
+S = TypeVar("S", bound="Settings")
 
-@dataclasses.dataclass(frozen=True)
+MAX_BYTES = 1_000_000
+REQUIRED, NOT_A_MAPPING = "this key is required", "expected `key: value` pairs"
+
+
+@dataclass(frozen=True)
 class Context:
-    """What a file's settings mean depends on where the file lies."""
+    """Holds the folder that a file's relative paths start from."""
 
     base: Path = Path()
-    """The folder that relative paths start from."""
 
     @classmethod
     def of(cls, file: Location) -> Self:
@@ -38,7 +53,7 @@ PathOrUri = Annotated[str, AfterValidator(_absolute)]
 
 
 def _describe(schema: dict[str, Any], kind: type[BaseModel]) -> None:
-    """A key that only gets another default keeps the description that it had in a base class."""
+    """Lets a key that only gets another default keep its base class's description."""
     bases = [base for base in kind.__mro__ if issubclass(base, BaseModel)]
     schema.pop("description", None)  # A class's docstring is for those who read the code.
     for name, field in kind.model_fields.items():
@@ -48,7 +63,7 @@ def _describe(schema: dict[str, Any], kind: type[BaseModel]) -> None:
 
 
 class Settings(BaseModel):
-    """Typed, immutable keys. An unknown key is an error, and a field's docstring describes it."""
+    """Holds typed, immutable keys, each described by its docstring. It refuses any other key."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -60,9 +75,139 @@ class Settings(BaseModel):
 
 
 class Versioned(Settings):
-    """A format or an objective, whose results are stored, and may later be found wrong."""
+    """Gives a version to a format or an objective, whose stored results may later prove wrong."""
 
     version: ClassVar[int] = 1
     """Raise this with any correction that changes what is stored."""
     correction: ClassVar[str] = ""
-    """What the versions since the first have corrected, in whole sentences for the user."""
+    """It tells the user, in whole sentences, what the versions since the first have corrected."""
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value} is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                if key.value != "<<":  # Keys are names, even `2024` and `no`.
+                    key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(file: Location) -> dict[str, Any]:
+    """Reads the keys of a recipe or a task file."""
+    if not file.is_file():
+        raise InputError(f"{file} {'is a folder' if file.exists() else 'does not exist'}.")
+    if file.stamp()[0] > MAX_BYTES:
+        raise InputError(f"{file} has over {MAX_BYTES:,} bytes, too many for a recipe.")
+    try:
+        fields = yaml.load(file.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{file}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError, OSError) as error:
+        raise InputError(f"{file} cannot be read as YAML: {str(error).splitlines()[0]}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"{file} should hold `key: value` lines.")
+    return fields
+
+
+def override(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Applies each `a.b.c=VALUE`, where the value is YAML."""
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if not equals or not all(key.split(".")):
+            raise InputError(f"{text}: an override is KEY=VALUE, as in adapters.synonyms.steps=50.")
+        try:
+            # A separator alone means itself. YAML would take `|` for an empty text.
+            parsed = value if value in ("|", ",", ">", "\t") else yaml.load(value, _Loader)
+            fields = _with_key(fields, key.split("."), parsed, key)
+        except (yaml.YAMLError, ValueError, RecursionError):
+            raise InputError(f"{key}: the value is not valid YAML. Try quoting it.") from None
+    return fields
+
+
+def as_overrides(values: Mapping[str, object]) -> list[str]:
+    """Writes Python values as `KEY=VALUE` overrides."""
+    dump = partial(json.dumps, ensure_ascii=False, default=_as_json)
+    return [f"{key}={dump(value)}" for key, value in values.items()]
+
+
+def _as_json(value: object) -> object:
+    """Converts a NumPy number or a path."""
+    return value.item() if isinstance(value, np.generic) else str(value)
+
+
+def _with_key(fields: object, path: list[str], value: object, key: str) -> dict[str, Any]:
+    """Sets a key in a copy, because YAML's anchors let several keys share one mapping."""
+    if fields is not None and not isinstance(fields, dict):
+        raise InputError(f"{key}: the key above {path[0]} holds a value, not further keys.")
+    first, *rest = path
+    fields = dict(fields or {})
+    fields[first] = _with_key(fields.get(first), rest, value, key) if rest else value
+    return fields
+
+
+def validate(kind: type[S], fields: dict[str, Any], context: Context | None = None) -> S:
+    """Returns the settings, or raises an `InputError` of one line that names the wrong key."""
+
+    def accepts(path: list[str]) -> bool:
+        try:
+            kind.model_validate(_with_key(fields, path, None, ""), context=context)
+        except ValidationError as failure:
+            unknown = (error for error in failure.errors() if error["type"] == "extra_forbidden")
+            return all(error["loc"][-1] != path[-1] for error in unknown)
+        return True
+
+    try:
+        return kind.model_validate(fields, context=context)
+    except ValidationError as failure:
+        # A misspelt key is also a missing one, and the misspelling says more.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        raise InputError(_explain(error, accepts)) from None
+
+
+def key_error(key: str, problem: str) -> ValidationError:
+    """Returns what a validator raises to blame one key of the mapping that it was given."""
+    context = {"error": ValueError(problem)}
+    return ValidationError.from_exception_data(
+        key, [{"type": "value_error", "loc": (key,), "input": None, "ctx": context}]
+    )
+
+
+def _explain(error: ErrorDetails, accepts: Callable[[list[str]], bool]) -> str:
+    path = [str(part) for part in error["loc"] if part != "[key]"]
+    match error["type"]:
+        case "extra_forbidden":
+            problem = f"there is no such key{_suggestion(path, accepts)}"
+        case "missing":
+            problem = REQUIRED
+        case "model_type" | "model_attributes_type" | "dict_type":
+            problem = NOT_A_MAPPING
+        case "value_error":
+            problem = str(error["ctx"]["error"])
+        case _:
+            problem = error["msg"].replace("Input should", "it should")
+    message = f"{'.'.join(path)}: {problem}" if path else problem
+    return message if message.endswith(("?", ".")) else f"{message}."
+
+
+def _suggestion(path: list[str], accepts: Callable[[list[str]], bool]) -> str:
+    *above, key = path
+    known = _keys_of(Settings)
+    if key in known:
+        return " here"
+    similar = get_close_matches(key.lower(), known, n=5, cutoff=0.7)
+    accepted = [other for other in similar if accepts([*above, other])]
+    return f". Did you mean {accepted[0]}?" if accepted else ""
+
+
+def _keys_of(kind: type[Settings]) -> set[str]:
+    """Returns the keys of a class, and of all its subclasses that have been imported."""
+    keys = {field.alias or name for name, field in kind.model_fields.items()}
+    return keys.union(*map(_keys_of, kind.__subclasses__()))

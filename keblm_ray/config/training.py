@@ -1,4 +1,4 @@
-"""The recipe keys that every stage takes. Fine-tuning shares those of `Optimization`."""
+"""Defines the recipe keys that every stage takes. Fine-tuning shares those of `Optimization`."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ Workers = Annotated[int | tuple[int, int], BeforeValidator(_count_or_range)]
 
 
 class Execution(Settings):
-    """The keys that spread and watch the work. They change no result and no fingerprint."""
+    """These keys spread and watch the work. They change no result and no fingerprint."""
 
     workers: Workers | None = None
     """The number of workers, which divides `batch_size`, or a range such as `[2, 8]`. By default
@@ -65,10 +65,10 @@ class Execution(Settings):
 
 
 class Optimization(Settings):
-    """The keys of the optimizer and its schedule."""
+    """These keys set the optimizer and its schedule."""
 
     tiny_lr: ClassVar[float] = 2e-3
-    """The default `lr` for a backbone of width 128."""
+    """A backbone of width 128 gets this `lr` by default."""
 
     epochs: PositiveFloat = 1
     """The number of passes over the examples, which may be a fraction."""
@@ -109,12 +109,12 @@ class Optimization(Settings):
 
 
 class Training(Optimization, Execution):
-    """The keys of a pretraining stage, and how they split a batch among workers and passes."""
+    """Holds a pretraining stage's keys, and splits its batch among workers and passes."""
 
     @property
     def accumulates(self) -> bool:
-        """Whether gradients add up over micro-batches. Otherwise the loss needs the whole batch,
-        and `micro_batch_size` saves memory by recomputing."""
+        """Says whether gradients add up over micro-batches. Otherwise the loss needs the whole
+        batch, and `micro_batch_size` saves memory by recomputing."""
         return True
 
     @property

@@ -1,4 +1,4 @@
-"""Consolidation: the fusion learns from masked documents, and by replaying each adapter.
+"""Consolidates the adapters: their fusion learns from masked documents, and by replaying them.
 
 Masked LM alone, which is the KEBLM paper's method and our `replay: 0`, gives the fusion no reason
 to use the synonym adapter, whose gain is then mostly lost. So some steps replay one adapter's
@@ -23,7 +23,7 @@ from keblm_ray.objectives.base import Draw, Examples, Objective, Partition, Repl
 from keblm_ray.objectives.losses import InfoNCELoss, Loss, MaskedLMLoss, distillation_loss
 from keblm_ray.objectives.texts import MaskedTextObjective
 
-# The contrastive method's defaults. Stored runs depend on them.
+# These are the contrastive method's defaults, on which stored runs depend.
 SHARE_OF_STEPS, FEWEST_STEPS, MOST_STEPS = 0.15, 30, 2000
 PAIRS_IN_A_STEP = 128
 

@@ -1,4 +1,4 @@
-"""Descriptions: what a knowledge base says about each concept, or what its triples let us say."""
+"""Teaches what a knowledge base says about each concept, or what its triples let us say."""
 
 import re
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from keblm_ray.config.training import Count, Length
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.batch import Integers, places_in
 from keblm_ray.objectives.base import Examples, Partition
-from keblm_ray.objectives.concepts import pair_keys
 from keblm_ray.objectives.losses import Loss, MaskedLMLoss
 from keblm_ray.objectives.texts import PAIRS, MaskedTextObjective, PairObjective
+from keblm_ray.objectives.triples import pair_keys
 from keblm_ray.sources.tables import Tally, drop_duplicates
 from keblm_ray.store import hashes
 
 PARENT_RELATIONS = ("is a", "is a child of", "is narrower than")
-"""The relations whose tail is the more general concept."""
+"""The tail of these relations is the more general concept."""
 UNKNOWN = "something"
 GOLDEN_SECTION = (5**0.5 - 1) / 2
 
@@ -48,12 +48,8 @@ class DescriptionsInfoNCE(PairObjective):
 def _pair(text: str, name: str | None) -> tuple[str, str, str, str]:
     if name:
         sentence = re.split(r"(?<=[a-z]{3})\. ", text, maxsplit=1)[0]
-        return (
-            normalize_name(sentence),
-            normalize_name(name),
-            normalize_name(name),
-            normalize_name(name),
-        )
+        name = normalize_name(name)
+        return normalize_name(sentence), name, name, name
     words = normalize_name(text).split()
     first, second = " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])
     return first, second, second, second
@@ -158,7 +154,7 @@ def generate_descriptions(
 
 @dataclass(frozen=True)
 class _RowsByConcept:
-    """A table with all rows of one concept together."""
+    """Holds a table in which each concept has `count` rows together, from `start`."""
 
     rows: pa.Table
     start: Integers

@@ -1,9 +1,9 @@
-"""Joint pretraining, as in Clinical KB-BERT: the whole model trains on text and triples at once.
+"""Trains the whole model on text and triples at once, as Clinical KB-BERT does.
 
     L = 4·masked LM + sentence pairs + triple classification
 
 Documents are cut into passages once, and a passage becomes a sentence pair afresh at each visit.
-The triples are a further dataset, that of `RelationTokens`, and `mix` makes one batch of the two.
+The triples are an extra dataset, that of `RelationTokens`, and `mix` makes one batch of the two.
 """
 
 import math
@@ -32,8 +32,7 @@ from keblm_ray.model.backbone import Backbone, Shape
 from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.tokenizer import Tokenizer, fit
-from keblm_ray.objectives.base import Examples, Objective, Partition, Update
-from keblm_ray.objectives.concepts import Concepts
+from keblm_ray.objectives.base import Concepts, Examples, Objective, Partition, Update
 from keblm_ray.objectives.losses import ClassificationLoss, Loss
 from keblm_ray.objectives.texts import MaskedTextObjective, mask_tokens
 from keblm_ray.objectives.triples import Triples
@@ -43,11 +42,11 @@ from keblm_ray.store import hashes
 CHARACTERS_PER_TOKEN = 4
 """Passages are made before any tokenizer is known. Most then fit `max_length`."""
 MAX_RELATIONS = 10_000
-"""The most relations that may become tokens. UMLS has about a thousand."""
+"""At most so many relations may become tokens. UMLS has about a thousand."""
 TRUE, FALSE = 0, 1
-"""The classes of BERT's published sentence-pair head, and of ALBERT's."""
+"""BERT's published sentence-pair head numbers its classes so, and ALBERT's does too."""
 DONORS = 8
-"""The number of passages among whose endings a false pair's second part is chosen."""
+"""A false pair's second part is chosen among the endings of so many passages."""
 
 PairTask = Literal["next", "order"]
 """The second part of a false pair is from another document, or is the true first part."""
@@ -55,7 +54,7 @@ Sentences = list[list[int]]
 
 
 class Kind(IntEnum):
-    """The loss that reads a row. Its lower-case name is that of its head, and of its weight."""
+    """Says which loss reads a row. Its lower-case name is that of its head, and of its weight."""
 
     WORDS, PAIRS, TRIPLES = range(3)
 
@@ -84,7 +83,7 @@ class Ratio(Settings):
 
 @dataclass(frozen=True)
 class JointLoss(Loss):
-    """The weighted sum of three cross-entropies, each on the rows of its `Kind`."""
+    """Weighs and adds three cross-entropies, each on the rows of its `Kind`."""
 
     masked_share: float = 0.15
     has_triples: bool = True
@@ -125,7 +124,7 @@ def _logits_and_labels(
 
 
 class RelationTokens(Triples):
-    """Triples as a model that trains whole reads them: `[CLS] head [relation] tail [SEP]`."""
+    """Gives triples to a model that trains whole, as `[CLS] head [relation] tail [SEP]`."""
 
     relation: Literal["token"] = "token"
     """This key sets its examples apart from a `triples` adapter's, which list no tokens."""
@@ -211,12 +210,13 @@ class Joint(MaskedTextObjective):
     def extra_datasets(self) -> dict[str, Objective]:
         return {"knowledge": self.triples} if self.triples else {}
 
-    def check_backbone(self, backbone: Backbone) -> None:
+    def for_backbone(self, backbone: Backbone) -> Self:
         if not backbone.architecture.pretraining_heads:
             raise InputError(
                 f"backbone: joint pretraining needs the sentence-pair head of BERT or ALBERT, and "
                 f"{backbone.name} is a {backbone.model_type} model."
             )
+        return self
 
     @property
     def examples_per_step(self) -> int:

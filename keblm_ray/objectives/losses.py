@@ -1,4 +1,4 @@
-"""The losses that objectives share. Each also knows the head that it needs, and what that costs."""
+"""Defines the losses that objectives share, each with the head that it needs and its cost."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ from keblm_ray.model.encoder import copy_masked_lm_head, mean_of_rows
 
 
 class Loss(ABC):
-    """A loss on the hidden states at a batch's `rows`. By default it has no head."""
+    """Computes a loss from the hidden states at a batch's `rows`. By default it has no head."""
 
     in_batch_negatives: ClassVar[bool] = False
-    """Whether it compares all examples of a step, over all workers, with each other."""
+    """If set, it compares all examples of a step, over all workers, with each other."""
     masked_share: float = 0.0
-    """The share of tokens at which the head gives a logit for every word of the vocabulary."""
+    """At this share of the tokens, the head gives a logit for every word of the vocabulary."""
 
     @abstractmethod
     def __call__(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
@@ -50,7 +50,7 @@ class Loss(ABC):
 
 @dataclass(frozen=True)
 class InfoNCELoss(Loss):
-    """Symmetric InfoNCE with in-batch negatives (van den Oord et al. 2018).
+    """Computes symmetric InfoNCE with in-batch negatives (van den Oord et al. 2018).
 
     sentence-transformers calls it the multiple negatives ranking loss. A batch has each pair's two
     texts in turn, and a text's label is its concept.
@@ -83,7 +83,7 @@ def info_nce(vectors: Tensor, concepts: Tensor, scale: float) -> Tensor:
 
 
 class MultiSimilarity(Settings):
-    """The keys of the multi-similarity loss, which the linking task takes too."""
+    """Holds the keys of the multi-similarity loss, which the linking task takes too."""
 
     alpha: PositiveFloat = 2
     """The multi-similarity loss's scale for positive pairs."""
@@ -115,13 +115,13 @@ class MultiSimilarity(Settings):
         return (pull + push).mean()
 
 
-def _log_one_plus_sum_exp(x: Tensor, keep: Tensor) -> Tensor:
-    return pad(x.where(keep, -torch.inf), (0, 1)).logsumexp(1)
+def _log_one_plus_sum_exp(exponents: Tensor, keep: Tensor) -> Tensor:
+    return pad(exponents.where(keep, -torch.inf), (0, 1)).logsumexp(1)
 
 
 @dataclass(frozen=True)
 class MultiSimilarityLoss(Loss):
-    """The multi-similarity loss with its miner (Wang et al. 2019), as SapBERT uses it.
+    """Computes the multi-similarity loss with its miner (Wang et al. 2019), as SapBERT does.
 
     A batch has one row for each text, whose label is its concept.
     """
@@ -138,11 +138,11 @@ class MultiSimilarityLoss(Loss):
 
 @dataclass(frozen=True)
 class MaskedLMLoss(Loss):
-    """BERT's masked language modelling. A row is a masked token, and its label the true one."""
+    """Predicts masked tokens, as BERT does. A row is a masked token, and its label the true one."""
 
     masked_share: float = 0.15
     trains_head: bool = False
-    """Whether the backbone's head trains too. One that the backbone lacks always does."""
+    """If set, the backbone's head trains too. One that the backbone lacks always does."""
     compile: bool = False
 
     def __call__(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
@@ -168,7 +168,7 @@ def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class MarginRankingLoss(Loss):
-    """The hinge loss, by which a positive should outscore each of its negatives by a margin.
+    """Computes the hinge loss, by which a positive should outscore its negatives by a margin.
 
     A batch has one row for each text: a positive, and then its negatives. A negative with the
     label 0 does not count.
@@ -209,7 +209,7 @@ def margin_loss(true: Tensor, false: Tensor, usable: Tensor, margin: float) -> T
 
 @dataclass(frozen=True)
 class ClassificationLoss(Loss):
-    """The cross-entropy of a linear head. A row's label is its class."""
+    """Computes the cross-entropy of a linear head. A row's label is its class."""
 
     classes: int
 

@@ -1,4 +1,4 @@
-"""The table of methods: which loss a recipe's `method` gives each kind of knowledge."""
+"""Says which loss a recipe's `method` gives each kind of knowledge."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ from keblm_ray.objectives.synonyms import SynonymsInfoNCE, SynonymsMultiSimilari
 Method = Literal["contrastive", "keblm"]
 
 OBJECTIVES = Registry[Objective]("keblm_ray.objectives", "objective", Objective)
-"""The values that an adapter's `objective` may have, with their classes by the default method."""
+"""It maps an adapter's `objective` to its class by the default method."""
 
 PRESETS: dict[Method, dict[str, type[Objective]]] = {
     "contrastive": {
@@ -32,5 +32,4 @@ PRESETS: dict[Method, dict[str, type[Objective]]] = {
 
 
 def objective_class(name: str, method: Method) -> type[Objective]:
-    """Returns the class of an adapter's `objective`."""
     return PRESETS[method].get(name, OBJECTIVES[name])

@@ -1,4 +1,4 @@
-"""Relations: which concepts a knowledge base's triples connect."""
+"""Teaches which concepts a knowledge base's triples connect."""
 
 from typing import Literal
 
@@ -13,10 +13,9 @@ from keblm_ray.config.training import Count, Length
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Examples, Partition
-from keblm_ray.objectives.concepts import pair_keys
 from keblm_ray.objectives.losses import MarginRankingLoss, unit_vectors
 from keblm_ray.objectives.texts import PAIRS, PairObjective, normalize_names
-from keblm_ray.objectives.triples import Graph, GraphObjective
+from keblm_ray.objectives.triples import Graph, GraphObjective, pair_keys
 from keblm_ray.sources.tables import Tables, Tally
 
 DENIAL = "is not related to"

@@ -1,4 +1,4 @@
-"""Synonyms: the names of one concept should have close vectors."""
+"""Teaches that the names of one concept have close vectors."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -16,8 +16,7 @@ from keblm_ray.config.training import Count, Length
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch, Forward, Integers, offsets_of, places_in
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Objective, Partition
-from keblm_ray.objectives.concepts import Concepts
+from keblm_ray.objectives.base import Concepts, Examples, Objective, Partition
 from keblm_ray.objectives.losses import Loss, MultiSimilarity, MultiSimilarityLoss, unit_vectors
 from keblm_ray.objectives.texts import PAIRS, PairObjective, interleave, normalize_names
 from keblm_ray.sources.tables import Tables, Tally, distinct_rows, drop_duplicates
@@ -27,7 +26,7 @@ STOP_WORDS = frozenset({"of", "the", "s"})
 CONCEPTS_IN_A_GROUP = 8
 """A common word is shared out over many groups of hard negatives, or it would fill batches."""
 ROW_BITS = 2**24 - 1
-"""The bits of a sort key that tell the rows of one group apart."""
+"""These bits of a sort key tell the rows of one group apart."""
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 

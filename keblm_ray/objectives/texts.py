@@ -1,4 +1,4 @@
-"""The two forms of example that several objectives share: pairs of texts, and masked text."""
+"""Defines the two forms of example that objectives share: pairs of texts, and masked text."""
 
 import math
 from collections.abc import Sequence
@@ -22,14 +22,14 @@ from keblm_ray.sources.tables import Tables, string_schema
 from keblm_ray.store import hashes
 
 PAIRS = string_schema("first", "second", "first_concept", "second_concept")
-"""The columns of a pair. A concept goes by its preferred name, which merges those of several
+"""A pair has these columns. A concept goes by its preferred name, which merges those of several
 sources. Merging them by cross-references too gained nothing."""
 FEWEST_STEPS, MOST_EPOCHS = 300, 4
-"""The bounds of a stage whose recipe gives no length. Stored runs depend on them."""
+"""These bound a stage whose recipe gives no length. Stored runs depend on them."""
 
 
 class PairObjective(Objective):
-    """An objective whose examples are `PAIRS` of texts, which InfoNCE gives close vectors.
+    """Has `PAIRS` of texts as its examples, and gives each pair close vectors by InfoNCE.
 
     All such objectives shape the one vector that linking and search use, and none needs a head. A
     subclass has only to write `examples`.
@@ -120,7 +120,7 @@ def interleave(examples: pa.Table, first: str, second: str) -> list[str]:
 
 
 class MaskedTextObjective(Objective):
-    """An objective whose examples have a column `text`, some of whose tokens it predicts."""
+    """Has examples with a column `text`, and predicts some of its tokens."""
 
     mask_share: Annotated[float, Field(gt=0, le=1)] = 0.15
     """The share of each text's tokens to predict."""

@@ -1,4 +1,4 @@
-"""Triples: a graph from which false triples are drawn, and the objective that tells them apart."""
+"""Draws false triples from a graph, and defines the objective that tells them from true ones."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,27 +15,25 @@ from torch import nn
 from keblm_ray.config.training import Count, Length
 from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.tokenizer import Tokenizer
-from keblm_ray.objectives.base import Examples, Objective, Partition
-from keblm_ray.objectives.concepts import Concepts, pair_keys
+from keblm_ray.objectives.base import Concepts, Examples, Objective, Partition
 from keblm_ray.objectives.losses import ClassificationLoss, Loss
 from keblm_ray.sources.tables import Tables, Tally, drop_duplicates
 from keblm_ray.store import hashes
 
 REDRAWS = 32
-"""The most attempts to draw a triple that is false."""
+"""A triple is drawn at most so often, until it is false."""
 
 
 @dataclass(frozen=True)
 class Graph:
-    """All true triples, for negative sampling.
+    """Holds all true triples, for negative sampling.
 
-    A table of triples has `head` and `tail`, which index `nodes`, and `relation` in words.
+    A table of triples has `head` and `tail`, which index `Concepts.nodes`, and a `relation`.
     """
 
     nodes: pa.Table
-    """The nodes of `Concepts`."""
     true: pa.Table
-    """The `key` of every true triple, ascending: eight bytes for each."""
+    """It has the `key` of every true triple, ascending, which takes eight bytes for each."""
 
     @classmethod
     def from_lookup(cls, lookup: Tables) -> Self:
@@ -80,7 +78,7 @@ class Graph:
 
 
 class GraphObjective(Objective):
-    """An objective whose examples are triples, and whose lookup is their `Graph`."""
+    """Has triples as its examples, and their `Graph` as its lookup."""
 
     table = "triples"
 
@@ -153,6 +151,16 @@ class Triples(GraphObjective):
         labels = np.concatenate([batch.labels for batch in batches])
         is_right = (answers == labels).reshape(-1, 2)[labels[1::2] == 0]
         return float(is_right.mean()) if len(is_right) else 0.5
+
+
+def pair_keys(heads: pa.ChunkedArray, tails: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns what each triple is held out by: its two names, sorted, which its inverse shares.
+
+    A key is null where a name is.
+    """
+    names = pc.utf8_lower(heads), pc.utf8_lower(tails)
+    first = pc.min_element_wise(*names, skip_nulls=False)
+    return pc.binary_join_element_wise(first, pc.max_element_wise(*names), "\t")
 
 
 def falsify(

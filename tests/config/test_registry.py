@@ -171,6 +171,7 @@ def test_a_recipe_or_a_task_file_cannot_name_code(keblm, project, on_path, name)
     ("package", "code", "problem"),
     [
         ("failing", "import no_such_module", "cannot be imported .*No module named 'no_such_"),
+        ("exiting", "raise SystemExit('no GPU')", "cannot be imported .*SystemExit: no GPU"),
         ("unrelated", "Kind = dict", "is no subclass of Objective"),
         (
             "misnamed",
@@ -180,7 +181,7 @@ def test_a_recipe_or_a_task_file_cannot_name_code(keblm, project, on_path, name)
         (
             "unfinished",
             "from keblm_ray.extend import *\nclass Kind(PairObjective): objective: str = 'odd'",
-            "does not define examples",
+            "does not define examples, metric, table",
         ),
     ],
 )
@@ -192,6 +193,14 @@ def test_a_broken_package_harms_only_recipes_that_use_it(project, on_path, packa
     with pytest.raises(InputError, match=message):
         project.recipe("adapters.a.objective=odd")
     assert "Triples" in recipe_schema()["$defs"]
+
+
+@pytest.mark.parametrize("content", [b"[keblm_ray.sources]\nodd\n", b"\xff"])
+def test_a_package_with_damaged_metadata_harms_nobody(project, on_path, content):
+    folder = write_package(project.folder / "site", "damaged", "sources", "odd", "")
+    (folder / "damaged-1.dist-info/entry_points.txt").write_bytes(content)
+    on_path(folder)
+    assert project.recipe().adapters
 
 
 def test_a_name_that_is_registered_twice_is_refused(project, on_path):
@@ -225,6 +234,6 @@ def test_a_checkout_overrules_another_release_that_is_installed(on_path, tmp_pat
 
 
 def test_the_manual_shows_the_whole_example():
-    page, files = (ROOT / "docs/extending.md").read_text(), [x.read_text() for x in EXAMPLE_FILES]
+    page, files = (ROOT / "docs/extending.md").read_text(), [f.read_text() for f in EXAMPLE_FILES]
     assert re.findall(r"```(?:toml|python)\n(.*?)```", page, re.DOTALL) == files
     assert "".join(files).count("\n") < 80

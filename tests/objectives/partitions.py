@@ -2,8 +2,7 @@
 
 import pyarrow as pa
 
-from keblm_ray.objectives.base import Partition
-from keblm_ray.objectives.concepts import Concepts
+from keblm_ray.objectives.base import Concepts, Partition
 from keblm_ray.sources.tables import SCHEMAS
 
 
