@@ -171,6 +171,12 @@ def close_split(iterators: list[Any]) -> None:
         ray.kill(coordinator)
 
 
+def stop_dataset(dataset: Any) -> None:
+    """Ends a dataset's execution and its iterator, from any thread. Ray 2.61 has no public way."""
+    if executor := dataset._current_executor:
+        executor.shutdown(force=True)
+
+
 def request_resources(requester: str, bundles: list[dict[str, float]], seconds: float) -> None:
     """Asks the autoscaler for these bundles, for this many seconds.
 

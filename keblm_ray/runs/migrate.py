@@ -28,6 +28,7 @@ from keblm_ray.store.record import FORMAT, safetensors_metadata
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from keblm_ray.model.loader import SavedModel
     from keblm_ray.sources.base import Input, Source
 
 Fields = dict[str, Any]
@@ -199,6 +200,25 @@ def earlier_inputs(source: "Source", version: int) -> list["Input"]:
 def upgrade_task_settings(task: str, settings: Fields) -> Fields:
     """Returns all the settings that a fine-tuned model's answers depend on."""
     return {"ngram_weight": 0} | settings if task == "linking" else settings
+
+
+def earlier_job_settings(job: str, settings: Fields, saved: "SavedModel") -> list[Fields]:
+    """Returns the other settings under which format 2 stored the same predictions of a corpus.
+
+    There, `embed` without a pooling used the one that the model was trained with, or else `first`.
+    """
+    trained = saved.pooling if saved.manifest.finetuned else saved.manifest.pooling
+    is_implied = job == "Embed" and settings["pooling"] == trained
+    return [settings | {"pooling": None}] if is_implied else []
+
+
+def manifest_in_corpus(saved: "SavedModel") -> Fields:
+    """Returns a model's manifest as the fingerprint of a stored corpus has it.
+
+    A plain encoder's is made when it is loaded, so it keeps the versions that format 2 gave it.
+    """
+    fields = saved.manifest.model_dump(mode="json")
+    return fields if saved.folder else fields | {"format": 1, "keblm_ray": "0.1.0"}
 
 
 def upgrade_checkpoint(
