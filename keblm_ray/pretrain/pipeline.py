@@ -12,8 +12,8 @@ from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.data.shards import run_builds
-from keblm_ray.errors import DamageError, InputError, StageError
-from keblm_ray.pretrain.plan import Plan, table_builds
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.pretrain.plan import DataVersion, Plan, table_builds
 from keblm_ray.pretrain.publish import back_up_model, publish_model, require_weights
 from keblm_ray.pretrain.supervisor import (
     ScheduledStage,
@@ -23,7 +23,6 @@ from keblm_ray.pretrain.supervisor import (
 )
 from keblm_ray.pretrain.task_scores import score_tasks, tasks_during_training
 from keblm_ray.report.pages import write_report
-from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.folder import ExamplesOverview, Overview, RunFolder, SourceOverview
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Stage, StageDataset
@@ -93,9 +92,9 @@ def share_backbone(plan: Plan, cluster: Cluster) -> None:
 
 def _begin(plan: Plan) -> bool:
     """Logs the plan's notes, and discards damaged data. Returns whether there was any."""
-    for note in plan.notes:
-        log.warning(note)
-    affected = (x for x in plan.earlier_stages if not x.is_kept or x in plan.uncompared)
+    if plan.note:
+        log.warning(plan.note)
+    affected = plan.stale + plan.uncompared
     corrected = {key: stage.corrected[key] for stage in affected for key in stage.corrected}
     for key, settings in corrected.items():
         log.warning(f"{key} has been corrected since this run used it. {settings.correction}")
@@ -122,7 +121,7 @@ def _complete(plan: Plan, watch: Watcher) -> None:
                     check_fit(plan, _capacity(plan, cluster))
                 _prepare_data(plan)
                 if has_trained := not plan.is_done:
-                    if not all(stage.is_kept for stage in plan.earlier_stages):
+                    if plan.stale:
                         back_up_model(plan.run)
                     _train(plan, cluster, status.stages, report)
         if not has_trained:
@@ -176,31 +175,30 @@ def _build_examples(plan: Plan) -> None:
 
 def _compare_examples(plan: Plan) -> None:
     """Finds out which stages a correction has changed, and says so before any of them trains."""
-    compared = plan.metadata.same_examples
     while plan.uncompared:  # One verdict can change which earlier stage the plan looks at next.
         stage = plan.uncompared[0]
-        for key, (earlier, present) in stage.examples.items():
-            compared[key] = _have_same_examples(earlier, present, stage.name)
+        for key, (earlier, present) in stage.uncompared.items():
+            if _restore_examples(plan, earlier, stage.data):
+                is_same = all(run_parallel(present.store.comparisons(earlier.store)))
+                plan.metadata.same_examples[key] = is_same
         plan.metadata.write(plan.run.mark)
         plan.choose_stages()
-    changed = [stage for stage in plan.earlier_stages if not stage.is_kept]
-    for stage in changed:
-        keys = " and ".join(stage.corrected)
-        log.warning(f"{key_of(stage.name)} trains again: the correction of {keys} changes it.")
-    fused = [stage.name for stage in changed]
+    for stage in plan.stale:
+        log.warning(f"{key_of(stage.name)} trains again: {stage.why_stale}")
+    fused = [stage.name for stage in plan.stale]
     if fused and plan.final.name not in fused and not plan.final.has_begun:
         log.warning(f"{plan.final.name} trains again: it fuses {' and '.join(fused)}.")
 
 
-def _have_same_examples(earlier: ExampleStore, present: ExampleStore, stage: str) -> bool:
-    """Without the earlier examples nothing is known to differ, so the stage is kept."""
-    with suppress(DamageError):
-        if ExampleCounts.of_whole_folder(earlier.counts_file):
-            return all(run_parallel(present.comparisons(earlier)))
-    log.warning(
-        f"{key_of(stage)} is kept, though the correction may change it: its examples in "
-        f"{earlier.folder} are gone or damaged. To train it again, use a new --out."
-    )
+def _restore_examples(plan: Plan, earlier: StageDataset, data: DataVersion) -> bool:
+    """Builds lost examples from an earlier reader's tables. Returns False if those are lost too."""
+    earlier.store.discard_if_damaged()
+    if not earlier.store.is_done:
+        for tables in plan.earlier_tables(earlier.name, data).values():
+            if tables.discard_if_damaged() or not tables.is_done:
+                return False
+        log.info("Building the earlier examples of %s, to compare them.", earlier.name)
+        run_builds([plan.example_build(earlier, data.tables)], run_parallel)
     return True
 
 

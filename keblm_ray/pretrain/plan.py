@@ -11,8 +11,9 @@ Each result's folder is named by a fingerprint of what determines it:
 So a change redoes what lies after it, and nothing else. Stored runs depend on these formulas.
 
 A corrected reader changes all those names, though it seldom changes all examples. So the plan also
-looks for each stage under the versions that the run has used before. It keeps such a stage, unless
-the pipeline finds that its examples differ.
+looks for each stage under the versions that the run has used before. It keeps such a stage if the
+pipeline finds its examples unchanged. Deleted examples are built again from the earlier tables, and
+without those the stage trains again, since it may have learnt from misread rows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -60,15 +61,16 @@ class DataVersion:
 
 @dataclass(frozen=True)
 class EarlierStage:
-    """A stage that began before one of its readers, or its objective, was corrected."""
+    """Describes a stage that began before one of its readers, or its objective, was corrected."""
 
     name: str
+    data: DataVersion
     corrected: dict[str, Versioned]
-    """The sources and objectives that have been corrected since, by their recipe keys."""
-    examples: dict[str, tuple[ExampleStore, ExampleStore]]
-    """Its earlier and its present examples, by their key in `RunMetadata.same_examples`."""
-    is_kept: bool
-    """Whether the plan uses it, which it does until the examples are found to differ."""
+    """These sources or objectives, by their recipe keys, have been corrected since."""
+    uncompared: dict[str, tuple[StageDataset, StageDataset]]
+    """Pairs each earlier dataset with today's, under its key in `RunMetadata.same_examples`."""
+    why_stale: str | None
+    """Says why the stage trains again. Without a reason, the plan keeps it."""
 
 
 @dataclass
@@ -87,8 +89,8 @@ class Plan:
     tasks: list[Evaluator]
     excluded: frozenset[str]
     """The names that no stage may read."""
-    notes: list[str] = field(default_factory=list)
-    """Sentences for the user on the sources' new files that the plan leaves out."""
+    note: str = ""
+    """Tells the user what becomes of the sources' new files."""
     final: Stage = field(init=False)
     """The consolidation, which holds the adapters' stages, or the joint pretraining."""
     earlier_stages: list[EarlierStage] = field(init=False)
@@ -118,20 +120,31 @@ class Plan:
 
     @property
     def uncompared(self) -> list[EarlierStage]:
-        """The earlier stages that are kept only until their examples have been compared."""
-        compared = self.metadata.same_examples.keys()
-        kept = (stage for stage in self.earlier_stages if stage.is_kept)
-        return [stage for stage in kept if not stage.examples.keys() <= compared]
+        """Lists the earlier stages that are kept only until their examples have been compared."""
+        return [stage for stage in self.earlier_stages if stage.uncompared and not stage.why_stale]
+
+    @property
+    def stale(self) -> list[EarlierStage]:
+        return [stage for stage in self.earlier_stages if stage.why_stale]
 
     def example_builds(self) -> dict[str, Build]:
         """Returns a build for each dataset that lacks its examples. The tables must be there."""
-        missing = {x.store.folder.name: x for x in self.datasets if not x.store.is_done}
-        builds = {}
-        for dataset in missing.values():
-            sources = [self.tables[name] for name in self.recipe.sources_of(dataset.name)]
-            naming = [self.tables[name] for name in self.recipe.name_sources_of(dataset.name)]
-            builds[dataset.name] = build_examples(dataset, sources, naming, self.excluded)
-        return builds
+        missing = {data.store.folder.name: data for data in self.datasets if not data.store.is_done}
+        return {data.name: self.example_build(data, self.tables) for data in missing.values()}
+
+    def example_build(self, dataset: StageDataset, tables: dict[str, PreparedSource]) -> Build:
+        sources = [tables[name] for name in self.recipe.sources_of(dataset.name)]
+        naming = [tables[name] for name in self.recipe.name_sources_of(dataset.name)]
+        return build_examples(dataset, sources, naming, self.excluded)
+
+    def earlier_tables(self, dataset: str, data: DataVersion) -> dict[str, PreparedSource]:
+        """Returns those of a dataset's tables that an earlier reader made, and today's cannot."""
+        names = self.recipe.sources_of(dataset) + self.recipe.name_sources_of(dataset)
+        return {
+            name: data.tables[name]
+            for name in names
+            if data.tables[name].folder != self.tables[name].folder
+        }
 
     def steps(self, stage: Stage) -> int:
         """Returns a stage's length once its examples are built. Refuses one that has too few."""
@@ -163,26 +176,38 @@ class Plan:
         }
         if not begun:
             return stage
-        folder = max(begun, key=lambda folder: begun[folder].is_kept)
+        folder = max(begun, key=lambda folder: not begun[folder].why_stale)
         self.earlier_stages.append(begun[folder])
-        return replace(stage, folder=folder) if begun[folder].is_kept else stage
+        return stage if begun[folder].why_stale else replace(stage, folder=folder)
 
     def _earlier_stage(self, earlier: Stage, stage: Stage, data: DataVersion) -> EarlierStage:
         sources: dict[str, Versioned] = {}
         objectives: dict[str, Versioned] = {}
-        examples = {}
+        uncompared, differs, gone = {}, False, None
         for before, now in zip(earlier.datasets, stage.datasets, strict=True):
-            for name in self.recipe.sources_of(now.name) + self.recipe.name_sources_of(now.name):
-                if source_kind(self.recipe.sources[name]) in data.versions:
-                    sources[f"sources.{name}"] = self.recipe.sources[name]
+            tables = self.earlier_tables(now.name, data)
+            sources |= {f"sources.{name}": self.recipe.sources[name] for name in tables}
             if _objective_kind(self.recipe, now.name) in data.versions:
                 objectives[key_of(now.name)] = now.objective
-            if before.store != now.store:
-                key = f"{before.store.folder.name}:{now.store.folder.name}"
-                examples[key] = before.store, now.store
+            key = f"{before.store.folder.name}:{now.store.folder.name}"
+            if key in self.metadata.same_examples:
+                differs |= not self.metadata.same_examples[key]
+            elif before.store != now.store:
+                uncompared[key] = before, now
+                if not before.store.is_done and not all(t.is_done for t in tables.values()):
+                    gone = before.store.folder
+
+        corrected, why_stale = objectives or sources, None
+        cause = f"the correction of {' and '.join(corrected)}"
         # An objective's correction may be to its loss, which equal examples would not show.
-        is_same = all(self.metadata.same_examples.get(key, True) for key in examples)
-        return EarlierStage(stage.name, objectives or sources, examples, is_same and not objectives)
+        if differs or objectives:
+            why_stale = f"{cause} changes it."
+        elif gone:
+            why_stale = (
+                f"{cause} may change it, and neither its examples nor their tables are left to "
+                f"tell. To have them compared, first put back {gone}."
+            )
+        return EarlierStage(stage.name, data, corrected, uncompared, why_stale)
 
     def _stage(self, name: str, data: DataVersion, adapters: tuple[Stage, ...]) -> Stage:
         further = [f"{name}.{key}" for key in self.recipe.stages[name].extra_datasets]
@@ -351,7 +376,7 @@ def _earlier_data(
 
 
 def _without_new_files(plan: Plan) -> Plan:
-    """PubMed gets a new file every day, and that must not cost a stage its checkpoint."""
+    """Leaves out a source's new files while a stage has a checkpoint, since PubMed grows daily."""
     gained: dict[str, list[Input]] = {}
     for data, (name, known) in product(plan.data_versions, plan.metadata.inputs.items()):
         inputs = data.tables[name].inputs if name in data.tables else []
@@ -359,23 +384,30 @@ def _without_new_files(plan: Plan) -> Plan:
             gained[name] = [input.files for input in inputs if input.folder.name not in known_names]
     if not gained:
         return plan
-    before = replace(plan, data_versions=[x.without(gained, plan.run) for x in plan.data_versions])
+    versions = [data.without(gained, plan.run) for data in plan.data_versions]
+    before, news = replace(plan, data_versions=versions), _describe_new_files(gained)
     planned = {stage.fingerprint for stage in plan.stages}
-    for stage in before.stages:
-        if stage.fingerprint not in planned and stage.has_begun and not stage.is_done:
-            before.notes = [_note_on_new_files(name, gained[name], stage) for name in gained]
-            return before
+    affected = [stage for stage in before.stages if stage.fingerprint not in planned]
+    if unfinished := [stage.name for stage in affected if stage.has_begun and not stage.is_done]:
+        before.note = (
+            f"{news}. Since {unfinished[0]} has a checkpoint, the run goes on with the files that "
+            "it began with. To take in the new ones, run it again once it has finished, or now "
+            "with take_new_files=true."
+        )
+        return before
+    stale = {stage.name for stage in before.stale}
+    if again := [stage.name for stage in affected if stage.is_done or stage.name in stale]:
+        plan.note = f"{news}, and so these stages train again: {', '.join(again)}."
     return plan
 
 
-def _note_on_new_files(source: str, inputs: list[Input], stage: Stage) -> str:
-    first, *others = (file for input in inputs for file in input)
-    more = f" and {len(others):,} more" if others else ""
-    return (
-        f"sources.{source} has gained {first.name}{more}. Since {stage.name} has a checkpoint, the "
-        "run goes on with the files that it began with. To take in the new ones, run it again "
-        "once it has finished, or now with take_new_files=true."
-    )
+def _describe_new_files(gained: dict[str, list[Input]]) -> str:
+    parts = []
+    for source, inputs in gained.items():
+        first, *others = (file for input in inputs for file in input)
+        more = f" and {len(others):,} more" if others else ""
+        parts.append(f"sources.{source} has gained {first.name}{more}")
+    return "; ".join(parts)
 
 
 def _find_backbone(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Backbone:

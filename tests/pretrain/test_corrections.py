@@ -3,12 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import keblm_ray
 from keblm_ray.objectives.presets import objective_class
+from keblm_ray.pretrain import pipeline
 from keblm_ray.sources import FORMATS
 from tests.project import JOINT, Project
 from tests.releases.record import RUNS, SHORT, TEXTS, UNFINISHED, unpack
@@ -62,7 +64,6 @@ def test_equal_examples_train_nothing(keblm, stored, without_ray, correct):
     assert f"sources.terms has been corrected since this run used it. {WHY}" in err
     assert "Reading terms." in err
     assert "trains again" not in err
-    assert "is kept, though" not in err
     assert without_ray == []
     assert not (stored.out / "earlier-models").exists()
 
@@ -140,11 +141,49 @@ def test_a_joint_run_trains_again_if_its_triples_differ(keblm, project, without_
     assert Project(project.folder, "joint").plan(JOINT, "joint.steps=8").is_done
 
 
-def test_a_stage_whose_examples_were_deleted_is_kept(keblm, stored, without_ray, correct):
-    shutil.rmtree(stored.out / "examples")
+@pytest.mark.parametrize("stored", ["format-1", "today"], indirect=True)
+@pytest.mark.parametrize("deleted", [["examples"], ["tables", "parsed"]])
+def test_either_tables_or_examples_decide(keblm, stored, without_ray, correct, deleted):
+    for folder in deleted:
+        shutil.rmtree(stored.out / folder)
     correct(FORMATS["obo"], "big", "huge")
-    assert "adapters.synonyms is kept, though the correction may change it" in keblm(*RUN).err
-    assert without_ray == []
+    assert "the correction of sources.terms changes it" in keblm(*RUN).err
+    assert without_ray == ["synonyms", "consolidate"]
+
+
+def test_damaged_examples_are_built_again_to_be_compared(keblm, project, without_ray):
+    unpack("format-2", project.folder)
+    for file in (project.out / "examples").rglob("train-00000.parquet"):
+        file.unlink()
+    assert "Nothing to train" in keblm(*RUN).err
+
+
+@pytest.mark.parametrize("lost", ["*", "*/*/*.parquet"])
+def test_a_stage_that_cannot_be_compared_trains_again(keblm, project, without_ray, lost):
+    unpack("format-2", project.folder)
+    stages, model = files_in(project.out / "stages"), files_in(project.out / "model")
+    shutil.rmtree(project.out / "examples")
+    for path in list((project.out / "tables").glob(lost)):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    err = keblm(*RUN).err
+    assert "adapters.synonyms trains again: the correction of sources.terms may change it" in err
+    assert without_ray == ["descriptions", "relations", "synonyms", "consolidate"]
+    assert stages.items() < files_in(project.out / "stages").items()
+    assert [files_in(folder) for folder in (project.out / "earlier-models").iterdir()] == [model]
+    assert "Nothing to train" in keblm(*RUN).err
+
+
+def test_examples_that_are_put_back_after_plan_are_compared(keblm, project, without_ray):
+    unpack("format-2", project.folder)
+    shutil.rmtree(project.out / "tables")
+    shutil.move(project.out / "examples", "elsewhere")
+    plan = project.plan(*SHORT)
+    with patch.object(pipeline, "_jobs"):
+        pipeline.preview(plan)
+    assert len(plan.stale) == 3
+    shutil.copytree("elsewhere", project.out / "examples", dirs_exist_ok=True)
+    assert "Nothing to train" in keblm(*RUN).err
 
 
 def test_a_corrected_objective_trains_again(keblm, stored, without_ray, correct):

@@ -34,12 +34,14 @@ def test_a_new_file_waits_for_a_stage_that_has_a_checkpoint(project, begun):
     interrupt(begun, 6, at=3)
     plan = project.plan(*KEYS)
     assert plan.final.fingerprint == begun.fingerprint
-    assert "sources.pubmed has gained pubmed00n0003.xml.gz. Since consolidate" in plan.notes[0]
+    assert "sources.pubmed has gained pubmed00n0003.xml.gz. Since consolidate" in plan.note
     assert project.plan(*KEYS, "take_new_files=true").final.fingerprint == with_update
-    assert not project.plan(*KEYS, "consolidate.steps=7").notes
+    assert not project.plan(*KEYS, "consolidate.steps=7").note
 
     train_to_the_end(plan.final, 6)
-    assert project.plan(*KEYS).final.fingerprint == with_update
+    plan = project.plan(*KEYS)
+    assert plan.final.fingerprint == with_update
+    assert plan.note.endswith("0003.xml.gz, and so these stages train again: consolidate.")
 
 
 def test_a_new_file_also_waits_when_the_reader_has_been_corrected(project, begun, monkeypatch):
@@ -47,6 +49,13 @@ def test_a_new_file_also_waits_when_the_reader_has_been_corrected(project, begun
     monkeypatch.setattr(FORMATS["pubmed"], "version", FORMATS["pubmed"].version + 1)
     plan = project.plan(*KEYS)
     assert (plan.final.folder, len(plan.tables["pubmed"].files)) == (begun.folder, 2)
+
+    # Once `plan` has found that the examples differ, there is no checkpoint to wait for.
+    plan.metadata.same_examples = dict.fromkeys(plan.uncompared[0].uncompared, False)
+    plan.metadata.write(plan.run.mark)
+    plan = project.plan(*KEYS)
+    assert len(plan.tables["pubmed"].files) == 3
+    assert plan.note.endswith("these stages train again: consolidate.")
 
 
 def test_a_file_that_was_taken_away_is_not_trained_on(project, begun):
