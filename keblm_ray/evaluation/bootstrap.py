@@ -1,4 +1,4 @@
-"""The paired bootstrap behind every interval: is a model better, or lucky in seeds and examples?
+"""Gives every interval, by a paired bootstrap: is a model better, or lucky in seeds and examples?
 
 This is the Multi-Bootstrap of Sellam et al. (2022). Each resample draws documents, the same for
 both models, and then each model's seeds. It draws documents, not examples, because one abstract
@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from keblm_ray.runs.results import Gain
-from keblm_ray.tasks.base import Floats
+from keblm_ray.tasks.base import Floats, Prediction
 from keblm_ray.tasks.evaluator import Evaluator
 
 RESAMPLES, AT_ONCE = 10_000, 250
@@ -19,15 +19,17 @@ FEWEST_DOCUMENTS = 10
 """A split with fewer is resampled by example, since so few would show almost no spread."""
 ONE_SEED = "With one seed, the intervals leave out luck in training."
 Measure = Callable[[Floats], dict[str, Floats]]
+Seeds = list[list[Prediction]]
+"""A model has one list of predictions on a split for each of its seeds."""
 
 
 class Difference(NamedTuple):
-    """The difference between two models' scores, as observed and in each resample."""
+    """Holds the difference between two models' scores, as observed and in each resample."""
 
     observed: float
     resamples: Floats
     disagreements: int
-    """The number of documents on which the models score differently."""
+    """The models score differently on this many documents."""
 
     @classmethod
     def mean_of(cls, tasks: Sequence[Self]) -> Self:
@@ -55,6 +57,14 @@ def resampling_units(evaluator: Evaluator) -> tuple[str, list[str]]:
     if len(set(documents)) < FEWEST_DOCUMENTS:
         return "examples", list(map(str, range(len(documents))))
     return "documents", documents
+
+
+def compare_predictions(
+    evaluator: Evaluator, ours: Seeds, theirs: Seeds, task: int = 0
+) -> dict[str, Difference]:
+    _, units = resampling_units(evaluator)
+    counts = evaluator.counts(*ours), evaluator.counts(*theirs)
+    return paired_bootstrap(*counts, units, evaluator.task.measure, task)
 
 
 def paired_bootstrap(

@@ -1,4 +1,4 @@
-"""The commands `evaluate`, which scores one model, and `compare`, which tests a gain."""
+"""Runs `evaluate`, which scores one model, and `compare`, which tests a gain."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -20,7 +20,7 @@ from keblm_ray.runs.results import Comparison
 from keblm_ray.runs.status import Terminal
 from keblm_ray.store import Location, Record
 from keblm_ray.store.lease import reserve_folder
-from keblm_ray.tasks.base import SCORED, TrainableTask
+from keblm_ray.tasks.base import TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator, held_out_names, inference_mode
 from keblm_ray.tasks.grid import find_task, load_evaluators, load_task
 
@@ -50,7 +50,7 @@ def evaluate(
     try:
         with inference_mode(saved.load(head, choose_device()), task) as encoder:
             final = task.predict_final(encoder, data)
-            for split in (split for split in SCORED if split in data.splits):
+            for split in data.scored:
                 evaluator = Evaluator(task, data, split)
                 scores = evaluator.score(final.by_split.get(split) or evaluator.predict(encoder))
                 summaries[split] = task.summarize(data, split, scores, final)

@@ -7,7 +7,6 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple, Self
 
-import numpy as np
 from pydantic import Field
 from torch import nn
 
@@ -15,7 +14,7 @@ from keblm_ray.data.building import is_among
 from keblm_ray.data.prepared_source import stored_shards
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import StageError
-from keblm_ray.evaluation.bootstrap import ONE_SEED, Difference, paired_bootstrap, resampling_units
+from keblm_ray.evaluation.bootstrap import ONE_SEED, Difference, compare_predictions
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
@@ -24,7 +23,7 @@ from keblm_ray.model.hub import stated_pooling
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.runs.results import Comparison, TaskScore
 from keblm_ray.store import Location, Record, check_lease, fingerprint
-from keblm_ray.tasks.base import Floats, Prediction
+from keblm_ray.tasks.base import Prediction
 from keblm_ray.tasks.evaluator import Evaluator
 
 log = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ class StoredPredictions(Record):
 
 @dataclass(frozen=True)
 class EvalModel:
-    """A model in a comparison. Its predictions are stored, so no dictionary is embedded twice."""
+    """Stores the predictions of one model in a comparison, so no dictionary is embedded twice."""
 
     label: str
     saved: SavedModel | None
@@ -106,7 +105,7 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class EvalGroup:
-    """The models of one comparison, by their roles."""
+    """Holds the models of one comparison, by their roles."""
 
     models: list[EvalModel]
     """Several models, like several baselines, are taken as seeds of one recipe."""
@@ -154,23 +153,21 @@ class EvalGroup:
         )
 
     def _rows(self, evaluator: Evaluator, place: int) -> Iterator[_Row]:
-        def counts(*seeds: EvalModel) -> Floats:
-            return np.stack([evaluator.counts(model.predictions(evaluator)) for model in seeds])
-
-        ours, theirs, tfidf = counts(*self.models), counts(*self.baselines), counts(self.tfidf)
-        alone = {name: evaluator.measure(counts(model)) for name, model in self.adapters.items()}
-        _, units = resampling_units(evaluator)
-        over_baseline = paired_bootstrap(ours, theirs, units, evaluator.task.measure, place)
-        over_tfidf = paired_bootstrap(ours, tfidf, units, evaluator.task.measure, place)
+        ours = [model.predictions(evaluator) for model in self.models]
+        theirs = [model.predictions(evaluator) for model in self.baselines]
+        tfidf = self.tfidf.predictions(evaluator)
+        alone = {n: evaluator.score(m.predictions(evaluator)) for n, m in self.adapters.items()}
+        over_baseline = compare_predictions(evaluator, ours, theirs, place)
+        over_tfidf = compare_predictions(evaluator, ours, [tfidf], place)
         for metric in dict.fromkeys([evaluator.main_metric, evaluator.task.metrics[0]]):
             score = TaskScore(
                 task=evaluator.name,
                 metric=metric,
                 count=evaluator.sizes[metric],
-                tfidf=evaluator.measure(tfidf)[metric],
-                baseline=evaluator.measure(theirs)[metric],
+                tfidf=evaluator.score(tfidf)[metric],
+                baseline=evaluator.score(*theirs)[metric],
                 adapters={name: scores[metric] for name, scores in alone.items()},
-                model=evaluator.measure(ours)[metric],
+                model=evaluator.score(*ours)[metric],
                 gain=over_baseline[metric].gain(),
                 gain_over_tfidf=over_tfidf[metric].gain(),
             )

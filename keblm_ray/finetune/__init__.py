@@ -1,1 +1,1 @@
-"""Training a model on a user's task: grids, trials, ablations and significance."""
+"""Trains a model on a user's task, over a grid of trials, and tests what it gained."""

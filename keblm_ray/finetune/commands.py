@@ -1,4 +1,4 @@
-"""The commands `finetune` and `ablate`.
+"""Runs the commands `finetune` and `ablate`.
 
 For adapters, an ablation's rows are the KEBLM paper's Table 7 and a control that it lacks, all from
 one run's weights. For joint pretraining, they are the Clinical KB-BERT paper's Table 3.
@@ -11,8 +11,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from keblm_ray.errors import InputError
-from keblm_ray.finetune.outcome import Outcome
-from keblm_ray.finetune.study import Study, run_studies, task_kind
+from keblm_ray.finetune.study import Baseline, Study, read_baseline, run_studies, task_kind
 from keblm_ray.linking.storage import LINKER_FILES, LINKER_FOLDER
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.driver import drive, open_run
@@ -36,7 +35,7 @@ ENTRIES = (
     *("ablation.json", "rows", TEXT_ONLY, "trials", "backbones", "drivers", LOG),
 )
 MAX_ADAPTERS = 6
-"""The most adapters in an ablation, since each one doubles the rows."""
+"""An ablation has at most this many adapters, since each one doubles the rows."""
 
 
 def finetune(
@@ -51,7 +50,7 @@ def finetune(
     metadata = RunMetadata.at(out / MARK)
     grid, data = _for_training(file, overrides, metadata)
     try:
-        baseline_outcome = Outcome.read(baseline, data) if baseline else None
+        earlier = read_baseline(baseline, data) if baseline else None
     except InputError as error:
         raise InputError(f"--baseline: {error}") from None
     saved = SavedModel.from_pretrained(model, revision=metadata.revision(model))
@@ -66,13 +65,11 @@ def finetune(
 
     with _driving(out, metadata, data, terminal):
         run_studies([study], out / MARK)
-        outcome = study.outcome()
-        if baseline_outcome:
-            outcome.compare(baseline_outcome, grid.task, data)
-        outcome.write(out, grid.task, data)
-        study.publish(outcome.results)
-        _add_to_report(saved, file, out, {"full": outcome.results})
-    return outcome.results
+        results = study.results(earlier)
+        study.write(out, results)
+        study.publish(results)
+        _add_to_report(saved, file, out, {"full": results})
+    return results
 
 
 def ablate(
@@ -90,15 +87,15 @@ def ablate(
     else:
         rows = {name: (grid, saved) for name, saved in _adapter_rows(full).items()}
     studies = [Study(name, *row, data, out, metadata) for name, row in rows.items()]
+    *variants, control = studies
     with _driving(out, metadata, data, terminal):
         run_studies(studies, out / MARK)
-        outcomes = {study.name: study.outcome() for study in studies}
+        baseline = Baseline(control.name, control.predictions)
+        table = Ablation(rows={study.name: study.results(baseline) for study in variants})
+        table.rows[control.name] = control.results(None)
         (out / "rows").delete()
-        for name, outcome in outcomes.items():
-            if name != BASELINE:
-                outcome.compare(outcomes[BASELINE], grid.task, data)
-            outcome.write(out / "rows" / name, grid.task, data)
-        table = Ablation(rows={name: outcome.results for name, outcome in outcomes.items()})
+        for study in studies:
+            study.write(out / "rows" / study.name, table.rows[study.name])
         table.write(out / "ablation.json")
         _add_to_report(full, file, out, table.rows)
     return table
@@ -112,7 +109,7 @@ def _for_training(
     if grid.task.train is None:
         raise InputError("train: this key is required.")
     settings = metadata.kept(task_kind(grid.task), grid.task)
-    points = [[metadata.fill_sources(settings.fill(task)) for task in x] for x in grid.points]
+    points = [[metadata.fill_sources(settings.fill(t)) for t in point] for point in grid.points]
     grid = replace(grid, points=points)
     return grid, grid.task.read()
 
@@ -160,7 +157,7 @@ def _add_to_report(
 
 
 def _adapter_rows(full: SavedModel) -> dict[str, SavedModel]:
-    """Without consolidation, the fusion starts afresh and learns from the task alone."""
+    """Returns each row's model. Without consolidation, the fusion learns from the task alone."""
     if not full.adapters or full.manifest.finetuned:
         raise InputError(f"--run: {full.name} is not a pretraining run, or the model of one.")
     count = len(full.adapters)
@@ -199,7 +196,7 @@ def plan_text_only(full: SavedModel, grid: Grid, out: Location) -> Plan:
     if not same.recipe.joint.triples or not same.recipe.joint.weights.triples:
         raise InputError(f"--run: {run.root} trained on text alone. Use finetune with --baseline.")
     recipe, _ = open_run(run.recipe.uri, ["joint.weights.triples=0"], out=None)
-    is_prepared = all(x.is_done for x in same.tables.values()) and not same.example_builds()
+    is_prepared = all(t.is_done for t in same.tables.values()) and not same.example_builds()
     control = RunFolder(out / TEXT_ONLY, prepared=run.root if is_prepared else None)
     return make_plan(recipe, control, same.metadata)
 

@@ -1,27 +1,27 @@
-"""One model over a task's grid: its trials, the point that dev selects, and what is published.
+"""Fine-tunes one model over a task's grid, selects a point on dev, and writes its results.
 
 Trials run one by one in this process, or in parallel on a Ray cluster's GPUs or cores.
 """
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from keblm_ray.cluster.startup import cluster_address
-from keblm_ray.errors import StageError
-from keblm_ray.finetune.outcome import Outcome, SplitScores, fingerprints, spreads
+from keblm_ray.errors import InputError, StageError
+from keblm_ray.evaluation.bootstrap import ONE_SEED, Seeds, compare_predictions, resampling_units
 from keblm_ray.finetune.trial import Trial
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.manifest import CARD, Manifest, TaskEntry, model_card, replacing, write_card
 from keblm_ray.runs import migrate
 from keblm_ray.runs.metadata import RunMetadata
-from keblm_ray.runs.results import Point, Results, Spread
+from keblm_ray.runs.results import Point, Results, Spread, predictions_file
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.record import FORMAT
-from keblm_ray.tasks.base import FinalPredictions, TaskData, TrainableTask
+from keblm_ray.tasks.base import FinalPredictions, Prediction, TaskData, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.grid import EXECUTION, Grid
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from keblm_ray.cluster.nodes import Cluster
 
 Jobs = dict[str, Callable[[TaskData], None]]
-"""Jobs that store their own results and may run in parallel, each under a line about it."""
+"""Jobs store their own results and may run in parallel. The key of each is a line about it."""
 
 
 def task_kind(task: TrainableTask) -> str:
@@ -37,21 +37,48 @@ def task_kind(task: TrainableTask) -> str:
     return f"task.{task.task}"
 
 
+class Baseline(NamedTuple):
+    name: str
+    predictions: dict[str, Seeds]
+
+
+def read_baseline(folder: Location, data: TaskData) -> Baseline:
+    """Reads an earlier fine-tuning, which must have been scored on the same examples."""
+    if not (results := Results.find(folder / "results.json")):
+        raise InputError(f"{folder} has no results.json. Give the --out of a finetune.")
+    predictions = {}
+    for split in data.scored:
+        if results.examples.get(split) != migrate.split_fingerprint(data, split, results.format):
+            problem = f"{folder} was scored on other {split} examples, or another dictionary."
+            raise InputError(problem)
+        files = (folder / predictions_file(seed, split) for seed in results.seeds)
+        predictions[split] = [_read_predictions(file, len(data.splits[split])) for file in files]
+    return Baseline(results.model, predictions)
+
+
+def _read_predictions(file: Location, count: int) -> list[Prediction]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        lines = file.read_bytes().splitlines()
+        if len(lines) == count:
+            return [json.loads(line)["predicted"] for line in lines]
+    raise InputError(f"{file} is missing, damaged or out of date. Run its command again.")
+
+
 @dataclass(frozen=True)
 class Study:
-    """The fine-tuning of one model, with a trial for each point of the grid and each seed."""
+    """Fine-tunes one model, with a trial for each point of the grid and each seed."""
 
     name: str
     grid: Grid
     saved: SavedModel
     data: TaskData
     root: Location
-    """The folder of the results. Studies with the same root share equal trials."""
+    """Studies with the same root folder share equal trials."""
     metadata: RunMetadata
 
     @cached_property
     def trials(self) -> list[list[Trial]]:
-        """The trials of each point, one for each seed."""
+        """Returns the trials of each point, one for each seed."""
         backbone = self.saved.backbone
         if backbone.revision is None:
             backbone = replace(backbone, copy=self.root / "backbones" / backbone.fingerprint)
@@ -80,34 +107,58 @@ class Study:
 
     @cached_property
     def selected(self) -> list[Trial]:
-        """The seeds of the first point that has the best mean on dev."""
+        """Returns the seeds of the first point that has the best mean on dev."""
         means = {place: point.dev.mean for place, point in enumerate(self.points) if point.dev}
         if not means:
             raise StageError(f"{self.name} diverged: its outputs are not finite. Try a lower lr.")
         return self.trials[max(means, key=means.__getitem__)]
 
-    def outcome(self) -> Outcome:
-        """Scores the selected point's stored predictions."""
-        task = self.selected[0].task
-        predictions = {
-            trial.task.seed: {"dev": trial.history().answers} | self._final(trial).by_split
-            for trial in self.selected
-        }
-        scores = [
-            {split: Evaluator(task, self.data, split).score(splits[split]) for split in splits}
-            for splits in predictions.values()
-        ]
+    @cached_property
+    def predictions(self) -> dict[str, Seeds]:
+        """Reads what the selected point has predicted on each split."""
+        seeds = [{"dev": t.history().answers} | self._final(t).by_split for t in self.selected]
+        return {split: [seed[split] for seed in seeds] for split in self.data.scored}
+
+    def results(self, baseline: Baseline | None) -> Results:
+        """Scores the selected point, with its gains if there is a baseline."""
+        task, data = self.selected[0].task, self.data
         results = Results(
             model=self.name,
             settings=task.model_dump(mode="json", exclude={"seed", *EXECUTION}),
-            seeds=list(predictions),
+            seeds=[trial.task.seed for trial in self.selected],
             grid=self.points,
-            scores=spreads(scores),
-            notes=[*task.notes(self.data, self.saved.backbone.tokenizer), *self._trial_notes()],
-            examples=fingerprints(self.data),
+            scores={},
+            notes=[*task.notes(data, self.saved.backbone.tokenizer), *self._trial_notes()],
+            examples={split: fingerprint(data.content(split)) for split in data.scored},
+            baseline=baseline.name if baseline else None,
         )
+        for split, seeds in self.predictions.items():
+            evaluator = Evaluator(task, data, split)
+            scores = list(map(evaluator.score, seeds))
+            results.scores[split] = {m: Spread.of([seed[m] for seed in scores]) for m in scores[0]}
+            if baseline:
+                differences = compare_predictions(evaluator, seeds, baseline.predictions[split])
+                results.gains[split] = {metric: differences[metric].gain() for metric in scores[0]}
+                word, units = resampling_units(evaluator)
+                results.notes.append(f"{split}: intervals resample {len(set(units)):,} {word}.")
+        if baseline and 1 in (len(self.selected), len(baseline.predictions["dev"])):
+            results.notes.append(ONE_SEED)
         results.linking = self._final(self.selected[results.best_seed]).evidence
-        return Outcome(results, predictions)
+        return results
+
+    def write(self, folder: Location, results: Results) -> None:
+        """Replaces a folder's predictions and results. It can then serve as a baseline."""
+        for entry in ("results.json", "predictions"):
+            (folder / entry).delete()
+        for split, seeds in self.predictions.items():
+            for seed, predictions in zip(results.seeds, seeds, strict=True):
+                rows = (
+                    {"id": example.id, "gold": self.grid.task.gold(example), "predicted": predicted}
+                    for example, predicted in zip(self.data.splits[split], predictions, strict=True)
+                )
+                lines = "".join(f"{json.dumps(row)}\n" for row in rows)
+                (folder / predictions_file(seed, split)).write_bytes(lines.encode())
+        results.write(folder / "results.json")
 
     def publish(self, results: Results) -> None:
         """Writes `model/` from the seed that did best on dev, and its scores to `scores.json`."""
@@ -115,15 +166,17 @@ class Study:
 
         trial = self.selected[results.best_seed]
         task, final, manifest = trial.task, self._final(trial), self._manifest(trial)
-        scores: SplitScores = {
+        scores = {
             split: {metric: spread.seeds[results.best_seed] for metric, spread in metrics.items()}
             for split, metrics in results.scores.items()
         }
         rows = [("Split", *task.metrics)]
         for split, values in scores.items():
-            rows.append((split, *(f"{values[x]:.1%}" if x in values else "" for x in task.metrics)))
+            rows.append((split, *(f"{values[m]:.1%}" if m in values else "" for m in task.metrics)))
         card = model_card(manifest, self.saved.backbone.model_type, rows)
-        summary = {x: task.summarize(self.data, x, scores[x], final) for x in scores}
+        summary = {
+            split: task.summarize(self.data, split, scores[split], final) for split in scores
+        }
         content = f"{json.dumps(summary, indent=2)}\n".encode()
         model, file = self.root / "model", self.root / "scores.json"
         if not manifest.is_in(model):
@@ -175,7 +228,7 @@ class Study:
 
     @cached_property
     def _shared_fingerprints(self) -> list[str]:
-        """The name of the model with the data: today's, and then any that older trials have."""
+        """Names the model with the data: as today, and then as any older trials are named."""
         names = []
         for format in dict.fromkeys([FORMAT, self.metadata.first_format]):
             splits = (migrate.split_content(self.data, split, format) for split in ("train", "dev"))

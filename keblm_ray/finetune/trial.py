@@ -32,24 +32,24 @@ log = logging.getLogger(__name__)
 
 
 class History(Record):
-    """What a trial has reached. One that has diverged keeps its best epoch before that."""
+    """Holds what a trial has reached. One that has diverged keeps its best epoch before that."""
 
     dev: list[dict[str, float]] = Field([])
-    """The scores after each epoch."""
+    """Each epoch adds its scores."""
     best: int | None = None
-    """The index of the best epoch in `dev`."""
+    """The best epoch has this index in `dev`."""
     answers: list[Prediction] = Field([])
-    """The best epoch's predictions on the dev split."""
+    """These are the best epoch's predictions on dev."""
     steps: int = 0
     seconds: float = 0
     diverged: bool = False
     checksum: str | None = None
-    """The SHA-256 of the best epoch's weights, once they are stored."""
+    """The best epoch's weights have this SHA-256, once they are stored."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One model, one point of the grid and one seed, with the folder of its results."""
+    """Joins one model, one point of the grid and one seed to the folder of its results."""
 
     label: str
     task: TrainableTask

@@ -1,4 +1,4 @@
-"""The charts of a run's page. Each is an SVG image about as wide as a phone, so that they wrap."""
+"""Draws the charts of a run's page, as SVG images about as wide as a phone, so that they wrap."""
 
 import base64
 import io
@@ -23,7 +23,6 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7
 """The first six are Okabe and Ito's, which differ for the colour-blind too."""
 GREY, RED = "#5b6470", "#b3261e"
 MOST_POINTS = 300
-LONGEST_LABEL = 22
 GAP_IN_SECONDS = 600
 """A longer time in which no stage trained is left out of the timeline."""
 STYLE: dict[Any, Any] = {
@@ -45,7 +44,7 @@ STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class StageView:
-    """All that the page shows of one stage."""
+    """Holds all that the page shows of one stage."""
 
     name: str
     colour: str
@@ -58,7 +57,7 @@ class StageView:
 @dataclass
 class Chart:
     description: str
-    """The alternative text, for a reader who cannot see the image."""
+    """A reader who cannot see the image gets this text."""
     uri: str = ""
 
 
@@ -109,18 +108,20 @@ def held_out(stage: StageView, metric: str, points: Curve) -> Chart:
     return chart
 
 
-def mixture(fusion: Mixture, kind: str, title: str, colours: Mapping[str, str]) -> Chart:
-    """Draws the fusion's weights on one kind of input, as a stacked bar for each layer."""
-    weights = np.array(fusion.weights[kind])  # [layers, adapters]
-    chart = Chart(f"The fusion's weights by layer, on {title}")
-    with _drawing(chart) as axes:
-        layers, below = np.arange(1, len(weights) + 1), weights.cumsum(1) - weights
-        for place, adapter in enumerate(fusion.adapters):
-            axes.bar(layers, weights[:, place], bottom=below[:, place], color=colours[adapter])
-        axes.set(title=_short(title, 30), xlabel="layer", ylim=(0, 1))
-        axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return chart
+def mixtures(fusion: Mixture, colours: Mapping[str, str]) -> Iterator[Chart]:
+    """Draws the fusion's weights on each kind of input, as a stacked bar for each layer."""
+    for kind in fusion.weights:
+        weights = np.array(fusion.weights[kind])  # [layers, adapters]
+        title = f"texts of {kind}" if kind in fusion.adapters else "documents"
+        chart = Chart(f"The fusion's weights by layer, on {title}")
+        with _drawing(chart) as axes:
+            layers, below = np.arange(1, len(weights) + 1), weights.cumsum(1) - weights
+            for place, adapter in enumerate(fusion.adapters):
+                axes.bar(layers, weights[:, place], bottom=below[:, place], color=colours[adapter])
+            axes.set(title=_short(title, 30), xlabel="layer", ylim=(0, 1))
+            axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        yield chart
 
 
 class _Clock:
@@ -168,6 +169,6 @@ def _thinned(points: Curve) -> tuple[np.ndarray, np.ndarray]:
     return steps, values
 
 
-def _short(label: str, longest: int = LONGEST_LABEL) -> str:
+def _short(label: str, longest: int = 22) -> str:
     half = longest // 2
     return label if len(label) <= longest else f"{label[: half - 1]}…{label[-half:]}"

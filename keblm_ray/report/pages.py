@@ -1,4 +1,4 @@
-"""The HTML pages of a run and of a fine-tuning."""
+"""Writes the HTML pages of a run and of a fine-tuning."""
 
 import json
 import time
@@ -24,8 +24,6 @@ from keblm_ray.store import Location
 
 @dataclass(frozen=True)
 class RunView:
-    """All that a run's page shows, as read from its folder."""
-
     name: str
     status: Status
     overview: Overview
@@ -74,7 +72,7 @@ def write_report(folder: RunFolder, file: Location | None = None) -> None:
         held_out=list(_score_charts(stages, "held_out/")),
         rates=_curve_charts(stages, "train/tokens_per_second", "count"),
         waits=_curve_charts(stages, "train/data_wait", "%"),
-        mixtures=list(_mixture_charts(run.mixture, colours)) if run.mixture else [],
+        mixtures=list(charts.mixtures(run.mixture, colours)) if run.mixture else [],
         downstream=list(map(_downstream_table, run.downstream)),
     )
 
@@ -150,14 +148,7 @@ def _score_charts(stages: list[StageView], section: str) -> Iterator[Chart]:
                 yield charts.held_out(stage, tag.removeprefix(section), points)
 
 
-def _mixture_charts(fusion: Mixture, colours: dict[str, str]) -> Iterator[Chart]:
-    for kind in fusion.weights:
-        title = f"texts of {kind}" if kind in fusion.adapters else "documents"
-        yield charts.mixture(fusion, kind, title, colours)
-
-
 def _downstream_table(downstream: Downstream) -> tuple[str, ResultTable]:
-    """Returns a heading and a table."""
     first, *others = downstream.rows.values()
     table = tables.ablation_table(downstream.rows) if others else tables.scores_table(first)
     return f"{downstream.task}, {'ablated' if others else 'fine-tuned'} in {downstream.out}", table

@@ -1,4 +1,4 @@
-"""Scores as tables and sentences, which the terminal and the report both show."""
+"""Puts scores into tables and sentences, which the terminal and the report both show."""
 
 from collections.abc import Mapping
 from itertools import groupby
@@ -27,7 +27,7 @@ OTHER_TERMS = {
 
 
 class ResultTable(NamedTuple):
-    """A table of formatted cells. Its columns of text come first, and then those of numbers."""
+    """Holds formatted cells. The columns of text come first, and then those of numbers."""
 
     text_columns: list[str]
     number_columns: list[str]

@@ -1,4 +1,4 @@
-"""Downstream tasks. Each has one file, with its examples, loss and metrics."""
+"""Each downstream task has one file, with its examples, loss and metrics."""
 
 from keblm_ray.config.registry import Registry
 from keblm_ray.tasks.base import Task

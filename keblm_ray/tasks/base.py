@@ -1,4 +1,4 @@
-"""The interface of a downstream task. An installed package subclasses `Task` or `TrainableTask`."""
+"""Defines downstream tasks. An installed package subclasses `Task` or `TrainableTask`."""
 
 import math
 from abc import abstractmethod
@@ -40,8 +40,6 @@ DEV_SHARE = 0.1
 
 
 class Split(Settings):
-    """The files of one split."""
-
     path: PathOrUri
     """A file, a folder or a glob, local or as a URI. The path alone may stand for the split."""
 
@@ -53,7 +51,7 @@ class Split(Settings):
 
 @dataclass
 class TaskData(Generic[E]):
-    """The labelled examples of a task, once its files have been read."""
+    """Holds the labelled examples of a task, once its files have been read."""
 
     splits: dict[str, list[E]]
     """The keys are those of `train`, `dev` and `test` that the task has."""
@@ -61,7 +59,12 @@ class TaskData(Generic[E]):
     notes: list[str] = field(default_factory=list)
     """These sentences are printed beside the scores."""
     sources: dict[str, Source] = field(default_factory=dict, kw_only=True)
-    """The source of each split's dictionary, if the task has dictionaries."""
+    """A task with dictionaries keeps the source of each split's dictionary here."""
+
+    @property
+    def scored(self) -> list[str]:
+        """Lists those of dev and test that the task has."""
+        return [split for split in SCORED if split in self.splits]
 
     def content(self, split: str) -> object:
         """Returns all the data that the predictions on a split depend on, as JSON."""
@@ -81,14 +84,14 @@ class TaskData(Generic[E]):
 
 
 class FinalPredictions(Record):
-    """What a model predicts once its training and selection are over."""
+    """Holds what a model predicts once its training and selection are over."""
 
     answers: list[Prediction] = Field([])
-    """The predictions on test."""
+    """These are the predictions on test."""
     dev: list[Prediction] | None = None
-    """The predictions on dev, if they were made again. A linker adds its confidence."""
+    """A linker predicts dev again, to add its confidence."""
     evidence: dict[str, Evidence] = Field({})
-    """A linker's coverage and TF-IDF scores, by split."""
+    """A linker also has its coverage and the scores of TF-IDF, by split."""
     calibration: Calibration | None = None
 
     @property
@@ -98,20 +101,20 @@ class FinalPredictions(Record):
 
 
 class Task(Settings, Generic[E]):
-    """A task that can be scored. Its fields are the keys of a task file.
+    """Defines a task that can be scored. Its fields are the keys of a task file.
 
     A subclass implements `read_examples`, `predict`, `counts` and `measure`, which an `Evaluator`
     calls. Metrics follow from sums over examples, so that the bootstrap can resample them.
     """
 
     metrics: ClassVar[tuple[str, ...]]
-    """The names of the metrics. The first selects the epoch and the grid point."""
+    """The first of these metrics selects the epoch and the grid point."""
     unseen_metric: ClassVar[str | None] = None
-    """The metric, if any, that counts only examples whose text the model has never met."""
+    """This metric, if any, counts only examples whose text the model has never met."""
     needs_finetuning: ClassVar[bool] = False
     """If false, any encoder can be scored as it is, by `evaluate`, `compare` and a recipe."""
     prediction_keys: ClassVar[frozenset[str]] = frozenset()
-    """The keys that predictions depend on. A fine-tuned model stores their values."""
+    """Predictions depend on these keys. A fine-tuned model stores their values."""
 
     task: str
     format: str
@@ -132,7 +135,7 @@ class Task(Settings, Generic[E]):
 
     @property
     def prediction_precision(self) -> Precision:
-        """The precision of the forward pass outside training."""
+        """Returns the precision of the forward pass outside training."""
         return "fp32"
 
     def with_pooling(self, pooling: Pooling) -> Self:
@@ -222,7 +225,7 @@ class Task(Settings, Generic[E]):
 
 
 class TrainableTask(Optimization, Task[E], Generic[E]):
-    """A task that can also be fine-tuned on, at one point of its grid.
+    """Defines a task that can also be fine-tuned on, at one point of its grid.
 
     By default it trains a linear head with cross-entropy. A subclass adds `training_examples`,
     `batch` and `gold`.
@@ -231,9 +234,9 @@ class TrainableTask(Optimization, Task[E], Generic[E]):
     needs_finetuning = True
     prediction_keys = frozenset({"max_length"})
     data_keys: ClassVar[frozenset[str]] = frozenset(Task.model_fields)
-    """The keys that say what is read. A list is no grid for them."""
+    """These keys say what is read. A list is no grid for them."""
     has_head: ClassVar[bool] = True
-    """Whether fine-tuning adds layers on top of the encoder."""
+    """If true, fine-tuning adds layers on top of the encoder."""
 
     tune: Literal["all", "fusion"] = "all"
     """`fusion` leaves the backbone and the adapters frozen."""

@@ -1,4 +1,4 @@
-"""The one way to score a model: from an encoder to predictions, to counts, to metrics."""
+"""Scores a model, for every command: from an encoder to predictions, to counts, to metrics."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class Evaluator:
     data: TaskData
     split: str
     name: str = ""
-    """The name of the task's file, for curves and tables that show several tasks."""
+    """Curves and tables that show several tasks call it by this name, which is its file's."""
 
     def evaluate(self, encoder: Encoder | None, pooling: Pooling | None = None) -> dict[str, float]:
         return self.score(self.predict(encoder, pooling))
@@ -45,37 +45,34 @@ class Evaluator:
         with torch.no_grad():
             return task.predict(encoder, self.data, self.split)
 
-    def score(self, predictions: Sequence[Prediction]) -> dict[str, float]:
-        return self.measure(self.counts(predictions))
+    def counts(self, *seeds: Sequence[Prediction]) -> Floats:
+        """Returns the task's counts for the predictions of each seed, as [seeds, examples, K]."""
+        return np.array([self.task.counts(self.data, self.split, p) for p in seeds], np.float64)
 
-    def counts(self, predictions: Sequence[Prediction]) -> Floats:
-        """Returns the task's counts for each example, with the shape [examples, K]."""
-        return np.asarray(self.task.counts(self.data, self.split, predictions), np.float64)
-
-    def measure(self, counts: Floats) -> dict[str, float]:
-        """Returns the metrics. For counts of shape [seeds, examples, K], they are the means."""
-        metrics = self.task.measure(counts.sum(-2))
+    def score(self, *seeds: Sequence[Prediction]) -> dict[str, float]:
+        """Returns each metric's mean over the seeds."""
+        metrics = self.task.measure(self.counts(*seeds).sum(1))
         return {name: float(np.mean(metrics[name])) for name, size in self.sizes.items() if size}
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """The number of examples that each metric counts."""
+        """Returns the number of examples that each metric counts."""
         return self.task.sample_sizes(self.data, self.split)
 
     @property
     def main_metric(self) -> str:
-        """The metric that says most about an encoder: that of unseen examples, if there are any."""
+        """Returns the metric of unseen examples if there are any, as it says most of an encoder."""
         unseen = self.task.unseen_metric
         return unseen if unseen and self.sizes[unseen] else self.task.metrics[0]
 
     @cached_property
     def words(self) -> int:
-        """The number of words that a model reads to predict the split."""
+        """Counts the words that a model reads to predict the split."""
         return sum(len(text.split()) for text in set(self.task.texts(self.data, self.split)))
 
     @cached_property
     def fingerprint(self) -> str:
-        """A fingerprint of all that the predictions depend on, apart from the model."""
+        """Returns a fingerprint of all that the predictions depend on, apart from the model."""
         settings = self.task.model_dump(mode="json", include={"task", *self.task.prediction_keys})
         data = self.data.final_fingerprint(), self.data.content(self.split)
         return fingerprint(settings, self.split, data)

@@ -1,4 +1,4 @@
-"""Labelled examples as the formats parse them, and the conversion between spans and BIO tags."""
+"""Defines labelled examples, and converts between spans and BIO tags."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -13,7 +13,7 @@ Words = Sequence[tuple[int, int]]
 
 @dataclass(frozen=True)
 class Example:
-    """The base of every task's examples. Their fields must be JSON, for fingerprints."""
+    """Every task's examples derive from this. Their fields must be JSON, for fingerprints."""
 
     id: str
     document: str
@@ -22,13 +22,11 @@ class Example:
 
 @dataclass(frozen=True)
 class Mention(Example):
-    """A phrase with the ids of its concepts."""
-
     parts: tuple[str, ...]
     """There is one text, or several for a composite such as "breast and ovarian cancer"."""
     concepts: tuple[str, ...]
     id_cell: str = field(default="", compare=False, kw_only=True)
-    """The concepts' ids, as the file spells them. Only `runs/migrate.py` reads this."""
+    """Only `runs/migrate.py` reads this. It has the concepts' ids as the file spells them."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class RatedPair(Example):
 
 
 class TypedSpan(NamedTuple):
-    """A span of characters with its type. The end is exclusive."""
+    """Its offsets count characters, and the end is exclusive."""
 
     start: int
     end: int
@@ -55,11 +53,11 @@ class TypedSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class Passage(Example):
-    """A text with the spans that a tagger should find."""
+    """Holds a text with the spans that a tagger should find."""
 
     text: str
     words: tuple[tuple[int, int], ...]
-    """The start and end of each word. They follow from the text alone, never from the spans."""
+    """Each word's start and end follow from the text alone, never from the spans."""
     spans: tuple[TypedSpan, ...]
 
     @classmethod

@@ -22,16 +22,16 @@ MAX_TRIALS = 1000
 
 @dataclass(frozen=True)
 class Grid:
-    """Every combination of the settings that a task file lists."""
+    """Holds every combination of the settings that a task file lists."""
 
     points: list[list[TrainableTask]]
     """Each point is one combination, as a task for each of the seeds."""
     keys: list[str]
-    """The keys whose values differ between points."""
+    """The values of these keys differ between points."""
 
     @property
     def task(self) -> TrainableTask:
-        """The first task, which stands for the settings that all share."""
+        """Returns the first task, which stands for the settings that all share."""
         return self.points[0][0]
 
     def varied(self, task: TrainableTask) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""Entity linking: finding each mention's concept in a dictionary, with the linker of `link`."""
+"""Entity linking finds each mention's concept in a dictionary, with the linker of `link`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -37,7 +37,6 @@ from keblm_ray.sources.reading.records import Column, TableKeys
 from keblm_ray.sources.umls import UmlsNames
 from keblm_ray.store import Location
 from keblm_ray.tasks.base import (
-    SCORED,
     FinalPredictions,
     Floats,
     Prediction,
@@ -55,8 +54,6 @@ TOP = 5
 
 
 class Queries(Split):
-    """The files of one split, which may have its own dictionary."""
-
     dictionary: NameSource | None = None
 
 
@@ -71,11 +68,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         *("dictionary", "add_mentions", "columns", "types", *TableKeys.model_fields),
         *("strip_punctuation", "expand_abbreviations", "split_composites"),
     }
-    prediction_keys = TrainableTask.prediction_keys | {
-        "pooling",
-        "strip_punctuation",
-        "ngram_weight",
-    }
+    prediction_keys = frozenset({"max_length", "pooling", "strip_punctuation", "ngram_weight"})
     # On dev, a third of this rate, InfoNCE, four hard negatives and 12 epochs were each within
     # noise of the defaults, or worse.
     tiny_lr = 5e-4
@@ -115,7 +108,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
 
     @property
     def prediction_precision(self) -> Precision:
-        """It is that of `keblm link`, which must give the same predictions."""
+        """Returns that of `keblm link`, which must give the same predictions."""
         return "fp32"
 
     @property
@@ -151,7 +144,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         return data
 
     def training_examples(self, data: LinkingData, tokenizer: Tokenizer) -> TrainingSet:
-        return TrainingSet.of(data)
+        return TrainingSet(data)
 
     def epoch(
         self, number: int, examples: TrainingSet, data: Any, encoder: Encoder, rng: Generator
@@ -159,10 +152,14 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         negatives = [list[int]() for _ in examples.mentions]
         if self.negatives and number >= self.easy_epochs:
             negatives = examples.hard_negatives(encoder, self.method, self.negatives)
-        return (
-            examples.batch(group, self.positives, encoder.tokenizer, self.max_length, rng)
-            for group in self._shuffled(list(zip(examples.mentions, negatives, strict=True)), rng)
-        )
+        groups = self._shuffled(list(zip(examples.mentions, negatives, strict=True)), rng)
+        drawn = (examples.draw(group, self.positives, rng) for group in groups)
+        return (self.batch(texts, encoder.tokenizer) for texts in drawn)
+
+    def batch(self, examples: dict[str, int], tokenizer: Tokenizer) -> Batch:
+        """Labels each token with the concept of its text."""
+        batch = tokenizer(list(examples), self.max_length)
+        return replace(batch, labels=np.repeat(list(examples.values()), batch.lengths))
 
     def loss(self, encoder: Encoder, batch: Batch) -> Tensor:
         vectors = encoder.pooled(batch, self.method.pooling)
@@ -186,9 +183,10 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
     def predict_final(self, encoder: Encoder, data: LinkingData) -> FinalPredictions:
         """Adds a confidence, which is calibrated on dev. That is why dev never trains."""
         calibration, predictions, evidence = None, {}, {}
-        for split in (split for split in SCORED if split in data.splits):
+        for split in data.scored:
             scored, evaluator = data.splits[split], Evaluator(self, data, split)
-            queries = scored + data.without_concept(split)
+            # Mentions without a concept have no place in `top1`, but to accept one is an error.
+            queries = scored + [query for query in data.queries[split] if not query.concepts]
             linker = Linker(data.dictionaries[split], encoder, self.method)
             found = linker.link([query.text for query in queries], TOP, data.splitting)
             right = list(map(_are_right, queries, found))
@@ -263,7 +261,6 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
                 yield Mention(id, document.id, parts, annotation.concepts, id_cell=cell)
 
     def _source(self, split: str) -> Source:
-        """Returns the source of a split's dictionary."""
         files = getattr(self, split) or self.train or self.test  # Dev may be taken from these.
         assert files is not None
         if not (source := files.dictionary or self.dictionary):

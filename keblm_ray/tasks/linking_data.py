@@ -1,13 +1,15 @@
-"""A linking task's mentions with the dictionary of each split, and its training batches."""
+"""Pairs a linking task's mentions with each split's dictionary, and draws what it trains on."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.random import Generator
 
 from keblm_ray.errors import InputError
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
@@ -21,26 +23,24 @@ from keblm_ray.linking.linker import (
     vectors_in_memory,
 )
 from keblm_ray.linking.normalization import concept_ids, normalize_name
-from keblm_ray.model.batch import Batch
 from keblm_ray.model.encoder import Encoder
-from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.tables import drop_duplicates
 from keblm_ray.store import fingerprint
-from keblm_ray.tasks.base import SCORED, TaskData
+from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.examples import Mention
 
 
 @dataclass(frozen=True)
 class Query(Mention):
-    """A mention as its split's dictionary sees it. Its `parts` are those that the linker makes."""
+    """Holds a mention as its split's dictionary sees it, with the `parts` that the linker makes."""
 
     text: str
-    """The text that `keblm link` would be given."""
+    """`keblm link` would be given this text."""
     right_ids: frozenset[str]
-    """The mention's ids, and those of the concepts that have one of them as an alternative id."""
+    """These are its ids, and those of the concepts that have one of them as an alternative id."""
     is_unseen: bool
-    """Whether it is no name in the dictionary, and no earlier mention equals it."""
+    """A mention is unseen if it is no name in the dictionary, and no earlier mention equals it."""
 
     def is_right(self, concept_id: str) -> bool:
         return not self.right_ids.isdisjoint(concept_ids(concept_id))
@@ -55,7 +55,7 @@ class Query(Mention):
 
 @dataclass
 class LinkingData(TaskData[Query]):
-    """The queries of each split, with the dictionary that they are searched in."""
+    """Holds the queries of each split, with the dictionary that they are searched in."""
 
     adds_mentions: bool = False
     splitting: Splitting = "bars"
@@ -73,8 +73,9 @@ class LinkingData(TaskData[Query]):
             if not (is_only_scored and any(mention.concepts for mention in mentions)):
                 raise InputError(problem)
             self.notes.append(problem)
-        earlier = [part for query in self._earlier(split) for part in query.labelled_parts()]
-        dictionary = given.plus(earlier) if earlier else given
+        earlier = chain(*self.queries.values()) if self.adds_mentions else ()
+        added = [part for query in earlier for part in query.labelled_parts()]
+        dictionary = given.plus(added) if added else given
         self.queries[split] = queries = list(_queries(mentions, dictionary, self.splitting))
         self.splits[split] = kept = [query for query in queries if query.concepts]
         self.dictionaries[split], self.sources[split] = dictionary, source
@@ -86,18 +87,12 @@ class LinkingData(TaskData[Query]):
             note += f". {others:,} more have no concept, and count only where they are accepted"
         self.notes.append(f"{note}.")
 
-    def without_concept(self, split: str) -> list[Query]:
-        """Returns the mentions that `top1` leaves out. To accept one of them is still an error."""
-        return [query for query in self.queries[split] if not query.concepts]
-
     def held_out_names(self) -> set[str]:
-        return {
-            normalize_name(part) for split in self._scored for part in self._unknown_parts(split)
-        }
+        return {normalize_name(part) for s in self.scored for part in self._unknown_parts(s)}
 
     def with_known_names(self, names: set[str]) -> Self:
         splits = dict(self.splits)
-        for split in self._scored:
+        for split in self.scored:
             new = {part for part in self._unknown_parts(split) if normalize_name(part) not in names}
             splits[split] = [
                 replace(query, is_unseen=query.is_unseen and not new.isdisjoint(query.parts))
@@ -117,18 +112,11 @@ class LinkingData(TaskData[Query]):
 
     def final_fingerprint(self) -> str:
         """The final predictions also depend on spelling, and on the linker's version."""
-        content = [
-            [
-                [(query.text, query.concepts) for query in self.queries[split]],
-                self.dictionaries[split].fingerprint,
-            ]
-            for split in self._scored
-        ]
+        content = []
+        for split in self.scored:
+            queries = [(query.text, query.concepts) for query in self.queries[split]]
+            content.append([queries, self.dictionaries[split].fingerprint])
         return fingerprint(VERSION, self.splitting, content)
-
-    @property
-    def _scored(self) -> list[str]:
-        return [split for split in SCORED if split in self.splits]
 
     def _unknown_parts(self, split: str) -> set[str]:
         """Returns the parts of the split's mentions that are no name in its dictionary."""
@@ -137,43 +125,31 @@ class LinkingData(TaskData[Query]):
         names = dictionary.rows_with(map(dictionary.normalize, parts))
         return {part for part in parts if dictionary.normalize(part) not in names}
 
-    def _earlier(self, split: str) -> list[Query]:
-        """Returns the mentions of earlier splits that `add_mentions` adds to this dictionary."""
-        names = [*self.queries, split]
-        earlier = names[: names.index(split)] if self.adds_mentions else []
-        return [query for name in earlier for query in self.queries[name]]
-
 
 class TrainingMention(NamedTuple):
     text: str
     positives: list[int]
-    """The indices of its concept's names in the `TrainingSet`."""
+    """Its concept's names have these indices in the `TrainingSet`."""
 
 
-@dataclass(frozen=True)
 class TrainingSet:
-    """The mentions that a linker is fine-tuned on, and the names that they are compared with."""
+    """Holds the mentions that a linker is fine-tuned on, and the names that they are compared with.
 
-    mentions: list[TrainingMention]
-    """Each distinct mention is here once, so that rare ones count as much as common ones."""
-    names: list[str]
-    concepts: list[int]
-    """The concept of each name."""
+    Each distinct mention is here once, so that rare ones count as much as common ones.
+    """
 
-    @classmethod
-    def of(cls, data: LinkingData) -> Self:
+    def __init__(self, data: LinkingData) -> None:
         dictionary = data.dictionaries["train"]
         rows = drop_duplicates(dictionary.names, ["text", "concept"])
-        names, concepts = rows["text"].to_pylist(), rows["concept"].to_pylist()
+        self.names, self.concepts = rows["text"].to_pylist(), rows["concept"].to_pylist()
         places = defaultdict(list)
-        for place, concept in enumerate(concepts):
+        for place, concept in enumerate(self.concepts):
             places[concept].append(place)
         labelled = (part for query in data.splits["train"] for part in query.labelled_parts())
-        mentions = []
+        self.mentions = []
         for text, ids in dict.fromkeys((dictionary.normalize(text), ids) for text, ids in labelled):
             if right := sorted(at for row in dictionary.concepts_with(ids) for at in places[row]):
-                mentions.append(TrainingMention(text, right))
-        return cls(mentions, names, concepts)
+                self.mentions.append(TrainingMention(text, right))
 
     def __len__(self) -> int:
         return len(self.mentions)
@@ -194,15 +170,10 @@ class TrainingSet:
             negatives.append([hit.row for hit in hits if self.names[hit.row] not in right][:count])
         return negatives
 
-    def batch(
-        self,
-        group: Sequence[tuple[TrainingMention, list[int]]],
-        positives: int,
-        tokenizer: Tokenizer,
-        max_length: int,
-        rng: np.random.Generator,
-    ) -> Batch:
-        """Collates mentions with their hard negatives. A token's label is its text's concept."""
+    def draw(
+        self, group: Sequence[tuple[TrainingMention, list[int]]], positives: int, rng: Generator
+    ) -> dict[str, int]:
+        """Returns the concept of each text in a batch of mentions and their hard negatives."""
         concept_of: dict[str, int] = {}
         for mention, negatives in group:
             drawn = rng.permutation(mention.positives)[:positives]
@@ -210,8 +181,7 @@ class TrainingSet:
                 concept_of[text] = self.concepts[mention.positives[0]]
             for place in negatives:
                 concept_of.setdefault(self.names[place], self.concepts[place])
-        batch = tokenizer(list(concept_of), max_length)
-        return replace(batch, labels=np.repeat(list(concept_of.values()), batch.lengths))
+        return concept_of
 
 
 def _queries(

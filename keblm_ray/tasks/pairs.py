@@ -1,9 +1,8 @@
-"""Classification of two texts that are read together, as in inference or yes/no questions."""
+"""Classifies two texts that are read together, as in inference or yes/no questions."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import repeat
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from pydantic import Field, PositiveFloat
@@ -21,12 +20,7 @@ from keblm_ray.tasks.formats import SplitFiles, records
 
 MAX_LABELS = 1000
 """A column with more distinct values surely holds something other than labels."""
-
-
-class EncodedPair(NamedTuple):
-    parts: tuple[list[int], list[int]]
-    label: int
-    is_truncated: bool
+Tokens = tuple[list[int], list[int]]
 
 
 class Pairs(TableKeys, TrainableTask[Pair]):
@@ -67,26 +61,30 @@ class Pairs(TableKeys, TrainableTask[Pair]):
 
     def notes(self, data: TaskData[Pair], tokenizer: Tokenizer) -> list[str]:
         notes, limit = list(data.notes), min(self.max_length, tokenizer.max_length)
+        room = tokenizer.free_tokens(self.max_length, parts=2)
         for name, pairs in data.splits.items():
-            cut = sum(pair.is_truncated for pair in self._encode_split(data, name, tokenizer))
+            cut = sum(len(a) + len(b) > room for a, b in _tokenize(_texts(pairs), tokenizer))
             notes.append(f"{name}: {cut:,} of {len(pairs):,} pairs are cut to {limit} tokens.")
         return notes
 
-    def training_examples(self, data: TaskData[Pair], tokenizer: Tokenizer) -> list[EncodedPair]:
-        return self._encode_split(data, "train", tokenizer)
+    def training_examples(self, data: TaskData, tokenizer: Tokenizer) -> list[tuple[Tokens, int]]:
+        pairs = data.splits["train"]
+        labels = (data.labels.index(pair.label) for pair in pairs)
+        return list(zip(_tokenize(_texts(pairs), tokenizer), labels, strict=True))
 
-    def batch(self, examples: Sequence[EncodedPair], tokenizer: Tokenizer) -> Batch:
-        labels = np.array([pair.label for pair in examples])
-        return tokenizer.frame([pair.parts for pair in examples]).first_tokens(labels)
+    def batch(self, examples: Sequence[tuple[Tokens, int]], tokenizer: Tokenizer) -> Batch:
+        room = tokenizer.free_tokens(self.max_length, parts=2)
+        batch = tokenizer.frame([truncate(*tokens, room) for tokens, _ in examples])
+        return batch.first_tokens(np.array([label for _, label in examples]))
 
     def predict(self, encoder: Encoder, data: TaskData[Pair], split: str) -> list[str]:
-        logits = self.logits([(pair.first, pair.second) for pair in data.splits[split]], encoder)
+        logits = self.logits(_texts(data.splits[split]), encoder)
         return [data.labels[index] for index in logits.argmax(1).tolist()]
 
     def logits(self, pairs: Sequence[tuple[str, str]], encoder: Encoder) -> Tensor:
         """Returns the head's logits, with the shape [pairs, labels]."""
-        encoded = self._encode(pairs, repeat(0), encoder.tokenizer)
-        return encoder.logits(self.batch(encoded, encoder.tokenizer))
+        unlabelled = [(tokens, 0) for tokens in _tokenize(pairs, encoder.tokenizer)]
+        return encoder.logits(self.batch(unlabelled, encoder.tokenizer))
 
     def gold(self, example: Pair) -> str:
         return example.label
@@ -106,25 +104,17 @@ class Pairs(TableKeys, TrainableTask[Pair]):
             "macro_f1": f1(hits, gold, predicted).sum(-1) / (gold + predicted > 0).sum(-1),
         }
 
-    def _encode_split(
-        self, data: TaskData[Pair], split: str, tokenizer: Tokenizer
-    ) -> list[EncodedPair]:
-        pairs = data.splits[split]
-        labels = (data.labels.index(pair.label) for pair in pairs)
-        return self._encode([(pair.first, pair.second) for pair in pairs], labels, tokenizer)
 
-    def _encode(
-        self, pairs: Sequence[tuple[str, str]], labels: Iterable[int], tokenizer: Tokenizer
-    ) -> list[EncodedPair]:
-        room = tokenizer.free_tokens(self.max_length, parts=2)
-        firsts, seconds = (tokenizer.pieces(list(texts)) for texts in zip(*pairs, strict=True))
-        return [
-            EncodedPair(truncate(first, second, room), label, len(first) + len(second) > room)
-            for first, second, label in zip(firsts, seconds, labels, strict=False)
-        ]
+def _texts(pairs: list[Pair]) -> list[tuple[str, str]]:
+    return [(pair.first, pair.second) for pair in pairs]
 
 
-def truncate(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+def _tokenize(pairs: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> Iterable[Tokens]:
+    firsts, seconds = (tokenizer.pieces(list(texts)) for texts in zip(*pairs, strict=True))
+    return zip(firsts, seconds, strict=True)
+
+
+def truncate(first: list[int], second: list[int], room: int) -> Tokens:
     """Takes tokens off the end of whichever text is longer, until both fit."""
     kept = fit(len(first), len(second), room)
     return first[: kept[0]], second[: kept[1]]

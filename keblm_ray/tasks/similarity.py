@@ -1,4 +1,4 @@
-"""Term similarity: the cosine of two terms should rank their pairs as people have rated them."""
+"""Scores whether the cosine of two terms ranks their pairs as people have rated them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal

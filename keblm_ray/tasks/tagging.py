@@ -1,4 +1,4 @@
-"""Named entity recognition: typed spans of text, as a BIO tag on the first token of each word."""
+"""Recognizes named entities, as typed spans, by a BIO tag on the first token of each word."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -24,11 +24,11 @@ Passages = TaskData[Passage]
 
 
 class Window(NamedTuple):
-    """A stretch of a passage that fits the backbone. Each word is tagged in exactly one window."""
+    """A window is a stretch of a passage that fits the backbone. Exactly one tags each word."""
 
     ids: list[int]
     first_tokens: Integers
-    """The position in `ids` of the first token of each word that this window tags."""
+    """The words that this window tags begin at these positions in `ids`."""
     labels: Integers
 
 

@@ -1,4 +1,4 @@
-"""The parsers of labelled data. No error quotes a text, since it may be clinical."""
+"""Parses labelled data. No error quotes a text, since it may be clinical."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from keblm_ray.sources.tables import Tally
 
 @dataclass(frozen=True)
 class SplitFiles:
-    """The location of one split's examples, which is what a parser is given."""
+    """Tells a parser where one split's examples are."""
 
     path: str
     encoding: str = "utf-8"

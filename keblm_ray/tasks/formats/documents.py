@@ -1,8 +1,8 @@
-"""Formats that mark mentions by their offsets in a document: PubTator, brat and BioC."""
+"""Reads the formats that mark mentions by their offsets in a document: PubTator, brat and BioC."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -22,15 +22,16 @@ Pieces = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Annotation:
-    """A mention that is marked in a document."""
-
     pieces: Pieces
-    """The start and end of each piece. There are several if other words interrupt the mention."""
+    """Each piece has a start and an end. There are several if other words interrupt the mention."""
     type: str
     id_cell: str
-    """The ids of its concepts, as the file spells them."""
+    """It has the ids of the concepts as the file spells them."""
     parts: tuple[str, ...] = ()
-    """The conjuncts of a composite mention, where the file spells them out."""
+    """A file may spell out the conjuncts of a composite mention."""
+    quoted: str | None = None
+    """The file may repeat the mention's text, against which the offsets are checked."""
+    line: int = 0
 
     @property
     def span(self) -> TypedSpan:
@@ -43,12 +44,12 @@ class Annotation:
     def text_in(self, text: str) -> str:
         return " ".join(text[start:end] for start, end in self.pieces)
 
-    def is_at(self, text: str, stated: str | None) -> bool:
-        """Returns whether the offsets lie in the text, and give the stated mention if any."""
+    def is_at(self, text: str) -> bool:
+        """Returns whether the offsets lie in the text, and give the quoted mention if any."""
         if not (self.pieces and all(0 <= start < end <= len(text) for start, end in self.pieces)):
             return False
         # NCBI-disease has a mention that is spelt with other punctuation than its span.
-        return stated is None or _letters(self.text_in(text)) == _letters(stated)
+        return self.quoted is None or _letters(self.text_in(text)) == _letters(self.quoted)
 
     def is_interrupted(self, text: str) -> bool:
         """Returns whether words lie between the pieces. brat also splits at a line's end."""
@@ -64,25 +65,17 @@ class Document:
     annotations: list[Annotation] = field(default_factory=list)
 
 
-class _Stated(NamedTuple):
-    """An annotation with its line, and the mention that the line quotes."""
-
-    line: int
-    annotation: Annotation
-    text: str | None
-
-
 def _letters(text: str) -> str:
     return re.sub(r"\W", "", text).lower()
 
 
 def _matching_text(
-    file: InputFile, variants: Iterable[str], mentions: Sequence[_Stated], described: str
+    file: InputFile, variants: Iterable[str], mentions: list[Annotation], described: str
 ) -> str:
     """Returns the first variant of a text in which all mentions stand at their offsets."""
     first_misfits = []
     for text in variants:
-        misfits = [line for line, found, stated in mentions if not found.is_at(text, stated)]
+        misfits = [mention.line for mention in mentions if not mention.is_at(text)]
         if not misfits:
             return text
         first_misfits.append(misfits[0])
@@ -96,56 +89,48 @@ _NO_WORD = re.compile(r"[\d\W]*")
 _OFFSET = re.compile(r"\d{1,9}", re.ASCII)
 
 
-class _PubTatorRecord(NamedTuple):
-    pmid: str
-    line: int
-    texts: list[str]
-    rows: list[tuple[int, list[str]]]
-
-
 def read_pubtator(files: SplitFiles) -> Iterator[Document]:
     for file in files.named(r".*\.(txt|pubtator)"):
         yield from read_pubtator_file(file, files.tally)
 
 
 def read_pubtator_file(file: InputFile, tally: Tally) -> Iterator[Document]:
-    record = None
+    document, texts = None, list[str]()
     for number, line in enumerate(file.lines(), start=1):
         if not line.strip():
             continue
         text = _PUBTATOR_TEXT.match(line.lstrip())
         cells = [cell.strip() for cell in line.split("\t")]
         if text and text[2].lower() == "t":
-            yield from [_pubtator_document(file, record)] if record else []
-            record = _PubTatorRecord(text[1], number, [text[3]], [])
-        elif not record or (text[1] if text else cells[0]) != record.pmid:
+            yield from [_with_text(file, document, texts)] if document else []
+            document, texts = Document(text[1], "", number), [text[3]]
+        elif not document or (text[1] if text else cells[0]) != document.id:
             raise file.line_error(number, "expected PMID|t|title, or a line of the PMID above")
         elif text:
-            record.texts.append(text[3])
+            texts.append(text[3])
         elif len(cells) > 1 and (
             cells[1].isdecimal() or (cells[4:] and _NO_WORD.fullmatch(cells[1]))
         ):
-            record.rows.append((number, cells))
+            document.annotations.append(_pubtator_mention(file, number, cells))
         elif len(cells) < 4:  # Any longer row is a relation, such as CID.
             tally.suspect("row that is neither a mention nor a relation")
-    yield from [_pubtator_document(file, record)] if record else []
+    yield from [_with_text(file, document, texts)] if document else []
 
 
-def _pubtator_document(file: InputFile, record: _PubTatorRecord) -> Document:
-    mentions = [_pubtator_mention(file, *row) for row in record.rows]
+def _with_text(file: InputFile, document: Document, texts: list[str]) -> Document:
     # Some files count the spaces at the ends of the title and the abstract, and some do not.
-    variants = " ".join(record.texts), " ".join(map(str.rstrip, record.texts))
-    text = _matching_text(file, variants, mentions, "the title, a space and the text")
-    return Document(record.pmid, text, record.line, [mention.annotation for mention in mentions])
+    variants = " ".join(texts), " ".join(map(str.rstrip, texts))
+    text = _matching_text(file, variants, document.annotations, "the title, a space and the text")
+    return replace(document, text=text)
 
 
-def _pubtator_mention(file: InputFile, number: int, cells: list[str]) -> _Stated:
+def _pubtator_mention(file: InputFile, number: int, cells: list[str]) -> Annotation:
     if len(cells) < 5 or not all(map(_OFFSET.fullmatch, cells[1:3])):
         problem = "expected PMID, start, end, text, type and id, with tabs between them"
         raise file.line_error(number, problem)
     _, start, end, text, type, ids, parts, *_ = [*cells, "", ""]
     conjuncts = tuple(filter(None, parts.split("|")))
-    return _Stated(number, Annotation(((int(start), int(end)),), type, ids, conjuncts), text)
+    return Annotation(((int(start), int(end)),), type, ids, conjuncts, text, number)
 
 
 # brat's standoff format has `NAME.ann` beside `NAME.txt`.
@@ -161,16 +146,16 @@ def read_brat(files: SplitFiles) -> Iterator[Document]:
     for file in files.named(r".*\.ann"):
         if (text_file := file.beside(f"{file.stem}.txt")) is None:
             raise file.error(f"needs its text, {file.stem}.txt, beside it")
-        mentions = _brat_mentions(file, files.tally)
+        mentions = list(_brat_mentions(file, files.tally))
         # brat counts every character, but a text may since have got a mark or other line endings.
         stored = "".join(text_file.lines(limit=None, newline=""))
         unix = stored.replace("\r\n", "\n")
         variants = stored, unix, unix.replace("\n", "\r\n"), f" {stored}"
         text = _matching_text(file, variants, mentions, text_file.name)
-        yield Document(file.stem, text, annotations=[mention.annotation for mention in mentions])
+        yield Document(file.stem, text, annotations=mentions)
 
 
-def _brat_mentions(file: InputFile, tally: Tally) -> list[_Stated]:
+def _brat_mentions(file: InputFile, tally: Tally) -> Iterator[Annotation]:
     matches, concepts = [], defaultdict(list)
     for number, line in enumerate(map(str.strip, file.lines()), start=1):
         if mention := _BRAT_MENTION.fullmatch(line):
@@ -182,13 +167,10 @@ def _brat_mentions(file: InputFile, tally: Tally) -> list[_Stated]:
             raise file.line_error(number, problem)
         elif line and not _BRAT_OTHER.match(line):
             tally.suspect("line that is none of brat's")
-    mentions = []
     for number, match in matches:
         id, type, offsets, text = match.groups()
         pieces = tuple((int(a), int(b)) for a, b in map(str.split, offsets.split(";")))
-        annotation = Annotation(pieces, type, "|".join(concepts[id]))
-        mentions.append(_Stated(number, annotation, text or None))
-    return mentions
+        yield Annotation(pieces, type, "|".join(concepts[id]), quoted=text or None, line=number)
 
 
 # BioC has passages at stated offsets. Its XML and its JSON have the same parts under other names.
@@ -210,7 +192,7 @@ class _BiocAnnotation(BaseModel):
 
 
 class _BiocPassage(BaseModel):
-    """A passage, or one of its sentences."""
+    """Holds a passage, or one of its sentences."""
 
     offset: NonNegativeInt
     text: str | None = None
@@ -225,7 +207,7 @@ class _BiocDocument(BaseModel):
 
 
 class _Segment(NamedTuple):
-    """The text of a passage or a sentence, with its offset in the file and its start in ours."""
+    """Holds the text of a passage or sentence, with its offset in the file and start in ours."""
 
     offset: int
     start: int
@@ -283,10 +265,10 @@ def _bioc_document(file: InputFile, parsed: _BiocDocument, tally: Tally) -> Docu
             continue
         keys = [*_BIOC_IDS, *(key for key in infons if key.endswith("identifier"))]
         ids, type = next(filter(None, map(infons.get, keys)), ""), infons.get("type") or "entity"
-        readings = [Annotation(pieces, type, ids) for pieces in _possible_pieces(mark, segments)]
+        possible = _possible_pieces(mark, segments)
+        readings = [Annotation(pieces, type, ids, quoted=mark.text or None) for pieces in possible]
         readings.sort(key=lambda reading: reading.text_in(text) != mark.text)
-        fits = (reading for reading in readings if reading.is_at(text, mark.text or None))
-        if (annotation := next(fits, None)) is None:
+        if not (annotation := next((found for found in readings if found.is_at(text)), None)):
             where = f"document {parsed.id[:40]}, annotation"
             raise file.line_error(number, "the mention is not at these offsets", where)
         if infons.get("compositerole") == "IndividualMention":
@@ -332,4 +314,3 @@ def _add_conjunct(document: Document, conjunct: Annotation) -> None:
 
 
 DOCUMENTS = {"bioc": read_bioc, "brat": read_brat, "pubtator": read_pubtator}
-"""The parser of each format, by its name in a task file."""

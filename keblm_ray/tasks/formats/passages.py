@@ -1,4 +1,4 @@
-"""Formats that only tagging reads: CoNLL, and the clinical notes of i2b2 2010 and 2012."""
+"""Reads the formats of tagging alone: CoNLL, and the clinical notes of i2b2 2010 and 2012."""
 
 import re
 from collections.abc import Iterator, Mapping

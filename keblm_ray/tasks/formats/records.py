@@ -1,4 +1,4 @@
-"""Formats with one example in each record: tables such as MedNLI, and BioSyn and PubMedQA."""
+"""Reads the formats with one example in each record: tables, BioSyn and PubMedQA."""
 
 import re
 from collections.abc import Iterator
@@ -108,7 +108,6 @@ def _cell_problem(name: str, items: list[str], is_needed: bool) -> str | None:
 
 
 def read_biosyn(files: SplitFiles) -> Iterator[Mention]:
-    """Reads BioSyn's preprocessed queries."""
     for file in files.named(r".*\.concept"):
         for number, line in enumerate(file.lines(), start=1):
             if not line.strip():
