@@ -189,6 +189,11 @@ def plan_text_only(full: SavedModel, grid: Grid, out: Location) -> Plan:
         same = make_plan(*open_run(run.recipe.uri, (), out=None))
     except InputError as error:
         raise InputError(f"--run: its recipe trains again on text alone, but {error}") from None
+    if same.uncompared:  # The control would read corrected text, and the model may not have.
+        raise InputError(
+            f"--run: a reader has been corrected since its model. First `keblm run {run.recipe}`, "
+            "which trains only if its examples differ."
+        )
     if same.final.fingerprint != full.manifest.fingerprint:
         problem = f"the recipe or sources of {run.root} have changed since its model."
         raise InputError(f"--run: {problem}")

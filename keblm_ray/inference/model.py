@@ -116,7 +116,7 @@ class Model:
         # Only the layers take the precision. Heads and searches stay in float32.
         forward = autocast(device, precision)(self._fused.forward)
         self._encoder = replace(self._fused.encoder(), forward=forward)
-        linker_settings = getattr(self._task, "method", None)  # A task that links has these.
+        linker_settings = self._task.linker_settings if self._task else None
         self._linkers = Linkers(saved, self._encoder, linker_settings, half_type(device, precision))
         self._unreachable_precisions = set[float]()
 

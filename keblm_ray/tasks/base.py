@@ -17,6 +17,7 @@ from keblm_ray.config.settings import PathOrUri, Settings
 from keblm_ray.config.training import Count, Optimization, Precision
 from keblm_ray.errors import InputError
 from keblm_ray.linking.calibration import Calibration, Evidence
+from keblm_ray.linking.linker import LinkerSettings
 from keblm_ray.linking.storage import discard_linker
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
@@ -257,6 +258,11 @@ class TrainableTask(Optimization, Task[E], Generic[E]):
     @property
     def prediction_precision(self) -> Precision:
         return self.precision
+
+    @property
+    def linker_settings(self) -> LinkerSettings | None:
+        """Returns the settings with which a model links, if this task teaches it to."""
+        return None
 
     def head_rows(self, labels: Sequence[str]) -> list[str]:
         """Returns the name of each of the head's outputs."""

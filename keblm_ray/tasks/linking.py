@@ -112,7 +112,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         return "fp32"
 
     @property
-    def method(self) -> LinkerSettings:
+    def linker_settings(self) -> LinkerSettings:
         assert self.pooling is not None
         return LinkerSettings(
             self.strip_punctuation, self.max_length, self.pooling, self.ngram_weight
@@ -151,7 +151,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
     ) -> Iterator[Batch]:
         negatives = [list[int]() for _ in examples.mentions]
         if self.negatives and number >= self.easy_epochs:
-            negatives = examples.hard_negatives(encoder, self.method, self.negatives)
+            negatives = examples.hard_negatives(encoder, self.linker_settings, self.negatives)
         groups = self._shuffled(list(zip(examples.mentions, negatives, strict=True)), rng)
         drawn = (examples.draw(group, self.positives, rng) for group in groups)
         return (self.batch(texts, encoder.tokenizer) for texts in drawn)
@@ -162,7 +162,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         return replace(batch, labels=np.repeat(list(examples.values()), batch.lengths))
 
     def loss(self, encoder: Encoder, batch: Batch) -> Tensor:
-        vectors = encoder.pooled(batch, self.method.pooling)
+        vectors = encoder.pooled(batch, self.linker_settings.pooling)
         labels = to_device(batch.labels[batch.offsets[:-1]], vectors.device)
         with torch.autocast(vectors.device.type, enabled=False):
             return self.multi_similarity(vectors, labels)
@@ -173,7 +173,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
 
     def predict(self, encoder: Encoder | None, data: LinkingData, split: str) -> list[Prediction]:
         """Returns the best candidates for each part of each mention."""
-        linker = Linker(data.dictionaries[split], encoder, self.method)
+        linker = Linker(data.dictionaries[split], encoder, self.linker_settings)
         texts = [query.text for query in data.splits[split]]
         return list(map(_prediction, linker.link(texts, TOP, data.splitting)))
 
@@ -187,7 +187,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
             scored, evaluator = data.splits[split], Evaluator(self, data, split)
             # Mentions without a concept have no place in `top1`, but to accept one is an error.
             queries = scored + [query for query in data.queries[split] if not query.concepts]
-            linker = Linker(data.dictionaries[split], encoder, self.method)
+            linker = Linker(data.dictionaries[split], encoder, self.linker_settings)
             found = linker.link([query.text for query in queries], TOP, data.splitting)
             right = list(map(_are_right, queries, found))
             if split == "dev":

@@ -155,14 +155,14 @@ class TrainingSet:
         return len(self.mentions)
 
     def hard_negatives(
-        self, encoder: Encoder, method: LinkerSettings, count: int
+        self, encoder: Encoder, settings: LinkerSettings, count: int
     ) -> list[list[int]]:
         """Returns each mention's nearest names of other concepts, by cosine alone."""
-        embed = partial(vectors_in_memory, encoder, method)
+        embed = partial(vectors_in_memory, encoder, settings)
         index = Index(pa.array(self.names), np.arange(len(self.names)), embed, ngram_weight=0)
         texts = [mention.text for mention in self.mentions]
         depth = count + max(len(mention.positives) for mention in self.mentions)
-        found = index.search(texts, unit_vectors(encoder, method, texts), depth)
+        found = index.search(texts, unit_vectors(encoder, settings, texts), depth)
         negatives = []
         for mention, hits in zip(self.mentions, found, strict=True):
             # A name that two concepts share cannot be pushed away from either.

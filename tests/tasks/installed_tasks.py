@@ -6,8 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from keblm_ray.tasks.base import Task, TrainableTask
-from keblm_ray.tasks.examples import Example
+from keblm_ray.extend import Example, Task, TrainableTask
 
 
 @dataclass(frozen=True)

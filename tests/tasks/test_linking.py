@@ -92,7 +92,7 @@ def test_hard_negatives_are_near_and_of_other_concepts(project):
 
     task, model = load_task(project.folder, "linking"), Letters()
     examples = task.training_examples(task.read(), None)
-    negatives = examples.hard_negatives(model, task.method, 3)
+    negatives = examples.hard_negatives(model, task.linker_settings, 3)
     for mention, wrong in zip(examples.mentions, negatives, strict=True):
         scores = model.embed(examples.names) @ model.embed([mention.text])[0]
         scores[mention.positives] = -1
