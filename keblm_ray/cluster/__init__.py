@@ -1,1 +1,1 @@
-"""Ray: the connection, its capacity, worker groups and tasks."""
+"""Connects to Ray, shares out its capacity, and runs worker groups and tasks on it."""

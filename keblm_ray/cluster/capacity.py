@@ -1,4 +1,4 @@
-"""How many workers a cluster can hold, how many each stage gets, and which group starts next.
+"""Decides how many workers a cluster holds, how many a stage gets, and which group starts next.
 
 Ray would queue groups itself, but it waits for ever for a group that can never fit. It lets workers
 take the last CPU, after which no batch is tokenized, and its elastic groups may have sizes that do
@@ -29,12 +29,12 @@ SECONDS_TO_SEE_A_RELEASE = 5
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """The size and the resources of one stage's Ray Train group."""
+    """Holds the size and the resources of one stage's Ray Train group."""
 
     workers: int
     per_worker: dict[str, float]
     threads: int
-    """Each worker's share of the cores. More threads than cores is several times slower."""
+    """A worker gets this share of the cores. More threads than cores is several times slower."""
 
     @property
     def use_gpu(self) -> bool:
@@ -42,7 +42,7 @@ class WorkerGroup:
 
     @property
     def units(self) -> int:
-        """The number of the group's GPUs, or else of its threads."""
+        """Counts the group's GPUs, or else its threads."""
         return self.workers * self.threads
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class WorkerGroup:
 
 @dataclass(frozen=True)
 class Capacity:
-    """The room for workers on some nodes.
+    """Measures the room for workers on some nodes.
 
     A worker takes one GPU, or else `cpus_per_worker` of all but one of a node's CPUs.
     """
@@ -70,7 +70,7 @@ class Capacity:
 
     @property
     def verb(self) -> str:
-        """The words for a message that says "the cluster has 4 GPU"."""
+        """Gives the words for a message that says "the cluster has 4 GPU"."""
         return "can grow to" if self.autoscales else "has"
 
     @property
@@ -91,7 +91,7 @@ class Capacity:
 
     @property
     def workers(self) -> int:
-        """The number of workers that can run at once."""
+        """Counts the workers that can run at once."""
         if self.use_gpu:
             return self.gpus
         spare = (max(0, node.cpus - 1) for node in self.nodes)
@@ -202,7 +202,7 @@ def _queue_small_stages(
 
 
 class WorkerSlots:
-    """The queue of stages for the places that a cluster has. All numbers count workers."""
+    """Queues stages for the places that a cluster has. All numbers count workers."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -211,7 +211,7 @@ class WorkerSlots:
         self._unused = math.inf
         self._grew_at = self._released_at = -math.inf
         self.counts: dict[str, list[int]] = {}
-        """The numbers of workers that each waiting or running stage would take, in rising order."""
+        """Each waiting or running stage would take these numbers of workers, in rising order."""
         self._held: dict[str, int] = {}
         self._lock = threading.RLock()
 
@@ -231,7 +231,7 @@ class WorkerSlots:
 
     @property
     def missing(self) -> int:
-        """The slots to ask an autoscaler for, beside those that running groups hold."""
+        """Counts the slots to ask an autoscaler for, beside those that running groups hold."""
         with self._lock:
             wanted = sum(counts[-1] for counts in self.counts.values())
             return max(0, min(wanted, self.limit) - sum(self._held.values()))

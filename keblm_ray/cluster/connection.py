@@ -1,4 +1,4 @@
-"""Joining the cluster that `RAY_ADDRESS` names, or starting a private Ray on this machine."""
+"""Joins the cluster that `RAY_ADDRESS` names, or starts a private Ray on this machine."""
 
 import logging
 import os
@@ -48,13 +48,13 @@ def connected() -> Iterator[Cluster]:
 
 @dataclass(frozen=True)
 class LocalResources:
-    """The part of this machine that we were given. Left alone, Ray would take all of it."""
+    """Holds the part of this machine that we were given. Left alone, Ray would take all of it."""
 
     cpus: int
     memory: int | None
-    """The limit in bytes, or None where Ray finds it itself, as it does in a container."""
+    """The limit is in bytes, or None where Ray finds it itself, as it does in a container."""
     gpus: int | None
-    """The number of GPUs, or None for those that `CUDA_VISIBLE_DEVICES` shows."""
+    """None stands for those that `CUDA_VISIBLE_DEVICES` shows."""
 
     @classmethod
     def detect(cls) -> Self:

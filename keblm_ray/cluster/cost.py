@@ -1,4 +1,4 @@
-"""The cost model, from which `plan`, `check` and `status` estimate time and memory.
+"""Estimates time and memory for `plan`, `check` and `status`.
 
 1. `Work` counts the tokens and the FLOP of a stage's real batches. GPUs are shared out by it.
 2. A `StepCost` is the time and memory of one step. It comes from a timing, or from a card's rates.
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Card(NamedTuple):
-    """The rates that a GPU sustains. Its TFLOP/s are about two thirds of its data sheet's."""
+    """Holds the rates that a GPU sustains. Its TFLOP/s are about two thirds of its data sheet's."""
 
     tflops: float
     memory_gb_per_second: float
@@ -78,24 +78,17 @@ class StepWork(NamedTuple):
 
 @dataclass(frozen=True)
 class StepCost:
-    """The time of a stage's average step on its workers, and the memory of its largest."""
+    """Holds the time of a stage's average step on its workers, and the memory of its largest."""
 
     seconds: float
     peak_bytes: float = 0
     startup_seconds: float = 0
     """A card's figures include this time before the first step. A timing leaves it out."""
     is_batch_too_small: bool = False
-    """Whether a GPU spends much of a step waiting for its host or for the others' gradients."""
-
-    @classmethod
-    def from_timing(cls, seconds: float, timed: float, per_step: float = 1) -> Self:
-        """Scales a timing to one step. `timed` and `per_step` count steps, tokens or FLOP."""
-        return cls(seconds * per_step / timed)
+    """If so, a GPU spends much of a step waiting for its host or for the others' gradients."""
 
 
 class StageEstimate(NamedTuple):
-    """The steps that a stage has left, and what each of them costs on so many workers."""
-
     workers: int
     steps: int
     cost: StepCost
@@ -179,7 +172,7 @@ def _products(shape: Shape, batch: Batch) -> Integers:
 
 @dataclass(frozen=True)
 class Hardware:
-    """Some GPUs of one kind, on which a step's cost is worked out and not timed."""
+    """Names some GPUs of one kind, on which a step's cost is worked out and not timed."""
 
     gpus: int
     name: str

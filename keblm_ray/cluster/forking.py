@@ -1,4 +1,4 @@
-"""The server that forks a private Ray's workers, having already made their imports.
+"""Forks a private Ray's workers from a server that has already made their imports.
 
 A run starts some thirty processes, and each would spend up to ten seconds importing. Only Linux
 can fork safely, and only without a GPU. Otherwise, and if the server fails, Ray starts its own.

@@ -1,4 +1,4 @@
-"""Training one stage on a Ray Train worker group of its own."""
+"""Trains one stage on a Ray Train worker group of its own."""
 
 import os
 import uuid
@@ -52,7 +52,7 @@ class _Config(TorchConfig):
 
 @dataclass(frozen=True)
 class _Worker:
-    """What each worker of a group is sent, and runs."""
+    """Holds what each worker of a group is sent, and runs."""
 
     stream: Stream
     iterators: list[DataIterator]

@@ -1,4 +1,4 @@
-"""The nodes of the cluster that the driver has joined, those to come, and checks on each."""
+"""Counts the cluster's present and possible nodes, asks for more, and runs checks on them."""
 
 import logging
 import os
@@ -49,7 +49,7 @@ class Node:
 
 
 class Cluster:
-    """The driver's view of the Ray cluster to which it is connected."""
+    """Gives the driver its view of the Ray cluster to which it is connected."""
 
     def __init__(self, is_private: bool) -> None:
         self.is_private = is_private

@@ -1,4 +1,4 @@
-"""The one way to call functions in parallel as Ray tasks: for data, trials and node checks."""
+"""Calls functions in parallel as Ray tasks, for data, trials and node checks."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Every private detail of Ray 2.61 that we use, because it has no public way that is as fast.
+"""Wraps every private detail of Ray 2.61 that we use, where it has no public way that is as fast.
 
 Each has a test in `tests/cluster/test_ray_internals.py`. Ray's larger parts are imported where they
 are used, since small tasks import this module too.
@@ -76,7 +76,7 @@ def with_forked_workers() -> Iterator[None]:
 
 class WorkerCommand(NamedTuple):
     argv: list[str]
-    """The Python file to run, and its arguments."""
+    """It has the Python file to run, and its arguments."""
     variables: dict[str, str]
 
 
@@ -130,7 +130,7 @@ def cause_of_death(failure: BaseException) -> Exception | None:
 
 
 class AbortSignal:
-    """A flag in the GCS by which the driver ends the Ray Train groups that watch it.
+    """Lets the driver end the Ray Train groups that watch this flag in the GCS.
 
     Ray Train has no way to cancel a `fit` that runs outside the main thread.
     """

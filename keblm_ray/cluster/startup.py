@@ -1,4 +1,4 @@
-"""What a process settles before it imports Ray or any other large library."""
+"""Holds what a process settles before it imports Ray or any other large library."""
 
 import gc
 import os

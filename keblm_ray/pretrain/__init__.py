@@ -1,1 +1,1 @@
-"""From a recipe to a model: plan the stages, see them through, and publish the result."""
+"""Plans a recipe's stages, sees them through, and publishes the result."""

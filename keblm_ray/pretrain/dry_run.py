@@ -5,8 +5,8 @@ card's rates, `time_locally` from a few passes in this process, and `check` from
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -65,7 +65,6 @@ WORKER_BYTES = 0.2e9
 """A worker holds this beyond the libraries of this process, for DeepSpeed and waiting batches."""
 
 Estimates = dict[str, StageEstimate]
-"""The stages by name, in their order."""
 
 
 def project(schedule: Sequence[ScheduledStage], hardware: Hardware) -> Estimates:
@@ -113,7 +112,7 @@ class _Profile:
     pass_bytes: float
     """The largest pass holds this at its real size."""
     is_split: bool
-    """Whether `micro_batch_size` splits any step."""
+    """If so, `micro_batch_size` splits any step."""
 
 
 def _profile(entry: ScheduledStage, learner: "Learner") -> _Profile:
@@ -205,12 +204,15 @@ class Check:
     nodes: int
     stages: list[CheckedStage]
     seconds: float
-    """The estimated time of all the training that is left."""
+    """All the training that is left is estimated to take this long."""
 
 
 def check(plan: Plan, watch: Watcher) -> Check:
     """Tries each node, and runs each stage's first steps. It keeps only the prepared data."""
-    with pipeline.joined_cluster(plan) as (cluster, capacity), _scratch(plan.run.checks) as scratch:
+    scratch = plan.run.checks
+    with pipeline.joined_cluster(plan) as (cluster, capacity), ExitStack() as stack:
+        scratch.discard()  # A killed check may have left it.
+        stack.callback(scratch.discard)
         pipeline.check_fit(plan, capacity)
         require_weights(plan)
         pipeline.share_backbone(plan, cluster)
@@ -226,15 +228,6 @@ def check(plan: Plan, watch: Watcher) -> Check:
                 raise StageError(f"{causes}\nThe log is {plan.run.log}.")
         stages = list(map(_read_timing, schedule, short_runs))
     return Check(nodes, stages, run_seconds([stage.estimate for stage in stages], capacity))
-
-
-@contextmanager
-def _scratch(folder: Location) -> Iterator[Location]:
-    folder.discard()  # A killed check may have left it.
-    try:
-        yield folder
-    finally:
-        folder.discard()
 
 
 def _check_nodes(plan: Plan, cluster: Cluster, capacity: Capacity, scratch: Location) -> int:
@@ -288,6 +281,6 @@ def _read_timing(entry: ScheduledStage, short_run: ScheduledStage) -> CheckedSta
     timing, group = Timing.read(short_run.stage.timing_file), short_run.group
     if group.use_gpu and timing.device == "CPU":
         log.warning(f"{entry.name} holds GPUs that torch cannot see, and was timed on CPUs.")
-    cost = StepCost.from_timing(1, timing.tokens_per_second, entry.work.tokens / entry.steps_left)
+    cost = StepCost(entry.work.tokens / entry.steps_left / timing.tokens_per_second)
     estimate = StageEstimate(group.workers, entry.steps_left, cost)
     return CheckedStage(entry.name, group, timing, estimate)

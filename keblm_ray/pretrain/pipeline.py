@@ -1,4 +1,4 @@
-"""A run from its plan to its report: what is prepared, what is reused, and what trains at once."""
+"""Takes a run from its plan to its report: prepares data, reuses stages, and trains the rest."""
 
 import logging
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from functools import partial
 
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.connection import connected
-from keblm_ray.cluster.cost import Hardware, Work, resolve_compile, stage_work
+from keblm_ray.cluster.cost import Hardware, resolve_compile, stage_work
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.data.prepared_source import PreparedSource
@@ -119,7 +119,10 @@ def _complete(plan: Plan, watch: Watcher) -> None:
             with _connected(plan.tables, plan.run) as cluster:
                 if not plan.is_done:  # Preparing the data may take hours.
                     check_fit(plan, _capacity(plan, cluster))
-                _prepare_data(plan)
+                _read_sources(plan.tables)
+                overview_of(plan).write(plan.run.overview)
+                _build_examples(plan)
+                overview_of(plan).write(plan.run.overview)
                 if has_trained := not plan.is_done:
                     if plan.stale:
                         back_up_model(plan.run)
@@ -147,13 +150,6 @@ def _connected(tables: dict[str, PreparedSource], folder: RunFolder) -> Iterator
 def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
     recipe = plan.recipe
     return Capacity(cluster.max_nodes(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)
-
-
-def _prepare_data(plan: Plan) -> None:
-    _read_sources(plan.tables)
-    overview_of(plan).write(plan.run.overview)
-    _build_examples(plan)
-    overview_of(plan).write(plan.run.overview)
 
 
 def _read_sources(tables: dict[str, PreparedSource]) -> None:
@@ -257,9 +253,10 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
 
 def _jobs(plan: Plan, capacity: Capacity) -> list[ScheduledStage]:
     steps = {stage.name: plan.steps(stage) for stage in plan.stages}
-    left = (stage for stage in plan.stages if not stage.is_done)
-    starts = {stage.name: checkpoint_progress(stage.checkpoint_file).step for stage in left}
-    work = _work_left(plan, starts, steps)
+    left = {stage.name: stage for stage in plan.stages if not stage.is_done}
+    starts = {name: checkpoint_progress(stage.checkpoint_file).step for name, stage in left.items()}
+    samplers = [partial(stage_work, left[name], starts[name], steps[name]) for name in left]
+    work = dict(zip(left, run_parallel(samplers), strict=True))
     unfinished = [stage for stage in plan.adapters if not stage.is_done]
     groups = capacity.groups(plan.adapters, work) | capacity.groups([plan.final], work)
     groups |= capacity.groups(unfinished, work)  # They take over the share of those that are done.
@@ -274,12 +271,6 @@ def _jobs(plan: Plan, capacity: Capacity) -> list[ScheduledStage]:
     return jobs
 
 
-def _work_left(plan: Plan, starts: dict[str, int], steps: dict[str, int]) -> dict[str, Work]:
-    stages = {stage.name: stage for stage in plan.stages}
-    tasks = [partial(stage_work, stages[name], at, steps[name]) for name, at in starts.items()]
-    return dict(zip(starts, run_parallel(tasks), strict=True))
-
-
 def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
     last, steps = earlier.get(stage.name), stage.result().steps
     if last and last.fingerprint == stage.fingerprint and last.state in DONE:
@@ -291,11 +282,12 @@ def _as_reused(stage: Stage, earlier: dict[str, StageStatus]) -> StageStatus:
 
 def overview_of(plan: Plan) -> Overview:
     """Counts what the run is made of, as far as its data has been prepared."""
+    read = {name: tables for name, tables in plan.tables.items() if tables.is_done}
     built = (dataset for dataset in plan.datasets if dataset.store.is_done)
     return Overview(
         backbone=plan.backbone.public_name,
         stages={stage.name: stage.fingerprint for stage in plan.stages},
-        sources={name: _source_overview(x) for name, x in plan.tables.items() if x.is_done},
+        sources={name: _source_overview(tables) for name, tables in read.items()},
         examples={dataset.name: _examples_overview(plan, dataset) for dataset in built},
         tasks=[task.name for task in plan.tasks],
     )

@@ -1,4 +1,4 @@
-"""From a recipe to its stages, and the tables and examples that they need. No Ray is started.
+"""Plans a recipe's stages, and the tables and examples that they need. No Ray is started.
 
 Each result's folder is named by a fingerprint of what determines it:
 
@@ -44,14 +44,13 @@ from keblm_ray.tasks.grid import load_evaluators
 
 @dataclass(frozen=True)
 class DataVersion:
-    """The names of a recipe's tables, under one version of each reader and objective."""
+    """Names a recipe's tables, under one version of each reader and objective."""
 
     versions: dict[str, int]
-    """The version of each kind, where that is not today's."""
+    """Holds the version of each kind, where that is not today's."""
     tables: dict[str, PreparedSource]
 
     def without(self, inputs: dict[str, list[Input]], run: RunFolder) -> Self:
-        """Returns a copy that leaves out these inputs of each source."""
         tables = dict(self.tables)
         for name, unwanted in inputs.items():
             kept = [input for input in tables[name].inputs if input.files not in unwanted]
@@ -75,24 +74,24 @@ class EarlierStage:
 
 @dataclass
 class Plan:
-    """All that a run has to make, and where each result is stored."""
+    """Lists all that a run has to make, and where each result is stored."""
 
     recipe: Recipe
-    """The recipe with every default filled in that does not depend on the cluster."""
+    """It has every default filled in that does not depend on the cluster."""
     run: RunFolder
     metadata: RunMetadata
     backbone: Backbone
     objectives: dict[str, Objective]
-    """The objective of each dataset."""
+    """Each dataset has one, under its name."""
     data_versions: list[DataVersion]
-    """Today's version of the data, and then any that the run has used before."""
+    """Today's version comes first, and then any that the run has used before."""
     tasks: list[Evaluator]
     excluded: frozenset[str]
-    """The names that no stage may read."""
+    """No stage may read these names."""
     note: str = ""
     """Tells the user what becomes of the sources' new files."""
     final: Stage = field(init=False)
-    """The consolidation, which holds the adapters' stages, or the joint pretraining."""
+    """It is the consolidation, which holds the adapters' stages, or the joint pretraining."""
     earlier_stages: list[EarlierStage] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -193,9 +192,10 @@ class Plan:
             if key in self.metadata.same_examples:
                 differs |= not self.metadata.same_examples[key]
             elif before.store != now.store:
-                uncompared[key] = before, now
-                if not before.store.is_done and not all(t.is_done for t in tables.values()):
-                    gone = before.store.folder
+                store = self._surviving_copy(before.store)
+                uncompared[key] = replace(before, store=store), now
+                if not store.is_done and not all(source.is_done for source in tables.values()):
+                    gone = store.folder
 
         corrected, why_stale = objectives or sources, None
         cause = f"the correction of {' and '.join(corrected)}"
@@ -208,6 +208,13 @@ class Plan:
                 f"tell. To have them compared, first put back {gone}."
             )
         return EarlierStage(stage.name, data, corrected, uncompared, why_stale)
+
+    def _surviving_copy(self, store: ExampleStore) -> ExampleStore:
+        """Stands in for deleted examples with those that a previous correction found equal."""
+        pairs = (key.split(":") for key, is_same in self.metadata.same_examples.items() if is_same)
+        names = [later for earlier, later in pairs if earlier == store.folder.name]
+        copies = [store, *(ExampleStore(self.run.examples / name) for name in names)]
+        return next((copy for copy in copies if copy.is_done), store)
 
     def _stage(self, name: str, data: DataVersion, adapters: tuple[Stage, ...]) -> Stage:
         further = [f"{name}.{key}" for key in self.recipe.stages[name].extra_datasets]
@@ -350,7 +357,8 @@ def _earlier_data(
 ) -> Iterator[DataVersion]:
     """Yields each mix of the versions that the run has used, but for today's, the latest first."""
     today = {source_kind(source): source.version for source in recipe.sources.values()}
-    today |= {_objective_kind(recipe, name): x.version for name, x in recipe.datasets.items()}
+    for name, objective in recipe.datasets.items():
+        today[_objective_kind(recipe, name)] = objective.version
     planned: dict[tuple[str, str], PreparedSource] = {}
 
     def earlier_tables(name: str, version: int, with_new_keys: bool) -> PreparedSource:

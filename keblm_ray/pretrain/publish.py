@@ -1,4 +1,4 @@
-"""Assembling `model/` from the finished stages, and repairing a stage's weights from it."""
+"""Assembles `model/` from the finished stages, and repairs a stage's weights from it."""
 
 import logging
 from typing import Any
@@ -22,9 +22,8 @@ from keblm_ray.model.manifest import (
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs import migrate
 from keblm_ray.runs.folder import RunFolder
-from keblm_ray.runs.metrics import score_changes
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
-from keblm_ray.runs.stage import Stage
+from keblm_ray.runs.stage import Stage, score_changes
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.record import damaged_files, has_checksum
 
@@ -71,8 +70,8 @@ def _repair(stage: Stage, model: Location) -> Location | None:
         return migrate.damaged_stage_file(stage.weights, stage.head_file)
     for name in damaged_files(stage.folder, checksums):
         file = stage.folder / name
-        alike = (model / x for x in model.files() if x.endswith(name.rpartition(".")[2]))
-        if copy := next((x for x in alike if has_checksum(x, checksums[name])), None):
+        alike = (model / path for path in model.files() if path.endswith(name.rpartition(".")[2]))
+        if copy := next((other for other in alike if has_checksum(other, checksums[name])), None):
             file.write_bytes(copy.read_bytes())
             log.warning(f"{file} was missing or damaged, and is repaired from {copy}.")
         else:
@@ -101,6 +100,7 @@ def _card(plan: Plan, manifest: Manifest) -> str:
 def _manifest(plan: Plan) -> Manifest:
     backbone, recipe = plan.final.backbone, plan.recipe
     joint, checksums = None, [stage.result().checksums for stage in plan.stages]
+    adapters = {stage.name: AdapterEntry(**stage.objective.model_dump()) for stage in plan.adapters}
     if recipe.joint:
         text, knowledge = recipe.joint.sources or [], recipe.joint.knowledge or []
         joint = JointEntry(text=text, knowledge=knowledge, tokens=new_tokens(plan.final))
@@ -109,7 +109,7 @@ def _manifest(plan: Plan) -> Manifest:
         fingerprint=plan.final.fingerprint,
         backbone=backbone.public_name,
         revision=backbone.revision,
-        adapters={x.name: AdapterEntry(**x.objective.model_dump()) for x in plan.adapters},
+        adapters=adapters,
         joint=joint,
         sources={name: _source_entry(plan.tables[name]) for name in recipe.used_sources},
         recipe=_public_recipe(plan),

@@ -1,4 +1,4 @@
-"""The supervisor, which sees stages through to their end whatever happens to their workers.
+"""The supervisor sees stages through to their end whatever happens to their workers.
 
 Each stage gets a thread in the driver. That thread waits for room in the cluster and starts a new
 Ray Train group from the stage's checkpoint, again and again, until the stage is done or given up.
@@ -25,7 +25,7 @@ from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Progress, Stage
 from keblm_ray.runs.status import DONE, StageStatus, State
 from keblm_ray.store import Location, best_effort, check_lease
-from keblm_ray.store.threads import daemon_thread
+from keblm_ray.store.transfers import daemon_thread
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.checkpoint import checkpoint_progress
 
@@ -40,29 +40,26 @@ SECONDS_WORTH_A_RESTART = 60
 HIGH_DATA_WAIT, SECONDS_WORTH_A_WARNING = 0.1, 5
 """A stage warns once it has waited for data for this share of its time, and for this long."""
 
-_FailureCounts = Counter[tuple[int, int]]
-"""Failures are counted by checkpoint and nodes lost. If either is new, so is the fault."""
-
 
 @dataclass
 class ScheduledStage:
-    """A stage as the driver sees it during a run: its length, its workers and where it stands."""
+    """Tracks a stage for the driver during a run: its length, its workers and where it stands."""
 
     stage: Stage
     steps: int
     group: WorkerGroup
-    """The planned group, and later the one that last started."""
+    """It is the planned group, and later the one that last started."""
     state: State
     work: Work | None = None
-    """The arithmetic of the steps that were left when the run began, or None if none were."""
+    """Counts the arithmetic of the steps that were left when the run began, if any were."""
     first_step: int = 0
     """The stage was at this step when the run began."""
     tasks: Sequence[Evaluator] = ()
     """The stage may score these tasks while it trains."""
     resumed: Progress = field(default_factory=lambda: Progress(started=0))
-    """The checkpoint from which the current attempt began."""
+    """The current attempt began from this checkpoint."""
     progress: Progress | None = None
-    """The current attempt's last report."""
+    """The current attempt reported this last."""
     waits_for: str | None = None
     restart_times: list[float] = field(default_factory=list)
     last_error: str | None = None
@@ -74,7 +71,7 @@ class ScheduledStage:
 
     @property
     def steps_left(self) -> int:
-        """The number of steps that were left when the run began."""
+        """Counts the steps that were left when the run began."""
         return self.steps - self.first_step
 
     @property
@@ -83,11 +80,11 @@ class ScheduledStage:
 
     @property
     def estimate(self) -> StageEstimate | None:
-        """What is left, at the pace of the current attempt, or None if that has made no step."""
+        """Estimates what is left, at the current attempt's pace, once that has made a step."""
         now, start = self.progress, self.resumed
         if self.state != "starting" or now is None or now.step <= start.step:
             return None
-        pace = StepCost.from_timing(now.seconds - start.seconds, now.step - start.step)
+        pace = StepCost((now.seconds - start.seconds) / (now.step - start.step))
         return StageEstimate(self.group.workers, self.steps - now.step, pace)
 
     @property
@@ -176,7 +173,7 @@ class Supervisor:
 
     def _run(self, scheduled: ScheduledStage) -> None:
         """Makes attempts, in the stage's own thread, until the stage or the run ends."""
-        name, failures = scheduled.name, _FailureCounts()
+        name, failures = scheduled.name, Counter[tuple[int, int]]()
         counts = scheduled.stage.objective.worker_counts(scheduled.group.workers)
         with self.slots.request(name, counts):
             while scheduled.state not in ("done", "failed") and not self._stopping.is_set():
@@ -233,7 +230,7 @@ class Supervisor:
         return f"{free} until a lost node is replaced"
 
     def _restart_or_give_up(
-        self, scheduled: ScheduledStage, error: Exception, failures: _FailureCounts
+        self, scheduled: ScheduledStage, error: Exception, failures: Counter[tuple[int, int]]
     ) -> None:
         log.debug("%s failed", scheduled.name, exc_info=error)
         is_ours = isinstance(error, StageError | InputError | WorkerLostError)
@@ -246,6 +243,7 @@ class Supervisor:
             scheduled.stage = scheduled.stage.with_settings(micro_batch_size=half)
             cause += f" It now takes at most {half:,}."
         else:
+            # A new checkpoint, or another lost node, makes it a new fault.
             fault = (scheduled.resumed.step, self.cluster.nodes_lost)
             repeats = failures[fault]
             failures[fault] += 1
@@ -335,15 +333,12 @@ def _run_seconds_left(stages: Sequence[ScheduledStage], capacity: Capacity) -> f
             running.append(estimate)
         elif scheduled.work and scheduled.state not in ("done", "failed"):
             steps = scheduled.steps - max(scheduled.first_step, scheduled.resumed.step)
-            pace = StepCost.from_timing(
-                1, max(rates) * scheduled.group.units, scheduled.flop_a_step
-            )
+            pace = StepCost(scheduled.flop_a_step / (max(rates) * scheduled.group.units))
             to_come.append(StageEstimate(scheduled.group.workers, steps, pace))
     return cost.run_seconds(running + to_come, capacity)
 
 
 def describe_failures(ended: Sequence[ScheduledStage]) -> str:
-    """Returns a line for each stage that has failed."""
     failed = (scheduled for scheduled in ended if scheduled.state not in DONE)
     return "\n".join(f"{scheduled.name} failed: {scheduled.last_error}" for scheduled in failed)
 

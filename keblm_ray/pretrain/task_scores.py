@@ -1,4 +1,4 @@
-"""A run's last step: scoring its model, each adapter and its backbone on the recipe's tasks."""
+"""Scores a run's model, each adapter and its backbone on the recipe's tasks."""
 
 from dataclasses import replace
 from functools import partial

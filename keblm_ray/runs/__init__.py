@@ -1,1 +1,1 @@
-"""What a run is and what it stores. It is not called `run`, which is the public function."""
+"""Defines a run and what it stores. It is not called `run`, which is the public function."""

@@ -51,7 +51,7 @@ class CurveWriter:
 
 @dataclass
 class Attempt:
-    """The Unix times of one worker group's first step, and of the last that it reported."""
+    """Holds the Unix times of one worker group's first step, and of the last that it reported."""
 
     started: float
     ended: float

@@ -1,4 +1,4 @@
-"""An objective's examples as they are stored: shuffled Parquet, a held-out set, and lookups."""
+"""Stores an objective's examples as shuffled Parquet, a held-out set, and lookups."""
 
 import logging
 from collections.abc import Callable
@@ -21,19 +21,19 @@ log = logging.getLogger(__name__)
 
 TRAIN, HELD_OUT, LOOKUP = "train-{:05}.parquet", "held_out.parquet", "{}.arrow"
 ROW_GROUP = 4096
-"""The training examples in a Parquet row group, the unit in which they are read and reordered."""
+"""A Parquet row group has this many examples. It is the unit of reading and of reordering."""
 
 
 class ExampleCounts(SizedRecord):
-    """The record of a finished set of examples."""
+    """Marks a finished set of examples."""
 
     files: list[int]
-    """The number of training examples in each file."""
+    """Each file has this many training examples."""
     held_out: int
     lookup: list[str]
     dropped: dict[str, int]
     suspicious: list[str] = Field([])
-    """The reasons that sound sources, read with the right keys, would not give."""
+    """Sound sources, read with the right keys, would not give these reasons."""
 
     @property
     def train(self) -> int:
@@ -46,7 +46,7 @@ class ExampleCounts(SizedRecord):
 
 @dataclass(frozen=True)
 class ExampleStore:
-    """The folder of one dataset's examples."""
+    """Reads the folder of one dataset's examples."""
 
     folder: Location
     counts_file = in_folder("counts.json")
@@ -104,16 +104,15 @@ class ExampleStore:
 
     def comparisons(self, other: "ExampleStore") -> list[Callable[[], bool]]:
         """Returns jobs that all give True if training could not tell the two stores apart."""
-        jobs: list[Callable[[], bool]] = [partial(self._has_same_rest, other)]
-        if self.counts().train == other.counts().train:
-            bounds = pairwise(offsets_of(np.array(self.counts().files)))
-            jobs += [partial(self._has_same_rows, other, a, b) for a, b in bounds if a < b]
-        return jobs
+        if self.counts().train != other.counts().train:
+            return [lambda: False]
+        bounds = pairwise(offsets_of(np.array(self.counts().files)))
+        jobs = [partial(self._has_same_rows, other, a, b) for a, b in bounds if a < b]
+        return [partial(self._has_same_rest, other), *jobs]
 
     def _has_same_rows(self, other: "ExampleStore", start: int, stop: int) -> bool:
         rows = np.arange(start, stop)
         return self.train(rows).equals(other.train(rows))
 
     def _has_same_rest(self, other: "ExampleStore") -> bool:
-        ours, theirs = ((x.counts().train, x.held_out(), x.lookup()) for x in (self, other))
-        return ours == theirs
+        return self.held_out() == other.held_out() and self.lookup() == other.lookup()

@@ -1,4 +1,4 @@
-"""The layout of a run's folder, and the records that describe the run as a whole."""
+"""Lays out a run's folder, and defines the records that describe the run as a whole."""
 
 import yaml
 from pydantic import BaseModel, Field
@@ -18,33 +18,27 @@ ENTRIES = (*FILES, *FOLDERS, "downstream", "task-scores")
 
 
 class Summary(Record):
-    """The content of `summary.json`."""
+    """Holds the content of `summary.json`."""
 
     stages: dict[str, StageSummary]
 
 
 class SourceOverview(BaseModel):
-    """What reading a source gave."""
-
     format: str
     file: str
-    """The last part of the source's path."""
+    """It is only the last part of the source's path."""
     files: int
     records: int
     rows: dict[str, int]
-    """The number of rows in each table."""
     dropped: dict[str, int]
-    """The number of rows that were dropped for each reason."""
     suspicious: list[str] = Field([])
-    """The reasons that sound sources, read with the right keys, would not give."""
+    """Sound sources, read with the right keys, would not give these reasons for dropping rows."""
     doubts: dict[str, int] = Field({})
-    """The number of entries that were kept though they may be misread, for each reason."""
+    """Counts the entries that were kept though they may be misread, for each reason."""
     skipped_files: int
 
 
 class ExamplesOverview(BaseModel):
-    """What building a dataset's examples gave."""
-
     sources: list[str]
     train: int
     held_out: int
@@ -53,19 +47,19 @@ class ExamplesOverview(BaseModel):
 
 
 class Overview(Record):
-    """What a run is made of, for a reader who has neither its sources nor Ray."""
+    """Says what a run is made of, for a reader who has neither its sources nor Ray."""
 
     backbone: str
     stages: dict[str, str]
-    """The fingerprint of each stage, in order. The last stage makes the model."""
+    """Holds the fingerprint of each stage, in order. The last stage makes the model."""
     sources: dict[str, SourceOverview] = Field({})
-    """The sources that have been read so far."""
+    """Only the sources that have been read so far are here."""
     examples: dict[str, ExamplesOverview] = Field({})
     tasks: list[str] = Field([])
 
 
 class RunFolder:
-    """Where a run stores each of its results."""
+    """Says where a run stores each of its results."""
 
     def __init__(self, root: Location, prepared: Location | None = None) -> None:
         """`prepared` is another run, whose tables and examples this one reads."""

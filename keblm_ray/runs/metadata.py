@@ -1,4 +1,4 @@
-"""What a run or a fine-tuning began with, and keeps: its settings and its backbone's commit.
+"""Keeps what a run or a fine-tuning began with: its settings and its backbone's commit.
 
 With these, a newer keblm-ray or a newer backbone gives it the fingerprints that it had. The record
 is `run.json` or `study.json`, the file that marks a folder as ours.
@@ -17,7 +17,7 @@ from keblm_ray.config.training import Optimization
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.runs import migrate
-from keblm_ray.runs.recipe import CONSOLIDATE, Recipe
+from keblm_ray.runs.recipe import CONSOLIDATE, DEFAULT_METHOD, Recipe
 from keblm_ray.sources.base import Source
 from keblm_ray.store import Location, Record
 from keblm_ray.store.record import FORMAT
@@ -25,18 +25,16 @@ from keblm_ray.store.record import FORMAT
 S = TypeVar("S", bound=Settings)
 Trained = TypeVar("Trained", bound=Optimization)
 
-DEFAULT_METHOD: str = Recipe.model_fields["method"].default
-
 
 class KeptSettings(BaseModel):
-    """The settings of one kind, in full, as they were when the run first used that kind."""
+    """Holds the settings of one kind, in full, as they were when the run first used that kind."""
 
     defaults: dict[str, JsonValue]
-    """The value that a key has if the user leaves it out. A nested key is dotted."""
+    """A key has this value if the user leaves it out. A nested key is dotted."""
     added: list[str] = Field([])
-    """The keys that are newer than the run. No fingerprint has them while they are left alone."""
+    """These keys are newer than the run. No fingerprint has them while they are left alone."""
     versions: list[int] = Field([])
-    """The versions of the reader or objective that the run has used, oldest first."""
+    """The run has used these versions of the reader or objective, oldest first."""
 
     def fill(self, settings: S) -> S:
         """Returns the settings with the run's value for each key that the user has left out."""
@@ -69,26 +67,25 @@ class KeptSettings(BaseModel):
 
 
 class RunMetadata(Record):
-    """The content of `run.json`, or of a fine-tuning's `study.json`."""
+    """Holds the content of `run.json`, or of a fine-tuning's `study.json`."""
 
     first_format: int = FORMAT
-    """The format of the oldest results that the folder may hold."""
+    """The oldest results that the folder may hold are of this format."""
     settings: dict[str, KeptSettings] = Field({})
-    """The settings of each kind."""
     default_method: str = DEFAULT_METHOD
-    """The method of a recipe that names none."""
+    """A recipe that names no method gets this one."""
     method: str | None = None
-    """The method of the latest training."""
+    """The latest training used this method."""
     revisions: dict[str, str] = Field({})
-    """The commit that each `backbone@revision` was, when the run first used it."""
+    """Pins the commit that each `backbone@revision` was, when the run first used it."""
     poolings: dict[str, Pooling | None] = Field({})
-    """The pooling that each of those commits states, as the hub may not be there to say again."""
+    """Keeps the pooling that those commits state, as the hub may not be there to say again."""
     inputs: dict[str, list[str]] = Field({})
-    """The fingerprints of each source's inputs at the latest training."""
+    """Holds the fingerprints of each source's inputs at the latest training."""
     example_salts: dict[str, dict[str, Any]] = Field({})
-    """For each adapter, fixed values of its loss's keys that are part of its examples' names."""
+    """For each adapter, these fixed values of its loss's keys are part of its examples' names."""
     same_examples: dict[str, bool] = Field({})
-    """Whether a corrected reader gave the same examples, by `EARLIER:LATER` fingerprints."""
+    """Says whether a corrected reader gave the same examples, by `EARLIER:LATER` fingerprints."""
 
     @classmethod
     def at(cls, mark: Location) -> Self:

@@ -1,4 +1,4 @@
-"""The only code that knows what earlier releases stored.
+"""No other code knows what earlier releases stored.
 
 Migration moves no file. A record is upgraded in memory whenever it is read, so read-only commands
 write nothing. A command that drives a run then replaces `run.json` or `study.json` in one write,
@@ -85,7 +85,7 @@ Pairs: {<<: *task, task: pairs, tiny_lr: 0.0003, epochs: 5, batch_size: 16, max_
 Tagging: {<<: *task, task: tagging, tiny_lr: 0.0003, epochs: 5, batch_size: 32, max_length: 150,
   types: null, as_type: null, span_correction: false}
 """
-"""The defaults of the first release, by class, as format 2 would have stored them."""
+"""The first release had these defaults. They are by class, as format 2 would have stored them."""
 
 _CLASSES = {
     "recipe": "Recipe",
@@ -112,7 +112,7 @@ _CLASSES = {
         for format in "chebi20 ctd hpoa icd10cm msi obo omop pubmed snomed table text umls".split()  # noqa: SIM905
     },
 }
-"""The name under which format 2 knew each kind of settings."""
+"""Format 2 knew each kind of settings under this name."""
 _NESTED_CLASSES = {"held_out": "Holdout", "ratio": "Ratio", "weights": "Weights"}
 
 _TABLE_KEYS = {
@@ -129,7 +129,7 @@ _ADDED_IN_FORMAT_2: dict[str, Fields] = {
     "task.pairs": _TABLE_KEYS,
     "task.tagging": {"columns": {}},
 }
-"""The keys that a run may be older than, with the values that do what was done without them."""
+"""A run may be older than these keys. Their values do what was done without them."""
 
 
 def upgrade_metadata(fields: Fields, file: Location) -> Fields:

@@ -1,4 +1,4 @@
-"""The typed recipe. All that can be checked without reading the data is checked here."""
+"""Defines the typed recipe, and checks all that can be checked without reading the data."""
 
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -113,14 +113,14 @@ class Recipe(Settings):
 
     @property
     def stages(self) -> dict[str, Objective]:
-        """The objective of each stage, by the stage's name."""
+        """Gives the objective of each stage, by the stage's name."""
         if self.joint:
             return {JOINT: self.joint}
         return {**self.adapters, CONSOLIDATE: self.consolidate}
 
     @property
     def datasets(self) -> dict[str, Objective]:
-        """The objective of every set of examples: the stages', and such as `joint.knowledge`."""
+        """Gives the objective of each stage and further dataset, such as `joint.knowledge`."""
         datasets = self.stages
         for stage, objective in self.stages.items():
             datasets |= {
@@ -130,12 +130,12 @@ class Recipe(Settings):
 
     @property
     def other_keys(self) -> set[str]:
-        """The keys that do not apply: the adapters' in a joint recipe, and otherwise `joint`."""
+        """Lists the keys that do not apply: the adapters' in a joint recipe, or else `joint`."""
         return {"adapters", CONSOLIDATE, "reduction_factor", "method"} if self.joint else {JOINT}
 
     @property
     def used_sources(self) -> list[str]:
-        """The sources that some dataset reads, in the recipe's order."""
+        """Lists the sources that some dataset reads, in the recipe's order."""
         used = set[str]().union(*map(self.sources_of, self.datasets))
         used.update(*map(self.name_sources_of, self.datasets))
         return [name for name in self.sources if name in used]
@@ -238,7 +238,6 @@ def key_of(dataset: str) -> str:
 def load_recipe(
     file: Location, overrides: Sequence[str] = (), context: Context | None = None
 ) -> Recipe:
-    """Reads and checks a recipe."""
     context = context or Context.of(file)
     recipe = validate(Recipe, override(read_yaml(file), overrides), context)
     # transformers would also find it in the working folder, which the workers do not share.

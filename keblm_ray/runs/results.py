@@ -1,4 +1,4 @@
-"""The scores that fine-tunings and comparisons store, for people and programs to read."""
+"""Defines the scores that fine-tunings and comparisons store, for people and programs to read."""
 
 import statistics
 from typing import Literal, Self
@@ -12,7 +12,7 @@ Verdict = Literal["better", "worse", "within noise"]
 
 
 class Gain(BaseModel):
-    """A difference in score, with its 95% interval and its two-sided p-value."""
+    """Holds a difference in score, with its 95% interval and its two-sided p-value."""
 
     mean: float
     low: float
@@ -27,11 +27,9 @@ class Gain(BaseModel):
 
 
 class Spread(BaseModel):
-    """One metric's score for each seed, with their mean."""
-
     mean: float
     std: float | None
-    """The sample standard deviation, if there are several seeds."""
+    """It is the sample standard deviation, if there are several seeds."""
     seeds: list[float]
 
     @classmethod
@@ -41,38 +39,38 @@ class Spread(BaseModel):
 
 
 class Point(BaseModel):
-    """How one point of a grid did, over all its seeds."""
+    """Says how one point of a grid did, over all its seeds."""
 
     settings: dict[str, JsonValue]
-    """The values of the keys that the grid varies."""
+    """Only the keys that the grid varies are here."""
     dev: Spread | None
-    """The selecting metric on dev. It is None if a seed diverged in its first epoch."""
+    """Holds the selecting metric on dev, or None if a seed diverged in its first epoch."""
     epochs: list[list[float]]
-    """That metric after each epoch, for each seed."""
+    """Holds that metric after each epoch, for each seed."""
     steps: int
     seconds: float
 
 
 class Results(Record):
-    """A fine-tuning's `results.json`."""
+    """Holds a fine-tuning's `results.json`."""
 
     model: str
     settings: dict[str, JsonValue]
-    """The settings of the point that dev selected."""
+    """Dev selected the point with these settings."""
     seeds: list[int]
     grid: list[Point]
     scores: dict[str, dict[str, Spread]]
     notes: list[str]
     examples: dict[str, str]
-    """A fingerprint of each split, with its dictionary if it has one."""
+    """Holds a fingerprint of each split, with its dictionary if it has one."""
     baseline: str | None = None
     gains: dict[str, dict[str, Gain]] = Field({})
     linking: dict[str, Evidence] = Field({})
-    """The best seed's coverage and the scores of TF-IDF, by split."""
+    """Holds the best seed's coverage and the scores of TF-IDF, by split."""
 
     @property
     def best_seed(self) -> int:
-        """The index in `seeds` of the one that did best on dev."""
+        """Gives the index in `seeds` of the one that did best on dev."""
         dev = next(iter(self.scores["dev"].values())).seeds
         return dev.index(max(dev))
 
@@ -82,10 +80,10 @@ class Ablation(Record):
 
 
 class Downstream(Record):
-    """What `finetune` or `ablate` leaves in the run whose model it was given."""
+    """`finetune` and `ablate` leave this in the run whose model it was given."""
 
     model: str
-    """The fingerprint of that model, since the run may later have another."""
+    """The model is known by its fingerprint, since the run may later have another."""
     task: str
     out: str
     """This and `task` are only the last parts of their paths."""
@@ -93,34 +91,32 @@ class Downstream(Record):
 
 
 class TaskScore(BaseModel):
-    """One row of a comparison."""
-
     task: str
     metric: str
     count: int
-    """The number of examples that the metric counts."""
+    """The metric counts this many examples."""
     tfidf: float
     baseline: float
     adapters: dict[str, float]
-    """The score of each adapter alone, if they were scored."""
+    """Holds the score of each adapter alone, if they were scored."""
     model: float
     gain: Gain
-    """The model's gain over the baseline."""
+    """The model gains this over the baseline."""
     gain_over_tfidf: Gain
     is_mean: bool = False
 
 
 class Comparison(Record):
-    """A model's scores without fine-tuning, beside those of a baseline and of TF-IDF."""
+    """Holds a model's scores without fine-tuning, beside those of a baseline and of TF-IDF."""
 
     models: list[str]
-    """The models' fingerprints. Several are seeds of one recipe, and their scores are averaged."""
+    """Holds the models' fingerprints. Several are seeds of a recipe, with their mean score."""
     baseline: str | None
-    """The baseline's name, or None for the models' backbone."""
+    """None stands for the models' backbone."""
     split: str
     scores: list[TaskScore]
     means: list[TaskScore] = Field([])
-    """The mean over the tasks, for each metric that several have."""
+    """Holds the mean over the tasks, for each metric that several have."""
     notes: list[str] = Field([])
 
 

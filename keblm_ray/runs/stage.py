@@ -1,4 +1,4 @@
-"""One stage of a run: all that its data tasks and its workers need to know, and what they store."""
+"""Describes a stage to its data tasks and its workers, and defines what they store."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -18,26 +18,25 @@ RESULT, MIXTURE = "result.json", "mixture.json"
 
 
 class StageSummary(BaseModel):
-    """What `summary.json` says about a finished stage."""
+    """Holds what `summary.json` says about a finished stage."""
 
     started: float
-    """The Unix time of the first training step, across restarts."""
+    """The first training step, across restarts, was at this Unix time."""
     finished: float
     steps: int
     examples: int
     tokens: int
     tokens_per_second: float
     data_wait: float
-    """The share of the training time in which a worker waited for its batch."""
+    """A worker waited for its batches for this share of the training time."""
     before: Scores
     after: Scores
 
 
 class StageResult(StageSummary, Record):
-    """The content of a finished stage's `result.json`."""
+    """Holds the content of a finished stage's `result.json`."""
 
     checksums: Checksums = Field({})
-    """The checksums of the files that the stage trained."""
 
     @classmethod
     def of(cls, progress: "Progress", before: Scores, after: Scores) -> Self:
@@ -53,46 +52,45 @@ class StageResult(StageSummary, Record):
 
 
 class Timing(Record):
-    """What a check has found out about a stage."""
+    """Holds what a check has found out about a stage."""
 
     device: str
     tokens_per_second: float
     peak_bytes: int
-    """The most memory that a worker needed: on its GPU, or else in its process."""
+    """A worker needed at most this memory: on its GPU, or else in its process."""
     notes: list[str]
 
 
 class Mixture(Record):
-    """The mean weights that a consolidated fusion gives its adapters."""
+    """Holds the mean weights that a consolidated fusion gives its adapters."""
 
     adapters: list[str]
     weights: dict[str, list[list[float]]]
-    """The weights on the held-out texts of each stage, by layer and adapter."""
+    """They are measured on the held-out texts of each stage, by layer and adapter."""
 
     @property
     def is_plain_mean(self) -> bool:
-        shares = [x for layers in self.weights.values() for layer in layers for x in layer]
+        shares = [share for layers in self.weights.values() for layer in layers for share in layer]
         return len(self.adapters) > 1 and max(shares) - min(shares) < 1e-6
 
 
 class Progress(Record):
-    """How far a stage has come. A checkpoint holds one too."""
+    """Says how far a stage has come. A checkpoint holds one too."""
 
     started: float
     step: int = 0
     examples: int = 0
     tokens: int = 0
     seconds: float = 0
-    """The time spent on these steps, without start-up or the time between restarts."""
+    """These steps took this long, without start-up or the time between restarts."""
     seconds_waited: float = 0
-    """The part of that time in which the average worker waited for its batches."""
+    """The average worker waited for its batches for this part of that time."""
     loss: float | None = None
-    """The mean loss since the last report."""
+    """The loss and the throughput are means since the last report."""
     tokens_per_second: float | None = None
-    """The throughput since the last report."""
     device: str | None = None
     notes: list[str] = Field([])
-    """Sentences for the user on how the workers have fitted the stage to their devices."""
+    """These sentences tell the user how the workers have fitted the stage to their devices."""
 
     @property
     def data_wait(self) -> float:
@@ -101,39 +99,39 @@ class Progress(Record):
 
 @dataclass(frozen=True)
 class StageDataset:
-    """A set of examples, and the objective that makes them into batches."""
+    """Pairs a set of examples with the objective that makes them into batches."""
 
     name: str
-    """The stage's name, or for a further dataset its recipe key, such as `joint.knowledge`."""
+    """It is the stage's name, or a further dataset's recipe key, such as `joint.knowledge`."""
     objective: Objective = field(hash=False)
     store: ExampleStore
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Something that trains: an adapter, the fusion, or the whole backbone."""
+    """A stage trains an adapter, the fusion, or the whole backbone."""
 
     name: str
     datasets: tuple[StageDataset, ...]
-    """The datasets that its batches are made of. The first is that of the stage's objective."""
+    """Its batches are made of these datasets. The first is that of the stage's objective."""
     backbone: Backbone
     seed: int
     reduction_factor: int
     folder: Location
     """Its name is the fingerprint, so other settings never resume or replace what is in it."""
     adapters: tuple["Stage", ...] = ()
-    """The stages whose adapters a consolidation fuses."""
+    """A consolidation fuses the adapters of these stages."""
     is_check: bool = False
-    """Whether its workers only time a few steps."""
+    """If so, its workers only time a few steps."""
 
     weights = in_folder("weights")
-    """The trained adapter, fusion or whole model, as its library saves it."""
+    """Holds the trained adapter, fusion or whole model, as its library saves it."""
     head_file = in_folder("head.safetensors")
     """This file exists only if the head trained."""
     checkpoint_file = in_folder("checkpoint.safetensors")
     progress_file = in_folder("progress.json")
     pause_file = in_folder("pause")
-    """The driver's request to stop at a checkpoint."""
+    """With this file, the driver asks the workers to stop at a checkpoint."""
     timing_file = in_folder("timing.json")
     result_file = in_folder(RESULT)
 
@@ -147,12 +145,12 @@ class Stage:
 
     @property
     def store(self) -> ExampleStore:
-        """The examples that an epoch passes over."""
+        """Gives the examples that an epoch passes over."""
         return self.datasets[0].store
 
     @property
     def pooling(self) -> Pooling:
-        """The pooling of its vectors. The papers' heads all read the first token."""
+        """Gives the pooling of its vectors. The papers' heads all read the first token."""
         stated = (stage.objective.vector_pooling for stage in (self, *self.adapters))
         return next(filter(None, stated), "first")
 
@@ -186,3 +184,47 @@ class Stage:
         metric = adapter.objective.metric
         shared = sum(other.objective.metric == metric for other in self.adapters) > 1
         return f"{metric}/{adapter.name}" if shared else metric
+
+
+MEANINGS = {
+    "description_loss": "The loss that it trained on, over descriptions that it never saw.",
+    "document_loss": "The loss on masked words in documents that it never saw.",
+    "pair_accuracy": "How often it knows whether two sentences belong together. Chance is 50%.",
+    "relation_mrr": "The mean reciprocal rank of an unseen true triple among false ones.",
+    "synonym_top1": "How often an unseen synonym is nearest to its concept's preferred name.",
+    "triple_accuracy": "How often it knows whether an unseen triple is true. Chance is 50%.",
+}
+
+
+@dataclass(frozen=True)
+class ScoreChange:
+    """Holds one metric before and after a stage, formatted for a table."""
+
+    metric: str
+    before: str
+    after: str
+    change: str
+    is_better: bool
+
+
+def score_changes(summary: StageSummary) -> list[ScoreChange]:
+    rows = []
+    for metric, after in summary.after.items():
+        before = summary.before[metric]
+        change = f"{after - before:+.3f}" if is_loss(metric) else f"{100 * (after - before):+.1f}"
+        is_better = after < before if is_loss(metric) else after > before
+        shown = show(metric, before), show(metric, after)
+        rows.append(ScoreChange(metric, *shown, change, is_better))
+    return rows
+
+
+def show(metric: str, value: float) -> str:
+    return f"{value:.3f}" if is_loss(metric) else f"{value:.1%}"
+
+
+def meaning(metric: str) -> str:
+    return MEANINGS.get(metric.partition("/")[0], "")
+
+
+def is_loss(metric: str) -> bool:
+    return metric.partition("/")[0].endswith("_loss")

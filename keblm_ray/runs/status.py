@@ -1,4 +1,4 @@
-"""`status.json`: where a run stands, as its driver last knew it. Reading it needs no Ray."""
+"""`status.json` says where a run stands, as its driver last knew it. Reading it needs no Ray."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -24,22 +24,22 @@ class StageStatus(BaseModel):
     step: int
     steps: int
     workers: str
-    """The workers that the stage has, or has asked for."""
+    """The stage has these workers, or has asked for them."""
     waits_for: str | None = None
     loss: float | None = None
     tokens_per_second: float | None = None
     seconds_left: float | None = None
     run_seconds_left: float | None = None
-    """The seconds until all training ends. Only the last stage has them, while it waits."""
+    """All training ends in this time. Only the last stage has it, while it waits."""
     restarts: int = 0
     restart_times: list[float] = Field([])
     last_error: str | None = None
 
 
 Watcher = Callable[[dict[str, StageStatus]], None]
-"""A callback that gets the stages' statuses, twice a second while any stage is at work."""
+"""A watcher gets the stages' statuses, twice a second while any stage is at work."""
 Terminal = Callable[[Location], AbstractContextManager[Watcher]]
-"""A context that shows a command's progress, and sends all other output to the given log."""
+"""A terminal shows a command's progress, and sends all other output to the given log."""
 
 
 class Status(Lease):

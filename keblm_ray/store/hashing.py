@@ -1,4 +1,4 @@
-"""Hashes that are the same in every process and on every machine, unlike Python's."""
+"""Computes hashes that are the same in every process and on every machine, unlike Python's."""
 
 import json
 from hashlib import blake2b, sha256

@@ -1,4 +1,4 @@
-"""The lease that gives a folder one driver at a time, on any file system.
+"""A lease gives a folder one driver at a time, on any file system.
 
 A driver keeps a file of its own in `drivers/`, and renews it. It writes first and looks for others
 afterwards, so of two that start together, at least one sees the other. Machines need not agree on
@@ -22,8 +22,13 @@ from pydantic import Field
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.store.location import Location
 from keblm_ray.store.record import Record
-from keblm_ray.store.threads import best_effort, periodically
-from keblm_ray.store.transfers import LeaseLost, without_retries, write_guard
+from keblm_ray.store.transfers import (
+    LeaseLost,
+    best_effort,
+    periodically,
+    without_retries,
+    write_guard,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +37,7 @@ SECONDS_TO_EXPIRE = 30.0
 
 
 class Lease(Record):
-    """A driver's statement that it is still alive."""
+    """States that a driver is still alive."""
 
     driver: str = Field(default_factory=lambda: f"process {os.getpid()} on {socket.gethostname()}")
     renewed: float = Field(default_factory=time.time)
@@ -84,7 +89,7 @@ def check_lease() -> None:
 class _HeldLease:
     file: Location
     renewed: float = field(default_factory=time.time)
-    """The time of the last renewal. Unlike a monotonic clock, it counts a machine's sleep."""
+    """Unlike a monotonic clock, this time counts a machine's sleep."""
     is_lost: bool = False
 
     def check(self) -> None:

@@ -1,4 +1,4 @@
-"""Files and folders, on a disk or in an object store."""
+"""Reads and writes files and folders, on a disk or in an object store."""
 
 import hashlib
 import io
@@ -27,7 +27,7 @@ MADE_AGAIN = "Delete it if it is there, and `keblm run` or `keblm plan` makes it
 
 @dataclass(frozen=True)
 class Location:
-    """A path on a file system. A file that is written through it appears whole or not at all.
+    """Names a path on a file system. A file that is written through it appears whole or not at all.
 
     `transfers.py` retries a store that fails. `str` gives a path for messages, without secrets.
     """
@@ -36,9 +36,9 @@ class Location:
     path: str
     scheme: str = ""
     base_uri: str = field(default="", repr=False, compare=False)
-    """The URI that `of` was given, from which this path was reached."""
+    """This path was reached from the URI that `of` was given."""
     root: str = field(default="", repr=False, compare=False)
-    """The start of `path` that comes from that URI's host, such as the bucket."""
+    """This start of `path` comes from that URI's host, such as the bucket."""
 
     @classmethod
     def of(cls, path_or_uri: str | Path, base: Path = Path()) -> "Location":
@@ -67,7 +67,7 @@ class Location:
 
     @property
     def uri(self) -> str:
-        """The text that `of` opens again. It has the store's options, which may be secret."""
+        """Gives the text that `of` opens again. It has the store's options, which may be secret."""
         if self.is_local:
             return self.path
         inside = quote(self.path.removeprefix(self.root).lstrip("/"))

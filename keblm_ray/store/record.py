@@ -1,4 +1,4 @@
-"""The versioned JSON files that say what a folder holds, and whether it is still whole.
+"""Records are versioned JSON files that say what a folder holds, and whether it is still whole.
 
 Weights carry a SHA-256 for each file. Prepared data is too large to read for that alone, so its
 records have each file's size, and Parquet checks each page as it is read.
@@ -9,20 +9,20 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from keblm_ray.errors import DamageError, InputError
 from keblm_ray.store.location import Location
 
 FORMAT = 3
-"""The version of what runs and fine-tunings store. `runs/migrate.py` knows the earlier ones."""
+"""Runs and fine-tunings are stored in this format. `runs/migrate.py` knows the earlier ones."""
 
 Checksums = dict[str, str]
-"""The SHA-256 of each file, by its path below a folder."""
+"""Holds the SHA-256 of each file, by its path below a folder."""
 
 
 class Record(BaseModel):
-    """A small JSON file with a format version.
+    """A record is a small JSON file with a format version.
 
     A folder's record is written after its other files, so a folder counts as whole exactly when
     its record is there. Unlike renaming a folder, that also works on object stores.
@@ -35,7 +35,6 @@ class Record(BaseModel):
 
     @classmethod
     def find(cls, file: Location) -> Self | None:
-        """Returns the record, or None if the file does not exist."""
         try:
             return cls.read(file)
         except (FileNotFoundError, NotADirectoryError):
@@ -70,7 +69,7 @@ class Record(BaseModel):
                     f"to {FORMAT}. Upgrade keblm-ray."
                 )
             return cls.model_validate(cls.upgrade(fields, file))
-        except (ValueError, TypeError, KeyError, ValidationError):
+        except (ValueError, TypeError, KeyError):
             raise DamageError(file, "Or it was not written by keblm-ray.") from None
 
     @classmethod
@@ -80,7 +79,7 @@ class Record(BaseModel):
 
 
 class SizedRecord(Record):
-    """The record of a folder of prepared data, which knows the size of each file beside it."""
+    """Describes a folder of prepared data, with the size of each file beside it."""
 
     sizes: dict[str, int] = Field({})
 

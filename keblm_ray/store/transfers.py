@@ -1,14 +1,16 @@
-"""How bytes reach a store and come back: whole or not at all, and in spite of passing faults.
+"""Moves bytes to and from a store: whole or not at all, and in spite of passing faults.
 
 A request that fails is tried again, with longer and longer waits, for `KEBLM_STORE_SECONDS`.
+Threads keep a slow store from holding up their caller, and write under that caller's lease.
 """
 
 import io
 import logging
 import os
 import shutil
+import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -24,9 +26,10 @@ from keblm_ray.errors import StageError
 
 log = logging.getLogger(__name__)
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Fill = Callable[[IO[bytes]], object]
-"""A function that writes a file's content into a stream."""
+"""Such a function writes a file's content into a stream."""
 
 DRAFT_SUFFIX = ".partial"
 BYTES_IN_FLIGHT = 128 << 20
@@ -153,7 +156,7 @@ def _send(source: IO[bytes], filesystem: pafs.FileSystem, path: str) -> None:
 
 
 class Download(io.RawIOBase):
-    """A seekable stream over a stored object. Sequential reads make ever larger requests."""
+    """Reads a stored object as a seekable stream. Sequential reads make ever larger requests."""
 
     def __init__(self, name: str, stream: pa.NativeFile) -> None:
         self.name, self._stream, self._position = name, stream, 0
@@ -185,3 +188,56 @@ class Download(io.RawIOBase):
         read = partial(self._stream.read_at, size, self._position)
         self._buffer = memoryview(retry_read(self.name, read) if size > 0 else b"")
         self._buffer_start = self._position
+
+
+def thread_pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, initializer=write_guard.set, initargs=(write_guard.get(),))
+
+
+def thread_map(
+    action: Callable[[Item], Result], items: Iterable[Item], threads: int = 16
+) -> list[Result]:
+    """Calls `action` on many items at once, and returns the results in the items' order."""
+    with thread_pool(threads) as pool:
+        return list(pool.map(action, items))
+
+
+def daemon_thread(action: Callable[[], object]) -> threading.Thread:
+    """Returns an unstarted thread that does not delay the exit, and ends if the lease is lost."""
+    guard = write_guard.get()
+
+    def run() -> None:
+        write_guard.set(guard)
+        with suppress(LeaseLost):  # The lease's holder reports it.
+            action()
+
+    return threading.Thread(target=run, daemon=True)
+
+
+@contextmanager
+def periodically(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Calls `action` now, then every `seconds` from a thread, and once more at the end."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            best_effort(action)
+
+    best_effort(action)
+    thread = daemon_thread(repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        best_effort(action)
+
+
+def best_effort(action: Callable[[], object]) -> None:
+    """Ignores a store that fails. Use it for what is soon repeated, or what a run can lack."""
+    try:
+        with without_retries():
+            action()
+    except OSError as error:
+        log.debug("The store failed: %s", error)

@@ -153,7 +153,7 @@ def test_hardware_as_people_write_it():
 def test_a_run_takes_its_longest_adapter_and_then_its_last_stage(on_bert_base):
     """A card's cost has 40 s to start and 60 s to compile, and a timing has neither."""
     card = H100.step_cost(on_bert_base("descriptions", compile=True), steps_of(40_000), 1)
-    timed = StepCost.from_timing(seconds=8, timed=16_000, per_step=1000)
+    timed = StepCost(seconds=0.5)
     stages = [StageEstimate(1, 30, timed), StageEstimate(1, 10, timed), StageEstimate(2, 50, card)]
     expected = 15 + 100 + 50 * card.seconds
     assert run_seconds(stages, Capacity.of_gpus(2)) == pytest.approx(expected)

@@ -186,6 +186,17 @@ def test_examples_that_are_put_back_after_plan_are_compared(keblm, project, with
     assert "Nothing to train" in keblm(*RUN).err
 
 
+def test_a_second_correction_needs_only_the_latest_examples(keblm, project, without_ray, correct):
+    unpack("format-2", project.folder)
+    first = [*project.out.glob("examples/*"), *project.out.glob("tables/*")]
+    keblm(*RUN)
+    for folder in first:
+        shutil.rmtree(folder)
+    correct(FORMATS["obo"], "big", "huge")
+    keblm(*RUN)
+    assert without_ray == ["synonyms", "consolidate"]
+
+
 def test_a_corrected_objective_trains_again(keblm, stored, without_ray, correct):
     correct(objective_class("synonyms", "keblm"))
     err = keblm(*RUN).err

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pyhpo.parser.obo import terms_from_file
 
-from keblm_ray.pretrain.demo import demo_recipe
+from keblm_ray.pretrain.driver import demo_recipe
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.store import Location
 from keblm_ray.tasks.grid import load_evaluators

@@ -74,12 +74,13 @@ def test_a_finished_run_is_shown_and_not_trained_again(keblm, without_ray, expec
     assert results.items() <= files_in("runs").items()
 
 
-def test_a_fine_tuning_is_not_trained_again(keblm):
+def test_a_fine_tuning_is_not_trained_again(keblm, without_ray):
     scores = Path("runs/tuned/scores.json").read_text()
     for _ in ("migrating", "migrated"):
         with patch.object(Tuner, "run", side_effect=AssertionError):
             keblm(*FINETUNE)
         assert Path("runs/tuned/scores.json").read_text() == scores
+        keblm("run", "runs/recipe/recipe.yaml")  # It may write the model's manifest again.
 
 
 def test_its_tables_hold_what_their_sources_give(project):
