@@ -132,6 +132,8 @@ class Source(Versioned):
         try:
             self.parse(input, rows)
             rows.flush()
+            if not rows.tally.records and (problem := input[0].diagnose()):
+                raise InputError(problem)
         except InputError as error:
             if is_store_fault(error.__context__):  # The file may be sound.
                 raise OSError(str(error)) from None

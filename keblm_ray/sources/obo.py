@@ -74,10 +74,11 @@ class Obo(Source):
         files = super().files()
         if len(files) == 1 and (files[0].entry or self.path.endswith(files[0].name)):
             return files
-        files = [file for file in files if file.suffix != ".json" or _is_obo_graph(file)]
-        if not files:
-            raise InputError(f"{self.path} has no file whose name fits, but JSON of other kinds.")
-        return files
+        ontologies = [file for file in files if file.suffix != ".json" or _is_obo_graph(file)]
+        if not ontologies:
+            problem = f"{self.path} has no file whose name fits, but JSON of other kinds."
+            raise InputError(files[0].diagnose() or problem)
+        return ontologies
 
     def stated_terms(self) -> str | None:
         """Returns by default the licence that OBO Foundry's ontologies give in their header."""

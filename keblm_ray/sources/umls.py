@@ -104,6 +104,8 @@ class Umls(Source):
         return list(map(tuple, parts.values()))
 
     def parse(self, input: Input, rows: RawRows) -> None:
+        if problem := next(filter(None, map(InputFile.diagnose, input)), None):
+            raise InputError(problem)  # An empty part may leave no other trace.
         kind, unseen = _kind(input[0]), set(self.vocabularies or ())
         for block in _blocks(input):
             rows.tally.records += len(block)
@@ -117,7 +119,7 @@ class Umls(Source):
             else:
                 self._add_relations(block, rows)
         if not rows.tally.records:
-            raise input[0].error("is empty. Download it again, or remove it")
+            raise input[0].error("has no rows. Download it again, or remove it")
         for vocabulary in sorted(unseen) if kind == "CONSO" else ():
             rows.tally.doubt(f"vocabulary without any name: {vocabulary}")
 

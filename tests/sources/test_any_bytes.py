@@ -79,7 +79,8 @@ CITATIONS = (
     test_pubmed.article(1, "T", "10<sup>9</sup>"),
     "<DeleteCitation><PMID>2</PMID></DeleteCitation>",
 )
-READERS = {
+NOT_READ = re.compile("Stated")
+SOURCES = {
     "obo": (source("obo"), {"x.obo": test_obo.CLEAN}),
     "owl": (source("obo"), {"x.owl": forms.FORMS["flat.owl"](TERMS)}),
     "graph": (source("obo"), {"x.json": forms.as_json(TERMS)}),
@@ -108,6 +109,9 @@ READERS = {
     "positions": (source("table", **BY_POSITION), {"x.tsv": '1\t"a"\n2\tb\n'}),
     "two-column": (dictionary("x.txt"), {"x.txt": "Ours\nID,Name\nD1,a\nD2,b\n"}),
     "biosyn names": (dictionary("x.txt"), {"x.txt": "D1||a|b\n"}),
+}
+READERS = {
+    **SOURCES,
     "biosyn": (task(records.read_biosyn), {"7.concept": "7||0|9||T||a|b||D1+D2\n"}),
     "conll": (task(passages.read_conll, columns={}), {"x.txt": "# a\n1 a O\n2 b B-T\n\n1 c O"}),
     "pairs": (
@@ -154,15 +158,44 @@ def damaged(content, rng):
     return content
 
 
-@pytest.mark.parametrize("name", READERS)
-def test_any_bytes_give_rows_or_an_input_error(tmp_path, name):
-    rng, (read, files) = random.Random(name), READERS[name]
+def write_sound(folder, files):
     sound = {
-        tmp_path / path: x if isinstance(x, bytes) else x.encode() for path, x in files.items()
+        folder / path: content if isinstance(content, bytes) else content.encode()
+        for path, content in files.items()
     }
     for file, content in sound.items():
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content)
+    return sound
+
+
+PAGE = b'<html lang="en">\n<h1>Secret, not\tfound</h1>\n<p>Go back, or\tlog in</p>\n</html>\n'
+NO_DATA = {
+    PAGE: "is a web page",
+    b"\xef\xbb\xbf\r\n<!DOCTYPE html>" + PAGE.replace(b"\n", b""): "is a web page",
+    b'<?xml version="1.0"?>\n<!-- a -->\n' + PAGE: "is a web page",
+    b"": "is empty",
+    b"\n": "is empty",
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_web_page_or_an_empty_file_is_refused_as_such(tmp_path, name):
+    read, files = SOURCES[name]
+    sound = write_sound(tmp_path, files)
+    for file in set(sound) - {tmp_path / path for path in files if NOT_READ.search(path)}:
+        for content, message in NO_DATA.items():
+            file.write_bytes(content)
+            with pytest.raises(InputError, match=f"{re.escape(file.name)} {message}") as raised:
+                read(str(tmp_path))
+            assert "Secret" not in str(raised.value)
+        file.write_bytes(sound[file])
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_any_bytes_give_rows_or_an_input_error(tmp_path, name):
+    rng, (read, files) = random.Random(name), READERS[name]
+    sound = write_sound(tmp_path, files)
     assert read(str(tmp_path))
     refused = 0
     for _ in range(TRIALS):

@@ -68,5 +68,5 @@ def test_any_codes_come_back(tmp_path, write, seed):
 @pytest.mark.parametrize("content", ["0016070 Bypass", "X00     Fever\n0010 Cholera", "a\nb", ""])
 def test_other_lists_are_refused(tmp_path, content):
     (tmp_path / "x.txt").write_text(content)
-    with pytest.raises(InputError, match=r"expected a code of ICD-10-CM|has no codes"):
+    with pytest.raises(InputError, match=r"expected a code of ICD-10-CM|has no codes|is empty"):
         Icd10cm(path=str(tmp_path / "x.txt")).read()

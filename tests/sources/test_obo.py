@@ -115,7 +115,7 @@ def test_gzip(tmp_path):
         ("[Term]\nid: X:1\nname: a\nid: X:2\nname: b", "line 1: a stanza needs exactly one id"),
         ("[Term]\nid: X:1\nname: a\nrelationship: X:2", "line 4: expected `relationship"),
         ("id,name\nX:1,secret", r"no \[Term\] stanza"),
-        ("", r"no \[Term\] stanza"),
+        ("", "is empty"),
         ("[Term]\nid: X:1\nname: " + "secret" * 200_000, "line 3: longer than 1,000,000"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],

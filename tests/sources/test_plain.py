@@ -65,7 +65,7 @@ def test_two_columns_however_they_are_saved(tmp_path, seed):
         ("D1,a\nD2,b\nD3,c, d\n", "line 3: 3 cells"),
         ("code,term,type\nD1,a,x\n", "neither two columns"),
         ("fever\ncough\n", "neither two columns"),
-        ("", "neither two columns"),
+        ("", "is empty"),
     ],
 )
 def test_what_is_clear_is_read_and_what_is_not_is_named(tmp_path, content, expected):

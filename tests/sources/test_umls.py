@@ -120,11 +120,19 @@ def test_parts_that_are_cut_anywhere_give_the_same_tables(release, monkeypatch, 
     for kind, lines in FILES.items():
         text = rng.choice(["", "\n"]).join(lines).replace("\n", rng.choice(["\n", "\r\n"]))
         content = (rng.choice(["", "\ufeff"]) + rng.choice([text, text.rstrip()])).encode()
-        cuts = [0, *sorted(rng.sample(range(len(content)), 2)), None]
+        cuts = [0, *sorted(rng.sample(range(9, len(content) - 5, 5), 2)), None]  # No empty part.
         (release / f"{kind}.RRF").unlink()
         for part, start, stop in zip(["aa", "ab", "ac"], cuts, cuts[1:], strict=False):
             (release / f"{kind}.RRF.{part}.gz").write_bytes(gzip.compress(content[start:stop]))
     assert Umls(path=str(release / "MR*")).read() == expected
+
+
+@pytest.mark.parametrize(("content", "message"), [("", "empty"), ("<html>", "a web page")])
+def test_a_part_whose_download_failed_is_named(tmp_path, content, message):
+    (tmp_path / "MRCONSO.RRF.aa").write_text("".join(FILES["MRCONSO"]))
+    (tmp_path / "MRCONSO.RRF.ab").write_text(content)
+    with pytest.raises(InputError, match=f"MRCONSO.RRF.ab is {message}"):
+        Umls(path=str(tmp_path)).read()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
+from itertools import product
 from pathlib import PurePosixPath
 from typing import IO
 
@@ -29,6 +30,7 @@ MAX_LINE = 1_000_000
 """The most characters in a line. The longest lines of real ontologies have a few thousand."""
 HASHED_WHOLE, HASHED_END = 64 << 20, 64 << 10
 """A signature hashes a file of up to the first size whole, and otherwise this much of each end."""
+_PEEK = 4096
 ANY_NAME = (".*",)
 NOT_NOTES = r"(?!readme|licen[cs]e)"
 """A pattern for file names starts with this to pass over the notes that come with a data set."""
@@ -43,6 +45,12 @@ _UNSUPPORTED = {
     "db|sqlite3?|duckdb|pkl|pickle|rds|rdata|arrow|feather": "Export its rows as CSV or Parquet",
 }
 """What to give instead of a file with one of these endings."""
+_FAILED_DOWNLOADS = {
+    rb"(?is)(<\?.*?\?>\s*+|<!--.*?-->\s*+){0,3}<(!doctype html|html|head|body)[\s>]": (
+        "is a web page, as a failed download or a login leaves it. Download the file itself"
+    ),
+    rb"version https://git-lfs": "is a pointer of Git LFS. Fetch the file with `git lfs pull`",
+}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
 _DAMAGE = (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 """The standard library raises these for a damaged container, where pyarrow raises `OSError`."""
@@ -136,16 +144,18 @@ class InputFile:
     def beginning(self) -> bytes:
         """Returns the first bytes past any white space, or none if the file cannot be read."""
         with suppress(OSError), self.open() as stream:
-            return stream.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+            return stream.read(_PEEK).removeprefix(codecs.BOM_UTF8).lstrip()
         return b""
 
     def lines(self, limit: int | None = MAX_LINE, newline: str | None = None) -> Iterator[str]:
-        """Yields each line with its ending, and refuses one of over `limit` characters."""
+        """Yields each line with its ending. With a `limit`, a web page is refused too."""
         number = 0
         try:
             with self.open() as stream, io.TextIOWrapper(stream, self.codec, None, newline) as text:
                 while line := text.readline(limit + 2 if limit else -1):
                     number += 1
+                    if number == 1 and limit and line.startswith(("<", "version ", *" \t\r\n")):
+                        self._refuse_failed_download()
                     if limit and len(line) > limit and len(line.rstrip("\r\n")) > limit:
                         raise self.line_error(number, f"longer than {limit:,} characters")
                     yield line
@@ -154,10 +164,10 @@ class InputFile:
 
     def error(self, problem: str) -> InputError:
         """Returns an error in which `problem` follows the file's name, as in "has no terms"."""
-        return InputError(self.unsupported() or f"{self} {problem}.")
+        return InputError(self.diagnose() or f"{self} {problem}.")
 
     def line_error(self, number: int, problem: str, unit: str = "line") -> InputError:
-        return InputError(self.unsupported() or f"{self}, {unit} {number}: {problem}.")
+        return InputError(self.diagnose() or f"{self}, {unit} {number}: {problem}.")
 
     def read_error(self, error: UnicodeError | OSError, lines_read: int) -> InputError:
         """Words a failure to read or to decode the block that follows `lines_read` lines."""
@@ -175,6 +185,15 @@ class InputFile:
         if number == 1:
             problem += ". If it is not text, its name must say so, as with .gz, .zip or .xlsx"
         return self.line_error(number, problem)
+
+    def diagnose(self) -> str | None:
+        """Says why the file is no data at all, if so. That is clearer than any reader's error."""
+        if problem := self.unsupported() or self._failed_download():
+            return problem
+        is_empty = any(len(start) < _PEEK and not start.strip() for start in self._starts())
+        if is_empty and self.suffix not in (".ann", ".con"):  # A note may have no annotations.
+            return f"{self} is empty. Download or export it again, or remove it."
+        return None
 
     def unsupported(self) -> str | None:
         """Says what to give instead, if the name is that of a kind of file that we do not read."""
@@ -211,6 +230,22 @@ class InputFile:
     @property
     def _compression(self) -> str | None:
         return _COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
+
+    def _refuse_failed_download(self) -> None:
+        if problem := self._failed_download():
+            raise InputError(problem)
+
+    def _failed_download(self) -> str | None:
+        for start, pattern in product(self._starts(), _FAILED_DOWNLOADS):
+            if re.match(pattern, start.lstrip()):
+                return f"{self} {_FAILED_DOWNLOADS[pattern]}."
+        return None
+
+    def _starts(self) -> Iterator[bytes]:
+        """Yields the first bytes as stored and as decompressed, since a `.gz` may not be one."""
+        for open in (self._open_stored, self.open) if self._compression else (self.open,):
+            with suppress(OSError, *_DAMAGE), open() as stream:
+                yield stream.read(_PEEK).removeprefix(codecs.BOM_UTF8)
 
     def _open_stored(self) -> IO[bytes]:
         if not self.entry:
