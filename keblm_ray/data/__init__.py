@@ -1,1 +1,1 @@
-"""From files to tables, from tables to examples, and from examples to batches."""
+"""These modules turn files into tables, tables into examples, and examples into batches."""

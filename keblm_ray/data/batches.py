@@ -1,4 +1,4 @@
-"""The batch of every step of a stage, and its split among the workers.
+"""Makes the batch of every step of a stage, and splits it among the workers.
 
 A step's examples, masks and negatives follow from the seed and the step's number. So the number of
 workers does not change what is learned, and a stage's position in its data is just its step.
@@ -21,7 +21,7 @@ from keblm_ray.sources.tables import Tables
 
 @dataclass(frozen=True)
 class Order:
-    """The order in which a stage meets its examples, epoch after epoch without a gap.
+    """Gives the order in which a stage meets its examples, epoch after epoch without a gap.
 
     An epoch shuffles the row groups, and the rows within each. So any stretch of the order can be
     computed alone, and touches few row groups.
@@ -36,35 +36,33 @@ class Order:
     def rows(self, start: int, stop: int) -> Integers:
         """Returns the rows of the examples at places `start` up to `stop`."""
         epochs = range(start // self.examples, (stop - 1) // self.examples + 1)
-        stretches = (self._stretches(epoch, start, stop) for epoch in epochs)
-        return np.concatenate(list(chain.from_iterable(stretches)))
+        stretches = [rows for epoch in epochs for rows in self._stretches(epoch, start, stop)]
+        return np.concatenate(stretches)
 
-    def _stretches(self, epoch: int, start: int, stop: int) -> list[Integers]:
+    def _stretches(self, epoch: int, start: int, stop: int) -> Iterator[Integers]:
         rng = np.random.default_rng([self.seed, epoch])
         firsts = rng.permutation(np.arange(0, self.examples, self.row_group))
         sizes = np.minimum(self.row_group, self.examples - firsts)
         places = epoch * self.examples + offsets_of(sizes)
-        stretches = []
         for group in np.flatnonzero((places[1:] > start) & (places[:-1] < stop)):
             rng = np.random.default_rng([self.seed, epoch, 1 + int(group)])
             runs = rng.permutation(-(-sizes[group] // self.neighbours))
             places_there = (runs[:, None] * self.neighbours + np.arange(self.neighbours)).ravel()
             rows = firsts[group] + places_there[places_there < sizes[group]]
-            stretches.append(rows[max(0, start - places[group]) : stop - places[group]])
-        return stretches
+            yield rows[max(0, start - places[group]) : stop - places[group]]
 
 
 @dataclass(frozen=True)
 class Step:
-    """A step's whole batch, before it is split among the workers."""
+    """Holds a step's whole batch, before it is split among the workers."""
 
     number: int
     batch: Batch
     examples: int
     teacher: int | None = None
-    """The index of the adapter that the step replays, if any."""
+    """The step replays the adapter at this index, if any."""
     in_batch_negatives: bool = False
-    """Whether its loss is over all workers' examples at once, and not a mean over rows."""
+    """If true, the loss is over all workers' examples at once, and not a mean over rows."""
 
     def split(self, count: int) -> list[MicroBatch]:
         parts = MicroBatch(self.number, self.batch, self.examples, 1.0, self.teacher).split(count)
@@ -91,10 +89,8 @@ def held_out_batches(stage: Stage) -> dict[str, list[Batch]]:
     """Returns the batches that the stage is scored on, by the name of their dataset."""
     batches, tokenizer = {}, stage.backbone.tokenizer
     for dataset in chain(stage.datasets, *(adapter.datasets for adapter in stage.adapters)):
-        examples = dataset.store.held_out()
-        batches[dataset.name] = dataset.objective.encode_held_out(
-            examples, _lookup(dataset), tokenizer
-        )
+        examples, lookup = dataset.store.held_out(), _lookup(dataset)
+        batches[dataset.name] = dataset.objective.encode_held_out(examples, lookup, tokenizer)
     return batches
 
 
@@ -108,19 +104,17 @@ def new_tokens(stage: Stage) -> dict[str, str]:
 
 def _batches(stage: Stage, dataset: StageDataset, indices: dict[int, int]) -> Iterator[Batch]:
     """Yields the dataset's part of some steps. `indices` has each step's `Draw.batch_index`."""
-    store, size = dataset.store, dataset.objective.examples_per_step
-    order = Order(
-        store.counts().train, ROW_GROUP, _seed(stage, dataset), dataset.objective.neighbours
-    )
+    store, objective, size = dataset.store, dataset.objective, dataset.objective.examples_per_step
+    order = Order(store.counts().train, ROW_GROUP, _seed(stage, dataset), objective.neighbours)
     first = min(indices.values())
     examples = store.train(order.rows(first * size, (max(indices.values()) + 1) * size))
     for number, index in indices.items():
         rows, rng = examples.slice((index - first) * size, size), _rng(stage, dataset, number)
-        yield dataset.objective.encode(rows, _lookup(dataset), stage.backbone.tokenizer, rng)
+        yield objective.encode(rows, _lookup(dataset), stage.backbone.tokenizer, rng)
 
 
 def _replay_step(stage: Stage, number: int, draw: Draw) -> Step:
-    """Draws an adapter's plain texts for distillation, or else its own batch in a new order."""
+    """Draws an adapter's plain texts for distillation, or else its batches in a new order."""
     assert draw.teacher is not None
     dataset, tokenizer = stage.adapters[draw.teacher].datasets[0], stage.backbone.tokenizer
     adapter, replay = dataset.objective, stage.objective.replay_of(dataset.objective)

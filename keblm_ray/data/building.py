@@ -1,4 +1,4 @@
-"""From the sources' tables to a stage's examples, in four phases.
+"""Builds a stage's examples from the sources' tables, in four phases.
 
 1. One task indexes the concepts, so that any later task can name any id.
 2. For each range of ids, a task makes their examples, and keys each by a hash of its content.
@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from keblm_ray.data.prepared_source import SHARDS, PreparedSource, ShardList
+from keblm_ray.data.prepared_source import SHARDS, PreparedSource, ShardList, partition_folders
 from keblm_ray.data.shards import (
     KEY,
     Build,
@@ -35,33 +35,30 @@ from keblm_ray.objectives.concepts import Concepts
 from keblm_ray.runs import examples
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.stage import StageDataset
-from keblm_ray.sources.tables import SCHEMAS, Tally
-from keblm_ray.store import Location, Record
+from keblm_ray.sources.tables import ID_COLUMNS, SCHEMAS, Tally
+from keblm_ray.store import Location, Record, thread_map
 from keblm_ray.store.hashing import row_hashes
-from keblm_ray.store.threads import thread_map
-
-ID_COLUMNS = ("concept_id", "head_id", "tail_id")
 
 
 class ExcludedNames(Record):
-    """The names that tasks hold out, and that pretraining therefore does not read."""
+    """Lists the names that tasks hold out, and that pretraining therefore does not read."""
 
     names: list[str]
 
 
 @dataclass(frozen=True)
 class _Source:
-    """The part of a source's tables that a task needs."""
+    """Holds those tables of a source that a task needs. The others are empty."""
 
     path: str
     namespace: str
     tables: dict[str, Shards]
 
     @classmethod
-    def of(cls, tables: PreparedSource, wanted: Sequence[str]) -> "_Source":
-        shards = {name: x for name, x in tables.shards().items() if name in ("concepts", *wanted)}
-        empty = dict.fromkeys(SCHEMAS, Shards(()))
-        return cls(tables.source.path, tables.source.namespace, empty | shards)
+    def of(cls, prepared: PreparedSource, wanted: Sequence[str]) -> "_Source":
+        stored, tables = prepared.shards(), dict.fromkeys(SCHEMAS, Shards(()))
+        tables |= {name: stored[name] for name in ("concepts", *wanted) if name in stored}
+        return cls(prepared.source.path, prepared.source.namespace, tables)
 
     def read(self, name: str, keys: KeyRange) -> pa.Table:
         """Reads a range of a table, with ids that are unique across namespaces."""
@@ -101,25 +98,25 @@ class _Builder:
         (self.scratch / "nodes.arrow").write_mappable(concepts.nodes)
         (self.scratch / "ids.arrow").write_mappable(concepts.ids)
 
-    def make(self, share: PartitionGroup) -> None:
+    def make(self, group: PartitionGroup) -> None:
         # A table's shard has only a narrow range of ids, so each range reads its own.
         concepts = self._concepts()
         gone = (self.scratch / "excluded.arrow").map_table() if self.excluded else None
-        for keys, folder in share:
-            self._make_one(keys, folder, concepts, gone)
+        for keys, folder in group:
+            self._make_partition(keys, folder, concepts, gone)
 
-    def _make_one(
+    def _make_partition(
         self, keys: KeyRange, folder: Location, concepts: Concepts, gone: pa.Table | None
     ) -> None:
-        sizes = {name: sum(src.tables[name].rows for src in self.sources) for name in SCHEMAS}
+        sizes = {name: _count_rows(self.sources, name) for name in SCHEMAS}
         # Descriptions may come without any names, as ChEBI-20's do.
-        nameless = [src.tables for src in self.sources if not src.tables["concepts"].rows]
-        sizes["concepts"] = max(len(concepts.ids), sum(t["descriptions"].rows for t in nameless))
+        nameless = [source for source in self.sources if not source.tables["concepts"].rows]
+        sizes["concepts"] = max(len(concepts.ids), _count_rows(nameless, "descriptions"))
         tables = {name: self._read(name, keys) for name in self.objective.reads}
         tally, writer = Tally(), ShardWriter(folder)
         if gone is not None:
             ids = gone["concept_id"].combine_chunks()
-            tables = {name: _exclude(x, self.excluded, ids, tally) for name, x in tables.items()}
+            tables = {name: _exclude(tables[name], self.excluded, ids, tally) for name in tables}
 
         partition = Partition(tables, concepts, sizes, keys == KeyRange())
         made = self.objective.examples(partition)
@@ -127,9 +124,9 @@ class _Builder:
         writer.add("held_out", made.held_out, row_hashes(made.held_out))
         ShardList(shards=writer.flush(), tally=tally + made.tally).write(folder / SHARDS)
 
-    def shuffle(self, train: Shards, share: PartitionGroup) -> None:
-        with range_reader(train, share) as read:
-            for keys, file in share:
+    def shuffle(self, train: Shards, group: PartitionGroup) -> None:
+        with range_reader(train, group) as read:
+            for keys, file in group:
                 file.write_table(_in_order(read(keys)), examples.ROW_GROUP)
 
     def finish(self, made: dict[str, Shards], tally: Tally, files: list[Location]) -> None:
@@ -154,7 +151,9 @@ class _Builder:
         self.scratch.delete()
 
     def _concepts(self) -> Concepts:
-        return Concepts(*((self.scratch / f"{n}.arrow").map_table() for n in ("ids", "nodes")))
+        return Concepts(
+            *((self.scratch / name).map_table() for name in ("ids.arrow", "nodes.arrow"))
+        )
 
     def _read(self, name: str, keys: KeyRange) -> pa.Table:
         """Reads the rows sorted, so that the order of sources, files and lines has no effect."""
@@ -178,18 +177,22 @@ def build_examples(
     yield [] if (builder.scratch / "ids.arrow").exists() else [builder.index]
 
     size = sum(source.tables[name].size for source in inputs for name in objective.reads)
-    size += objective.bytes_per_concept * sum(src.tables["concepts"].rows for src in inputs)
+    size += objective.bytes_per_concept * _count_rows(inputs, "concepts")
     ranges = KeyRange.partitions(size)
-    folders = [builder.scratch / f"{i:05}-of-{len(ranges):05}" for i in range(len(ranges))]
-    shares = pending_groups(ranges, folders, ShardList.find_in)
-    yield [partial(builder.make, share) for share in shares]
+    folders = partition_folders(builder.scratch, len(ranges))
+    groups = pending_groups(ranges, folders, ShardList.find_in)
+    yield [partial(builder.make, group) for group in groups]
 
     made, tally = ShardList.gather(folders)
     ranges = KeyRange.partitions(made["train"].size)
     files = [store.train_file(index) for index in range(len(ranges))]
-    shares = pending_groups(ranges, files, Location.exists)
-    yield [partial(builder.shuffle, made["train"], share) for share in shares]
+    groups = pending_groups(ranges, files, Location.exists)
+    yield [partial(builder.shuffle, made["train"], group) for group in groups]
     yield [partial(builder.finish, made, tally, files)]
+
+
+def _count_rows(sources: list[_Source], table: str) -> int:
+    return sum(source.tables[table].rows for source in sources)
 
 
 def _in_order(table: pa.Table) -> pa.Table:

@@ -1,9 +1,10 @@
-"""A source's tables: each input is parsed once, and then each range of ids is settled."""
+"""Builds a source's tables: each input is parsed once, and then each range of ids is settled."""
 
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Self
 
 from keblm_ray.data.shards import (
@@ -30,14 +31,14 @@ SHARDS, COUNTS, SKIPPED = "shards.json", "counts.json", "skipped.json"
 
 
 class SkippedInput(Record):
-    """The mark in the folder of an input that could not be read."""
+    """Marks the folder of an input that could not be read."""
 
     changed: list[int]
-    """When each of its files had last been changed."""
+    """Its files had last been changed at these times."""
 
 
 class GzipDigests(Record):
-    """What parsing saw of an input's gzip files, whose signatures cover only their last members."""
+    """Records what parsing saw of gzip files, whose signatures cover only their last members."""
 
     changed: list[int]
     digests: list[str]
@@ -45,7 +46,7 @@ class GzipDigests(Record):
 
 @dataclass(frozen=True)
 class PlannedInput:
-    """The files that one task parses, and the folder of their raw rows."""
+    """Holds the files that one task parses, and the folder of their raw rows."""
 
     files: Input
     signatures: list[str]
@@ -67,12 +68,16 @@ class PlannedInput:
     def parse(self, source: Source, sink: Sink) -> Tally:
         """Refuses other content than was planned, which would be stored under the wrong name."""
         changed, seen = _change_times(self.files), dict[str, str]()
+        names = " or ".join(map(str, self.files))
+        error = InputError(f"{names} has changed since the command began. Run it again.")
         if [file.signature() for file in self.files] != self.signatures:
-            raise self._changed_error()
-        hashed = (replace(x, on_digest=partial(seen.__setitem__, str(x))) for x in self.files)
+            raise error
+        hashed = [
+            replace(file, on_digest=partial(seen.__setitem__, str(file))) for file in self.files
+        ]
         tally = source.stream(tuple(hashed), sink)
         if _change_times(self.files) != changed:
-            raise self._changed_error()
+            raise error
         if tally.skipped:
             SkippedInput(changed=changed).write(self.folder / SKIPPED)
         elif gzips := _long_gzips(self.files):
@@ -81,13 +86,9 @@ class PlannedInput:
             record.write(_digests_file(self.folder))
         return tally
 
-    def _changed_error(self) -> InputError:
-        names = " or ".join(map(str, self.files))
-        return InputError(f"{names} has changed since the command began. Run it again.")
-
 
 class ShardList(SizedRecord):
-    """A folder's shards, and what was read and dropped on the way to them."""
+    """Lists a folder's shards, and what was read and dropped on the way to them."""
 
     shards: dict[str, list[Shard]]
     tally: Tally
@@ -97,7 +98,7 @@ class ShardList(SizedRecord):
 
     @classmethod
     def find_in(cls, folder: Location) -> "ShardList | None":
-        """Also returns None if the folder is damaged, so that the job which fills it runs again."""
+        """Also returns None if the folder is damaged, so that its task runs again."""
         try:
             return cls.of_whole_folder(folder / SHARDS)
         except DamageError as error:
@@ -109,25 +110,24 @@ class ShardList(SizedRecord):
     def gather(cls, folders: list[Location]) -> tuple[dict[str, Shards], Tally]:
         """Returns each table's shards in all these folders, and the sum of their tallies."""
         records = thread_map(cls.read, [folder / SHARDS for folder in folders])
-        tables = {
-            name: Shards.of(zip(folders, (r.shards.get(name, []) for r in records), strict=True))
-            for name in dict.fromkeys(name for record in records for name in record.shards)
-        }
+        tables = {}
+        for name in dict.fromkeys(name for record in records for name in record.shards):
+            shards = (record.shards.get(name, []) for record in records)
+            tables[name] = Shards.of(zip(folders, shards, strict=True))
         return tables, sum((record.tally for record in records), Tally())
 
 
 class TableCounts(Record):
-    """The record of a source's finished tables."""
+    """Marks a source's tables as finished."""
 
     partitions: int
     rows: dict[str, int]
-    """The number of rows in each table."""
     tally: Tally
 
 
 @dataclass(frozen=True)
 class PreparedSource:
-    """A source with its inputs, and the folder of the tables that they give."""
+    """Holds a source with its inputs, and the folder of the tables that they give."""
 
     source: Source
     inputs: list[PlannedInput]
@@ -142,20 +142,16 @@ class PreparedSource:
         return [file for input in self.inputs for file in input.files]
 
     def build(self) -> Build:
-        """Yields the jobs that parse the inputs, and then those that settle the tables."""
+        """Yields the tasks that parse the inputs, and then those that settle the tables."""
         distinct = {input.folder.name: input for input in self.inputs}.values()
-        are_parsed = thread_map(self._is_parsed, distinct)
-        yield [
-            partial(_parse, self.source, input)
-            for input, is_parsed in zip(distinct, are_parsed, strict=True)
-            if not is_parsed
-        ]
+        pending = compress(distinct, thread_map(self._needs_parsing, distinct))
+        yield [partial(_parse, self.source, input) for input in pending]
 
         raw, parsed = ShardList.gather([input.folder for input in self.inputs])
         if len(parsed.skipped) == len(self.inputs):
             raise InputError(f"Every file of {self.source.path} is bad. {parsed.skipped[0]}")
         ranges = KeyRange.partitions(sum(table.size for table in raw.values()))
-        folders = _partitions(self.folder, len(ranges))
+        folders = partition_folders(self.folder, len(ranges))
         groups = pending_groups(ranges, folders, ShardList.find_in)
         yield [partial(_settle, self.source, raw, group) for group in groups]
 
@@ -169,7 +165,7 @@ class PreparedSource:
         if not self.is_done:
             return False
         counts = TableCounts.find_whole(self.folder / COUNTS)
-        folders = _partitions(self.folder, counts.partitions) if counts else []
+        folders = partition_folders(self.folder, counts.partitions) if counts else []
         if counts and all(thread_map(ShardList.find_in, folders)):
             return False
         (self.folder / COUNTS).delete()
@@ -181,18 +177,18 @@ class PreparedSource:
     def shards(self) -> dict[str, Shards]:
         return stored_shards(self.folder)
 
-    def _is_parsed(self, input: PlannedInput) -> bool:
+    def _needs_parsing(self, input: PlannedInput) -> bool:
         written = ShardList.find_in(input.folder)
-        return written is not None and (self.source.skip_bad_files or not written.tally.skipped)
+        return written is None or (bool(written.tally.skipped) and not self.source.skip_bad_files)
 
 
 def stored_shards(folder: Location) -> dict[str, Shards]:
     """Returns the tables in the folder of a prepared source."""
     count = TableCounts.read(folder / COUNTS).partitions
-    return ShardList.gather(_partitions(folder, count))[0]
+    return ShardList.gather(partition_folders(folder, count))[0]
 
 
-def _partitions(folder: Location, count: int) -> list[Location]:
+def partition_folders(folder: Location, count: int) -> list[Location]:
     return [folder / f"{index:05}-of-{count:05}" for index in range(count)]
 
 
@@ -220,7 +216,7 @@ def _settle(source: Source, raw: dict[str, Shards], group: PartitionGroup) -> No
 
 
 def _digests_file(raw_rows: Location) -> Location:
-    """It lies outside `parsed/`, which users may empty, since the tables' names depend on it."""
+    """The tables' names depend on this file, so it lies outside `parsed/`, which users empty."""
     return raw_rows.parent.parent / f"gzip-digests/{raw_rows.name}.json"
 
 

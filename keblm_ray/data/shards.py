@@ -23,27 +23,25 @@ from functools import partial
 from itertools import pairwise, zip_longest
 from tempfile import TemporaryFile, gettempdir
 from threading import Lock
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from keblm_ray.store import Location, hashes
+from keblm_ray.store import Location, hashes, thread_map
 from keblm_ray.store.hashing import HASHES
-from keblm_ray.store.threads import thread_map
 
 KEY = "key"
 PARTITION_BYTES = 48 << 20
 """A task reads or buffers about this much. Its peak memory is several times that."""
 ROW_GROUP_BYTES = 256 << 10
-"""This is the least that can be read of a shard."""
+"""No less than this can be read of a shard."""
 READERS = 8
-"""The number of shards that a task reads at once."""
+"""A task reads this many shards at once."""
 TASKS = 16
-"""The most tasks in a phase, and so how often a shard is opened. Each time costs three requests, a
-footer, and a row group that is also its neighbour's."""
+"""A phase has at most this many tasks, and so opens a shard that often. Each time costs three
+requests, a footer, and a row group that is also its neighbour's."""
 
 BuildTask = Callable[[], None]
 Build = Iterator[list[BuildTask]]
@@ -58,7 +56,7 @@ def run_builds(builds: Iterable[Build], run: Callable[[list[BuildTask]], object]
 
 @dataclass(frozen=True)
 class KeyRange:
-    """The hashes from `low` to `high`, both included."""
+    """Covers the hashes from `low` to `high`, both included."""
 
     low: int = 0
     high: int = HASHES - 1
@@ -72,19 +70,19 @@ class KeyRange:
 
 
 class Shard(BaseModel):
-    """The stored record of one file, with its lowest and its highest key."""
+    """Records one file, with its lowest and its highest key."""
 
     file: str
     rows: int
     size: int
-    """The number of bytes that its rows take in memory."""
+    """Its rows take this many bytes in memory."""
     low: int
     high: int
 
 
 @dataclass(frozen=True)
 class Shards:
-    """One table, in any number of files."""
+    """Holds one table, which lies in any number of files."""
 
     files: tuple[tuple[Location, Shard], ...]
 
@@ -165,11 +163,11 @@ class ShardWriter(SortedWriter):
 
 
 SpillIndex = dict[KeyRange, tuple[int, int]]
-"""This says where one table's rows of each range start in a spill, and how many bytes they take."""
+"""An index has the offset and the size in a spill of one table's rows of each range."""
 
 
 class Spill:
-    """A temporary file to which threads write tables, which are then read by range of keys."""
+    """Threads write tables to this temporary file, which are then read by range of keys."""
 
     def __init__(self, ranges: Sequence[KeyRange], compression: str | None) -> None:
         self._ranges, self._compression, self._lock = ranges, compression, Lock()
@@ -215,15 +213,8 @@ class Spill:
             return start, self._file.tell() - start
 
 
-class PendingPartition(NamedTuple):
-    """A range of keys whose result is still to be made, and the place where that goes."""
-
-    keys: KeyRange
-    place: Location
-
-
-PartitionGroup = list[PendingPartition]
-RangeReader = Callable[[KeyRange], pa.Table]
+PartitionGroup = list[tuple[KeyRange, Location]]
+"""A group has the ranges whose results are still to be made, each with the place for that."""
 
 
 def pending_groups(
@@ -233,21 +224,21 @@ def pending_groups(
     groups: dict[int, PartitionGroup] = defaultdict(list)
     for index, done in enumerate(thread_map(is_done, places)):
         if not done:
-            partition = PendingPartition(ranges[index], places[index])
-            groups[index * TASKS // len(ranges)].append(partition)
+            groups[index * TASKS // len(ranges)].append((ranges[index], places[index]))
     return list(groups.values())
 
 
 @contextmanager
 def range_reader(
     shards: Shards, group: PartitionGroup, schema: pa.Schema | None = None
-) -> Iterator[RangeReader]:
+) -> Iterator[Callable[[KeyRange], pa.Table]]:
     """Gives a function that returns for each range of the group what `Shards.read` does."""
     if len(group) == 1:
         yield partial(shards.read, schema=schema)
         return
-    stretch = KeyRange(group[0].keys.low, group[-1].keys.high)
-    with closing(Spill([partition.keys for partition in group], "zstd")) as spill:
+    ranges = [keys for keys, _ in group]
+    stretch = KeyRange(ranges[0].low, ranges[-1].high)
+    with closing(Spill(ranges, "zstd")) as spill:
         files, empty = shards.files_with(stretch), shards.empty(schema)
         indexes = thread_map(lambda file: spill.write(_read_range(file, stretch)), files, READERS)
         yield lambda keys: pa.concat_tables(

@@ -1,4 +1,4 @@
-"""Ray Data's part: tasks make a stage's batches ahead of time, and each worker gets its own."""
+"""Makes a stage's batches ahead of time in Ray Data's tasks, and gives each worker its part."""
 
 import math
 import os
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from keblm_ray.runs.stage import Stage
 
 TOKENS_PER_TASK = 4_000_000
-"""The size of a task if all texts had `max_length`. Ray Data spends 0.1 s on any task."""
+"""A task has this size if all texts have `max_length`. Ray Data spends 0.1 s on any task."""
 MAX_STEPS_PER_TASK = 256
 BYTES_AHEAD_PER_WORKER = 128 << 20
 NUMBERS = ("step", "examples", "share", "teacher")
@@ -28,7 +28,7 @@ ARRAYS = {
 
 @dataclass(frozen=True)
 class Stream:
-    """Steps `start` up to `stop` of a stage, as one dataset whose rows are workers' parts.
+    """Streams steps `start` up to `stop` of a stage, as one dataset whose rows are workers' parts.
 
     A task makes a run of steps, and lists all that is worker 0's, then all of worker 1's, and so
     on. The result is cut into one block for each worker, and Ray deals equal blocks in turn.
@@ -46,11 +46,11 @@ class Stream:
     def of(
         cls, stage: "Stage", start: int, stop: int, workers: int, use_gpu: bool = False
     ) -> "Stream":
-        settings = stage.objective
-        most = math.ceil(TOKENS_PER_TASK / (settings.batch_size * settings.max_length))
+        objective = stage.objective
+        most = math.ceil(TOKENS_PER_TASK / (objective.batch_size * objective.max_length))
         tasks = math.ceil((stop - start) / min(most, MAX_STEPS_PER_TASK))
         steps_per_task = math.ceil((stop - start) / tasks)
-        at_once = settings.tasks_for(workers, use_gpu)
+        at_once = objective.tasks_for(workers, use_gpu)
         return cls(ray.put(stage), start, stop, workers, steps_per_task, at_once)
 
     def iterators(self) -> list[ray.data.DataIterator]:

@@ -15,7 +15,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.sources.reading.files import InputFile, find_files
 from keblm_ray.sources.reading.records import Encoding
 from keblm_ray.sources.reading.sheets import ROUNDED_ID, ROUNDED_ID_ADVICE
-from keblm_ray.sources.tables import RAW, RawRows, Sink, Tables, Tally, settle_rows
+from keblm_ray.sources.tables import ID_COLUMNS, RAW, RawRows, Sink, Tables, Tally, settle_rows
 from keblm_ray.store.transfers import is_store_fault
 
 Input = tuple[InputFile, ...]
@@ -24,14 +24,14 @@ Input = tuple[InputFile, ...]
 
 @dataclass(frozen=True)
 class ReadResult:
-    """The tables of a source, or of some of its ids, and the counts from reading them."""
+    """Holds the tables of a source, or of some of its ids, and the counts from reading them."""
 
     tables: Tables
     tally: Tally
 
 
 class Source(Versioned):
-    """One entry under a recipe's `sources`: the keys of a format, and its reader.
+    """Describes one entry under a recipe's `sources`: the keys of a format and its reader.
 
     A format sets `tables` and `file_names`, gives `format` and `namespace` their defaults, and
     writes `parse`. Any further field is a recipe key. `chebi20.py` is a short example. It may
@@ -42,16 +42,16 @@ class Source(Versioned):
     """
 
     tables: ClassVar[tuple[str, ...]]
-    """The tables of `SCHEMAS` that this format can fill. Names and types make `concepts`."""
+    """The format can fill these tables of `SCHEMAS`. Names and types make `concepts`."""
     file_names: ClassVar[tuple[str, ...]]
     """Regular expressions choose a folder's files by name, without any `.gz`. The first to fit
     any file decides."""
     terms: ClassVar[str | None] = None
-    """The licence terms, if only one data set is published in this format."""
+    """A format in which only one data set is published states its licence terms here."""
     is_clinical: ClassVar[bool] = False
-    """Whether its documents are known to be about patients, and so are shown only on request."""
+    """If true, its documents are known to be about patients, and so are shown only on request."""
     raw: ClassVar[dict[str, pa.Schema]] = RAW
-    """The schemas of the rows that `parse` gives. A format that changes them overrides `settle`."""
+    """`parse` gives rows of these schemas. A format that changes them overrides `settle`."""
 
     format: str
     """The format says how the files are read."""
@@ -90,12 +90,12 @@ class Source(Versioned):
 
     @property
     def provides(self) -> tuple[str, ...]:
-        """Those of `tables` that these files fill."""
+        """Returns those of `tables` that these files fill."""
         return self.tables
 
     @property
     def needs_names(self) -> bool:
-        """Whether it mentions concepts that another source of its namespace has to name."""
+        """Says whether it mentions concepts that another source of its namespace has to name."""
         return False
 
     def stated_terms(self) -> str | None:
@@ -113,7 +113,7 @@ class Source(Versioned):
 
     @property
     def public_path(self) -> str:
-        """The last part of `path`, without a URI's credentials."""
+        """Returns the last part of `path`, without a URI's credentials."""
         return PurePosixPath(re.sub(r"\w+://([^/]*@)?([^?]*).*", r"\2", self.path)).name
 
     @property
@@ -125,7 +125,11 @@ class Source(Versioned):
         """Parses into `sink`. If the tally says that the input is skipped, discard what it got."""
 
         def checked_sink(name: str, table: pa.Table) -> None:
-            _refuse_rounded_ids(input[0], table)
+            for column in set(ID_COLUMNS).intersection(table.column_names):
+                ids = table[column].filter(pc.match_substring(table[column], "+"))
+                if rounded := ids.filter(pc.match_substring_regex(ids, ROUNDED_ID)):
+                    problem = f"has ids that a spreadsheet has rounded, such as {rounded[0]}"
+                    raise input[0].error(f"{problem}. {ROUNDED_ID_ADVICE}")
             sink(name, table)
 
         rows = RawRows(self.raw, checked_sink, names_only)
@@ -163,11 +167,3 @@ class Source(Versioned):
             if parsed.skipped:
                 del batches[before:]
         return self.settle_batches(batches, tally)
-
-
-def _refuse_rounded_ids(file: InputFile, rows: pa.Table) -> None:
-    for column in {"concept_id", "head_id", "tail_id"}.intersection(rows.column_names):
-        ids = rows[column].filter(pc.match_substring(rows[column], "+"))
-        if rounded := ids.filter(pc.match_substring_regex(ids, ROUNDED_ID)):
-            problem = f"has ids that a spreadsheet has rounded, such as {rounded[0]}"
-            raise file.error(f"{problem}. {ROUNDED_ID_ADVICE}")

@@ -21,7 +21,7 @@ RELATIONS = {
     "H": "has past medical history",
 }
 NEVER = re.compile(r"0+([.,]0*)?\s*(/\s*\d+|%)?|HP:0040285|excluded", re.IGNORECASE)
-"""This matches a frequency of no patient in n, of 0%, or of the term "Excluded"."""
+"""A frequency of zero is written as no patient in n, as 0%, or as the term "Excluded"."""
 
 
 class Hpoa(Source):

@@ -18,6 +18,7 @@ from keblm_ray.sources.tables import ALTERNATIVE, PREFERRED, SYNONYM, RawRows
 _CODE = r"(?P<code>[A-Z][0-9A-Z]{2}\.?[0-9A-Z]{0,4})"
 _CODES_LINE = re.compile(rf"{_CODE}\s+(?P<long>\S.*)")
 _ORDER_LINE = re.compile(rf"\d{{5}} {_CODE} +[01] (?P<short>.{{60}}) (?P<long>\S.*)")
+_ADVICE = "Read other lists of codes with format: table"
 _RANGE = re.compile(r"\s*\(\w{3}-\w{3}\)$")
 
 
@@ -43,7 +44,7 @@ class Icd10cm(Source):
         else:
             _add_fixed_width(file, rows)
         if not rows.tally.records:
-            raise file.error("has no codes of ICD-10-CM. Read other lists with format: table")
+            raise file.error(f"has no codes of ICD-10-CM. {_ADVICE}")
 
     def _add_tabular(self, file: InputFile, rows: RawRows) -> None:
         expected, advice = "ICD-10-CM's tabular list", "Give that, or the codes as a table"
@@ -53,9 +54,8 @@ class Icd10cm(Source):
                 if not (code and name):
                     raise file.line_error(entry.sourceline, "a diag lacks its name or its desc")
                 parent = entry.getparent()
-                _add_code(
-                    code, name, _child_text(parent, "name") if parent.tag == "diag" else "", rows
-                )
+                above = _child_text(parent, "name") if parent.tag == "diag" else ""
+                _add_code(code, name, above, rows)
                 if title := _RANGE.sub("", _child_text(chapter, "desc")):
                     rows.add("types", code, title)
                 for note in entry.xpath("inclusionTerm/note | includes/note"):
@@ -80,11 +80,8 @@ def _add_fixed_width(file: InputFile, rows: RawRows) -> None:
         elif line and not seen and number <= MAX_PREAMBLE and not line[0].isdigit():
             title_lines += 1
         elif line:
-            problem = (
-                "expected a code of ICD-10-CM, spaces and its name. Read other lists of codes with "
-                "format: table"
-            )
-            raise file.line_error(number, problem)
+            problem = "expected a code of ICD-10-CM, spaces and its name"
+            raise file.line_error(number, f"{problem}. {_ADVICE}")
     rows.tally.suspect("line above the codes", title_lines)
 
 

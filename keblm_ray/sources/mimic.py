@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -24,24 +24,20 @@ NOTE_TYPES = {
     "RR": "Radiology",
     "AR": "Radiology",
 }
-"""This gives MIMIC-III's category for MIMIC-IV's notes and their addenda."""
+"""MIMIC-IV's notes and their addenda get MIMIC-III's categories."""
 EMPTY = ("", "NA")
 """R writes NA for an empty cell."""
 IS_ERROR = dict.fromkeys([*EMPTY, "0", "0.0"], False) | {"1": True, "1.0": True}
 """pandas saves this column as floats."""
 _ROW_ID = re.compile(r"\d+(\.0)?|\de\+0\d", re.ASCII)
-"""This also matches numbers as pandas and R write them: 174.0 and 1e+05."""
+"""pandas and R write numbers as 174.0 and 1e+05."""
 BRACKETED = re.compile(r"\[\*\*[^\[\]]{0,200}?\*\*\]")
-"""This is MIMIC-III's placeholder. It is bounded, so that an unclosed one takes no text along."""
+"""MIMIC-III's placeholder is bounded, so that an unclosed one takes no text along."""
 UNDERSCORES = re.compile(r"(?<!_)___(?!_)")
-"""This is MIMIC-IV's placeholder. A longer run is a rule that the writer drew."""
+"""A run that is longer than MIMIC-IV's placeholder is a rule that the writer drew."""
 
-
-class Note(NamedTuple):
-    id: str
-    category: str
-    is_error: bool
-    text: str
+Note = tuple[str, str, bool, str]
+"""A note has an id, a category, a mark for errors, and a text."""
 
 
 def _known_category(category: str) -> str:
@@ -97,11 +93,11 @@ def _mimic_iii_notes(records: Records) -> Iterator[Note]:
             raise records.error(line, "ROW_ID is not a whole number")
         if error not in IS_ERROR:
             raise records.error(line, "ISERROR is not 1, 0 or empty")
-        yield Note(id if id.isdecimal() else f"{float(id):.0f}", category, IS_ERROR[error], text)
+        yield id if id.isdecimal() else f"{float(id):.0f}", category, IS_ERROR[error], text
 
 
 def _mimic_iv_notes(records: Records) -> Iterator[Note]:
     for line, (id, type, text) in records.rows(IV_COLUMNS, prose=["text"]):
         if id in EMPTY:
             raise records.error(line, "note_id is empty")
-        yield Note(id, NOTE_TYPES.get(type.upper(), type), False, text)
+        yield id, NOTE_TYPES.get(type.upper(), type), False, text

@@ -47,6 +47,7 @@ COMMON_RELATIONS = {
     "RO:0002213": "positively regulates",
 }
 """An extract of an ontology often uses these without defining them."""
+_GRAPH = re.compile(rb'\{\s*"graphs"\s*:')
 _CAMEL_CASE = re.compile(r"(?<=[a-z])[A-Z](?=[a-z])")
 
 
@@ -74,7 +75,9 @@ class Obo(Source):
         files = super().files()
         if len(files) == 1 and (files[0].entry or self.path.endswith(files[0].name)):
             return files
-        ontologies = [file for file in files if file.suffix != ".json" or _is_obo_graph(file)]
+        ontologies = [
+            file for file in files if file.suffix != ".json" or _GRAPH.match(file.beginning())
+        ]
         if not ontologies:
             problem = f"{self.path} has no file whose name fits, but JSON of other kinds."
             raise InputError(files[0].diagnose() or problem)
@@ -161,7 +164,3 @@ class Obo(Source):
             names.append(_CAMEL_CASE.sub(lambda capital: f" {capital[0].lower()}", last_part))
         worded = (name for name in names if name and not RELATION_CODE.fullmatch(name))
         return next((name.replace("_", " ") for name in worded), None)
-
-
-def _is_obo_graph(file: InputFile) -> bool:
-    return bool(re.match(rb'\{\s*"graphs"\s*:', file.beginning()))

@@ -44,14 +44,14 @@ NULLS = ["", "NA", "NULL", "\\N"]
 """R and databases write these for an empty cell."""
 _TABLE = re.compile(rf"(?i)({'|'.join(COLUMNS)})([-_]?(?:part[-_]?)?\d+)?(\.\w+)*")
 _ORIGIN = re.compile(r"\s*\([^()]*\)$")
-"""This matches the end of a name such as "Has finding site (SNOMED)"."""
+"""A relation's name may end in its origin, as in "Has finding site (SNOMED)"."""
 
 Filter = Annotated[list[str], Field(min_length=1)] | None
 Files = dict[str, list[InputFile]]
 
 
 class DenseIds:
-    """A set of ids, with a bit for each 32-bit number.
+    """Holds a set of ids, with a bit for each 32-bit number.
 
     OMOP's ids lie close together, so few of its pages are ever used. A search among ten million
     sorted ids would wait for memory at most of its steps.
@@ -129,8 +129,11 @@ class Omop(Source):
             block = tally.keep(block, is_named, "concept without a name", suspicious=True)
             yield _ids(records, block, "concept_id")
             _add_concept_rows(block, rows)
-        _check_filter("vocabularies", self.vocabularies, seen["vocabulary_id"])
-        _check_filter("domains", self.domains, seen["domain_id"])
+        for key, column in ("vocabularies", "vocabulary_id"), ("domains", "domain_id"):
+            for value in filters[column] or ():
+                if value.upper() not in map(str.upper, seen[column]):
+                    known = ", ".join(sorted(seen[column])[:200])
+                    raise InputError(f"{key}: no concept is of {value}. The files have {known}.")
 
     def _add_synonyms(self, files: Files, kept: DenseIds, rows: RawRows) -> None:
         languages = [*map(str, self.languages), *(UNSTATED + NULLS) * (ENGLISH in self.languages)]
@@ -156,9 +159,8 @@ class Omop(Source):
             head, tail = (_ids(records, block, f"concept_id_{end}") for end in (1, 2))
             are_kept = kept.has(head) & kept.has(tail)
             block = rows.tally.keep(block, are_kept, "relation of a concept that is left out")
-            words = map_distinct(
-                block["relationship_id"], lambda id: _in_words(id, names.get(id, ""))
-            )
+            ids = block["relationship_id"]
+            words = map_distinct(ids, lambda id: _in_words(id, names.get(id, "")))
             rows.add_columns("triples", block["concept_id_1"], words, block["concept_id_2"])
 
     def _blocks(
@@ -206,13 +208,6 @@ def _is_valid(records: Records, block: pa.Table) -> pa.ChunkedArray:
     is_known = pc.is_in(reasons, pa.array(["D", "U", *NULLS]))
     refuse_rows(records, block, pc.invert(is_known), "invalid_reason is not D, U or empty")
     return pc.is_in(reasons, pa.array(NULLS))
-
-
-def _check_filter(key: str, wanted: list[str] | None, seen: set[str]) -> None:
-    for value in wanted or ():
-        if value.upper() not in map(str.upper, seen):
-            known = ", ".join(sorted(seen)[:200])
-            raise InputError(f"{key}: no concept is of {value}. The files have {known}.")
 
 
 def _in_words(id: str, name: str) -> str:

@@ -40,7 +40,7 @@ _FILES = (
     r"x?(sct2_(Concept|Description|TextDefinition|Relationship)_"
     r"|der2_cRefset_\w*(Language|Association))"
 )
-FILE_NAMES = tuple(rf"{_FILES}\w*{type}.*\.(txt|tsv|csv)" for type in ("Snapshot", "(Full|Delta)"))
+_ENDING = r".*\.(txt|tsv|csv)"
 COLUMNS = {
     "concept": ("definitionStatusId",),
     "description": ("conceptId", "languageCode", "typeId", "term"),
@@ -54,16 +54,16 @@ FULL_NAME, DEFINITION = "900000000000003001", "900000000000550004"
 PREFERRED, US_ENGLISH, IS_A = "900000000000548007", "900000000000509007", "116680003"
 REPLACED_BY, SAME_AS = "900000000000526001", "900000000000527005"
 _TAGGED = r"^(?P<name>.*\S)\s+\((?P<tag>[^()]+)\)$"
-"""This splits a fully specified name, such as "Fever (finding)"."""
+"""A fully specified name ends in its tag, as in "Fever (finding)"."""
 _VERBAL = re.compile(
     r"(has|is|using|plays|occurs|inheres|interprets|characterizes|precedes|towards)\b.*"
     r"|(.* )?(of|on|to|with|in|for|by|as|after|before|during)( \(.*\))?"
 )
-"""This matches an attribute that can stand between two concepts. Others need "has" in front."""
+"""Such an attribute can stand between two concepts. Others need "has" in front."""
 
 
 class SparseIds:
-    """A set of ids in eight bytes each, as suits SNOMED CT's ids of up to 18 digits."""
+    """Holds a set of ids in eight bytes each, as suits SNOMED CT's ids of up to 18 digits."""
 
     def __init__(self, parts: Iterable[Integers]) -> None:
         self._ids = np.concatenate([[-1], *parts], dtype=np.int64)  # No id is below the first.
@@ -74,20 +74,17 @@ class SparseIds:
 
 
 class Release:
-    """The files of a release, which say together what holds today."""
+    """Reads the files of a release, which say together what holds today."""
 
     def __init__(self, files: Sequence[InputFile]) -> None:
-        self._tables: dict[str, list[Records]] = {kind: [] for kind in COLUMNS}
+        self.tables: dict[str, list[Records]] = {kind: [] for kind in COLUMNS}
         layouts = {kind: ("id", "active", *columns) for kind, columns in COLUMNS.items()}
         for file in files:
             records = open_release_table(file, *layouts.values())
             kind = next(kind for kind, columns in layouts.items() if records.has(*columns))
-            self._tables[kind].append(records)
-        if all(_is_of_type(file, "Delta") for file in files):
+            self.tables[kind].append(records)
+        if all(file.is_named(".*Delta.*") for file in files):
             raise files[0].error("has only the changes since a release. Give the Snapshot folder")
-
-    def has(self, kind: str) -> bool:
-        return bool(self._tables[kind])
 
     def active(self, kind: str, tally: Tally) -> Blocks:
         """Yields each component as it last stood, if it is active."""
@@ -103,8 +100,8 @@ class Release:
 
     def _latest(self, kind: str) -> np.ndarray | None:
         """Marks each component's last row, where a Full file or an extension gives it several."""
-        tables = self._tables[kind]
-        is_snapshot = len(tables) == 1 and _is_of_type(tables[0].file, "Snapshot")
+        tables = self.tables[kind]
+        is_snapshot = len(tables) == 1 and tables[0].file.is_named(".*Snapshot.*")
         if is_snapshot or not all(records.has("effectiveTime") for records in tables):
             return None
         ids, dates = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
@@ -121,17 +118,13 @@ class Release:
         return is_latest
 
     def _blocks(self, kind: str, columns: list[str]) -> Blocks:
-        for records in self._tables[kind]:
+        for records in self.tables[kind]:
             yield from read_blocks(records, columns)
-
-
-def _is_of_type(file: InputFile, release_type: str) -> bool:
-    return bool(re.search(release_type, file.name, re.IGNORECASE))
 
 
 class Snomed(Source):
     tables = ("concepts", "names", "descriptions", "triples", "xrefs")
-    file_names = FILE_NAMES
+    file_names = (rf"{_FILES}\w*Snapshot{_ENDING}", rf"{_FILES}\w*(Full|Delta){_ENDING}")
     terms = "The SNOMED CT Affiliate License, of SNOMED International."
 
     format: Literal["snomed"] = "snomed"
@@ -144,7 +137,7 @@ class Snomed(Source):
 
     @cached_property
     def provides(self) -> tuple[str, ...]:
-        has_triples = Release(self.files()).has("relationship")
+        has_triples = bool(Release(self.files()).tables["relationship"])
         return tuple(name for name in self.tables if has_triples or name != "triples")
 
     def inputs(self) -> list[Input]:
@@ -153,10 +146,10 @@ class Snomed(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         release = Release(input)
-        if not release.has("description"):
+        if not release.tables["description"]:
             raise input[0].error("comes without descriptions. Give the release's whole folder")
         concepts = None
-        if release.has("concept"):
+        if release.tables["concept"]:
             blocks = release.active("concept", rows.tally)
             concepts = SparseIds(parse_integers(records, block, "id") for records, block in blocks)
         else:
@@ -188,10 +181,8 @@ class Snomed(Source):
             is_definition = pc.equal(block["typeId"], DEFINITION)
             definitions, names = block.filter(is_definition), block.filter(pc.invert(is_definition))
             rows.add_columns("descriptions", definitions["conceptId"], definitions["name"])
-            ids, is_full = (
-                parse_integers(records, names, "id"),
-                pc.equal(names["typeId"], FULL_NAME),
-            )
+            ids = parse_integers(records, names, "id")
+            is_full = pc.equal(names["typeId"], FULL_NAME)
             rank = np.select([is_full.to_numpy(), first.has(ids), others.has(ids)], [2, 0, 1], 3)
             rows.add_columns("names", names["conceptId"], names["name"], rank)
         if languages and self.language.lower() not in languages:

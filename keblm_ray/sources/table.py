@@ -57,12 +57,12 @@ def doubt_converted_cells(id: str, name: str, tally: Tally) -> None:
 
 @dataclass(frozen=True)
 class _TableFile:
-    """An open file, which turns each of its rows into rows of the tables that it fills."""
+    """Turns each row of an open file into rows of the tables that it fills."""
 
     records: Records
     tables: list[str]
     columns: dict[str, list[str]]
-    """The file's columns for each field of those tables."""
+    """Each field of those tables is filled from these columns of the file."""
     relations: Mapping[str, str]
 
     @property
@@ -182,9 +182,8 @@ class Table(TableKeys, Source):
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         opened, prose, left_out = self._open(file), self._columns_for("text"), 0
-        for number, cells in filtered_rows(
-            opened.records, opened.columns_read, prose, self, self.split
-        ):
+        filtered = filtered_rows(opened.records, opened.columns_read, prose, self, self.split)
+        for number, cells in filtered:
             rows.tally.records += 1
             if cells is None:
                 left_out += 1

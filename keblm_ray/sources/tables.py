@@ -27,8 +27,9 @@ SCHEMAS: dict[str, pa.Schema] = {
     "documents": string_schema("doc_id", "text"),
     "xrefs": string_schema("concept_id", "kind", "other_id"),
 }
+ID_COLUMNS = ("concept_id", "head_id", "tail_id")
 ALTERNATIVE, XREF = "alternative", "xref"
-"""These are the kinds of `xrefs`. The first means the concept itself, the second may be near it."""
+"""Of the two kinds of `xrefs`, the first means the concept itself, and the second may be near."""
 
 RAW: dict[str, pa.Schema] = {
     "names": _NAMES.append(pa.field("rank", pa.int16())),
@@ -37,10 +38,10 @@ RAW: dict[str, pa.Schema] = {
 }
 """Readers give these rows. The first column is an id, whose rows are all settled together."""
 PREFERRED, SYNONYM = 0, 1
-"""These are ranks of names. A concept's preferred name is the first with its lowest rank."""
+"""Names have a rank. A concept's preferred name is the first with its lowest rank."""
 RELATION_WITHOUT_WORDS = "relation that is only a code, whose words the key relations can give"
 RELATION_CODE = re.compile(r"(?:\S*[:/#])?(?:[A-Za-z]{0,3}\d+|[A-Za-z]+_\d{3,})")
-"""This matches a relation such as `BFO:0000050` or `116680003`, which teaches a model nothing."""
+"""A relation such as `BFO:0000050` or `116680003` teaches a model nothing."""
 
 BATCH = 4096
 
@@ -50,15 +51,14 @@ class Tally:
     """Counts what was read, what was left out, and what of that a user should look at."""
 
     records: int = 0
-    """The number of the files' own units: rows, stanzas or citations."""
+    """Records are the files' units: rows, stanzas or citations."""
     dropped: Counter[str] = field(default_factory=Counter)
-    """The number of entries that were left out, by reason."""
     skipped: list[str] = field(default_factory=list)
-    """The error of each file that `skip_bad_files` left out."""
+    """Each file that `skip_bad_files` left out has its error here."""
     suspicious: Counter[str] = field(default_factory=Counter)
-    """The part of `dropped` that a sound file, read with the right keys, would not have."""
+    """A sound file, read with the right keys, would not have this part of `dropped`."""
     doubts: Counter[str] = field(default_factory=Counter)
-    """The number of entries that were kept though they may be misread, by reason."""
+    """These entries were kept, though they may be misread."""
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{name: value + vars(other)[name] for name, value in vars(self).items()})
@@ -103,7 +103,7 @@ class RawRows:
     def __init__(self, schemas: dict[str, pa.Schema], sink: Sink, names_only: bool = False) -> None:
         self.schemas, self.sink, self.tally = schemas, sink, Tally()
         self.names_only = names_only
-        """Whether only a dictionary is wanted, so that files without names need not be read."""
+        """If true, only a dictionary is wanted, so files without names need not be read."""
         self._rows: dict[str, list[tuple[object, ...]]] = {name: [] for name in schemas}
 
     def add(self, table: str, *row: object) -> None:

@@ -38,7 +38,7 @@ COLUMNS = {
     "REL": "CUI1 aui1 stype1 REL CUI2 aui2 stype2 RELA rui srui SAB sl rg dir SUPPRESS cvf",
     "STY": "CUI tui stn STY atui cvf",
 }
-"""These are the columns of each MR or RXN file. Those that we read are in capitals."""
+"""Each MR or RXN file has these columns. Those that we read are in capitals."""
 FILLS = {"CONSO": ("concepts", "names"), "DEF": ("descriptions",), "REL": ("triples",)}
 RXNORM_SYNONYMS = ["SY", "TMSY", "PSN", "ET"]
 """These term types of RxNorm are not a concept's normalised name."""
@@ -178,7 +178,7 @@ class Umls(Source):
 
 
 class UmlsNames(Umls):
-    """UMLS as a dictionary, which is its names alone, under CUIs or its vocabularies' codes."""
+    """Reads UMLS as a dictionary: its names alone, under CUIs or its vocabularies' codes."""
 
     tables = (*Umls.tables, "xrefs")
     raw = Umls.raw | {"codes": string_schema("code", "vocabulary", "cui")}

@@ -147,7 +147,7 @@ def test_no_dtd_and_no_entity_is_loaded(tmp_path):
         (articles(article(1, "kidney <i>")), "line 4: the XML is malformed"),
         (articles(article("", "kidney")), "line 4: a record has no PMID"),
         (articles(article(1, version="kidney")), "line 4: the PMID's Version is not a number"),
-        (articles(root="html"), "is not PubMed's XML"),
+        (articles(root="other"), "is not PubMed's XML"),
         (articles(article(1, "<i>" * 300 + "</i>" * 300)), "nested over 256 deep"),
         ("", "is empty"),
         (articles(article(1, "kidney")) * 2, "line 6: the file holds several XML documents"),

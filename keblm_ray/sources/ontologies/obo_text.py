@@ -42,12 +42,11 @@ _SPECIAL = re.compile(r"[\\!{]")
 _STANZA = re.compile(r"\[(\w+)\]\s*(?:!.*)?")
 _NEW_CLAUSE = re.compile(rf"[a-z_]+: |{_STANZA.pattern}$")
 _ESCAPE = re.compile(r"\\(.)")
-_ESCAPED = {"n": " ", "t": " ", "W": " "}
 
 
 @dataclass(frozen=True, slots=True)
 class Clause:
-    """The value of one `tag: value` line, and where it stands."""
+    """Holds the value of one `tag: value` line, and where it stands."""
 
     file: InputFile
     line: int
@@ -88,7 +87,7 @@ class Clause:
 @dataclass
 class Stanza:
     kind: str
-    """This is `header`, `term`, `typedef` or `instance`."""
+    """The kind is `header`, `term`, `typedef` or `instance`."""
     line: int
     clauses: dict[str, list[Clause]] = field(default_factory=dict)
 
@@ -212,5 +211,5 @@ def _is_in_quotes(line: str) -> bool:
 
 
 def _unescape(text: str) -> str:
-    plain = _ESCAPE.sub(lambda match: _ESCAPED.get(match[1], match[1]), text)
+    plain = _ESCAPE.sub(lambda match: " " if match[1] in "ntW" else match[1], text)
     return " ".join(plain.split())

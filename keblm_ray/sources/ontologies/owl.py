@@ -54,7 +54,7 @@ FIELDS = {
     f"{OBO_IN_OWL}hasDbXref": "xrefs",
     f"{OBO}IAO_0100001": "replaced_by",
 }
-"""This names the list of a `Term` that each property adds to."""
+"""Each property adds to this list of a `Term`."""
 WORDED = {*SCOPES, *(iri for iri in FIELDS if FIELDS[iri] in ("names", "definitions", "comments"))}
 """The values of these properties are in some language."""
 
@@ -144,14 +144,14 @@ def read_obo_graph(file: InputFile) -> Iterator[Entry]:
         raise file.error(f"{problem}. Read other JSON with format: table") from None
     values = (value for graph in graphs if graph.meta for value in graph.meta.others)
     yield Header([value.val for value in values if value.pred in LICENCES])
+    edges = [edge for graph in graphs for edge in graph.edges]
     links: dict[str, list[Link]] = {}
-    for edge in (edge for graph in graphs for edge in graph.edges):
-        if edge.pred not in ("subPropertyOf", "inverseOf", "type") and not edge.obj.endswith(
-            "owl#Thing"
-        ):
+    for edge in edges:
+        is_link = edge.pred not in ("subPropertyOf", "inverseOf", "type")
+        if is_link and not edge.obj.endswith("owl#Thing"):
             relation = IS_A if edge.pred.endswith("#subClassOf") else _short_id(edge.pred)
             links.setdefault(edge.sub, []).append(Link(relation, _short_id(edge.obj)))
-    relations = {edge.pred for graph in graphs for edge in graph.edges}
+    relations = {edge.pred for edge in edges}
     for node in (node for graph in graphs for node in graph.nodes):
         type = node.type or ("PROPERTY" if node.id in relations else "CLASS")
         if type == "PROPERTY" and node.lbl:
@@ -164,15 +164,15 @@ def read_obo_graph(file: InputFile) -> Iterator[Entry]:
 
 def _graph_term(node: _GraphNode, links: list[Link]) -> Term:
     meta = node.meta or _Meta.model_validate({})
-    term = Term(
-        _short_id(node.id),
-        names=_single_spaced([node.lbl] if node.lbl else []),
-        definitions=_single_spaced([meta.definition.val] if meta.definition else []),
-        comments=_single_spaced(meta.comments),
-        xrefs=_single_spaced([xref.val for xref in meta.xrefs]),
-        links=links,
-        is_obsolete=meta.deprecated,
-    )
+    term = Term(_short_id(node.id), links=links, is_obsolete=meta.deprecated)
+    if node.lbl:
+        _annotate(term, f"{RDFS}label", node.lbl)
+    if meta.definition:
+        _annotate(term, f"{SKOS}definition", meta.definition.val)
+    for comment in meta.comments:
+        _annotate(term, f"{RDFS}comment", comment)
+    for xref in meta.xrefs:
+        _annotate(term, f"{OBO_IN_OWL}hasDbXref", xref.val)
     for synonym in meta.synonyms:
         property = OBO_IN_OWL + (synonym.pred.rpartition("#")[2] or "hasSynonym")
         _annotate(term, property, synonym.val, _short_id(synonym.synonym_type))
@@ -180,10 +180,6 @@ def _graph_term(node: _GraphNode, links: list[Link]) -> Term:
         _annotate(term, value.pred, value.val)
     term.synonyms = _in_obo_order(term.synonyms)
     return term
-
-
-def _single_spaced(texts: list[str]) -> list[str]:
-    return [" ".join(text.split()) for text in texts]
 
 
 # RDF/XML
@@ -197,7 +193,7 @@ class Literal(NamedTuple):
 @dataclass(slots=True)
 class Node:
     id: str
-    """This is an IRI, or `_:` and a name that holds within the file, or nothing."""
+    """An id is an IRI, or `_:` and a name that holds within the file, or nothing."""
     properties: list[tuple[str, "Node | Literal"]] = field(default_factory=list)
 
     @property

@@ -23,13 +23,13 @@ class Synonym(NamedTuple):
 
 class Link(NamedTuple):
     relation: str
-    """The relation's id, not its name."""
+    """A relation is given by its id, not its name."""
     tail: str
 
 
 @dataclass
 class Term:
-    """All that one place in the file says of a term."""
+    """Holds all that one place in the file says of a term."""
 
     id: str
     names: list[str] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Term:
     comments: list[str] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     restrictions: list[str] = field(default_factory=list)
-    """The ids of further links, each of which is a `Restriction` elsewhere in the file."""
+    """Each of these ids is that of a further link, a `Restriction` elsewhere in the file."""
     alternative_ids: list[str] = field(default_factory=list)
     xrefs: list[str] = field(default_factory=list)
     replaced_by: list[str] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Term:
     is_described: bool = True
     """An imported class is only declared."""
     left_out: list[str] = field(default_factory=list)
-    """The reason for each statement that was left out."""
+    """Each statement that was left out has its reason here."""
 
     def merge(self, later: "Term") -> None:
         for name, first in vars(self).items():
@@ -59,7 +59,7 @@ class Term:
 
 
 class Label(NamedTuple):
-    """The name of a relation, or of a type of synonym."""
+    """Names a relation, or a type of synonym."""
 
     id: str
     name: str
@@ -86,7 +86,7 @@ Entry = Term | Label | Restriction | TypedSynonym | Header
 
 
 class Survey:
-    """A first pass over an ontology, for what a term may refer to before the file has said it.
+    """Makes a first pass over an ontology, since a term may refer to what the file says later.
 
     It keeps eight bytes of an ordinary term, so that the second pass can take one at a time.
     """

@@ -33,7 +33,7 @@ Blocks = Iterator[tuple[Records, pa.Table]]
 
 BLOCK_BYTES, BLOCK_ROWS = 1 << 20, 4096
 _LINE = "line"
-"""The column of each block that has its rows' line numbers."""
+"""This column of each block has its rows' line numbers."""
 
 
 def open_release_table(file: InputFile, *layouts: Sequence[str], quoting: bool = False) -> Records:
@@ -50,12 +50,10 @@ def open_release_table(file: InputFile, *layouts: Sequence[str], quoting: bool =
 def read_blocks(records: Records, columns: Sequence[str]) -> Blocks:
     """Yields the columns, which the table must have, as trimmed text without nulls."""
     if isinstance(records, ParquetTable):
-        blocks = _parquet_blocks(records, columns)
-    elif isinstance(records, Sheet) and not getattr(records.grid, "quoting", True):
-        blocks = _unquoted_blocks(records, columns)
-    else:
-        blocks = _row_blocks(records, columns)
-    return ((records, block) for block in blocks)
+        return _parquet_blocks(records, columns)
+    if isinstance(records, Sheet) and not getattr(records.grid, "quoting", True):
+        return _unquoted_blocks(records, columns)
+    return _row_blocks(records, columns)
 
 
 def refuse_rows(records: Records, block: pa.Table, is_bad: pa.ChunkedArray, problem: str) -> None:
@@ -81,7 +79,7 @@ def map_distinct(cells: pa.ChunkedArray, function: Callable[[str], str | None]) 
 
 @dataclass(frozen=True)
 class UnquotedText:
-    """Lines with a fixed number of cells. The parts of a split file are read as one stream."""
+    """Reads lines with a fixed number of cells, and the parts of a split file as one stream."""
 
     parts: Sequence[InputFile]
     delimiter: str
@@ -130,32 +128,32 @@ class UnquotedText:
             raise InputError(f"{self.parts[0]}{others}, line {numbers[0]}: {problem}.")
 
 
-def _unquoted_blocks(sheet: Sheet, columns: Sequence[str]) -> Iterator[pa.Table]:
+def _unquoted_blocks(sheet: Sheet, columns: Sequence[str]) -> Blocks:
     assert isinstance(sheet.grid, DelimitedText)
     width, places = len(sheet.titles), {column: sheet.place(column) for column in columns}
     expected = f"{width} cells, as the header has"
     text = UnquotedText([sheet.file], sheet.grid.delimiter, width, expected, any_line_ending=True)
     title = sheet.titles[places[columns[0]]].strip()
     for block in text.blocks(places, after=sheet.line):
-        yield block.filter(pc.not_equal(block[0], title))  # Joined files repeat their header.
+        yield sheet, block.filter(pc.not_equal(block[0], title))  # Joined files repeat the header.
 
 
-def _row_blocks(records: Records, columns: Sequence[str]) -> Iterator[pa.Table]:
+def _row_blocks(records: Records, columns: Sequence[str]) -> Blocks:
     rows = records.rows(columns)
     while batch := list(islice(rows, BLOCK_ROWS)):
         numbers, cells = zip(*batch, strict=True)
         arrays = (pa.array(column, pa.string()) for column in zip(*cells, strict=True))
-        yield _block(dict(zip(columns, arrays, strict=True)), np.array(numbers))
+        yield records, _block(dict(zip(columns, arrays, strict=True)), np.array(numbers))
 
 
-def _parquet_blocks(records: ParquetTable, columns: Sequence[str]) -> Iterator[pa.Table]:
+def _parquet_blocks(records: ParquetTable, columns: Sequence[str]) -> Blocks:
     first = 1
     for batch in records.batches(columns):
         stored = dict(zip(map(normalize_title, batch.column_names), batch.columns, strict=True))
         try:
             texts = {name: stored[normalize_title(name)].cast(pa.string()) for name in columns}
             filled = {name: cells.fill_null("") for name, cells in texts.items()}
-            yield _block(filled, np.arange(first, first + len(batch)))
+            yield records, _block(filled, np.arange(first, first + len(batch)))
         except pa.ArrowException:
             raise records.error(first, "a column from here on is not text or numbers") from None
         first += len(batch)

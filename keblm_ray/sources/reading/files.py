@@ -27,7 +27,7 @@ warn_once = cache(logging.getLogger(__name__).warning)
 """A command looks for its files several times, and should warn of each only once."""
 
 MAX_LINE = 1_000_000
-"""The most characters in a line. The longest lines of real ontologies have a few thousand."""
+"""A line may have this many characters. The longest of real ontologies have a few thousand."""
 HASHED_WHOLE, HASHED_END = 64 << 20, 64 << 10
 """A signature hashes a file of up to the first size whole, and otherwise this much of each end."""
 _PEEK = 4096
@@ -44,7 +44,7 @@ _UNSUPPORTED = {
     "pdf|docx?": "Give its text or its table",
     "db|sqlite3?|duckdb|pkl|pickle|rds|rdata|arrow|feather": "Export its rows as CSV or Parquet",
 }
-"""What to give instead of a file with one of these endings."""
+"""A file with one of these endings is refused with this advice."""
 _FAILED_DOWNLOADS = {
     rb"(?is)(<\?.*?\?>\s*+|<!--.*?-->\s*+){0,3}<(!doctype html|html|head|body)[\s>]": (
         "is a web page, as a failed download or a login leaves it. Download the file itself"
@@ -55,18 +55,18 @@ _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
 _DAMAGE = (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 """The standard library raises these for a damaged container, where pyarrow raises `OSError`."""
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/)")
-"""This matches hidden files, and those that Excel and macOS leave beside a file."""
+"""Besides hidden files, Excel and macOS leave others beside a file."""
 
 
 @dataclass(frozen=True)
 class InputFile:
-    """One file to read. Its errors name the file and the line, and never quote the text."""
+    """Opens one input file. Its errors name the file and the line, and never quote the text."""
 
     location: Location
     entry: str = ""
-    """The file's path within the archive, if `location` is one."""
+    """If `location` is an archive, the file has this path within it."""
     encoding: str | None = None
-    """The value of the key `encoding`. It is None, for UTF-8, where a user has no such key."""
+    """The encoding is None, which means UTF-8, where a user has no key for it."""
     on_digest: Callable[[str], None] | None = field(default=None, compare=False)
     """This is called with the SHA-256 of a gzip file once that has been read to its end."""
 
@@ -83,7 +83,7 @@ class InputFile:
 
     @property
     def plain_name(self) -> str:
-        """The name without the ending of a compression: `x.xml` for `x.xml.gz`."""
+        """Returns the name without the ending of a compression: `x.xml` for `x.xml.gz`."""
         return PurePosixPath(self.name).stem if self._compression else self.name
 
     @property
@@ -92,7 +92,7 @@ class InputFile:
 
     @property
     def suffix(self) -> str:
-        """The ending of the plain name, in lower case: `.csv` for `x.CSV.gz`."""
+        """Returns the ending of the plain name, in lower case: `.csv` for `x.CSV.gz`."""
         return PurePosixPath(self.plain_name).suffix.lower()
 
     @property
@@ -154,8 +154,9 @@ class InputFile:
             with self.open() as stream, io.TextIOWrapper(stream, self.codec, None, newline) as text:
                 while line := text.readline(limit + 2 if limit else -1):
                     number += 1
-                    if number == 1 and limit and line.startswith(("<", "version ", *" \t\r\n")):
-                        self._refuse_failed_download()
+                    may_be_page = number == 1 and line.startswith(("<", "version ", *" \t\r\n"))
+                    if limit and may_be_page and (problem := self._failed_download()):
+                        raise InputError(problem)
                     if limit and len(line) > limit and len(line.rstrip("\r\n")) > limit:
                         raise self.line_error(number, f"longer than {limit:,} characters")
                     yield line
@@ -174,9 +175,8 @@ class InputFile:
         if isinstance(error, OSError):
             return self.error(f"cannot be read past line {lines_read}: {error}")
         if self.suffix in (".xlsx", ".xlsm", ".parquet"):
-            return self.error(
-                "is a table, not text. Read it with format: table, or save it as text"
-            )
+            advice = "Read it with format: table, or save it as text"
+            return self.error(f"is a table, not text. {advice}")
         block, start = getattr(error, "object", b""), getattr(error, "start", 0)
         number = lines_read + 1 + len(re.findall(rb"\r\n?|\n", block[:start]))
         problem = f"this is not {(self.encoding or 'utf-8').upper()}. Save the file as UTF-8 text"
@@ -223,17 +223,13 @@ class InputFile:
 
     @property
     def is_long_gzip(self) -> bool:
-        """Whether the signature would miss a change in any gzip member but the last."""
+        """Says whether the signature would miss a change in any gzip member but the last."""
         is_gzip = self._compression == "gzip" and not self.entry
         return is_gzip and self.location.stamp()[0] > HASHED_END
 
     @property
     def _compression(self) -> str | None:
         return _COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
-
-    def _refuse_failed_download(self) -> None:
-        if problem := self._failed_download():
-            raise InputError(problem)
 
     def _failed_download(self) -> str | None:
         for start, pattern in product(self._starts(), _FAILED_DOWNLOADS):
@@ -355,7 +351,11 @@ def _select_by_name(
         hint = next(filter(None, map(InputFile.unsupported, found)), "")
         problem = f"has no file whose name fits: {' or '.join(names)}"
         raise InputError(f"{target} {problem}. {hint}".strip())
-    _warn_of_passed_over(selected, [file for file in found if any(map(file.is_named, names))])
+    read = set(map(_content_name, selected))
+    fitting = (file for file in found if any(map(file.is_named, names)))
+    if others := [file for file in fitting if _content_name(file) not in read]:
+        more = f", and {len(others) - 1:,} more" if others[1:] else ""
+        warn_once(f"Passed over {others[0]}{more}. To read that too, give it a path of its own.")
     return selected
 
 
@@ -364,16 +364,9 @@ def _first_fit(files: list[InputFile], names: Sequence[str]) -> list[InputFile]:
     return next(filter(None, fits), [])
 
 
-def _warn_of_passed_over(selected: list[InputFile], fitting: list[InputFile]) -> None:
-    """Warns of the files that fit, and are not merely another form of one that is selected."""
-
-    def content(file: InputFile) -> str:
-        return re.sub(r"snapshot|full|delta|\d{8}", "", file.stem.lower())
-
-    read = set(map(content, selected))
-    if others := [file for file in fitting if content(file) not in read]:
-        more = f", and {len(others) - 1:,} more" if others[1:] else ""
-        warn_once(f"Passed over {others[0]}{more}. To read that too, give it a path of its own.")
+def _content_name(file: InputFile) -> str:
+    """Returns the same name for files that are merely other forms of one content."""
+    return re.sub(r"snapshot|full|delta|\d{8}", "", file.stem.lower())
 
 
 def _folder_files(folder: Location) -> list[InputFile]:

@@ -17,7 +17,7 @@ from keblm_ray.sources.reading.files import InputFile
 Element: TypeAlias = etree._Element
 
 MAX_ELEMENT = 32 << 20
-"""The most bytes in a child of the root. A citation with 5,000 authors has a few million."""
+"""A child of the root may have this many bytes. A citation with 5,000 authors has a few MB."""
 _MORE_DOCUMENTS = (etree.ErrorTypes.ERR_DOCUMENT_END, etree.ErrorTypes.ERR_RESERVED_XML_NAME)
 
 # Tags are known by name, because definitions also compare: "a level <5 or >10", "T<B and B>C".
@@ -85,7 +85,7 @@ def stream_children(
 
 
 def _syntax_problem(error: etree.XMLSyntaxError, has_begun: bool) -> str:
-    """Words an error anew, since lxml's own message may quote the text."""
+    """Words an error anew, since lxml's message may quote the text."""
     if has_begun and error.code in _MORE_DOCUMENTS:
         return "the file holds several XML documents, or text after one. Give each a file"
     if error.code == etree.ErrorTypes.ERR_INVALID_ENCODING:

@@ -18,7 +18,7 @@ from keblm_ray.sources.reading.files import MAX_LINE, InputFile
 from keblm_ray.sources.reading.sheets import Row, normalize_title
 
 LOOK_AHEAD = 10_000
-"""The number of objects of JSON Lines within which a column must appear."""
+"""In JSON Lines, a column must appear within this many objects."""
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 _VALID = "of valid text and not deeply nested"
 _ROOT_ADVICE = (
@@ -65,7 +65,7 @@ def as_cell(value: object) -> str:
 
 
 class ObjectTable(ABC):
-    """A table whose rows are objects. It has the `has`, `rows` and `error` of a `Sheet`."""
+    """Reads a table whose rows are objects. It has the `has`, `rows` and `error` of a `Sheet`."""
 
     file: InputFile
     unit: str
@@ -108,7 +108,7 @@ class ObjectTable(ABC):
 
 
 class JsonTable(ObjectTable):
-    """A list of objects, an object on each line, or one object whose entries are the rows."""
+    """Reads a list of objects, an object on each line, or one object whose entries are the rows."""
 
     def __init__(self, file: InputFile, wanted: Collection[str], root: str | None) -> None:
         """Finds which of `wanted`, all the columns that may be asked for, the file has."""

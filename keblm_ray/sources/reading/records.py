@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 Records = Sheet | ObjectTable
 Cells = dict[str, list[str]]
-"""The items in each cell of a row, by the file's name for the column."""
+"""A row has the items of each cell, by the file's name for the column."""
 
 MAX_PREAMBLE = 100
-"""The number of lines within which the header must appear, below any title and comments."""
+"""The header must appear within this many lines, below any title and comments."""
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES, *WORKBOOKS, ".xls", ".ods")
 """The last two are here only to be refused as tables, rather than read as lines of text."""
@@ -34,7 +34,7 @@ TABLE_NAMES = (r".*\.(csv|tsv|jsonl|ndjson|parquet)", r".*\.(xlsx|xlsm|json)")
 """Beside files of the first kinds, those of the second are often their originals or metadata."""
 _DELIMITERS = "\t,;|"
 _CODE_SYSTEM = re.compile(r"[A-Za-z]{3,}[-_ ]?\d+\w*")
-"""This matches a title such as CPT4, but also a gene's symbol such as BRCA1."""
+"""A title such as CPT4 has this form, but so has a gene's symbol such as BRCA1."""
 
 
 def known_encoding(name: str) -> str:
@@ -75,7 +75,7 @@ Values = Annotated[
 
 
 class TableKeys(Settings):
-    """The keys that say how a user's table is laid out, in a source or in a task."""
+    """These keys say how a user's table is laid out, in a source or in a task."""
 
     where: dict[TextOrNumber, Values] = Field(default={})
     """Keep only the rows with these values in the files' columns, in any letter case:
@@ -133,11 +133,9 @@ def open_records(
         return JsonTable(file, dict.fromkeys(chain(optional, *layouts)), keys.root)
     if file.suffix == ".parquet":
         return ParquetTable(file)
-    return (
-        _number_columns(file, positions, keys)
-        if positions
-        else find_header(file, *layouts, keys=keys)
-    )
+    if positions:
+        return _number_columns(file, positions, keys)
+    return find_header(file, *layouts, keys=keys)
 
 
 def column_positions(columns: Collection[str | int]) -> list[int]:

@@ -20,7 +20,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.sources.reading.files import MAX_LINE, InputFile
 
 Row = tuple[int, list[str]]
-"""The number of a row's first line, and the row's cells."""
+"""A row has the number of its first line, and its cells."""
 
 WORKBOOKS = (".xlsx", ".xlsm")
 MAX_WORKBOOK_ROWS, MAX_WORKBOOK_CELL = 1_048_576, 32_767
@@ -41,7 +41,7 @@ def normalize_title(title: str) -> str:
 
 @dataclass(frozen=True)
 class DelimitedText:
-    """A file with a separator between its cells, which may be quoted as a spreadsheet does it."""
+    """Reads a file with a separator between its cells, which may be quoted as in a spreadsheet."""
 
     file: InputFile
     delimiter: str
@@ -52,7 +52,7 @@ class DelimitedText:
 
     @cached_property
     def first_rows(self) -> list[list[str]]:
-        """The first lines, each split on its own, since a title may have a stray quotation mark."""
+        """Splits each of the first lines alone, since a title may have a stray quotation mark."""
         return [next(self._reader(iter([line]), trim=True), []) for line in self.first_lines]
 
     def rows(
@@ -128,7 +128,7 @@ class DelimitedText:
 
 @dataclass(frozen=True)
 class Worksheet:
-    """One sheet of a workbook, which is read as `DelimitedText` is."""
+    """Reads one sheet of a workbook, as `DelimitedText` reads a file."""
 
     file: InputFile
     title: str
@@ -161,13 +161,13 @@ Grid = DelimitedText | Worksheet
 
 @dataclass
 class Sheet:
-    """A grid whose header has been found."""
+    """Reads a grid whose header has been found."""
 
     grid: Grid
     line: int
-    """The number of the header's line. The rows are below it."""
+    """The header is on this line, and the rows are below it."""
     titles: list[str]
-    """The header's cells as the file spells them, or the columns' positions."""
+    """Titles are the header's cells as the file spells them, or the columns' positions."""
 
     @property
     def file(self) -> InputFile:
@@ -244,7 +244,7 @@ class Sheet:
 
 
 class TypedCell(str):
-    """The text of a number or a date, which is written to a workbook as one again."""
+    """Holds the text of a number or a date, which is written to a workbook as one again."""
 
     value: object
     number_format: str
