@@ -1,4 +1,4 @@
-"""The base class of a recipe's and a task file's keys, and how YAML and overrides become one.
+"""Defines the base class of recipes and task files, and reads them from YAML and overrides.
 
 Whatever is wrong with them ends in one message that names the key.
 """

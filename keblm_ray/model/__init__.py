@@ -1,1 +1,1 @@
-"""The backbone, its padding-free forward pass and the saved model, without Ray or DeepSpeed."""
+"""Loads, runs and saves a backbone with its adapters, without padding, Ray or DeepSpeed."""

@@ -28,7 +28,7 @@ class AttentionConfig(NamedTuple):
     """Says how a layer's attention uses positions. BERT's does not use them."""
 
     theta: float | None = None
-    """This is the base of its rotary position embeddings."""
+    """Rotary position embeddings have this base."""
     window: int | None = None
     """With a sliding window, it sees only this many tokens on each side."""
 
@@ -88,9 +88,8 @@ class RotaryEmbedding:
         self.cos = for_products(torch.cat([cos, cos], 2))
         self.sin = for_products(torch.cat([-sin, sin], 2))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """Rotates `x`, which is [rows, heads, size]."""
-        return x * self.cos + x.roll(x.shape[2] // 2, 2) * self.sin
+    def __call__(self, heads: Tensor) -> Tensor:  # [rows, heads, size]
+        return heads * self.cos + heads.roll(heads.shape[2] // 2, 2) * self.sin
 
 
 class VarlenAttention:

@@ -25,7 +25,7 @@ class Layout:
     """Tells the padding-free path where the parts of a model are. The defaults are BERT's."""
 
     layers: Callable[[Any], list[Any]] = attrgetter("encoder.layer")
-    """This returns a base model's layer at each depth. The other names start at such a layer."""
+    """It returns a base model's layer at each depth. The other names start at such a layer."""
     activation: str = "intermediate.intermediate_act_fn"
     adapters: str = "output"
     """`adapters` keeps a layer's adapters and its fusion in this module."""
@@ -44,7 +44,7 @@ class BertLayout(Layout):
     output: str = "output.dense"
     drops_attention_output: bool = True
     drops_output: bool = True
-    """This says whether dropout follows the feed-forward block."""
+    """If set, dropout follows the feed-forward block."""
     embedding_projection: str | None = None
     """This module of the base model widens embeddings that are narrower than the layers."""
 
@@ -60,7 +60,7 @@ class Architecture:
     positions_follow_padding: bool = False
     """RoBERTa and its relatives count positions from just after the padding id."""
     last_module: str = "output.LayerNorm"
-    """This is the norm that a layer's adapters share, or else the block that they follow."""
+    """A layer's adapters share this norm, or else follow this block."""
     inner_width: str = "intermediate_size"
     """This key of the configuration holds the width inside a feed-forward block."""
     is_gated: bool = False
@@ -159,7 +159,7 @@ class Shape:
     layers: int
     width: int
     inner: int
-    """This is the width inside a feed-forward block. A gate counts as half as much again."""
+    """A feed-forward block is this wide inside. A gate counts as half as much again."""
     vocabulary: int
 
 
@@ -186,17 +186,18 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class Backbone:
+    """Describes a commit on the Hugging Face Hub, or a folder, whose `revision` is None."""
+
     name: str
-    """This is a name on the Hugging Face Hub, or the absolute path of a folder."""
+    """A folder goes by its absolute path."""
     revision: str | None
-    """This is the hub's commit. A folder has none."""
     fingerprint: str
     """It follows the weights, the configuration and the tokenizer, wherever they are kept."""
     model_type: str
     architecture: Architecture
     shape: Shape
     has_head: bool
-    """This says whether it was published with its masked-LM head."""
+    """It is true if the backbone was published with its masked-LM head."""
     tokenizer: Tokenizer
     config: ModelConfig | None = None
     """It is None if only transformers can load the backbone."""

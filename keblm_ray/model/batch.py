@@ -20,20 +20,18 @@ class Batch:
     The arrays stay on the host, so that shapes and offsets never wait for a GPU.
     """
 
-    ids: Integers
-    """These are the T token ids."""
-    lengths: Integers
-    """These count the tokens in each of the N texts."""
+    ids: Integers  # [T]
+    lengths: Integers  # [N]
     rows: Integers
     """These R indices into `ids` ascend, and each text has at least one."""
     labels: Integers
     """Each row has a label, such as the token that was masked there."""
     segments: Integers | None = None
-    """These are BERT's T token types, where a text is a pair. None means that all are 0."""
+    """Where a text is a pair, each token has BERT's token type. None means that all are 0."""
     kinds: Integers | None = None
-    """These say which loss reads each row, where an objective has several."""
+    """Where an objective has several losses, these say which one reads each row."""
     weights: NDArray[np.floating] | None = None
-    """These are the rows' factors in the mean loss. None means that all are 1."""
+    """Each row has a factor in the mean loss. None means that all are 1."""
 
     @classmethod
     def of_all_tokens(cls, ids: Integers, lengths: Integers) -> "Batch":
@@ -97,9 +95,9 @@ class MicroBatch:
     batch: Batch
     examples: int
     share: float
-    """This is its share of the rows that the step's loss is a mean over, across all workers."""
+    """It has this share of the rows that the step's loss is a mean over, across all workers."""
     teacher: int | None = None
-    """On a replay step, this is the index of the adapter that is replayed."""
+    """A replay step replays the adapter with this index."""
 
     def split(self, count: int) -> list["MicroBatch"]:
         """Splits it between whole examples, as evenly as they go."""

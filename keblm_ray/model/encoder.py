@@ -26,7 +26,7 @@ class NotFiniteError(ArithmeticError):
 
 @dataclass
 class Encoder:
-    """Is what a task sees of a model: texts go in, and vectors or logits come out."""
+    """Gives a task all that it sees of a model: texts go in, and vectors or logits come out."""
 
     forward: Forward
     head: nn.Module
@@ -104,9 +104,10 @@ class _AlignedDecoder(nn.Module):
 
     def __init__(self, decoder: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
-        self.extra, self.bias = -decoder.out_features % 64, decoder.bias
+        self.size, self.bias = decoder.out_features, decoder.bias
+        self.extra = -self.size % 64
         self.register_buffer("weight", pad(decoder.weight.to(dtype), (0, 0, 0, self.extra)))
 
-    def forward(self, x: Tensor) -> Tensor:
-        bias = x.new_zeros(len(self.weight) - self.extra) if self.bias is None else self.bias
-        return linear(x, self.weight, pad(bias, (0, self.extra), value=-torch.inf))
+    def forward(self, hidden: Tensor) -> Tensor:
+        bias = hidden.new_zeros(self.size) if self.bias is None else self.bias
+        return linear(hidden, self.weight, pad(bias, (0, self.extra), value=-torch.inf))

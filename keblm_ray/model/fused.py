@@ -60,7 +60,7 @@ class FusedModel(nn.Module):
         self.backbone, self.adapters, self.route = backbone, tuple(adapters), route
         self.compile_layers = False
         self.recompute_layers = False
-        """Keep only each layer's input, and compute the rest again in the backward pass."""
+        """If set, a layer keeps only its input, and the backward pass computes the rest again."""
         self.layers: list[Layer] = []
         """It has the layer at each depth, and is empty on the padded path."""
         if layout := backbone.architecture.layout:
@@ -104,19 +104,21 @@ class FusedModel(nn.Module):
         dropout = self.dropout.p if is_learning else 0.0
         compiled = is_learning and self.compile_layers
         recomputed = is_learning and self.recompute_layers
-        x = hidden(self.embeddings(batch, dropout))
-        device, head_size = x.exact.device, x.exact.shape[1] // self.layers[0].heads
+        states = hidden(self.embeddings(batch, dropout))
+        device, head_size = states.exact.device, states.exact.shape[1] // self.layers[0].heads
         planned = cache(partial(attention_for_batch, batch, head_size=head_size, device=device))
         rows = None
         for depth, layer in enumerate(self.layers, start=1):
             if depth == len(self.layers) and len(batch.rows) < len(batch.ids):
                 rows = to_device(batch.rows, device)
             attention = planned(layer.attention_config, only_rows=rows is not None)
-            if recomputed:  # So that only one of the two is kept.
-                x = Hidden(x.exact, x.exact)
-            inputs = x, rows, attention, knowledge.get(layer), dropout, compiled
-            x = checkpoint(layer, *inputs, use_reentrant=False) if recomputed else layer(*inputs)
-        return self.final_norm(x.exact)
+            inputs = rows, attention, knowledge.get(layer), dropout, compiled
+            if recomputed:  # Only one of the two precisions is then kept.
+                exact = Hidden(states.exact, states.exact)
+                states = checkpoint(layer, exact, *inputs, use_reentrant=False)
+            else:
+                states = layer(states, *inputs)
+        return self.final_norm(states.exact)
 
     def in_parts(self, batch: Batch, texts: int) -> Tensor:
         """Runs `forward` on so many texts at a time, and recomputes each part for its gradient."""

@@ -42,13 +42,12 @@ class Adapter(nn.Module):
 
 @dataclass(frozen=True)
 class FoldedFusion:
+    """Holds one layer's folded matrices. `down` and `query` each have a weight and a bias."""
+
     adapters: int
-    down: tuple[Tensor, Tensor]
-    """This holds the Dₙ, as [Nm, d], and their bias."""
-    query: tuple[Tensor, Tensor]
-    """This holds the (KUₙ)ᵀQ, as [Nm, d], and their bias."""
-    value: Tensor
-    """This holds the VUₙ, as [d, Nm]."""
+    down: tuple[Tensor, Tensor]  # Dₙ, as [Nm, d]
+    query: tuple[Tensor, Tensor]  # (KUₙ)ᵀQ, as [Nm, d]
+    value: Tensor  # VUₙ, as [d, Nm]
     dropout: float
 
     def __call__(self, h: Tensor) -> Tensor:

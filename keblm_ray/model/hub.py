@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 SECONDS_TO_ANSWER = 5
 POOLING_FILE = "1_Pooling/config.json"
-"""This is where sentence-transformers stores an encoder's pooling."""
+"""sentence-transformers stores an encoder's pooling here."""
 POOLING_MODES: dict[str, Pooling] = {
     "cls": "first",
     "cls_token": "first",

@@ -1,6 +1,7 @@
-"""The embeddings and layers of BERT and of ModernBERT, on tokens without padding between them.
+"""Computes the embeddings and layers of BERT and of ModernBERT, on tokens without padding.
 
-T counts a batch's tokens, R those of them whose output is needed, and d is the model's width.
+T counts a batch's tokens, R those of them whose output is needed, and d is the model's width. As in
+the papers, `x` holds the hidden states that each block adds to.
 """
 
 import math
@@ -27,16 +28,14 @@ Knowledge = Callable[[Tensor], Tensor]
 
 
 class Hidden(NamedTuple):
-    """Holds a layer's output, [T, d], in two precisions.
+    """Holds a layer's output, [T, d], `exact` for residual sums and `rounded` for products.
 
     A compiled layer makes both in one kernel, and adds up their gradients in one, which saves
     nearly a tenth of the step's memory traffic.
     """
 
     exact: Tensor
-    """The residual connections read this one."""
     rounded: Tensor
-    """Matrix products read this one."""
 
 
 def hidden(x: Tensor) -> Hidden:
@@ -137,8 +136,7 @@ class BertEmbeddings(nn.Module):
         name = layout.embedding_projection
         self.projection = base.get_submodule(name) if name in dict(base.named_modules()) else None
 
-    def forward(self, batch: Batch, dropout: float) -> Tensor:
-        """Returns the embeddings of the batch's tokens, as [T, d]."""
+    def forward(self, batch: Batch, dropout: float) -> Tensor:  # [T, d]
         device = self.words.weight.device
         x = self.words(to_device(batch.ids, device))
         if self.segments and self.segments.num_embeddings > 1 and batch.segments is not None:
@@ -208,8 +206,7 @@ class ModernEmbeddings(nn.Module):
         source = base.embeddings
         self.words, self.norm, self.dropout = source.tok_embeddings, source.norm, source.drop
 
-    def forward(self, batch: Batch, dropout: float) -> Tensor:
-        """Returns the embeddings of the batch's tokens, as [T, d]."""
+    def forward(self, batch: Batch, dropout: float) -> Tensor:  # [T, d]
         ids = to_device(batch.ids, self.words.weight.device)
         return F.dropout(self.norm(self.words(ids)), dropout)
 

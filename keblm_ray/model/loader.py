@@ -64,10 +64,10 @@ class SavedModel:
         """Finds a model, and checks that its files are whole.
 
         Args:
-            name: This is a run, a fine-tuning, a model folder or a plain Hugging Face encoder, as
+            name: It names a run, a fine-tuning, a model folder or a plain Hugging Face encoder, by
                 a path, a URI or a name on the hub.
             key: An `InputError` begins with this option's name.
-            revision: This is the branch, tag or commit of a plain encoder on the hub.
+            revision: It chooses the branch, tag or commit of a plain encoder on the hub.
         """
         try:
             return replace(_find_model(name, revision), name=without_secrets(name))
@@ -189,13 +189,15 @@ def find_backbone(name: str, revision: str | None = None, any_encoder: bool = Fa
             return find_backbone(folder, None, any_encoder)
         except InputError as error:
             raise InputError(str(error).replace(folder, str(source))) from None
-    if cached := _CachedBackbone.look_up(name, revision):
+    if cached := _cached_backbone(name, revision):
         return cached
 
     from keblm_ray.model import huggingface
 
     backbone = huggingface.inspect_backbone(name, revision, any_encoder)
-    _CachedBackbone.store(backbone)
+    if backbone.config:
+        with _cache_errors_ignored():
+            _Findings.model_validate(vars(backbone)).write(_cache_file(name, backbone.fingerprint))
     return backbone
 
 
@@ -246,50 +248,37 @@ def _download_backbone(source: Location) -> str:
     return folder.path
 
 
-class _CachedBackbone(Record):
-    """Keeps what transformers has found out about a backbone, so that it is asked only once."""
+class _Findings(Record):
+    """Holds the fields of a `Backbone` that only transformers can fill."""
 
     shape: Shape
     has_head: bool
     tokenizer: Tokenizer
     config: ModelConfig
 
-    @classmethod
-    def store(cls, backbone: Backbone) -> None:
-        if backbone.config:
-            with _if_there_is_a_cache():
-                cls.model_validate(vars(backbone)).write(cls._file(backbone.fingerprint))
 
-    @classmethod
-    def look_up(cls, name: str, revision: str | None) -> Backbone | None:
-        if not (folder := hub.local_folder(name, revision)):
-            return None
-        commit, cached = None if Path(name).is_dir() else folder.name, None
-        identity = commit or folder_fingerprint(folder)
-        with _if_there_is_a_cache():
-            cached = cls.find_whole(cls._file(identity))
-        if not cached or not (folder / cached.config.weights_file).exists():
-            return None
-        return Backbone(
-            name=name,
-            revision=commit,
-            fingerprint=identity,
-            model_type=cached.config.model_type,
-            architecture=ARCHITECTURES[cached.config.model_type],
-            shape=cached.shape,
-            has_head=cached.has_head,
-            tokenizer=cached.tokenizer,
-            config=cached.config,
-        )
+def _cached_backbone(name: str, revision: str | None) -> Backbone | None:
+    if not (folder := hub.local_folder(name, revision)):
+        return None
+    commit = None if Path(name).is_dir() else folder.name
+    identity, found = commit or folder_fingerprint(folder), None
+    with _cache_errors_ignored():
+        found = _Findings.find_whole(_cache_file(name, identity))
+    if not found or not (folder / found.config.weights_file).exists():
+        return None
+    model_type = found.config.model_type
+    fields = {key: value for key, value in found if key != "format"}
+    return Backbone(name, commit, identity, model_type, ARCHITECTURES[model_type], **fields)
 
-    @staticmethod
-    def _file(backbone: str) -> Location:
-        libraries = [version(name) for name in ("keblm-ray", "transformers", "tokenizers")]
-        return cache_folder() / "backbones" / f"{fingerprint(backbone, libraries)}.json"
+
+def _cache_file(name: str, identity: str) -> Location:
+    # Where a config.json has no `model_type`, transformers reads it off the name.
+    libraries = [version(library) for library in ("keblm-ray", "transformers", "tokenizers")]
+    return cache_folder() / f"backbones/{fingerprint(identity, Path(name).name, libraries)}.json"
 
 
 @contextmanager
-def _if_there_is_a_cache() -> Iterator[None]:
+def _cache_errors_ignored() -> Iterator[None]:
     # Python raises `RuntimeError` for a user who has no home folder.
     with suppress(OSError, InputError, RuntimeError), without_retries():
         yield

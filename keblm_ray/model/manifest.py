@@ -1,4 +1,4 @@
-"""What a model folder says about itself: its manifest for programs, and its card for people."""
+"""Describes a model's folder, in a manifest for programs and in a card for people."""
 
 import logging
 import re
@@ -25,20 +25,18 @@ ENTRIES = (
     *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "spiece.model"),
 )
-"""What a new model replaces in the folder. Any other file is the user's."""
+"""A new model replaces these in the folder. Any other file is the user's."""
 SEAL_START = "\n<!-- By this, keblm-ray tells whether you have edited the card: "
 SEAL = SEAL_START + "{} -->\n"
 
 
 class SourceEntry(BaseModel):
-    """A source that the model was pretrained on."""
+    """Describes a source of pretraining, by its path's last part, its content and its settings."""
 
     format: str
     path: str
-    """The last part of the source's path."""
     files: int
     fingerprint: str
-    """The fingerprint of the files' content and the format's settings."""
     licence: str | None = None
 
 
@@ -51,47 +49,46 @@ class JointEntry(BaseModel):
     text: list[str]
     knowledge: list[str]
     tokens: dict[str, str]
-    """The token that stands for each relation."""
+    """It maps each relation to the token that stands for it."""
 
 
 class TaskEntry(BaseModel):
-    """The task that the model was fine-tuned on."""
+    """Describes the task that the model was fine-tuned on, and the `training` that it had."""
 
     task: str
     labels: list[str]
-    """The classes of `pairs`, or the span types of `tagging`, in the order of the head's rows."""
+    """It lists the classes of `pairs`, or the span types of `tagging`, as the head orders them."""
     settings: dict[str, JsonValue]
-    """The settings that its predictions depend on, as they were stored."""
+    """Its predictions depend on these."""
     training: dict[str, JsonValue] = Field({})
-    """The settings that it was fine-tuned with."""
 
     @property
     def full_settings(self) -> dict[str, JsonValue]:
-        """The settings to predict with, which include those that are newer than the model."""
+        """Returns the settings to predict with, including those that are newer than the model."""
         return migrate.upgrade_task_settings(self.task, self.settings)
 
 
 class Manifest(Record):
-    """The content of a model's `manifest.json`."""
+    """Holds a model's `manifest.json`."""
 
     fingerprint: str
     keblm_ray: str = Field(default_factory=lambda: version("keblm-ray"))
     backbone: str
     revision: str | None
-    """The backbone's commit on the hub, or None if the backbone is in `backbone/`."""
+    """It names the backbone's commit on the hub, or is None if the backbone is in `backbone/`."""
     adapters: dict[str, AdapterEntry] = Field({})
     joint: JointEntry | None = None
     """If set, the folder is itself a Hugging Face model, and `backbone` is what it started from."""
     pooling: Pooling = "first"
-    """The pooling of the vectors that pretraining shaped."""
+    """Pretraining shaped the vectors of this pooling."""
     sources: dict[str, SourceEntry] = Field({})
     recipe: dict[str, JsonValue] = Field({})
-    """The recipe of its pretraining, without the keys that only spread the work."""
+    """It has the keys of pretraining, without those that only spread the work."""
     finetuned: TaskEntry | None = None
     trained: str | None = None
-    """Tells apart two trainings by the same settings, which on a GPU give other weights."""
+    """It tells apart two trainings by the same settings, which on a GPU give other weights."""
     checksums: Checksums = Field({})
-    """The checksum of every file but this one and the card."""
+    """They cover every file but this one and the card."""
 
     def is_in(self, model: Location) -> bool:
         """Returns whether the folder holds this very model, whole."""
@@ -189,7 +186,7 @@ def _sealed(card: str) -> str:
 
 
 def _hub_metadata(manifest: Manifest) -> dict[str, object]:
-    """It names no licence, which is for the owner to choose within the sources' terms."""
+    """Leaves out the licence, which is for the owner to choose within the sources' terms."""
     fields: dict[str, object] = {"tags": ["keblm-ray", "biomedical"]}
     if manifest.adapters or manifest.joint:
         fields["library_name"] = "transformers" if manifest.joint else "adapter-transformers"

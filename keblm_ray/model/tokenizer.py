@@ -17,12 +17,14 @@ LONG_TEXT = 32_768
 """A text of more characters is cut first, since the library would tokenize all of it."""
 TOKENS_IN_A_WORD = 100
 """WordPiece gives a word at most so many. Cutting a text changes only those of its last word."""
+MAX_WORDS = 400_000
+"""So many words take about 60 MB. A `WordCache` that is full starts again."""
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     definition: str = field(repr=False)
-    """This is the JSON of a `tokenizers.Tokenizer`."""
+    """It holds the JSON of a `tokenizers.Tokenizer`."""
     size: int
     mask_id: int
     special_ids: tuple[int, ...]
@@ -121,10 +123,6 @@ def _backend(definition: str, max_length: int | None) -> tokenizers.Tokenizer:
     return backend
 
 
-MAX_WORDS = 400_000
-"""So many words take about 60 MB. A cache that is full starts again."""
-
-
 class WordCache:
     """Tokenizes as BERT does, with each distinct word put through the library only once.
 
@@ -156,7 +154,7 @@ class WordCache:
         bounds = pieces.offsets.to_numpy()[split.offsets.to_numpy()]
         lengths = np.minimum(np.diff(bounds) + 2, max_length)
 
-        # Where each token is in `pieces`. The special tokens then overwrite the two ends.
+        # These find each token in `pieces`. The special tokens then overwrite the two ends.
         places = np.repeat(bounds[:-1], lengths) + places_in(lengths)
         ids, offsets = np.pad(pieces.values.to_numpy(), 1)[places], offsets_of(lengths)
         ids[offsets[:-1]], ids[offsets[1:] - 1] = self.first, self.last

@@ -1,1 +1,1 @@
-"""The training loop, with its step, its checkpoints and the models that it trains. No Ray."""
+"""Trains a stage, with a loop, a step, checkpoints and learners. None of it needs Ray."""

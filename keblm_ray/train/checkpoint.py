@@ -1,4 +1,4 @@
-"""The checkpoint of a stage or of a fine-tuning trial, which is one safetensors file.
+"""Stores the checkpoint of a stage or of a fine-tuning trial, as one safetensors file.
 
 A record in its header says how far training has come, and its tensors are `TrainStep.state`. The
 schedule, the position in the data and the random state all follow from the step's number.

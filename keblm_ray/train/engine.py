@@ -1,4 +1,4 @@
-"""The training step: precision, loss scale, clipping, learning rate and the optimizer's state.
+"""Makes a training step, with its precision, loss scale, clipping and optimizer state.
 
 `TrainStep` runs it in one process, as fine-tuning does. `Engine` runs the same step on a stage's
 workers through DeepSpeed, which nothing else imports. Neither makes the host wait for a GPU.
@@ -34,7 +34,7 @@ COPIES_OF_THE_WEIGHTS = 5
 
 
 class LossScale:
-    """The factor on the loss that keeps small gradients from rounding to zero in fp16.
+    """Multiplies the loss, so that small gradients do not round to zero in fp16.
 
     `torch.amp.GradScaler` looks for an overflow only in its own process, and under ZeRO that holds
     one slice of the gradient. Some workers would then skip a step that the others take.
@@ -143,7 +143,7 @@ class TrainStep:
 
 
 class Engine(TrainStep):
-    """A stage's step over the current process group. All workers must call each method."""
+    """Runs a stage's step over the current process group. All workers must call each method."""
 
     def __init__(self, learner: "Learner", optimizer: str = "adamw") -> None:
         self.learner, self.settings = learner, learner.stage.objective
@@ -260,7 +260,7 @@ class Engine(TrainStep):
 
 
 class _TrainedWeights(nn.Module):
-    """All that DeepSpeed sees. The frozen backbone stays outside, and is never broadcast."""
+    """Shows DeepSpeed only the weights that train, so the frozen backbone is never broadcast."""
 
     def __init__(self, weights: Sequence[nn.Parameter]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What the loop trains: an adapter, the fusion or the whole model. None needs Ray or DeepSpeed."""
+"""Builds what the loop trains: an adapter, the fusion or the whole model."""
 
 import math
 from abc import ABC, abstractmethod
@@ -29,16 +29,16 @@ from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.engine import TrainStep
 
 HeldOut = dict[str, list[Batch]]
-"""The held-out batches, by the name of their dataset."""
+"""It has the held-out batches of each dataset, by name."""
 FUSION_SAMPLE_TOKENS = 2048
-"""The tokens of each kind of input over which the fusion's weights are averaged."""
+"""The fusion's weights are averaged over so many tokens of each kind of input."""
 PROBE_SHARE, PROBE_TOKENS = 0.2, 500_000
 """A linear probe learns from that share of the stage's steps, or fewer if they have more tokens."""
 PROBE_EPOCHS, PROBE_LR = 10, 3e-3
 
 
 class Learner(ABC):
-    """A stage's fused model as it is before training, with its loss and its scores."""
+    """Holds a stage's fused model, and computes its loss and its scores."""
 
     def __init__(self, stage: Stage, device: torch.device) -> None:
         self.stage, self.device, settings = stage, device, stage.objective
@@ -53,7 +53,6 @@ class Learner(ABC):
 
     @property
     def weights(self) -> dict[str, nn.Parameter]:
-        """The parameters that train."""
         return trainable(self.fused)
 
     def set_compiling(self, compiles: bool) -> None:
@@ -62,7 +61,6 @@ class Learner(ABC):
         self.stage = self.stage.with_settings(compile=compiles)
 
     def loss(self, micro: MicroBatch) -> Tensor:
-        """Returns the micro-batch's mean loss."""
         with self.arithmetic():
             return self._loss(micro)
 

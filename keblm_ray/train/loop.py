@@ -1,4 +1,4 @@
-"""The training loop that every worker of every stage runs, in `keblm run` and in `keblm check`."""
+"""Trains a stage on each of its workers, for `keblm run` and for `keblm check`."""
 
 import math
 import time
@@ -55,7 +55,7 @@ def train(
 
 
 class Trainer:
-    """One worker's model, engine and data. Only rank 0 scores and writes files."""
+    """Holds one worker's model, engine and data. Only rank 0 scores and writes files."""
 
     def __init__(self, stage: Stage, steps: int, data: WorkerBatches, device: torch.device) -> None:
         self.stage, self.steps, self.device, self.rank = stage, steps, device, dist.get_rank()
@@ -64,7 +64,7 @@ class Trainer:
         notes = fit_to_device(self.learner, first)
         start = self._start_engine(first.step)
         self.meter = Meter(start.model_copy(update={"device": device.type, "notes": notes}))
-        self.reporter = Reporter(stage, self.meter.progress)
+        self.reporter = Reporter(stage, self.meter)
 
     def run_steps(self) -> Iterator[Progress]:
         """Trains, and yields at each reading of the loss. In between, no host waits for a GPU."""
@@ -77,8 +77,11 @@ class Trainer:
                 self.meter.add(part, self.engine.step(part, update))
             is_due = done % settings.log_every == 0 or done % settings.checkpoint_every == 0
             if is_due or done == self.steps:
-                self.reporter.report(self.meter.read(), update.lr)
-                yield self.meter.progress
+                progress = self.meter.read()
+                point = progress.model_dump(include={"loss", "tokens_per_second"})
+                point |= {"lr": update.lr, "data_wait": progress.data_wait}
+                self.reporter.curves.add(progress.step, "train", point)
+                yield progress
 
     def train(self, held_out: HeldOut, tasks: Sequence[Evaluator]) -> None:
         """Runs the steps with scores and checkpoints, to the end or until asked to pause."""
@@ -255,11 +258,11 @@ class Reporter:
     It works in threads. `ray.train.report` would make the workers wait for the controller's poll.
     """
 
-    def __init__(self, stage: Stage, progress: Progress) -> None:
-        self.stage, self.progress = stage, progress
+    def __init__(self, stage: Stage, meter: Meter) -> None:
+        self.stage, self.meter = stage, meter
         self.is_asked_to_pause = False
         self._written: Progress | None = None
-        self.curves = CurveWriter(stage.folder, first_step=progress.step + 1)
+        self.curves = CurveWriter(stage.folder, first_step=meter.progress.step + 1)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -267,16 +270,9 @@ class Reporter:
         with storing, periodically(self._exchange, SECONDS_BETWEEN_REPORTS):
             yield
 
-    def report(self, progress: Progress, lr: float) -> None:
-        self.progress = progress
-        values = progress.model_dump(include={"loss", "tokens_per_second"})
-        self.curves.add(
-            progress.step, "train", values | {"lr": lr, "data_wait": progress.data_wait}
-        )
-
     def _exchange(self) -> None:
         self.is_asked_to_pause = self.stage.pause_file.exists()
-        progress = self.progress  # The training thread may replace it meanwhile.
+        progress = self.meter.progress  # The training thread may replace it meanwhile.
         if progress is not self._written:
             progress.write(self.stage.progress_file)
             self._written = progress
@@ -292,7 +288,7 @@ class ScoringSchedule:
     tokens: int
     """One scoring reads this many."""
     every: int | None = None
-    """The steps between two scorings. By default, a scoring waits until it costs little."""
+    """So many steps lie between two scorings. By default, one waits until it costs little."""
     taken: int = 0
 
     def take(self, now: Progress) -> bool:

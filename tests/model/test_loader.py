@@ -1,15 +1,17 @@
 """Inference without the libraries, against the model that they load."""
 
 import json
+import shutil
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
+from keblm_ray.errors import InputError
 from keblm_ray.model.fused import padded_fusion_weights
 from keblm_ray.model.huggingface import inspect_backbone
-from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.loader import SavedModel, find_backbone
 from keblm_ray.model.weights import TorchBackbone
 from keblm_ray.pretrain.publish import publish_model
 from tests.backbones import save_backbone
@@ -83,6 +85,16 @@ def test_a_changed_folder_is_looked_at_again(tmp_path, keys, is_plain_torch):
     SavedModel.from_pretrained(str(folder))
     change_config(folder, **keys)
     assert_agrees(folder, is_plain_torch)
+
+
+def test_the_cache_does_not_vouch_for_a_copy_whose_name_hides_its_type(tmp_path):
+    folder = save_backbone(tmp_path / "bert")
+    config = json.loads((folder / "config.json").read_text())
+    del config["model_type"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert find_backbone(str(folder)).model_type == "bert"
+    with pytest.raises(InputError, match="neither a model folder nor"):
+        find_backbone(str(shutil.copytree(folder, tmp_path / "q")))
 
 
 def test_weights_in_several_files_go_through_the_library(tmp_path):
