@@ -1,6 +1,6 @@
 """Wraps every private detail of Ray 2.61 that we use, where it has no public way that is as fast.
 
-Each has a test in `tests/cluster/test_ray_internals.py`. Ray's larger parts are imported where they
+Most are tested in `tests/cluster/test_ray_internals.py`. Ray's larger parts are imported where they
 are used, since small tasks import this module too.
 """
 
@@ -171,10 +171,16 @@ def close_split(iterators: list[Any]) -> None:
         ray.kill(coordinator)
 
 
-def stop_dataset(dataset: Any) -> None:
-    """Ends a dataset's execution and its iterator, from any thread. Ray 2.61 has no public way."""
-    if executor := dataset._current_executor:
-        executor.shutdown(force=True)
+def stop_datasets() -> None:
+    """Ends this process's Ray Data executions, their workers and their iterators.
+
+    A dataset learns of its executor only with its first block, so this looks among the threads.
+    """
+    from ray.data._internal.execution.streaming_executor import StreamingExecutor
+
+    for thread in threading.enumerate():
+        if isinstance(thread, StreamingExecutor):
+            thread.shutdown(force=True)
 
 
 def request_resources(requester: str, bundles: list[dict[str, float]], seconds: float) -> None:

@@ -447,25 +447,20 @@ def _resolve_stages(recipe: Recipe, backbone: Backbone, metadata: RunMetadata) -
     """Fills in the run's defaults, and those that depend on the backbone and on the sources."""
     stages = {}
     for name, given in recipe.stages.items():
-        _check_backbone(name, given, backbone)
         kept = metadata.kept(_objective_kind(recipe, name), given)
         objective = kept.with_lr(kept.fill(given).for_backbone(backbone), backbone.shape.width)
+        for key in ("compile", "activation_checkpointing"):
+            if getattr(given, key) and not backbone.architecture.layout:
+                raise InputError(
+                    f"{key_of(name)}.{key}: this is only for the padding-free path, which "
+                    f"{backbone.name} cannot take."
+                )
         sources = {key: recipe.sources_of(f"{name}.{key}") for key in given.extra_datasets}
         stages[name] = objective.model_copy(update=sources | {"sources": recipe.sources_of(name)})
     adapters = {name: stages.pop(name) for name in recipe.adapters}
     if len({adapter.vector_pooling for adapter in adapters.values()} - {None}) > 1:
         raise InputError("adapters: the model has one vector, so give all of them one pooling.")
     return recipe.model_copy(update={"revision": backbone.revision, "adapters": adapters, **stages})
-
-
-def _check_backbone(stage: str, objective: Objective, backbone: Backbone) -> None:
-    objective.check_backbone(backbone)
-    for key in ("compile", "activation_checkpointing"):
-        if getattr(objective, key) and not backbone.architecture.layout:
-            raise InputError(
-                f"{key_of(stage)}.{key}: this is only for the padding-free path, which "
-                f"{backbone.name} cannot take."
-            )
 
 
 def _check_fused_adapters_remain(consolidation: Stage) -> None:

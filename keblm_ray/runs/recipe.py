@@ -200,7 +200,7 @@ class Recipe(Settings):
     def _check_sources(self, dataset: str, objective: Objective) -> None:
         key = key_of(dataset)
         if dataset in self.stages:
-            key += "." + objective.sources_key
+            key += "." + (type(objective).model_fields["sources"].alias or "sources")
         table = " or ".join(objective.accepts)
         if not self.sources_of(dataset):
             formats = FORMATS.loadable().items()
