@@ -12,7 +12,10 @@ import torch
 from sklearn.metrics import accuracy_score, f1_score
 
 from keblm_ray.finetune.trial import Trial, Tuner
+from keblm_ray.pretrain.plan import Plan
+from keblm_ray.pretrain.publish import publish_model
 from tests.backbones import save_backbone
+from tests.project import JOINT, finish_at_random
 from tests.tasks.corpora import predictions, read_json
 
 OUT = Path("out")
@@ -272,3 +275,15 @@ def test_a_linker_that_trained_on_ray_links_as_it_was_scored(keblm, project):
     first = [each["candidates"][0]["concept_id"] for each in found]
     top1 = accuracy_score([row[1] for row in rows], first)
     assert top1 == read_json(OUT / "scores.json")["test"]["top1"]
+
+
+def test_a_joint_run_is_not_ablated_before_a_corrected_reader_is_compared(keblm, project):
+    project.opened(JOINT)
+    plan = project.prepared(JOINT)
+    finish_at_random(plan.final, 0)
+    plan.run.write_recipe(plan.recipe)
+    publish_model(plan)
+    with patch.object(Plan, "uncompared", [plan.final]):
+        _, err = keblm("ablate", "pairs.yaml", "--run", str(project.out), "--out", "out", status=2)
+    assert "a reader has been corrected" in err
+    assert not OUT.exists()
