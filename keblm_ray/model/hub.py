@@ -7,13 +7,7 @@ import time
 from functools import lru_cache
 from pathlib import Path
 
-from huggingface_hub import (
-    constants,
-    get_session,
-    hf_hub_download,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+from huggingface_hub import constants, get_session, hf_hub_download, try_to_load_from_cache
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Pooling
@@ -56,6 +50,8 @@ def local_folder(name: str, revision: str | None) -> Path | None:
 
 def download_model_folder(name: str) -> str | None:
     """Returns a local copy of `name`, if that is a model folder of ours on the hub."""
+    from huggingface_hub import snapshot_download  # Its import would slow a warm link.
+
     try:
         hf_hub_download(name, "manifest.json", local_files_only=is_local_only(name))
     except (OSError, ValueError):
