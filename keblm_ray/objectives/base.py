@@ -205,9 +205,6 @@ class Objective(Training, Versioned):
         """Fills in the defaults that depend on the backbone, or refuses it with an `InputError`."""
         return self
 
-    def check_backbone(self, backbone: Backbone) -> None:  # transitional
-        self.for_backbone(backbone)
-
     @property
     def accepts(self) -> tuple[str, ...]:
         """Returns the tables of which each of its sources must have one."""
@@ -313,7 +310,8 @@ class Objective(Training, Versioned):
         return set(type(self).model_fields) - unused - set(Execution.model_fields)
 
     @property
-    def sources_key(self) -> str:  # transitional
+    def sources_key(self) -> str:
+        """Returns the recipe key that lists its sources."""
         return type(self).model_fields["sources"].alias or "sources"
 
     @property
