@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator
 
-from keblm_ray.cli.reference import Schema, WithoutTitles, recipe_schema
 from keblm_ray.config.training import Execution
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.presets import OBJECTIVES, PRESETS, Method
 from keblm_ray.objectives.texts import PairObjective
+from keblm_ray.runs.schema import Schema, WithoutTitles, recipe_schema
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.base import Source
 

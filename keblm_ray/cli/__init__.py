@@ -49,26 +49,26 @@ COMMANDS: dict[Callable[..., None], list[str]] = {
 """Lists every command with its examples, in the order of the help."""
 
 
+def _name(command: Callable[..., None]) -> str:
+    return command.__name__.removesuffix("_")
+
+
 def _examples(lines: list[str]) -> str:
-    return "\n".join(["\b", "For example:", *(f"  {line}" for line in lines)])  # \b: do not rewrap.
+    return "\b\nFor example:" + "".join(f"\n  keblm {line}" for line in lines)  # \b: no rewrap.
 
 
 def _app() -> typer.Typer:
-    names = {command: command.__name__.removesuffix("_") for command in COMMANDS}
-    examples = {
-        command: [f"keblm {name} {arguments}" for arguments in COMMANDS[command]]
-        for command, name in names.items()
-    }
     app = typer.Typer(
         help="Teach an encoder your knowledge bases, by adapters or jointly, and measure the gain.",
-        epilog=_examples([lines[0] for lines in examples.values()]),
+        epilog=_examples([f"{_name(command)} {COMMANDS[command][0]}" for command in COMMANDS]),
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command, lines in examples.items():
-        app.command(names[command], epilog=_examples(lines))(command)
+    for command, examples in COMMANDS.items():
+        name = _name(command)
+        app.command(name, epilog=_examples([f"{name} {words}" for words in examples]))(command)
     return app
 
 

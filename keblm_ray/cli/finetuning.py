@@ -1,16 +1,12 @@
-"""The commands that score models on downstream tasks, with or without fine-tuning."""
+"""Defines the commands that score models on downstream tasks, with or without fine-tuning."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from keblm_ray.cli.output import new_table, print_note, print_table
+from keblm_ray.cli.output import print_comparison, print_note, print_results
 from keblm_ray.cli.parameters import Words, argument, location, option
-
-if TYPE_CHECKING:
-    from keblm_ray.report.tables import ResultTable
-    from keblm_ray.runs.results import Comparison
 
 TaskFile = Annotated[str, argument("TASK", "A YAML file, as in jobs/tasks.")]
 TaskOverrides = Annotated[
@@ -38,7 +34,7 @@ def finetune(
     other = location(baseline) if baseline else None
     results = commands.finetune(file, overrides or (), model, folder, other, showing_progress)
     grid, coverage = tables.grid_table(results), tables.coverage_table(results)
-    _print_tables(grid, tables.scores_table(results), coverage)
+    print_results(grid, tables.scores_table(results), coverage)
     print_note(f"The model is in {folder / 'model'}.")
 
 
@@ -82,22 +78,4 @@ def ablate(
 
     file, folder = location(task), location(out)
     ablation = commands.ablate(file, overrides or (), run, folder, showing_progress)
-    _print_tables(tables.ablation_table(ablation.rows))
-
-
-def print_comparison(comparison: "Comparison") -> None:
-    from keblm_ray.report import tables
-
-    print(*(finding.sentence for finding in tables.findings(comparison)), "", sep="\n")
-    _print_tables(tables.comparison_table(comparison))
-
-
-def _print_tables(*contents: "ResultTable | None") -> None:
-    for place, content in enumerate(filter(None, contents)):
-        if place:
-            print()
-        print_note(*content.notes)
-        table = new_table(content.text_columns, content.number_columns)
-        for row in content.rows:
-            table.add_row(*row)
-        print_table(table)
+    print_results(tables.ablation_table(ablation.rows))

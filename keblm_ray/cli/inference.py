@@ -96,7 +96,7 @@ def link(
     from keblm_ray.inference.batch_inference import LinkMentions
 
     top = top or (1 if csv else 5)
-    job = LinkMentions(model, precision, top, pooling, wanted, dictionaries=keys)
+    job = LinkMentions(model, precision, top, pooling, wanted, dictionaries=keys or None)
     if corpus and out:
         _run_job(job, None, corpus, out, column, id_column, device)
     elif csv and column:
@@ -127,11 +127,12 @@ def annotate(
 ) -> None:
     """Find the mentions in documents, and their concepts. Prints JSON Lines."""
     _require_one_input(file, corpus, out)
-    wanted, (keys, _) = _checked_accept_at(accept_at), _dictionaries(dictionary, format, settings)
+    wanted = _checked_accept_at(accept_at)
+    keys, _ = _dictionaries(dictionary, format, settings)
 
     from keblm_ray.inference.batch_inference import Annotate
 
-    job = Annotate(model, precision, wanted, tagger=tagger, dictionaries=keys)
+    job = Annotate(model, precision, wanted, tagger=tagger, dictionaries=keys or None)
     _run_job(job, file, corpus, out, column, id_column, device)
 
 
@@ -155,13 +156,11 @@ def map_(
 
     wanted = _checked_accept_at(accept_at)
     keys, read = _dictionaries(dictionary, format, settings)
-    source_keys, source_files = _dictionaries([source], None, source_settings, "SOURCE")
+    [source_keys], source_files = _dictionaries([source], None, source_settings, "SOURCE")
     target = _output_file(out, *read, *source_files)
     if not target.name.lower().endswith(".tsv"):
         raise InputError("--out: its name should end in .sssom.tsv.")
-    assert source_keys is not None
-    loaded = load(model, device=device)
-    decisions = map_vocabulary(loaded, source_keys[0], keys, wanted, target)
+    decisions = map_vocabulary(load(model, device=device), source_keys, keys, wanted, target)
     print_note(f"Wrote {target}. {_describe_decisions(decisions)}")
 
 
@@ -318,17 +317,15 @@ def _describe_decisions(decisions: Counter[str]) -> str:
 
 def _dictionaries(
     paths: Words, format: str | None, settings: Words, called: str = "dictionary"
-) -> tuple[list[dict[str, Any]] | None, list["Location"]]:
+) -> tuple[list[dict[str, Any]], list["Location"]]:
     """Returns each dictionary's keys, and the files of all. Errors name the option `called`."""
     from keblm_ray.config.parsing import override
     from keblm_ray.sources.dictionaries import name_source
 
-    if not paths:
-        if format or settings:
-            raise InputError("--format and --set describe a --dictionary, and none is given.")
-        return None, []
+    if (format or settings) and not paths:
+        raise InputError("--format and --set describe a --dictionary, and none is given.")
     shared = {"format": format.lower()} if format else {}
-    keys = [override({"path": path} | shared, settings or ()) for path in paths]
+    keys = [override({"path": path} | shared, settings or ()) for path in paths or ()]
     try:
         files = [file for source in map(name_source, keys) for file in chain(*source.inputs())]
     except InputError as error:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from rich.table import Table
 
     from keblm_ray.inference.model import Explanation
+    from keblm_ray.report.tables import ResultTable
+    from keblm_ray.runs.results import Comparison
     from keblm_ray.sources.base import ReadResult
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -62,6 +64,24 @@ def print_table(table: "Table") -> None:
     with console.capture() as drawn:
         console.print(table)
     print(drawn.get().encode(console.encoding, "replace").decode(console.encoding), end="")
+
+
+def print_results(*results: "ResultTable | None") -> None:
+    for place, result in enumerate(filter(None, results)):
+        if place:
+            print()
+        print_note(*result.notes)
+        table = new_table(result.text_columns, result.number_columns)
+        for row in result.rows:
+            table.add_row(*row)
+        print_table(table)
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    from keblm_ray.report import tables
+
+    print(*(finding.sentence for finding in tables.findings(comparison)), "", sep="\n")
+    print_results(tables.comparison_table(comparison))
 
 
 def print_candidates(links: Sequence[tuple[str, list[Candidate] | Link]]) -> None:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from keblm_ray.store import Location
 
 Words = list[str] | None
-"""The values of a parameter that may be repeated."""
+"""A parameter of this type may be repeated."""
 
 
 def argument(metavar: str, help: str | None = None) -> Any:

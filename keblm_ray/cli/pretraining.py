@@ -71,21 +71,21 @@ def plan(
 
     planned = make_plan(*open_run(recipe, overrides or (), out))
     with driving(planned.recipe, planned.run, planned.metadata, showing_progress):
-        from keblm_ray.cli.planning import print_estimate, print_plan, print_projection
+        from keblm_ray.cli.summaries import print_estimate, print_plan, print_projection
         from keblm_ray.cluster.cost import Hardware
         from keblm_ray.cluster.startup import cluster_address
         from keblm_ray.pretrain import pipeline
 
         gpus = Hardware.parse(hardware) if hardware else None
-        jobs, capacity = pipeline.preview(planned, gpus)
-    print_plan(jobs, capacity, is_real=not gpus)
+        schedule, capacity = pipeline.preview(planned, gpus)
+    print_plan(schedule, capacity, is_real=not gpus)
     pipeline.check_fit(planned, capacity)
     if gpus:
-        print_projection(jobs, capacity, gpus)
+        print_projection(schedule, capacity, gpus)
     elif cluster_address() not in (None, "local"):
         print("For minutes and memory on this cluster, run `keblm check`, or give --hardware.")
-    elif any(job.work for job in jobs):
-        print_estimate(planned, jobs, capacity)
+    elif any(entry.work for entry in schedule):
+        print_estimate(planned, schedule, capacity)
 
 
 def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:
@@ -97,7 +97,7 @@ def check(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> N
     with _forking_workers():
         planned = make_plan(*open_run(recipe, overrides or (), out))
         with driving(planned.recipe, planned.run, planned.metadata, showing_progress) as watch:
-            from keblm_ray.cli.planning import print_check
+            from keblm_ray.cli.summaries import print_check
             from keblm_ray.pretrain import dry_run
 
             found = dry_run.check(planned, watch)
@@ -164,7 +164,7 @@ def report(
 
 def schema() -> None:
     """Print the JSON Schema of recipes, which gives an editor completion."""
-    from keblm_ray.cli.reference import recipe_schema
+    from keblm_ray.runs.schema import recipe_schema
 
     print(json.dumps(recipe_schema(), indent=2))
 

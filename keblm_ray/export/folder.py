@@ -15,15 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from keblm_ray.errors import InputError
-from keblm_ray.export.onnx_graph import (
-    FLOAT32,
-    INPUTS,
-    SAMPLE,
-    Outputs,
-    open_graph,
-    write_graph,
-    write_int8,
-)
+from keblm_ray.export import onnx_graph
 from keblm_ray.export.transformers_model import CLASS_SUFFIXES, auto_class, to_transformers
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.fused import FusedModel
@@ -43,13 +35,13 @@ CHECKED = (
 """Each holds the first and the second texts of pairs. The check has other shapes than the trace."""
 TOLERANCE = 0.01
 """Rounding is far below this, and a wrong weight far above."""
+USE = re.compile(r"^## Use\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Head:
     task: str
     labels: list[str]
-    """These name the head's rows."""
     max_length: int
 
 
@@ -61,12 +53,12 @@ def export(
     model = to_transformers(fused, task, head.labels if head else [])
     tokenizer = load_tokenizer(backbone.name, backbone.revision)
     has_segments = getattr(model.config, "type_vocab_size", 0) > 1
-    tokenizer.model_input_names = list(INPUTS if has_segments else INPUTS[:2])
+    tokenizer.model_input_names = list(onnx_graph.INPUTS[: 3 if has_segments else 2])
     tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
     if head and task == "pairs":
         tokenizer.model_max_length = min(head.max_length, tokenizer.model_max_length)
     if task == "tagging":
-        read_words_as_in_training(tokenizer)
+        _read_words_as_in_training(tokenizer)
 
     with out.uploading() as folder:
         tokenizer.save_pretrained(folder)
@@ -75,13 +67,12 @@ def export(
             _add_modelling_file(model, task, folder)
         if not head:
             _add_sentence_transformers(saved, folder)
-        outputs = Outputs(model, None if head else saved.pooling)
-        write_graph(outputs, _padded(tokenizer, *TRACED), folder)
+        outputs = onnx_graph.Outputs(model, None if head else saved.pooling)
+        onnx_graph.write_graph(outputs, _padded(tokenizer, *TRACED), folder)
         _check_graph(fused, task, _padded(tokenizer, *CHECKED), folder)
         if int8:
-            write_int8(folder, _arrays(_padded(tokenizer, SAMPLE)))
-        card = export_card(saved, task, int8)
-        (folder / "README.md").write_text(card, "utf-8")
+            onnx_graph.write_int8(folder, _arrays(_padded(tokenizer, onnx_graph.SAMPLE)))
+        (folder / "README.md").write_text(_card(saved, task, int8), "utf-8")
 
 
 def _add_modelling_file(model: Any, task: str | None, folder: Path) -> None:
@@ -130,7 +121,7 @@ def _check_graph(
     fused: FusedModel, task: str | None, sample: dict[str, Tensor], folder: Path
 ) -> None:
     arrays = _arrays(sample)
-    theirs = open_graph(folder / FLOAT32).run(None, arrays)[0]
+    theirs = onnx_graph.open_graph(folder / onnx_graph.FLOAT32).run(None, arrays)[0]
 
     is_real = arrays["attention_mask"].astype(bool)
     batch = Batch.of_all_tokens(arrays["input_ids"][is_real], is_real.sum(1))
@@ -153,10 +144,7 @@ def _write_json(file: Path, content: object) -> None:
     file.write_text(json.dumps(content, indent=2) + "\n")
 
 
-USE = re.compile(r"^## Use\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
-
-
-def export_card(saved: SavedModel, task: str | None, int8: bool) -> str:
+def _card(saved: SavedModel, task: str | None, int8: bool) -> str:
     """Returns the model's own card, with its scores, terms and edits, and new lines to load it."""
     cards = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = cards.from_string(files(__package__).joinpath("use.md").read_text("utf-8"))
@@ -170,7 +158,7 @@ def export_card(saved: SavedModel, task: str | None, int8: bool) -> str:
     return "\n\n".join(part.strip() for part in (before, use, *after) if part.strip()) + "\n"
 
 
-def read_words_as_in_training(tokenizer: PreTrainedTokenizerFast) -> None:
+def _read_words_as_in_training(tokenizer: PreTrainedTokenizerFast) -> None:
     """Makes a tagger's tokenizer put a space before each word, as training did.
 
     A tokenizer of bytes, such as RoBERTa's or ModernBERT's, would read a text's first word as the

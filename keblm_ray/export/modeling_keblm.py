@@ -26,7 +26,7 @@ class Knowledge(nn.Module):
 
 
 class FusedNorm(nn.LayerNorm):
-    """Is a layer's last norm. The adapters read its usual output, and it then runs once more."""
+    """Replaces a layer's last norm. The adapters read its usual output, and it then runs again."""
 
     def __init__(self, norm: nn.LayerNorm, knowledge: Knowledge) -> None:
         super().__init__(norm.normalized_shape[0], norm.eps)
@@ -37,7 +37,7 @@ class FusedNorm(nn.LayerNorm):
 
 
 class FusedFeedForward(nn.Module):
-    """Is ModernBERT's last block, with no norm after it. Adapters read its input plus output."""
+    """Wraps ModernBERT's last block, which no norm follows. Adapters read input plus output."""
 
     def __init__(self, block: nn.Module, knowledge: Knowledge) -> None:
         super().__init__()

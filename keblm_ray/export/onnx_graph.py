@@ -3,6 +3,7 @@
 import logging
 import re
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,20 @@ FLOAT32 = "onnx/model.onnx"
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 OPSET = 17
 """This is the first that has LayerNorm, and so the one that most runtimes can read."""
+INT8 = "onnx/model_int8.onnx"
+MAX_ERROR_OF_A_PRODUCT = 0.07
+"""A product stays exact if rounding changes its output by more. The worst exceed 0.5."""
+ALWAYS_EXACT = re.compile(r"/classifier/|/mlp/(block/)?Wo/|/mlp/knowledge/")
+"""This matches a head, and products of ModernBERT that suffer even where a few texts do not."""
+SAMPLE = [
+    "nausea",
+    "renal cyst",
+    "Type 2 diabetes mellitus",
+    "shortness of breath on exertion",
+    "Mutations in BRCA1 raise the risk of breast and ovarian cancer.",
+    "She was given 40 mg of furosemide for acute heart failure, and her breathing improved.",
+]
+"""The errors are measured on these texts."""
 
 
 class Outputs(nn.Module):
@@ -66,22 +81,6 @@ def open_graph(file: Path) -> InferenceSession:
     return InferenceSession(file, providers=["CPUExecutionProvider"])
 
 
-INT8 = "onnx/model_int8.onnx"
-MOST_ERROR_OF_A_PRODUCT = 0.07
-"""A product stays exact if rounding changes its output by more. The worst exceed 0.5."""
-ALWAYS_EXACT = re.compile(r"/classifier/|/mlp/(block/)?Wo/|/mlp/knowledge/")
-"""This matches a head, and products of ModernBERT that suffer even where a few texts do not."""
-SAMPLE = [
-    "nausea",
-    "renal cyst",
-    "Type 2 diabetes mellitus",
-    "shortness of breath on exertion",
-    "Mutations in BRCA1 raise the risk of breast and ovarian cancer.",
-    "She was given 40 mg of furosemide for acute heart failure, and her breathing improved.",
-]
-"""The errors are measured on these texts."""
-
-
 def write_int8(folder: Path, sample: dict[str, np.ndarray]) -> None:
     """Writes the graph with its matrix products in int8, but for those that rounding would spoil.
 
@@ -92,17 +91,18 @@ def write_int8(folder: Path, sample: dict[str, np.ndarray]) -> None:
     """
     file = folder / FLOAT32
     model = onnx.load(file, load_external_data=False)
-    _read_shared_weights_directly(model.graph)
-    products = _products_with_weights(model.graph)
+    weights = {weight.name: weight for weight in model.graph.initializer}
+    _read_shared_weights_directly(model.graph, weights)
+    products = [node for node in model.graph.node if node.op_type in ("MatMul", "Gemm")]
+    products = [node for node in products if node.input[1] in weights]
     inputs = _inputs_of(products, model, sample, file.with_name("probe.onnx"))
     onnx.load_external_data_for_model(model, str(file.parent))
-    weights = {weight.name: weight for weight in model.graph.initializer}
     exact = []
     for node in products:
         weight = numpy_helper.to_array(weights[node.input[1]])
         weight = weight.T if node.op_type == "Gemm" else weight  # As torch exports a linear layer.
         error = _rounding_error(inputs[node.input[0]], weight)
-        if error > MOST_ERROR_OF_A_PRODUCT or ALWAYS_EXACT.search(node.name):
+        if error > MAX_ERROR_OF_A_PRODUCT or ALWAYS_EXACT.search(node.name):
             exact += [node.name, f"{node.name}_MatMul"]  # The library renames a Gemm.
 
     earlier = logging.root.manager.disable
@@ -115,12 +115,11 @@ def write_int8(folder: Path, sample: dict[str, np.ndarray]) -> None:
         logging.disable(earlier)
 
 
-def _read_shared_weights_directly(graph: GraphProto) -> None:
+def _read_shared_weights_directly(graph: GraphProto, weights: Container[str]) -> None:
     """Removes the Identity nodes through which layers share a weight, as ALBERT's do.
 
     The quantizer would not find the weight there, and would leave all those layers as they are.
     """
-    weights = {weight.name for weight in graph.initializer}
     copies = [
         node for node in graph.node if node.op_type == "Identity" and node.input[0] in weights
     ]
@@ -129,12 +128,6 @@ def _read_shared_weights_directly(graph: GraphProto) -> None:
         graph.node.remove(node)
     for node in graph.node:
         node.input[:] = [originals.get(name, name) for name in node.input]
-
-
-def _products_with_weights(graph: GraphProto) -> list[NodeProto]:
-    weights = {weight.name for weight in graph.initializer}
-    products = (node for node in graph.node if node.op_type in ("MatMul", "Gemm"))
-    return [node for node in products if node.input[1] in weights]
 
 
 def _inputs_of(
@@ -151,12 +144,12 @@ def _inputs_of(
     return {out.name: value for out, value in zip(probe.graph.output, values, strict=True)}
 
 
-def _rounding_error(x: np.ndarray, weight: np.ndarray) -> float:
-    """Returns the median token's relative error in x @ weight. `weight` is [in, out]."""
-    x = x.reshape(-1, len(weight))
-    span = max(x.max(), 0) - min(x.min(), 0)
-    exact = x @ weight
-    rounded = _rounded(x, span / 255) @ _rounded(weight, np.abs(weight).max(0) / 64)
+def _rounding_error(inputs: np.ndarray, weight: np.ndarray) -> float:
+    """Returns the median token's relative error in inputs @ weight. `weight` is [in, out]."""
+    inputs = inputs.reshape(-1, len(weight))
+    span = max(inputs.max(), 0) - min(inputs.min(), 0)
+    exact = inputs @ weight
+    rounded = _rounded(inputs, span / 255) @ _rounded(weight, np.abs(weight).max(0) / 64)
     sizes = np.linalg.norm(exact, axis=1).clip(1e-30)
     return float(np.median(np.linalg.norm(rounded - exact, axis=1) / sizes))
 

@@ -25,6 +25,7 @@ from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.storage import SavedLinker, content_of
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.loader import SavedModel
+from keblm_ray.runs import migrate
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.tasks import TASKS
@@ -43,14 +44,14 @@ _CANDIDATE |= {"rank_score": _REAL, "ties": _INTEGER, "alt_ids": pa.list_(_TEXT)
 @dataclass(frozen=True)
 class InferenceJob(ABC):
     column_types: ClassVar[dict[str, pa.DataType]]
-    """The Arrow type of each key that `fields` may return."""
+    """Gives the Arrow type of each key that `fields` may return."""
 
     model: str
     precision: Precision
     _: KW_ONLY
     tagger: str | None = None
     dictionaries: list[dict[str, Any]] | None = None
-    """The keys of each source of names."""
+    """Holds the keys of each source of names."""
 
     @abstractmethod
     def bind(self, model: Model, device: str | None) -> PredictBatch:
@@ -73,7 +74,6 @@ class InferenceJob(ABC):
         return {"spans": list(map(asdict, prediction))}
 
     def columns(self, texts: list[Any], predictions: Any) -> dict[str, pa.Array]:
-        """Returns a batch's predictions as Arrow columns."""
         rows = list(map(self.fields, texts, predictions))
         types = self.column_types
         return {key: pa.array([row[key] for row in rows], types[key]) for key in rows[0]}
@@ -88,12 +88,11 @@ class InferenceJob(ABC):
 
     def fingerprints(self) -> list[str]:
         """Returns equivalent hashes of all that decides the predictions. The first is stored."""
-        paths = "model", "tagger", "dictionaries"
-        settings = {key: value for key, value in vars(self).items() if key not in paths}
         models = [SavedModel.from_pretrained(name, key) for key, name in self._models().items()]
+        kind, settings = type(self).__name__, self._settings(models[0])
         inputs = list(map(_identity, models)), content_of(sources_of(self.dictionaries))
-        kind, variants = type(self).__name__, self._equivalents(models[0])
-        return [fingerprint(kind, settings | variant, *inputs) for variant in variants]
+        earlier = migrate.earlier_job_settings(kind, settings, models[0])
+        return [fingerprint(kind, variant, *inputs) for variant in (settings, *earlier)]
 
     def with_absolute_paths(self) -> Self:
         """Returns the job as another node can open it. A name on the hub stays as it is."""
@@ -113,9 +112,9 @@ class InferenceJob(ABC):
     def _models(self) -> dict[str, str]:
         return {"model": self.model} | ({"--tagger": self.tagger} if self.tagger else {})
 
-    def _equivalents(self, saved: SavedModel) -> list[dict[str, object]]:
-        """Returns each way to state the settings that gives the same predictions."""
-        return [{}]
+    def _settings(self, saved: SavedModel) -> Json:
+        paths = "model", "tagger", "dictionaries"
+        return {key: value for key, value in vars(self).items() if key not in paths}
 
 
 @dataclass(frozen=True)
@@ -129,14 +128,9 @@ class Embed(InferenceJob):
         width = predictions.shape[1]
         return {"vector": pa.FixedSizeListArray.from_arrays(predictions.ravel(), width)}
 
-    def _equivalents(self, saved: SavedModel) -> list[dict[str, object]]:
-        """Names the pooling that is used, so that one folder never mixes two.
-
-        A folder that names none has the pooling that the model was trained with, or else `first`.
-        """
-        used = self.pooling or saved.pooling
-        trained = saved.pooling if saved.manifest.finetuned else saved.manifest.pooling
-        return [{"pooling": used}, {"pooling": None}] if used == trained else [{"pooling": used}]
+    def _settings(self, saved: SavedModel) -> Json:
+        """Names the pooling that is used, so that one folder never mixes two."""
+        return super()._settings(saved) | {"pooling": self.pooling or saved.pooling}
 
 
 @dataclass(frozen=True)
@@ -155,9 +149,8 @@ class Predict(InferenceJob):
         return predictor.records(read_rows(file, columns, self.reads_pairs(predictor.model.task)))
 
     def fields(self, text: Any, prediction: Any) -> Json:
-        if isinstance(prediction, Label):
-            return asdict(prediction)
-        return super().fields(text, prediction)
+        is_label = isinstance(prediction, Label)
+        return asdict(prediction) if is_label else super().fields(text, prediction)
 
     def reads_pairs(self, task: str | None) -> bool:
         return task is not None and issubclass(TASKS[task], PairTask)
@@ -174,7 +167,7 @@ class LinkMentions(InferenceJob):
     top: int
     pooling: Pooling | None
     accept_at: float | None
-    """The precision that accepted mentions should have, or None for no decisions."""
+    """Accepted mentions should have this precision. With None, nothing is decided."""
 
     def bind(self, model: Model, device: str | None) -> PredictBatch:
         link = partial(model.decide, accept_at=self.accept_at) if self.accept_at else model.link
@@ -211,14 +204,13 @@ class Annotate(InferenceJob):
 
 @dataclass(frozen=True)
 class Predictor:
-    """A job whose models are loaded. It predicts one batch at a time."""
+    """Predicts one batch at a time, for a job whose models are loaded."""
 
     job: InferenceJob
     model: Model
     predict: PredictBatch
 
     def columns(self, rows: list[list[str]]) -> dict[str, pa.Array]:
-        """Predicts a batch of rows' texts, and returns Arrow columns."""
         inputs = _inputs(rows)
         return self.job.columns(inputs, self.predict(inputs))
 
@@ -258,17 +250,14 @@ def embed_file(job: Embed, file: InputFile, out: Location, device: str | None) -
 
 
 def _inputs(rows: list[list[str]]) -> list[Any]:
-    """Returns each row's text, or its pair of texts."""
     return [texts if len(texts) > 1 else texts[0] for texts in rows]
 
 
 def _identity(saved: SavedModel) -> object:
     """Returns all that decides a model's predictions, for a fingerprint."""
     linker = SavedLinker.beside(saved) if saved.manifest.finetuned else None
-    records = [record.model_dump(mode="json") for record in (saved.manifest, linker) if record]
-    if saved.folder is None:  # Its manifest was made just now, and an upgrade must not change it.
-        records[0] |= {"format": 1, "keblm_ray": "0.1.0"}
-    return saved.fingerprint, saved.pooling, records
+    linkers = [linker.model_dump(mode="json")] if linker else []
+    return saved.fingerprint, saved.pooling, [migrate.manifest_in_corpus(saved), *linkers]
 
 
 def _absolute(model: str) -> str:

@@ -35,16 +35,16 @@ PART = pa.schema(
 )
 
 FileGroup = dict[str | None, InputFile]
-"""Files by their paths in the corpus. A table of PubMed's abstracts is ours, and has no path."""
+"""Holds files by their paths in the corpus. Our own tables of PubMed's abstracts have none."""
 
 
 class CorpusRecord(Record):
     job: str
-    """The fingerprint of the command, with its models and dictionaries."""
+    """Identifies the command, with its models and dictionaries."""
     files: dict[str, str] = Field({})
-    """The signature of each file, by its path in the corpus."""
+    """Holds each file's signature, by its path in the corpus."""
     groups: list[list[str]] = Field([])
-    """The files of each group. New files go into new groups, so the others stay valid."""
+    """Lists the files of each group. New files go into new groups, so the others stay valid."""
 
     def first_groups(self, count: int) -> "CorpusRecord":
         dropped = set(chain(*self.groups[count:])) if count else set(self.files)
@@ -54,7 +54,7 @@ class CorpusRecord(Record):
 
 class GroupRecord(Record):
     rows: list[int]
-    """The number of rows in each part of a group that has been read."""
+    """Counts the rows in each part of a group that has been read."""
 
 
 @dataclass(frozen=True, order=True)
@@ -69,17 +69,17 @@ class CorpusPart:
 
 class WorkLeft(NamedTuple):
     unread: list[int]
-    """The groups that have to be read before their parts can be predicted."""
+    """These groups have to be read before their parts can be predicted."""
     parts: dict[CorpusPart, int]
-    """The parts that have no predictions yet, with their numbers of rows."""
+    """Counts the rows of each part that has no predictions yet."""
     rows: int
-    """The number of rows in all groups that have been read."""
+    """Counts the rows of all groups that have been read."""
 
 
 @dataclass(frozen=True)
 class Corpus:
     files: dict[str, InputFile]
-    """The files, by their paths from the folder that was given."""
+    """Holds the files by their paths from the folder that was given."""
     signatures: dict[str, str]
     is_pubmed: bool
 
@@ -138,10 +138,6 @@ class PredictionFolder:
     """Holds a copy of the corpus in parts, for as long as some have no predictions."""
     attempts = in_folder("_texts/attempts")
     """Holds an empty file for each time that a worker of the present command began a part."""
-
-    def refuse_if_not_ours(self) -> None:
-        if not self.record.exists() and (self.folder.is_file() or self.folder.files()):
-            raise InputError(f"--out: {self.folder} is not empty. Choose a new folder.")
 
     def resume(self, corpus: Corpus, jobs: Sequence[str]) -> CorpusRecord:
         """Adds new files to the record. `jobs` are the command's equivalent fingerprints.

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -39,27 +39,36 @@ log = logging.getLogger(__name__)
 
 OneDictionary = str | os.PathLike[str] | Mapping[str, Any]
 Dictionaries = OneDictionary | Sequence[OneDictionary] | None
-"""A path or a source's keys, several of those, or None for the one that a fine-tuning saved."""
+"""A caller gives a path or a source's keys, several of those, or None for the saved dictionary."""
 MAX_OPEN = 4
 
 
 @dataclass
 class OpenLinker:
-    """A model's linker for one dictionary, with its calibration."""
+    """Links with one model and one dictionary, and decides by their calibration."""
 
     linker: Linker
     weights: str
-    """The fingerprint of the model's weights."""
+    """Identifies the model's weights."""
     splitting: Splitting
     """With the task's dictionary, this is the task's. Otherwise each candidate is one concept."""
     splitting_in_documents: Splitting
     dev_calibration: Calibration | None
+    checked_precisions: set[float] = field(default_factory=set)
 
     @cached_property
     def calibration(self) -> Calibration:
         calibration = self.dev_calibration or cached_calibration(self.linker, self.weights)
         log.log(logging.INFO if self.dev_calibration else logging.WARNING, calibration.describe())
         return calibration
+
+    def warn_if_unreachable(self, accept_at: float) -> None:
+        if accept_at not in self.checked_precisions and not self.calibration.can_accept(accept_at):
+            log.warning(
+                f"The calibration cannot show a precision of {accept_at:.1%}, so nothing is "
+                "accepted. Ask for less, or fine-tune with more dev mentions."
+            )
+        self.checked_precisions.add(accept_at)
 
     def link(self, mentions: list[str], top: int) -> list[list[Candidate]]:
         found = self.linker.link(mentions, top, self.splitting)
@@ -72,7 +81,6 @@ class OpenLinker:
         return self.judge(self.linker.link(mentions, top, splitting), top, accept_at)
 
     def judge(self, found: Iterable[list[MentionPart]], top: int, accept_at: float) -> list[Link]:
-        """Gives each matched mention its confidence and its decision."""
         threshold = self.calibration.threshold(accept_at)
         return [
             Link(
@@ -85,7 +93,7 @@ class OpenLinker:
 
 
 class Linkers:
-    """The linkers that a model has used last. `tuned` has its settings if it learnt to link."""
+    """Holds the linkers that a model used last. `tuned` has its settings if it learnt to link."""
 
     def __init__(
         self,

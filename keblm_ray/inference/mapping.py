@@ -41,10 +41,10 @@ class Namespace:
     """Turns one vocabulary's ids into CURIEs, which SSSOM requires."""
 
     name: str
-    """The prefix for the ids that have none."""
+    """An id without a prefix gets this one."""
     is_obo: bool
     curie_map: dict[str, str]
-    """The IRI of each prefix that has been used so far. Both sides of a mapping share it."""
+    """Holds the IRI of each prefix used so far. Both sides of a mapping share it."""
 
     def curie(self, id: str) -> str:
         """Returns the id with a prefix, and percent-encodes what a CURIE cannot hold."""

@@ -1,6 +1,5 @@
 """Defines `load`, the `Model` that it returns, and the results of that model's methods."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,14 +30,12 @@ from keblm_ray.tasks import TASKS
 from keblm_ray.tasks.base import TrainableTask
 from keblm_ray.tasks.examples import Passage
 
-log = logging.getLogger(__name__)
-
 Pathname = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Label:
-    """The class of a pair of texts. A pair of two empty texts has none."""
+    """Gives the class of a pair of texts. A pair of two empty texts has none."""
 
     label: str | None
     probabilities: dict[str, float]
@@ -46,7 +43,7 @@ class Label:
 
 @dataclass(frozen=True, kw_only=True)
 class Span:
-    """A span of a text: `text` is `original[start:end]`."""
+    """Marks a span of a text, so that `text` is `original[start:end]`."""
 
     start: int
     end: int
@@ -56,35 +53,35 @@ class Span:
 
 @dataclass(frozen=True, kw_only=True)
 class LinkedSpan(Span):
-    """A span with its best concept. One that the model cannot read has none."""
+    """Adds its best concept to a span. One that the model cannot read has none."""
 
     concept_id: str | None
     label: str | None
     confidence: float
-    """The probability that the concept is right, if the span is."""
+    """The concept is right with this probability, if the span is."""
     decision: Decision
 
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """The weight that the fusion gave each adapter."""
+    """Holds the weight that the fusion gave each adapter."""
 
     tokens: list[str]
     adapters: list[str]
     weights: list[list[list[float]]]
-    """The weights by layer, token and adapter. They sum to 1 over the adapters."""
+    """The weights are by layer, token and adapter, and sum to 1 over the adapters."""
 
 
 @runtime_checkable
 class SpanTask(Protocol):
-    """A task whose models find spans in a text."""
+    """The models of such a task find spans in a text."""
 
     def spans_in(self, passages: list[Passage], encoder: Encoder, types: list[str]) -> list: ...
 
 
 @runtime_checkable
 class PairTask(Protocol):
-    """A task whose models give a label to a pair of texts."""
+    """The models of such a task give a label to a pair of texts."""
 
     def logits(self, pairs: Sequence[tuple[str, str]], encoder: Encoder) -> Tensor: ...
 
@@ -101,7 +98,7 @@ def load(model: Pathname, *, device: str | None = None, precision: Precision = "
 
 
 class Model:
-    """A loaded model, which embeds, links and predicts. Only `load` makes one."""
+    """Embeds, links and predicts with a loaded model. Only `load` makes one."""
 
     def __init__(self, name: str, device: torch.device, precision: Precision) -> None:
         self._saved = saved = SavedModel.from_pretrained(name, key="model")
@@ -118,19 +115,18 @@ class Model:
         self._encoder = replace(self._fused.encoder(), forward=forward)
         linker_settings = self._task.linker_settings if self._task else None
         self._linkers = Linkers(saved, self._encoder, linker_settings, half_type(device, precision))
-        self._unreachable_precisions = set[float]()
 
     def __repr__(self) -> str:
         return f"keblm_ray.load({self._saved.name!r})"
 
     @property
     def width(self) -> int:
-        """The length of a vector."""
+        """Returns the length of a vector."""
         return self._saved.backbone.shape.width
 
     @property
     def task(self) -> str | None:
-        """The task that the model was fine-tuned for, such as "linking", "pairs" or "tagging"."""
+        """Returns the task that the model was fine-tuned for, such as "linking" or "tagging"."""
         return self._task.task if self._task else None
 
     def embed(self, texts: Iterable[str], *, pooling: Pooling | None = None) -> NDArray[np.float32]:
@@ -240,7 +236,7 @@ class Model:
         passages = [Passage.of_text("", "", text, []) for text in texts]
         found = task.spans_in(passages, self._encoder, self._labels)
         return [
-            [Span(start=a, end=b, type=type, text=text[a:b]) for a, b, type in spans]
+            [Span(start=at, end=end, type=type, text=text[at:end]) for at, end, type in spans]
             for text, spans in zip(texts, found, strict=True)
         ]
 
@@ -270,20 +266,15 @@ def open_linker(
         raise InputError("accept_at: it should be a share from 0.5 to below 1, such as 0.95.")
     with model._inference_mode():
         linker = model._linkers.get(dictionary, _checked_pooling(pooling))
-        warned = model._unreachable_precisions
-        if accept_at and not linker.calibration.can_accept(accept_at) and accept_at not in warned:
-            warned.add(accept_at)
-            log.warning(
-                f"The calibration cannot show a precision of {accept_at:.1%}, so nothing is "
-                "accepted. Ask for less, or fine-tune with more dev mentions."
-            )
+        if accept_at:
+            linker.warn_if_unreachable(accept_at)
         yield linker
 
 
-def empty_folder(out: Pathname) -> Location:
+def empty_folder(out: Pathname, key: str = "out") -> Location:
     folder = Location.of(os.fspath(out))
     if folder.is_file() or folder.files():
-        raise InputError(f"out: {folder} is not empty. Choose a new folder.")
+        raise InputError(f"{key}: {folder} is not empty. Choose a new folder.")
     return folder
 
 

@@ -23,13 +23,15 @@ from keblm_ray.data.shards import run_builds
 from keblm_ray.errors import InputError, StageError, last_line
 from keblm_ray.inference.batch_inference import InferenceJob, Predictor
 from keblm_ray.inference.corpus import Corpus, CorpusPart, CorpusRecord, FileGroup, PredictionFolder
+from keblm_ray.inference.model import empty_folder
 from keblm_ray.inference.texts import Columns
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.runs.status import duration
 from keblm_ray.sources.pubmed import Pubmed
 from keblm_ray.sources.reading.files import InputFile
-from keblm_ray.store import Location, fingerprint, thread_map
+from keblm_ray.store import Location, fingerprint, periodically, thread_map
 from keblm_ray.store.lease import check_lease, hold_lease, reserve_folder
+from keblm_ray.store.transfers import LeaseLost
 
 if TYPE_CHECKING:
     from keblm_ray.cluster.nodes import Cluster, Node
@@ -45,7 +47,7 @@ MAX_DEATHS_OF_A_PART = 5
 MAX_RETRIES = 50
 """This is Ray's own limit for a part, for workers that die before they can note their attempt."""
 SECONDS_BETWEEN_LINES = 30
-_EARLY_DEATH = "Workers die as soon as they start. Most often, a machine has too little memory."
+_USUAL_CAUSE = "Most often, a machine has too little memory."
 
 
 def predict_corpus(
@@ -58,7 +60,8 @@ def predict_corpus(
 ) -> int:
     """Predicts the rows that `folder` lacks, and returns the number of rows in the whole corpus."""
     out = PredictionFolder(folder)
-    out.refuse_if_not_ours()
+    if not out.record.exists():
+        empty_folder(folder.uri, "--out")
     job, corpus = job.with_absolute_paths(), Corpus.find(path, folder)
     if device not in (None, "cpu", "cuda"):
         raise InputError("--device: with --corpus it is cpu, or cuda for every GPU.")
@@ -120,13 +123,7 @@ class Pool:
     use_gpu: bool
 
     @classmethod
-    def on(
-        cls,
-        nodes: Sequence["Node"],
-        device: str | None,
-        parts: int,
-        on_a_node: int = MAX_MODELS_ON_A_NODE,
-    ) -> Self:
+    def on(cls, nodes: Sequence["Node"], device: str | None, parts: int, on_a_node: int) -> Self:
         """Gives each GPU one worker, or else shares out the cores, for `parts` parts."""
         gpus = sum(node.gpus for node in nodes)
         if device == "cuda" and not gpus:
@@ -171,7 +168,7 @@ class PartWorker:
         if self.out.note_attempt(part) >= MAX_DEATHS_OF_A_PART:
             raise StageError(
                 f"A worker died {MAX_DEATHS_OF_A_PART} times while loading its model or answering "
-                f"{self.out.texts / part.name}. Most often, its machine has too little memory."
+                f"{self.out.texts / part.name}. {_USUAL_CAUSE}"
             )
         torch.set_num_threads(self.pool.threads)
         table = self.out.texts_of(part)
@@ -227,14 +224,26 @@ def predict_parts(
     # By default a pool grows only if its workers each have a second task waiting.
     dataset.context.autoscaling_config.actor_pool_util_upscaling_threshold = 1.0
     try:
-        _follow(dataset.iter_rows(), rows)
+        with periodically(_stop_without_lease, seconds=1):
+            _follow(dataset.iter_rows(), rows)
     except RayError as error:
         log.debug(error)
         cause = last_line(error)
         has_died = isinstance(error, RayActorError) and not error.actor_init_failed
         if has_died or isinstance(error, OutOfMemoryError):
-            cause = _EARLY_DEATH
+            cause = f"Workers die as soon as they start. {_USUAL_CAUSE}"
         raise StageError(f"{cause}\nFinished parts are kept. The log is {out.log}.") from None
+
+
+def _stop_without_lease() -> None:
+    """Ends the pool if the lease is lost. The workers write without it, and a part takes long."""
+    from keblm_ray.cluster.ray_internals import stop_datasets
+
+    try:
+        check_lease()
+    except LeaseLost:
+        stop_datasets()
+        raise
 
 
 def _follow(outcomes: Iterable[dict[str, Any]], rows: dict[CorpusPart, int]) -> None:
@@ -242,7 +251,7 @@ def _follow(outcomes: Iterable[dict[str, Any]], rows: dict[CorpusPart, int]) -> 
     total, done = sum(rows.values()), 0
     began = logged = time.monotonic()
     for outcome in outcomes:
-        check_lease()  # Only the workers write, so no write here would notice that it is lost.
+        check_lease()  # It may have been lost before there was a pool to stop.
         if outcome["mistake"]:
             raise InputError(outcome["mistake"])
         if outcome["failure"]:

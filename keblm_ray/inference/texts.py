@@ -20,15 +20,15 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TEXTS_AT_ONCE, CHARACTERS_AT_ONCE = 8192, 2_000_000
-"""The limits of a batch. A corpus is stored in batches, so resuming one depends on them."""
+"""These limit a batch. A corpus is stored in batches, so resuming one depends on them."""
 TEXT_COLUMNS, PAIR_COLUMNS, ID_COLUMNS = ["text"], ["sentence1", "sentence2"], ["id", "doc_id"]
 
 
 class Row(NamedTuple):
     line: int
-    """The line of its file on which the row starts."""
+    """The row starts on this line of its file."""
     texts: list[str]
-    """One text, or the two of a pair."""
+    """Holds one text, or the two of a pair."""
     id: str | None = None
 
     def size(self) -> int:
@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """The columns of a table that the user has named."""
+    """Holds the columns of a table that the user has named."""
 
     texts: Sequence[str]
     id: str | None
@@ -112,22 +112,20 @@ def read_rows(file: InputFile, columns: Columns, are_pairs: bool = False) -> Ite
 def _id_column(records: Records, texts: Sequence[str], asked: str | None) -> str | None:
     if asked and not records.has(asked):
         raise InputError(f"--id-column: {records.file} has no column {asked}.")
-    unused = (
-        name for name in ID_COLUMNS if normalize_title(name) not in map(normalize_title, texts)
-    )
+    taken = set(map(normalize_title, texts))
+    unused = (name for name in ID_COLUMNS if normalize_title(name) not in taken)
     return asked or next(filter(records.has, unused), None)
 
 
 def _table_rows(records: Records, texts: Sequence[str], id: str | None) -> Iterator[Row]:
     """Reads cells exactly as they are stored, so that offsets count from their first character."""
+    rows: Iterable[tuple[int, list[str]]]
     if isinstance(records, Sheet):
-        places = [
-            *map(records.place, texts),
-            *([records.header.index(normalize_title(id))] if id else []),
-        ]
+        places = list(map(records.place, texts))
+        places += [records.header.index(normalize_title(id))] if id else []
         rows = ((line, [cells[at] for at in places]) for line, cells in records.whole_rows())
     else:
-        rows = (row for row in records.raw_rows([*texts, id] if id else texts, any_type=[id or ""]))
+        rows = records.raw_rows([*texts, id] if id else texts, any_type=[id or ""])
     return (Row(line, cells[: len(texts)], cells[-1] if id else None) for line, cells in rows)
 
 

@@ -40,9 +40,9 @@ class Calibration(Record):
     fitted_on: Literal["dev", "synonyms", "altered names"]
     examples: int
     weights: list[float]
-    """The regression's weight for each of the `features`."""
+    """Holds the regression's weight for each of the `features`."""
     outcomes: list[tuple[float, bool]] = Field([])
-    """Each dev mention's confidence and whether it was right, from the most confident down."""
+    """Lists each dev mention's confidence and whether it was right, the most confident first."""
 
     def confidence(self, parts: Sequence["MentionPart"]) -> float:
         """Returns a mention's confidence. A composite has that of its least certain part."""
@@ -113,22 +113,21 @@ class Calibration(Record):
 
 
 class Coverage(BaseModel):
+    """Says what share of the mentions was accepted, and what share of those was right."""
+
     accept_at: float
-    """The precision that was asked for."""
     coverage: float
-    """The share of the mentions that were accepted."""
     precision: float | None
-    """The share of the accepted mentions that were right."""
 
 
 class Evidence(BaseModel):
-    """The figures that let a reader judge a linker's scores on one split."""
+    """Holds the figures that let a reader judge a linker's scores on one split."""
 
     mentions: int
     unseen_count: int
-    """The number of distinct mentions that are no name in the dictionary."""
+    """This many distinct mentions are no name in the dictionary."""
     tfidf: dict[str, float]
-    """The scores of character trigram TF-IDF, with the same mentions and dictionary."""
+    """Holds the scores of character trigram TF-IDF, with the same mentions and dictionary."""
     coverage: list[Coverage]
 
     def beside(self, scores: dict[str, float]) -> dict[str, JsonValue]:
@@ -206,19 +205,20 @@ def features(matches: Sequence["Match"]) -> list[float]:
     return [1, first.cosine, first.rank_score, max(lead, 0) ** 0.5, first.is_equal, math.log(share)]
 
 
-def logistic_regression(x: NDArray, y: NDArray, counts: NDArray) -> NDArray[np.float64]:
-    """Returns the weights for x [N, k], whose first column is 1, and the probabilities y [N].
+def logistic_regression(rows: NDArray, targets: NDArray, counts: NDArray) -> NDArray[np.float64]:
+    """Returns the weights for `rows` [N, k], whose first column is 1, and probabilities [N].
 
     A row counts `counts` times. The weights of the standardized columns have a unit normal prior.
     """
     from sklearn.linear_model import LogisticRegression  # A stored calibration needs no import.
 
-    mean, spread = x.mean(0), x.std(0)
+    mean, spread = rows.mean(0), rows.std(0)
     spread[spread < 1e-6] = 1  # What varies so little is only rounding.
     mean[0], spread[0] = 0, 0.1  # The intercept gets a prior that is ten times as wide.
-    scaled = (x - mean) / spread
+    scaled = (rows - mean) / spread
     # scikit-learn takes only classes, so each row is given once as right and once as wrong.
-    classes, shares = np.repeat([1, 0], len(y)), np.concatenate([counts * y, counts * (1 - y)])
+    classes = np.repeat([1, 0], len(targets))
+    shares = np.concatenate([counts * targets, counts * (1 - targets)])
     model = LogisticRegression(fit_intercept=False, solver="newton-cholesky", tol=1e-10)
     weights = model.fit(np.tile(scaled, (2, 1)), classes, shares).coef_[0] / spread
     weights[0] -= weights @ mean
@@ -238,9 +238,9 @@ def _fit(linker: "Linker", examples: list[tuple[list["Match"], bool]]) -> list[f
     found = linker.match([name.name for name in names], 2)
     rows += [(matches, EQUAL_NAME_CONFIDENCE / (1 + matches[0].ties), 1.0) for matches in found]
 
-    all_matches, y, counts = zip(*rows, strict=True)
-    x = np.array(list(map(features, all_matches)), float)
-    return logistic_regression(x, np.array(y), np.array(counts)).tolist()
+    all_matches, targets, counts = zip(*rows, strict=True)
+    table = np.array(list(map(features, all_matches)), float)
+    return logistic_regression(table, np.array(targets), np.array(counts)).tolist()
 
 
 def _nonsense(random: Random) -> str:

@@ -31,26 +31,19 @@ REFUSED = pa.schema({"text": _TEXT})
 class Concept(NamedTuple):
     concept_id: str
     label: str
-    """The concept's preferred name."""
     alt_ids: list[str]
-
-    @classmethod
-    def joined(cls, parts: Sequence["Concept"]) -> Self:
-        ids, labels, alt_ids = zip(*parts, strict=True)
-        return cls("|".join(ids), "|".join(labels), list(chain(*alt_ids)))
 
 
 class Name(NamedTuple):
     concept: int
-    """The row of the name's concept."""
+    """Points to a row of the dictionary's concepts."""
     name: str
-    """The name as its file spells it."""
     text: str
-    """The normalized name, which is what the search compares."""
+    """The search compares this text, which is the name normalized."""
     uses: int
-    """The number of labelled mentions that have this text and this concept."""
+    """This many labelled mentions have this text and this concept."""
     is_added: bool
-    """Whether the name is only a labelled mention, and in no file of names."""
+    """An added name is only a labelled mention, and is in no file of names."""
 
 
 class LabelledText(NamedTuple):
@@ -60,13 +53,13 @@ class LabelledText(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dictionary:
-    """Three Arrow tables, with the schemas `CONCEPTS`, `NAMES` and `REFUSED`."""
+    """Holds three Arrow tables, with the schemas `CONCEPTS`, `NAMES` and `REFUSED`."""
 
     concepts: pa.Table
     names: pa.Table
-    """The names, in the order of their files."""
+    """The names are in the order of their files."""
     refused: pa.Table
-    """The normalized text of each labelled mention that has no concept."""
+    """Holds the normalized text of each labelled mention that has no concept."""
     strip_punctuation: bool
 
     @classmethod
@@ -108,7 +101,7 @@ class Dictionary:
 
     @property
     def added(self) -> int:
-        """The number of names that are labelled mentions."""
+        """Counts the names that are labelled mentions."""
         return pc.sum(self.names["is_added"]).as_py()
 
     def normalize(self, text: str) -> str:
@@ -176,7 +169,9 @@ class Dictionary:
                 row_of[ids] = rows[0]
             else:
                 row_of[ids] = len(self.concepts) + len(new)
-                new.append(Concept.joined([*self.concepts_at(rows), *lacking])._asdict())
+                cells, labels, alt_ids = zip(*self.concepts_at(rows), *lacking, strict=True)
+                joined = Concept("|".join(cells), "|".join(labels), list(chain(*alt_ids)))
+                new.append(joined._asdict())
         concepts = pa.concat_tables([self.concepts, pa.Table.from_pylist(new, CONCEPTS)])
         return concepts.combine_chunks(), row_of
 

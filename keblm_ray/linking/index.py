@@ -35,16 +35,15 @@ EmbedBlock = Callable[[list[str]], Vectors]
 
 @dataclass(frozen=True)
 class Trigrams:
-    """A sparse matrix of N texts by G trigrams, with E entries."""
+    """Holds a sparse matrix of N texts by G trigrams, with E entries."""
 
     trigrams: Integers
-    """[G] The hashes of the trigrams, ascending."""
+    """[G] Holds the hashes of the trigrams, ascending."""
     sizes: Integers
-    """[N] The number of each text's entries, which follow those of the text before."""
+    """[N] Counts each text's entries, which follow those of the text before."""
     columns: Integers
-    """[E] Each entry's position among the trigrams."""
+    """[E] Gives each entry's position among the trigrams."""
     weights: NDArray[np.float32]
-    """[E] Each entry's value."""
 
     @classmethod
     def count(cls, texts: Sequence[str]) -> Self:
@@ -62,7 +61,7 @@ class Trigrams:
 
     @property
     def rows(self) -> Integers:
-        """[E] Each entry's text."""
+        """[E] Returns each entry's text."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     def products(self, batches: Sequence["Trigrams"], device: torch.device) -> Iterator[Tensor]:
@@ -100,25 +99,25 @@ class TfIdf:
 
 class Hit(NamedTuple):
     row: int
-    """The dictionary's row of the concept's nearest name."""
+    """The concept's nearest name is in this row of the dictionary."""
     cosine: float
     rank_score: float
 
 
 @dataclass(frozen=True)
 class Block:
-    """The N names of C whole concepts. A search brings one block at a time to the device."""
+    """Holds the N names of C whole concepts. A search brings one block at a time to the device."""
 
     rows: Integers
-    """[N] Each name's row in the dictionary."""
+    """[N] Gives each name's row in the dictionary."""
     sizes: Integers
-    """[C] The number of each concept's names, which follow those of the concept before."""
+    """[C] Counts each concept's names, which follow those of the concept before."""
     vectors: Vectors | None
     trigrams: Trigrams | None
 
 
 class Index:
-    """The names of a dictionary, in blocks. Without `embed`, TF-IDF stands in for the cosine."""
+    """Searches a dictionary's names in blocks. Without `embed`, TF-IDF stands in for the cosine."""
 
     def __init__(
         self, texts: pa.Array, concepts: Integers, embed: EmbedBlock | None, ngram_weight: float

@@ -25,7 +25,7 @@ NGRAM_WEIGHT = 0.2
 """This is MiniLM's best weight on the dev splits of five corpora, where it raised the mean
 `unseen_top1` by two points. Weaker encoders do better with more."""
 MIN_DEPTH, MAX_DEPTH = 10, 640
-"""The number of concepts that a search finds at first, and the most that ties make it find."""
+"""A search finds MIN_DEPTH concepts at first, and ties make it find up to MAX_DEPTH."""
 HITS_AT_ONCE = 2**19
 TIE = 2e-6
 """Scores that differ by less are equal, since a vector's last bits depend on its batch."""
@@ -35,7 +35,7 @@ Splitting = Literal["none", "bars", "lists"]
 
 
 class LinkerSettings(NamedTuple):
-    """The settings with which a model links. A fine-tuned model keeps those of its task."""
+    """Says how a model links. A fine-tuned model keeps the settings of its task."""
 
     strip_punctuation: bool
     max_length: int
@@ -45,7 +45,7 @@ class LinkerSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class Match:
-    """A concept's nearest name, with all that ranks it."""
+    """Holds a concept's nearest name, with all that ranks it."""
 
     row: int
     name: Name
@@ -53,10 +53,10 @@ class Match:
     cosine: float
     rank_score: float
     is_equal: bool
-    """Whether the name and the mention are one text, once they are normalized."""
+    """An equal name is the same text as the mention, once both are normalized."""
     has_same_signs: bool
     refusals: int
-    """The number of labelled mentions with the mention's text that had no concept at all."""
+    """This many labelled mentions with the mention's text had no concept at all."""
     ties: int = 0
 
     @property
@@ -65,19 +65,11 @@ class Match:
         return self.is_equal, self.rank_score, self.has_same_signs, self.name.uses
 
     def candidate(self) -> Candidate:
-        return Candidate(
-            concept_id=self.concept.concept_id,
-            name=self.name.name,
-            score=self.cosine,
-            label=self.concept.label,
-            rank_score=self.rank_score,
-            ties=self.ties,
-            alt_ids=tuple(self.concept.alt_ids),
-        )
+        return _candidate([self])
 
 
 class MentionPart(NamedTuple):
-    """A mention, or one part of a composite, with its matches, best first."""
+    """Holds a mention, or one part of a composite, with its matches, best first."""
 
     text: str
     matches: list[Match]
@@ -230,11 +222,22 @@ def split_mentions(
 
 def candidates_of(parts: Sequence[MentionPart], top: int) -> list[Candidate]:
     """Returns a mention's candidates. A composite's n-th joins each part's n-th, or its last."""
-    lists = [[match.candidate() for match in part.matches[:top]] for part in parts]
-    if len(lists) == 1:
-        return lists[0]
+    lists = [part.matches[:top] for part in parts]
     ranks = range(max(map(len, lists)) if all(lists) else 0)
-    return [Candidate.joined([part[min(rank, len(part) - 1)] for part in lists]) for rank in ranks]
+    return [_candidate([part[min(rank, len(part) - 1)] for part in lists]) for rank in ranks]
+
+
+def _candidate(parts: list[Match]) -> Candidate:
+    """Joins one match of each part. A composite is as good as its worst part."""
+    return Candidate(
+        concept_id="|".join(part.concept.concept_id for part in parts),
+        name="|".join(part.name.name for part in parts),
+        score=min(part.cosine for part in parts),
+        label="|".join(part.concept.label for part in parts),
+        rank_score=min(part.rank_score for part in parts),
+        ties=max(part.ties for part in parts),
+        alt_ids=tuple(id for part in parts for id in part.concept.alt_ids),
+    )
 
 
 def _may_have_more_ties(hits: list[Hit], top: int, depth: int) -> bool:

@@ -7,7 +7,6 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain
 from typing import Self
 
@@ -37,29 +36,28 @@ _DAMAGED = "is damaged. Delete it: it is only a cache."
 
 
 class SavedLinker(Record):
-    """The record that a fine-tuning saves beside `model/`, so that it links as it was scored.
+    """A fine-tuning saves this record beside `model/`, so that the model links as it was scored.
 
     It is not in the model's folder, which people share: the names may be licensed, and the added
     mentions may be clinical text.
     """
 
     model: str
-    """The fingerprint in the manifest of the model that it belongs to."""
+    """The linker belongs to the model whose manifest has this fingerprint."""
     dictionary: str
-    """The fingerprint of the dictionary that is beside it."""
+    """The dictionary beside the record has this fingerprint."""
     described: str
-    """A description of that dictionary, for messages."""
+    """Describes that dictionary, for messages."""
     split: str
-    """The split on which the model scored `top1`."""
+    """The model scored `top1` on this split."""
     top1: float
     splitting: Splitting
     used_documents: bool
-    """Whether that score had the help of the mentions' abstracts."""
+    """Says whether that score had the help of the mentions' abstracts."""
     calibration: Calibration
 
     @classmethod
     def beside(cls, saved: SavedModel) -> Self | None:
-        """Returns the linker that was saved with this model, if there is one."""
         try:
             linker = cls.read(linker_folder(saved) / LINKER_RECORD)
         except OSError:  # Those who may read the model need not be allowed to read this.
@@ -114,8 +112,23 @@ def cached_linker(
 ) -> Linker:
     """Returns a linker with cached vectors. `weights` is the fingerprint of the encoder."""
     name = fingerprint(VERSION, weights, settings.pooling, settings.max_length)
-    vectors = _VectorFiles(_cache() / "vectors" / name, encoder, settings, len(dictionary.names))
-    return Linker(dictionary, encoder, settings, vectors.of_block)
+    folder, total, done = _cache() / "vectors" / name, len(dictionary.names), 0
+
+    def embed(texts: list[str]) -> Vectors:
+        """Keeps a file for each block, so that embedding resumes after the last whole one."""
+        nonlocal done
+        file = folder / f"{fingerprint(texts)}.arrow"
+        if not file.exists():
+            log.info(f"Embedding the dictionary: {done:,} of {total:,} names done.")
+            _write_vectors(encoder, settings, texts, file)
+        done += len(texts)
+        vectors = _memory_map(file)
+        if done * vectors[0].nbytes > BYTES_HELD:
+            return lambda: _memory_map(file)
+        held = vectors.clone()
+        return lambda: held
+
+    return Linker(dictionary, encoder, settings, embed)
 
 
 def cached_calibration(linker: Linker, weights: str) -> Calibration:
@@ -128,35 +141,14 @@ def cached_calibration(linker: Linker, weights: str) -> Calibration:
     return calibration
 
 
-@dataclass
-class _VectorFiles:
-    """Keeps a file for each block of names, so that embedding resumes after the last whole one."""
-
-    folder: Location
-    encoder: Encoder
-    settings: LinkerSettings
-    total: int
-    done: int = 0
-
-    def of_block(self, texts: list[str]) -> Vectors:
-        file = self.folder / f"{fingerprint(texts)}.arrow"
-        if not file.exists():
-            log.info(f"Embedding the dictionary: {self.done:,} of {self.total:,} names done.")
-            self._embed(texts, file)
-        self.done += len(texts)
-        vectors = _memory_map(file)
-        if self.done * vectors[0].nbytes > BYTES_HELD:
-            return lambda: _memory_map(file)
-        held = vectors.clone()
-        return lambda: held
-
-    def _embed(self, texts: list[str], file: Location) -> None:
-        rows = {text: row for row, text in enumerate(dict.fromkeys(texts))}
-        distinct = unit_vectors(self.encoder, self.settings, list(rows))
-        vectors = distinct.cpu().numpy()[[rows[text] for text in texts]]
-        column = pa.FixedShapeTensorArray.from_numpy_ndarray(vectors)
-        with _writing_cache():
-            file.write_mappable(pa.table({"vector": column}))
+def _write_vectors(
+    encoder: Encoder, settings: LinkerSettings, texts: list[str], file: Location
+) -> None:
+    rows = {text: row for row, text in enumerate(dict.fromkeys(texts))}
+    distinct = unit_vectors(encoder, settings, list(rows)).cpu().numpy()
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(distinct[[rows[text] for text in texts]])
+    with _writing_cache():
+        file.write_mappable(pa.table({"vector": column}))
 
 
 def _file_content(file: InputFile) -> str:

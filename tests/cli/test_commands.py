@@ -109,6 +109,7 @@ def test_inspect_names_what_there_is(keblm):
         ("keblm_ray.cli", ["torch", "pyarrow", "pydantic", "ray"]),
         ("keblm_ray.inference.ray_inference", ["ray", "transformers", "sklearn"]),
         ("keblm_ray.cli.progress", ["torch", "ray"]),
+        ("keblm_ray.cli.summaries", ["transformers", "ray"]),
         ("keblm_ray.cluster.nodes", ["torch"]),
         ("keblm_ray.sources", ["torch", "ray"]),
         ("keblm_ray.data.stream", ["torch"]),

@@ -9,7 +9,7 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from docs.recipe_keys import reference_page
-from keblm_ray.cli.reference import recipe_schema
+from keblm_ray.runs.schema import recipe_schema
 
 ROOT = Path(__file__).parents[2]
 RECIPES = [

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from keblm_ray.cli.planning import print_plan
+from keblm_ray.cli.summaries import print_plan
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import Work
 from keblm_ray.cluster.nodes import Node

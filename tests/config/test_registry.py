@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import keblm_ray
-from keblm_ray.cli.reference import recipe_schema
 from keblm_ray.config import registry
 from keblm_ray.errors import InputError
 from keblm_ray.objectives.presets import OBJECTIVES
+from keblm_ray.runs.schema import recipe_schema
 from keblm_ray.sources import FORMATS
 from keblm_ray.tasks import TASKS
 from keblm_ray.train.learners import make_learner

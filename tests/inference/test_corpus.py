@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import time
 import zipfile
 from contextlib import nullcontext
 from functools import partial
@@ -30,6 +31,7 @@ from keblm_ray.inference.corpus import CorpusPart, PredictionFolder
 from keblm_ray.inference.ray_inference import Pool
 from keblm_ray.inference.texts import TEXTS_AT_ONCE
 from keblm_ray.store import Location
+from keblm_ray.store.lease import hold_lease
 from tests.cluster.machines import kill, until
 from tests.ontology import WORDS
 from tests.sources.test_pubmed import article, articles
@@ -101,7 +103,7 @@ def test_mistakes_are_named_before_ray_starts(keblm):
     ],
 )
 def test_each_gpu_gets_one_model_and_cores_are_shared_out(nodes, device, count, expected):
-    assert str(Pool.on(nodes, device, count)) == expected
+    assert str(Pool.on(nodes, device, count, on_a_node=8)) == expected
 
 
 def test_fewer_models_get_more_cores_each():
@@ -133,7 +135,7 @@ def test_the_pool_fits_both_the_jobs_share_and_the_hosts_free_memory(
 
 def test_a_gpu_that_is_not_there_is_not_waited_for():
     with pytest.raises(InputError, match="has no GPU"):
-        Pool.on([Node(8, 0)], "cuda", 9)
+        Pool.on([Node(8, 0)], "cuda", 9, on_a_node=8)
 
 
 @pytest.fixture
@@ -153,7 +155,7 @@ def begun(keblm, monkeypatch):
             [outcome] = worker(pa.Table.from_pylist([vars(part)])).to_pylist()
             assert (outcome["mistake"], outcome["failure"]) == ("", "")
 
-    cluster = SimpleNamespace(require=lambda files: None)
+    cluster = SimpleNamespace(require_shared=lambda files: None)
     monkeypatch.setattr("keblm_ray.cluster.connection.connected", lambda: nullcontext(cluster))
     monkeypatch.setattr(ray_inference, "predict_parts", predict_here)
 
@@ -352,6 +354,20 @@ class TestOnRay:
         (tmp_path / "mended").touch()
         run({parts[2]: 1}, cluster=Cluster(is_private=True), device="cpu")
         assert pq.read_table(out.folder.path).num_rows == 3
+
+    def test_a_pool_stops_in_the_middle_of_a_part_when_its_lease_is_lost(self, tmp_path):
+        class Stalling(PredictionFolder):
+            def note_attempt(self, part):
+                (tmp_path / "worker").write_text(str(os.getpid()))
+                for _ in range(240):  # As a new driver does, which takes this one for dead.
+                    shutil.rmtree(tmp_path / "_state/drivers", ignore_errors=True)
+                    time.sleep(0.5)
+
+        out, cluster = Stalling(Location.of(tmp_path)), Cluster(is_private=True)
+        with pytest.raises(StageError, match="has taken over"), hold_lease(out.state):
+            ray_inference.predict_parts({CorpusPart(0, 0): 1}, None, "same", out, cluster, "cpu")
+        assert time.time() - (tmp_path / "worker").stat().st_mtime < 30
+        until(lambda: not psutil.pid_exists(int((tmp_path / "worker").read_text())), 30)
 
     def test_a_worker_that_cannot_be_made_gives_its_own_error(self, tmp_path):
         class OnlyHere:

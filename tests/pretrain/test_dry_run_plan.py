@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from keblm_ray.cli.planning import print_estimate
+from keblm_ray.cli.summaries import print_estimate
 from keblm_ray.cluster.capacity import Capacity
 from keblm_ray.cluster.cost import stage_work, training_work
 from keblm_ray.cluster.nodes import Node

@@ -1,4 +1,4 @@
-"""The recipe's JSON Schema, from the settings classes and their docstrings."""
+"""Builds the recipe's JSON Schema from the settings classes and their docstrings."""
 
 from typing import Any
 
