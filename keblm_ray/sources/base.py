@@ -50,6 +50,8 @@ class Source(Versioned):
     """A format in which only one data set is published states its licence terms here."""
     is_clinical: ClassVar[bool] = False
     """If true, its documents are known to be about patients, and so are shown only on request."""
+    allows_empty_files: ClassVar[bool] = False
+    """Unless this is true, an empty file is taken for a failed download, and refused."""
     raw: ClassVar[dict[str, pa.Schema]] = RAW
     """`parse` gives rows of these schemas. A format that changes them overrides `settle`."""
 
@@ -136,7 +138,8 @@ class Source(Versioned):
         try:
             self.parse(input, rows)
             rows.flush()
-            if not rows.tally.records and (problem := input[0].diagnose()):
+            is_suspect = not rows.tally.records and not self.allows_empty_files
+            if is_suspect and (problem := input[0].diagnose()):
                 raise InputError(problem)
         except InputError as error:
             if is_store_fault(error.__context__):  # The file may be sound.

@@ -14,6 +14,7 @@ from keblm_ray.sources.tables import RawRows
 class Text(Source):
     tables = ("documents",)
     file_names = (rf"{NOT_NOTES}.*\.txt",)
+    allows_empty_files = True  # A folder of notes may well have a blank one.
 
     format: Literal["text"] = "text"
     namespace: Name = "text"

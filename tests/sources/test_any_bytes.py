@@ -185,6 +185,8 @@ def test_a_web_page_or_an_empty_file_is_refused_as_such(tmp_path, name):
     sound = write_sound(tmp_path, files)
     for file in set(sound) - {tmp_path / path for path in files if NOT_READ.search(path)}:
         for content, message in NO_DATA.items():
+            if (name, message) == ("text", "is empty"):  # That is a blank note.
+                continue
             file.write_bytes(content)
             with pytest.raises(InputError, match=f"{re.escape(file.name)} {message}") as raised:
                 read(str(tmp_path))

@@ -84,6 +84,7 @@ def test_what_is_clear_is_read_and_what_is_not_is_named(tmp_path, content, expec
 def test_text_is_documents(tmp_path, document, expected):
     (tmp_path / "a.txt").write_bytes("\ufeff\r\nOne \r\ntwo.\r\n \r\nThree.".encode())
     (tmp_path / "b.txt").write_text("Three.\n")
+    (tmp_path / "blank.txt").write_text("")
     (tmp_path / "README.txt").write_text("About these files.\n")
     reading = Text(path=str(tmp_path), document=document).read()
     assert reading.tables["documents"]["text"].to_pylist() == expected
