@@ -14,6 +14,7 @@ import pytest
 import torch
 import yaml
 
+from keblm_ray.store.record import FORMAT
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.runs.stage import Progress
@@ -128,7 +129,7 @@ def test_a_finished_run_trains_nothing_and_needs_no_ray(first_run):
     assert "Nothing to train" in again.stderr
     assert again.stdout == first.stdout
     assert (project.summary(), (project.out / "recipe.yaml").read_text()) == (summary, resolved)
-    assert json.loads((project.out / "model/manifest.json").read_text())["format"] == 1
+    assert json.loads((project.out / "model/manifest.json").read_text())["format"] == FORMAT
 
 
 @pytest.mark.cluster
