@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from keblm_ray.config.parsing import override, validate
+from keblm_ray.config.settings import override, validate
 from keblm_ray.data.shards import Build, run_builds
 from keblm_ray.errors import InputError
 from keblm_ray.pretrain.plan import Plan, make_plan, table_builds

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from keblm_ray.cli.progress import showing_progress
 from keblm_ray.cluster.forking import fork_server
-from keblm_ray.config.parsing import as_overrides
+from keblm_ray.config.settings import as_overrides
 from keblm_ray.pretrain.driver import drive, open_run
 from keblm_ray.pretrain.plan import make_plan
 

@@ -319,7 +319,7 @@ def _dictionaries(
     paths: Words, format: str | None, settings: Words, called: str = "dictionary"
 ) -> tuple[list[dict[str, Any]], list["Location"]]:
     """Returns each dictionary's keys, and the files of all. Errors name the option `called`."""
-    from keblm_ray.config.parsing import override
+    from keblm_ray.config.settings import override
     from keblm_ray.sources.dictionaries import name_source
 
     if (format or settings) and not paths:

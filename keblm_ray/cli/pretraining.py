@@ -24,7 +24,7 @@ def demo(
 ) -> None:
     """Run the whole pipeline on the Human Phenotype Ontology."""
     with _forking_workers():
-        from keblm_ray.pretrain.demo import demo_recipe
+        from keblm_ray.pretrain.driver import demo_recipe
         from keblm_ray.runs.folder import RunFolder
 
         folder = RunFolder(location(out))
@@ -121,7 +121,7 @@ def inspect(
     table: Annotated[str | None, option("T", "Print this table as JSON Lines.")] = None,
 ) -> None:
     """Count the rows that one source gives and show the first, or print a table. Starts no Ray."""
-    from keblm_ray.config.parsing import override, validate
+    from keblm_ray.config.settings import override, validate
     from keblm_ray.data.inspection import read_partitions
     from keblm_ray.sources import FORMATS
 

@@ -12,9 +12,9 @@ from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.pretrain.publish import require_weights
 from keblm_ray.report.tables import NO_TASKS
-from keblm_ray.runs.metrics import score_changes, show
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.results import Comparison
+from keblm_ray.runs.stage import score_changes, show
 
 if TYPE_CHECKING:  # These import Ray, which a run that is already done does not need.
     from keblm_ray.cluster.capacity import Capacity

@@ -30,8 +30,7 @@ from keblm_ray.data.shards import (
 )
 from keblm_ray.errors import InputError
 from keblm_ray.linking.normalization import normalize_name
-from keblm_ray.objectives.base import Objective, Partition
-from keblm_ray.objectives.concepts import Concepts
+from keblm_ray.objectives.base import Concepts, Objective, Partition
 from keblm_ray.runs import examples
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.stage import StageDataset

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from torch import nn
 
-from keblm_ray.config.parsing import as_overrides
+from keblm_ray.config.settings import as_overrides
 from keblm_ray.data.building import ExcludedNames
 from keblm_ray.errors import InputError
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables

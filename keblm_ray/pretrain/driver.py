@@ -16,8 +16,7 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 import yaml
 
-from keblm_ray.config.parsing import as_overrides, override, read_yaml
-from keblm_ray.config.settings import Context
+from keblm_ray.config.settings import Context, as_overrides, override, read_yaml
 from keblm_ray.errors import InputError
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.folder import RunFolder

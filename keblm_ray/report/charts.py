@@ -15,8 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from keblm_ray.runs.curves import Curve, Curves
-from keblm_ray.runs.metrics import is_loss
-from keblm_ray.runs.stage import Mixture, StageResult
+from keblm_ray.runs.stage import Mixture, StageResult, is_loss
 from keblm_ray.runs.status import StageStatus
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5195", "#8c6d31")

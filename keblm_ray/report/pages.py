@@ -15,9 +15,16 @@ from keblm_ray.report.charts import Chart, StageView
 from keblm_ray.report.tables import ResultTable
 from keblm_ray.runs.curves import read_curves
 from keblm_ray.runs.folder import Overview, RunFolder
-from keblm_ray.runs.metrics import ScoreChange, meaning, score_changes
 from keblm_ray.runs.results import Ablation, Comparison, Downstream, Results, predictions_file
-from keblm_ray.runs.stage import MIXTURE, RESULT, Mixture, StageResult
+from keblm_ray.runs.stage import (
+    MIXTURE,
+    RESULT,
+    Mixture,
+    ScoreChange,
+    StageResult,
+    meaning,
+    score_changes,
+)
 from keblm_ray.runs.status import DONE, Status, describe_driver, duration, read_status
 from keblm_ray.store import Location
 

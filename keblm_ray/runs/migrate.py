@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from keblm_ray.config.parsing import read_yaml
+from keblm_ray.config.settings import read_yaml
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.record import FORMAT, safetensors_metadata
 

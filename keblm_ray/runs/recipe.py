@@ -17,8 +17,16 @@ from pydantic import (
 )
 from torch import nn
 
-from keblm_ray.config.parsing import key_error, override, read_yaml, validate
-from keblm_ray.config.settings import Context, Name, PathOrUri, Settings
+from keblm_ray.config.settings import (
+    Context,
+    Name,
+    PathOrUri,
+    Settings,
+    key_error,
+    override,
+    read_yaml,
+    validate,
+)
 from keblm_ray.config.training import Count
 from keblm_ray.errors import InputError
 from keblm_ray.objectives.base import Objective
@@ -200,7 +208,7 @@ class Recipe(Settings):
     def _check_sources(self, dataset: str, objective: Objective) -> None:
         key = key_of(dataset)
         if dataset in self.stages:
-            key += "." + (type(objective).model_fields["sources"].alias or "sources")
+            key += "." + objective.sources_key
         table = " or ".join(objective.accepts)
         if not self.sources_of(dataset):
             formats = FORMATS.loadable().items()

@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import PlainValidator, SerializeAsAny, ValidationInfo
 
-from keblm_ray.config.parsing import key_error, validate
-from keblm_ray.config.settings import Context, Name, Settings
+from keblm_ray.config.settings import Context, Name, Settings, key_error, validate
 from keblm_ray.errors import InputError
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.base import Input, Source

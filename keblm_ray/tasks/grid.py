@@ -7,8 +7,7 @@ from itertools import product
 from pathlib import PurePosixPath
 from typing import Any
 
-from keblm_ray.config.parsing import override, read_yaml, validate
-from keblm_ray.config.settings import Context
+from keblm_ray.config.settings import Context, override, read_yaml, validate
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS

@@ -14,10 +14,10 @@ import pytest
 import torch
 import yaml
 
-from keblm_ray.store.record import FORMAT
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.runs.stage import Progress
+from keblm_ray.store.record import FORMAT
 from keblm_ray.train.checkpoint import checkpoint_progress
 from tests.cluster.machines import is_running, until
 from tests.project import CPU, Project, whole_batches

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from keblm_ray.config.parsing import validate
+from keblm_ray.config.settings import validate
 from keblm_ray.errors import InputError
 from keblm_ray.sources.mimic import MimicNotes
 from tests.sources.readings import rows_of, saved_by_a_spreadsheet

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from keblm_ray.config.parsing import validate
+from keblm_ray.config.settings import validate
 from keblm_ray.errors import InputError
 from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.sources.snomed import Snomed

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from keblm_ray.config.parsing import validate
+from keblm_ray.config.settings import validate
 from keblm_ray.errors import InputError
 from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.sources.table import Table

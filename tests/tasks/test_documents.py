@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape
 
 import pytest
 
-from keblm_ray.config.parsing import validate
+from keblm_ray.config.settings import validate
 from keblm_ray.errors import InputError
 from keblm_ray.tasks.formats import SplitFiles
 from keblm_ray.tasks.formats.documents import DOCUMENTS

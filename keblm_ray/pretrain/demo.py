@@ -1,1 +1,0 @@
-from keblm_ray.pretrain.driver import demo_recipe  # noqa: F401  # forward

@@ -1,1 +1,0 @@
-from keblm_ray.store.transfers import thread_map  # noqa: F401  # forward
