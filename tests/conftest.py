@@ -20,7 +20,7 @@ torch.set_num_threads(1)  # The models are so small that more threads only wait 
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KEBLM_CACHE", str(tmp_path / "cache"))
 
 

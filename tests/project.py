@@ -160,9 +160,9 @@ def infer(learner, route=None):
     return torch.no_grad()(lambda batch: learner.fused(batch, route))
 
 
-def update_of(stage, own):
+def update_of(stage, part):
     """The stage's own optimizer at that step, at a constant rate."""
-    return stage.objective.update_at(own.step, 100)._replace(lr=LR)
+    return stage.objective.update_at(part.step, 100)._replace(lr=LR)
 
 
 def scramble(learner, seed=0):
