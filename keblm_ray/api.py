@@ -13,15 +13,15 @@ from keblm_ray.pretrain.plan import make_plan
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """A finished run."""
+    """Describes a finished run."""
 
     model: str
-    """The model's folder, which `load` opens."""
+    """`load` opens the model from this folder."""
     report: str
     before: dict[str, float]
-    """The backbone's held-out scores, by metric."""
+    """The backbone has these held-out scores, by metric."""
     after: dict[str, float]
-    """The trained model's held-out scores."""
+    """The trained model has these."""
 
 
 def run(

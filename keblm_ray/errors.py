@@ -19,7 +19,7 @@ def last_line(error: BaseException) -> str:
 
 
 class InputError(Exception):
-    """A mistake in the recipe, the command or a file. The message names the key or the place."""
+    """The recipe, the command or a file has a mistake. The message names the key or the place."""
 
     def __str__(self) -> str:
         return without_secrets(super().__str__())

@@ -125,8 +125,8 @@ def _replay_step(stage: Stage, number: int, draw: Draw) -> Step:
         batch = tokenizer([texts[index] for index in chosen], adapter.max_length)
         return Step(number, batch, size, draw.teacher)
     order = Order(count, ROW_GROUP, _seed(stage, stage.datasets[0]), adapter.neighbours)
-    earlier = (number - draw.batch_index) // len(stage.adapters)
-    examples = dataset.store.train(order.rows(earlier * size, (earlier + 1) * size))
+    times_replayed = (number - draw.batch_index) // len(stage.adapters)
+    examples = dataset.store.train(order.rows(times_replayed * size, (times_replayed + 1) * size))
     batch = adapter.encode(examples, _lookup(dataset), tokenizer, _rng(stage, dataset, number))
     return Step(number, batch, size, draw.teacher, adapter.loss.in_batch_negatives)
 

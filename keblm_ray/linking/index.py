@@ -38,11 +38,11 @@ class Trigrams:
     """Holds a sparse matrix of N texts by G trigrams, with E entries."""
 
     trigrams: Integers
-    """[G] Holds the hashes of the trigrams, ascending."""
+    """Holds the hashes of the trigrams, ascending, as [G]."""
     sizes: Integers
-    """[N] Counts each text's entries, which follow those of the text before."""
+    """Counts each text's entries, which follow those of the text before, as [N]."""
     columns: Integers
-    """[E] Gives each entry's position among the trigrams."""
+    """Gives each entry's position among the trigrams, as [E]."""
     weights: NDArray[np.float32]
 
     @classmethod
@@ -61,7 +61,7 @@ class Trigrams:
 
     @property
     def rows(self) -> Integers:
-        """[E] Returns each entry's text."""
+        """Returns each entry's text, as [E]."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     def products(self, batches: Sequence["Trigrams"], device: torch.device) -> Iterator[Tensor]:
@@ -109,9 +109,9 @@ class Block:
     """Holds the N names of C whole concepts. A search brings one block at a time to the device."""
 
     rows: Integers
-    """[N] Gives each name's row in the dictionary."""
+    """Gives each name's row in the dictionary, as [N]."""
     sizes: Integers
-    """[C] Counts each concept's names, which follow those of the concept before."""
+    """Counts each concept's names, which follow those of the concept before, as [C]."""
     vectors: Vectors | None
     trigrams: Trigrams | None
 

@@ -190,7 +190,7 @@ class Objective(Training, Versioned):
     # 2. An objective may change these.
 
     loss_keys: ClassVar[frozenset[str]] = frozenset()
-    """`examples` and `lookup` never read these of the keys that it adds."""
+    """Changing one of these keys trains the stage again, but does not rebuild its examples."""
     fingerprint_extra: ClassVar[dict[str, str]] = {}
     """This sets its fingerprints apart from those of another objective with the same keys."""
     texts_per_example: ClassVar[int] = 1

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
     """Trains every stage that is not yet done, assembles the model, and writes the report."""
     try:
-        _complete(plan, watch)
+        _train_and_publish(plan, watch)
     except Exception:
         with suppress(InputError, StageError):  # The first error is the one to tell.
             best_effort(partial(write_report, plan.run))
@@ -103,7 +103,7 @@ def _begin(plan: Plan) -> bool:
     return any(tables + examples)
 
 
-def _complete(plan: Plan, watch: Watcher) -> None:
+def _train_and_publish(plan: Plan, watch: Watcher) -> None:
     was_damaged = _begin(plan)
     overview_of(plan).write(plan.run.overview)
     with track_status(plan.run.root) as status:

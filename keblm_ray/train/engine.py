@@ -79,7 +79,7 @@ class TrainStep:
             group["lr"] = lr * group.get("lr_factor", 1)
         losses = [self.backward(compute_loss, len(passes)) for compute_loss in passes]
         self.apply_gradients()
-        return torch.stack(losses).mean().where(self._is_sound, torch.nan)
+        return torch.stack(losses).mean().where(self._is_finite_or_rescalable, torch.nan)
 
     def backward(self, compute_loss: LossFunction, passes: int = 1) -> Tensor:
         """Adds the gradient of one of a step's passes, and returns its loss."""
@@ -122,10 +122,13 @@ class TrainStep:
         weights = [w for group in groups for w in group["params"] if w.grad is not None]
         gradients = [weight.grad for weight in weights]
         norm = self._norm(gradients)
-        self._is_sound = is_finite = norm.isfinite()
+        self._is_finite_or_rescalable = is_finite = norm.isfinite()
         if self.scale:
             torch._foreach_div_(gradients, self.scale.factor)
-            norm, self._is_sound = norm / self.scale.factor, is_finite | (self.scale.factor > 1)
+            norm, self._is_finite_or_rescalable = (
+                norm / self.scale.factor,
+                is_finite | (self.scale.factor > 1),
+            )
             # A fused optimizer skips its step if this is set, without asking the host.
             self.optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
             self.scale.update(is_finite)
@@ -162,7 +165,7 @@ class Engine(TrainStep):
     def backward(self, compute_loss: LossFunction, passes: int = 1) -> Tensor:
         loss = self.deepspeed(partial(self._forward, compute_loss))
         self.deepspeed.backward(self._scaled(loss))  # It divides by the passes itself.
-        self.deepspeed.step()
+        self.deepspeed.step()  # After the last pass, this runs the optimizer, whose hook clips.
         return loss.detach()
 
     def apply_gradients(self) -> None:
