@@ -18,7 +18,7 @@ def begun(keblm, project, monkeypatch):
     monkeypatch.setattr(generate, "ABSTRACTS_IN_A_FILE", 30)
     generate.write_pubmed(project.folder / "pubmed", 90)
     update = shutil.move(project.folder / "pubmed/pubmed00n0003.xml.gz", project.folder)
-    with patch.object(pipeline, "_complete"), patch.object(pipeline, "write_report"):
+    with patch.object(pipeline, "_train_and_publish"), patch.object(pipeline, "write_report"):
         project.opened(*KEYS)
         stage = project.finished(*KEYS).final
         keblm("run", "recipe.yaml", *KEYS)
