@@ -1,1 +1,1 @@
-"""Speed and memory, each against a baseline in the same run. docs/performance.md has the method."""
+"""Measures speed and memory against baselines. See docs/performance.md for the method."""

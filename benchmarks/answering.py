@@ -1,4 +1,7 @@
-"""`keblm embed --corpus` against the same command on one file, at two sizes. Prints JSON Lines."""
+"""Times `keblm embed --corpus` against the same command on one file, at two sizes.
+
+It prints JSON Lines.
+"""
 
 import argparse
 import json
@@ -46,7 +49,7 @@ def main() -> None:
         print(json.dumps(line | {"alone": alone[-1].as_line(), "corpus": on_ray[-1].as_line()}))
 
     def rate(usages: list[Usage]) -> float:
-        """Both sizes start up alike, so that cancels."""
+        """Returns rows a second from the difference of the two sizes, so start-up cancels."""
         return (rows[1] - rows[0]) / (usages[1].seconds - usages[0].seconds)
 
     ratios = {

@@ -1,4 +1,4 @@
-"""Backbones with random weights, which are as slow as trained ones and need no download."""
+"""Makes backbones with random weights, which are as slow as trained ones and need no download."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
 def save_random_bert(folder: Path, size: str) -> str:
-    """With the real one's dropout, but none in attention, and a vocabulary of its size."""
+    """Saves a backbone with the usual vocabulary size, and no dropout in attention."""
     config = AutoConfig.for_model(attention_probs_dropout_prob=0, **SIZES[size])
     torch.manual_seed(0)
     AutoModelForMaskedLM.from_config(config).save_pretrained(folder)

@@ -1,7 +1,7 @@
-"""What `torch.compile` makes of a layer and of the loss: kernels and traffic, by its own count.
+"""Counts the kernels and memory traffic of a layer and of the loss, eager and compiled.
 
-Inductor needs a real device, so this is its plan for the CPU in bf16. For a GPU it fuses by the
-same rules, but not with the same limits.
+The compiled counts are Inductor's own. It needs a real device, so they are its plan for the CPU in
+bf16. For a GPU it fuses by the same rules, but not with the same limits.
 """
 
 from collections.abc import Callable
@@ -22,11 +22,11 @@ ROWS = 1024
 
 @dataclass
 class LayerCounts:
-    """Of the forward and backward pass of all that follows a layer's attention, or of the loss."""
+    """Holds the counts of a forward and backward pass, of a layer after attention or of a loss."""
 
     kernels: int = 0
     bytes_a_row: float = 0
-    """Outside matrix products."""
+    """This many bytes are read and written for each row, outside matrix products."""
 
 
 def eager_layer(stage: Stage) -> LayerCounts:
@@ -80,14 +80,14 @@ class _OnePass:
     def __init__(self, learner: Learner) -> None:
         fused, shape = learner.fused, (ROWS, learner.stage.backbone.shape.width)
         self.learner, self.layer = learner, fused.layers[-1]
-        self.x = torch.ones(shape, device=learner.device, requires_grad=True)
+        self.hidden = torch.ones(shape, device=learner.device, requires_grad=True)
         with learner.arithmetic():
             half = torch.get_autocast_dtype(learner.device.type)
-            self.context = torch.ones_like(self.x, dtype=half, requires_grad=True)
-            self.gradients = torch.ones_like(self.x), torch.ones_like(self.context)
+            self.context = torch.ones_like(self.hidden, dtype=half, requires_grad=True)
+            self.gradients = torch.ones_like(self.hidden), torch.ones_like(self.context)
             self.knowledge = fused.knowledge(fused.route, is_learning=True).get(self.layer)
 
     def run(self, finish: Any) -> None:
         with self.learner.arithmetic():
-            output = finish(self.x, self.context, self.knowledge, self.learner.fused.dropout.p)
-        torch.autograd.grad(output, [self.x, self.context], self.gradients)
+            output = finish(self.hidden, self.context, self.knowledge, self.learner.fused.dropout.p)
+        torch.autograd.grad(output, [self.hidden, self.context], self.gradients)

@@ -1,4 +1,4 @@
-"""The stages that the step benchmark times, and one step of each: ours, and the library's."""
+"""Builds the stages that the step benchmark times, and a step by us or by the baseline."""
 
 import logging
 from collections.abc import Callable
@@ -35,7 +35,7 @@ logging.getLogger("adapters").setLevel(logging.ERROR)  # "None are activated", a
 class Contender:
     step: Callable[[Batch], Tensor]
     bytes_held: Callable[[], int]
-    """Between steps: the weights, and the optimizer's state."""
+    """It returns the bytes that stay in memory between steps: weights and optimizer state."""
 
     def run(self, batches: list[Batch]) -> None:
         for batch in batches:
@@ -43,13 +43,13 @@ class Contender:
 
 
 def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stage]:
-    """Every kind of stage, with default settings and no data."""
+    """Returns one stage of every kind, with a random backbone and no data."""
     backbone = find_backbone(save_random_bert(folder / "backbone", size))
 
     def stage(name: str, kind: type[Objective]) -> Stage:
-        own, objective = Location.of(folder / name), kind.model_validate(settings)
-        datasets = (StageDataset(name, objective, ExampleStore(own)),)
-        return Stage(name, datasets, backbone, seed=0, reduction_factor=4, folder=own)
+        location, objective = Location.of(folder / name), kind.model_validate(settings)
+        datasets = (StageDataset(name, objective, ExampleStore(location)),)
+        return Stage(name, datasets, backbone, seed=0, reduction_factor=4, folder=location)
 
     adapters = {name: stage(name, PRESETS["keblm"][name]) for name in ADAPTERS}
     for adapter in adapters.values():
@@ -63,7 +63,7 @@ def whole(batch: Batch) -> MicroBatch:
 
 
 def training(learner: Learner | Stock) -> Contender:
-    """Forward, backward, clipping where the stage clips, and fused AdamW."""
+    """Returns a training step: forward, backward, any clipping, and fused AdamW."""
     weights = [weight for weight in learner.fused.parameters() if weight.requires_grad]
     adam, clip = torch.optim.AdamW(weights, lr=1e-5, fused=True), learner.stage.objective.clip
 
@@ -84,7 +84,7 @@ def training(learner: Learner | Stock) -> Contender:
 
 
 def inference(learner: Learner | Stock) -> Contender:
-    """Each text's vector, through the fusion."""
+    """Returns a step that computes each text's vector through the fused adapters."""
     precision = autocast(learner.device, learner.stage.objective.precision)
     forward: Callable[[Batch], Tensor]
     if isinstance(learner, Stock):
@@ -105,7 +105,7 @@ def inference(learner: Learner | Stock) -> Contender:
 
 
 def inference_work(stage: Stage, batch: Batch) -> Work:
-    """One forward pass through a fusion that is already folded."""
+    """Returns the work of one forward pass through a fusion that is already folded."""
     shape = stage.backbone.shape
     fusion = 3 * len(stage.adapters) * shape.width * (shape.width // stage.reduction_factor)
     return Work(len(batch.ids), 2 * forward_work(shape, batch, fusion))

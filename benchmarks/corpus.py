@@ -1,4 +1,4 @@
-"""The real text that the benchmarks read: the Human Phenotype Ontology, and PubMed."""
+"""Prepares the benchmarks' real text, from the Human Phenotype Ontology and PubMed."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +12,7 @@ from keblm_ray.runs.recipe import Recipe
 from keblm_ray.store import Location
 
 TOKENIZER = "google/bert_uncased_L-2_H-128_A-2"
-"""The smallest download that has BERT-base's vocabulary."""
+"""This is the smallest download that has BERT-base's vocabulary."""
 FILES = {
     "obo": "hpo/hp.obo.gz",
     "hpoa": "hpo/phenotype.hpoa.gz",
@@ -28,14 +28,14 @@ JOINTLY = {"joint": {"text": ["pubmed"]}}
 
 
 def build_here(builds: Iterable[Build]) -> None:
-    """In this process, without Ray."""
+    """Runs the builds in this process, without Ray."""
     run_builds(builds, lambda jobs: [job() for job in jobs])
 
 
 def prepared_plan(
     data: Path, out: Path, backbone: str = TOKENIZER, *overrides: str, stages: dict = WITH_ADAPTERS
 ) -> Plan:
-    """With its examples built in this process."""
+    """Plans a run on the files in `data`, and builds its tables and examples in this process."""
     fields = {
         "backbone": backbone,
         "sources": {

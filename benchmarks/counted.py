@@ -1,4 +1,4 @@
-"""One step of the step benchmark, on the pretended GPU."""
+"""Counts what one step of the step benchmark asks of a simulated GPU."""
 
 from collections.abc import Callable
 
@@ -44,7 +44,7 @@ def counted_step(name: str, stage: Stage, is_compiled: bool = False) -> dict[str
 
 
 def _when_compiled(stage: Stage, batch: Batch, eager: dict[str, float]) -> dict[str, float]:
-    """The whole step, less what the compiler saves in each layer and in the loss."""
+    """Returns the eager step's counts, less what compiling saves in the layers and the loss."""
     before, after, layers = eager_layer(stage), compiled_layer(stage), stage.backbone.shape.layers
     rows = (layers - 1) * len(batch.ids) + len(batch.rows)
     saved_gb = rows * (before.bytes_a_row - after.bytes_a_row) / 1e9

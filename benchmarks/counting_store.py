@@ -1,4 +1,4 @@
-"""An S3 server on the loopback address, which counts the requests and bytes that reach it."""
+"""Runs an S3 server on the loopback address, and counts the requests and bytes that reach it."""
 
 import os
 import threading
@@ -17,14 +17,14 @@ from keblm_ray.store import Location
 class Traffic:
     requests: float = 0
     read: float = 0
-    """Bytes, as is `written`. Headers do not count."""
+    """This and `written` count bytes, without those of the headers."""
     written: float = 0
 
     def __add__(self, other: "Traffic") -> "Traffic":
-        return Traffic(**{name: own + vars(other)[name] for name, own in vars(self).items()})
+        return Traffic(**{name: count + vars(other)[name] for name, count in vars(self).items()})
 
     def times(self, factor: float) -> "Traffic":
-        return Traffic(**{name: own * factor for name, own in vars(self).items()})
+        return Traffic(**{name: count * factor for name, count in vars(self).items()})
 
     def as_line(self) -> dict[str, float]:
         return {
@@ -48,7 +48,7 @@ class CountingStore:
             self._counts[key.partition("/")[0]] += Traffic(1, read, written)
 
     def take_counts(self) -> dict[str, Traffic]:
-        """Since the last call, by the bucket's folder. Listings are under the empty name."""
+        """Returns the traffic since the last call, by top-level folder. Listings are under ""."""
         with self._lock:
             counts, self._counts = self._counts, defaultdict(Traffic)
         return counts
@@ -59,7 +59,7 @@ class CountingStore:
 
 @contextmanager
 def counting_store() -> Iterator[CountingStore]:
-    """It runs in this process, and so does not count towards the memory of those that it starts."""
+    """Starts the server in this process, so that it is not part of any child's measured memory."""
     store, earlier = CountingStore(), dict(os.environ)
     with TemporaryDirectory() as folder, S3Server(Path(folder), store.count) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

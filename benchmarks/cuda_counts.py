@@ -1,4 +1,7 @@
-"""What a step asks of a GPU, counted on a pretended one, beside the stock libraries. JSON Lines."""
+"""Counts a step's operators, waits and bytes on a simulated GPU, beside the stock libraries.
+
+It prints JSON Lines.
+"""
 
 import argparse
 import json

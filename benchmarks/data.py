@@ -1,4 +1,4 @@
-"""Parsing against pubmed_parser, and what larger inputs cost. Prints JSON Lines."""
+"""Times parsing against pubmed_parser, and measures what larger inputs cost. Prints JSON Lines."""
 
 import argparse
 import json
@@ -17,10 +17,10 @@ USUAL_PARTS = ("parse", "descriptions", "abstracts")
 PARTS = (*USUAL_PARTS, "umls", "requests", "projection", "shuffle", "full")
 PARTS_ON_REAL_TEXT = ("parse", "projection", "shuffle")
 CONCEPTS_FOR_A_MILLION = 52_500
-"""Generated concepts that give about a million descriptions, at 32 for each at most."""
+"""This many generated concepts give about a million descriptions, at up to 32 for each."""
 FEW = 1000
 LONGEST_LABEL = 80
-"""pubmed_parser puts the label of a section, which we leave out, on a line of its own."""
+"""A line up to this long may be a section's label, which pubmed_parser keeps and we leave out."""
 
 
 def parse(file: Path, repeats: int) -> dict[str, object]:
@@ -36,8 +36,12 @@ def parse(file: Path, repeats: int) -> dict[str, object]:
         theirs.append(time.process_time() - start)
 
     texts = dict(zip(documents["doc_id"], documents["text"], strict=True))
-    abstracts = {each["pmid"]: each["abstract"] for each in records if each["abstract"].strip()}
-    ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
+    abstracts = {
+        record["pmid"]: record["abstract"] for record in records if record["abstract"].strip()
+    }
+    ratios = [
+        their_seconds / our_seconds for our_seconds, their_seconds in zip(ours, theirs, strict=True)
+    ]
     return {
         "seconds": round(median(ours), 2),
         "vs_pubmed_parser": round(median(ratios), 2),
@@ -52,7 +56,7 @@ def parse(file: Path, repeats: int) -> dict[str, object]:
 
 
 def _holds(text: str, abstract: str) -> bool:
-    """Whether all of `abstract` is in `text`, in order. pubmed_parser leaves out nested markup."""
+    """Returns whether `text` has all of `abstract` in order. pubmed_parser drops nested markup."""
     sections = [line for line in abstract.splitlines() if len(line) > LONGEST_LABEL]
     rest = iter(text)
     return all(character in rest for character in "".join("".join(sections).split()))
@@ -66,11 +70,11 @@ def tenfold(stage: str, concepts: int, abstracts: int) -> Iterator[dict[str, Any
         yield lines[-1]
     small, large = (
         {
-            "input_ratio": each["examples"][stage],
-            "time_ratio": each["prepare_seconds"] + each["stream_seconds"],
-            "memory_ratio": each["peak_memory_mb"],
+            "input_ratio": line["examples"][stage],
+            "time_ratio": line["prepare_seconds"] + line["stream_seconds"],
+            "memory_ratio": line["peak_memory_mb"],
         }
-        for each in lines
+        for line in lines
     )
     yield {key: round(large[key] / small[key], 2) for key in small}
 

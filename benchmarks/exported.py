@@ -1,4 +1,7 @@
-"""A model's ONNX graphs beside our own forward pass: speed, outputs and scores, in JSON Lines."""
+"""Compares the speed, outputs and scores of a model's ONNX graphs with our own forward pass.
+
+It prints JSON Lines.
+"""
 
 import argparse
 import json
@@ -34,8 +37,10 @@ class Timed:
 
 
 def agreement(ours: Tensor, theirs: Tensor) -> float:
-    """The mean cosine of their rows, [rows, d], without the part that all rows have in common.
-    That part is most of a plain encoder's output, and would hide any damage."""
+    """Returns the mean cosine between the rows of two [rows, d] outputs, after centring them.
+
+    What all rows have in common is most of a plain encoder's output, and would hide any damage.
+    """
     common = ours.mean(0)
     return torch.cosine_similarity(ours - common, theirs - common).mean().item()
 
@@ -45,7 +50,7 @@ def through_graph(file: Path) -> Forward:
 
     def forward(batch: Batch) -> Tensor:
         is_real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
-        inputs = {each.name: np.zeros(is_real.shape, np.int64) for each in session.get_inputs()}
+        inputs = {input.name: np.zeros(is_real.shape, np.int64) for input in session.get_inputs()}
         inputs["input_ids"][is_real], inputs["attention_mask"][is_real] = batch.ids, 1
         [hidden] = session.run(["last_hidden_state"], inputs)
         return torch.from_numpy(hidden[is_real][batch.rows])
@@ -58,18 +63,17 @@ def main() -> None:
     parser.add_argument("model", help="one without a head")
     parser.add_argument("tasks", nargs="+", help="for linking or similarity, scored on dev")
     options = parser.parse_args()
-    model, tasks = (
-        keblm_ray.load(options.model, device="cpu"),
-        load_evaluators(options.tasks, "dev"),
-    )
-    own = model._encoder
+    model = keblm_ray.load(options.model, device="cpu")
+    tasks = load_evaluators(options.tasks, "dev")
+    original = model._encoder
     with TemporaryDirectory() as folder, torch.no_grad():
         model.export(folder, int8=True)
         graphs = {name: through_graph(Path(folder, name)) for name in (FLOAT32, INT8)}
         outputs = {}
-        for name, forward in {"keblm-ray": own.forward, **graphs}.items():
+        for name, forward in {"keblm-ray": original.forward, **graphs}.items():
             timed = Timed(forward)
-            encoder, scores = Encoder(timed, own.head, own.tokenizer, own.tokens_at_once), {}
+            encoder = Encoder(timed, original.head, original.tokenizer, original.tokens_at_once)
+            scores = {}
             for task in tasks:
                 score = task.evaluate(encoder, model._saved.pooling)[task.main_metric]
                 scores[task.name] = round(100 * score, 1)

@@ -1,4 +1,4 @@
-"""Preparing and streaming 130 million descriptions and 5 million abstracts, in parts that resume.
+"""Prepares and streams 130 million descriptions and 5 million abstracts, in parts that resume.
 
 Each part has a process and a Ray of its own. A journal in the folder keeps their time and memory.
 """
@@ -23,20 +23,22 @@ from keblm_ray.store import Location
 ABSTRACTS = 5_000_000
 STAGES = {"descriptions": "umls", "consolidate": "pubmed"}
 EXAMPLES_IN_A_PART = {"descriptions": 20_000_000, "consolidate": 1_000_000}
-"""Of an epoch. So many take about ten minutes."""
+"""An epoch is streamed in parts of this many examples, which take about ten minutes each."""
 
 
 class Journal(BaseModel):
     scale: float
     usage: dict[str, Usage] = {}
-    """By part, with the attempts that were interrupted."""
+    """Holds each part's time and memory, including the attempts that were interrupted."""
     done: list[str] = []
 
 
 def run(folder: Path, scale: float) -> Iterator[dict[str, object]]:
     root = Location.of(folder)
     parts = Parts(root / "journal.json", scale)
-    concepts, abstracts = (max(paper.FEW, round(x * scale)) for x in (paper.CONCEPTS, ABSTRACTS))
+    concepts, abstracts = (
+        max(paper.FEW, round(size * scale)) for size in (paper.CONCEPTS, ABSTRACTS)
+    )
     parts.run("generate umls", partial(write_umls, folder / "sources/umls", concepts))
     parts.run("generate pubmed", partial(write_pubmed, folder / "sources/pubmed", abstracts))
     for name in STAGES:
@@ -89,9 +91,8 @@ def _prepare(root: Location, name: str) -> None:
     plan, source = paper.open_plan(root), STAGES[name]
     with connected():
         pipeline.prepare({source: plan.tables[source]}, plan.run)
-        run_builds(
-            [build for own, build in plan.example_builds().items() if own == name], run_parallel
-        )
+        builds = [build for dataset, build in plan.example_builds().items() if dataset == name]
+        run_builds(builds, run_parallel)
 
 
 def _stream(root: Location, name: str, start: int, stop: int) -> None:

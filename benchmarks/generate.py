@@ -1,4 +1,4 @@
-"""Files of invented words, shaped as UMLS and PubMed are, of any size.
+"""Writes files of invented words, of any size, in the formats of UMLS and PubMed.
 
 python -m benchmarks.generate umls FOLDER CONCEPTS
 python -m benchmarks.generate pubmed FOLDER ABSTRACTS
@@ -27,11 +27,14 @@ CONCEPTS_AT_ONCE = 50_000
 ABSTRACTS_IN_A_FILE = 25_000
 
 Texts = Callable[[Integers, np.random.Generator], pa.Array]
-"""Gives a text for each number of words."""
+"""Such a function takes an array of lengths in words, and returns a text for each."""
 
 
 def real_texts(pubmed: Path) -> Texts:
-    """Runs of words from a file's abstracts. Invented words compress far better than real ones."""
+    """Returns a function that draws runs of words from the abstracts of a PubMed file.
+
+    Invented words compress far better than real ones.
+    """
     abstracts = Pubmed(path=str(pubmed)).read().tables["documents"]["text"].combine_chunks()
     plain = pc.replace_substring_regex(abstracts, "[<>&|]", "")
     words = pc.list_flatten(pc.utf8_split_whitespace(plain))
@@ -44,14 +47,14 @@ def real_texts(pubmed: Path) -> Texts:
 
 
 def write_umls(folder: Path, concepts: int, texts_of: Texts | None = None) -> None:
-    """Sorted by concept. A concept has 3.75 English names and 7 relations, unevenly."""
+    """Writes RRF files sorted by concept, with 3.75 English names and 7 relations on average."""
     folder.mkdir(parents=True, exist_ok=True)
     rng, texts_of = np.random.default_rng(0), texts_of or _texts
     files = {kind: (folder / f"MR{kind}.RRF").open("wb") for kind in ("CONSO", "DEF", "REL", "STY")}
     for start in range(0, concepts, CONCEPTS_AT_ONCE):
-        own = np.arange(start, min(concepts, start + CONCEPTS_AT_ONCE))
-        counts = rng.geometric(1 / 4.7, len(own))
-        ids, is_first = _ids(own.repeat(counts)), places_in(counts) == 0
+        numbers = np.arange(start, min(concepts, start + CONCEPTS_AT_ONCE))
+        counts = rng.geometric(1 / 4.7, len(numbers))
+        ids, is_first = _ids(numbers.repeat(counts)), places_in(counts) == 0
         language = np.where(is_first | (rng.random(len(ids)) < 0.74), "ENG", "SPA")
         atoms = pc.binary_join_element_wise(ids, pa.array(places_in(counts)).cast("str"), "-")
         names = texts_of(rng.integers(1, 7, len(ids)), rng)
@@ -59,13 +62,14 @@ def write_umls(folder: Path, concepts: int, texts_of: Texts | None = None) -> No
         _write(files["CONSO"], ids, "|", language, "|", status, "|L0000001|PF|S0000001|Y|", atoms,
                "||M0000001|D000001|MSH|ET|D000001|", names, "|0|N|256|\n")  # fmt: skip
 
-        ids = _ids(own[rng.random(len(own)) < 0.1])
+        ids = _ids(numbers[rng.random(len(numbers)) < 0.1])
         texts = texts_of(rng.integers(8, 60, len(ids)), rng)
         _write(files["DEF"], ids, "|", ids, "-0|AT00000001||MSH|<p>", texts, "</p>|N||\n")
-        _write(files["STY"], _ids(own), "|T047|B2.2|", rng.choice(TYPES, len(own)), "|AT01|256|\n")
+        types = rng.choice(TYPES, len(numbers))
+        _write(files["STY"], _ids(numbers), "|T047|B2.2|", types, "|AT01|256|\n")
 
         # The first concept of a row is the triple's tail. A few heads have very many tails.
-        ids = _ids(own.repeat(rng.geometric(1 / 7, len(own))))
+        ids = _ids(numbers.repeat(rng.geometric(1 / 7, len(numbers))))
         heads = _ids((concepts * rng.random(len(ids)) ** 2).astype(int))
         relations = rng.choice(RELATIONS, len(ids))
         _write(files["REL"], ids, "|A0000001|AUI|RO|", heads, "|A0000002|AUI|", relations,
@@ -75,7 +79,7 @@ def write_umls(folder: Path, concepts: int, texts_of: Texts | None = None) -> No
 
 
 def write_names(file: Path, names: int) -> list[str]:
-    """A two-column dictionary with four names for each concept. Returns its first thousand."""
+    """Writes a dictionary with four names for each concept, and returns the first 1,000 names."""
     rng = np.random.default_rng(0)
     texts = _texts(rng.integers(3, 6, names), rng)
     with file.open("wb") as stream:
@@ -86,7 +90,7 @@ def write_names(file: Path, names: int) -> list[str]:
 def write_pubmed(
     folder: Path, abstracts: int, texts_of: Texts | None = None, in_a_file: int | None = None
 ) -> None:
-    """In the order of their PMIDs. Real records have several times as much markup."""
+    """Writes abstracts in the order of their PMIDs, with far less markup than real ones have."""
     folder.mkdir(parents=True, exist_ok=True)
     rng, texts_of = np.random.default_rng(0), texts_of or _texts
     in_a_file = in_a_file or ABSTRACTS_IN_A_FILE
@@ -114,7 +118,7 @@ WRITERS: dict[str, Callable[[Path, int], None]] = {"umls": write_umls, "pubmed":
 
 @cache
 def _vocabulary() -> pa.Array:
-    """A million words, the shortest first."""
+    """Returns a million invented words, the shortest first."""
     stems, endings = STEMS.split(), ENDINGS.split()
     words = [stem + ending for ending in ["", *endings] for stem in stems]
     words += [stem + word for word in words for stem in stems]
@@ -122,7 +126,7 @@ def _vocabulary() -> pa.Array:
 
 
 def _texts(lengths: Integers, rng: np.random.Generator) -> pa.Array:
-    """Word frequencies follow Zipf's law, so there are ever new words, as in a real corpus."""
+    """Returns texts whose words follow Zipf's law, so new ones keep appearing as in real text."""
     ranks = (rng.random(lengths.sum()) ** -4).clip(max=1e15).astype(np.int64) - 1
     return _joined(_vocabulary().take(ranks % len(_vocabulary())), lengths)
 
@@ -137,7 +141,7 @@ def _ids(numbers: Integers) -> pa.Array:
 
 def _write(file: BinaryIO | gzip.GzipFile, *pieces: str | np.ndarray | pa.Array) -> None:
     columns = (
-        pa.array(each, pa.string()) if isinstance(each, np.ndarray) else each for each in pieces
+        pa.array(piece, pa.string()) if isinstance(piece, np.ndarray) else piece for piece in pieces
     )
     file.write("".join(pc.binary_join_element_wise(*columns, "").to_pylist()).encode())
 

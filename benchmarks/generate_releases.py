@@ -1,4 +1,4 @@
-"""Invented OMOP, RF2 and OWL releases, with the layout and the proportions of real ones."""
+"""Writes invented OMOP, RF2 and OWL releases, with the layout and proportions of real ones."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,7 +20,7 @@ class Names:
 
 
 def write_omop(folder: Path, concepts: int) -> None:
-    """For 6 concepts, 3 synonyms and 40 relationships, whose concepts are in no order."""
+    """Writes OMOP tables with 3 synonyms and 40 unsorted relationships for every 6 concepts."""
     rng = Random(0)
     name, ids = Names(rng), rng.sample(range(8 * concepts), concepts)
     _write(
@@ -50,12 +50,14 @@ def write_omop(folder: Path, concepts: int) -> None:
 
 
 def write_rf2(folder: Path, concepts: int) -> None:
-    """Each concept has 3 descriptions, each in 2 language sets, and 7 relationships."""
+    """Writes RF2 files. A concept has 7 relationships, and 3 descriptions in 2 language sets."""
     rng, ids = Random(0), range(100_000_000, 100_000_000 + concepts)
     name = Names(rng)
 
     def write(file: str, columns: str, rows: Iterable[tuple[object, bool, str]]) -> None:
-        lines = (f"{id}\t20250101\t{active:d}\t900000000000207008\t{x}" for id, active, x in rows)
+        lines = (
+            f"{id}\t20250101\t{active:d}\t900000000000207008\t{cells}" for id, active, cells in rows
+        )
         header = f"id effectiveTime active moduleId {columns}"
         _write(folder / f"{file}_INT_20250101.txt", header, lines)
 
@@ -69,8 +71,8 @@ def write_rf2(folder: Path, concepts: int) -> None:
     def language_rows() -> Iterator[tuple[object, bool, str]]:
         for id in range(3 * ids.start, 3 * ids.stop):
             acceptability = "900000000000549004" if id % 3 == 2 else snomed.PREFERRED
-            for own in snomed.US_ENGLISH, "900000000000508004":
-                yield f"{rng.getrandbits(144):036x}", True, f"{own}\t{id}\t{acceptability}"
+            for refset in snomed.US_ENGLISH, "900000000000508004":
+                yield f"{rng.getrandbits(144):036x}", True, f"{refset}\t{id}\t{acceptability}"
 
     links = (
         f"{rng.choice(ids)}\t{rng.choice(ids)}\t0\t{rng.choice(ids[:100])}\t900000000000011006"
@@ -83,11 +85,15 @@ def write_rf2(folder: Path, concepts: int) -> None:
     columns = "refsetId referencedComponentId acceptabilityId"
     write("der2_cRefset_LanguageSnapshot-en", columns, language_rows())
     columns = "sourceId destinationId relationshipGroup typeId characteristicTypeId"
-    write("sct2_Relationship_Snapshot", columns, ((n, n % 5 < 2, x) for n, x in enumerate(links)))
+    write(
+        "sct2_Relationship_Snapshot",
+        columns,
+        ((n, n % 5 < 2, link) for n, link in enumerate(links)),
+    )
 
 
 def write_owl(folder: Path, classes: int) -> None:
-    """As the OWL API writes it: each synonym and definition is repeated in an axiom."""
+    """Writes an ontology as the OWL API does, repeating synonyms and definitions in axioms."""
     rng = Random(0)
     name = Names(rng)
 
@@ -102,7 +108,7 @@ def write_owl(folder: Path, classes: int) -> None:
             f'<rdfs:subClassOf><owl:Restriction><owl:onProperty rdf:resource="{OBO}BFO_0000050"/>',
             f"<owl:someValuesFrom {some_class()}/></owl:Restriction></rdfs:subClassOf>",
             *(f"<{tag}>{text}</{tag}>" for tag, _, text in texts),
-            *(f"<in:hasDbXref>{each}:{id}</in:hasDbXref>" for each in ("MESH", "UMLS", "NCIT")),
+            *(f"<in:hasDbXref>{prefix}:{id}</in:hasDbXref>" for prefix in ("MESH", "UMLS", "NCIT")),
             "<owl:deprecated>true</owl:deprecated>" * (id % 10 == 0),
             f"<rdfs:label>{name()}</rdfs:label></owl:Class>",
         ]

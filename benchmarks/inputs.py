@@ -1,6 +1,7 @@
-"""The input pipeline alone, against the tokenizer alone on the same texts. Prints JSON Lines.
+"""Times the input pipeline against the tokenizer alone on the same texts. Prints JSON Lines.
 
-Rates are for a second of one core. The pipeline pays for all that the machine does meanwhile.
+Rates are in tokens for each second of one core. The pipeline is charged for all CPU time that the
+machine uses while it runs.
 """
 
 import argparse
@@ -30,11 +31,11 @@ from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Stage
 
 BATCH_SIZES = {"consolidate": 256, "descriptions": 2048, "synonyms": 256, "relations": 128}
-"""Over all workers, as on a node with eight GPUs."""
+"""These sizes are totals over all workers, as on a node with eight GPUs."""
 
 
 def machine_seconds() -> float:
-    """Of all cores. Adding up Ray's processes would miss those that have ended."""
+    """Returns the CPU time of all cores. A sum over Ray's processes would miss those that ended."""
     times = psutil.cpu_times()
     return times.user + times.nice + times.system
 
@@ -45,7 +46,7 @@ def rate(count_tokens: Callable[[], int], clock: Callable[[], float] = time.proc
 
 
 def texts_of(stage: Stage, steps: int) -> list[list[str]]:
-    """What the pipeline hands to its tokenizer."""
+    """Returns the texts of each call that the pipeline makes to its tokenizer."""
     calls = []
 
     class Recorder(Tokenizer):
@@ -59,18 +60,18 @@ def texts_of(stage: Stage, steps: int) -> list[list[str]]:
 
 
 def tokenize(backend: tokenizers.Tokenizer, calls: list[list[str]]) -> int:
-    """The library's quickest call. Its ids are counted, but not even read."""
+    """Tokenizes by the library's quickest call, and counts the tokens without reading their ids."""
     return sum(sum(map(len, backend.encode_batch_fast(texts))) for texts in calls)
 
 
 def stream(stage: Stage, steps: int) -> int:
     source = Stream.of(stage, 0, steps, workers=1)
     [iterator] = source.iterators()
-    return sum(len(own.batch.ids) for own in source.read(iterator))
+    return sum(len(part.batch.ids) for part in source.read(iterator))
 
 
 def first_pass(stage: Stage) -> int:
-    """One epoch in this process, with no word known beforehand."""
+    """Counts the tokens of an epoch, up to 200 steps, made here with an empty word cache."""
     _word_cache.cache_clear()
     steps = stage.store.counts().train // stage.objective.batch_size
     return sum(len(step.batch.ids) for step in make_steps(stage, 0, min(steps, 200)))

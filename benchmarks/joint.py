@@ -1,4 +1,4 @@
-"""The joint step's batches, and its baseline: `BertForPreTraining`, with SDPA and padding."""
+"""Defines the joint step's batches and its baseline, a padded `BertForPreTraining` with SDPA."""
 
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ def joint_workload(stage: Stage, lengths: Lengths, batch_size: int, steps: int) 
 
 
 class StockJoint(Stock):
-    """With `apart`, triples have a pass of their own, and are not padded to the text's length."""
+    """Trains the joint baseline. With `apart`, triples get a separate pass with less padding."""
 
     def __init__(self, stage: Stage, device: torch.device, apart: bool = False) -> None:
         self.stage, self.device, self.apart = stage, device, apart
@@ -46,7 +46,7 @@ class StockJoint(Stock):
     def loss(self, micro: MicroBatch) -> Tensor:
         passes = text_and_triples(micro.batch) if self.apart else [micro.batch]
         with autocast(self.device, self.stage.objective.precision):
-            return torch.stack([loss for each in passes for loss in self._losses(each)]).sum()
+            return torch.stack([loss for batch in passes for loss in self._losses(batch)]).sum()
 
     def _losses(self, batch: Batch) -> list[Tensor]:
         assert batch.kinds is not None

@@ -1,4 +1,6 @@
-"""How many tokens real examples have. `python -m benchmarks.lengths DATA` stores their histograms.
+"""Measures how many tokens real examples have, and stores histograms of those lengths.
+
+`python -m benchmarks.lengths DATA` writes them to `lengths.json`.
 
 An example is one text, a pair of names, or a triple with its negatives. The texts of one example
 are of about one length, which matters to a baseline that groups by length. So a histogram counts
@@ -21,7 +23,10 @@ HISTOGRAMS = Path(__file__).with_name("lengths.json")
 SAMPLE = 8192
 
 Lengths = dict[str, Integers]
-"""[examples, texts in an example] for each stage. The joint one has `pairs` and `triples`."""
+"""Maps a stage to its lengths, as [examples, texts in an example].
+
+The joint stage has two entries, `pairs` and `triples`.
+"""
 
 
 def real_lengths(data: Path) -> Lengths:

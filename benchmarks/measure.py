@@ -1,4 +1,4 @@
-"""The machine, its rate of matrix products, and where some work's time goes."""
+"""Describes the machine, times its matrix products, and profiles operators."""
 
 import multiprocessing
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def device_name(device: torch.device) -> str:
 
 
 def fastest_precision(device: torch.device) -> str:
-    """bf16 where the hardware has instructions for it."""
+    """Returns bf16 if the hardware has instructions for it, and otherwise fp32."""
     if device.type == "cuda":
         return "bf16" if is_ampere_or_newer(device) else "fp32"
     has_bf16 = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
@@ -35,13 +35,13 @@ def fastest_precision(device: torch.device) -> str:
 
 
 def afresh(function: Callable[..., Result], *arguments: object) -> Result:
-    """In a new process, whose caches and heap owe nothing to what ran before."""
+    """Calls the function in a new process, so that earlier work cannot affect caches or heap."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def operator_shares(action: Action, device: torch.device) -> dict[str, float]:
-    """The operators that take at least 1% of the time, the slowest first."""
+    """Returns the share of the time of each operator that takes at least 1%, the slowest first."""
     with profile() as profiler:
         seconds(action, device)
     times = {
@@ -58,7 +58,7 @@ def operator_shares(action: Action, device: torch.device) -> dict[str, float]:
 
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP a second of large matrix products: the best of several shapes, layouts and tries.
+    """Returns the best FLOP/s of large matrix products, over several shapes, layouts and tries.
 
     On some CPUs a square of a power of two is much slower than BERT's own shapes.
     """

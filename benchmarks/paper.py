@@ -1,4 +1,4 @@
-"""The size of the KEBLM paper's data, and its recipe on generated files."""
+"""Gives the size of the KEBLM paper's data, and plans its recipe on generated files."""
 
 from benchmarks.corpus import TOKENIZER
 from benchmarks.scaling import BATCH_SIZES
@@ -10,18 +10,18 @@ from keblm_ray.store import Location
 
 CONCEPTS = 4_000_000
 PER_CONCEPT = 104
-"""With that limit, so many generated concepts give a little over 130 million descriptions."""
+"""With this limit, `CONCEPTS` generated concepts give a little over 130 million descriptions."""
 PUBMED_FILES = 1300
 PUBMED_BYTES = 45e9
-"""As gzip."""
+"""PubMed takes this many bytes as gzip."""
 ABSTRACTS = 33_400_000
-"""Generated ones that have as much text as PubMed's 30 million: 43 GB."""
+"""This many generated abstracts have as much text as PubMed's 30 million, which is 43 GB."""
 FEW = 100
-"""For the source that is not being measured. The recipe needs both."""
+"""The source that is not being measured has this many records, since the recipe needs both."""
 
 
 def open_plan(root: Location, per_concept: int = PER_CONCEPT, backbone: str = TOKENIZER) -> Plan:
-    """Of the run in `root`/run, from the folders `umls` and `pubmed` in `root`/sources."""
+    """Plans a run in `root`/run, which reads the folders `umls` and `pubmed` in `root`/sources."""
     *adapters, consolidate = ({"objective": k, "batch_size": n} for k, n in BATCH_SIZES.items())
     adapters[0]["per_concept"] = per_concept
     recipe = {
@@ -31,7 +31,7 @@ def open_plan(root: Location, per_concept: int = PER_CONCEPT, backbone: str = TO
             kind: {"format": kind, "path": (root / "sources" / kind).uri}
             for kind in ("umls", "pubmed")
         },
-        "adapters": {each["objective"]: each for each in adapters},
+        "adapters": {adapter["objective"]: adapter for adapter in adapters},
         "consolidate": {"batch_size": consolidate["batch_size"], "replay": 0},
     }
     plan = make_plan(Recipe.model_validate(recipe), RunFolder(root / "run"))

@@ -1,4 +1,4 @@
-"""`keblm run` against the bare step loop on the same batches. Prints JSON Lines.
+"""Times `keblm run` against a bare training loop on the same batches. Prints JSON Lines.
 
 The recipe has one adapter, so that each stage has all the cores, as the bare loop does.
 """
@@ -25,11 +25,11 @@ from keblm_ray.train.learners import make_learner
 from keblm_ray.train.profiling import seconds
 
 STEPS = {"cpu": (16, 6), "cuda": (1000, 500)}
-"""Of the adapter, and of consolidation."""
+"""On each device, the adapter trains for the first number of steps, and the fusion the second."""
 
 
 def real_job(plan: Plan) -> dict[str, dict[str, float]]:
-    """Each stage's figures, and how long after the command or the last stage it began."""
+    """Runs `keblm run`, and returns each stage's rate, wait for data and time to its first step."""
     for stage in plan.stages:
         stage.folder.delete()
     command = [sys.executable, "-m", "keblm_ray", "run", str(plan.run.root / "recipe.yaml")]
@@ -44,7 +44,7 @@ def real_job(plan: Plan) -> dict[str, dict[str, float]]:
 
 
 def bare_loop(stage: Stage, device: torch.device) -> float:
-    """Tokens a second without Ray and DeepSpeed. As in the job, the cold first step counts."""
+    """Returns tokens a second without Ray and DeepSpeed. As in the job, the first step counts."""
     batches = [step.batch for step in make_steps(stage, 0, stage.result().steps)]
     loop = contenders.training(make_learner(stage, device))
     return tokens(*batches) / seconds(partial(loop.run, batches), device)

@@ -1,4 +1,4 @@
-"""The KEBLM paper's pretraining of BERT-base, as `keblm plan --hardware` would project it.
+"""Projects the KEBLM paper's pretraining of BERT-base, as `keblm plan --hardware` would.
 
 It takes the paper's numbers of examples and `jobs/paper.yaml`'s batches, and times nothing.
 """
@@ -57,17 +57,17 @@ def main() -> None:
     groups = capacity.groups(stages[:-1], work) | capacity.groups(stages[-1:], work)
     estimates = []
     for stage in stages:
-        own, workers = work[stage.name], groups[stage.name].workers
-        settled = resolve_compile(stage, own, workers)
+        stage_work, workers = work[stage.name], groups[stage.name].workers
+        settled = resolve_compile(stage, stage_work, workers)
         cost = hardware.step_cost(settled, samples[stage.name], workers)
         estimates.append(projected := StageEstimate(workers, steps[stage.name], cost))
         line = {
             "stage": stage.name,
-            "billion_tokens": round(own.tokens / 1e9, 2),
+            "billion_tokens": round(stage_work.tokens / 1e9, 2),
             "gpus": workers,
             "projected_minutes": round(projected.seconds / 60, 1),
             "projected_peak_gb": round(cost.peak_bytes / 1e9, 1),
-            "million_tokens_per_second": round(own.tokens / projected.seconds / 1e6, 1),
+            "million_tokens_per_second": round(stage_work.tokens / projected.seconds / 1e6, 1),
         }
         print(json.dumps(line))
     seconds = run_seconds(estimates, capacity)

@@ -1,4 +1,7 @@
-"""Reading a generated release of a real one's size, and a tenth of it. Prints JSON Lines."""
+"""Times the reading of a generated release, at a real one's size and at a tenth of it.
+
+It prints JSON Lines.
+"""
 
 import argparse
 import json
@@ -19,7 +22,7 @@ RELEASES = {
     "snomed": (write_rf2, 520_000),
     "obo": (write_owl, 200_000),
 }
-"""By format: what writes it, and its concepts."""
+"""Maps each format to the function that writes a release, and to its number of concepts."""
 COMMANDS = ("inspect", "prepare")
 SHARES = (0.1, 0.1, 1, 0.1)
 """A short run is noisier, so the tenth is measured before and after the whole."""
@@ -59,19 +62,21 @@ def main() -> None:
     options = parser.parse_args()
     for format in options.formats:
         write, concepts = RELEASES[format]
-        results: dict[str, list[dict[str, float]]] = {each: [] for each in options.commands}
+        results: dict[str, list[dict[str, float]]] = {command: [] for command in options.commands}
         for share in SHARES:
             with TemporaryDirectory() as folder:
                 (release := Path(folder, "release")).mkdir()
                 write(release, max(100, round(concepts * share * options.scale)))
                 size = round(sum(file.stat().st_size for file in release.iterdir()) / 1e6)
-                for command, own in results.items():
-                    own.append(measure(command, format, Path(folder)))
-                    line = {"format": format, "command": command, "input_mb": size, **own[-1]}
+                for command, runs in results.items():
+                    runs.append(measure(command, format, Path(folder)))
+                    line = {"format": format, "command": command, "input_mb": size, **runs[-1]}
                     print(json.dumps(line), flush=True)
-        for command, own in results.items():
-            whole = own.pop(SHARES.index(1))
-            ratios = {f"{key}_ratio": whole[key] / mean(x[key] for x in own) for key in whole}
+        for command, runs in results.items():
+            whole = runs.pop(SHARES.index(1))
+            ratios = {
+                f"{key}_ratio": whole[key] / mean(tenth[key] for tenth in runs) for key in whole
+            }
             rounded = {key: round(value, 2) for key, value in ratios.items()}
             print(json.dumps({"format": format, "command": command, **rounded}), flush=True)
 

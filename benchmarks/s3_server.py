@@ -1,4 +1,4 @@
-"""As much of S3 as pyarrow asks of it. moto is too slow for some 100,000 requests."""
+"""Serves the part of S3 that pyarrow uses, since moto is too slow for 100,000 requests."""
 
 import io
 import re
@@ -21,9 +21,9 @@ class Answer:
 
 
 class S3Server(ThreadingHTTPServer):
-    """Its objects are files in `folder`. `count` gets each request's key, bytes out and bytes in.
+    """Stores objects as files in `folder`. Their keys must need no escaping in XML.
 
-    Keys must need no escaping in XML.
+    It calls `count` with each request's key, the bytes sent and the bytes received.
     """
 
     request_queue_size = 256
@@ -47,7 +47,7 @@ class S3Server(ThreadingHTTPServer):
         return Answer(206, content, {"Content-Range": f"bytes {first}-{last}/{size}"})
 
     def listing(self, query: dict[str, str]) -> Answer:
-        """pyarrow gives a delimiter only to ask whether there is anything at all."""
+        """Lists keys. It ignores the delimiter, which pyarrow gives only to ask if any exist."""
         prefix, after = query.get("prefix", ""), query.get("continuation-token", "")
         keys = sorted(key for key in list(self.objects) if key.startswith(prefix) and key > after)
         page = keys[: int(query.get("max-keys", 1000))]
@@ -80,7 +80,7 @@ class S3Server(ThreadingHTTPServer):
         return _xml("DeleteResult", "")
 
     def handle_error(self, *_: object) -> None:
-        """A client that is killed breaks its connections. Any other fault reaches the client."""
+        """Ignores errors. A killed client breaks its connections, and other faults reach it."""
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""Preparing and streaming generated files, in a process whose memory the parent watches."""
+"""Prepares and streams generated files, in a child process whose memory is measured."""
 
 import multiprocessing
 import os
@@ -33,7 +33,7 @@ def measure(
 
 
 def cap_object_store() -> None:
-    """For the processes that this one starts. Ray reads the cap once, as it is imported."""
+    """Caps Ray's object store in child processes. Ray reads the cap once, as it is imported."""
     os.environ["RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"] = str(OBJECT_STORE)
 
 
@@ -42,7 +42,7 @@ def _process() -> ProcessPoolExecutor:
 
 
 def memory_of_children() -> int:
-    """Of all that this process has started, with shared pages counted once."""
+    """Returns the bytes that all descendants of this process use, counting shared pages once."""
     total = 0
     for child in psutil.Process().children(recursive=True):
         with (
@@ -76,11 +76,11 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
         "sources": {
             kind: {"format": kind, "path": str(folder / kind)} for kind in ("umls", "pubmed")
         },
-        "adapters": {each["objective"]: each for each in adapters},
+        "adapters": {adapter["objective"]: adapter for adapter in adapters},
         "consolidate": {"batch_size": consolidate["batch_size"], "replay": 0},
     }
     plan = make_plan(Recipe.model_validate(recipe), RunFolder(Location.of(folder / "run")))
-    stage = next(each for each in plan.stages if each.name == stages[0])
+    stage = next(planned for planned in plan.stages if planned.name == stages[0])
     plan.run.open(plan.metadata)
     with connected():
         assert ray.cluster_resources()["object_store_memory"] <= OBJECT_STORE
@@ -93,10 +93,10 @@ def _prepare_and_stream(folder: Path, stages: list[str], per_concept: int) -> di
         tokens = stream(stage, plan.steps(stage))
         streamed = time.perf_counter()
 
-    wanted = [each for each in plan.stages if each.name in stages]
+    wanted = [planned for planned in plan.stages if planned.name in stages]
     return {
-        "rows": {k: n for each in plan.tables.values() for k, n in each.counts().rows.items()},
-        "examples": {each.name: each.store.counts().train for each in wanted},
+        "rows": {k: n for source in plan.tables.values() for k, n in source.counts().rows.items()},
+        "examples": {planned.name: planned.store.counts().train for planned in wanted},
         "prepare_seconds": round(prepared - start, 1),
         "stream_seconds": round(streamed - prepared, 1),
         "tokens": tokens,

@@ -1,4 +1,4 @@
-"""Our shuffle against Ray Data's hash shuffle. Both sort the same shards into the same files.
+"""Compares our shuffle with Ray Data's hash shuffle. Both sort the same shards into the same files.
 
 Each runs once to its end. Then it is killed when half of the files are there, and run again.
 """
@@ -46,7 +46,7 @@ def _sort_share(shards: Shards, share: PartitionGroup) -> None:
 
 
 def ray_data(shards: Shards, files: list[Location], on_disk: bool = False) -> None:
-    """Rows whose file is there are dropped as they are read."""
+    """Shuffles with Ray Data. Rows whose output file exists are dropped as they are read."""
     lows = [keys.low for keys in KeyRange.partitions(shards.size)]
     is_left = np.array([not file.exists() for file in files])
 

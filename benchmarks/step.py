@@ -1,4 +1,4 @@
-"""Whole training steps, and inference, against the stock libraries. Prints JSON Lines."""
+"""Times whole training steps, and inference, against the stock libraries. Prints JSON Lines."""
 
 import argparse
 import json
@@ -54,17 +54,17 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
     }
 
     memory = {}
-    for key, (each, batches) in entries.items():
+    for key, (entrant, batches) in entries.items():
         smallest, *_, largest = sorted(batches, key=tokens if key == "ours" else slots)
         # Compiles, and makes the optimizer's state. A GPU also plans its kernels for each shape.
-        each.run(batches if device.type == "cuda" else [smallest])
-        memory[key] = each.bytes_held() + peak_bytes(partial(each.run, [largest]), device)
+        entrant.run(batches if device.type == "cuda" else [smallest])
+        memory[key] = entrant.bytes_held() + peak_bytes(partial(entrant.run, [largest]), device)
 
     times: dict[str, list[float]] = {key: [] for key in entries}
     for repeat in range(repeats):
         for key in np.roll(list(entries), repeat):
-            each, batches = entries[key]
-            times[key].append(seconds(partial(each.run, batches[repeat::repeats]), device))
+            entrant, batches = entries[key]
+            times[key].append(seconds(partial(entrant.run, batches[repeat::repeats]), device))
 
     rate = {key: tokens(*batches) / sum(times[key]) for key, (_, batches) in entries.items()}
     real = tokens(*workload.drawn)
@@ -77,13 +77,15 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
         for b in workload.drawn
     )
     product_rate = measure.product_rate(device, DTYPES[options.precision])
-    passes = [each for batch in workload.grouped for each in text_and_triples(batch)]
+    passes = [part for batch in workload.grouped for part in text_and_triples(batch)]
     line = {
         "stage": name,
         "tokens_per_second": round(rate["ours"]),
         "vs_stock": round(rate["ours"] / rate["stock"], 2),
         "vs_grouped": round(rate["ours"] / rate["grouped"], 2),
-        "spread": {key: round(np.ptp(each) / np.median(each), 3) for key, each in rates.items()},
+        "spread": {
+            key: round(np.ptp(values) / np.median(values), 3) for key, values in rates.items()
+        },
         "peak_memory_mb": {key: round(size / 1e6) for key, size in memory.items()},
         "memory_vs_stock": round(memory["ours"] / memory["stock"], 2),
         "matmul_share": round(flop / sum(times["ours"]) / product_rate, 2),
@@ -104,7 +106,7 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
 
 
 def predicted(stage: Stage, workload: Workload, hardware: Hardware) -> dict[str, int]:
-    """By the counts that `keblm plan --hardware` goes by."""
+    """Returns the speed and memory that `keblm plan --hardware` would predict for these batches."""
     works = [training_work(stage, whole(batch)) for batch in workload.drawn]
     size = stage.objective.batch_size
     cost = hardware.step_cost(stage, [StepWork(size, work) for work in works], workers=1)

@@ -1,4 +1,4 @@
-"""The baseline: `adapters` as its own examples use it, with SDPA and padded batches."""
+"""Defines the baseline, which uses `adapters` as its examples do, with SDPA and padded batches."""
 
 import adapters
 import numpy as np
@@ -22,7 +22,7 @@ class Stock:
             stage.backbone.name, attn_implementation="sdpa"
         )
         adapters.init(self.model)
-        names = [each.name for each in stage.adapters or [stage]]
+        names = [adapter.name for adapter in stage.adapters or [stage]]
         for name in names:
             self.model.add_adapter(name, SeqBnConfig(reduction_factor=stage.reduction_factor))
         if stage.adapters:

@@ -1,4 +1,4 @@
-"""The requests and bytes that preparation costs at an object store."""
+"""Counts the requests and bytes that preparation costs at an object store."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,16 +22,19 @@ Run = Callable[[list[BuildTask]], object]
 
 SMALL_PARTITION, SMALL_ROW_GROUP = 256 << 10, 8 << 10
 SMALL = {"pubmed": 7000, "umls": 14_000}
-"""Abstracts and concepts that fill more small partitions than a phase has tasks."""
+"""This many abstracts or concepts fill more small partitions than a phase has tasks."""
 STAGES = {"pubmed": ["consolidate"], "umls": ["descriptions", "relations", "synonyms"]}
 SAMPLES = {"pubmed": 25, "umls": 10}
-"""The paper's data is so many times what is counted for the projection."""
+"""The paper's data is this many times as large as the sample that the projection counts."""
 EPOCH_SAMPLE = 20
-"""The same for an epoch."""
+"""An epoch is this many times as long as the part of it that is counted."""
 
 
 def tenfold(scale: float) -> Iterator[Line]:
-    """With small partitions, so that there are hundreds. Only the ratios carry over."""
+    """Counts the traffic of an input, and of one ten times as large.
+
+    Partitions are made small so that there are hundreds. Only the ratios apply to real sizes.
+    """
     for source, size in SMALL.items():
         counted = []
         for count in (math.ceil(size * scale), 10 * math.ceil(size * scale)):
@@ -42,12 +45,12 @@ def tenfold(scale: float) -> Iterator[Line]:
                 counted.append(store.take_total())
                 yield _sizes(plan, source) | counted[-1].as_line()
         small, large = counted
-        ratios = {f"{name}_ratio": own / vars(small)[name] for name, own in vars(large).items()}
-        yield {"source": source} | {name: round(own, 2) for name, own in ratios.items()}
+        ratios = {f"{name}_ratio": count / vars(small)[name] for name, count in vars(large).items()}
+        yield {"source": source} | {name: round(ratio, 2) for name, ratio in ratios.items()}
 
 
 def projection(texts_of: Texts, scale: float) -> Iterator[Line]:
-    """Counts a part of the paper's data in partitions of the real size, and multiplies."""
+    """Counts the traffic of a sample of the paper's data in real partitions, and scales it up."""
     prepared, streamed = Traffic(), Traffic()
     for source, size in {"pubmed": paper.ABSTRACTS, "umls": paper.CONCEPTS}.items():
         factor = SAMPLES[source] / scale
@@ -74,7 +77,7 @@ def projection(texts_of: Texts, scale: float) -> Iterator[Line]:
 
 @contextmanager
 def small_partitions() -> Iterator[None]:
-    """In this process."""
+    """Shrinks partitions and row groups, in this process only."""
     earlier = shards.PARTITION_BYTES, shards.ROW_GROUP_BYTES
     shards.PARTITION_BYTES, shards.ROW_GROUP_BYTES = SMALL_PARTITION, SMALL_ROW_GROUP
     try:
@@ -86,7 +89,7 @@ def small_partitions() -> Iterator[None]:
 def _upload(
     store: CountingStore, source: str, count: int, in_a_file: int, texts_of: Texts | None = None
 ) -> int:
-    """Returns the bytes of that source. Counting starts afterwards."""
+    """Uploads generated sources, resets the counts, and returns the size of `source` in bytes."""
     counts = {"umls": paper.FEW, "pubmed": paper.FEW, source: count}
     with TemporaryDirectory() as folder:
         write_umls(Path(folder, "umls"), counts["umls"], texts_of)

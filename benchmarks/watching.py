@@ -1,4 +1,4 @@
-"""Running something in a process of its own, whose time and memory this one watches."""
+"""Runs a function in a child process, and measures its time and memory."""
 
 import multiprocessing
 import os
@@ -16,7 +16,7 @@ from benchmarks.scaling import cap_object_store, memory_of_children
 @dataclass
 class Usage:
     seconds: float = 0
-    """With the start of Python and of Ray."""
+    """This time includes the start of Python and of Ray."""
     peak_memory_mb: int = 0
 
     def __add__(self, later: "Usage") -> "Usage":
@@ -29,7 +29,7 @@ class Usage:
 def watched(
     action: Callable[[], object], each_second: Callable[[Usage], object] = lambda usage: None
 ) -> Usage:
-    """If `each_second` returns true, the process and its Ray are killed."""
+    """Runs `action` in a child process, which is killed with its Ray if `each_second` is true."""
     cap_object_store()
     usage, start = Usage(), time.perf_counter()
     with tempfile.TemporaryDirectory() as temporary:  # A Ray that is killed leaves its files.

@@ -1,4 +1,4 @@
-"""Batches of random tokens with real lengths."""
+"""Makes batches of random tokens, with the lengths of real examples."""
 
 from dataclasses import dataclass
 from itertools import compress
@@ -22,22 +22,28 @@ BATCH_SIZES = {
     },
 }
 POOL = 50
-"""Batches, as `group_by_length` sorts in transformers. Fewer would pad the baseline more."""
+"""This many batches are sorted together, as by `group_by_length` in transformers.
+
+Fewer would give the baseline more padding.
+"""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One pool of examples, batched in two ways, and as many batches of each."""
+    """Holds random batches from one pool of examples, and as many that are grouped by length."""
 
     drawn: list[Batch]
     grouped: list[Batch]
-    """From evenly spaced places in the pool, once that is sorted by length."""
+    """These come from evenly spaced places in the pool, after it is sorted by length."""
 
     @classmethod
     def of(
         cls, lengths: Integers, batch_size: int, steps: int, tokenizer: Tokenizer, masked: bool
     ) -> "Workload":
-        """`lengths` is [examples, texts in an example]. Unless `masked`, first tokens are read."""
+        """Draws batches from `lengths`, which is [examples, texts in an example].
+
+        The loss reads masked tokens if `masked` is set, and otherwise each text's first token.
+        """
         rng = np.random.default_rng(0)
 
         def batch(examples: Integers) -> Batch:
@@ -46,9 +52,9 @@ class Workload:
             if masked:
                 return mask_tokens(texts, 0.15, tokenizer, rng)
             # A pair's label is its concept, and a triple's says that it is usable.
-            count, each = examples.shape
-            labels = np.arange(count) if each == 2 else np.ones(count, int)
-            return texts.first_tokens(labels.repeat(each))
+            count, per_example = examples.shape
+            labels = np.arange(count) if per_example == 2 else np.ones(count, int)
+            return texts.first_tokens(labels.repeat(per_example))
 
         count = max(steps, POOL)
         pool = rng.choice(lengths, batch_size * count)
@@ -61,7 +67,7 @@ class Workload:
 
 
 def text_and_triples(batch: Batch) -> list[Batch]:
-    """The two sides of a joint batch. Any other batch has one."""
+    """Splits a joint batch into its text and its triples. Any other batch stays whole."""
     if batch.kinds is None:
         return [batch]
     texts = batch.split(np.arange(len(batch.lengths) + 1))
@@ -74,5 +80,5 @@ def tokens(*batches: Batch) -> int:
 
 
 def slots(*batches: Batch) -> int:
-    """Tokens with their padding."""
+    """Counts the tokens that the batches would have with padding."""
     return sum(len(batch.lengths) * int(batch.lengths.max()) for batch in batches)

@@ -1,1 +1,1 @@
-"""How well and how fast we link, beside what a user might install in our place."""
+"""Measures the accuracy and speed of linking, beside other linkers that a user might install."""

@@ -1,7 +1,7 @@
-"""Accuracy, time to index and mentions a second, without tuning, beside three peers.
+"""Compares our accuracy, time to index and speed with three other linkers, without tuning.
 
-Prints JSON Lines. Each peer is installed into an environment of its own, and all are scored by the
-code of `keblm evaluate`.
+It prints JSON Lines. Each other linker is installed into a separate environment, and all are scored
+by the code of `keblm evaluate`.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def main() -> None:
             "model": options.model,
             "dictionary": corpus.sources[options.split].model_dump(mode="json"),
             "names": list(zip(ids, dictionary.names["name"].to_pylist(), strict=True)),
-            "mentions": sorted({part for each in queries for part in each.parts}),
+            "mentions": sorted({part for query in queries for part in query.parts}),
         }
         for linker in ("keblm", *options.peers):
             is_ours = linker == "keblm"
@@ -52,10 +52,10 @@ def main() -> None:
                 "mentions_per_second": len(job["mentions"]) / found["link_seconds"],
             }
             rows[linker].append(row)
-            counts = {"names": len(ids), "unseen_count": sum(each.is_unseen for each in queries)}
+            counts = {"names": len(ids), "unseen_count": sum(query.is_unseen for query in queries)}
             _print(name, linker, counts | row)
-    for linker, own in rows.items():
-        _print("mean", linker, {key: fmean(row[key] for row in own) for key in own[0]})
+    for linker, results in rows.items():
+        _print("mean", linker, {key: fmean(row[key] for row in results) for key in results[0]})
 
 
 def _print(name: str, linker: str, row: dict[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""Scores what `keblm annotate` printed for a PubTator file, against it. Prints JSON Lines."""
+"""Scores the output of `keblm annotate` against a PubTator file's labels. Prints JSON Lines."""
 
 import argparse
 import json
@@ -22,18 +22,25 @@ def main() -> None:
     parser.add_argument("annotations", type=Path, help="the JSON Lines")
     options = parser.parse_args()
     gold = {
-        (abstract.id, each.span.start, each.span.end): set(each.concepts)
+        (abstract.id, annotation.span.start, annotation.span.end): set(annotation.concepts)
         for abstract in read_pubtator(SplitFiles(options.gold))
-        for each in abstract.annotations
+        for annotation in abstract.annotations
     }
     documents = map(json.loads, options.annotations.read_text().splitlines())
-    spans = {(x["id"], span["start"], span["end"]): span for x in documents for span in x["spans"]}
+    spans = {
+        (document["id"], span["start"], span["end"]): span
+        for document in documents
+        for span in document["spans"]
+    }
     print(scores("spans", len(gold.keys() & spans.keys()), len(spans), len(gold)))
     accepted = {place: span for place, span in spans.items() if span["decision"] == "accept"}
-    for name, own in (("spans with their concepts", spans), ("the accepted of those", accepted)):
-        ids = {place: concept_ids(span["concept_id"] or "") for place, span in own.items()}
-        hits = sum(not gold.get(place, set()).isdisjoint(ids[place]) for place in own)
-        print(scores(name, hits, len(own), len(gold)))
+    for name, predicted in (
+        ("spans with their concepts", spans),
+        ("the accepted of those", accepted),
+    ):
+        ids = {place: concept_ids(span["concept_id"] or "") for place, span in predicted.items()}
+        hits = sum(not gold.get(place, set()).isdisjoint(ids[place]) for place in predicted)
+        print(scores(name, hits, len(predicted), len(gold)))
 
 
 if __name__ == "__main__":

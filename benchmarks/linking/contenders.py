@@ -1,4 +1,4 @@
-"""Running one linker on one job, in a process of its own."""
+"""Runs and times one linker on one set of mentions, in a separate process."""
 
 import json
 import os
@@ -22,24 +22,28 @@ PEERS = {
 }
 ENVIRONMENTS = Path(".venv/peers")
 Job = dict[str, Any]
-"""The `model`, the `dictionary` as a source's keys, its `names` with their ids, and `mentions`."""
+"""A job has the `model`, the `dictionary`'s keys, its `names` with their ids, and `mentions`."""
 Found = dict[str, Any]
-"""The first concept's `ids`, one for each mention, with `index_seconds` and `link_seconds`."""
+"""A result has the best concept's id for each mention in `ids`, and the two timings.
+
+Those are `index_seconds` and `link_seconds`.
+"""
 
 
 def ours(job: Job) -> Found:
-    """Indexing includes reading the dictionary's file and writing the cache."""
+    """Times our linker. Indexing includes reading the dictionary's file and writing the cache."""
     with TemporaryDirectory() as os.environ["KEBLM_CACHE"]:
         model, start = keblm_ray.load(job["model"], device="cpu"), time.perf_counter()
         model.link([], job["dictionary"])
         indexed = time.perf_counter()
         found = model.link(job["mentions"], job["dictionary"])
         seconds = {"index_seconds": indexed - start, "link_seconds": time.perf_counter() - indexed}
-    return {"ids": [own[0].concept_id if own else None for own in found], **seconds}
+    ids = [candidates[0].concept_id if candidates else None for candidates in found]
+    return {"ids": ids, **seconds}
 
 
 def python_of(name: str, environments: Path) -> Path:
-    """That of a peer's own environment, which the first call installs."""
+    """Returns the Python of another linker's environment, which the first call installs."""
     python = environments / name / "bin/python"
     if not (installed := environments / name / "installed").exists():
         venv.create(environments / name, with_pip=True)

@@ -1,4 +1,7 @@
-"""`keblm link` on a generated dictionary, without its cache and with it. Prints JSON Lines."""
+"""Times `keblm link` on a generated dictionary, without its cache and with it.
+
+It prints JSON Lines.
+"""
 
 import argparse
 import json
@@ -13,8 +16,8 @@ from benchmarks.generate import write_names
 
 
 def call(model: str, folder: Path, mentions: list[str]) -> dict[str, float]:
-    """A whole command, with its imports."""
-    (given := folder / "mentions.txt").write_text("".join(f"{each}\n" for each in mentions))
+    """Returns the time and peak memory of a whole `keblm link`, including its imports."""
+    (given := folder / "mentions.txt").write_text("".join(f"{mention}\n" for mention in mentions))
     command = [sys.executable, "-m", "keblm_ray", "link", model, "--dictionary", f"{folder}/d.tsv"]
     environment, start = os.environ | {"KEBLM_CACHE": f"{folder}/cache"}, time.monotonic()
     with given.open() as lines:
@@ -34,10 +37,10 @@ def main() -> None:
         some = write_names(Path(scratch, "d.tsv"), options.names)
         first = None
         for cached, count in ((False, 1), (True, 1), (True, 1000)):
-            own = call(options.model, Path(scratch), [f"acute {name}" for name in some[:count]])
-            first = first or own
-            ratio = {"of_the_first": round(own["seconds"] / first["seconds"], 3)}
-            print(json.dumps({"cached": cached, "mentions": count} | own | ratio), flush=True)
+            usage = call(options.model, Path(scratch), [f"acute {name}" for name in some[:count]])
+            first = first or usage
+            ratio = {"of_the_first": round(usage["seconds"] / first["seconds"], 3)}
+            print(json.dumps({"cached": cached, "mentions": count} | usage | ratio), flush=True)
 
 
 if __name__ == "__main__":

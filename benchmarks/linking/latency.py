@@ -1,4 +1,7 @@
-"""An open dictionary's time for one mention, and for concepts of many names. Prints JSON Lines."""
+"""Times a loaded model's linking of one mention, and its search among concepts of many names.
+
+It prints JSON Lines.
+"""
 
 import argparse
 import json
@@ -20,9 +23,9 @@ MENTION = "enlarged left kidney"
 
 
 def milliseconds(repeats: int, **calls: Callable[[], object]) -> None:
-    """Each call's median. They take turns, so that all meet the same machine."""
+    """Prints each call's median time. The calls take turns, so that load affects all alike."""
     rounds = [[timeit.timeit(call, number=1) for call in calls.values()] for _ in range(repeats)]
-    medians = (round(1000 * median(own), 1) for own in zip(*rounds, strict=True))
+    medians = (round(1000 * median(times), 1) for times in zip(*rounds, strict=True))
     print(json.dumps({f"{name}_ms": time for name, time in zip(calls, medians, strict=True)}))
 
 

@@ -1,4 +1,4 @@
-"""Scores what `keblm map` wrote for an ontology, beside TF-IDF. Prints JSON Lines.
+"""Scores the output of `keblm map` for an ontology, beside TF-IDF. Prints JSON Lines.
 
 A term counts if it has a cross-reference to MeSH that is a concept of the dictionary.
 """
@@ -26,14 +26,16 @@ def main() -> None:
     terms, dictionary = (Dictionary.read([name_source(file)], True) for file in files)
     known = set(dictionary.concepts["concept_id"].to_pylist())
     with options.mapping.open(encoding="utf-8", newline="") as lines:
-        table = csv.DictReader((x for x in lines if not x.startswith("#")), delimiter="\t")
+        table = csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
         rows = {row["subject_id"]: row for row in table}
     references = defaultdict(set)
     for row in name_source(options.ontology).read().tables["xrefs"].to_pylist():
         if row["kind"] == XREF and row["concept_id"] in rows and row["other_id"] in known:
             references[row["concept_id"]].add(row["other_id"])
     gold = {
-        id: mesh for id, own in references.items() if (mesh := {x for x in own if "MESH:" in x})
+        id: mesh
+        for id, others in references.items()
+        if (mesh := {other for other in others if "MESH:" in other})
     }
 
     def report(name: str, found: dict[str, str]) -> None:
@@ -45,9 +47,11 @@ def main() -> None:
     accepted = (row for row in rows.values() if row["comment"].startswith("accept"))
     report("keblm, accepted", {row["subject_id"]: row["object_id"] for row in accepted})
     best = best_matches(terms, Linker(dictionary, None, LinkerSettings(True, 25, "first", 0)))
-    report(
-        "tf-idf", {x.concept_id: own[0].concept.concept_id if own else "" for x, (_, own) in best}
-    )
+    ids = {
+        term.concept_id: matches[0].concept.concept_id if matches else ""
+        for term, (_, matches) in best
+    }
+    report("tf-idf", ids)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""What a fine-tuned linker accepts when a fifth of the concepts are gone. Prints JSON Lines.
+"""Measures what a fine-tuned linker accepts when a fifth of the concepts are removed.
 
-Their mentions are orphans: no answer is right. Dev may have had none, or the same concepts missing.
+The mentions of those concepts are orphans, for which no answer is right. The linker is calibrated
+on dev in two ways: with all concepts, and with the same ones removed. It prints JSON Lines.
 """
 
 import argparse
@@ -21,11 +22,11 @@ from keblm_ray.tasks.linking_data import Query
 def link_without(
     is_gone: NDArray[np.bool_], linker: Linker, queries: list[Query]
 ) -> tuple[list[list[MentionPart]], list[list[bool]]]:
-    """Each mention as a single part, and whether that is right."""
+    """Links each mention whole, without the removed concepts, and says which links are right."""
     hidden = np.flatnonzero(is_gone[linker.dictionary.names["concept"]]).tolist()
     found = list(zip(queries, linker.match([q.text for q in queries], 2, hidden), strict=True))
-    right = [[bool(own) and q.is_right(own[0].concept.concept_id)] for q, own in found]
-    return [[MentionPart(q.text, own)] for q, own in found], right
+    right = [[bool(matches) and q.is_right(matches[0].concept.concept_id)] for q, matches in found]
+    return [[MentionPart(q.text, matches)] for q, matches in found], right
 
 
 def main() -> None:
@@ -39,17 +40,17 @@ def main() -> None:
         linker, queries = opened.linker, corpus.splits["test"]
         dev = Linker(corpus.dictionaries["dev"], linker.encoder, linker.settings)
         size = len(linker.dictionary.concepts)
-        own_concepts = [linker.dictionary.concepts_with(each.concepts) for each in queries]
+        gold_rows = [linker.dictionary.concepts_with(query.concepts) for query in queries]
         for _ in range(options.draws):
             is_gone = rng.permutation(size) < size // 5
             found, right = link_without(is_gone, linker, queries)
             again = calibrate_on_dev(dev, *link_without(is_gone, dev, corpus.splits["dev"]))
             for name, calibration in (("no orphans", opened.calibration), ("orphans", again)):
                 least = calibration.threshold(0.95)
-                for parts, [is_right], own in zip(found, right, own_concepts, strict=True):
-                    is_near = any(each.cosine > 0.8 for each in parts[0].matches[:1])
+                for parts, [is_right], gold in zip(found, right, gold_rows, strict=True):
+                    is_near = any(match.cosine > 0.8 for match in parts[0].matches[:1])
                     is_accepted = calibration.confidence(parts) >= least
-                    rows[name].append((is_gone[own].all(), is_accepted, is_right, is_near))
+                    rows[name].append((is_gone[gold].all(), is_accepted, is_right, is_near))
     for name, outcomes in rows.items():
         orphan, accepted, correct, near = np.array(outcomes).T
         shares = {

@@ -1,6 +1,6 @@
-"""The other linkers, each as its manual shows. This runs in their environments, without us.
+"""Runs another linker as its manual shows, in an environment that lacks keblm_ray.
 
-`peers.py NAME FILE` reads a job from the file, and writes what was found in its place.
+`peers.py NAME FILE` reads a job from the file, and overwrites it with the result.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 Names = list[tuple[str, str]]
 Link = Callable[[list[str]], Sequence[str | None]]
 Index = Callable[[Names], Link]
-"""Each function below imports and loads, which is not timed, and returns one of these."""
+"""Each function below imports and loads a linker, which is not timed, and returns an `Index`."""
 
 
 def tf_idf(model: str) -> Index:
@@ -41,13 +41,16 @@ def scispacy(model: str) -> Index:
         aliases = defaultdict(list)
         for id, name in names:
             aliases[id].append(name)
-        entities = [Entity(id, own[0], own[1:]) for id, own in aliases.items()]
+        entities = [Entity(id, texts[0], texts[1:]) for id, texts in aliases.items()]
         linker = EntityLinker.from_kb(KnowledgeBase(entities))
 
         def link(mentions: list[str]) -> list[str | None]:
             found = linker.candidate_generator(mentions, linker.k)
-            best = (max(own, key=lambda x: max(x.similarities), default=None) for own in found)
-            return [each.concept_id if each else None for each in best]
+            best = (
+                max(candidates, key=lambda entry: max(entry.similarities), default=None)
+                for candidates in found
+            )
+            return [candidate.concept_id if candidate else None for candidate in best]
 
         return link
 
@@ -66,7 +69,7 @@ def sentence_transformers(model: str) -> Index:
 
         def link(mentions: list[str]) -> list[str]:
             found = util.semantic_search(encode(mentions), vectors, top_k=5)
-            return [ids[own[0]["corpus_id"]] for own in found]
+            return [ids[hits[0]["corpus_id"]] for hits in found]
 
         return link
 

@@ -26,16 +26,18 @@ def main() -> None:
 
     recipe, run = open_run(str(options.run / "recipe.yaml"), [], None)
     stages = make_plan(recipe, run).stages
-    synonyms = next(each for each in stages if isinstance(each.objective, SynonymsInfoNCE))
+    synonyms = next(stage for stage in stages if isinstance(stage.objective, SynonymsInfoNCE))
     pairs = synonyms.store.train(np.arange(synonyms.store.counts().train))
-    results = [each.result() for each in stages]
+    results = [stage.result() for stage in stages]
+    started = min(result.started for result in results)
+    finished = max(result.finished for result in results)
     job = {
         "model": recipe.backbone,
         "pairs": pairs.select(["first", "second"]).to_pydict(),
         "batch_size": synonyms.objective.batch_size,
         "max_length": synonyms.objective.max_length,
         "seed": recipe.seed,
-        "seconds": max(x.finished for x in results) - min(x.started for x in results),
+        "seconds": finished - started,
     }
     python = python_of("sentence-transformers", options.environments)
     script = Path(__file__).with_name("rival_training.py")

@@ -1,4 +1,6 @@
-"""`rival_training.py JOB OUT` runs in the environment of sentence-transformers, without us.
+"""Trains a model with sentence-transformers for a given time, as a baseline.
+
+`rival_training.py JOB OUT` runs in that library's environment, which lacks keblm_ray.
 
 It takes the trainer's default rate, and the loss and sampler that the manual advises for pairs.
 Only the schedule is ours: it is the usual linear one, but over time in place of steps.

@@ -1,4 +1,4 @@
-"""A whole `keblm link` of one mention, from the cache, against importing torch."""
+"""Times a whole `keblm link` of one mention, with a warm cache, against importing torch."""
 
 import argparse
 import json

@@ -24,7 +24,7 @@ def psytar(source: Path, target: Path) -> None:
 
 def askapatient(source: Path, target: Path) -> None:
     concepts = json.loads((source / "askapatient.json").read_bytes())
-    names = ((id, name) for id, own in concepts.items() for _, name in own)
+    names = ((id, name) for id, entries in concepts.items() for _, name in entries)
     _write(target / "names.csv", NAMES, names)
     for split, theirs in (("train", "train"), ("dev", "validation"), ("test", "test")):
         rows = _read(source / f"AskAPatient.fold-0.{theirs}.txt", encoding="latin-1")
@@ -32,7 +32,10 @@ def askapatient(source: Path, target: Path) -> None:
 
 
 def _annotations(file: Path) -> Iterator[tuple[str, str, str]]:
-    """Each abstract is its PMID, its text, and a line for each mention."""
+    """Yields each mention's PMID, text and concept id from a file of GSC+.
+
+    An abstract there has a line for its PMID, one for its text, and one for each mention.
+    """
     for abstract in file.read_text("utf-8").strip().split("\n\n"):
         pmid, _, *lines = abstract.split("\n")
         for line in lines:

@@ -1,4 +1,4 @@
-"""The linking tasks of `jobs/tasks`, whose files are in `data/`."""
+"""Reads the linking tasks of `jobs/tasks`, whose files are in `data/`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A CUDA device that is only pretended, on which tensors have shapes and no values.
+"""Simulates a CUDA device, on which tensors have shapes and no values.
 
 It shows a misplaced tensor, and counts operators, waits and bytes. It says nothing about numerics,
 the kernels' own checks, NCCL or `torch.compile`. It needs a CPU build of torch, and g++.
@@ -17,7 +17,10 @@ from typing import NoReturn
 
 
 def run_with_shim(main: Callable[[], None]) -> NoReturn:
-    """As all that a process does. It must not yet have imported torch, and cannot end in order."""
+    """Runs `main` with the simulated device available, and then ends the process at once.
+
+    The process must not have imported torch yet, and cannot shut down normally afterwards.
+    """
     spec = find_spec("torch")
     assert spec and spec.origin and "torch" not in sys.modules  # noqa: PT018
     torch, source = Path(spec.origin).parent, Path(__file__).with_name("shim.cpp")

@@ -22,13 +22,13 @@ WITHOUT_A_KERNEL = ("empty", "new_empty", "detach", "_unsafe_view")
 class Counts:
     peak_bytes: int
     operators: int = 0
-    """Those that launch a kernel or a copy."""
+    """This many operators launched a kernel or a copy."""
     waits: list[str] = field(default_factory=list)
-    """Where the host would have stood still until the GPU had caught up."""
+    """Lists each file and line at which the host would have waited for the GPU."""
     flop: int = 0
-    """In matrix products, without attention."""
+    """This counts the operations of matrix products, without those of attention."""
     traffic: int = 0
-    """The bytes that all other operators read and write."""
+    """All other operators read and wrote this many bytes."""
 
 
 class Counting(TorchDispatchMode):
@@ -40,7 +40,7 @@ class Counting(TorchDispatchMode):
         self.counts = Counts(0)
 
     def start(self) -> Counts:
-        """The counts from now on."""
+        """Starts new counts, and returns the object in which they accumulate."""
         self.counts = Counts(peak_bytes=self._bytes_held)
         return self.counts
 
@@ -76,7 +76,7 @@ class Counting(TorchDispatchMode):
         return output
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype | None, non_blocking: bool) -> Tensor:
-        """To the other side. What comes to the host is zeros."""
+        """Copies a tensor to or from the GPU. A copy to the host is filled with zeros."""
         is_download = isinstance(tensor, FakeTensor)
         self.counts.operators += 1
         if is_download or not non_blocking:
@@ -87,9 +87,9 @@ class Counting(TorchDispatchMode):
 
     def _wait(self) -> None:
         *_, caller = (
-            x
-            for x in traceback.extract_stack()
-            if "/torch/" not in x.filename and x.filename != __file__
+            frame
+            for frame in traceback.extract_stack()
+            if "/torch/" not in frame.filename and frame.filename != __file__
         )
         self.counts.waits.append(f"{caller.filename}:{caller.lineno}")
 
@@ -107,9 +107,9 @@ class Counting(TorchDispatchMode):
 
 
 def _on_the_gpu(values: object) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, FakeTensor)]
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, FakeTensor)]
 
 
 def _bytes(tensor: Tensor) -> int:
-    """A broadcast tensor is read once."""
+    """Returns the bytes that are read of a tensor. Broadcast elements count only once."""
     return min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())

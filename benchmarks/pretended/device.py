@@ -20,7 +20,7 @@ def pretending(capability: tuple[int, int] = HOPPER) -> Iterator[Counting]:
     counting, move = Counting(), nn.Module.to
 
     def to(module: nn.Module, target: Any) -> nn.Module:
-        """The real one cannot give a parameter fake data."""
+        """Replaces `nn.Module.to`, which cannot give a parameter fake data."""
         if not (isinstance(target, torch.device) and target.type == "cuda"):
             return move(module, target)
         for tensor in chain(module.parameters(), module.buffers()):
@@ -50,7 +50,7 @@ def pretending(capability: tuple[int, int] = HOPPER) -> Iterator[Counting]:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **_: Any
 ) -> Tensor:
-    """The kernel that a GPU takes for padded batches. A CPU build would spell out the formula."""
+    """Calls the kernel that a GPU uses for padded batches, which a CPU build would not choose."""
     if attn_mask is not None:
         attn_mask = attn_mask.to(q.dtype).expand(*q.shape[:3], k.shape[2])
     return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, attn_mask, True)[0]
