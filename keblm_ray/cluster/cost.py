@@ -34,7 +34,7 @@ class Card(NamedTuple):
     peer_gb_per_second: float
 
 
-# The assumed rates, which docs/performance.md lists.
+# These rates are assumed. None has been measured with this code.
 CARDS = {
     "H200": Card(650, 4000, 141, 300),
     "H100": Card(650, 2800, 80, 300),

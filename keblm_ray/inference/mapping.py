@@ -38,7 +38,10 @@ WELL_KNOWN_IRIS = {
 
 @dataclass(frozen=True)
 class Namespace:
-    """Turns one vocabulary's ids into CURIEs, which SSSOM requires."""
+    """Turns one vocabulary's ids into CURIEs, which SSSOM requires.
+
+    The `curies` package converts by a known map of prefixes, while ours may have to be invented.
+    """
 
     name: str
     """An id without a prefix gets this one."""

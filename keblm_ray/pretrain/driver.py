@@ -44,7 +44,8 @@ def open_run(path: str, overrides: Sequence[str], out: str | None) -> tuple[Reci
 
 def _load_run_recipe(file: Location, overrides: Sequence[str], run: RunFolder) -> Recipe:
     """Reads a recipe, with the run's method if it names none."""
-    method, fields = run.metadata().default_method, override(read_yaml(file), overrides)
+    fields = override(read_yaml(file), overrides)
+    method = run.metadata().method_for(fields)
     is_open = fields.get("method") is None and fields.get(JOINT) is None
     if is_open and method != DEFAULT_METHOD:
         overrides = [*overrides, f"method={method}"]
@@ -90,7 +91,7 @@ def demo_recipe(run: RunFolder, overrides: Sequence[str] = ()) -> Recipe:
     files = {"hpo": "hp.obo", "annotations": "phenotype.hpoa"}
     keys: dict[str, object] = {f"sources.{name}.path": data / file for name, file in files.items()}
     # A demo that began by another method would share no stage with today's recipe.
-    if metadata.default_method != DEFAULT_METHOD and run.recipe.exists():
+    if metadata.method_for({}) != DEFAULT_METHOD and run.recipe.exists():
         return _load_run_recipe(run.recipe, [*as_overrides(keys), *overrides], run)
     run.open(metadata)
     keys["evaluate"] = _write_demo_task(data / "hp.obo", run.root / "demo-task").uri

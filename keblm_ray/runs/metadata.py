@@ -72,8 +72,8 @@ class RunMetadata(Record):
     first_format: int = FORMAT
     """The oldest results that the folder may hold are of this format."""
     settings: dict[str, KeptSettings] = Field({})
-    default_method: str = DEFAULT_METHOD
-    """A recipe that names no method gets this one."""
+    default_method: str | None = DEFAULT_METHOD
+    """A recipe that names no method gets this one. Only migration leaves it open."""
     method: str | None = None
     """The latest training used this method."""
     revisions: dict[str, str] = Field({})
@@ -94,6 +94,10 @@ class RunMetadata(Record):
             return cls.find(mark) or cls()
         except OSError as error:
             raise InputError(f"--out: cannot read {mark.parent}: {error}") from None
+
+    def method_for(self, recipe: dict[str, Any]) -> str:
+        """Returns the method of a recipe that names none."""
+        return self.default_method or migrate.implied_method(recipe)
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:

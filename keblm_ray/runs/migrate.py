@@ -148,16 +148,37 @@ def upgrade_metadata(fields: Fields, file: Location) -> Fields:
         for kind, name in classes.items()
         if name in defaults
     }
-    # The method was KEBLM's until there was a choice. After that, the recipe's keys could imply it.
-    is_keblm = "method" not in defaults["Recipe"] or fields.get("method") == "keblm"
     return fields | {
         "format": FORMAT,
         "first_format": fields["format"],
         "settings": settings,
-        "default_method": "keblm" if is_keblm else "contrastive",
+        "default_method": _default_method(fields.get("method"), defaults, versions),
         # Format 1 named an adapter's examples by the settings of its loss too.
         "example_salts": fields.get("first_adapters", {}),
     }
+
+
+def _default_method(latest: str | None, defaults: Fields, versions: dict[str, int]) -> str | None:
+    """Returns the run's method, or None if it has stages of both, so that its recipe decides."""
+    if "method" not in defaults["Recipe"]:  # The run began before there was a choice.
+        return "keblm"
+    if latest != "keblm":
+        return "contrastive"
+    return None if "ContrastiveConsolidation" in versions else "keblm"
+
+
+def implied_method(recipe: Fields) -> str:
+    """Returns the method that format 2 read from the keys of a recipe that named none."""
+    adapters, fusion = (recipe.get(key) for key in ("adapters", "consolidate"))
+    fusion = fusion if isinstance(fusion, dict) else {}
+    if "fusion" in fusion:
+        return "contrastive"
+    keblm_keys = {"mask_share", "per_concept", "negatives", "margin"}
+    keblm_keys |= {"alpha", "beta", "base", "epsilon"}
+    for keys in adapters.values() if isinstance(adapters, dict) else ():
+        if isinstance(keys, dict) and (keys.get("objective") == "triples" or keblm_keys & {*keys}):
+            return "keblm"
+    return "keblm" if fusion.get("replay") == 0 or "replay_weight" in fusion else "contrastive"
 
 
 def _as_format_2(recipe: Fields) -> Fields:

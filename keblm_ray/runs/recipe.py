@@ -83,7 +83,7 @@ AnyConsolidation = Annotated[SerializeAsAny[Objective], BeforeValidator(_consoli
 
 
 class Recipe(Settings):
-    """The backbone, the sources, and the stages that train on them."""
+    """Names the backbone, the sources, and the stages that train on them."""
 
     backbone: Annotated[str, Field(min_length=1)]
     """The encoder to start from: a name on the Hugging Face Hub, a folder, or a folder's URI."""

@@ -15,6 +15,8 @@ class Text(Source):
     tables = ("documents",)
     file_names = (rf"{NOT_NOTES}.*\.txt",)
     allows_empty_files = True  # A folder of notes may well have a blank one.
+    version = 2
+    correction = "Version 1 read a saved web page as documents."
 
     format: Literal["text"] = "text"
     namespace: Name = "text"

@@ -72,9 +72,10 @@ class Umls(Source):
         "definitions": string_schema("concept_id", "atom", "text"),
         "foreign_atoms": string_schema("concept_id", "atom"),
     }
-    version = 2
+    version = 3
     correction = (
-        "Version 1 left escapes such as &#x7C; in names, and read 10⁹ in definitions as 109."
+        "Version 1 left escapes such as &#x7C; in names, and read 10⁹ in definitions as 109. "
+        "Version 2 passed over an empty part of a split file."
     )
 
     format: Literal["umls"] = "umls"

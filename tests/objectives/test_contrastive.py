@@ -23,6 +23,7 @@ from keblm_ray.objectives.synonyms import SynonymsInfoNCE, hard_negative_keys
 from keblm_ray.objectives.texts import PAIRS
 from keblm_ray.sources.tables import Tally
 from keblm_ray.sources.umls import WORDS
+from keblm_ray.store.record import FORMAT
 from keblm_ray.train.learners import make_learner
 from tests.objectives.partitions import examples_of, table
 from tests.project import CONTRASTIVE, CPU, infer, scramble, whole_batches
@@ -204,7 +205,7 @@ def test_every_stage_learns_and_the_model_gives_the_vectors_that_it_learnt(keblm
     assert "Nothing to train" in keblm("run", "runs/recipe/recipe.yaml").err
     manifest = json.loads((project.out / "model/manifest.json").read_text())
     assert manifest["pooling"] == "mean"
-    assert manifest["format"] > 1, "the first release would ignore the pooling"
+    assert manifest["format"] == FORMAT, "the first release would ignore the pooling"
     stock, model = load_stock(project.out), keblm_ray.load(project.out)
     hidden = stock["model"](**stock["tokenizer"]("big kidney", return_tensors="pt"))[0][0]
     np.testing.assert_allclose(model.embed(["big kidney"])[0], hidden.mean(0).detach(), atol=1e-4)

@@ -140,6 +140,17 @@ def test_a_run_keeps_the_method_that_its_recipe_implied(keblm):
     assert "method: keblm" in keblm(*command, "runs/new", status=2).err
 
 
+@archives(CONTRASTIVE)
+def test_one_command_by_the_other_method_does_not_change_the_runs_method(project):
+    contrastive = project.recipe("method=null", "adapters={a: {objective: synonyms}}").method
+    mark = project.folder / "runs/recipe/run.json"
+    mark.write_text(json.dumps(json.loads(mark.read_text()) | {"method": "keblm"}))
+    for keys, method in [("", contrastive), (", alpha: 3", "keblm")]:
+        adapters = f"adapters={{a: {{objective: synonyms{keys}}}}}"
+        assert project.recipe("method=null", adapters).method == method
+    assert contrastive == "contrastive"
+
+
 @archives("format-1")
 def test_a_format_1_run_that_was_continued_in_format_2_keeps_both_trainings(
     keblm, without_ray, tmp_path_factory

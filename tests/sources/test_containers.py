@@ -145,6 +145,8 @@ XML = '<?xml version="1.0"?>\n<!DOCTYPE a [<!ENTITY b "c">\n]>\n<!-- Secret -->\
             f"{XML}<pmc-articleset></pmc-articleset>",
             "is not PubMed's XML.*efetch",
         ),
+        ("pubmed", "x.xml", f"{XML}<DescriptorRecordSet/>", "is not PubMed's XML"),
+        ("pubmed", "x.xml", "<collection><source>a</source></collection>", "is not PubMed's XML"),
         ("pubmed", "x.ris", "TY  - JOUR", "ris files are not supported. Give PubMed's XML"),
         ("table", "x.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as .xlsx"),
         ("table", "x.csv", as_zip("a", ""), "its name must say so.*zip"),

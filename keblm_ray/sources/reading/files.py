@@ -1,4 +1,8 @@
-"""Finds and opens the files that a user gives, which may be compressed or lie in a zip archive."""
+"""Finds and opens the files that a user gives, which may be compressed or lie in a zip archive.
+
+fsspec only translates globs here. Its own search finds nothing below a folder such as `my [2024]`,
+and its files would bypass the retries of `Location`.
+"""
 
 import codecs
 import hashlib
