@@ -186,7 +186,7 @@ def interrupt(project, arguments, number, when):
 
 @pytest.mark.cluster
 def test_ctrl_c_and_sigterm_leave_nothing_running_and_the_command_resumes(finished):
-    arguments = ["run", "recipe.yaml", *FIRST_RUN, "consolidate.steps=700"]
+    arguments = ["run", "recipe.yaml", *FIRST_RUN, "consolidate.steps=2100"]
     stage = finished.stage("consolidate", *arguments[2:])
     saved = partial(checkpoint_progress, stage.checkpoint_file)
 
@@ -201,7 +201,7 @@ def test_ctrl_c_and_sigterm_leave_nothing_running_and_the_command_resumes(finish
     finished.keblm(*arguments)
     fused = finished.summary()["consolidate"]
     assert fused["started"] == first.started
-    assert fused["tokens"] == sum(len(part.batch.ids) for part in whole_batches(stage, 0, 700))
+    assert fused["tokens"] == sum(len(part.batch.ids) for part in whole_batches(stage, 0, 2100))
 
 
 @pytest.mark.cluster
