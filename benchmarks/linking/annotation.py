@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from keblm_ray.linking.normalization import concept_ids
+from keblm_ray.linking.ids import concept_ids
 from keblm_ray.tasks.formats import SplitFiles
 from keblm_ray.tasks.formats.documents import read_pubtator
 

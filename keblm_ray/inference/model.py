@@ -17,8 +17,8 @@ from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
 from keblm_ray.inference.texts import checked_pair, checked_texts, in_batches
+from keblm_ray.linking.abbreviations import expand_abbreviations, find_abbreviations
 from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Decision, Link
-from keblm_ray.linking.normalization import expand_abbreviations, find_abbreviations
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import autocast, choose_device, half_type
 from keblm_ray.model.encoder import Encoder, NotFiniteError

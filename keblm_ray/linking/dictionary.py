@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keblm_ray.errors import DamageError
-from keblm_ray.linking.normalization import concept_ids, normalize, signs
+from keblm_ray.linking.ids import concept_ids
+from keblm_ray.linking.normalization import normalize, signs
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.dictionaries import read_names
 from keblm_ray.sources.tables import drop_duplicates

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from keblm_ray.config.training import Count, Length, Precision, Share, Whole
 from keblm_ray.errors import InputError
+from keblm_ray.linking.abbreviations import expand_abbreviations, find_abbreviations
 from keblm_ray.linking.calibration import (
     Calibration,
     Evidence,
@@ -23,7 +24,6 @@ from keblm_ray.linking.calibration import (
 from keblm_ray.linking.candidate import ACCEPT_AT
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.linker import NGRAM_WEIGHT, Linker, LinkerSettings, MentionPart
-from keblm_ray.linking.normalization import expand_abbreviations, find_abbreviations
 from keblm_ray.linking.storage import SavedLinker
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch

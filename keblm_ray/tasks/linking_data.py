@@ -13,6 +13,7 @@ from numpy.random import Generator
 
 from keblm_ray.errors import InputError
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
+from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.index import Index
 from keblm_ray.linking.linker import (
     VERSION,
@@ -22,7 +23,7 @@ from keblm_ray.linking.linker import (
     unit_vectors,
     vectors_in_memory,
 )
-from keblm_ray.linking.normalization import concept_ids, normalize_name
+from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.tables import drop_duplicates

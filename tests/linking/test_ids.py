@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from keblm_ray.linking.normalization import concept_ids
+from keblm_ray.linking.ids import concept_ids
 
 
 @pytest.mark.parametrize(

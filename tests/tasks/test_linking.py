@@ -8,12 +8,9 @@ from sklearn.neighbors import NearestNeighbors
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.generate import write_umls
-from keblm_ray.linking.normalization import (
-    concept_ids,
-    expand_abbreviations,
-    find_abbreviations,
-    split_composite,
-)
+from keblm_ray.linking.abbreviations import expand_abbreviations, find_abbreviations
+from keblm_ray.linking.ids import concept_ids
+from keblm_ray.linking.normalization import split_composite
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.examples import TypedSpan
 from keblm_ray.tasks.linking import Linking

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from keblm_ray.linking.normalization import concept_ids
+from keblm_ray.linking.ids import concept_ids
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.markup import Element, stream_children
 from keblm_ray.sources.reading.objects import json_lines, read_json

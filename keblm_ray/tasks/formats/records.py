@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from keblm_ray.errors import InputError
-from keblm_ray.linking.normalization import concept_ids
+from keblm_ray.linking.ids import concept_ids
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.objects import read_json
 from keblm_ray.sources.reading.records import (
