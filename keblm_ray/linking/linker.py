@@ -1,5 +1,6 @@
 """Links mentions. `finetune` and `evaluate` score this linker, and the other commands use it."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from torch.nn.functional import normalize
 from keblm_ray.linking.candidate import Candidate
 from keblm_ray.linking.dictionary import Concept, Dictionary, Name
 from keblm_ray.linking.index import EmbedBlock, Hit, Index, Vectors
-from keblm_ray.linking.normalization import signs, split_composite
+from keblm_ray.linking.normalization import is_acronym, signs, split_composite
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
 
@@ -58,6 +59,14 @@ class Match:
     refusals: int
     """This many labelled mentions with the mention's text had no concept at all."""
     ties: int = 0
+    numbers_disagree: bool = False
+    """Both state numbers, units or signs, and those differ, as in "stage IV" and "stage 1"."""
+    numbers_missing: bool = False
+    """Only one of the two states some number, unit or sign, as in "diabetes" and "diabetes 2"."""
+    is_acronym: bool = False
+    """The mention or the name is only a short acronym, such as "MS"."""
+    case_disagrees: bool = False
+    """The case says that the two may be different words, as in "all" and "ALL"."""
 
     @property
     def sort_key(self) -> tuple[bool, float, bool, int]:
@@ -189,7 +198,19 @@ class _Ranking:
             for row in rows:
                 name, has_same_signs = self.names[row], self.signs[row] == mention_signs
                 scores = min(cosine, 1.0), score, name.text == text, has_same_signs
-                yield Match(row, name, self.concepts[row], *scores, refusals)
+                mine, theirs = (re.findall(r"\d+", spelt) for spelt in (text, name.text))
+                acronym = is_acronym(mention) or is_acronym(name.name)
+                yield Match(
+                    row,
+                    name,
+                    self.concepts[row],
+                    *scores,
+                    refusals,
+                    numbers_disagree=bool(mine and theirs and mine != theirs) or not has_same_signs,
+                    numbers_missing=bool(mine) != bool(theirs),
+                    is_acronym=acronym,
+                    case_disagrees=acronym and mention.isupper() != name.name.isupper(),
+                )
 
 
 def unit_vectors(encoder: Encoder, settings: LinkerSettings, texts: list[str]) -> Tensor:

@@ -23,6 +23,11 @@ def normalize_name(text: str) -> str:
     return normalize(text, strip_punctuation=True)
 
 
+def is_acronym(text: str) -> bool:
+    """Says whether the text is only a short acronym, such as "MS" or "T2DM"."""
+    return len(text.split()) == 1 and len(text) <= 6 and sum(map(str.isupper, text)) > 1
+
+
 def signs(text: str) -> str:
     """Returns the punctuation that reverses a meaning, as in "ER-/PR+", "(-)" and "BMI > 30".
 
