@@ -2,16 +2,15 @@
 
 import csv
 import io
-import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import groupby
-from urllib.parse import quote
 
 import yaml
 
+from keblm_ray.inference.curies import Namespace, namespaces
 from keblm_ray.inference.linkers import Dictionaries, OneDictionary, sources_of
 from keblm_ray.inference.model import Model, open_linker
 from keblm_ray.inference.spreadsheet import escape_formula
@@ -19,8 +18,6 @@ from keblm_ray.inference.texts import in_batches
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.dictionary import Concept, Dictionary
 from keblm_ray.linking.linker import TIE, Linker, MentionPart
-from keblm_ray.sources.base import Source
-from keblm_ray.sources.umls import UmlsNames, is_rxnorm
 from keblm_ray.store import Location, fingerprint
 
 COLUMNS = (
@@ -29,35 +26,6 @@ COLUMNS = (
 )
 PREDICATES = {"accept": "skos:exactMatch", "review": "skos:closeMatch"}
 JUSTIFICATION = "semapv:SemanticSimilarityThresholdMatching"
-WELL_KNOWN_IRIS = {
-    "MESH": "http://id.nlm.nih.gov/mesh/",
-    "OMIM": "https://omim.org/entry/",
-    "UMLS": "https://uts.nlm.nih.gov/uts/umls/concept/",
-}
-
-
-@dataclass(frozen=True)
-class Namespace:
-    """Turns one vocabulary's ids into CURIEs, which SSSOM requires.
-
-    The `curies` package converts by a known map of prefixes, while ours may have to be invented.
-    """
-
-    name: str
-    """An id without a prefix gets this one."""
-    is_obo: bool
-    curie_map: dict[str, str]
-    """Holds the IRI of each prefix used so far. Both sides of a mapping share it."""
-
-    def curie(self, id: str) -> str:
-        """Returns the id with a prefix, and percent-encodes what a CURIE cannot hold."""
-        found = re.fullmatch(r"([A-Za-z_][\w.]*):(?!//)(.+)", id, re.ASCII | re.DOTALL)
-        prefix, local = found.groups() if found else (self.name, id)
-        is_obo = found and self.is_obo
-        iri = f"http://purl.obolibrary.org/obo/{prefix}_" if is_obo else f"urn:keblm:{prefix}:"
-        self.curie_map.setdefault(prefix, WELL_KNOWN_IRIS.get(prefix, iri))
-        local = quote(local, safe=":" if found else "")
-        return f"{prefix}:{local}" if local[0].isalnum() else f"{prefix}:_{local}"
 
 
 def map_vocabulary(
@@ -69,7 +37,7 @@ def map_vocabulary(
     with open_linker(model, targets, None, accept_at) as linker:
         matches = list(best_matches(terms, linker.linker))
         links = linker.judge(([best] for _, best in matches), 1, accept_at)
-    subjects, objects = _namespaces(source, sources_of(targets))
+    subjects, objects = namespaces(source, sources_of(targets))
     rows = [
         _row(term, best.text, link, subjects, objects)
         for (term, best), link in zip(matches, links, strict=True)
@@ -132,26 +100,6 @@ def _row(
     tie = f", and {best.ties:,} more as well" if best.ties else ""
     comment = _cell(f"{link.decision}: {name} matches {best.name}{tie}")
     return [*subject, PREDICATES[link.decision], *target, JUSTIFICATION, *numbers, comment]
-
-
-def _namespaces(source: Source, targets: list[Source]) -> tuple[Namespace, Namespace]:
-    """Names each side after its file, unless that would give two files one name."""
-    source_name, [first, *others] = _prefix(source), map(_prefix, targets)
-    target_name = "merged" if others else first
-    if target_name == source_name != "UMLS":
-        target_name += "_target"
-    curie_map = {"file": "urn:keblm:file:"}
-    return (
-        Namespace(source_name, source.format == "obo", curie_map),
-        Namespace(target_name, any(target.format == "obo" for target in targets), curie_map),
-    )
-
-
-def _prefix(source: Source) -> str:
-    if isinstance(source, UmlsNames) and source.ids == "cui":
-        return "RXNORM" if is_rxnorm(source.files()[0]) else "UMLS"
-    stem = re.sub(r"\W", "_", source.public_path.partition(".")[0], flags=re.ASCII)
-    return stem if stem[:1].isalpha() else f"_{stem}"
 
 
 def _cell(text: str) -> str:

@@ -92,6 +92,15 @@ class Obo(Source):
                 found += next(headers, Header([])).licences
         return self.licence or ", ".join(dict.fromkeys(found)) or None
 
+    def iris(self) -> dict[str, str]:
+        """Returns the IRI that the files state for each term's id, or else an empty string."""
+        found = {}
+        for file in self.files():
+            with suppress(InputError):  # Such a file is one that `skip_bad_files` left out.
+                terms = (entry for entry in self._entries(file) if isinstance(entry, Term))
+                found |= {term.id: term.iri for term in terms}
+        return found
+
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         survey = Survey(self._entries(file))

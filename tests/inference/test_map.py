@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.ontology import term_id
 
@@ -24,6 +25,45 @@ TERMS = [
 ]
 
 
+IRIS = [
+    "http://www.ebi.ac.uk/efo/EFO_0000270",
+    "https://elsewhere.example/EFO_0000271",
+    "http://www.orpha.net/ORDO/Orphanet_15",
+    "http://ncicb.nci.nih.gov/xml/owl/EVS/Thesaurus.owl#C3224",
+    "http://purl.obolibrary.org/obo/NCIT_C3225",
+    "https://purl.obolibrary.org/obo/MESH_D001",
+    "http://purl.bioontology.org/ontology/ICD10/J45.0",
+    "http://e.example/find?id=a%20b",
+    "http://e.example/skos_123",
+    "http://e.example/terms/7/",
+    "urn:uuid:6e8bc430-9c3a-11d9-9669-0800200c9a66",
+]
+
+
+def read_mapping(file):
+    """Returns the rows, and a function that expands a CURIE by the file's own header."""
+    lines = Path(file).read_text().splitlines()
+    bases = yaml.safe_load("\n".join(x[1:] for x in lines if x.startswith("#")))["curie_map"]
+    rows = csv.DictReader((x for x in lines if not x.startswith("#")), delimiter="\t")
+    return list(rows), lambda curie: bases[curie.partition(":")[0]] + curie.partition(":")[2]
+
+
+def write_terms(file, iris):
+    terms = [(iri, f"{'sore ' * number}rib") for number, iri in enumerate(iris)]
+    rdf, rdfs = (
+        "http://www.w3.org/1999/02/22-rdf-syntax-ns#",
+        "http://www.w3.org/2000/01/rdf-schema#",
+    )
+    classes = (f'<s:Class r:about="{iri}" s:label="{name}"/>' for iri, name in terms)
+    forms = {
+        ".owl": f'<r:RDF xmlns:r="{rdf}" xmlns:s="{rdfs}">{"".join(classes)}</r:RDF>',
+        ".json": json.dumps({"graphs": [{"nodes": [{"id": x, "lbl": y} for x, y in terms]}]}),
+        ".obo": "".join(f"[Term]\nid: {iri}\nname: {name}\n" for iri, name in terms),
+        ".csv": "concept_id,name\n" + "".join(f"{iri},{name}\n" for iri, name in terms),
+    }
+    Path(file).write_text(forms[Path(file).suffix])
+
+
 @pytest.fixture
 def mapped(keblm):
     with Path("my terms.csv").open("w", newline="") as file:
@@ -34,13 +74,12 @@ def mapped(keblm):
 
 
 def test_each_term_is_mapped_by_the_best_of_its_names(mapped):
-    lines = [x for x in Path("m.sssom.tsv").read_text().splitlines() if not x.startswith("#")]
-    rows = list(csv.DictReader(lines, delimiter="\t"))
+    rows, _ = read_mapping("m.sssom.tsv")
     assert [(x["subject_id"], x["predicate_id"], x["object_id"]) for x in rows] == [
         ("my_terms:A%201", "skos:exactMatch", term_id(0, 0)),
         ("MESH:D2", "skos:exactMatch", term_id(1, 1)),
         ("my_terms:_-3%7Cx", "skos:closeMatch", term_id(3, 2)),
-        ("my_terms:http%3A%2F%2Fa%2F4", "skos:exactMatch", "sssom:NoTermFound"),
+        ("my_terms_2:4", "skos:exactMatch", "sssom:NoTermFound"),
         ("my_terms:B5", "skos:exactMatch", "sssom:NoTermFound"),
     ]
     assert (rows[0]["subject_label"], rows[0]["object_label"]) == ("'=cmd()", "Enlarged renal")
@@ -64,7 +103,7 @@ def test_the_sssom_package_validates_it_and_keeps_every_row(mapped):
     assert done.returncode == 0, done.stderr
     iris = json.loads(done.stdout)
     assert len(iris) == 5
-    assert {"http://id.nlm.nih.gov/mesh/D2", "urn:keblm:my_terms:B5"} < set(iris)
+    assert {"http://id.nlm.nih.gov/mesh/D2", "urn:keblm:my_terms:B5", "http://a/4"} < set(iris)
 
 
 @pytest.mark.parametrize(
@@ -92,3 +131,33 @@ def test_a_file_that_is_read_through_a_link_is_not_overwritten(keblm):
     arguments = "terms.obo", "--dictionary", "link.tsv", "--out", "real.sssom.tsv"
     assert "it is a file that is read" in keblm("map", "backbone", *arguments, status=2).err
     assert Path("real.sssom.tsv").read_text() == content
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("a.owl", "b.json"), ("a.csv", "b.obo")])
+def test_each_iri_comes_back_as_it_came_in(keblm, ours, theirs):
+    write_terms(ours, IRIS)
+    write_terms(theirs, IRIS[::-1])
+    keblm("map", "backbone", ours, "--dictionary", theirs, "--out", "m.sssom.tsv")
+    rows, expand = read_mapping("m.sssom.tsv")
+    assert [expand(row["subject_id"]) for row in rows] == IRIS
+    assert [expand(row["object_id"]) for row in rows] == IRIS[::-1]
+    assert (rows[0]["subject_id"], rows[2]["subject_id"]) == ("EFO:0000270", "Orphanet:15")
+    if SSSOM.exists() and ours == "a.owl":
+        done = subprocess.run([SSSOM, "-c", READ_BACK, "m.sssom.tsv"], capture_output=True)
+        assert sorted(json.loads(done.stdout)) == sorted(IRIS)
+
+
+def test_a_prefix_means_what_the_ontology_says_on_both_sides(keblm):
+    ids = ["OMIMPS:100", "EFO:0000270", "HP:0000001"]
+    write_terms("a.csv", ids)
+    write_terms("b.obo", ids)
+    header = 'idspace: OMIMPS https://omim.org/phenotypicSeries/PS "series"\n'
+    Path("b.obo").write_text(header + Path("b.obo").read_text())
+    keblm("map", "backbone", "a.csv", "--dictionary", "b.obo", "--out", "m.sssom.tsv")
+    rows, expand = read_mapping("m.sssom.tsv")
+    assert [row["subject_id"] for row in rows] == [row["object_id"] for row in rows] == ids
+    assert list(map(expand, ids)) == [
+        "https://omim.org/phenotypicSeries/PS100",
+        "http://www.ebi.ac.uk/efo/EFO_0000270",
+        "http://purl.obolibrary.org/obo/HP_0000001",
+    ]

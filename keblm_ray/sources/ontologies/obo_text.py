@@ -26,6 +26,7 @@ from keblm_ray.sources.ontologies.terms import (
 from keblm_ray.sources.reading.files import MAX_LINE, InputFile
 
 _LICENCE = re.compile(r'\S*[:/]license\s+"?((?<=")[^"]+|\S+)')
+_IDSPACE = re.compile(r"(\S+) (\S+)")
 _SYNONYM_TYPE = re.compile(r'(\S+)\s+"(.*)"\s*(\w*)')
 _COMPLEX_LINK = re.compile(
     r'[{,]\s*(gci_\w+\s*=|(max)?cardinality\s*=\s*"?0\b|all_only\s*=\s*"?true)', re.IGNORECASE
@@ -112,13 +113,18 @@ def read_obo(file: InputFile) -> Iterator[Entry]:
             yield Label(found[1], found[2])
             scopes[found[1]] = found[3].upper()
     default_type = header.first("default-namespace")
+    idspaces = dict(
+        found.groups() for found in map(_IDSPACE.match, header.texts("idspace")) if found
+    )
     for stanza in stanzas:
         if stanza.kind not in ("term", "typedef"):
             continue
         if len(stanza.all("id")) != 1 or not (id := stanza.first("id")):
             raise file.line_error(stanza.line, "a stanza needs exactly one id")
         if stanza.kind == "term":
-            yield _term(id, stanza, default_type, scopes)
+            term, (prefix, _, local) = _term(id, stanza, default_type, scopes), id.partition(":")
+            term.iri = idspaces[prefix] + local if prefix in idspaces else ""
+            yield term
         elif name := stanza.first("name"):  # `part_of` refers to `BFO:0000050`.
             yield from (Label(alias, name) for alias in [id, *map(_xref, stanza.all("xref"))])
 

@@ -71,7 +71,7 @@ _XML = "{http://www.w3.org/XML/1998/namespace}"
 _LANGUAGE, TYPE = f"{_XML}lang", f"{RDF}type"
 
 
-def _short_id(iri: str) -> str:
+def short_id(iri: str) -> str:
     """Shortens `…/obo/DOID_162` to `DOID:162`, and likewise `…/EFO_0000001`. Other IRIs stay."""
     found = _OBO_IRI.fullmatch(iri) or _NUMBERED_IRI.fullmatch(iri)
     return ":".join(filter(None, found.groups())) if found else iri
@@ -84,7 +84,7 @@ def _annotate(term: Term, property: str, value: str, synonym_type: str = "") -> 
         term.synonyms.append(Synonym(value, SCOPES[property], synonym_type))
     elif property in FIELDS:
         is_id = FIELDS[property] == "replaced_by"
-        getattr(term, FIELDS[property]).append(_short_id(value) if is_id else value)
+        getattr(term, FIELDS[property]).append(short_id(value) if is_id else value)
     elif property == f"{OWL}deprecated":
         term.is_obsolete |= value.lower() in ("true", "1")
 
@@ -149,13 +149,13 @@ def read_obo_graph(file: InputFile) -> Iterator[Entry]:
     for edge in edges:
         is_link = edge.pred not in ("subPropertyOf", "inverseOf", "type")
         if is_link and not edge.obj.endswith("owl#Thing"):
-            relation = IS_A if edge.pred.endswith("#subClassOf") else _short_id(edge.pred)
-            links.setdefault(edge.sub, []).append(Link(relation, _short_id(edge.obj)))
+            relation = IS_A if edge.pred.endswith("#subClassOf") else short_id(edge.pred)
+            links.setdefault(edge.sub, []).append(Link(relation, short_id(edge.obj)))
     relations = {edge.pred for edge in edges}
     for node in (node for graph in graphs for node in graph.nodes):
         type = node.type or ("PROPERTY" if node.id in relations else "CLASS")
         if type == "PROPERTY" and node.lbl:
-            yield Label(_short_id(node.id), node.lbl)
+            yield Label(short_id(node.id), node.lbl)
         elif type == "CLASS":
             term = _graph_term(node, links.pop(node.id, []))
             term.is_described = term != Term(term.id)
@@ -164,7 +164,7 @@ def read_obo_graph(file: InputFile) -> Iterator[Entry]:
 
 def _graph_term(node: _GraphNode, links: list[Link]) -> Term:
     meta = node.meta or _Meta.model_validate({})
-    term = Term(_short_id(node.id), links=links, is_obsolete=meta.deprecated)
+    term = Term(short_id(node.id), iri=node.id, links=links, is_obsolete=meta.deprecated)
     if node.lbl:
         _annotate(term, f"{RDFS}label", node.lbl)
     if meta.definition:
@@ -175,7 +175,7 @@ def _graph_term(node: _GraphNode, links: list[Link]) -> Term:
         _annotate(term, f"{OBO_IN_OWL}hasDbXref", xref.val)
     for synonym in meta.synonyms:
         property = OBO_IN_OWL + (synonym.pred.rpartition("#")[2] or "hasSynonym")
-        _annotate(term, property, synonym.val, _short_id(synonym.synonym_type))
+        _annotate(term, property, synonym.val, short_id(synonym.synonym_type))
     for value in meta.others:
         _annotate(term, value.pred, value.val)
     term.synonyms = _in_obo_order(term.synonyms)
@@ -223,7 +223,7 @@ def read_rdf_xml(file: InputFile, language: str) -> Iterator[Entry]:
             if node.id and (link := _link(node)):
                 yield Restriction(node.id, link)
         elif types & PROPERTIES:
-            yield from (Label(_short_id(node.id), name) for name in _term(node, language).names)
+            yield from (Label(short_id(node.id), name) for name in _term(node, language).names)
         elif types & CLASSES or not types:
             term = _term(node, language)
             term.is_obsolete |= f"{OWL}DeprecatedClass" in types
@@ -233,7 +233,7 @@ def read_rdf_xml(file: InputFile, language: str) -> Iterator[Entry]:
 
 
 def _term(node: Node, language: str) -> Term:
-    term = Term(_short_id(node.id))
+    term = Term(short_id(node.id), iri=node.id)
     for property, value in node.properties:
         if isinstance(value, Literal):
             stated = value.language.partition("-")[0].lower()
@@ -244,7 +244,7 @@ def _term(node: Node, language: str) -> Term:
         elif property == f"{RDFS}subClassOf":
             _add_parent(term, value)
         elif property == f"{SKOS}broader" and value.has_iri:
-            term.links.append(Link("is_narrower_than", _short_id(value.id)))
+            term.links.append(Link("is_narrower_than", short_id(value.id)))
         elif property == f"{OWL}equivalentClass" and not value.has_iri:
             term.left_out.append(COMPLEX_LINK)
         elif property not in WORDED and value.has_iri:
@@ -257,7 +257,7 @@ def _add_parent(term: Term, parent: Node) -> None:
     if parent.id == f"{OBO_IN_OWL}ObsoleteClass":
         term.is_obsolete = True
     elif parent.has_iri:
-        term.links += [Link(IS_A, _short_id(parent.id))] * (parent.id != f"{OWL}Thing")
+        term.links += [Link(IS_A, short_id(parent.id))] * (parent.id != f"{OWL}Thing")
     elif link := _link(parent):
         term.links.append(link)
     elif parent.id:
@@ -273,16 +273,16 @@ def _link(restriction: Node) -> Link | None:
     if any(count.strip("0 ") for property in _AT_LEAST for count in restriction.all(property)):
         tail = restriction.first(f"{OWL}onClass")
     is_simple = Node(relation).has_iri and Node(tail).has_iri
-    return Link(_short_id(relation), _short_id(tail)) if is_simple else None
+    return Link(short_id(relation), short_id(tail)) if is_simple else None
 
 
 def _typed_synonyms(axiom: Node) -> Iterator[TypedSynonym]:
     if axiom.first(f"{OWL}annotatedProperty") in SCOPES:
-        term = _short_id(axiom.first(f"{OWL}annotatedSource"))
+        term = short_id(axiom.first(f"{OWL}annotatedSource"))
         text = " ".join(axiom.first(f"{OWL}annotatedTarget").split())
         is_deprecated = axiom.first(f"{OWL}deprecated").strip() == "true"
         for type in axiom.all(f"{OBO_IN_OWL}hasSynonymType") + ["deprecated"] * is_deprecated:
-            yield TypedSynonym(term, text, _short_id(type))
+            yield TypedSynonym(term, text, short_id(type))
 
 
 def _read_nodes(file: InputFile) -> Iterator[Node]:

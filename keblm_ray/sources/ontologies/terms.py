@@ -32,6 +32,8 @@ class Term:
     """Holds all that one place in the file says of a term."""
 
     id: str
+    iri: str = field(default="", compare=False)
+    """The id is short for this IRI, if the file states one."""
     names: list[str] = field(default_factory=list)
     types: list[str] = field(default_factory=list)
     default_type: str = ""
