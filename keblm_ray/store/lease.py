@@ -44,18 +44,22 @@ class Lease(Record):
 
 
 def reserve_folder(mark: Location, record: Record, entries: Sequence[str], owner: str) -> None:
-    """Marks a folder as ours, unless writing `entries` would overwrite something of the user's."""
+    """Marks a folder as ours, unless writing `entries` would overwrite something of the user's.
+
+    The folder is closed to those whom the mark's `umask` keeps out.
+    """
     root = mark.parent
     try:
-        if Record.find(mark):
-            return
-        if taken := [entry for entry in entries if (root / entry).exists()]:
+        is_ours = Record.find(mark) is not None
+        if not is_ours and (taken := [entry for entry in entries if (root / entry).exists()]):
             raise InputError(
                 f"{root} is not {owner}'s folder, since there is no {mark}, and {owner} would "
                 f"overwrite its {taken[0]}. Choose another --out."
             )
-        with without_retries():
-            record.write(mark)
+        root.protect_folder()
+        if not is_ours:
+            with without_retries():
+                record.write(mark)
     except OSError as error:
         raise InputError(f"--out: cannot write to {root}: {error}") from None
 

@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 
 from keblm_ray.errors import DamageError, InputError
 from keblm_ray.store import transfers
+from keblm_ray.store.permissions import GROUP_AND_OTHERS, umask_for_copy, withhold
 from keblm_ray.store.transfers import DRAFT_SUFFIX, retry_read, retry_write
 
 Result = TypeVar("Result")
@@ -39,6 +40,8 @@ class Location:
     """This path was reached from the URI that `of` was given."""
     root: str = field(default="", repr=False, compare=False)
     """This start of `path` comes from that URI's host, such as the bucket."""
+    umask: int = field(default=0, repr=False, compare=False)
+    """A file that is written here or below, on a disk, lacks these permissions."""
 
     @classmethod
     def of(cls, path_or_uri: str | Path, base: Path = Path()) -> "Location":
@@ -104,11 +107,11 @@ class Location:
 
     def sizes(self) -> dict[str, int]:
         """Returns the size of each file below this folder, from one listing."""
-        return {name: size for name, size in self._entries() if not name.endswith(DRAFT_SUFFIX)}
+        return {name: size for name, size in self._entries() if not _is_draft(name)}
 
     def drafts(self) -> list["Location"]:
         """Returns the unfinished files that killed writers have left below this folder."""
-        return [self / name for name, _ in self._entries() if name.endswith(DRAFT_SUFFIX)]
+        return [self / name for name, _ in self._entries() if _is_draft(name)]
 
     def stamp(self) -> tuple[int, int]:
         """Returns the file's size, and the time of its last change."""
@@ -138,22 +141,65 @@ class Location:
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
-        """Opens a stream for a long output. It has no name until its end, so a kill leaves none."""
-        spool_folder = Path(self.path).parent if self.is_local else None
+        """Opens a stream for a long output, which appears at its end. A disk gets it only once."""
         try:
-            if spool_folder:
-                spool_folder.mkdir(parents=True, exist_ok=True)
-            with TemporaryFile(dir=spool_folder) as spool:
+            if self.is_local:
+                with transfers.replacing_on_disk(Path(self.path), self.umask) as stream:
+                    yield stream
+                    transfers.write_guard.get()()
+                return
+            with TemporaryFile() as spool:
                 with open(spool.fileno(), "wb", closefd=False) as stream:
                     yield stream
-                spool.seek(0)
-                if spool_folder:
-                    transfers.write_guard.get()()
-                    transfers.replace_on_disk(Path(self.path), partial(shutil.copyfileobj, spool))
-                else:
-                    retry_write(self, partial(transfers.upload, spool, self.filesystem, self.path))
+                retry_write(self, partial(transfers.upload, spool, self.filesystem, self.path))
         except OSError as error:
             raise OSError(f"{self} could not be written: {error}") from None
+
+    @contextmanager
+    def writing_folder(self) -> Iterator[Path]:
+        """Gives a local folder to fill. This empty folder then gets all of its files, or none."""
+        if not self.is_local:
+            try:
+                with self.uploading() as folder:
+                    yield folder
+            except BaseException:
+                self.discard()
+                raise
+            return
+        target = Path(self.path)
+        is_new, draft = not target.exists(), target / DRAFT_SUFFIX
+        shutil.rmtree(draft, ignore_errors=True)  # A killed writer has left it.
+        try:
+            draft.mkdir(parents=True)
+            self.protect_folder()
+            yield draft
+            for entry in list(draft.iterdir()):
+                entry.rename(target / entry.name)
+        except OSError as error:
+            raise OSError(f"{self} could not be written: {error}") from None
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            if is_new and target.exists() and not any(target.iterdir()):
+                target.rmdir()
+
+    def as_private_as(self, originals: Iterable["Location"]) -> "Location":
+        """Returns this place, where new files are no more readable than any of `originals`.
+
+        A store's objects count as private, since we cannot tell who may read them.
+        """
+        if not self.is_local:
+            return self
+        originals = list(originals)
+        if not all(original.is_local for original in originals):
+            return replace(self, umask=GROUP_AND_OTHERS)
+        paths = (Path(original.path) for original in originals)
+        return replace(self, umask=self.umask | umask_for_copy(Path(self.path), paths))
+
+    def protect_folder(self) -> None:
+        """Closes this folder as `umask` says, which covers earlier files and other libraries'."""
+        if self.is_local and self.umask:
+            Path(self.path).mkdir(parents=True, exist_ok=True)
+            withhold(Path(self.path), self.umask)
 
     def from_table(self, read: Callable[[pq.ParquetFile], Result]) -> Result:
         """Returns what `read` takes from this Parquet file."""
@@ -269,11 +315,19 @@ class Location:
         return read() if self.is_local else retry_read(self, read)
 
     def _write(self, fill: transfers.Fill) -> None:
+        def replace_on_disk() -> None:
+            with transfers.replacing_on_disk(Path(self.path), self.umask) as stream:
+                fill(stream)
+
         if self.is_local:
-            return retry_write(self, partial(transfers.replace_on_disk, Path(self.path), fill))
+            return retry_write(self, replace_on_disk)
         with SpooledTemporaryFile(transfers.BYTES_IN_FLIGHT) as spool:
             fill(spool)
             return retry_write(self, partial(transfers.upload, spool, self.filesystem, self.path))
+
+
+def _is_draft(name: str) -> bool:
+    return name.endswith(DRAFT_SUFFIX) or name.startswith(f"{DRAFT_SUFFIX}/")
 
 
 def in_folder(name: str) -> cached_property[Location]:
@@ -282,6 +336,6 @@ def in_folder(name: str) -> cached_property[Location]:
 
 
 def cache_folder() -> Location:
-    """Returns the folder where commands keep what they could compute again."""
+    """Returns the folder where commands keep what they could compute again. It is private."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "keblm-ray")
-    return Location.of(os.environ.get("KEBLM_CACHE") or default)
+    return replace(Location.of(os.environ.get("KEBLM_CACHE") or default), umask=GROUP_AND_OTHERS)

@@ -7,7 +7,7 @@ Threads keep a slow store from holding up their caller, and write under that cal
 import io
 import logging
 import os
-import shutil
+import stat
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -112,20 +112,34 @@ def _retry(
         raise StageError(f"{problem} in {seconds:g} s of trying: {cause}") from None
 
 
-def replace_on_disk(path: Path, fill: Fill) -> None:
-    """Writes a draft and renames it. The file keeps the permissions that it had."""
+@contextmanager
+def replacing_on_disk(path: Path, umask: int) -> Iterator[IO[bytes]]:
+    """Writes a draft and renames it. The file keeps the permissions that it had, less `umask`."""
     draft = path.with_name(f"{uuid.uuid4().hex}{DRAFT_SUFFIX}")
     path.parent.mkdir(parents=True, exist_ok=True)
+    mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
+    descriptor = _open_draft(draft, (mode or 0o666) & ~umask)
     try:
-        with draft.open("wb") as stream:
-            with suppress(FileNotFoundError, PermissionError):  # Not every disk has permissions.
-                shutil.copymode(path, draft)
-            fill(stream)
-            stream.flush()
-            os.fsync(stream.fileno())  # Or a power cut could leave the name without the bytes.
+        if mode is not None:
+            with suppress(PermissionError):  # Not every disk has permissions.
+                os.fchmod(descriptor, mode & ~umask)
+        with open(descriptor, "wb", closefd=False) as stream:
+            yield stream
+        os.fsync(descriptor)  # Or a power cut could leave the name without the bytes.
+        if not draft.exists():
+            # Python 3.11 follows the link only if it is given a folder, which this path ignores.
+            os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
         draft.replace(path)
     finally:
+        os.close(descriptor)
         draft.unlink(missing_ok=True)
+
+
+def _open_draft(draft: Path, mode: int) -> int:
+    """Opens a file without a name, so that a kill leaves nothing. Only Linux's own disks can."""
+    with suppress(AttributeError, OSError):
+        return os.open(draft.parent, os.O_WRONLY | os.O_TMPFILE, mode)
+    return os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
 
 def upload(source: IO[bytes], filesystem: pafs.FileSystem, path: str) -> None:

@@ -1,6 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pyarrow as pa
 import pyarrow.fs as pafs
 import pytest
@@ -67,3 +68,38 @@ def test_a_folder_can_be_listed_while_it_is_being_made(tmp_path):
             while not made.done():
                 assert location.files() == []
             folder.rmdir()
+
+
+def test_a_long_output_is_written_once(tmp_path):
+    before = psutil.Process().io_counters().write_chars
+    with Location.of(tmp_path / "out.csv").writing() as stream:
+        stream.write(bytes(5_000_000))
+    assert psutil.Process().io_counters().write_chars - before < 6_000_000
+    assert (tmp_path / "out.csv").stat().st_size == 5_000_000
+
+
+def test_an_output_is_whole_on_a_system_without_nameless_files(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.O_TMPFILE")
+    file = Location.of(tmp_path / "out.csv")
+    file.write_bytes(b"old")
+    with full_disk(10), pytest.raises(OSError, match="File too"), file.writing() as stream:
+        stream.write(b"x" * 100)
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("out.csv", b"old")]
+
+
+def test_a_folder_gets_all_of_its_files_or_none(tmp_path):
+    def fill(folder):
+        with folder.writing_folder() as draft:
+            (draft / "small").write_text("x")
+            (draft / "onnx").mkdir()
+            (draft / "onnx/large").write_text("x" * 100)
+
+    folder = Location.of(tmp_path / "export")
+    with full_disk(10), pytest.raises(OSError, match="export could not be written"):
+        fill(folder)
+    assert not list(tmp_path.iterdir())
+
+    (folder / ".partial/left by a kill").write_bytes(b"x")
+    assert folder.files() == []
+    fill(folder)
+    assert (folder.files(), folder.drafts()) == (["onnx/large", "small"], [])
