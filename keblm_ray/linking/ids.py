@@ -3,6 +3,8 @@
 import re
 
 NO_CONCEPT = frozenset({"", "-", "-1", "cui-less"})
+OMOP_NO_CONCEPT = "0", "No matching concept"
+"""OMOP has a concept with this id and name. In another dictionary, 0 may be a real concept."""
 _PREFIX = re.compile(r"(?i)^(MESH|OMIM|UMLS):\s*")
 _CODE = re.compile(r"(\w+:\s*)*[A-Za-z_]*\d[\w.]*(-\d+)?")
 _VARIANT = re.compile(r"(?i)(^|[,;\s])[cgmnpr]?\|(SUB|DEL|INS|INDEL|DELINS|DUP|FS|Allele)\|")

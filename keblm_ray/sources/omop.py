@@ -73,6 +73,12 @@ class Omop(Source):
     file_names = (r".*\.(csv|tsv|txt|parquet|xlsx)",)
     terms = "OHDSI's Standardized Vocabularies. Each vocabulary has its own terms."
 
+    version = 2
+    correction = (
+        "Version 1 read LOINC's lists of keywords as names, and 0, which means no match, as a "
+        "concept."
+    )
+
     format: Literal["omop"] = "omop"
     namespace: Name = "omop"
     vocabularies: Filter = None
@@ -101,13 +107,16 @@ class Omop(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         files = _by_table(input)
-        kept = DenseIds(self._add_concepts(files, rows))
-        self._add_synonyms(files, kept, rows)
+        loinc = [np.empty(0, np.int64)]
+        kept = DenseIds(self._add_concepts(files, rows, loinc))
+        self._add_synonyms(files, kept, np.concatenate(loinc), rows)
         if not rows.names_only:
             self._add_relationships(files, kept, rows)
 
-    def _add_concepts(self, files: Files, rows: RawRows) -> Iterator[Integers]:
-        """Adds the concepts that pass the filters, and yields their ids."""
+    def _add_concepts(
+        self, files: Files, rows: RawRows, loinc: list[Integers]
+    ) -> Iterator[Integers]:
+        """Adds the concepts that pass the filters, and yields their ids. `loinc` gets LOINC's."""
         filters = {"vocabulary_id": self.vocabularies, "domain_id": self.domains}
         seen, tally = defaultdict[str, set[str]](set), rows.tally
         needed = ["standard_concept"] * self.standard
@@ -127,7 +136,10 @@ class Omop(Source):
             # Athena leaves CPT-4's names empty until its script has fetched them.
             is_named = pc.not_equal(block["concept_name"], "")
             block = tally.keep(block, is_named, "concept without a name", suspicious=True)
-            yield _ids(records, block, "concept_id")
+            ids = _ids(records, block, "concept_id")
+            block, ids = tally.keep(block, ids != 0, "concept 0, for no match"), ids[ids != 0]
+            loinc.append(ids[pc.equal(block["vocabulary_id"], "LOINC").to_numpy()])
+            yield ids
             _add_concept_rows(block, rows)
         for key, column in ("vocabularies", "vocabulary_id"), ("domains", "domain_id"):
             for value in filters[column] or ():
@@ -135,7 +147,7 @@ class Omop(Source):
                     known = ", ".join(sorted(seen[column])[:200])
                     raise InputError(f"{key}: no concept is of {value}. The files have {known}.")
 
-    def _add_synonyms(self, files: Files, kept: DenseIds, rows: RawRows) -> None:
+    def _add_synonyms(self, files: Files, kept: DenseIds, loinc: Integers, rows: RawRows) -> None:
         languages = [*map(str, self.languages), *(UNSTATED + NULLS) * (ENGLISH in self.languages)]
         for records, block in self._blocks(files, "concept_synonym"):
             rows.tally.records += len(block)
@@ -145,6 +157,8 @@ class Omop(Source):
             block = rows.tally.keep(block, is_wanted, "synonym in another language")
             is_named = pc.not_equal(block["concept_synonym_name"], "")
             block = rows.tally.keep(block, is_named, "empty synonym", suspicious=True)
+            is_name = ~_is_keywords(records, block, loinc)
+            block = rows.tally.keep(block, is_name, "LOINC's list of keywords")
             rows.add_columns("names", block["concept_id"], block["concept_synonym_name"], SYNONYM)
 
     def _add_relationships(self, files: Files, kept: DenseIds, rows: RawRows) -> None:
@@ -201,6 +215,14 @@ def _by_table(input: Input) -> Files:
 
 def _ids(records: Records, block: pa.Table, column: str) -> Integers:
     return parse_integers(records, block, column, DenseIds.LIMIT)
+
+
+def _is_keywords(records: Records, block: pa.Table, loinc: Integers) -> NDArray[np.bool_]:
+    """Finds LOINC's RELATEDNAMES2, which OHDSI loads as one synonym: "Bld; Blood; Chemistry"."""
+    is_list = pc.count_substring(block["concept_synonym_name"], ";").to_numpy() > 1
+    if is_list.any():
+        is_list &= np.isin(_ids(records, block, "concept_id"), loinc)
+    return is_list
 
 
 def _is_valid(records: Records, block: pa.Table) -> pa.ChunkedArray:

@@ -1,10 +1,10 @@
 """Pairs a linking task's mentions with each split's dictionary, and draws what it trains on."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,8 +12,9 @@ import pyarrow as pa
 from numpy.random import Generator
 
 from keblm_ray.errors import InputError
+from keblm_ray.linking.abbreviations import Abbreviations, Reading, Resolved, resolve
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
-from keblm_ray.linking.ids import concept_ids
+from keblm_ray.linking.ids import OMOP_NO_CONCEPT, concept_ids
 from keblm_ray.linking.index import Index
 from keblm_ray.linking.linker import (
     VERSION,
@@ -30,6 +31,32 @@ from keblm_ray.sources.tables import drop_duplicates
 from keblm_ray.store import fingerprint
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.examples import Mention
+from keblm_ray.tasks.formats.annotations import Document
+
+
+@dataclass(frozen=True)
+class MentionInText(Mention):
+    """Holds a mention of a document, with the abbreviations that it defines expanded."""
+
+    readings: tuple[Reading, ...]
+    """Each part has one. The split's dictionary decides whether its guess is taken."""
+
+
+def mentions_in(
+    document: Document, types: Collection[str] | None, *, expands: bool, splits: bool
+) -> Iterator[Mention]:
+    """Yields the mentions of these types as `annotate` reads them. `splits` takes given parts."""
+    places = [annotation.span[:2] for annotation in document.annotations]
+    abbreviations = Abbreviations(document.text, places) if expands else Abbreviations("")
+    wanted = {type.casefold() for type in types or ()}
+    for annotation in document.annotations:
+        start, end, type = annotation.span
+        if not wanted or type.casefold() in wanted:
+            texts = (splits and annotation.parts) or [annotation.text_in(document.text)]
+            readings = tuple(abbreviations.read(text, start) for text in texts)
+            id, parts = f"{document.id}:{start}-{end}", tuple(text for text, _ in readings)
+            concepts, cell = annotation.concepts, annotation.id_cell
+            yield MentionInText(id, document.id, parts, concepts, readings, id_cell=cell)
 
 
 @dataclass(frozen=True)
@@ -42,6 +69,8 @@ class Query(Mention):
     """These are its ids, and those of the concepts that have one of them as an alternative id."""
     is_unseen: bool
     """A mention is unseen if it is no name in the dictionary, and no earlier mention equals it."""
+    is_guess: bool = False
+    """If true, it rests on a short form whose letters do not fit, and is never accepted."""
 
     def is_right(self, concept_id: str) -> bool:
         return not self.right_ids.isdisjoint(concept_ids(concept_id))
@@ -68,6 +97,7 @@ class LinkingData(TaskData[Query]):
         self, split: str, mentions: list[Mention], source: Source, given: Dictionary
     ) -> None:
         """Adds the next split. They must come in the order train, dev, test."""
+        mentions = _without_omop_zero(mentions, given)
         if not any(given.concepts_with(mention.concepts) for mention in mentions):
             problem = f"{split}: none of its concept ids is in {source.path}."
             is_only_scored = split == "test" and not self.splits
@@ -115,7 +145,7 @@ class LinkingData(TaskData[Query]):
         """The final predictions also depend on spelling, and on the linker's version."""
         content = []
         for split in self.scored:
-            queries = [(query.text, query.concepts) for query in self.queries[split]]
+            queries = [(q.text, q.concepts, q.is_guess) for q in self.queries[split]]
             content.append([queries, self.dictionaries[split].fingerprint])
         return fingerprint(VERSION, self.splitting, content)
 
@@ -185,18 +215,45 @@ class TrainingSet:
         return concept_of
 
 
+def _without_omop_zero(mentions: list[Mention], dictionary: Dictionary) -> list[Mention]:
+    """Reads the id 0 as no concept, unless the dictionary has a real concept of that id."""
+    zero, name = OMOP_NO_CONCEPT
+    known = dictionary.concepts_at(dictionary.concepts_with([zero]))
+    if any(concept.label.casefold() != name.casefold() for concept in known):
+        return mentions
+    return [
+        replace(mention, concepts=tuple(id for id in mention.concepts if id != zero))
+        if zero in mention.concepts
+        else mention
+        for mention in mentions
+    ]
+
+
+def _texts(mentions: list[Mention], dictionary: Dictionary) -> Iterator[Resolved]:
+    """Yields what `keblm link` would be given for each mention, with bars between its parts."""
+    readings = [
+        mention.readings if isinstance(mention, MentionInText) else [*map(Reading, mention.parts)]
+        for mention in mentions
+    ]
+    resolved = iter(resolve(list(chain(*readings)), dictionary))
+    for count in map(len, readings):
+        parts = list(islice(resolved, count))
+        yield Resolved("|".join(part.text for part in parts), any(part.is_guess for part in parts))
+
+
 def _queries(
     mentions: list[Mention], dictionary: Dictionary, splitting: Splitting
 ) -> Iterator[Query]:
-    texts = ["|".join(mention.parts) for mention in mentions]
+    resolved = list(_texts(mentions, dictionary))
+    texts = [text for text, _ in resolved]
     split = split_mentions(texts, dictionary, splitting)
     names = dictionary.rows_with({dictionary.normalize(part) for parts in split for part in parts})
     cells, met = dictionary.concepts["concept_id"], set()
-    for mention, text, parts in zip(mentions, texts, split, strict=True):
+    for mention, (text, is_guess), parts in zip(mentions, resolved, split, strict=True):
         renamed = (cells[row].as_py() for row in dictionary.concepts_once_called(mention.concepts))
         right_ids = frozenset(mention.concepts).union(*map(concept_ids, renamed))
         normal = tuple(map(dictionary.normalize, parts))
         is_unseen = (normal, right_ids) not in met and any(part not in names for part in normal)
         met.add((normal, right_ids))
-        fields = vars(replace(mention, parts=parts))
-        yield Query(**fields, text=text, right_ids=right_ids, is_unseen=is_unseen)
+        fields = mention.id, mention.document, parts, mention.concepts, text, right_ids
+        yield Query(*fields, is_unseen, is_guess, id_cell=mention.id_cell)

@@ -3,70 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from keblm_ray.linking.ids import concept_ids
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.markup import Element, stream_children
 from keblm_ray.sources.reading.objects import json_lines, read_json
 from keblm_ray.sources.reading.sheets import normalize_title
 from keblm_ray.sources.tables import Tally
-from keblm_ray.tasks.examples import TypedSpan
 from keblm_ray.tasks.formats import SplitFiles
-
-Pieces = tuple[tuple[int, int], ...]
-
-
-@dataclass(frozen=True)
-class Annotation:
-    pieces: Pieces
-    """Each piece has a start and an end. There are several if other words interrupt the mention."""
-    type: str
-    id_cell: str
-    """It has the ids of the concepts as the file spells them."""
-    parts: tuple[str, ...] = ()
-    """A file may spell out the conjuncts of a composite mention."""
-    quoted: str | None = None
-    """The file may repeat the mention's text, against which the offsets are checked."""
-    line: int = 0
-
-    @property
-    def span(self) -> TypedSpan:
-        return TypedSpan(min(self.pieces)[0], max(end for _, end in self.pieces), self.type)
-
-    @property
-    def concepts(self) -> tuple[str, ...]:
-        return concept_ids(self.id_cell)
-
-    def text_in(self, text: str) -> str:
-        return " ".join(text[start:end] for start, end in self.pieces)
-
-    def is_at(self, text: str) -> bool:
-        """Returns whether the offsets lie in the text, and give the quoted mention if any."""
-        if not (self.pieces and all(0 <= start < end <= len(text) for start, end in self.pieces)):
-            return False
-        # NCBI-disease has a mention that is spelt with other punctuation than its span.
-        return self.quoted is None or _letters(self.text_in(text)) == _letters(self.quoted)
-
-    def is_interrupted(self, text: str) -> bool:
-        """Returns whether words lie between the pieces. brat also splits at a line's end."""
-        start, end, _ = self.span
-        return len(self.pieces) > 1 and text[start:end].split() != self.text_in(text).split()
-
-
-@dataclass
-class Document:
-    id: str
-    text: str
-    line: int = 1
-    annotations: list[Annotation] = field(default_factory=list)
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"\W", "", text).lower()
+from keblm_ray.tasks.formats.annotations import Annotation, Document, Pieces
+from keblm_ray.tasks.formats.spans import read_spans
 
 
 def _matching_text(
@@ -90,7 +39,7 @@ _OFFSET = re.compile(r"\d{1,9}", re.ASCII)
 
 
 def read_pubtator(files: SplitFiles) -> Iterator[Document]:
-    for file in files.named(r".*\.(txt|pubtator)"):
+    for file in files.checked(r".*\.(txt|pubtator)"):
         yield from read_pubtator_file(file, files.tally)
 
 
@@ -135,9 +84,10 @@ def _pubtator_mention(file: InputFile, number: int, cells: list[str]) -> Annotat
 
 # brat's standoff format has `NAME.ann` beside `NAME.txt`.
 
-_BRAT_PIECES = r"\d{1,9} \d{1,9}(?:;\d{1,9} \d{1,9})*"
+_BRAT_PIECES = r"\d{1,9} \d{1,9}(?: ?; ?\d{1,9} \d{1,9})*"
 _BRAT_MENTION = re.compile(rf"(T\S*)\t(\S+) ({_BRAT_PIECES})(?:\t(.*))?", re.ASCII)
 _BRAT_CONCEPT = re.compile(r"N\S*\t\S+ (\S+) (\S+)")
+"""BioNLP 2013 names the two arguments `Annotation:` and `Referent:`, and has them in any order."""
 _BRAT_OTHER = re.compile(r"[REAM#*]\S*\t")
 """These lines hold relations, events, attributes, notes and equivalences."""
 
@@ -161,12 +111,17 @@ def _brat_mentions(file: InputFile, tally: Tally) -> Iterator[Annotation]:
         if mention := _BRAT_MENTION.fullmatch(line):
             matches.append((number, mention))
         elif concept := _BRAT_CONCEPT.match(line):
-            concepts[concept[1]].append(concept[2])
+            target, id = (
+                concept.group(2, 1) if concept[1].startswith("Referent:") else concept.groups()
+            )
+            concepts[target.removeprefix("Annotation:")].append(id.removeprefix("Referent:"))
         elif line.startswith("T") or (line and not (matches or "\t" in line)):
             problem = "expected T1, a tab, TYPE START END, a tab, and the mention"
             raise file.line_error(number, problem)
         elif line and not _BRAT_OTHER.match(line):
             tally.suspect("line that is none of brat's")
+    strays = concepts.keys() - {match[1] for _, match in matches}
+    tally.suspect("concept of something other than a mention", len(strays))
     for number, match in matches:
         id, type, offsets, text = match.groups()
         pieces = tuple((int(a), int(b)) for a, b in map(str.split, offsets.split(";")))
@@ -215,7 +170,7 @@ class _Segment(NamedTuple):
 
 
 def read_bioc(files: SplitFiles) -> Iterator[Document]:
-    for file in files.named(r".*\.(xml|bioc)", r".*\.jsonl?"):
+    for file in files.checked(r".*\.(xml|bioc)", r".*\.jsonl?"):
         is_xml = file.beginning().startswith(b"<") or file.suffix == ".xml"
         for number, fields in enumerate(_bioc_xml(file) if is_xml else _bioc_json(file), start=1):
             try:
@@ -268,13 +223,14 @@ def _bioc_document(file: InputFile, parsed: _BiocDocument, tally: Tally) -> Docu
         possible = _possible_pieces(mark, segments)
         readings = [Annotation(pieces, type, ids, quoted=mark.text or None) for pieces in possible]
         readings.sort(key=lambda reading: reading.text_in(text) != mark.text)
-        if not (annotation := next((found for found in readings if found.is_at(text)), None)):
+        annotation = next((found for found in readings if found.is_at(text)), None)
+        is_conjunct = infons.get("compositerole") == "IndividualMention"
+        if is_conjunct and readings and _add_conjunct(document, annotation or readings[0]):
+            continue
+        if not annotation:
             where = f"document {parsed.id[:40]}, annotation"
             raise file.line_error(number, "the mention is not at these offsets", where)
-        if infons.get("compositerole") == "IndividualMention":
-            _add_conjunct(document, annotation)
-        else:
-            document.annotations.append(annotation)
+        document.annotations.append(annotation)
     return document
 
 
@@ -288,7 +244,11 @@ def _segments(passages: list[_BiocPassage]) -> Iterator[_Segment]:
 
 
 def _possible_pieces(mark: _BiocAnnotation, segments: list[_Segment]) -> Iterator[Pieces]:
-    """Yields the pieces if offsets count characters, and if they count bytes. Files do both."""
+    """Yields the pieces if offsets count characters, and if they count bytes. Files do both.
+
+    Last come the offsets as they stand. In BC5CDR those are right where a passage's own is not,
+    since that counts a quote in the title as `&apos;`.
+    """
     for in_bytes in (False, True):
         pieces = []
         for place in mark.locations:
@@ -300,17 +260,21 @@ def _possible_pieces(mark: _BiocAnnotation, segments: list[_Segment]) -> Iterato
                 ends = [len(segment.text.encode()[:at].decode(errors="ignore")) for at in ends]
             pieces.append((segment.start + ends[0], segment.start + ends[1]))
         yield tuple(pieces)
+    yield tuple((place.offset, place.offset + place.length) for place in mark.locations)
 
 
-def _add_conjunct(document: Document, conjunct: Annotation) -> None:
-    """Adds it to the composite around it. BC5CDR annotates the whole, and then each conjunct."""
+def _add_conjunct(document: Document, conjunct: Annotation) -> bool:
+    """Adds it to the composite that it overlaps, and returns whether there is one.
+
+    BC5CDR annotates the whole, and then each conjunct, whose text is surer than its offsets.
+    """
     for at in reversed(range(len(document.annotations))):
         whole = document.annotations[at]
-        if whole.span.start <= conjunct.span.start and conjunct.span.end <= whole.span.end:
-            parts = (*whole.parts, conjunct.text_in(document.text))
+        if whole.span.start < conjunct.span.end and conjunct.span.start < whole.span.end:
+            parts = (*whole.parts, conjunct.quoted or conjunct.text_in(document.text))
             document.annotations[at] = replace(whole, parts=parts)
-            return
-    document.annotations.append(conjunct)
+            return True
+    return False
 
 
-DOCUMENTS = {"bioc": read_bioc, "brat": read_brat, "pubtator": read_pubtator}
+DOCUMENTS = {"bioc": read_bioc, "brat": read_brat, "pubtator": read_pubtator, "spans": read_spans}

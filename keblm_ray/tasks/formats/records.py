@@ -20,7 +20,7 @@ from keblm_ray.sources.reading.records import (
 )
 from keblm_ray.sources.reading.sheets import ROUNDED_ID, ROUNDED_ID_ADVICE
 from keblm_ray.tasks.examples import Mention, Pair, RatedPair
-from keblm_ray.tasks.formats import SplitFiles
+from keblm_ray.tasks.formats import WHAT_WE_TAKE, SplitFiles, usagi
 
 Columns = dict[Any, str | int]
 MEDNLI: Columns = {"id": "pairID", "label": "gold_label"}
@@ -36,6 +36,9 @@ def read_pairs(files: SplitFiles, columns: Columns, keys: TableKeys) -> Iterator
 
 
 def read_mentions(files: SplitFiles, columns: Columns, keys: TableKeys) -> Iterator[Mention]:
+    if exports := usagi.open_exports(files.checked(*TABLE_NAMES), columns, keys):
+        yield from usagi.read_usagi(exports, keys, files.tally)
+        return
     for id, document, (text, concepts) in _rows(files, ["mention", "concept_id"], columns, keys):
         yield Mention(id, document, tuple(text.split("|")), concept_ids(concepts), id_cell=concepts)
 
@@ -52,7 +55,7 @@ def _rows(
 ) -> Iterator[tuple[str, str, list[str]]]:
     """Yields each row's id, document and cells. Without `doc_id`, a row is its own document."""
     theirs = {name: str(columns.get(name, name)) for name in (*ours, *OPTIONAL)}
-    for file in files.named(*TABLE_NAMES):
+    for file in files.checked(*TABLE_NAMES):
         records = _open_table(file, ours, columns, keys)
         present = {name: column for name, column in theirs.items() if records.has(column)}
         rows = filtered_rows(
@@ -90,6 +93,7 @@ def _open_table(file: InputFile, ours: list[str], columns: Columns, keys: TableK
             f"needs the columns {', '.join(required)}. Give the names of yours, or without a "
             f"header their positions, under the key columns, as in columns: {{{ours[0]}: text}} "
             f"or {{{', '.join(f'{name}: {at}' for at, name in enumerate(ours, start=1))}}}"
+            + (f". For a tool's export, leave out format. {WHAT_WE_TAKE}" * ("mention" in ours))
         )
     return records
 
