@@ -1,5 +1,7 @@
 """Lays out a run's folder, and defines the records that describe the run as a whole."""
 
+from collections.abc import Iterable
+
 import yaml
 from pydantic import BaseModel, Field
 
@@ -63,7 +65,7 @@ class RunFolder:
 
     def __init__(self, root: Location, prepared: Location | None = None) -> None:
         """`prepared` is another run, whose tables and examples this one reads."""
-        self.root = root
+        self.root, self._prepared = root, prepared
         self.mark = root / "run.json"
         self.recipe = root / "recipe.yaml"
         self.model = root / "model"
@@ -84,6 +86,10 @@ class RunFolder:
     @property
     def is_run(self) -> bool:
         return self.mark.exists()
+
+    def as_private_as(self, originals: Iterable[Location]) -> "RunFolder":
+        """Returns this run, where new files are no more readable than any of `originals`."""
+        return RunFolder(self.root.as_private_as(originals), self._prepared)
 
     def holds(self, file: Location) -> bool:
         """Returns whether the file lies in a folder that the run writes to."""

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import ClassVar, final
@@ -16,6 +16,7 @@ from keblm_ray.sources.reading.files import InputFile, find_files
 from keblm_ray.sources.reading.records import Encoding
 from keblm_ray.sources.reading.sheets import ROUNDED_ID, ROUNDED_ID_ADVICE
 from keblm_ray.sources.tables import ID_COLUMNS, RAW, RawRows, Sink, Tables, Tally, settle_rows
+from keblm_ray.store import Location
 from keblm_ray.store.transfers import is_store_fault
 
 Input = tuple[InputFile, ...]
@@ -86,6 +87,11 @@ class Source(Versioned):
     def inputs(self) -> list[Input]:
         """Groups the files that must be parsed together. By default each is parsed alone."""
         return [(file,) for file in self.files()]
+
+    def locations(self) -> Iterator[Location]:
+        """Yields the place of each file that is read."""
+        for input in self.inputs():
+            yield from (file.location for file in input)
 
     def check(self) -> None:
         """Raises an `InputError` if the keys do not fit the files, taken together."""
