@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from keblm_ray.errors import InputError
 from keblm_ray.sources.reading.files import InputFile, find_files
 from keblm_ray.sources.tables import Tally
+from keblm_ray.store import Location
 
 WHAT_WE_TAKE = (
     "We take doccano's JSON Lines, Label Studio's JSON, JSON-MIN and CoNLL, Usagi's CSV, brat, "
@@ -30,10 +31,14 @@ class SplitFiles:
     encoding: str = "utf-8"
     tally: Tally = field(default_factory=Tally)
     """The parser counts here what it leaves out."""
+    found: list[Location] = field(default_factory=list)
+    """Lists the files that the parser has asked for."""
 
     def named(self, *patterns: str) -> list[InputFile]:
         """Returns the files at the path. In a folder, their names must match a pattern."""
-        return find_files(self.path, patterns, self.encoding)
+        files = find_files(self.path, patterns, self.encoding)
+        self.found.extend(file.location for file in files)
+        return files
 
     def checked(self, *patterns: str) -> list[InputFile]:
         """Returns the same files, but refuses one that is empty or another tool's export."""
