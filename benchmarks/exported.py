@@ -5,6 +5,7 @@ It prints JSON Lines.
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +16,6 @@ from torch import Tensor
 import keblm_ray
 from keblm_ray.export.onnx_graph import FLOAT32, INT8, open_graph
 from keblm_ray.model.batch import Batch, Forward
-from keblm_ray.model.encoder import Encoder
 from keblm_ray.tasks.grid import load_evaluators
 from keblm_ray.train.profiling import seconds
 
@@ -72,7 +72,7 @@ def main() -> None:
         outputs = {}
         for name, forward in {"keblm-ray": original.forward, **graphs}.items():
             timed = Timed(forward)
-            encoder = Encoder(timed, original.head, original.tokenizer, original.tokens_at_once)
+            encoder = replace(original, forward=timed, _cache={})
             scores = {}
             for task in tasks:
                 score = task.evaluate(encoder, model._saved.pooling)[task.main_metric]

@@ -19,8 +19,8 @@ from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import Encoder, NotFiniteError
-from keblm_ray.model.hub import stated_pooling
 from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.sentence_files import with_published_modules
 from keblm_ray.runs.results import Comparison, TaskScore
 from keblm_ray.store import Location, Record, check_lease, fingerprint
 from keblm_ray.tasks.base import Prediction
@@ -49,8 +49,8 @@ class EvalModel:
     def backbone(self) -> Self:
         """Returns the bare backbone, with its stated pooling, or in fairness with this model's."""
         assert self.saved is not None
-        backbone = self.saved.backbone
-        pooling = stated_pooling(backbone.name, backbone.revision) or self.pooling
+        backbone = with_published_modules(self.saved.backbone)
+        pooling = backbone.stated_pooling or self.pooling
         saved = SavedModel.from_backbone(backbone.public_name, backbone)
         return replace(self, label="the backbone", saved=saved, pooling=pooling)
 

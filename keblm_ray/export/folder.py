@@ -19,10 +19,11 @@ from keblm_ray.export import onnx_graph
 from keblm_ray.export.transformers_model import CLASS_SUFFIXES, auto_class, to_transformers
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.fused import FusedModel
-from keblm_ray.model.hub import POOLING_FILE
 from keblm_ray.model.huggingface import load_tokenizer
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.manifest import SEAL_START
+from keblm_ray.model.pooling import SentenceModules, modules_for
+from keblm_ray.model.sentence_files import write_modules
 from keblm_ray.store import Location
 from keblm_ray.tasks.examples import WORD
 
@@ -57,6 +58,9 @@ def export(
     tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
     if head and task == "pairs":
         tokenizer.model_max_length = min(head.max_length, tokenizer.model_max_length)
+    modules = None if head else modules_for(saved.pooling, backbone.modules)
+    if modules and modules.max_length:
+        tokenizer.model_max_length = modules.max_length
     if task == "tagging":
         _read_words_as_in_training(tokenizer)
 
@@ -65,14 +69,15 @@ def export(
         model.save_pretrained(folder)
         if fused.adapters:
             _add_modelling_file(model, task, folder)
-        if not head:
-            _add_sentence_transformers(saved, folder)
-        outputs = onnx_graph.Outputs(model, None if head else saved.pooling)
+        if modules:
+            write_modules(modules, backbone, Location.of(folder))
+        outputs = onnx_graph.Outputs(model, modules)
         onnx_graph.write_graph(outputs, _padded(tokenizer, *TRACED), folder)
-        _check_graph(fused, task, _padded(tokenizer, *CHECKED), folder)
+        firsts = [modules.prompt + text for text in CHECKED[0]] if modules else CHECKED[0]
+        _check_graph(fused, task, modules, _padded(tokenizer, firsts, CHECKED[1]), folder)
         if int8:
             onnx_graph.write_int8(folder, _arrays(_padded(tokenizer, onnx_graph.SAMPLE)))
-        (folder / "README.md").write_text(_card(saved, task, int8), "utf-8")
+        (folder / "README.md").write_text(_card(saved, task, modules, int8), "utf-8")
 
 
 def _add_modelling_file(model: Any, task: str | None, folder: Path) -> None:
@@ -88,23 +93,6 @@ def _add_modelling_file(model: Any, task: str | None, folder: Path) -> None:
     _write_json(folder / "config.json", config)
 
 
-def _add_sentence_transformers(saved: SavedModel, folder: Path) -> None:
-    """Writes that library's files in their oldest format, which all of its versions read."""
-    modules = [
-        {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for at, (path, kind) in enumerate([("", "Transformer"), ("1_Pooling", "Pooling")])
-    ]
-    pooling = {
-        "word_embedding_dimension": saved.backbone.shape.width,
-        "pooling_mode_cls_token": saved.pooling == "first",
-        "pooling_mode_mean_tokens": saved.pooling == "mean",
-    }
-    _write_json(folder / "modules.json", modules)
-    _write_json(folder / POOLING_FILE, pooling)
-    limit = {"max_seq_length": saved.backbone.tokenizer.max_length}
-    _write_json(folder / "sentence_bert_config.json", limit)
-
-
 def _padded(tokenizer: Any, *texts: list[str]) -> dict[str, Tensor]:
     """Tokenizes with padding. Two lists are the first and the second texts of pairs."""
     encoded = tokenizer(
@@ -118,10 +106,14 @@ def _arrays(sample: dict[str, Tensor]) -> dict[str, np.ndarray]:
 
 
 def _check_graph(
-    fused: FusedModel, task: str | None, sample: dict[str, Tensor], folder: Path
+    fused: FusedModel,
+    task: str | None,
+    modules: SentenceModules | None,
+    sample: dict[str, Tensor],
+    folder: Path,
 ) -> None:
     arrays = _arrays(sample)
-    theirs = onnx_graph.open_graph(folder / onnx_graph.FLOAT32).run(None, arrays)[0]
+    theirs = onnx_graph.open_graph(folder / onnx_graph.FLOAT32).run(None, arrays)
 
     is_real = arrays["attention_mask"].astype(bool)
     batch = Batch.of_all_tokens(arrays["input_ids"][is_real], is_real.sum(1))
@@ -130,11 +122,15 @@ def _check_graph(
     if task == "pairs":
         batch = batch.first_tokens(batch.lengths)
     else:
-        theirs = theirs[is_real]
+        theirs[0] = theirs[0][is_real]
     with torch.no_grad():
         hidden = fused(batch)
-        ours = (fused.head(hidden) if task else hidden).cpu().numpy()
-    if not np.allclose(theirs, ours, rtol=TOLERANCE, atol=TOLERANCE):
+        ours = [fused.head(hidden) if task else hidden]
+        if modules:
+            pooled = modules.with_pooled_rows(batch)
+            ours.append(modules.vectors(hidden[pooled.rows], pooled))
+    pairs = zip(theirs, ours, strict=True)
+    if not all(np.allclose(a, b.cpu().numpy(), TOLERANCE, TOLERANCE) for a, b in pairs):
         kind = fused.backbone.model_type
         raise InputError(f"This {kind} model cannot be exported: its answers would change.")
 
@@ -144,11 +140,15 @@ def _write_json(file: Path, content: object) -> None:
     file.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _card(saved: SavedModel, task: str | None, int8: bool) -> str:
+def _card(saved: SavedModel, task: str | None, modules: SentenceModules | None, int8: bool) -> str:
     """Returns the model's own card, with its scores, terms and edits, and new lines to load it."""
     cards = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True)
+    # A stranger's prompt becomes a literal, which can close neither its string nor its block.
+    cards.filters["literal"] = lambda text: repr(text).replace("`", r"\x60")
     template = cards.from_string(files(__package__).joinpath("use.md").read_text("utf-8"))
-    use = template.render(task=task, is_fused=bool(saved.adapters), int8=int8, word=WORD.pattern)
+    use = template.render(
+        task=task, is_fused=bool(saved.adapters), modules=modules, int8=int8, word=WORD.pattern
+    )
 
     card = ""
     if saved.folder and (saved / "README.md").exists():

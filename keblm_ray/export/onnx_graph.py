@@ -15,7 +15,7 @@ from onnxruntime import InferenceSession
 from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 
-from keblm_ray.model.backbone import Pooling
+from keblm_ray.model.pooling import SentenceModules
 
 FLOAT32 = "onnx/model.onnx"
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -40,20 +40,20 @@ SAMPLE = [
 class Outputs(nn.Module):
     """Returns an encoder's hidden states and pooled vectors, or else a head's logits."""
 
-    def __init__(self, model: Any, pooling: Pooling | None) -> None:
+    def __init__(self, model: Any, modules: SentenceModules | None) -> None:
         super().__init__()
-        self.model, self.pooling = model, pooling
-        self.names = ["last_hidden_state", "sentence_embedding"] if pooling else ["logits"]
+        self.model, self.sentence_modules = model, modules
+        self.names = ["last_hidden_state", "sentence_embedding"] if modules else ["logits"]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         output = self.model(**dict(zip(INPUTS, inputs, strict=False)))
-        if not self.pooling:
+        if not (modules := self.sentence_modules):
             return (output.logits,)
         hidden = output.last_hidden_state
-        if self.pooling == "first":
-            return hidden, hidden[:, 0]
-        is_real = inputs[1][:, :, None].to(hidden.dtype)
-        return hidden, (hidden * is_real).sum(1) / is_real.sum(1)
+        mask = inputs[1].to(hidden.dtype)
+        if modules.skipped:
+            mask = mask * (mask.cumsum(1) > modules.skipped)
+        return hidden, modules.of_padded(hidden, mask)
 
 
 def write_graph(outputs: Outputs, sample: dict[str, Tensor], folder: Path) -> None:

@@ -9,13 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.store import Location, fingerprint
 
-Pooling = Literal["first", "mean"]
-"""A text's vector is its first token's, or the mean of all its tokens'."""
+if TYPE_CHECKING:
+    from keblm_ray.model.pooling import SentenceModules
+
+Pooling = Literal["first", "mean", "published"]
+"""A text's vector is its first token's, the mean of all its tokens', or what a sentence encoder's
+own modules give where they do more than that."""
 SUFFIXES = (".json", ".txt", ".model", ".safetensors", ".bin")
 """The files of a backbone end in one of these."""
 
@@ -204,7 +208,18 @@ class Backbone:
     copy: Location | None = None
     """A cluster's workers load a backbone from here, if it is a folder on the driver."""
     stated_pooling: Pooling | None = None
-    """It is looked up only for a run whose defaults depend on it."""
+    """It is the pooling of `modules`."""
+    modules: "SentenceModules | None" = None
+    """A sentence encoder has these. They are looked up only where vectors are wanted."""
+
+    def with_modules(self, modules: "SentenceModules | None") -> Self:
+        """Adds a sentence encoder's modules, which are in the fingerprint if cosines change."""
+        if modules is None:
+            return self
+        identity = self.fingerprint
+        if modules.pooling == "published":
+            identity = fingerprint(identity, modules.fingerprint)
+        return replace(self, fingerprint=identity, stated_pooling=modules.pooling, modules=modules)
 
     @property
     def public_name(self) -> str:

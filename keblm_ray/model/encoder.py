@@ -13,7 +13,8 @@ from torch.nn.functional import linear, normalize, pad
 
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward
-from keblm_ray.model.device import full_precision, to_device
+from keblm_ray.model.device import to_device
+from keblm_ray.model.pooling import SentenceModules, mean_of_rows, modules_for  # noqa: F401
 from keblm_ray.model.tokenizer import Tokenizer
 
 TOKENS_AT_ONCE = {"cuda": 16_384, "mps": 8192, "cpu": 2048}
@@ -32,18 +33,38 @@ class Encoder:
     head: nn.Module
     tokenizer: Tokenizer
     tokens_at_once: int
+    hidden_width: int
+    modules: SentenceModules | None = None
+    """A sentence encoder has these. They apply to its own pooling, and to no other."""
     _cache: dict[tuple[Pooling, int], dict[str, np.ndarray]] = field(default_factory=dict)
+
+    def tokenizer_for(self, pooling: Pooling) -> Tokenizer:
+        """Returns the tokenizer whose batches `pooled` takes, with any prompt and shorter limit."""
+        return modules_for(pooling, self.modules).tokenizer(self.tokenizer)
+
+    def limit(self, pooling: Pooling) -> int:
+        """Returns the most tokens of a text that its vector can reflect."""
+        return self.tokenizer_for(pooling).max_length
+
+    def is_cut(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> list[bool]:
+        """Says which texts `vectors` cuts."""
+        return self.tokenizer_for(pooling).is_cut(texts, max_length)
+
+    def width(self, pooling: Pooling) -> int:
+        """Returns the length of a vector."""
+        return modules_for(pooling, self.modules).width(self.hidden_width)
 
     def pooled(self, batch: Batch, pooling: Pooling) -> Tensor:
         """Returns each text's vector, as [N, d]. `batch.rows` must be all its tokens."""
-        if pooling == "first":
-            return full_precision(self.forward(batch.first_tokens(batch.lengths)))
-        return mean_of_rows(full_precision(self.forward(batch)), batch)
+        modules = modules_for(pooling, self.modules)
+        batch = modules.with_pooled_rows(batch)
+        return modules.vectors(self.forward(batch), batch)
 
     def vectors(self, texts: Sequence[str], pooling: Pooling, max_length: int) -> Tensor:
         """Returns [N, d]. Texts of about one length go together, for the backbones that pad."""
         order = np.argsort([len(text) for text in texts], kind="stable")
-        parts = self.tokenizer([texts[i] for i in order], max_length).in_chunks(self.tokens_at_once)
+        batch = self.tokenizer_for(pooling)([texts[i] for i in order], max_length)
+        parts = batch.in_chunks(self.tokens_at_once)
         vectors = finite(torch.cat([self.pooled(part, pooling) for part in parts]))
         return vectors[to_device(np.argsort(order), vectors.device)]
 
@@ -59,14 +80,6 @@ class Encoder:
         """Returns the head's output at each of `batch.rows`."""
         logits = [self.head(self.forward(part)) for part in batch.in_chunks(self.tokens_at_once)]
         return finite(torch.cat(logits))
-
-
-def mean_of_rows(hidden: Tensor, batch: Batch) -> Tensor:
-    """Averages the states at the batch's `rows` within each text, from [R, d] to [N, d]."""
-    counts = batch.rows_per_text
-    text_of = to_device(np.repeat(np.arange(len(counts)), counts), hidden.device)
-    sums = hidden.new_zeros(len(counts), hidden.shape[1]).index_add(0, text_of, hidden)
-    return sums / to_device(counts, hidden.device)[:, None]
 
 
 def finite(values: Tensor) -> Tensor:

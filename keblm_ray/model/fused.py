@@ -176,7 +176,9 @@ class FusedModel(nn.Module):
 
     def encoder(self) -> Encoder:
         """Returns a new `Encoder`. One caches vectors, so it is stale once the weights change."""
-        return Encoder(self, self.head, self.backbone.tokenizer, TOKENS_AT_ONCE[self.device.type])
+        backbone, tokens = self.backbone, TOKENS_AT_ONCE[self.device.type]
+        width, modules = backbone.shape.width, backbone.modules
+        return Encoder(self, self.head, backbone.tokenizer, tokens, width, modules)
 
 
 def padded_forward(model: Any, batch: Batch, setup: Any, dropout: bool) -> Tensor:

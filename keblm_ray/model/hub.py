@@ -1,29 +1,26 @@
 """Finds a model's files, in a folder, on the Hugging Face Hub or in the hub's cache."""
 
-import json
 import logging
 import re
 import time
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from huggingface_hub import constants, get_session, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 
 from keblm_ray.errors import InputError
-from keblm_ray.model.backbone import Pooling
-from keblm_ray.store import Location
 
 log = logging.getLogger(__name__)
 
 SECONDS_TO_ANSWER = 5
-POOLING_FILE = "1_Pooling/config.json"
-"""sentence-transformers stores an encoder's pooling here."""
-POOLING_MODES: dict[str, Pooling] = {
-    "cls": "first",
-    "cls_token": "first",
-    "mean": "mean",
-    "mean_tokens": "mean",
-}
 
 
 def is_local_only(name: str) -> bool:
@@ -59,42 +56,62 @@ def download_model_folder(name: str) -> str | None:
     return snapshot_download(name, local_files_only=is_local_only(name))
 
 
-def stated_pooling(name: str, revision: str | None) -> Pooling | None:
-    """Returns the pooling that an encoder was published with, if we support it.
+def read_file(name: str, commit: str | None, file: str) -> bytes | None:
+    """Returns a file of a model, or None if the model is known to lack it.
 
-    `revision` is None for a folder.
+    `commit` is None for a folder. If neither the hub nor its cache says, it raises an `InputError`.
     """
-    file = Path(name, POOLING_FILE) if revision is None else _download_pooling(name, revision)
-    if not (file and file.is_file()):
-        return None
+    path = Path(name, file) if commit is None else _download(name, commit, file)
+    return path.read_bytes() if path and path.is_file() else None
+
+
+def stated_pooling(name, revision):  # type: ignore[no-untyped-def]
+    from keblm_ray.model.loader import find_backbone
+    from keblm_ray.model.sentence_files import pooling_modes
+
+    modes = pooling_modes(find_backbone(name, revision, any_encoder=True))
+    return {("cls",): "first", ("mean",): "mean"}.get(modes)
+
+
+def _download(name: str, commit: str, file: str) -> Path | None:
+    if cached := try_to_load_from_cache(name, file, revision=commit):
+        return Path(cached) if isinstance(cached, str) else None  # It remembers missing files too.
+    folder = local_folder(name, commit)
     try:
-        keys = json.loads(file.read_bytes())
-        # Before version 6, sentence-transformers writes a flag for each mode.
-        flags = [key for key, is_on in keys.items() if key.startswith("pooling_mode_") and is_on]
-        flagged = "+".join(flag.removeprefix("pooling_mode_") for flag in flags)
-        return POOLING_MODES.get(str(keys.get("pooling_mode") or flagged))
-    except (ValueError, AttributeError):
-        raise InputError(f"{POOLING_FILE} of {name} is damaged.") from None
-
-
-def copy_pooling(source: Location, target: Location) -> None:
-    if (source / POOLING_FILE).is_file():
-        (target / POOLING_FILE).write_bytes((source / POOLING_FILE).read_bytes())
-
-
-def _download_pooling(name: str, revision: str) -> Path | None:
-    # The cache also remembers that a commit has no such file, so the hub is asked only once.
-    try:
-        file = try_to_load_from_cache(name, POOLING_FILE, revision=revision)
-        file = file or hf_hub_download(
-            name, POOLING_FILE, revision=revision, local_files_only=is_local_only(name)
-        )
+        offline = is_local_only(name)
+        return Path(hf_hub_download(name, file, revision=commit, local_files_only=offline))
     except OSError as error:
-        responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-        if not any(response is not None and response.status_code == 404 for response in responses):
-            log.warning(f"The hub does not say if {name} states a pooling, so it is taken not to.")
+        if _is_absent(error, name, commit):
+            _remember_absence(folder, file)
+            return None
+    if folder and (folder / ".gitattributes").exists():  # Only a whole download brings this one.
         return None
-    return Path(file) if isinstance(file, str) else None
+    otherwise = f" If {folder} has all of its files, give that folder instead." if folder else ""
+    raise InputError(
+        f"{name} may be a sentence encoder whose vectors depend on its {file}. The Hugging Face "
+        f"Hub does not say, and nor does its cache. Run this once where the hub answers.{otherwise}"
+    )
+
+
+def _is_absent(error: OSError, name: str, commit: str) -> bool:
+    """Trusts a 404 only from a server that has the model. A proxy may answer so to anything."""
+    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    if not any(response is not None and response.status_code == 404 for response in responses):
+        return False
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=commit))
+    except OSError:
+        return False
+    return True
+
+
+def _remember_absence(folder: Path | None, file: str) -> None:
+    """Marks the file in the hub's cache, which its library does for the hub but not for mirrors."""
+    if folder:
+        mark = folder.parents[1] / ".no_exist" / folder.name / file
+        with suppress(OSError):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
 
 @lru_cache(maxsize=1)

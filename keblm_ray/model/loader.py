@@ -9,14 +9,14 @@ path imports neither transformers nor `adapters`, which is why a warm `link` sta
 
 import atexit
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast, get_args
 
 import safetensors.torch
 import torch
@@ -34,7 +34,12 @@ from keblm_ray.model.backbone import (
     folder_fingerprint,
 )
 from keblm_ray.model.fused import BACKBONE, FUSION, FusedModel
-from keblm_ray.model.manifest import Manifest, weight_files
+from keblm_ray.model.manifest import MODULES, Manifest, weight_files
+from keblm_ray.model.sentence_files import (
+    check_module_list,
+    with_published_modules,
+    with_stored_modules,
+)
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.model.weights import TorchBackbone, by_base_name, read_base_weights
 from keblm_ray.store import Location, Record, fingerprint, without_retries
@@ -42,6 +47,8 @@ from keblm_ray.store.location import cache_folder
 
 HOW_TO_REPAIR = "Copy the whole folder again, or run the command that made it, which mends it."
 IF_EDITED = "If you changed it yourself, take the checksums out of the manifest."
+IN_A_BACKBONE = re.compile(rf"(\d+_\w+/)?[^/]*({'|'.join(map(re.escape, SUFFIXES))})")
+"""A sentence encoder's modules are in folders such as `2_Dense`."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class SavedModel:
 
     @classmethod
     def from_pretrained(
-        cls, name: str, key: str = "--model", revision: str | None = None
+        cls, name: str, key: str = "--model", revision: str | None = None, vectors: bool = True
     ) -> "SavedModel":
         """Finds a model, and checks that its files are whole.
 
@@ -68,9 +75,13 @@ class SavedModel:
                 a path, a URI or a name on the hub.
             key: An `InputError` begins with this option's name.
             revision: It chooses the branch, tag or commit of a plain encoder on the hub.
+            vectors: If false, a plain encoder's sentence modules are neither read nor refused.
         """
         try:
-            return replace(_find_model(name, revision), name=without_secrets(name))
+            saved = _find_model(name, revision)
+            if vectors and not saved.folder:
+                saved = cls.from_backbone(name, with_published_modules(saved.backbone))
+            return replace(saved, name=without_secrets(name))
         except (InputError, OSError) as error:
             raise InputError(f"{key}: {str(error).removeprefix('backbone: ')}") from None
 
@@ -84,16 +95,20 @@ class SavedModel:
         assert self.folder is not None
         return self.folder / name
 
-    @cached_property
+    @property
+    def is_trained(self) -> bool:
+        """Returns whether more than the backbone is left of the model."""
+        return bool(self.manifest.finetuned or self.adapters or self.manifest.joint)
+
+    @property
     def pooling(self) -> Pooling:
         """Returns the pooling that the model was last trained with."""
         tuned = self.manifest.finetuned
-        if tuned and tuned.settings.get("pooling") in ("first", "mean"):
-            return "mean" if tuned.settings["pooling"] == "mean" else "first"
-        if tuned or self.adapters or self.manifest.joint:
+        if tuned and tuned.settings.get("pooling") in get_args(Pooling):
+            return cast(Pooling, tuned.settings["pooling"])
+        if self.is_trained:
             return self.manifest.pooling
-        stated = hub.stated_pooling(self.backbone.name, self.backbone.revision)
-        return stated or self.manifest.pooling
+        return self.backbone.stated_pooling or self.manifest.pooling
 
     @property
     def fingerprint(self) -> str:
@@ -214,6 +229,8 @@ def _find_model(name: str, revision: str | None = None) -> SavedModel:
     try:
         backbone = find_backbone(root.uri if root.exists() else name, revision, any_encoder=True)
     except InputError:
+        if root.is_local and (root / "modules.json").exists():  # It may say why more clearly.
+            check_module_list(root.path, None)
         if root.exists() or not (downloaded := hub.download_model_folder(name)):
             raise
         return _find_model(downloaded)
@@ -228,6 +245,7 @@ def _open_model_folder(name: str, folder: Location, manifest: Manifest) -> Saved
     else:
         source = manifest.backbone if manifest.revision else (folder / "backbone").uri
     backbone = find_backbone(source, manifest.revision, any_encoder=True)
+    backbone = with_stored_modules(backbone, folder / MODULES)
     return SavedModel(name, manifest, backbone, folder, tuple(manifest.adapters))
 
 
@@ -237,12 +255,11 @@ def _download_backbone(source: Location) -> str:
     atexit.register(scratch.cleanup)
     folder = Location.of(scratch.name) / source.name
     try:
-        names = [name for name in source.files() if "/" not in name and name.endswith(SUFFIXES)]
+        names = [name for name in source.files() if IN_A_BACKBONE.fullmatch(name)]
         if "config.json" not in names:
             raise InputError(f"backbone: {source} is not a model folder: it has no config.json.")
         for name in names:
             (folder / name).write_bytes((source / name).read_bytes())
-        hub.copy_pooling(source, folder)
     except OSError as error:
         raise InputError(f"backbone: {source} cannot be read: {error}") from None
     return folder.path

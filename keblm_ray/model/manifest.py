@@ -20,8 +20,10 @@ from keblm_ray.store.record import Checksums, checksums_of, damaged_files
 log = logging.getLogger(__name__)
 
 MANIFEST, CARD, TASK_HEAD = "manifest.json", "README.md", "heads/task.safetensors"
+MODULES = "modules"
+"""A model that started from a sentence encoder keeps that encoder's modules in this folder."""
 ENTRIES = (
-    *(MANIFEST, "adapters", "fusion", "heads", "tokenizer", "backbone"),
+    *(MANIFEST, MODULES, "adapters", "fusion", "heads", "tokenizer", "backbone"),
     *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "spiece.model"),
 )

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
-from keblm_ray.model.hub import copy_pooling
 from keblm_ray.model.huggingface import load_config, load_tokenizer
-from keblm_ray.model.manifest import TASK_HEAD
+from keblm_ray.model.manifest import MODULES, TASK_HEAD
+from keblm_ray.model.sentence_files import write_modules
 from keblm_ray.model.weights import copy_weights, save_trained
 from keblm_ray.store import Location, Record
 from keblm_ray.store.record import Checksums, checksums_of, damaged_files
@@ -38,6 +38,7 @@ def save_pretrained(
     folder: Location,
 ) -> None:
     """Fills a model's folder from the files that each stage saved when it ended."""
+    _save_modules(backbone, folder)
     for name, file in heads.items():
         if file.exists():
             (folder / f"heads/{name}.safetensors").write_bytes(file.read_bytes())
@@ -60,6 +61,7 @@ def save_finetuned(fused: FusedModel, folder: Location, with_backbone: bool) -> 
     if fused.adapters:
         save_route(fused, FUSION, folder / "fusion")
     save_trained(fused.head, folder / TASK_HEAD)
+    _save_modules(fused.backbone, folder)
     _save_tokenizer(fused.backbone, folder / "tokenizer")
     if with_backbone:  # Its masked-LM head no longer fits it, and is left out.
         weights = {
@@ -97,7 +99,6 @@ def copy_backbone(folder: Path, target: Path) -> None:
     published = sorted(folder.glob("model*.safetensors*"))
     # An old config.json has no `model_type`, which was read off the folder's name. So it is saved.
     load_config(str(folder), None).save_pretrained(target)
-    copy_pooling(Location.of(folder), Location.of(target))
     for file in published:
         shutil.copyfile(file, target / file.name)
     if not published:
@@ -107,6 +108,11 @@ def copy_backbone(folder: Path, target: Path) -> None:
             for name, weight in torch.load(file, map_location="cpu", weights_only=True).items()
         }
         safetensors.torch.save_file(weights, target / "model.safetensors", {"format": "pt"})
+
+
+def _save_modules(backbone: Backbone, folder: Location) -> None:
+    if backbone.modules:
+        write_modules(backbone.modules, backbone, folder / MODULES)
 
 
 def _save_tokenizer(backbone: Backbone, folder: Location, new_tokens: Sequence[str] = ()) -> None:

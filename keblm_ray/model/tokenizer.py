@@ -29,11 +29,20 @@ class Tokenizer:
     mask_id: int
     special_ids: tuple[int, ...]
     max_length: int
-    """The backbone has positions for this many tokens."""
+    """The backbone has positions for this many tokens, or a sentence encoder reads this many."""
+    prompt: str = ""
+    """A call puts this before each text. Only a sentence encoder has one."""
+    lower_case: bool = False
+    """If set, a call lower-cases each text for a vocabulary that has capitals."""
 
     def __call__(self, texts: list[str], max_length: int) -> Batch:
-        """Tokenizes `texts`, each cut to `max_length` tokens with its special tokens."""
-        max_length = min(max_length, self.max_length)
+        """Tokenizes `texts`, each cut to `max_length` tokens with its special tokens.
+
+        A prompt comes on top of `max_length`, within the tokenizer's own limit.
+        """
+        max_length = self._limit(max_length)
+        if self.prompt or self.lower_case:
+            texts = list(map(self._prepared, texts))
         texts = [self._start_of(text) if len(text) > LONG_TEXT else text for text in texts]
         if cache := _word_cache(self.definition):
             return Batch.of_all_tokens(*cache(texts, max_length))
@@ -41,6 +50,26 @@ class Tokenizer:
         lengths = np.fromiter(map(len, ids), np.int32, len(ids))
         flat = np.fromiter(chain.from_iterable(ids), np.int32, lengths.sum())
         return Batch.of_all_tokens(flat, lengths)
+
+    def is_cut(self, texts: Sequence[str], max_length: int) -> list[bool]:
+        """Says which texts a call with this `max_length` would cut."""
+        limit = self._limit(max_length)
+        lengths = replace(self, max_length=limit + 1)(list(texts), limit + 1).lengths
+        return (lengths > limit).tolist()
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.pieces([self._prepared("")])[0]) if self.prompt else 0
+
+    @property
+    def is_uncased(self) -> bool:
+        normalizer = _backend(self.definition, None).normalizer
+        return normalizer is not None and "A" not in normalizer.normalize_str("A")
+
+    def spells_special_token(self, text: str) -> bool:
+        """Says whether transformers would find a special token in what is plain text to us."""
+        backend = _backend(self.definition, None)
+        return any(backend.id_to_token(id) in text for id in self.special_ids)
 
     def pieces(self, texts: list[str]) -> list[list[int]]:
         """Returns each text's tokens, uncut and without special ones."""
@@ -75,6 +104,14 @@ class Tokenizer:
             lengths.append(len(ids) - start)
         batch = Batch.of_all_tokens(np.array(ids), np.array(lengths))
         return replace(batch, segments=np.array(segments))
+
+    def _limit(self, max_length: int) -> int:
+        return min(max_length + self.prompt_length, self.max_length)
+
+    def _prepared(self, text: str) -> str:
+        text = self.prompt + text
+        # The library lower-cases each letter by itself, where Python knows a final sigma.
+        return text.replace("Σ", "σ").lower() if self.lower_case else text
 
     def _start_of(self, text: str) -> str:
         """Cuts off what the backbone has no positions for, if that is most of the text."""
