@@ -165,7 +165,15 @@ def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerFast:
     """Returns a backbone's tokenizer, with the two settings that older checkpoints leave out."""
     config, options = load_config(name, revision), _hub_options(name, revision)
     stated = get_tokenizer_config(name, **options)
-    if class_name := stated.get("tokenizer_class") or config.tokenizer_class:
+    class_name = stated.get("tokenizer_class") or config.tokenizer_class
+    # transformers 5 has renamed the plain fast tokenizer, and the key that lists further tokens.
+    if isinstance(further := stated.get("extra_special_tokens"), list):
+        options |= {"extra_special_tokens": {}, "additional_special_tokens": further}
+    if class_name == "TokenizersBackend":
+        with _without_warnings():
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(name, **options)
+        return _with_limit(tokenizer, config)
+    if class_name:
         _check_tokenizer_class(class_name)
     options |= {"config": config, "trust_remote_code": False}
     load = partial(transformers.AutoTokenizer.from_pretrained, name, **options)
@@ -175,6 +183,12 @@ def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerFast:
     is_stated = "do_lower_case" in stated
     if getattr(tokenizer, "do_lower_case", False) and not is_stated and _is_cased(tokenizer):
         tokenizer = load(do_lower_case=False)
+    return _with_limit(tokenizer, config)
+
+
+def _with_limit(
+    tokenizer: PreTrainedTokenizerFast, config: PretrainedConfig
+) -> PreTrainedTokenizerFast:
     tokenizer.model_max_length = config.max_position_embeddings - first_position(config)
     return tokenizer
 

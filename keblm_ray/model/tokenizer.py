@@ -111,7 +111,7 @@ class Tokenizer:
     def _prepared(self, text: str) -> str:
         text = self.prompt + text
         # The library lower-cases each letter by itself, where Python knows a final sigma.
-        return text.replace("Σ", "σ").lower() if self.lower_case else text
+        return "".join(map(str.lower, text)) if self.lower_case else text
 
     def _start_of(self, text: str) -> str:
         """Cuts off what the backbone has no positions for, if that is most of the text."""
