@@ -1,66 +1,61 @@
-"""Measures what a fine-tuned linker accepts when a fifth of the concepts are removed.
+"""Measures what a linker accepts with all concepts, and with a fifth of them removed.
 
-The mentions of those concepts are orphans, for which no answer is right. The linker is calibrated
-on dev in two ways: with all concepts, and with the same ones removed. It prints JSON Lines.
+The linker is calibrated as `evaluate` does it: on the task's dev split, or without labels if it has
+none. Its last split is then linked five times, each time without another fifth of the concepts,
+whose mentions become orphans. It prints JSON Lines.
 """
 
 import argparse
 import json
-from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
 import keblm_ray
 from benchmarks.linking.tasks import read_task
-from keblm_ray.inference.model import open_linker
-from keblm_ray.linking.calibration import calibrate_on_dev
+from keblm_ray.linking.calibration import Calibration, coverage
 from keblm_ray.linking.linker import Linker, MentionPart
 from keblm_ray.tasks.linking_data import Query
 
+FOLDS = 5
 
-def link_without(
-    is_gone: NDArray[np.bool_], linker: Linker, queries: list[Query]
-) -> tuple[list[list[MentionPart]], list[list[bool]]]:
-    """Links each mention whole, without the removed concepts, and says which links are right."""
-    hidden = np.flatnonzero(is_gone[linker.dictionary.names["concept"]]).tolist()
-    found = list(zip(queries, linker.match([q.text for q in queries], 2, hidden), strict=True))
-    right = [[bool(matches) and q.is_right(matches[0].concept.concept_id)] for q, matches in found]
-    return [[MentionPart(q.text, matches)] for q, matches in found], right
+
+def outcomes(
+    linker: Linker, calibration: Calibration, queries: list[Query], hidden: list[int]
+) -> Iterator[tuple[float, bool]]:
+    """Yields each mention's confidence and whether it is right, without the names `hidden`."""
+    texts = list(dict.fromkeys(chain(*(query.parts for query in queries))))
+    found = dict(zip(texts, linker.match(texts, 2, hidden), strict=True))
+    for query in queries:
+        parts = [MentionPart(text, found[text]) for text in query.parts]
+        right = (matches and query.is_right(matches[0].concept.concept_id) for _, matches in parts)
+        yield 0.0 if query.is_guess else calibration.confidence(parts), all(right)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.linking.orphans", description=__doc__)
-    parser.add_argument("model", help="the --out of a finetune")
-    parser.add_argument("task", help="its task in jobs/tasks/small, such as askapatient")
-    parser.add_argument("--draws", type=int, default=10)
-    options, rng, rows = parser.parse_args(), np.random.default_rng(0), defaultdict(list)
-    _, corpus = read_task(options.task)
-    with open_linker(keblm_ray.load(options.model), None, None) as opened:
-        linker, queries = opened.linker, corpus.splits["test"]
-        dev = Linker(corpus.dictionaries["dev"], linker.encoder, linker.settings)
-        size = len(linker.dictionary.concepts)
-        gold_rows = [linker.dictionary.concepts_with(query.concepts) for query in queries]
-        for _ in range(options.draws):
-            is_gone = rng.permutation(size) < size // 5
-            found, right = link_without(is_gone, linker, queries)
-            again = calibrate_on_dev(dev, *link_without(is_gone, dev, corpus.splits["dev"]))
-            for name, calibration in (("no orphans", opened.calibration), ("orphans", again)):
-                least = calibration.threshold(0.95)
-                for parts, [is_right], gold in zip(found, right, gold_rows, strict=True):
-                    is_near = any(match.cosine > 0.8 for match in parts[0].matches[:1])
-                    is_accepted = calibration.confidence(parts) >= least
-                    rows[name].append((is_gone[gold].all(), is_accepted, is_right, is_near))
-    for name, outcomes in rows.items():
-        orphan, accepted, correct, near = np.array(outcomes).T
-        shares = {
-            "orphans_over_0.8": near[orphan],
-            "orphans_accepted": accepted[orphan],
-            "coverage": accepted,
-            "precision": correct[accepted],
-        }
-        percent = {key: round(100 * share.mean(), 1) for key, share in shares.items()}
-        print(json.dumps({"dev_has": name, "orphans": int(orphan.sum()), **percent}))
+    parser.add_argument("model", help="a plain encoder, or the --out of a finetune")
+    parser.add_argument("task", help="a task in jobs/tasks/small, such as askapatient")
+    parser.add_argument("overrides", nargs="*", help="such as train=null dev=null")
+    options = parser.parse_args()
+    task, corpus = read_task(options.task, *options.overrides)
+    model, split = keblm_ray.load(options.model), corpus.scored[-1]
+    task = task.with_pooling(model._saved.pooling)
+    with model._inference_mode():
+        calibration = task.predict_final(model._encoder, corpus).calibration
+        assert calibration is not None
+        linker = Linker(corpus.dictionaries[split], model._encoder, task.linker_settings)
+        folds = np.random.default_rng(1).permutation(len(linker.dictionary.concepts)) % FOLDS
+        folds_of_names = folds[linker.dictionary.names["concept"]]
+        fifths = [np.flatnonzero(folds_of_names == fold).tolist() for fold in range(FOLDS)]
+        for missing, draws in ("none", [[]]), ("a fifth", fifths):
+            linked = (outcomes(linker, calibration, corpus.queries[split], rows) for rows in draws)
+            for row in coverage(calibration, list(chain(*linked))):
+                accepted = round(100 * row.coverage, 1)
+                precision = row.precision and round(100 * row.precision, 1)
+                shares = {"accepted": accepted, "precision": precision}
+                print(json.dumps({"missing": missing, "accept_at": row.accept_at, **shares}))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from keblm_ray.linking.candidate import Candidate, Link
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.linker import (
     NGRAM_WEIGHT,
+    VERSION,
     Linker,
     LinkerSettings,
     MentionPart,
@@ -58,8 +59,15 @@ class OpenLinker:
 
     @cached_property
     def calibration(self) -> Calibration:
-        calibration = self.dev_calibration or cached_calibration(self.linker, self.weights)
-        log.log(logging.INFO if self.dev_calibration else logging.WARNING, calibration.describe())
+        calibration = self.dev_calibration
+        if calibration and calibration.version != VERSION:
+            log.warning(
+                "This model's calibration is from an earlier keblm-ray, so the dictionary's names "
+                "stand in for it. To accept more, run its finetune again, which trains nothing."
+            )
+            calibration = None
+        calibration = calibration or cached_calibration(self.linker, self.weights)
+        log.info(calibration.describe())
         return calibration
 
     def warn_if_unreachable(self, accept_at: float) -> None:

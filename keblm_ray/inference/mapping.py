@@ -3,11 +3,13 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.metadata import version
-from itertools import groupby
+from itertools import chain, groupby
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import yaml
 
 from keblm_ray.inference.curies import Namespace, namespaces
@@ -15,10 +17,13 @@ from keblm_ray.inference.linkers import Dictionaries, OneDictionary, sources_of
 from keblm_ray.inference.model import Model, open_linker
 from keblm_ray.inference.spreadsheet import escape_formula
 from keblm_ray.inference.texts import in_batches
+from keblm_ray.linking.calibration import has_conflict
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.dictionary import Concept, Dictionary
 from keblm_ray.linking.linker import TIE, Linker, MentionPart
-from keblm_ray.store import Location, fingerprint
+from keblm_ray.linking.normalization import is_acronym
+from keblm_ray.store import fingerprint
+from keblm_ray.store.outputs import EditableOutput
 
 COLUMNS = (
     *("subject_id", "subject_label", "predicate_id", "object_id", "object_label"),
@@ -29,7 +34,11 @@ JUSTIFICATION = "semapv:SemanticSimilarityThresholdMatching"
 
 
 def map_vocabulary(
-    model: Model, vocabulary: OneDictionary, targets: Dictionaries, accept_at: float, out: Location
+    model: Model,
+    vocabulary: OneDictionary,
+    targets: Dictionaries,
+    accept_at: float,
+    out: EditableOutput,
 ) -> Counter[str]:
     """Writes a row for each term of `vocabulary`, and returns the count of each decision."""
     [source] = sources_of(vocabulary)
@@ -72,8 +81,35 @@ def best_matches(terms: Dictionary, linker: Linker) -> Iterator[tuple[Concept, M
     )
     for batch in in_batches(named, size=lambda entry: sum(map(len, entry[1]))):
         found = iter(linker.match([name for _, names in batch for name in names], 2))
-        for term, names in batch:
-            yield term, _best([MentionPart(name, next(found)) for name in names])
+        linked = [[MentionPart(name, next(found)) for name in names] for _, names in batch]
+        targets = (name.matches[0].name.concept for name in chain(*linked) if _shares_acronym(name))
+        spelt_out = _with_full_names(linker.dictionary, targets)
+        for (term, _), names in zip(batch, linked, strict=True):
+            yield term, _best(_telling(names, spelt_out))
+
+
+def _telling(names: list[MentionPart], spelt_out: set[int]) -> list[MentionPart]:
+    """Leaves out a term's acronyms, unless it or the concept that shares one has no full name.
+
+    An acronym would add nothing to full names that are merely alike, since acute renal failure
+    and acute respiratory failure are both ARF. The concepts `spelt_out` have a full name.
+    """
+    full = [name for name in names if not (is_acronym(name.text) or _shares_acronym(name))]
+    shared = filter(_shares_acronym, names)
+    bare = [name for name in shared if name.matches[0].name.concept not in spelt_out]
+    is_named = any(match.is_equal for name in full for match in name.matches[:1])
+    return (full if is_named else full + bare) or names
+
+
+def _shares_acronym(name: MentionPart) -> bool:
+    return any(match.is_equal and match.is_acronym for match in name.matches[:1])
+
+
+def _with_full_names(dictionary: Dictionary, concepts: Iterable[int]) -> set[int]:
+    """Returns those of the concepts that have a name that is no acronym."""
+    is_wanted = pc.is_in(dictionary.names["concept"], pa.array(set(concepts), pa.int32()))
+    rows = dictionary.names.filter(is_wanted).to_pylist()
+    return {row["concept"] for row in rows if not is_acronym(row["name"])}
 
 
 def _best(names: list[MentionPart]) -> MentionPart:
@@ -81,6 +117,7 @@ def _best(names: list[MentionPart]) -> MentionPart:
     matched = [name for name in names if name.matches]
     if not matched:
         return names[0]
+    matched = [name for name in matched if not has_conflict(name.matches[0])] or matched
     highest = max(name.matches[0].rank_score for name in matched)
     equals = [name for name in matched if highest - name.matches[0].rank_score < TIE]
     text, (first, *others) = equals[0]

@@ -1,115 +1,177 @@
 """Estimates the probability that a mention's first candidate is right, and decides on the mention.
 
-The estimate is a logistic regression on a few features. It is fitted on dev mentions, or else on
-the dictionary's own names. Reports read this file, so it does not import torch.
+The estimate is a logistic regression on a few features, which `calibration_fit.py` fits. Reports
+read this file, so it does not import torch.
 """
 
 import math
-import string
+import re
 from collections.abc import Sequence
-from random import Random
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field, JsonValue
 
 from keblm_ray.linking.candidate import Decision
+from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.store import Record
 
 if TYPE_CHECKING:
-    from keblm_ray.linking.linker import Linker, Match, MentionPart
+    from keblm_ray.linking.linker import Match, MentionPart
 
 EVEN_ODDS = 0.5
 """A mention must be more likely right than wrong to be accepted, whatever the others' precision."""
 MIN_FOR_REVIEW = 0.15
 """Below this confidence, the decision is `none`."""
 EQUAL_NAME_CONFIDENCE = 0.96
-"""A mention that equals a name meant that name's concept in 92 to 98% of cases, on the dev splits
-of three corpora. A dictionary's own names cannot show this, nor any higher confidence."""
+"""A mention that equals a name meant that name's concept in 92 to 100% of cases, in five corpora.
+A dictionary's own names cannot show this, nor any higher confidence."""
+OTHER_WORDS_CONFIDENCE = 0.85
+"""Nor can they show more than this for a name with other words. "Hypothyroidism" is as near to
+"hyperthyroidism" as a synonym would be, and the dictionary may have only one of them."""
+LABELS_FOR_HALF = 100
+"""This many labelled mentions raise those two limits halfway to 1."""
+ACRONYM_CONFIDENCE = {1: 0.4, 2: 0.4, 3: 0.85}
+"""An equal acronym of so few characters was right about this often, in NCBI-disease and BC5CDR."""
+TOLERANCE = 0.02
+"""The precision may fall this far short of what was asked for."""
 RESOLUTION = 1e-4
 """No threshold separates confidences that are this close, since rounding would then decide."""
-NONSENSE_TEXTS, NONSENSE_WEIGHT = 200, 0.15
-"""A fit adds this many texts of random letters, with this weight beside all other examples'."""
-EQUAL_NAMES = 20
-MAX_HIDDEN_NAMES, MIN_SYNONYMS = 1000, 100
+TYPICAL_LEAD = 0.45
 COVERAGE_LEVELS = (0.8, 0.9, 0.95, 0.98)
+_PLURAL = re.compile(r"(?<=[a-z]{3})(ies|es|s|e|y)$")
+_ORDERING_WORDS = frozenset({"to", "from", "with", "without", "no", "non", "not", "after"})
+"""With one of these the order matters, as in "left to right shunt"."""
 
 
 class Calibration(Record):
+    version: int = 0
+    """It holds only for the matches of this version of the linker."""
     fitted_on: Literal["dev", "synonyms", "altered names"]
     examples: int
     weights: list[float]
-    """Holds the regression's weight for each of the `features`."""
-    outcomes: list[tuple[float, bool]] = Field([])
-    """Lists each dev mention's confidence and whether it was right, the most confident first."""
+    """Holds the weight of each of the `near_features`."""
+    equal_weights: list[float] = Field([])
+    """Holds the weight of each of the `equal_features`. Without labels, they are 0."""
+    thresholds: list[tuple[float, float]] = Field([])
+    """Pairs each precision that the labels show with the least confidence that gives it."""
 
     def confidence(self, parts: Sequence["MentionPart"]) -> float:
         """Returns a mention's confidence. A composite has that of its least certain part."""
-        return min(self._probability(part.matches) for part in parts)
+        return min(map(self._probability, parts))
 
     def threshold(self, accept_at: float) -> float:
         """Returns the least confidence that is accepted, for the precision `accept_at`.
 
-        On dev, it accepts the most mentions that have this precision with one more error among
-        them. Synonyms are unlike real mentions, so there each mention must reach it by itself.
+        Synonyms are unlike real mentions, so each mention must reach that precision by itself,
+        unless the labels show that a lower threshold gives it.
         """
-        if self.fitted_on != "dev":
-            return max(accept_at, EVEN_ODDS + RESOLUTION)
-        threshold, right = math.inf, 0
-        following = [*(confidence for confidence, _ in self.outcomes[1:]), 0.0]
-        for count, (confidence, is_right) in enumerate(self.outcomes, start=1):
-            right += is_right
-            can_end = confidence - max(EVEN_ODDS, following[count - 1]) > RESOLUTION
-            if can_end and right >= accept_at * (count + 1):
-                threshold = confidence - RESOLUTION / 2
-        return threshold
+        alone = accept_at
+        if self.fitted_on == "dev" and accept_at <= EQUAL_NAME_CONFIDENCE:
+            alone -= TOLERANCE  # Or else one wrong label could send all equal names to review.
+        shown = (least for precision, least in self.thresholds if precision >= accept_at)
+        return max(min([alone, *shown]), EVEN_ODDS + RESOLUTION)
 
     def can_accept(self, accept_at: float) -> bool:
-        highest = 1 if self.fitted_on == "dev" else EQUAL_NAME_CONFIDENCE
-        return self.threshold(accept_at) <= highest
+        return self.threshold(accept_at) <= self._raised(EQUAL_NAME_CONFIDENCE)
 
     def decide(self, parts: Sequence["MentionPart"], threshold: float) -> Decision:
         if self.confidence(parts) >= threshold:
             return "accept"
-        return "review" if any(self._is_worth_review(part.matches) for part in parts) else "none"
+        return "review" if any(map(self._is_worth_review, parts)) else "none"
 
     def describe(self) -> str:
-        if self.fitted_on == "dev":
-            return f"Confidence is calibrated on {self.examples:,} dev mentions."
-        basis = f"{self.examples:,} of the dictionary's own synonyms, held out"
-        if self.fitted_on == "altered names":
-            basis = f"{self.examples:,} altered names, as the dictionary has too few synonyms"
-        return (
-            f"There are no dev mentions, so confidence is calibrated on {basis}. Your mentions may "
-            "be easier or harder: label some, and fine-tune."
-        )
+        basis = {
+            "dev": "dev mentions and the dictionary's own names",
+            "synonyms": "of the dictionary's own synonyms, held out",
+            "altered names": "altered names, as the dictionary has too few synonyms",
+        }
+        return f"Confidence is calibrated on {self.examples:,} {basis[self.fitted_on]}."
 
-    def _probability(self, matches: Sequence["Match"]) -> float:
-        """Caps the estimate by ties, signs and refusals, of which dev may have too few to learn."""
-        if not matches:
-            return 0.0
-        first = matches[0]
-        limit = min(1 / (1 + first.ties), 1.0 if first.has_same_signs else EVEN_ODDS)
-        if first.refusals:
-            uses = first.name.uses if first.is_equal else 0
-            limit = min(limit, uses / (uses + first.refusals))
-        return min(self._estimate(matches), limit)
+    def _probability(self, part: "MentionPart") -> float:
+        return min(self._estimate(part), upper_limit(part.matches[0])) if part.matches else 0.0
 
-    def _estimate(self, matches: Sequence["Match"]) -> float:
-        logit = np.dot(self.weights, features(matches))
+    def _estimate(self, part: "MentionPart") -> float:
+        first, highest = part.matches[0], EQUAL_NAME_CONFIDENCE
+        if first.is_equal:
+            prior = equal_name_prior(first)
+            logit = math.log(prior / (1 - prior)) + np.dot(self.equal_weights, equal_features(part))
+        else:
+            logit = np.dot(self.weights, near_features(part))
+            highest = highest if _has_same_words(part) else OTHER_WORDS_CONFIDENCE
         estimate = float((1 + np.tanh(logit / 2)) / 2)  # This sigmoid cannot overflow.
-        if self.fitted_on == "dev":
-            return estimate
-        return min(1.0 if matches[0].is_equal else estimate, EQUAL_NAME_CONFIDENCE)
+        return min(round(estimate, 12), self._raised(highest))
 
-    def _is_worth_review(self, matches: Sequence["Match"]) -> bool:
+    def _raised(self, limit: float) -> float:
+        """Moves a limit on the confidence towards 1, as labels take the place of assumptions."""
+        labels = self.examples if self.fitted_on == "dev" else 0
+        return limit + (1 - limit) * labels / (labels + LABELS_FOR_HALF)
+
+    def _is_worth_review(self, part: "MentionPart") -> bool:
         """A name that many concepts share is unlikely to give the right one, but worth a look."""
-        if not matches:
+        if not part.matches:
             return False
-        first = matches[0]
-        any_tied = self._estimate(matches) * (1 + first.ties)
+        first = part.matches[0]
+        any_tied = self._estimate(part) * (1 + first.ties)
         return first.is_equal or (not first.refusals and any_tied >= MIN_FOR_REVIEW)
+
+
+def has_conflict(match: "Match") -> bool:
+    """Says whether the spelling speaks against a match, so that it is never accepted."""
+    is_other_acronym = match.is_acronym and not match.is_equal
+    return match.numbers_disagree or match.case_disagrees or is_other_acronym
+
+
+def upper_limit(first: "Match") -> float:
+    """Caps a confidence by ties, conflicts and refusals, of which the examples may have too few."""
+    limit = min(1 / (1 + first.ties), EVEN_ODDS if has_conflict(first) else 1.0)
+    if first.refusals:
+        uses = first.name.uses if first.is_equal else 0
+        limit = min(limit, uses / (uses + first.refusals))
+    return limit
+
+
+def equal_name_prior(first: "Match") -> float:
+    """Returns the confidence in an equal name, before any label is seen."""
+    length = len(first.name.text.replace(" ", "")) if first.is_acronym else 0
+    return ACRONYM_CONFIDENCE.get(length, EQUAL_NAME_CONFIDENCE)
+
+
+def equal_features(part: "MentionPart") -> list[float]:
+    """Returns a constant, and how an equal name differs from a typical one of a dictionary."""
+    matches = part.matches
+    first, share = matches[0], 1.0
+    if len(matches) > 1 and matches[1].is_equal and not has_conflict(matches[1]):
+        share = (first.name.uses + 0.5) / (first.name.uses + matches[1].name.uses + 1)
+    usage = math.log(share), math.log1p(first.name.uses), first.name.is_added
+    return [1, first.is_acronym, _lead(matches) - TYPICAL_LEAD, *usage]
+
+
+def near_features(part: "MentionPart") -> list[float]:
+    """Returns a constant, the first match's scores, its lead, and how its spelling differs."""
+    first = part.matches[0]
+    spelling = first.is_acronym, first.numbers_disagree, first.numbers_missing
+    scores = first.cosine, first.rank_score, _lead(part.matches)
+    return [1, *scores, *spelling, _has_same_words(part)]
+
+
+def _has_same_words(part: "MentionPart") -> bool:
+    """Says whether the first match differs only in plurals, spaces or the order of its words."""
+    ours, theirs = (_stems(text) for text in (part.text, part.matches[0].name.name))
+    is_reordered = sorted(ours) == sorted(theirs) and _ORDERING_WORDS.isdisjoint(ours)
+    return is_reordered or "".join(ours) == "".join(theirs)
+
+
+def _stems(text: str) -> list[str]:
+    words = (word for word in normalize_name(text).split() if word not in ("of", "the", "s"))
+    return [_PLURAL.sub("", word) for word in words]
+
+
+def _lead(matches: Sequence["Match"]) -> float:
+    """Returns the root of the first match's lead over the second."""
+    if len(matches) < 2:
+        return TYPICAL_LEAD
+    return max(matches[0].rank_score - matches[1].rank_score, 0) ** 0.5
 
 
 class Coverage(BaseModel):
@@ -149,108 +211,3 @@ def coverage(calibration: Calibration, outcomes: Sequence[tuple[float, bool]]) -
         share = len(accepted) / len(outcomes)
         rows.append(Coverage(accept_at=level, coverage=share, precision=precision))
     return rows
-
-
-def calibrate_on_dev(
-    linker: "Linker", mentions: Sequence[Sequence["MentionPart"]], right: Sequence[Sequence[bool]]
-) -> Calibration:
-    """Fits on linked mentions. `right` says of each part whether its first match is right."""
-    examples = [
-        (part.matches, is_right)
-        for parts, are_right in zip(mentions, right, strict=True)
-        for part, is_right in zip(parts, are_right, strict=True)
-    ]
-    fitted = Calibration(fitted_on="dev", examples=len(mentions), weights=_fit(linker, examples))
-    outcomes = zip(map(fitted.confidence, mentions), map(all, right), strict=True)
-    return fitted.model_copy(update={"outcomes": sorted(outcomes, reverse=True)})
-
-
-def calibrate_on_names(linker: "Linker") -> Calibration:
-    """Hides one synonym each of some concepts, and searches for it among the other names.
-
-    If too few concepts have synonyms, it searches for altered names instead.
-    """
-    dictionary, rng = linker.dictionary, np.random.default_rng(0)
-    concepts = dictionary.names["concept"].to_numpy()
-    order = rng.permutation(len(concepts))
-    _, firsts, sizes = np.unique(concepts[order], return_index=True, return_counts=True)
-    hidden = rng.permutation(order[firsts[sizes > 1]])[:MAX_HIDDEN_NAMES].tolist()
-    has_synonyms = len(hidden) >= MIN_SYNONYMS
-    if has_synonyms:
-        names = dictionary.names_at(hidden)
-        found = linker.match([name.name for name in names], 2, hidden)
-    else:
-        names, random = dictionary.names_at(np.resize(order, MAX_HIDDEN_NAMES).tolist()), Random(0)
-        found = linker.match([_altered(name.text, random) for name in names], 2)
-    examples = [
-        (matches, matches[0].name.concept == name.concept)
-        for name, matches in zip(names, found, strict=True)
-        if matches and not matches[0].is_equal
-    ]
-    return Calibration(
-        fitted_on="synonyms" if has_synonyms else "altered names",
-        examples=len(examples),
-        weights=_fit(linker, examples),
-    )
-
-
-def features(matches: Sequence["Match"]) -> list[float]:
-    """Returns a constant, the first match's scores, its lead, and its share of its name's uses."""
-    first, lead, share = matches[0], 0.0, 1.0
-    if len(matches) > 1:
-        second = matches[1]
-        lead = first.rank_score - second.rank_score
-        if (second.name.text, second.has_same_signs) == (first.name.text, first.has_same_signs):
-            share = (first.name.uses + 0.5) / (first.name.uses + second.name.uses + 1)
-    return [1, first.cosine, first.rank_score, max(lead, 0) ** 0.5, first.is_equal, math.log(share)]
-
-
-def logistic_regression(rows: NDArray, targets: NDArray, counts: NDArray) -> NDArray[np.float64]:
-    """Returns the weights for `rows` [N, k], whose first column is 1, and probabilities [N].
-
-    A row counts `counts` times. The weights of the standardized columns have a unit normal prior.
-    """
-    from sklearn.linear_model import LogisticRegression  # A stored calibration needs no import.
-
-    mean, spread = rows.mean(0), rows.std(0)
-    spread[spread < 1e-6] = 1  # What varies so little is only rounding.
-    mean[0], spread[0] = 0, 0.1  # The intercept gets a prior that is ten times as wide.
-    scaled = (rows - mean) / spread
-    # scikit-learn takes only classes, so each row is given once as right and once as wrong.
-    classes = np.repeat([1, 0], len(targets))
-    shares = np.concatenate([counts * targets, counts * (1 - targets)])
-    model = LogisticRegression(fit_intercept=False, solver="newton-cholesky", tol=1e-10)
-    weights = model.fit(np.tile(scaled, (2, 1)), classes, shares).coef_[0] / spread
-    weights[0] -= weights @ mean
-    return weights
-
-
-def _fit(linker: "Linker", examples: list[tuple[list["Match"], bool]]) -> list[float]:
-    """Adds nonsense as wrong and equal names as right, since the examples may have neither."""
-    random, dictionary = Random(0), linker.dictionary
-    rows = [(matches, float(is_right), 1.0) for matches, is_right in examples if matches]
-
-    weight = NONSENSE_WEIGHT * max(len(rows), NONSENSE_TEXTS) / NONSENSE_TEXTS
-    found = linker.match([_nonsense(random) for _ in range(NONSENSE_TEXTS)], 2)
-    rows += [(matches, 0.0, weight) for matches in found if matches and not matches[0].is_equal]
-
-    names = dictionary.names_at(random.choices(range(len(dictionary.names)), k=EQUAL_NAMES))
-    found = linker.match([name.name for name in names], 2)
-    rows += [(matches, EQUAL_NAME_CONFIDENCE / (1 + matches[0].ties), 1.0) for matches in found]
-
-    all_matches, targets, counts = zip(*rows, strict=True)
-    table = np.array(list(map(features, all_matches)), float)
-    return logistic_regression(table, np.array(targets), np.array(counts)).tolist()
-
-
-def _nonsense(random: Random) -> str:
-    lengths = [random.randint(3, 9) for _ in range(random.choice([1, 1, 2]))]
-    return " ".join("".join(random.choices(string.ascii_lowercase, k=k)) for k in lengths)
-
-
-def _altered(text: str, random: Random) -> str:
-    """Returns the text without one of its words, or else without one of its letters."""
-    words = text.split()
-    pieces, joiner = (words, " ") if len(words) > 1 and random.random() < 0.7 else (list(text), "")
-    dropped = random.randrange(len(pieces) or 1)
-    return joiner.join(pieces[:dropped] + pieces[dropped + 1 :])

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from keblm_ray.errors import InputError
-from keblm_ray.linking.calibration import Calibration, calibrate_on_names
+from keblm_ray.linking.calibration import Calibration
+from keblm_ray.linking.calibration_fit import calibrate
 from keblm_ray.linking.dictionary import FILES, Dictionary
 from keblm_ray.linking.index import Vectors
 from keblm_ray.linking.linker import VERSION, Linker, LinkerSettings, Splitting, unit_vectors
@@ -135,7 +136,7 @@ def cached_calibration(linker: Linker, weights: str) -> Calibration:
     name = fingerprint(VERSION, weights, linker.settings, linker.dictionary.fingerprint)
     file = _cache() / "calibrations" / f"{name}.json"
     if not (calibration := Calibration.find(file)):
-        calibration = calibrate_on_names(linker)
+        calibration = calibrate(linker)
         with _writing_cache():
             calibration.write(file)
     return calibration

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -13,15 +14,10 @@ from torch import Tensor
 
 from keblm_ray.config.training import Count, Length, Precision, Share, Whole
 from keblm_ray.errors import InputError
-from keblm_ray.linking.abbreviations import expand_abbreviations, find_abbreviations
-from keblm_ray.linking.calibration import (
-    Calibration,
-    Evidence,
-    calibrate_on_dev,
-    calibrate_on_names,
-    coverage,
-)
-from keblm_ray.linking.candidate import ACCEPT_AT
+from keblm_ray.linking.abbreviations import Resolved
+from keblm_ray.linking.calibration import Calibration, Evidence, coverage
+from keblm_ray.linking.calibration_fit import DEPTH, Example, calibrate
+from keblm_ray.linking.candidate import ACCEPT_AT, Link
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.linker import NGRAM_WEIGHT, Linker, LinkerSettings, MentionPart
 from keblm_ray.linking.storage import SavedLinker
@@ -47,8 +43,9 @@ from keblm_ray.tasks.base import (
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.examples import Mention
 from keblm_ray.tasks.formats import SplitFiles, records
-from keblm_ray.tasks.formats.documents import DOCUMENTS, Document
-from keblm_ray.tasks.linking_data import LinkingData, Query, TrainingSet
+from keblm_ray.tasks.formats.detection import find_format
+from keblm_ray.tasks.formats.documents import DOCUMENTS
+from keblm_ray.tasks.linking_data import LinkingData, MentionInText, Query, TrainingSet, mentions_in
 
 TOP = 5
 
@@ -74,7 +71,8 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
     tiny_lr = 5e-4
 
     task: Literal["linking"] = "linking"
-    format: Literal["bioc", "biosyn", "brat", "pubtator", "cometa", "table"]
+    format: Literal["bioc", "biosyn", "brat", "pubtator", "spans", "cometa", "table"] | None = None  # type: ignore[assignment]
+    """By default the files show it."""
     train: Queries | None = None
     dev: Queries | None = None
     test: Queries | None = None
@@ -119,18 +117,21 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         )
 
     def read_examples(self, split: str, files: SplitFiles) -> Iterable[Mention]:
-        if self.format == "biosyn":
+        format = find_format(self.format or ("table" if self.columns else None), files, "table")
+        if format == "biosyn":
             return records.read_biosyn(files)
-        if self.format in DOCUMENTS:
-            documents = DOCUMENTS[self.format](files)
-            return (mention for document in documents for mention in self._mentions_in(document))
-        preset = records.COMETA if self.format == "cometa" else {}
+        if format in DOCUMENTS:
+            expands, splits = self.expand_abbreviations, self.split_composites
+            read = partial(mentions_in, types=self.types, expands=expands, splits=splits)
+            return chain.from_iterable(map(read, DOCUMENTS[format](files)))
+        preset = records.COMETA if format == "cometa" else {}
         return records.read_mentions(files, preset | self.columns, self)
 
     def read(self, labels: list[str] | None = None) -> LinkingData:
         raw = super().read()
         data = LinkingData({}, notes=raw.notes, adds_mentions=self.add_mentions)
-        if self.format in DOCUMENTS and self.split_composites:
+        in_documents = any(isinstance(split[0], MentionInText) for split in raw.splits.values())
+        if in_documents and self.split_composites:
             data.splitting = "lists"
         sources = {repr(source): source for source in map(self._source, raw.splits)}
         read = cache(lambda key: Dictionary.read([sources[key]], self.strip_punctuation))
@@ -154,7 +155,8 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
             negatives = examples.hard_negatives(encoder, self.linker_settings, self.negatives)
         groups = self._shuffled(list(zip(examples.mentions, negatives, strict=True)), rng)
         drawn = (examples.draw(group, self.positives, rng) for group in groups)
-        return (self.batch(texts, encoder.tokenizer) for texts in drawn)
+        tokenizer = encoder.tokenizer_for(self.linker_settings.pooling)
+        return (self.batch(texts, tokenizer) for texts in drawn)
 
     def batch(self, examples: dict[str, int], tokenizer: Tokenizer) -> Batch:
         """Labels each token with the concept of its text."""
@@ -188,22 +190,24 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
             # Mentions without a concept have no place in `top1`, but to accept one is an error.
             queries = scored + [query for query in data.queries[split] if not query.concepts]
             linker = Linker(data.dictionaries[split], encoder, self.linker_settings)
-            found = linker.link([query.text for query in queries], TOP, data.splitting)
-            right = list(map(_are_right, queries, found))
-            if split == "dev":
-                calibration = calibrate_on_dev(linker, found, right)
-            calibration = calibration or calibrate_on_names(linker)
+            found = linker.link([query.text for query in queries], DEPTH, data.splitting)
+            pairs = zip(queries, found, strict=True)
+            examples = [
+                labelled_example(query, parts) for query, parts in pairs if not query.is_guess
+            ]
+            calibration = calibration or calibrate(linker, examples if split == "dev" else ())
             threshold = calibration.threshold(ACCEPT_AT)
             predictions[split] = [
                 _judged_prediction(query, parts, linker.dictionary, calibration, threshold)
                 for query, parts in zip(scored, found, strict=False)
             ]
-            outcomes = zip(map(calibration.confidence, found), map(all, right), strict=True)
+            outcomes = [(calibration.confidence(x.parts), x.is_linked_right()) for x in examples]
+            outcomes += [(0.0, False)] * (len(queries) - len(examples))  # No guess is accepted.
             evidence[split] = Evidence(
                 mentions=len(scored),
                 unseen_count=evaluator.sizes["unseen_top1"],
                 tfidf=evaluator.evaluate(None),
-                coverage=coverage(calibration, list(outcomes)),
+                coverage=coverage(calibration, outcomes),
             )
         test, dev = predictions.get("test", []), predictions.get("dev")
         return FinalPredictions(answers=test, dev=dev, evidence=evidence, calibration=calibration)
@@ -235,7 +239,6 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         """Stores the calibration, and the dictionary of the last split that was scored."""
         assert final.calibration is not None
         *_, (split, predictions) = final.by_split.items()
-        reads_context = self.expand_abbreviations or self.split_composites
         SavedLinker(
             model=model,
             dictionary=data.dictionaries[split].fingerprint,
@@ -243,22 +246,9 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
             split=split,
             top1=Evaluator(self, data, split).score(predictions)["top1"],
             splitting=data.splitting,
-            used_documents=self.format == "pubtator" and reads_context,
+            used_documents=data.splitting == "lists",
             calibration=final.calibration,
         ).store(data.dictionaries[split], out)
-
-    def _mentions_in(self, document: Document) -> Iterator[Mention]:
-        spans = (annotation.span for annotation in document.annotations)
-        defined = find_abbreviations(document.text, spans) if self.expand_abbreviations else {}
-        wanted = {type.casefold() for type in self.types or ()}
-        for annotation in document.annotations:
-            start, end, type = annotation.span
-            if not wanted or type.casefold() in wanted:
-                given = annotation.parts if self.split_composites else ()
-                texts = given or [annotation.text_in(document.text)]
-                parts = tuple(expand_abbreviations(text, defined) for text in texts)
-                id, cell = f"{document.id}:{start}-{end}", annotation.id_cell
-                yield Mention(id, document.id, parts, annotation.concepts, id_cell=cell)
 
     def _source(self, split: str) -> Source:
         files = getattr(self, split) or self.train or self.test  # Dev may be taken from these.
@@ -271,6 +261,11 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         return source
 
 
+def labelled_example(query: Query, parts: list[MentionPart]) -> Example:
+    group = query.document, query.text.casefold()
+    return Example(parts, lambda match: query.is_right(match.concept.concept_id), group)
+
+
 def _count_hits(query: Query, prediction: Prediction) -> list[int]:
     """Counts a hit if every part has a candidate with any of the mention's ids."""
     right = [[query.is_right(c["concept_id"]) for c in part["candidates"]] for part in prediction]
@@ -278,13 +273,9 @@ def _count_hits(query: Query, prediction: Prediction) -> list[int]:
     return [1, top1, top5, query.is_unseen, query.is_unseen and top1]
 
 
-def _are_right(query: Query, parts: list[MentionPart]) -> list[bool]:
-    return [bool(matches) and query.is_right(matches[0].concept.concept_id) for _, matches in parts]
-
-
 def _prediction(parts: list[MentionPart]) -> list[dict[str, object]]:
     return [
-        {"text": text, "candidates": [asdict(match.candidate()) for match in matches]}
+        {"text": text, "candidates": [asdict(match.candidate()) for match in matches[:TOP]]}
         for text, matches in parts
     ]
 
@@ -300,7 +291,10 @@ def _judged_prediction(
     known = dictionary.concepts_at(dictionary.concepts_with(query.concepts))
     gold = ", ".join([f"{c.label} ({c.concept_id})" for c in known] or query.concepts)
     prediction = _prediction(parts)
-    for part, row, is_right in zip(parts, prediction, _are_right(query, parts), strict=True):
+    for part, row in zip(parts, prediction, strict=True):
         confidence, decision = calibration.confidence([part]), calibration.decide([part], least)
-        row |= {"confidence": confidence, "decision": decision, "is_right": is_right, "gold": gold}
+        link = Link(candidates=[], confidence=confidence, decision=decision)
+        link = Resolved(part.text, query.is_guess).judged(link)
+        row |= {"confidence": link.confidence, "decision": link.decision}
+        row |= {"is_right": labelled_example(query, [part]).is_linked_right(), "gold": gold}
     return prediction

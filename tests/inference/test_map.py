@@ -161,3 +161,25 @@ def test_a_prefix_means_what_the_ontology_says_on_both_sides(keblm):
         "http://www.ebi.ac.uk/efo/EFO_0000270",
         "http://purl.obolibrary.org/obo/HP_0000001",
     ]
+
+
+def test_an_acronym_counts_only_where_a_side_has_no_full_name(keblm):
+    ours = [
+        *["mitral stenosis|MS", "pleural effusion|PE", "cryopyrin syndrome|CAPS", "PE"],
+        *["SIDS|sudden infant death", "chronic obstructive lung disease|COPD", "ADHD"],
+    ]
+    theirs = [
+        *["multiple sclerosis|MS", "mitral stenosis", "pulmonary embolism|PE"],
+        *["CAPS|catastrophic antiphospholipid syndrome", "crib death|SIDS", "sudden infant death"],
+        *["COPD", "attention deficit|ADHD"],
+    ]
+    for side, terms in ("A", ours), ("B", theirs):
+        rows = (
+            f"{side}:{n},{name}\n" for n, names in enumerate(terms) for name in names.split("|")
+        )
+        Path(f"{side}.csv").write_text(f"concept_id,name\n{''.join(rows)}")
+    keblm("map", "backbone", "A.csv", "--dictionary", "B.csv", "--out", "m.sssom.tsv")
+    rows, _ = read_mapping("m.sssom.tsv")
+    accepted = {x["subject_id"]: x["object_id"] for x in rows if x["comment"].startswith("accept")}
+    assert accepted == {"A:0": "B:1", "A:4": "B:5", "A:5": "B:6", "A:6": "B:7"}
+    assert (rows[3]["predicate_id"], rows[3]["object_id"]) == ("skos:closeMatch", "B:2")

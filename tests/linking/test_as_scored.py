@@ -199,8 +199,8 @@ def test_dev_is_calibrated_without_its_own_mentions(keblm, rows):
     finetune(keblm, "add_mentions=true")
     [[said]] = [x["predicted"] for x in predictions(Path("out"), "dev") if "said" in str(x)]
     assert said["candidates"][0]["score"] < 0.9999
-    outcomes = read_json(Path("out/linker/linker.json"))["calibration"]["outcomes"]
-    assert [said["confidence"], said["is_right"]] in outcomes
+    [link] = keblm_ray.load("out").decide(["said on dev"])
+    assert said["confidence"] < 0.9 < link.confidence
 
 
 def test_a_pubtator_task_says_what_it_used_and_agrees_on_its_parts(keblm):
