@@ -9,14 +9,13 @@ from typing import NamedTuple
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.long_forms import GREEK_NAME, Fit, fits_of, letters_of, plain_word
-
-Offsets = tuple[int, int]
+from keblm_ray.linking.segmentation import Offsets, find_blocks, unwrap
 
 MAX_LONG_FORM = 200
 """A long form, and whatever stands in one pair of brackets, has at most this many characters."""
 MAX_SHORT_FORM = 12
-RIGHT_GUESSES = 0.5
-"""About this share of guesses is right."""
+RIGHT_GUESSES = 0.8
+"""This share of the guesses in the training splits of NCBI-disease and BC5CDR is right."""
 MAX_NESTING = 2
 """A long form may have a short form in it, as in "HIV-associated nephropathy (HIVAN)"."""
 
@@ -26,15 +25,14 @@ _BRACKETS = re.compile(
 )
 """Matches an opening bracket. It looks ahead for the content, so that inner pairs match too."""
 _SEPARATOR = re.compile(r"\s*(?:[;:]|,(?!\d))\s*")
-_WORD = re.compile(r"[^\W_](?:[^\W_]|[\u0300-\u036f\u00ad])*")
+_WORD = re.compile(r"[^\W_](?:[^\W_]++|[\u0300-\u036f\u200b-\u200d]|\xad\s*+)*+")
 _BREAK = re.compile(
-    r"""[!?;:=•\t\f\u2029]
+    r"""[!?;:=•]
     | \.(?<!\bSt\.)(?<!\bvs\.)(?<!\b[A-Za-z]\.)["”']?\s
-    | \.(?<!\bSt\.)(?=\s+[A-Z]|[A-Z][a-z])
-    | \n[^\S\n]*(?:\n|[-*–]\s|\d+\)\s)""",
+    | \.(?<!\bSt\.)(?=\s+[A-Z]|[A-Z][a-z])""",
     re.VERBOSE,
 )
-"""No long form crosses the end of a sentence or clause, a blank line or the start of an item."""
+"""No long form crosses the end of a sentence or clause."""
 _ASIDE = re.compile(rf"\s[(\[](?:{_INSIDE}|[(\[]{_INSIDE}*+[)\]])*+[)\]]")
 _UP_TO_OPEN_BRACKET = re.compile(rf".*[(\[](?=(?:{_INSIDE}|[(\[]{_INSIDE}*+[)\]])*+$)", re.DOTALL)
 _PREFIX = re.compile(
@@ -46,7 +44,6 @@ _LAST_WORD = re.compile(r"(?<![^\s(\[\"“])[^\s()\[\]\"“]+$")
 _REFERENCE = re.compile(r"(?i)(figs?|figures?|tables?|refs?|group|grade|stage|type|o?mim|ec)\b.+")
 _PLURAL = re.compile(r"(?<=\w[A-Z\d])['\u2019]?s$")
 _GAP = re.compile(r"[^\S\n]*\n?[^\S\n]*")
-_WRAPPED_HYPHEN = re.compile(r"(?<=\w)-[^\S\n]*\n\s*")
 _ROMAN = re.compile(r"[IVX]+")
 _REMARK = re.compile(
     "po|iv|im|sc|sq|sl|pr|prn|od|qd|bd|bid|tid|tds|qid|qds|qhs|qod|er|xr|sr|xl|lt|rt|"
@@ -135,15 +132,35 @@ def find_definitions(text: str) -> list[Definition]:
     It may be "mitral stenosis (MS)", "MS (mitral stenosis)" or "(mitral stenosis, MS)", in round or
     square brackets, and a remark may follow, as in "(MS; n = 12)".
     """
-    definitions = []
+    if "(" not in text and "[" not in text:
+        return []
+    return [
+        _definition(text, (start + short[0], start + short[1]), (start + long[0], start + long[1]))
+        for start, end in _blocks(text)
+        for short, long in _places_in(text[start:end])
+    ]
+
+
+def _blocks(text: str) -> list[Offsets]:
+    """Returns the paragraphs and items. A bracket that opens a line belongs to the line above."""
+    if text.isprintable():
+        return [(0, len(text))]
+    blocks: list[Offsets] = []
+    for start, end in find_blocks(text):
+        is_joined = blocks and text[start] in "([" and _GAP.fullmatch(text, blocks[-1][1], start)
+        blocks.append((blocks.pop()[0] if is_joined else start, end))
+    return blocks
+
+
+def _places_in(text: str) -> Iterator[tuple[Offsets, Offsets]]:
+    """Yields the places of each short form and its long form in one paragraph or item."""
     for bracket in _BRACKETS.finditer(text):
         first, *others = _items(text, *bracket.span(1))
         places = None if _is_list(text, first, others) else _define(text, bracket.start(), first)
         if others and not places:
             places = _if_whole(text, others[0], first)
         if places:
-            definitions.append(_definition(text, *places))
-    return definitions
+            yield places
 
 
 def _define(text: str, bracket: int, item: Offsets) -> tuple[Offsets, Offsets] | None:
@@ -279,7 +296,7 @@ def _stem(short: str) -> str:
 def _by_stem(definitions: Iterable[Definition]) -> dict[str, list[Definition]]:
     groups = defaultdict(list)
     for definition in definitions:
-        groups[" ".join(_stem(definition.short).split())].append(definition)
+        groups[_stem(unwrap(definition.short))].append(definition)
     return dict(groups)
 
 
@@ -287,10 +304,10 @@ def _expand(
     mention: str, start: int, defined: Mapping[str, list[Definition]], depth: int = 0
 ) -> str:
     """Replaces each short form by its latest definition, or by its first if none has come yet."""
-    unwrapped = _unwrapped(mention)
+    unwrapped = unwrap(mention)
     shorts = sorted((short for short in defined if short in unwrapped), key=len, reverse=True)
     if not shorts:
-        return mention
+        return unwrapped
 
     def long_form(found: re.Match[str]) -> str:
         if found.start() and _ROMAN.fullmatch(found["short"]):  # "Stage IV" is not intravenous.
@@ -300,7 +317,7 @@ def _expand(
             other for other in reversed(later) if min(other.short_at, other.long_at)[0] <= start
         )
         definition = next(earlier, first)
-        long = _GENE.sub("", _unwrapped(definition.long))
+        long = _GENE.sub("", unwrap(definition.long))
         if long.lower() in unwrapped.lower():  # It is as in "Wilson disease (WD)".
             return ""
         if depth < MAX_NESTING:
@@ -310,11 +327,7 @@ def _expand(
     short = rf"(?<!\w)(?P<short>{'|'.join(map(re.escape, shorts))})s?(?!\w)"
     pattern = rf"(?P<open> ?[(\[])?{short}(?(open)(?P<close>[)\]]))"
     expanded = re.sub(pattern, long_form, unwrapped)
-    return mention if expanded == unwrapped else " ".join(expanded.split()) or mention
-
-
-def _unwrapped(text: str) -> str:
-    return " ".join(_WRAPPED_HYPHEN.sub("-", text).split())
+    return " ".join(expanded.split()) or unwrapped
 
 
 def find_abbreviations(text: str, mentions: Iterable[tuple[int, int, str]] = ()) -> Abbreviations:

@@ -135,3 +135,25 @@ def test_any_names_come_back_whatever_the_blocks(tmp_path, monkeypatch, seed):
     text = athena({"x": rows})["x.csv"].replace("\n", rng.choice(["\n", "\r\n", "\r"]))
     (tmp_path / "mine.txt").write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig"])))
     assert rows_of(read(tmp_path / "mine.txt"))["names"] == names
+
+
+def test_loincs_keywords_and_the_concept_for_no_match_are_no_names(tmp_path):
+    keywords = "Bld; Blood; Chemistry; Glu; Point in time"
+    tables = {
+        "CONCEPT": [
+            CONCEPT.split(),
+            ["0", "No matching concept", "Metadata", "None", "", "No matching concept", ""],
+            ["1", "Glucose in Blood", "Measurement", "LOINC", "S", "1-1", ""],
+            ["2", "Excision", "Procedure", "CPT4", "S", "22", ""],
+        ],
+        "CONCEPT_SYNONYM": [
+            TABLES["CONCEPT_SYNONYM"][0],
+            *(["1", keywords, "4180186"], ["1", "Glucose Bld", "4180186"]),
+            *(["2", "Excision; arm; deep", "4180186"], ["0", "No match", "4180186"]),
+        ],
+    }
+    names = rows_of(read(zipped(tmp_path / "x.zip", athena(tables))))["names"]
+    assert sorted(names) == [
+        *(("1", "Glucose Bld"), ("1", "Glucose in Blood")),
+        *(("2", "Excision"), ("2", "Excision; arm; deep")),
+    ]

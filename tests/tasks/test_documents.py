@@ -133,6 +133,36 @@ def test_the_conjuncts_of_a_composite_are_its_parts(tmp_path):
     ]
 
 
+def test_bioc_as_bc5cdr_writes_it(tmp_path):
+    """The abstract's offset counts the title's quote as `&apos;`, and a part is off by one."""
+    notes = [
+        note("big and bent eye", (15, 16), MESH="D1|D2", CompositeRole="CompositeMention"),
+        note("big eye", (14, 3), (28, 3), MESH="D1", CompositeRole="IndividualMention"),
+        note("bent eye", (23, 8), MESH="D2", CompositeRole="IndividualMention"),
+        note("rib", (35, 3), MESH="D3"),
+    ]
+    abstract = {"offset": 15, "text": "Some big and bent eye or rib", "annotations": notes}
+    passages = [{"offset": 0, "text": "Al's eye."}, abstract]
+    [document], _ = read(tmp_path, "bioc", {"a.json": json.dumps({"id": 1, "passages": passages})})
+    assert [(x.text_in(document.text), x.parts) for x in document.annotations] == [
+        ("big and bent eye", ("big eye", "bent eye")),
+        ("rib", ()),
+    ]
+
+
+@pytest.mark.parametrize("pieces", ["8 12;18 22", "8 12; 18 22", "8 12 ; 18 22"])
+@pytest.mark.parametrize(
+    "reference", ["T1 X:1\tpain", "Annotation:T1 Referent:X:1", "Referent:X:1 Annotation:T1"]
+)
+def test_the_spellings_of_brat(tmp_path, pieces, reference):
+    ann = f"T1\tFinding {pieces}\tleft pain\nN1\tReference {reference}\nN2\tReference T9 X:2\n"
+    [document], tally = read(tmp_path, "brat", {"1.txt": "She has left knee pain.", "1.ann": ann})
+    assert [(x.pieces, x.concepts) for x in document.annotations] == [
+        (((8, 12), (18, 22)), ("X:1",))
+    ]
+    assert tally.suspicious == {"concept of something other than a mention": 1}
+
+
 def test_infons_of_other_names_and_types(tmp_path):
     infons = {"NCBI Gene identifier": "7", "valid": True, "normalized": [7]}
     [document], _ = read(tmp_path, "bioc", bioc(note("big", (0, 3), **infons)))
@@ -174,6 +204,7 @@ def test_an_odd_row_of_pubtator_is_counted(tmp_path):
             "document 1: .*passages is missing",
         ),
         ("bioc", {"a.txt": "1|t|Secret"}, r"a\.txt"),
+        ("pubtator", {"a.txt": "1|t|Secret", "b.txt": "\n"}, r"b\.txt is empty"),
         ("pubtator", as_bioc_xml({}), "line 1: expected PMID"),
         ("pubtator", {"a.txt": "1|t|Secret\n1\t0.0\t6.0\tSecret\tT\tD1"}, "line 2: expected PMID"),
         ("brat", {"a.ann": ""}, "needs its text, a.txt"),
