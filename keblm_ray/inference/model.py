@@ -17,8 +17,10 @@ from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
 from keblm_ray.inference.texts import checked_pair, checked_texts, in_batches
-from keblm_ray.linking.abbreviations import expand_abbreviations, find_abbreviations
+from keblm_ray.inference.truncation import Truncation, cut_mentions, cut_pairs
+from keblm_ray.linking.abbreviations import Abbreviations, Resolved, resolve
 from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Decision, Link
+from keblm_ray.linking.segmentation import Tokenize, unwrap
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import autocast, choose_device, half_type
 from keblm_ray.model.encoder import Encoder, NotFiniteError
@@ -106,7 +108,8 @@ class Model:
         self._labels = tuned.labels if tuned else []
         self._task = _stored_task(tuned, saved.name) if tuned else None
         with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
-            head = self._task.head(self.width, self._labels) if self._task else nn.Identity()
+            width = saved.backbone.shape.width
+            head = self._task.head(width, self._labels) if self._task else nn.Identity()
             self._fused = saved.load(head, device)
         if head.state_dict():
             load_trained(head, saved / TASK_HEAD)
@@ -115,6 +118,8 @@ class Model:
         self._encoder = replace(self._fused.encoder(), forward=forward)
         linker_settings = self._task.linker_settings if self._task else None
         self._linkers = Linkers(saved, self._encoder, linker_settings, half_type(device, precision))
+        self.truncation = Truncation()
+        """Its `rows` are the positions of the inputs that the latest call cut."""
 
     def __repr__(self) -> str:
         return f"keblm_ray.load({self._saved.name!r})"
@@ -122,7 +127,7 @@ class Model:
     @property
     def width(self) -> int:
         """Returns the length of a vector."""
-        return self._saved.backbone.shape.width
+        return self._encoder.width(self._saved.pooling)
 
     @property
     def task(self) -> str | None:
@@ -130,16 +135,19 @@ class Model:
         return self._task.task if self._task else None
 
     def embed(self, texts: Iterable[str], *, pooling: Pooling | None = None) -> NDArray[np.float32]:
-        """Returns a row for each text: its first token's last hidden state, or the tokens' mean.
+        """Returns a vector for each text. `truncation` then has the texts that were too long.
 
-        `pooling` is by default the model's own: the one that it was trained with, or that a plain
-        encoder states, or else "first". A text is cut at the backbone's limit.
+        `pooling` is by default the model's own, with which a sentence encoder gives its published
+        vectors. "first" is the first token's last hidden state, and "mean" the tokens' mean.
         """
-        pooling = _checked_pooling(pooling) or self._saved.pooling
-        vectors, limit = [np.empty((0, self.width), np.float32)], self._encoder.tokenizer.max_length
+        pooling, encoder = _checked_pooling(pooling) or self._saved.pooling, self._encoder
+        vectors, is_cut = [np.empty((0, encoder.width(pooling)), np.float32)], list[bool]()
+        limit = encoder.tokenizer.max_length
         with self._inference_mode():
             for batch in in_batches(checked_texts(texts)):
-                vectors.append(self._encoder.vectors(batch, pooling, limit).cpu().numpy())
+                vectors.append(encoder.vectors(batch, pooling, limit).cpu().numpy())
+                is_cut += encoder.is_cut(batch, pooling, limit)
+        self.truncation.note(is_cut, encoder.limit(pooling))
         return np.concatenate(vectors)
 
     def link(
@@ -155,9 +163,12 @@ class Model:
         `dictionary` is a path, the keys of a recipe's source, or a list of those. By default it is
         the one that a fine-tuning kept. It stays open, and its vectors are cached on disk.
         """
-        top, batches = _checked_top(top), in_batches(checked_texts(mentions))
+        top, texts = _checked_top(top), list(checked_texts(mentions))
         with open_linker(self, dictionary, pooling) as linker:
-            return [candidates for batch in batches for candidates in linker.link(batch, top)]
+            self._note_cut_mentions(texts, linker)
+            return [
+                candidates for batch in in_batches(texts) for candidates in linker.link(batch, top)
+            ]
 
     def decide(
         self,
@@ -169,9 +180,12 @@ class Model:
         pooling: Pooling | None = None,
     ) -> list[Link]:
         """Links as `link` does, and accepts mentions so that their precision is `accept_at`."""
-        top, batches = _checked_top(top), in_batches(checked_texts(mentions))
-        with open_linker(self, dictionary, pooling, accept_at) as linker:
-            return [link for batch in batches for link in linker.decide(batch, top, accept_at)]
+        top, texts = _checked_top(top), list(checked_texts(mentions))
+        with open_linker(self, dictionary, pooling, _checked_accept_at(accept_at)) as linker:
+            self._note_cut_mentions(texts, linker)
+            return [
+                link for batch in in_batches(texts) for link in linker.decide(batch, top, accept_at)
+            ]
 
     def annotate(
         self,
@@ -185,9 +199,11 @@ class Model:
         if not (isinstance(tagger, Model) and isinstance(tagger._task, SpanTask)):
             raise InputError("tagger: give a model that was fine-tuned on a task of tagging.")
         batches, annotated = in_batches(checked_texts(texts)), []
-        with open_linker(self, dictionary, None, accept_at) as linker:
+        self.truncation.note([], 0)
+        tokenize = tagger._encoder.tokenizer.pieces
+        with open_linker(self, dictionary, None, _checked_accept_at(accept_at)) as linker:
             for batch in batches:
-                annotated += _link_spans(batch, tagger.predict(batch), linker, accept_at)
+                annotated += _link_spans(batch, tagger.predict(batch), tokenize, linker, accept_at)
         return annotated
 
     @overload
@@ -200,11 +216,17 @@ class Model:
         """Returns a tagger's spans for each text, or a pair model's label for each pair."""
         with self._inference_mode():
             if isinstance(task := self._task, SpanTask):
+                self.truncation.note([], 0)
                 batches = in_batches(checked_texts(inputs))
                 return [spans for batch in batches for spans in self._find_spans(task, batch)]
             if isinstance(task, PairTask):
-                pairs = in_batches(map(checked_pair, inputs), size=lambda pair: sum(map(len, pair)))
-                return [label for batch in pairs for label in self._label_pairs(task, batch)]
+                pairs, tokenizer = map(checked_pair, inputs), self._encoder.tokenizer
+                labels, is_cut = list[Label](), list[bool]()
+                for batch in in_batches(pairs, size=lambda pair: sum(map(len, pair))):
+                    labels += self._label_pairs(task, batch)
+                    is_cut += cut_pairs(batch, tokenizer, task.max_length)
+                self.truncation.note(is_cut, min(task.max_length, tokenizer.max_length))
+                return labels
         raise InputError(
             f"{self._saved.name} has no head to predict with. Fine-tune it on a task of pairs "
             "or tagging, or use link."
@@ -216,6 +238,7 @@ class Model:
             raise InputError(f"{self._saved.name} has no adapters, so no fusion to explain.")
         [text], tokenizer = checked_texts([text]), self._encoder.tokenizer
         weights = self._fused.fusion_weights(tokenizer([text], tokenizer.max_length))
+        self.truncation.note(tokenizer.is_cut([text], tokenizer.max_length), tokenizer.max_length)
         tokens, adapters = tokenizer.spell(text), list(self._fused.adapters)
         return Explanation(tokens=tokens, adapters=adapters, weights=weights.tolist())
 
@@ -231,6 +254,10 @@ class Model:
             kind = "tagging" if isinstance(task, SpanTask) else "pairs"
             head = Head(kind, task.head_rows(self._labels), task.max_length)
         export(self._saved, self._fused, head, empty_folder(out), int8)
+
+    def _note_cut_mentions(self, mentions: list[str], linker: OpenLinker) -> None:
+        is_cut = cut_mentions(mentions, linker.linker, linker.splitting)
+        self.truncation.note(is_cut, linker.linker.settings.max_length)
 
     def _find_spans(self, task: SpanTask, texts: list[str]) -> list[list[Span]]:
         passages = [Passage.of_text("", "", text, []) for text in texts]
@@ -262,8 +289,8 @@ def open_linker(
     model: Model, dictionary: Dictionaries, pooling: Pooling | None, accept_at: float | None = None
 ) -> Iterator[OpenLinker]:
     """Yields the model's linker for a dictionary. With `accept_at`, it is calibrated first."""
-    if accept_at is not None and not (isinstance(accept_at, Real) and 0.5 <= accept_at < 1):
-        raise InputError("accept_at: it should be a share from 0.5 to below 1, such as 0.95.")
+    if accept_at is not None:
+        _checked_accept_at(accept_at)
     with model._inference_mode():
         linker = model._linkers.get(dictionary, _checked_pooling(pooling))
         if accept_at:
@@ -288,15 +315,21 @@ def _stored_task(entry: TaskEntry, model: str) -> TrainableTask:
 
 
 def _link_spans(
-    texts: list[str], found: list[list[Span]], linker: OpenLinker, accept_at: float
+    texts: list[str],
+    found: list[list[Span]],
+    tokenize: Tokenize,
+    linker: OpenLinker,
+    accept_at: float,
 ) -> list[list[LinkedSpan]]:
     """Links each text's spans. An abbreviation means what its own text defines it as."""
-    mentions = []
+    readings = []
     for text, spans in zip(texts, found, strict=True):
-        offsets = [(span.start, span.end, span.type) for span in spans]
-        defined = find_abbreviations(text, offsets) if spans else {}
-        mentions += [expand_abbreviations(span.text, defined) for span in spans]
-    links = iter(linker.decide(mentions, 1, accept_at, in_documents=True))
+        offsets = [(span.start, span.end) for span in spans]
+        abbreviations = Abbreviations(text if spans else "", offsets)
+        readings += [abbreviations.read(unwrap(span.text, tokenize), span.start) for span in spans]
+    mentions = resolve(readings, linker.linker.dictionary)
+    decided = linker.decide([mention.text for mention in mentions], 1, accept_at, in_documents=True)
+    links = map(Resolved.judged, mentions, decided)
     return [list(map(_linked_span, spans, islice(links, len(spans)))) for spans in found]
 
 
@@ -315,6 +348,12 @@ def _checked_pooling(pooling: Pooling | None) -> Pooling | None:
     if pooling not in (None, *get_args(Pooling)):
         raise InputError("pooling: it should be first or mean.")
     return pooling
+
+
+def _checked_accept_at(accept_at: float) -> float:
+    if not (isinstance(accept_at, Real) and 0.5 <= accept_at < 1):
+        raise InputError("accept_at: it should be a share from 0.5 to below 1, such as 0.95.")
+    return accept_at
 
 
 def _checked_top(top: int) -> int:

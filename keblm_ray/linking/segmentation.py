@@ -7,7 +7,7 @@ from the layout, from letter case and from a few English words.
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,6 +16,7 @@ import sentencex
 
 Offsets = tuple[int, int]
 """A stretch of a text has a start and an exclusive end."""
+Tokenize = Callable[[list[str]], list[list[int]]]
 
 WIDE = 50
 """A line of this many characters is more likely wrapped than an item of a list."""
@@ -34,6 +35,7 @@ WORD = regex.compile(
     rf"{_LETTER}++(?:(?:{_INVISIBLE.pattern})++{_LETTER}++)*+|[^\s\x1c-\x1f\p{{Cf}}]\p{{M}}*+"
 )
 _AFTER_HYPHEN = regex.compile(rf"(?<=\S-){_WRAP}(?!(?:and|or|to)\s)")
+_HYPHENATED = regex.compile(rf"(?<!{_LETTER})(\p{{L}}{{2,}}+)[-\u2010]{_WRAP}(\p{{Ll}}{{2,}}+)\b")
 _TYPOGRAPHY = str.maketrans(
     {"\u2010": "-", "\u2011": "-"}
     | {chr(code): unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
@@ -87,14 +89,34 @@ def find_sentences(text: str) -> list[Offsets]:
     ]
 
 
-def unwrap(text: str) -> str:
+def find_hyphenated(text: str, tokenize: Tokenize) -> list[Offsets]:
+    """Returns the words that typesetting has divided between two lines, such as "hepa-titis".
+
+    Such a word has fewer tokens whole than in halves, which "drug-induced" has not.
+    """
+    return [word.span() for word in _HYPHENATED.finditer(text) if _is_one_word(word, tokenize)]
+
+
+def unwrap(text: str, tokenize: Tokenize | None = None) -> str:
     """Returns a word, a mention or a sentence as it would be typed on one line.
 
     It has single spaces, composed accents, plain hyphens, and no ligature or invisible character.
+    With `tokenize`, the words of `find_hyphenated` lose their hyphens.
     """
+    if text.isascii() and text.isalnum():
+        return text
+    if tokenize:
+        text = _HYPHENATED.sub(
+            lambda word: word[1] + word[2] if _is_one_word(word, tokenize) else word[0], text
+        )
     if not text.isascii():
         text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).translate(_TYPOGRAPHY)
     return " ".join((_AFTER_HYPHEN.sub("", text) if "-" in text else text).split())
+
+
+def _is_one_word(halves: regex.Match[str], tokenize: Tokenize) -> bool:
+    whole, first, second = tokenize([f" {halves[1]}{halves[2]}", f" {halves[1]}", f" {halves[2]}"])
+    return len(whole) < len(first) + len(second)
 
 
 @dataclass

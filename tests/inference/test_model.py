@@ -97,6 +97,7 @@ def test_explain_has_each_of_alberts_depths(runs):
         (lambda m: m.link(["a"], []), "the list is empty"),
         (lambda m: m.link(["a"]), "has kept none"),
         (lambda m: m.decide(["a"], "x.obo", accept_at=95), "accept_at: "),
+        (lambda m: m.decide(["a"], "x.obo", accept_at=None), "accept_at: "),
         (lambda m: m.annotate(["a"], "tagger", "x.obo"), "tagger: "),
         (lambda m: m.predict(["a"]), "no head to predict with"),
         (lambda m: keblm_ray.load("no/such"), "model: no/such is neither"),
