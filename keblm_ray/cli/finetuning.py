@@ -34,8 +34,13 @@ def finetune(
     other = location(baseline) if baseline else None
     results = commands.finetune(file, overrides or (), model, folder, other, showing_progress)
     grid, coverage = tables.grid_table(results), tables.coverage_table(results)
-    print_results(grid, tables.scores_table(results), coverage)
-    print_note(f"The model is in {folder / 'model'}.")
+    scores = tables.scores_table(results)
+    if results.failure:  # It is the first of the notes above the scores.
+        print_results(scores, grid)
+        print_note(f"{folder / 'model'} has the model, which is of no use as it is.")
+    else:
+        print_results(grid, scores, coverage)
+        print_note(f"The model is in {folder / 'model'}.")
 
 
 def evaluate(task: TaskFile, model: Model, overrides: TaskOverrides = None) -> None:

@@ -49,6 +49,7 @@ def finetune(
     """Trains the grid's trials, selects one point on dev, and writes its model and its scores."""
     metadata = RunMetadata.at(out / MARK)
     grid, data = _for_training(file, overrides, metadata)
+    out = out.as_private_as(data.input_files())
     try:
         earlier = read_baseline(baseline, data) if baseline else None
     except InputError as error:
@@ -78,6 +79,7 @@ def ablate(
     """Fine-tunes a run's model with each of its parts left out, and compares with its backbone."""
     metadata = RunMetadata.at(out / MARK)
     grid, data = _for_training(file, overrides, metadata)
+    out = out.as_private_as([*data.input_files(), Location.of(run)])
     full = SavedModel.from_pretrained(run, "--run")
     if full.manifest.joint:
         text_only = plan_text_only(full, grid, out)

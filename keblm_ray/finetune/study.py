@@ -143,6 +143,11 @@ class Study:
                 results.notes.append(f"{split}: intervals resample {len(set(units)):,} {word}.")
         if baseline and 1 in (len(self.selected), len(baseline.predictions["dev"])):
             results.notes.append(ONE_SEED)
+        dev = self.predictions["dev"][results.best_seed]
+        if failure := task.failure(data.splits["dev"], dev):
+            steps = self.selected[results.best_seed].history().steps
+            results.failure = f"{failure} {_advice(task, steps)}"
+            results.notes.insert(0, results.failure)
         results.linking = self._final(self.selected[results.best_seed]).evidence
         return results
 
@@ -223,7 +228,7 @@ class Study:
             history = trial.history()
             if history.diverged:
                 yield f"{trial.label} diverged, and was stopped."
-            elif trial.task.epochs and not history.steps:
+            elif trial.task.epochs != 0 and not history.steps:
                 yield f"{trial.label} had nothing to train, and is scored as it is."
 
     @cached_property
@@ -258,6 +263,13 @@ class Study:
             steps=max(history.steps for history in histories),
             seconds=sum(history.seconds for history in histories),
         )
+
+
+def _advice(task: TrainableTask, steps: int) -> str:
+    trained = f"It trained for {steps:,} step{'s' * (steps != 1)}"
+    if steps < task.min_steps:
+        return f"{trained}. Try steps={task.min_steps}."
+    return f"{trained} with lr={task.lr:g}. Check the labels, add more, or try another lr."
 
 
 def run_studies(studies: Sequence[Study], mark: Location) -> None:

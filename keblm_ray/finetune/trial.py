@@ -2,12 +2,11 @@
 
 import json
 import logging
-import math
 import time
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import safetensors.torch
@@ -110,8 +109,8 @@ class Tuner:
         self.fused.set_dropout(self.task.dropout)
         self.weights = trainable(self.fused)
         self.examples = self.task.training_examples(data, trial.saved.backbone.tokenizer)
-        steps_per_epoch = math.ceil(len(self.examples) / self.task.batch_size)
-        self.steps = self.task.steps or math.ceil(self.task.epochs * steps_per_epoch)
+        self.passes = self.task.passes_per_epoch(len(self.examples))
+        self.steps = self.task.total_steps(len(self.examples))
         self.history, self.best = History(), dict[str, Tensor]()
         self.checkpoint_file = trial.folder / "checkpoint.safetensors"
         if self.weights:
@@ -162,9 +161,12 @@ class Tuner:
         rng = np.random.default_rng([task.seed, epoch])
         torch.manual_seed(rng.integers(2**62))
         with torch.no_grad(), autocast(device, task.prediction_precision):
-            batches = task.epoch(epoch, self.examples, self.data, last_scored, rng)
+            passes = [
+                task.epoch(epoch, self.examples, self.data, last_scored, rng)
+                for _ in range(self.passes)
+            ]
         encoder, total = self.fused.train().encoder(), torch.zeros((), device=device)
-        for batch in islice(batches, self.steps - history.steps):
+        for batch in islice(chain(*passes), self.steps - history.steps):
             check_lease()
             lr = task.lr_at(history.steps, self.steps)
             total += self.step.run([partial(task.loss, encoder, batch)], lr)

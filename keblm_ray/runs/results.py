@@ -61,6 +61,8 @@ class Results(Record):
     grid: list[Point]
     scores: dict[str, dict[str, Spread]]
     notes: list[str]
+    failure: str | None = None
+    """The first of the notes is also here if it says that the model has learnt nothing."""
     examples: dict[str, str]
     """Holds a fingerprint of each split, with its dictionary if it has one."""
     baseline: str | None = None

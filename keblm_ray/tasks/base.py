@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import numpy as np
@@ -59,6 +59,7 @@ class TaskData(Generic[E]):
     labels: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """These sentences are printed beside the scores."""
+    split_files: list[Location] = field(default_factory=list, kw_only=True)
     sources: dict[str, Source] = field(default_factory=dict, kw_only=True)
     """A task with dictionaries keeps the source of each split's dictionary here."""
 
@@ -74,6 +75,12 @@ class TaskData(Generic[E]):
     def final_fingerprint(self) -> str | None:
         """Returns a fingerprint of the data that `predict_final` reads, if it reads any."""
         return fingerprint(self.content("test")) if "test" in self.splits else None
+
+    def input_files(self) -> Iterator[Location]:
+        """Yields the files of the splits and of their sources."""
+        yield from self.split_files
+        for source in self.sources.values():
+            yield from source.locations()
 
     def held_out_names(self) -> set[str]:
         """Returns the names in dev and test that count as unseen unless pretraining has them."""
@@ -118,7 +125,7 @@ class Task(Settings, Generic[E]):
     """Predictions depend on these keys. A fine-tuned model stores their values."""
 
     task: str
-    format: str
+    format: str | None
     train: Split | None = None
     dev: Split | None = None
     """By default dev is a tenth of the training documents, which then do not train."""
@@ -157,7 +164,9 @@ class Task(Settings, Generic[E]):
         data = TaskData[E]({})
         for name, split in given.items():
             if split:
-                data.splits[name], left_out = self._read_split(name, split)
+                files = SplitFiles(split.path, self.encoding)
+                data.splits[name], left_out = self._read_split(name, files)
+                data.split_files += files.found
                 data.notes += [f"{name}: {sentence}" for sentence in left_out]
         train = set(data.splits.get("train", ()))
         for name, examples in data.splits.items():
@@ -166,10 +175,11 @@ class Task(Settings, Generic[E]):
                 raise InputError(f"train.path: it also gives the {name} examples. Narrow it.")
         if takes_dev or self.dev_share:
             whole, share = "train" if self.train else "test", self.dev_share or DEV_SHARE
-            splits = data.splits | _split_off_dev(data.splits[whole], whole, share)
+            examples, unit = _divisible(data.splits[whole], whole)
+            splits = data.splits | _split_off_dev(examples, whole, share)
             data.splits = {name: splits[name] for name in ("train", *SCORED) if name in splits}
             data.notes.append(
-                f"dev is {share:.0%} of the {'training' if self.train else 'test'} documents."
+                f"dev is {share:.0%} of the {'training' if self.train else 'test'} {unit}."
             )
         return data
 
@@ -212,16 +222,15 @@ class Task(Settings, Generic[E]):
         """Returns a split's scores as `evaluate` prints them and `scores.json` stores them."""
         return scores
 
-    def _read_split(self, name: str, split: Split) -> tuple[list[E], list[str]]:
+    def _read_split(self, name: str, files: SplitFiles) -> tuple[list[E], list[str]]:
         """Returns the examples, and sentences on what the reader left out."""
-        files = SplitFiles(split.path, self.encoding)
         try:
             examples = list(self.read_examples(name, files))
         except (InputError, OSError) as error:
             raise InputError(f"{name}.path: {error}") from None
         left_out = [*files.tally.warnings(), *files.tally.expected()]
         if not examples:
-            raise InputError(" ".join([f"{name}.path: {split.path} gives no examples.", *left_out]))
+            raise InputError(" ".join([f"{name}.path: {files.path} gives no examples.", *left_out]))
         return examples, left_out
 
 
@@ -239,6 +248,12 @@ class TrainableTask(Optimization, Task[E], Generic[E]):
     has_head: ClassVar[bool] = True
     """If true, fine-tuning adds layers on top of the encoder."""
 
+    default_epochs: ClassVar[int] = 5
+    min_steps: ClassVar[int] = 0
+    """With `epochs: null`, each of the default epochs passes over a small set so often that
+    training has this many steps."""
+
+    epochs: PositiveFloat | None = 1  # type: ignore[assignment]
     tune: Literal["all", "fusion"] = "all"
     """`fusion` leaves the backbone and the adapters frozen."""
     head_lr: PositiveFloat = 1e-3
@@ -263,6 +278,18 @@ class TrainableTask(Optimization, Task[E], Generic[E]):
     def linker_settings(self) -> LinkerSettings | None:
         """Returns the settings with which a model links, if this task teaches it to."""
         return None
+
+    def passes_per_epoch(self, examples: int) -> int:
+        """Returns how often training passes over the examples before each score on dev."""
+        if self.steps or self.epochs is not None:
+            return 1
+        steps = self.default_epochs * math.ceil(examples / self.batch_size)
+        return max(1, math.ceil(self.min_steps / max(steps, 1)))
+
+    def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
+        epochs = self.default_epochs if self.epochs is None else self.epochs
+        steps_per_epoch = self.passes_per_epoch(examples) * math.ceil(examples / self.batch_size)
+        return (self.steps or math.ceil(epochs * steps_per_epoch)) if examples else 0
 
     def head_rows(self, labels: Sequence[str]) -> list[str]:
         """Returns the name of each of the head's outputs."""
@@ -299,6 +326,10 @@ class TrainableTask(Optimization, Task[E], Generic[E]):
         has_test = "test" in data.splits
         return FinalPredictions(answers=self.predict(encoder, data, "test") if has_test else [])
 
+    def failure(self, examples: list[E], predictions: Sequence[Prediction]) -> str | None:
+        """Returns a sentence if these predictions on dev show that nothing was learnt."""
+        return None
+
     @abstractmethod
     def gold(self, example: E) -> object:
         """Returns an example's label, as JSON. It is stored beside the prediction."""
@@ -326,11 +357,25 @@ def f1(hits: Floats, gold: Floats, predicted: Floats) -> Floats:
     return 2 * hits / np.maximum(gold + predicted, 1)
 
 
+def _divisible(examples: list[E], split: str) -> tuple[list[E], str]:
+    """Returns the examples as two documents or more, and a word for what those are.
+
+    Annotation tools may export all texts as one document, and a user may put them in one file.
+    """
+    if len({example.document for example in examples}) > 1:
+        return examples, "documents"
+    if len(examples) > 1:
+        parts = [replace(example, document=example.id) for example in examples]
+    else:
+        parts = examples[0].parts_as_documents()
+    if len({part.document for part in parts}) < 2:
+        raise InputError(f"{split}.path: it has only one example, and dev needs another.")
+    return parts, "examples, since they are all of one document"
+
+
 def _split_off_dev(examples: list[E], split: str, share: float) -> dict[str, list[E]]:
     """Chooses dev's documents by a hash, so that they are the same for every seed and model."""
     documents = list(dict.fromkeys(example.document for example in examples))
-    if len(documents) < 2:
-        raise InputError(f"dev: this key is required, since {split} has only one document.")
     order = np.argsort(hashes(pa.array(documents)))
     dev = {documents[index] for index in order[: math.ceil(share * len(documents))]}
     return {

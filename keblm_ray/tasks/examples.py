@@ -4,7 +4,11 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple, Self
+
+from keblm_ray.linking.segmentation import find_sentences, find_words
 
 WORD = re.compile(r"[^\W_]+|\S")
 """A word is a run of letters and digits, or any other character that is not a space."""
@@ -18,6 +22,10 @@ class Example:
     id: str
     document: str
     """Examples of one document go to one side of a split, and are resampled together."""
+
+    def parts_as_documents(self) -> list[Self]:
+        """Returns the parts that could be examples themselves, each as a document of its own."""
+        return [self]
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,26 @@ class Passage(Example):
 
     @classmethod
     def of_text(cls, id: str, document: str, text: str, spans: list[TypedSpan]) -> Self:
-        words = tuple(word.span() for word in WORD.finditer(text))
-        return cls(id, document, text, words, tuple(sorted(set(spans))))
+        return cls(id, document, text, tuple(find_words(text)), tuple(sorted(set(spans))))
+
+    def parts_as_documents(self) -> list[Self]:
+        """Returns its sentences. Those that a span or a word joins stay together."""
+        within = {at for start, end, _ in self.spans for at in range(start + 1, end)}
+        starts = {start for start, _ in self.words[1:]} - within
+        cuts = [start for start, _ in find_sentences(self.text) if start in starts]
+        return [self._part(start, end) for start, end in pairwise([0, *cuts, len(self.text)])]
+
+    def _part(self, start: int, end: int) -> Self:
+        id = f"{self.id}:{start}-{end}"
+        words = self.words[bisect_left(self.words, (start,)) : bisect_left(self.words, (end,))]
+        spans = self.spans[bisect_left(self.spans, (start,)) : bisect_left(self.spans, (end,))]
+        return type(self)(
+            id,
+            id,
+            self.text[start:end],
+            tuple((first - start, last - start) for first, last in words),
+            tuple(TypedSpan(first - start, last - start, type) for first, last, type in spans),
+        )
 
 
 class Tag(NamedTuple):
@@ -75,11 +101,25 @@ class Tag(NamedTuple):
 OUTSIDE = Tag("O", "")
 
 
+def words_in(span: Sequence[Any], words: Words) -> tuple[int, int]:
+    """Returns the index of the first word that a span touches, and of the one after the last."""
+    first = bisect_right(words, span[0], key=itemgetter(1))
+    return first, bisect_left(words, span[1], key=itemgetter(0))
+
+
+def trim_span(span: TypedSpan, words: Words) -> TypedSpan | None:
+    """Takes white space off a span's edges, where a double click often selects some."""
+    first, stop = words_in(span, words)
+    if first >= stop:
+        return None
+    return TypedSpan(max(span.start, words[first][0]), min(span.end, words[stop - 1][1]), span.type)
+
+
 def spans_to_tags(spans: Sequence[TypedSpan], words: Words) -> list[Tag]:
     """Returns BIO tags. A span takes each word that it touches, and the longest wins an overlap."""
-    tags, starts, ends = [OUTSIDE] * len(words), [w[0] for w in words], [w[1] for w in words]
+    tags = [OUTSIDE] * len(words)
     for span in sorted(spans, key=lambda span: span.start - span.end):
-        first, stop = bisect_right(ends, span.start), bisect_left(starts, span.end)
+        first, stop = words_in(span, words)
         if first < stop and set(tags[first:stop]) == {OUTSIDE}:
             tags[first:stop] = [Tag("B", span.type)] + [Tag("I", span.type)] * (stop - first - 1)
     return tags

@@ -29,12 +29,13 @@ class Pairs(TableKeys, TrainableTask[Pair]):
     metrics = ("accuracy", "macro_f1")
     data_keys = TrainableTask.data_keys | {"columns", *TableKeys.model_fields}
     tiny_lr = 3e-4  # This rate has not been tuned.
+    min_steps = 150
 
     task: Literal["pairs"] = "pairs"
     format: Literal["mednli", "pubmedqa", "table"]
     columns: dict[Literal["id", "doc_id", "sentence1", "sentence2", "label"], Column] = Field({})
     """Maps our columns to their names in the files, or to their positions from 1."""
-    epochs: PositiveFloat = 5
+    epochs: PositiveFloat | None = None
     batch_size: Count = 16
     max_length: int = Field(512, ge=8, strict=True)
 
@@ -63,8 +64,8 @@ class Pairs(TableKeys, TrainableTask[Pair]):
         notes, limit = list(data.notes), min(self.max_length, tokenizer.max_length)
         room = tokenizer.free_tokens(self.max_length, parts=2)
         for name, pairs in data.splits.items():
-            cut = sum(len(a) + len(b) > room for a, b in _tokenize(_texts(pairs), tokenizer))
-            notes.append(f"{name}: {cut:,} of {len(pairs):,} pairs are cut to {limit} tokens.")
+            if cut := sum(len(a) + len(b) > room for a, b in _tokenize(_texts(pairs), tokenizer)):
+                notes.append(f"{name}: {cut:,} of {len(pairs):,} pairs are cut to {limit} tokens.")
         return notes
 
     def training_examples(self, data: TaskData, tokenizer: Tokenizer) -> list[tuple[Tokens, int]]:
@@ -85,6 +86,11 @@ class Pairs(TableKeys, TrainableTask[Pair]):
         """Returns the head's logits, with the shape [pairs, labels]."""
         unlabelled = [(tokens, 0) for tokens in _tokenize(pairs, encoder.tokenizer)]
         return encoder.logits(self.batch(unlabelled, encoder.tokenizer))
+
+    def failure(self, examples: list[Pair], predictions: Sequence[str]) -> str | None:
+        if len(set(predictions)) > 1 or len({pair.label for pair in examples}) == 1:
+            return None
+        return "The model tells no pairs apart: it gives every pair in dev the same label."
 
     def gold(self, example: Pair) -> str:
         return example.label

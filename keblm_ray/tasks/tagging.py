@@ -1,5 +1,7 @@
 """Recognizes named entities, as typed spans, by a BIO tag on the first token of each word."""
 
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, pairwise
@@ -10,13 +12,25 @@ from pydantic import Field, JsonValue, PositiveFloat
 
 from keblm_ray.config.training import Count, Length
 from keblm_ray.errors import InputError
+from keblm_ray.linking.segmentation import find_blocks, find_hyphenated, unwrap
 from keblm_ray.model.batch import Batch, Integers, offsets_of
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.tasks.base import Floats, Prediction, TaskData, TrainableTask, f1, spellings
-from keblm_ray.tasks.examples import OUTSIDE, Passage, Tag, TypedSpan, spans_to_tags, tags_to_spans
+from keblm_ray.tasks.examples import (
+    OUTSIDE,
+    Passage,
+    Tag,
+    TypedSpan,
+    spans_to_tags,
+    tags_to_spans,
+    trim_span,
+    words_in,
+)
 from keblm_ray.tasks.formats import SplitFiles, passages
-from keblm_ray.tasks.formats.documents import DOCUMENTS, Document
+from keblm_ray.tasks.formats.annotations import Document
+from keblm_ray.tasks.formats.detection import find_format
+from keblm_ray.tasks.formats.documents import DOCUMENTS
 
 MARGIN = 1 / 8
 """This share of a window, at each inner edge, is only context for the words that it tags."""
@@ -39,9 +53,13 @@ class Tagging(TrainableTask[Passage]):
     data_keys = TrainableTask.data_keys | {"types", "as_type", "columns"}
     prediction_keys = TrainableTask.prediction_keys | {"span_correction", "types", "as_type"}
     tiny_lr = 3e-4
+    min_steps = 150
 
     task: Literal["tagging"] = "tagging"
-    format: Literal["bioc", "brat", "conll", "i2b2-2010", "i2b2-2012", "pubtator"]
+    format: (
+        Literal["bioc", "brat", "conll", "i2b2-2010", "i2b2-2012", "pubtator", "spans"] | None
+    ) = None
+    """By default the files show it."""
     columns: dict[passages.ConllColumn, Count] = Field({})
     """The positions of CoNLL's columns, from 1. By default the word is first, and the tag last."""
     types: list[str] | None = Field(None, min_length=1)
@@ -50,7 +68,7 @@ class Tagging(TrainableTask[Passage]):
     """Give all spans this one type."""
     span_correction: bool = False  # It costs about three points of F1 on NCBI-disease's dev.
     """A predicted I that continues no span begins one. Otherwise it is dropped."""
-    epochs: PositiveFloat = 5
+    epochs: PositiveFloat | None = None
     batch_size: Count = 32
     max_length: Length = 150
 
@@ -58,7 +76,9 @@ class Tagging(TrainableTask[Passage]):
         wanted = spellings(self.types or ())
         for passage in self._parse(files):
             kept = (span for span in passage.spans if not wanted or span.type.casefold() in wanted)
-            spans = {span._replace(type=self.as_type or span.type) for span in kept}
+            trimmed = [trim_span(span, passage.words) for span in kept]
+            files.tally.drop("span that is only white space", trimmed.count(None))
+            spans = {span._replace(type=self.as_type or span.type) for span in trimmed if span}
             if passage.words:
                 yield replace(passage, spans=tuple(sorted(spans)))
 
@@ -73,18 +93,26 @@ class Tagging(TrainableTask[Passage]):
         for name, examples in data.splits.items():
             examples[:] = [_respell_types(passage, known) for passage in examples]
             spans = sum(len(passage.spans) for passage in examples)
-            if lost := sum(_count_unreachable(passage, labels) for passage in examples):
-                data.notes.append(
-                    f"{name}: {lost:,} of {spans:,} spans overlap another, end within a word or "
-                    "have a type that does not train. They count as missed."
-                )
+            causes = Counter(cause for one in examples for cause in _unreachable(one, labels))
+            data.notes += [
+                f"{name}: {count:,} of {spans:,} spans {cause}. They count as missed."
+                for cause, count in causes.items()
+            ]
+        if "dev" in data.splits and not any(passage.spans for passage in data.splits["dev"]):
+            data.notes.append("dev: it has no spans, so its F1 is 0 whatever the model finds.")
         return data
 
     def head_rows(self, labels: Sequence[str]) -> list[str]:
         return [f"{tag.prefix}-{tag.type}" if tag.type else tag.prefix for tag in _tags(labels)]
 
     def training_examples(self, data: Passages, tokenizer: Tokenizer) -> list[Window]:
-        return self._windows(data.splits["train"], data.labels, tokenizer)
+        index = {tag: place for place, tag in enumerate(_tags(data.labels))}
+        windows = list[Window]()
+        for passage in data.splits["train"]:
+            for block in split_blocks(passage, tokenizer):
+                labels = [index.get(tag, 0) for tag in spans_to_tags(block.spans, block.words)]
+                windows += sliding_windows(block, labels, tokenizer, self.max_length)
+        return windows
 
     def batch(self, examples: Sequence[Window], tokenizer: Tokenizer) -> Batch:
         batch = tokenizer.frame([[window.ids] for window in examples])
@@ -100,15 +128,28 @@ class Tagging(TrainableTask[Passage]):
         self, examples: list[Passage], encoder: Encoder, types: list[str]
     ) -> list[list[TypedSpan]]:
         """Returns the spans that a model, whose head knows `types`, finds in each passage."""
-        windows = self._windows(examples, types, encoder.tokenizer)
+        blocks = [split_blocks(passage, encoder.tokenizer) for passage in examples]
+        windows = list[Window]()
+        for block in chain.from_iterable(blocks):
+            no_labels = [0] * len(block.words)
+            windows += sliding_windows(block, no_labels, encoder.tokenizer, self.max_length)
         if not windows:
             return [[] for _ in examples]
         best = encoder.logits(self.batch(windows, encoder.tokenizer)).argmax(1).tolist()
         tags = map(_tags(types).__getitem__, best)
-        return [
-            tags_to_spans(list(islice(tags, len(words))), words, self.span_correction)
-            for words in (passage.words for passage in examples)
-        ]
+
+        def decode(block: Passage) -> list[TypedSpan]:
+            block_tags = list(islice(tags, len(block.words)))
+            return tags_to_spans(block_tags, block.words, self.span_correction)
+
+        return [[span for block in passage for span in decode(block)] for passage in blocks]
+
+    def failure(self, examples: list[Passage], predictions: Sequence[Prediction]) -> str | None:
+        gold = sum(len(passage.spans) for passage in examples)
+        pairs = zip(examples, predictions, strict=True)
+        if not gold or any(tuple(span) in one.spans for one, spans in pairs for span in spans):
+            return None
+        return f"The model finds nothing: it misses every span in dev, which has {gold:,}."
 
     def gold(self, example: Passage) -> tuple[TypedSpan, ...]:
         return example.spans
@@ -129,35 +170,55 @@ class Tagging(TrainableTask[Passage]):
         return {name: {"span_correction": not self.span_correction}}
 
     def _parse(self, files: SplitFiles) -> Iterable[Passage]:
-        if self.format == "conll":
+        format = find_format(self.format, files, "conll")
+        if format == "conll":
             return passages.read_conll(files, self.columns)
-        if self.format in DOCUMENTS:
-            return (_as_passage(document, files) for document in DOCUMENTS[self.format](files))
-        is_2010 = self.format == "i2b2-2010"
+        if format in DOCUMENTS:
+            return (_as_passage(document, files) for document in DOCUMENTS[format](files))
+        is_2010 = format == "i2b2-2010"
         return passages.read_i2b2_2010(files) if is_2010 else passages.read_i2b2_2012(files)
 
-    def _windows(
-        self, examples: list[Passage], types: list[str], tokenizer: Tokenizer
-    ) -> list[Window]:
-        index, windows = {tag: place for place, tag in enumerate(_tags(types))}, list[Window]()
-        for passage in examples:
-            labels = [index.get(tag, 0) for tag in spans_to_tags(passage.spans, passage.words)]
-            windows += sliding_windows(passage, labels, tokenizer, self.max_length)
-        return windows
+
+def split_blocks(passage: Passage, tokenizer: Tokenizer) -> list[Passage]:
+    """Returns a passage for each paragraph, heading and list item, since no span crosses them.
+
+    Each has the whole text, with only its own words and spans.
+    """
+    words, done = list[tuple[int, int]](), 0
+    for word in find_hyphenated(passage.text, tokenizer.pieces):
+        first, stop = words_in(word, passage.words)
+        if first >= done:
+            words += [
+                *passage.words[done:first],
+                (passage.words[first][0], passage.words[stop - 1][1]),
+            ]
+            done = stop
+    return _blocks(replace(passage, words=(*words, *passage.words[done:])))
+
+
+def _blocks(passage: Passage) -> list[Passage]:
+    starts = [words_in(block, passage.words)[0] for block in find_blocks(passage.text)]
+    bounds = sorted({0, *starts, len(passage.words)})
+    spans: list[list[TypedSpan]] = [[] for _ in bounds[1:]]
+    for span in passage.spans:
+        first, stop = words_in(span, passage.words)
+        for block_spans in spans[bisect_right(bounds, first) - 1 : bisect_left(bounds, stop)]:
+            block_spans.append(span)
+    return [
+        replace(passage, words=passage.words[first:stop], spans=tuple(block_spans))
+        for (first, stop), block_spans in zip(pairwise(bounds), spans, strict=True)
+    ]
 
 
 def sliding_windows(
     passage: Passage, labels: Sequence[int], tokenizer: Tokenizer, max_length: int
 ) -> Iterator[Window]:
-    """Cuts a passage into windows. None crosses a line, which in a clinical note is a sentence."""
+    """Cuts a passage's words into windows that overlap."""
+    words = (unwrap(passage.text[start:end], tokenizer.pieces) for start, end in passage.words)
     # The space makes each a word's start for RoBERTa. BERT drops some characters whole.
-    *pieces, unknown = tokenizer.pieces([*(f" {passage.text[a:b]}" for a, b in passage.words), "?"])
-    gaps = (passage.text[end:start] for (_, end), (start, _) in pairwise(passage.words))
-    breaks = [place for place, gap in enumerate(gaps, start=1) if "\n" in gap]
+    *pieces, unknown = tokenizer.pieces([*(f" {word}" for word in words), "?"])
     room = tokenizer.free_tokens(max_length, parts=1)
-    for first, stop in pairwise([0, *breaks, len(pieces)]):
-        line = [word or unknown for word in pieces[first:stop]]
-        yield from _slide(line, np.array(labels[first:stop], np.int64), room)
+    return _slide([word or unknown for word in pieces], np.array(labels, np.int64), room)
 
 
 def _slide(words: list[list[int]], labels: Integers, room: int) -> Iterator[Window]:
@@ -190,7 +251,21 @@ def _respell_types(passage: Passage, known: dict[str, str]) -> Passage:
     return replace(passage, spans=tuple(sorted(spans)))
 
 
-def _count_unreachable(passage: Passage, types: Sequence[str]) -> int:
-    """Counts the gold spans that even perfect tags would miss."""
-    best = tags_to_spans(spans_to_tags(passage.spans, passage.words), passage.words, correct=False)
-    return len(set(passage.spans) - {span for span in best if span.type in types})
+def _unreachable(passage: Passage, types: Sequence[str]) -> Iterator[str]:
+    """Yields the cause for each gold span that even perfect tags would miss."""
+    reached, crossing = set[TypedSpan](), set[TypedSpan]()
+    for block in _blocks(passage):
+        reached.update(tags_to_spans(spans_to_tags(block.spans, block.words), block.words, False))
+        crossing.update(span for span in block.spans if span.end > block.words[-1][1])
+    for span in passage.spans:
+        first, stop = words_in(span, passage.words)
+        if span.type not in types:
+            yield "have a type that does not train"
+        elif span in reached:
+            continue
+        elif (passage.words[first][0], passage.words[stop - 1][1]) != span[:2]:
+            yield "begin or end within a word"
+        elif span in crossing:
+            yield "go on past the end of a paragraph, a heading or a list item"
+        else:
+            yield "overlap another"

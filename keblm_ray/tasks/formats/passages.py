@@ -15,6 +15,7 @@ from keblm_ray.tasks.formats import SplitFiles
 ConllColumn = Literal["word", "tag"]
 
 _TAG = re.compile(r"O|([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
+_TYPED_TAG = re.compile(r"[BIESLU][-_].+")
 _BILOU = {"L": "E", "U": "S"}
 _BEGINNING = {"I": "B", "E": "S"}
 _SETTING = re.compile(r"#\s*[\w .-]+ = ")
@@ -33,7 +34,7 @@ class _Sentence(NamedTuple):
 
 def read_conll(files: SplitFiles, columns: Mapping[ConllColumn, int]) -> Iterator[Passage]:
     """Reads a word and its tag from each line, and ends a sentence at each empty line."""
-    for file in files.named(r".*\.(tsv|txt|conll|bio|iob|iobes)"):
+    for file in files.checked(r".*\.(tsv|txt|conll|bio|iob|iobes)"):
         tag_column = columns.get("tag", 0) - 1
         sentences, document = list(_sentences(file, tag_column, files.tally)), None
         word_column = columns["word"] - 1 if "word" in columns else _word_column(file, sentences)
@@ -51,8 +52,9 @@ def read_conll(files: SplitFiles, columns: Mapping[ConllColumn, int]) -> Iterato
 
 def _sentences(file: InputFile, tag_column: int, tally: Tally) -> Iterator[_Sentence]:
     lines, starts_document = list[_Line](), False
+    types_have_spaces = _types_have_spaces(file, tag_column)
     for number, line in enumerate(file.lines(), start=1):
-        cells = _cells(line)
+        cells = _cells(line, types_have_spaces)
         if not any(cells) or cells[0] == "-DOCSTART-":
             yield from [_Sentence(lines, starts_document)] if lines else []
             lines, starts_document = [], any(cells) or (starts_document and not lines)
@@ -63,12 +65,32 @@ def _sentences(file: InputFile, tag_column: int, tally: Tally) -> Iterator[_Sent
     yield from [_Sentence(lines, starts_document)] if lines else []
 
 
-def _cells(line: str) -> list[str]:
+def _cells(line: str, types_have_spaces: bool) -> list[str]:
     """Splits a line. A word that is a space leaves an empty cell."""
-    cells = line.rstrip().split("\t") if "\t" in line.rstrip() else line.split()
+    cells = (
+        line.rstrip().split("\t")
+        if "\t" in line.rstrip()
+        else _split_at_spaces(line, types_have_spaces)
+    )
     if len(cells) == 1 and line[0].isspace():
         return ["", cells[0]]
     return [cell.strip() for cell in (cells[1:] if len(cells) > 2 and not cells[0] else cells)]
+
+
+def _split_at_spaces(line: str, types_have_spaces: bool) -> list[str]:
+    cells = line.split()
+    tags = [place for place in range(1, len(cells)) if _TYPED_TAG.fullmatch(cells[place])]
+    if cells[1:3] == ["-X-", "_"]:  # Label Studio writes these before every tag.
+        tags = [3] if 3 in tags else []
+    elif not types_have_spaces or cells[-1:] == ["O"] or line.startswith("# "):
+        tags = []
+    return [*cells[: tags[-1]], " ".join(cells[tags[-1] :])] if tags else cells
+
+
+def _types_have_spaces(file: InputFile, tag_column: int) -> bool:
+    """Tells a type such as "Adverse event" from a further column, which would follow O too."""
+    rows = (line.split() for line in file.lines() if not line.startswith(("#", "-DOCSTART-")))
+    return any(row[1:] and row[-1] == "O" == row[min(tag_column, len(row) - 1)] for row in rows)
 
 
 def _is_comment(line: str, cells: list[str], tag_column: int) -> bool:
