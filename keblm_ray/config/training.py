@@ -31,7 +31,8 @@ class Execution(Settings):
 
     workers: Workers | None = None
     """The number of workers, which divides `batch_size`, or a range such as `[2, 8]`. By default
-    one on CPUs, while GPUs are shared out by work."""
+    one on CPUs, while GPUs are shared out by work. A new stage rounds its default `batch_size` up
+    to suit them, and one that has begun takes as many of them as can share its batch."""
     micro_batch_size: Count | None = None
     """The most examples in one worker's forward pass. By default as many as fit its GPU. It
     changes no loss, but a loss that compares a whole batch then computes each pass twice."""
@@ -122,6 +123,16 @@ class Training(Optimization, Execution):
         if isinstance(self.workers, tuple):
             return self.workers
         return self.workers or 1, self.workers or self.batch_size
+
+    @property
+    def default_batch_size(self) -> int:
+        """Returns the default `batch_size`, rounded up if `workers` could not share it evenly."""
+        field = type(self).model_fields["batch_size"]
+        size: int = self.batch_size if field.is_required() else field.default
+        if self.model_copy(update={"batch_size": size}).worker_counts(size):
+            return size
+        fewest = self.worker_range[0]
+        return math.ceil(size / fewest) * fewest
 
     def worker_counts(self, limit: int) -> list[int]:
         """Returns the numbers of workers, up to `limit`, that the stage can train with."""

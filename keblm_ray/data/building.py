@@ -74,6 +74,7 @@ class _Builder:
     """Has a method for each phase, which runs in a Ray task."""
 
     objective: Objective
+    reads: tuple[str, ...]
     sources: list[_Source]
     store: ExampleStore
     excluded: frozenset[str]
@@ -111,7 +112,7 @@ class _Builder:
         # Descriptions may come without any names, as ChEBI-20's do.
         nameless = [source for source in self.sources if not source.tables["concepts"].rows]
         sizes["concepts"] = max(len(concepts.ids), _count_rows(nameless, "descriptions"))
-        tables = {name: self._read(name, keys) for name in self.objective.reads}
+        tables = {name: self._read(name, keys) for name in self.reads}
         tally, writer = Tally(), ShardWriter(folder)
         if gone is not None:
             ids = gone["concept_id"].combine_chunks()
@@ -157,7 +158,8 @@ class _Builder:
     def _read(self, name: str, keys: KeyRange) -> pa.Table:
         """Reads the rows sorted, so that the order of sources, files and lines has no effect."""
         table = pa.concat_tables(source.read(name, keys) for source in self.sources)
-        return table.sort_by([(column, "ascending") for column in table.column_names])
+        texts = (field.name for field in table.schema if field.type == pa.string())
+        return table.sort_by([(column, "ascending") for column in texts])
 
 
 def build_examples(
@@ -168,14 +170,17 @@ def build_examples(
 ) -> Build:
     """Yields each phase's tasks. `name_sources` only name the concepts of `sources`."""
     store, objective = dataset.store, dataset.objective
+    whole = [_Source.of(source, list(SCHEMAS)) for source in sources]
+    reads = objective.reads_given({name: _count_rows(whole, name) for name in SCHEMAS})
     inputs = [
-        _Source.of(source, objective.reads if source in sources else ["names"])
+        _Source.of(source, reads if source in sources else ["names"])
         for source in sorted([*sources, *name_sources], key=lambda source: source.folder.name)
     ]
-    builder = _Builder(objective, inputs, store, excluded if objective.reads_names else frozenset())
+    excluded = excluded if objective.reads_names else frozenset()
+    builder = _Builder(objective, reads, inputs, store, excluded)
     yield [] if (builder.scratch / "ids.arrow").exists() else [builder.index]
 
-    size = sum(source.tables[name].size for source in inputs for name in objective.reads)
+    size = sum(source.tables[name].size for source in inputs for name in reads)
     size += objective.bytes_per_concept * _count_rows(inputs, "concepts")
     ranges = KeyRange.partitions(size)
     folders = partition_folders(builder.scratch, len(ranges))

@@ -193,6 +193,8 @@ class Objective(Training, Versioned):
     """Changing one of these keys trains the stage again, but does not rebuild its examples."""
     fingerprint_extra: ClassVar[dict[str, str]] = {}
     """This sets its fingerprints apart from those of another objective with the same keys."""
+    stand_ins: ClassVar[tuple[str, ...]] = ()
+    """If no source has a table that it `accepts`, one of these will do."""
     texts_per_example: ClassVar[int] = 1
     neighbours: ClassVar[int] = 1
     """So many examples that are stored in a row also go into a batch together."""
@@ -212,8 +214,12 @@ class Objective(Training, Versioned):
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """Returns the tables that a `Partition` holds."""
+        """Returns the tables that it makes its examples from."""
         return self.accepts
+
+    def reads_given(self, sizes: dict[str, int]) -> tuple[str, ...]:
+        """Returns the tables that a `Partition` holds, once it is known how many rows each has."""
+        return self.reads
 
     @property
     def vector_pooling(self) -> Pooling | None:
@@ -222,7 +228,9 @@ class Objective(Training, Versioned):
 
     @property
     def fewest_examples(self) -> int:
-        return self.examples_per_step
+        """Returns how many examples it needs. A batch that is larger repeats some of them."""
+        is_raised = self.batch_size > self.default_batch_size
+        return self.examples_per_step if is_raised else 1
 
     @property
     def bytes_per_concept(self) -> int:

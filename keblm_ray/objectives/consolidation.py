@@ -15,6 +15,7 @@ from fractions import Fraction
 from functools import partial
 from typing import ClassVar, Literal, Self
 
+import pyarrow as pa
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from keblm_ray.config.training import Count, Length, Share
@@ -27,11 +28,16 @@ from keblm_ray.objectives.texts import MaskedTextObjective
 SHARE_OF_STEPS, FEWEST_STEPS, MOST_STEPS = 0.15, 30, 2000
 PAIRS_IN_A_STEP = 128
 
+FEWEST_DOCUMENTS = 32
+"""Fewer would not fill a default batch, so definitions and preferred names then join them."""
+TEXT_COLUMNS = {"documents": "text", "descriptions": "text", "concepts": "name"}
+
 
 class Consolidation(MaskedTextObjective):
     """Trains the fusion by masked LM, and by distilling every adapter."""
 
     table = "documents"
+    stand_ins = ("descriptions", "concepts")
     metric = "document_loss"
     tiny_lr = 1e-3
 
@@ -69,10 +75,17 @@ class Consolidation(MaskedTextObjective):
     def learns_fusion(self) -> bool:
         return True
 
+    def reads_given(self, sizes: dict[str, int]) -> tuple[str, ...]:
+        has_enough = sizes["documents"] >= FEWEST_DOCUMENTS
+        return self.reads if has_enough else (*self.reads, *self.stand_ins)
+
     def examples(self, partition: Partition) -> Examples:
-        rows = partition.tables["documents"].select(["text"])
+        tables = self.reads_given(partition.sizes)
+        texts = (partition.tables[name][TEXT_COLUMNS[name]] for name in tables)
+        rows = pa.concat_tables(pa.table({"text": column}) for column in texts)
+        among = sum(partition.sizes[name] for name in tables)
         # The text decides, and not the id, because one text often stands under several ids.
-        held = self.hold_out(rows["text"], partition, "documents")
+        held = self.held_out.choose(rows["text"], among, at_least_one=partition.is_whole)
         return Examples(rows.filter(~held), rows.filter(held))
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:

@@ -175,8 +175,8 @@ class Joint(MaskedTextObjective):
     sources: list[str] | None = Field(None, alias="text")
     """The sources of text, in place of `sources`. By default, all that have `documents`."""
     knowledge: list[str] | None = None
-    """The sources of triples, by default all that have any. `[]` trains on text alone. They may
-    have 10,000 different relations."""
+    """The sources of triples, by default all that have any. Without one, or with `[]`, it trains on
+    text alone. They may have 10,000 different relations."""
     batch_size: Count = 32
     """The number of sentence pairs and triples in a step, together."""
     max_length: Annotated[int, Field(ge=8, strict=True)] = 150

@@ -16,6 +16,7 @@ pipeline finds its examples unchanged. Deleted examples are built again from the
 without those the stage trains again, since it may have learnt from misread rows.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -40,6 +41,8 @@ from keblm_ray.sources.base import Input, Source
 from keblm_ray.store import fingerprint, thread_map
 from keblm_ray.tasks.evaluator import Evaluator, held_out_names
 from keblm_ray.tasks.grid import load_evaluators
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -292,7 +295,7 @@ def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = Non
         raise InputError(f"evaluate: {error}") from None
     excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())
     backbone = _find_backbone(recipe, run, metadata)
-    recipe = _resolve_stages(recipe, backbone, metadata)
+    recipe = _resolve_stages(recipe, backbone, run, metadata)
     objectives = {}
     for name, objective in recipe.datasets.items():
         kept = metadata.kept(_objective_kind(recipe, name), objective)
@@ -443,12 +446,21 @@ def _stated_pooling(backbone: Backbone, metadata: RunMetadata) -> Pooling | None
     return metadata.poolings[backbone.revision]
 
 
-def _resolve_stages(recipe: Recipe, backbone: Backbone, metadata: RunMetadata) -> Recipe:
+def _resolve_stages(
+    recipe: Recipe, backbone: Backbone, run: RunFolder, metadata: RunMetadata
+) -> Recipe:
     """Fills in the run's defaults, and those that depend on the backbone and on the sources."""
     stages = {}
+    # A pooling that the user gives one adapter is the default of the others.
+    chosen = filter(None, (dict(adapter).get("pooling") for adapter in recipe.adapters.values()))
+    pooling = next(chosen, None)
     for name, given in recipe.stages.items():
+        if pooling and dict(given).get("pooling", "") is None:
+            given = given.model_copy(update={"pooling": pooling})
         kept = metadata.kept(_objective_kind(recipe, name), given)
         objective = kept.with_lr(kept.fill(given).for_backbone(backbone), backbone.shape.width)
+        if "batch_size" not in given.model_fields_set:
+            objective = _with_shared_batch(name, objective, run, metadata)
         for key in ("compile", "activation_checkpointing"):
             if getattr(given, key) and not backbone.architecture.layout:
                 raise InputError(
@@ -461,6 +473,25 @@ def _resolve_stages(recipe: Recipe, backbone: Backbone, metadata: RunMetadata) -
     if len({adapter.vector_pooling for adapter in adapters.values()} - {None}) > 1:
         raise InputError("adapters: the model has one vector, so give all of them one pooling.")
     return recipe.model_copy(update={"revision": backbone.revision, "adapters": adapters, **stages})
+
+
+def _with_shared_batch(
+    name: str, objective: Objective, run: RunFolder, metadata: RunMetadata
+) -> Objective:
+    """Makes a default batch size and the workers agree.
+
+    A new stage rounds its batch up. One that has begun would train again with another batch, so it
+    takes fewer workers instead.
+    """
+    if not objective.worker_counts(objective.batch_size) and not (run.stages / name).files():
+        metadata.batch_sizes[name] = objective.default_batch_size
+    size = metadata.batch_sizes.get(name, objective.batch_size)
+    objective = objective.model_copy(update={"batch_size": size})
+    if objective.worker_counts(size):
+        return objective
+    workers = max(n for n in range(1, objective.worker_range[1]) if size % n == 0)
+    log.warning(f"{key_of(name)} takes {workers} workers, as it began with batches of {size}.")
+    return objective.model_copy(update={"workers": workers})
 
 
 def _check_fused_adapters_remain(consolidation: Stage) -> None:

@@ -80,6 +80,7 @@ class RunFolder:
         self.parsed = (prepared or root) / "parsed"
         self.tables = (prepared or root) / "tables"
         self.examples = (prepared or root) / "examples"
+        self.stages = root / "stages"
         self.backbones = root / "backbones"
         self.earlier_models = root / "earlier-models"
 
@@ -96,7 +97,7 @@ class RunFolder:
         return str(file).startswith(tuple(f"{self.root / folder}/" for folder in FOLDERS))
 
     def stage(self, name: str, fingerprint: str) -> Location:
-        return self.root / "stages" / name / fingerprint
+        return self.stages / name / fingerprint
 
     def excluded_names(self, model: str) -> Location:
         return self.root / f"task-scores/excluded/{model}.json"

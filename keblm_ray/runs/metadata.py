@@ -82,6 +82,8 @@ class RunMetadata(Record):
     """Keeps the pooling that those commits state, as the hub may not be there to say again."""
     inputs: dict[str, list[str]] = Field({})
     """Holds the fingerprints of each source's inputs at the latest training."""
+    batch_sizes: dict[str, int] = Field({})
+    """Keeps each stage's default batch size that was rounded up for its workers."""
     example_salts: dict[str, dict[str, Any]] = Field({})
     """For each adapter, these fixed values of its loss's keys are part of its examples' names."""
     same_examples: dict[str, bool] = Field({})

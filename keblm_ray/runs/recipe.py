@@ -1,6 +1,6 @@
 """Defines the typed recipe, and checks all that can be checked without reading the data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -153,7 +153,8 @@ class Recipe(Settings):
         objective = self.datasets[dataset]
         if objective.sources is not None:
             return list(dict.fromkeys(objective.sources))
-        return [name for name in self.sources if self._has(name, objective.accepts)]
+        tables = self._usable_tables(objective, self.sources)
+        return [name for name in self.sources if self._has(name, tables)]
 
     def name_sources_of(self, dataset: str) -> list[str]:
         """Returns the further sources that only name the concepts which the dataset's mention."""
@@ -179,7 +180,7 @@ class Recipe(Settings):
         return [paths] if isinstance(paths, str) else paths
 
     @model_validator(mode="after")
-    def _stages_can_run(self) -> Self:
+    def _keys_agree(self) -> Self:
         if not self.joint and not self.adapters:
             raise ValueError("adapters: this key is required, or else joint")
         if self.joint and (odd := sorted(self.other_keys & self.model_fields_set - {"method"})):
@@ -194,10 +195,22 @@ class Recipe(Settings):
                 _ = source.provides  # Some formats look at their files to know.
             except (InputError, OSError) as error:
                 raise InputError(f"sources.{name}.path: {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _joint_without_triples_trains_on_text(self) -> Self:
+        has_triples = any(self._has(name, ["triples"]) for name in self.sources)
+        if not self.joint or self.joint.knowledge is not None or has_triples:
+            return self
+        return self.model_copy(update={JOINT: self.joint.model_copy(update={"knowledge": []})})
+
+    @model_validator(mode="after")
+    def _stages_can_run(self) -> Self:
         for dataset, objective in self.datasets.items():
             self._check_sources(dataset, objective)
         for stage, objective in self.stages.items():
-            if not objective.worker_counts(objective.batch_size):
+            is_given = "batch_size" in objective.model_fields_set  # The plan adapts a default.
+            if is_given and not objective.worker_counts(objective.batch_size):
                 workers = " to ".join(map(str, dict.fromkeys(objective.worker_range)))
                 raise ValueError(
                     f"{key_of(stage)}.workers: {workers} workers cannot share a "
@@ -217,8 +230,10 @@ class Recipe(Settings):
         for name in self.sources_of(dataset):
             if name not in self.sources:
                 raise ValueError(f"{key}: {name} is none of the sources: {', '.join(self.sources)}")
+        usable = self._usable_tables(objective, self.sources_of(dataset))
+        for name in self.sources_of(dataset):
             source = self.sources[name]
-            if not self._has(name, objective.accepts):
+            if not self._has(name, usable):
                 tables = ", ".join(source.provides)
                 problem = f"it needs a {table} table, but {name} has only {tables}"
                 if table == "descriptions" and "triples" in source.provides:
@@ -233,6 +248,11 @@ class Recipe(Settings):
                     f"{key}: {name} takes names for its ids from another source with the "
                     f"namespace {source.namespace}, and the recipe has none"
                 )
+
+    def _usable_tables(self, objective: Objective, sources: Iterable[str]) -> tuple[str, ...]:
+        """Returns the tables that the objective accepts, or its stand-ins if no source has one."""
+        is_there = any(self._has(name, objective.accepts) for name in sources)
+        return objective.accepts if is_there else objective.stand_ins
 
     def _has(self, source: str, tables: Sequence[str]) -> bool:
         return not set(tables).isdisjoint(self.sources[source].provides)

@@ -169,7 +169,11 @@ def test_micro_batches_change_no_gradient(project, pooling):
         gradients.append(torch.autograd.grad(learner.loss(part), list(learner.weights.values())))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
     with pytest.raises(InputError, match="give all of them one pooling"):
-        project.plan(*CONTRASTIVE, "adapters.synonyms.pooling=first")
+        project.plan(
+            *CONTRASTIVE, "adapters.synonyms.pooling=first", "adapters.relations.pooling=mean"
+        )
+    plan = project.plan(*CONTRASTIVE, "adapters.synonyms.pooling=first")
+    assert {stage.pooling for stage in plan.stages} == {"first"}
 
 
 def test_replay_takes_each_adapters_pairs_in_turn_and_triples_are_still_matched(project):
