@@ -16,6 +16,7 @@ from keblm_ray.config.settings import Settings, Versioned
 from keblm_ray.config.training import Execution, Training
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward, Integers
+from keblm_ray.model.pooling import BARE, SentenceModules
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.losses import Loss
 from keblm_ray.sources.tables import Tables, Tally
@@ -201,7 +202,7 @@ class Objective(Training, Versioned):
     starts_as_the_backbone: ClassVar[bool] = False
     """If set, its new adapter adds nothing at first, where the library's adds a little noise."""
     uses_stated_pooling: ClassVar[bool] = False
-    """If set, `for_backbone` gets the backbone's pooling, which may take a request to the hub."""
+    """If set, `for_backbone` gets a sentence encoder's pooling, in a run of any format."""
 
     def for_backbone(self, backbone: Backbone) -> Self:
         """Fills in the defaults that depend on the backbone, or refuses it with an `InputError`."""
@@ -220,6 +221,11 @@ class Objective(Training, Versioned):
     def reads_given(self, sizes: dict[str, int]) -> tuple[str, ...]:
         """Returns the tables that a `Partition` holds, once it is known how many rows each has."""
         return self.reads
+
+    @property
+    def modules(self) -> SentenceModules:
+        """Returns what makes one vector of each text's rows in a batch."""
+        return BARE["mean"]
 
     @property
     def vector_pooling(self) -> Pooling | None:

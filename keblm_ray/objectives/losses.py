@@ -16,7 +16,8 @@ from keblm_ray.config.settings import Settings
 from keblm_ray.model.backbone import Backbone, Shape
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import any_rows, compiled, full_precision, to_device
-from keblm_ray.model.encoder import copy_masked_lm_head, mean_of_rows
+from keblm_ray.model.encoder import copy_masked_lm_head
+from keblm_ray.model.pooling import BARE, SentenceModules
 
 
 class Loss(ABC):
@@ -58,9 +59,11 @@ class InfoNCELoss(Loss):
 
     in_batch_negatives = True
     scale: float
+    modules: SentenceModules = BARE["mean"]
+    """They make a text's vector of its rows."""
 
     def __call__(self, forward: Forward, head: nn.Module, batch: Batch) -> Tensor:
-        vectors, concepts = unit_vectors(forward, [batch])
+        vectors, concepts = unit_vectors(forward, [batch], self.modules)
         with torch.autocast(vectors.device.type, enabled=False):
             return info_nce(all_gather(vectors), all_gather(concepts), self.scale)
 
@@ -229,11 +232,13 @@ def distillation_loss(student: Tensor, teacher: Tensor, weight: float) -> Tensor
     return weight * mse_loss(full_precision(student), full_precision(teacher))
 
 
-def unit_vectors(forward: Forward, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
-    """Returns the mean of each text's rows at unit length, and each text's label."""
-    means = [mean_of_rows(full_precision(forward(batch)), batch) for batch in batches]
+def unit_vectors(
+    forward: Forward, batches: Sequence[Batch], modules: SentenceModules
+) -> tuple[Tensor, Tensor]:
+    """Returns each text's vector at unit length, and each text's label."""
+    vectors = torch.cat([modules.vectors(forward(batch), batch) for batch in batches])
     labels = [batch.labels[np.searchsorted(batch.rows, batch.offsets[:-1])] for batch in batches]
-    return normalize(torch.cat(means)), to_device(np.concatenate(labels), means[0].device)
+    return normalize(vectors), to_device(np.concatenate(labels), vectors.device)
 
 
 def all_gather(local: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class RelationsInfoNCE(PairObjective):
 
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         # The held-out triples are shuffled, so the next ones serve as each one's negatives.
-        vectors, concepts = unit_vectors(forward, batches)
+        vectors, concepts = unit_vectors(forward, batches, self.modules)
         heads, tails, ends = vectors[::2], vectors[1::2], concepts.view(-1, 2)
         shifts = range(min(1 + self.held_out_negatives, max(2, len(ends))))
         cosines = torch.stack([(heads * tails.roll(-n, 0)).sum(1) for n in shifts], 1)

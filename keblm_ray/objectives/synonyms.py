@@ -91,7 +91,7 @@ class SynonymObjective(Objective):
 
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         """Returns the share of queries whose nearest candidate is their answer."""
-        vectors, labels = unit_vectors(forward, batches)
+        vectors, labels = unit_vectors(forward, batches, self.modules)
         candidates, queries = vectors[labels < 0], vectors[labels >= 0]
         with torch.autocast(vectors.device.type, enabled=False):
             nearest = torch.cat([(block @ candidates.T).argmax(1) for block in queries.split(256)])

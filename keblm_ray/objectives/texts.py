@@ -15,6 +15,7 @@ from keblm_ray.config.training import Count, Length, Share
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward, Integers
+from keblm_ray.model.pooling import SentenceModules, modules_for
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.losses import InfoNCELoss, Loss, info_nce, unit_vectors
@@ -56,11 +57,17 @@ class PairObjective(Objective):
     more to the hardest negatives, and less to how related distant terms are."""
     pooling: Pooling | None = None
     """The pooling, `first` or `mean`, which is the same for all adapters. By default the
-    backbone's own, or else `mean`."""
+    backbone's own, or else `mean`. That is `published` for a sentence encoder with a prompt, dense
+    layers or another pooling, which then stay as they are."""
+    _published: SentenceModules | None = None
+
+    @property
+    def modules(self) -> SentenceModules:
+        return modules_for(self.pooling or "mean", self._published)
 
     @property
     def loss(self) -> Loss:
-        return InfoNCELoss(self.scale)
+        return InfoNCELoss(self.scale, self.modules)
 
     @property
     def vector_pooling(self) -> Pooling | None:
@@ -72,7 +79,9 @@ class PairObjective(Objective):
 
     def for_backbone(self, backbone: Backbone) -> Self:
         pooling = self.pooling or backbone.stated_pooling or "mean"
-        return self.model_copy(update={"pooling": pooling})
+        fitted = self.model_copy(update={"pooling": pooling})
+        fitted._published = modules_for(pooling, backbone.modules)
+        return fitted
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
         if self.steps or self.epochs:
@@ -91,16 +100,15 @@ class PairObjective(Objective):
 
     def vector_batch(self, texts: list[str], labels: Integers, tokenizer: Tokenizer) -> Batch:
         """Makes a batch whose rows are those that the pooling reads, each with its text's label."""
-        batch = tokenizer(texts, self.max_length)
-        if self.pooling == "first":
-            return batch.first_tokens(labels)
-        return Batch(batch.ids, batch.lengths, batch.rows, np.repeat(labels, batch.lengths))
+        batch = self.modules.tokenizer(tokenizer)(texts, self.max_length)
+        labelled = replace(batch, labels=np.repeat(labels, batch.lengths))
+        return self.modules.with_pooled_rows(labelled)
 
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
         """Returns the mean loss, where each held-out batch is compared within itself."""
         total, texts = 0.0, 0
         for batch in batches:
-            vectors, concepts = unit_vectors(forward, [batch])
+            vectors, concepts = unit_vectors(forward, [batch], self.modules)
             with torch.autocast(vectors.device.type, enabled=False):
                 total += len(vectors) * info_nce(vectors, concepts, self.scale).item()
             texts += len(vectors)

@@ -29,7 +29,7 @@ from keblm_ray.data.building import build_examples
 from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
 from keblm_ray.data.shards import Build
 from keblm_ray.errors import InputError
-from keblm_ray.model.backbone import Backbone, Pooling
+from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.runs import migrate
 from keblm_ray.runs.examples import ExampleStore
@@ -426,24 +426,17 @@ def _find_backbone(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Bac
         raise InputError(f"backbone: it lies in {run.model}, which this run replaces.")
     # Imported only now, so that a wrong key or path is reported without waiting for transformers.
     from keblm_ray.model.loader import find_backbone
+    from keblm_ray.model.sentence_files import with_published_modules
 
     backbone = find_backbone(recipe.backbone, metadata.revision(recipe.backbone, recipe.revision))
-    if any(objective.uses_stated_pooling for objective in recipe.stages.values()):
-        backbone = replace(backbone, stated_pooling=_stated_pooling(backbone, metadata))
+    if metadata.first_format >= 3:
+        backbone = with_published_modules(backbone)
+    elif any(objective.uses_stated_pooling for objective in recipe.stages.values()):
+        backbone = migrate.with_earlier_pooling(backbone, metadata.poolings)
     if backbone.revision is None:
         return replace(backbone, copy=run.backbones / backbone.fingerprint)
     metadata.pin_revision(recipe.backbone, recipe.revision, backbone.revision)
     return backbone
-
-
-def _stated_pooling(backbone: Backbone, metadata: RunMetadata) -> Pooling | None:
-    from keblm_ray.model.hub import stated_pooling  # Only now: it imports the hub's client.
-
-    if backbone.revision is None:
-        return stated_pooling(backbone.name, None)
-    if backbone.revision not in metadata.poolings:
-        metadata.poolings[backbone.revision] = stated_pooling(backbone.name, backbone.revision)
-    return metadata.poolings[backbone.revision]
 
 
 def _resolve_stages(

@@ -79,7 +79,7 @@ class RunMetadata(Record):
     revisions: dict[str, str] = Field({})
     """Pins the commit that each `backbone@revision` was, when the run first used it."""
     poolings: dict[str, Pooling | None] = Field({})
-    """Keeps the pooling that those commits state, as the hub may not be there to say again."""
+    """Holds the pooling that format 2 took those commits to state."""
     inputs: dict[str, list[str]] = Field({})
     """Holds the fingerprints of each source's inputs at the latest training."""
     batch_sizes: dict[str, int] = Field({})

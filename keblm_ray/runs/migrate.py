@@ -28,6 +28,7 @@ from keblm_ray.store.record import FORMAT, safetensors_metadata
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from keblm_ray.model.backbone import Backbone, Pooling
     from keblm_ray.model.loader import SavedModel
     from keblm_ray.sources.base import Input, Source
 
@@ -221,6 +222,21 @@ def earlier_inputs(source: "Source", version: int) -> list["Input"]:
 def upgrade_task_settings(task: str, settings: Fields) -> Fields:
     """Returns all the settings that a fine-tuned model's answers depend on."""
     return {"ngram_weight": 0} | settings if task == "linking" else settings
+
+
+def with_earlier_pooling(backbone: "Backbone", pinned: dict[str, "Pooling | None"]) -> "Backbone":
+    """Gives a sentence encoder all that formats 1 and 2 read of it: a lone mean or first token.
+
+    A run or fine-tuning that began then goes on so. `pinned` has what it stored, by commit.
+    """
+    from keblm_ray.model.pooling import BARE
+    from keblm_ray.model.sentence_files import pooling_modes
+
+    if backbone.revision in pinned:
+        pooling = pinned[backbone.revision]
+        return backbone.with_modules(BARE[pooling] if pooling else None)
+    modes = pooling_modes(backbone)
+    return backbone.with_modules(next((x for x in BARE.values() if x.modes == modes), None))
 
 
 def earlier_job_settings(job: str, settings: Fields, saved: "SavedModel") -> list[Fields]:

@@ -159,6 +159,7 @@ def hub(project, monkeypatch):
         )
 
     monkeypatch.setattr(huggingface, "inspect_backbone", on_the_hub)
+    monkeypatch.setattr(model_hub, "read_file", lambda *_: None)
     return branches
 
 
@@ -185,14 +186,3 @@ def test_a_fine_tuning_keeps_the_commit_of_a_plain_encoder(keblm, project, hub):
         hub["main"] = commit
         keblm("finetune", "pairs.yaml", "--model", "our/model", "--out", "out", "steps=1")
     assert len(list(Path("out/trials").iterdir())) == 1
-
-
-def test_a_run_keeps_its_backbones_pooling_when_the_hub_is_not_there(project, hub, monkeypatch):
-    keys = *CONTRASTIVE, "backbone=our/model", "consolidate={}"
-    (stated := project.folder / "pooling.json").write_text('{"pooling_mode": "cls"}')
-    monkeypatch.setattr(model_hub, "_download_pooling", lambda *_: stated)
-    first = project.opened(*keys)
-    monkeypatch.setattr(model_hub, "_download_pooling", lambda *_: None)
-    assert (first.final.pooling, first.recipe.consolidate.fusion) == ("first", "mean")
-    assert describe(project.plan(*keys)) == describe(first)
-    assert Project(project.folder, "new").plan(*keys).recipe.consolidate.fusion == "learned"
