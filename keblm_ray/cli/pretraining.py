@@ -24,7 +24,7 @@ def demo(
 ) -> None:
     """Run the whole pipeline on the Human Phenotype Ontology."""
     with _forking_workers():
-        from keblm_ray.pretrain.driver import demo_recipe
+        from keblm_ray.pretrain.demo import demo_recipe
         from keblm_ray.runs.folder import RunFolder
 
         folder = RunFolder(location(out))

@@ -10,6 +10,7 @@ from keblm_ray.config.settings import as_overrides
 from keblm_ray.data.building import ExcludedNames
 from keblm_ray.errors import InputError
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
+from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import NotFiniteError
 from keblm_ray.model.loader import SavedModel
@@ -110,4 +111,5 @@ def _known_names(saved: SavedModel, texts: set[str]) -> set[str] | None:
     if not tables or not all(folder.exists() for folder in tables):
         return None
     excluded = ExcludedNames.find(run.excluded_names(saved.manifest.fingerprint))
-    return names_in_tables(tables, texts - set(excluded.names if excluded else ()))
+    unread = map(normalize_name, excluded.names if excluded else ())
+    return names_in_tables(tables, texts.difference(unread))

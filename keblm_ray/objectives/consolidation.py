@@ -16,11 +16,13 @@ from functools import partial
 from typing import ClassVar, Literal, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from keblm_ray.config.training import Count, Length, Share
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.objectives.base import Draw, Examples, Objective, Partition, Replay
+from keblm_ray.objectives.joint import CHARACTERS_PER_TOKEN, split_passages
 from keblm_ray.objectives.losses import InfoNCELoss, Loss, MaskedLMLoss, distillation_loss
 from keblm_ray.objectives.texts import MaskedTextObjective
 
@@ -31,6 +33,8 @@ PAIRS_IN_A_STEP = 128
 FEWEST_DOCUMENTS = 32
 """Fewer would not fill a default batch, so definitions and preferred names then join them."""
 TEXT_COLUMNS = {"documents": "text", "descriptions": "text", "concepts": "name"}
+PASSAGE_CHARACTERS = 512 * CHARACTERS_PER_TOKEN
+"""A longer document is split, since a step reads only the start of each example."""
 
 
 class Consolidation(MaskedTextObjective):
@@ -81,12 +85,15 @@ class Consolidation(MaskedTextObjective):
 
     def examples(self, partition: Partition) -> Examples:
         tables = self.reads_given(partition.sizes)
-        texts = (partition.tables[name][TEXT_COLUMNS[name]] for name in tables)
-        rows = pa.concat_tables(pa.table({"text": column}) for column in texts)
+        columns = (partition.tables[name][TEXT_COLUMNS[name]] for name in tables)
+        rows = pa.concat_tables(pa.table({"text": column}) for column in columns)
         among = sum(partition.sizes[name] for name in tables)
+        if among < FEWEST_DOCUMENTS:  # There may be no whole document to spare.
+            rows = _in_passages(rows)
+            among = len(rows)
         # The text decides, and not the id, because one text often stands under several ids.
         held = self.held_out.choose(rows["text"], among, at_least_one=partition.is_whole)
-        return Examples(rows.filter(~held), rows.filter(held))
+        return Examples(_in_passages(rows.filter(~held)), _in_passages(rows.filter(held), most=1))
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
         return self.steps or math.ceil(super().total_steps(examples) / (1 - self._exact_replay))
@@ -161,3 +168,12 @@ class ContrastiveConsolidation(Consolidation):
         # Every worker needs equally many pairs.
         batches = math.ceil((self.replay_batch_size or PAIRS_IN_A_STEP) / self.batch_size)
         return Replay(self.replay_examples, batches * self.batch_size, distillation=None)
+
+
+def _in_passages(rows: pa.Table, most: int | None = None) -> pa.Table:
+    """Replaces each long text by its passages, or by the first `most` of them."""
+    is_long = pc.greater(pc.utf8_length(rows["text"]), PASSAGE_CHARACTERS)
+    texts = rows.filter(is_long)["text"].to_pylist()
+    passages = [part for text in texts for part in split_passages(text, PASSAGE_CHARACTERS)[:most]]
+    split = pa.table([passages], schema=rows.schema)
+    return pa.concat_tables([rows.filter(pc.invert(is_long)), split])

@@ -19,7 +19,7 @@ without those the stage trains again, since it may have learnt from misread rows
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Self
@@ -259,8 +259,13 @@ class Plan:
         tables = (sorted(data.tables[name].folder.name for name in names) for names in groups)
         settings = settings | objective.fingerprint_extra
         if self.excluded and objective.reads_names:
-            settings["_excluded"] = sorted(self.excluded)
+            settings["_excluded"] = self._excluded_identity
         return fingerprint(settings, *tables)
+
+    @cached_property
+    def _excluded_identity(self) -> list[str]:
+        data = [task.data for task in self.tasks]
+        return migrate.excluded_names(self.excluded, data, self.metadata.first_format)
 
     def _identity(self, dataset: str, keys: set[str], data: DataVersion) -> dict[str, Any]:
         objective, kind = self.objectives[dataset], _objective_kind(self.recipe, dataset)

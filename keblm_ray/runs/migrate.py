@@ -15,8 +15,10 @@ Loading a model imports this module, so it imports nothing heavy.
 import json
 import re
 import string
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -166,6 +168,11 @@ def _default_method(latest: str | None, defaults: Fields, versions: dict[str, in
     if latest != "keblm":
         return "contrastive"
     return None if "ContrastiveConsolidation" in versions else "keblm"
+
+
+def has_earlier_demo(first_format: int) -> bool:
+    """Says whether a demo that began in this format has a recipe other than today's."""
+    return first_format < 3
 
 
 def implied_method(recipe: Fields) -> str:
@@ -343,7 +350,32 @@ def _first_mentions(queries: Iterable[Any], strips: bool) -> Iterator[Fields]:
             yield {"id": query.id, "document": query.document, "parts": texts, "concepts": concepts}
 
 
+def excluded_names(names: frozenset[str], data: Iterable[Any], format: int) -> list[str]:
+    """Returns the `names` that tasks hold out, as the fingerprints of a run in that format do.
+
+    Format 2 spelt names in another way. That misread no source, so its stages are kept.
+    """
+    if format >= 3 or not names:
+        return sorted(names)
+    spelt = set[str]()
+    for task in (task for task in data if hasattr(task, "dictionaries")):
+        for split in task.scored:
+            dictionary = task.dictionaries[split]
+            spell = partial(_second_text, strips=dictionary.strip_punctuation)
+            known = set(map(spell, dictionary.names["name"].to_pylist()))
+            parts = {part for query in task.splits[split] for part in query.parts}
+            spelt.update(_second_text(part, True) for part in parts if spell(part) not in known)
+    return sorted(spelt)
+
+
 _PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation, " "))
+_DASHES = str.maketrans(dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", " "))
+
+
+def _second_text(text: str, strips: bool) -> str:
+    text = unicodedata.normalize("NFC", text)
+    bare = text.translate(_PUNCTUATION | _DASHES) if strips else text
+    return _first_text(bare.strip() or text, strips=False)
 
 
 def _first_text(text: str, strips: bool) -> str:

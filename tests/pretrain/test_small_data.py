@@ -103,6 +103,24 @@ def test_definitions_and_preferred_names_stand_in_for_documents(project):
     assert documents_of(project.prepared("adapters.relations.sources=[terms]")) == expected
 
 
+@pytest.mark.parametrize("notes", [1, 40])
+def test_every_sentence_of_a_long_note_is_an_example(project, notes):
+    (project.folder / "notes").mkdir()
+    for note in range(notes):
+        text = " ".join(f"Sentence {line} of note {note} ends here." for line in range(200))
+        (project.folder / f"notes/{note}.txt").write_text(text)
+    source = "sources.notes={format: text, path: notes, document: file}"
+    store = project.prepared(source, "consolidate.sources=[notes]").final.store
+    train, held_out = (
+        t["text"].to_pylist() for t in (store.train_file(0).read_table(), store.held_out())
+    )
+    assert max(map(len, train + held_out)) <= 2048
+    if notes == 1:
+        assert "".join(train + held_out).count("ends here.") == 200
+    else:  # A note is held out whole, and scored on one passage.
+        assert "".join(train).count("ends here.") == 200 * (notes - len(held_out))
+
+
 def test_a_vocabulary_beside_documents_is_no_source_of_documents(project):
     write_names(project)
     more = "sources.names={format: table, path: names.csv}"
