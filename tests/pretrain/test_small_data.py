@@ -109,7 +109,7 @@ def test_every_sentence_of_a_long_note_is_an_example(project, notes):
     for note in range(notes):
         text = " ".join(f"Sentence {line} of note {note} ends here." for line in range(200))
         (project.folder / f"notes/{note}.txt").write_text(text)
-    source = "sources.notes={format: text, path: notes, document: file}"
+    source = "sources.notes={format: text, path: notes}"
     store = project.prepared(source, "consolidate.sources=[notes]").final.store
     train, held_out = (
         t["text"].to_pylist() for t in (store.train_file(0).read_table(), store.held_out())
