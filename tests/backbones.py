@@ -4,7 +4,9 @@ import string
 
 import torch
 import transformers
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
+from tokenizers.models import Unigram
+from tokenizers.processors import RobertaProcessing
 
 from tests.ontology import WORDS
 
@@ -18,6 +20,7 @@ VOCABULARY = [
     *WORDS,
     *["is", "has", "phenotype", "syndrome", "of", "the"],
 ]
+CASED = [*VOCABULARY, *string.ascii_uppercase, *(f"##{x}" for x in string.ascii_uppercase)]
 POSITIONS = 48
 
 
@@ -47,12 +50,24 @@ def make_config(model_type, vocab_size):
     )
 
 
+def unigram_tokenizer(words):
+    """As in XLM-R, the mask is the last token, and an unknown word begins with a lone space."""
+    known = [f"▁{word}" for word in words if word]
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *known, *string.printable.strip(), "<mask>"]
+    backend = SentencePieceUnigramTokenizer()._tokenizer
+    backend.model = Unigram([(piece, -1.0) for piece in pieces], unk_id=3)
+    backend.post_processor = RobertaProcessing(("</s>", 2), ("<s>", 0))
+    return transformers.XLMRobertaTokenizerFast(tokenizer_object=backend)
+
+
 def save_backbone(
     folder, model_type="bert", *, head=True, safetensors=True, vocabulary=VOCABULARY, words=WORDS
 ):
     """A BERT comes as the old ones do: a bare vocab.txt, and no tokenizer configuration."""
     folder.mkdir(parents=True)
-    if "roberta" in model_type:
+    if model_type == "xlm-roberta":
+        tokenizer = unigram_tokenizer(words)
+    elif "roberta" in model_type:
         bpe = ByteLevelBPETokenizer()
         special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
         bpe.train_from_iterator([" ".join(words)] * 2, 400, special_tokens=special)

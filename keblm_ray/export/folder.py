@@ -1,7 +1,10 @@
 """Writes the exported folder, for transformers, sentence-transformers and ONNX Runtime."""
 
 import json
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
@@ -25,9 +28,10 @@ from keblm_ray.model.manifest import SEAL_START
 from keblm_ray.model.pooling import SentenceModules, modules_for
 from keblm_ray.model.sentence_files import write_modules
 from keblm_ray.store import Location
-from keblm_ray.tasks.examples import WORD
+from keblm_ray.tasks.tagging import MARGIN
 
 MODELLING_FILE = "modeling_keblm.py"
+SPANS_FILE, PIPELINE_FILE = "spans_keblm.py", "pipeline_keblm.py"
 TRACED = ["renal cyst", "a fever"], ["a cyst of the kidney", "cough"]
 CHECKED = (
     ["an abnormal gait", "pain", "small hands and feet " * 40],
@@ -44,6 +48,7 @@ class Head:
     task: str
     labels: list[str]
     max_length: int
+    span_correction: bool = False
 
 
 def export(
@@ -61,14 +66,23 @@ def export(
     modules = None if head else modules_for(saved.pooling, backbone.modules)
     if modules and modules.max_length:
         tokenizer.model_max_length = modules.max_length
-    if task == "tagging":
+    if head and task == "tagging":
         _read_words_as_in_training(tokenizer)
+        window = backbone.tokenizer.free_tokens(head.max_length, parts=1)
+        model.config.tagging = {"window": window, "margin": int(window * MARGIN)}
+        model.config.tagging["span_correction"] = head.span_correction
+        model.config.tagging["has_token_types"] = has_segments
+        pipeline = {"impl": "pipeline_keblm.SpanPipeline", "pt": [auto_class(task).__name__]}
+        model.config.custom_pipelines = {"spans": pipeline}
 
-    with out.uploading() as folder:
+    out = out.as_private_as([saved.folder]) if saved.folder else out
+    with out.writing_folder() as folder, _write_faults_as_os_errors():
         tokenizer.save_pretrained(folder)
         model.save_pretrained(folder)
         if fused.adapters:
             _add_modelling_file(model, task, folder)
+        if task == "tagging":
+            _add_span_pipeline(folder)
         if modules:
             write_modules(modules, backbone, Location.of(folder))
         outputs = onnx_graph.Outputs(model, modules)
@@ -78,6 +92,32 @@ def export(
         if int8:
             onnx_graph.write_int8(folder, _arrays(_padded(tokenizer, onnx_graph.SAMPLE)))
         (folder / "README.md").write_text(_card(saved, task, modules, int8), "utf-8")
+
+
+@contextmanager
+def _write_faults_as_os_errors() -> Iterator[None]:
+    """Rust's libraries report a full disk by errors of their own, and tokenizers by a bare one."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or not (found := re.search(r"os error (\d+)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+
+
+def _add_span_pipeline(folder: Path) -> None:
+    """Writes the code that finds spans, with our own code for words and blocks inside it."""
+    package = files(__package__)
+    parts = (
+        files("keblm_ray.linking").joinpath("segmentation.py").read_text("utf-8").split("\n\n\n")
+    )
+    # Only sentences need sentencex, and transformers refuses a file that imports what is missing.
+    needed = "\n\n\n".join(part for part in parts if not re.match(r"def \w*sentence", part))
+    needed = needed.replace("import sentencex\n", "")
+    source = package.joinpath(SPANS_FILE).read_text("utf-8")
+    source = re.sub(r"(?m)^from keblm_ray\..*\n", lambda _: needed, source)
+    (folder / SPANS_FILE).write_text(source, "utf-8")
+    (folder / PIPELINE_FILE).write_bytes(package.joinpath(PIPELINE_FILE).read_bytes())
 
 
 def _add_modelling_file(model: Any, task: str | None, folder: Path) -> None:
@@ -146,9 +186,7 @@ def _card(saved: SavedModel, task: str | None, modules: SentenceModules | None, 
     # A stranger's prompt becomes a literal, which can close neither its string nor its block.
     cards.filters["literal"] = lambda text: repr(text).replace("`", r"\x60")
     template = cards.from_string(files(__package__).joinpath("use.md").read_text("utf-8"))
-    use = template.render(
-        task=task, is_fused=bool(saved.adapters), modules=modules, int8=int8, word=WORD.pattern
-    )
+    use = template.render(task=task, is_fused=bool(saved.adapters), modules=modules, int8=int8)
 
     card = ""
     if saved.folder and (saved / "README.md").exists():
@@ -159,7 +197,7 @@ def _card(saved: SavedModel, task: str | None, modules: SentenceModules | None, 
 
 
 def _read_words_as_in_training(tokenizer: PreTrainedTokenizerFast) -> None:
-    """Makes a tagger's tokenizer put a space before each word, as training did.
+    """Puts a space before each word, as training did, for those who use the tokenizer as it is.
 
     A tokenizer of bytes, such as RoBERTa's or ModernBERT's, would read a text's first word as the
     rest of another. ModernBERT's would also begin each span at the space before it.

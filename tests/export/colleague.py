@@ -9,15 +9,21 @@ import sys
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
-sys.modules.update(adapters=None, keblm_ray=None)
+sys.modules.update(adapters=None, keblm_ray=None, sentencex=None)
 
 
 def answers(task, inputs):
-    names = {}
+    names, spans = {}, []
     for program in re.findall(r"```python\n(.*?)```", Path("model/README.md").read_text(), re.S):
         own = {}  # Each block must run by itself.
         exec(program, own)
         names |= own
+        if task == "tagging":
+            spans.append([own["tag"](text) for text in inputs])
+            if hasattr(own["tag"], "model"):
+                spans += [own["tag"](inputs), own["tag"](inputs, batch_size=2)]
+    if task == "tagging":
+        return {"spans": spans}
     parts = zip(*inputs, strict=True) if task == "pairs" else [inputs]
     tokens = names["tokenizer"](*map(list, parts), padding=True, truncation=True)
     found = {}
@@ -27,9 +33,6 @@ def answers(task, inputs):
     if task == "pairs":
         pairs = [{"text": first, "text_pair": second} for first, second in inputs]
         found["library"] = names["classify"](pairs, top_k=None)
-    elif task == "tagging":
-        texts = list(map(names["spaced"], inputs))
-        found["texts"], found["library"] = texts, names["tag"](texts)
     else:
         found["library"] = names["model"].encode(inputs).tolist()
     return found

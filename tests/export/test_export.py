@@ -2,10 +2,12 @@
 
 import json
 import os
-import re
+import random
 import subprocess
 import sys
-from itertools import pairwise
+import textwrap
+from itertools import cycle, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +19,13 @@ from tokenizers.processors import TemplateProcessing
 import keblm_ray
 from keblm_ray.model.backbone import ARCHITECTURES
 from keblm_ray.pretrain.publish import publish_model
-from tests.backbones import save_backbone
-from tests.project import CONTRASTIVE, Project
+from tests.backbones import CASED, save_backbone
+from tests.model.encoders import CURRENT, require_current_libraries
+from tests.project import CONTRASTIVE, Project, full_disk
 from tests.tasks.corpora import write_tasks
 
-CURRENT = Path(__file__).parents[2] / ".venv/current/bin/python"
 TEXTS = ["big kidney", "Small HEART of the liver", "x", "肾囊肿 é", "liver " * 999]
+PARTS = ["small", "heart", "big", "Kidney", "liver", *" " * 6, *"\n\t-.:é\u00ad", "-\n", "\n\n"]
 INPUTS = {
     None: TEXTS,
     "pairs": list(pairwise(TEXTS)),
@@ -30,6 +33,11 @@ INPUTS = {
         "the KIDNEY has x0 Enlarged Rénal",
         "the liver has x1 small heart",
         "kidney (small heart), big-liver±2.",
+        "the liver has x1 small\r\n  heart and\tbig \u00a0 kid\u00adney, Re\u0301nal 肾 \u200b <s>",
+        "Findings:\n- small\n- heart\n\nThe liver has a big kid-\nney in it.",
+        textwrap.fill("the liver has x1 small heart of the big kidney. " * 30, 70),
+        " \n",
+        *("".join(random.Random(seed).choices(PARTS, k=40)) for seed in range(6)),
     ],
 }
 
@@ -42,8 +50,7 @@ def fused_run(folder, model_type, *overrides):
 
 def on_a_colleagues_machine(models, folder):
     """Exports each model, and gives the answers of its folder."""
-    if not CURRENT.exists():
-        pytest.skip("`make test` installs the current libraries")
+    require_current_libraries()
     folders = [folder / f"exported-{number}" for number in range(len(models))]
     for model, own in zip(models, folders, strict=True):
         model.export(own / "model", int8=model is models[0])
@@ -62,15 +69,9 @@ def on_a_colleagues_machine(models, folder):
     return [found[str(each)] for each in folders]
 
 
-def with_a_tokenizer_of_bytes(folder):
-    """It knows how each word begins, since `pipeline` takes a lone space for a word."""
-    beginnings = sorted({x for text in INPUTS["tagging"] for x in re.findall(r"\w\w?|\S", text)})
-    return save_backbone(folder, "roberta", words=["", *beginnings])
-
-
 def with_modernberts_kind_of_tokenizer(folder):
     """It reads bytes as RoBERTa's does, but a token's offsets include the space before it."""
-    own = transformers.AutoTokenizer.from_pretrained(with_a_tokenizer_of_bytes(folder))
+    own = transformers.AutoTokenizer.from_pretrained(save_backbone(folder, "roberta"))
     own.backend_tokenizer.post_processor = TemplateProcessing(
         "<s> $A </s>", "<s> $A </s> $B </s>", [("<s>", 0), ("</s>", 2)]
     )
@@ -78,12 +79,6 @@ def with_modernberts_kind_of_tokenizer(folder):
         tokenizer_object=own.backend_tokenizer, **own.special_tokens_map
     ).save_pretrained(folder)
     return folder
-
-
-def place(text, start, end):
-    """Of a span, in characters other than spaces."""
-    assert text[start:end] == text[start:end].strip()
-    return tuple(len(text[:offset].replace(" ", "")) for offset in (start, end))
 
 
 def test_vectors_are_ours(tmp_path):
@@ -109,13 +104,15 @@ def test_labels_and_spans_are_ours(keblm, tmp_path):
     others = [save_backbone(tmp_path / x, x) for x in ("roberta", "distilbert", "electra")]
     modern = fused_run(tmp_path / "modern", "modernbert"), tmp_path / "modern/backbone"
     tunings = [("pairs", x, "steps=2") for x in (modern[0], fused, "backbone", *others)]
-    taggers = [fused, "backbone", modern[1], with_a_tokenizer_of_bytes(tmp_path / "bytes")]
+    taggers = [fused, modern[1], others[0], save_backbone(tmp_path / "xlm", "xlm-roberta")]
     taggers.append(with_modernberts_kind_of_tokenizer(tmp_path / "untrimmed"))
-    tunings += [("tagging", x, "span_correction=true") for x in taggers]
+    taggers.append(save_backbone(tmp_path / "cased", vocabulary=CASED))
+    corrections = cycle(["span_correction=false", "span_correction=true"])
+    tunings += [("tagging", x, f"{next(corrections)} steps=30") for x in taggers]
     models = []
     for number, (task, model, setting) in enumerate(tunings):
         options = "--model", str(model), "--out", f"tuned-{number}", "head_lr=0.03"
-        keblm("finetune", f"{task}.yaml", *options, setting)
+        keblm("finetune", f"{task}.yaml", *options, *setting.split())
         models.append(keblm_ray.load(f"tuned-{number}"))
 
     answers = on_a_colleagues_machine(models, tmp_path)
@@ -124,13 +121,12 @@ def test_labels_and_spans_are_ours(keblm, tmp_path):
     for model, theirs in zip(models, answers, strict=True):
         ours = model.predict(INPUTS[model.task])
         if model.task == "tagging":
-            rows = zip(INPUTS["tagging"], ours, theirs["texts"], theirs["library"], strict=True)
-            for text, own, their_text, found in rows:
-                spans = [
-                    (place(their_text, x["start"], x["end"]), x["entity_group"]) for x in found
-                ]
-                assert spans == [(place(text, x.start, x.end), x.type) for x in own]
-                assert spans
+            expected = [[(x.start, x.end, x.type, x.text) for x in spans] for spans in ours]
+            assert len(theirs["spans"]) == 4  # The pipeline in three ways, and ONNX Runtime.
+            fields = itemgetter("start", "end", "entity_group", "word")
+            for found in theirs["spans"]:
+                assert [list(map(fields, spans)) for spans in found] == expected, model
+            assert expected[5][-1][0] > 0.9 * len(INPUTS["tagging"][5]), model
             continue
         graphs = torch.tensor(theirs["model"]).softmax(1).tolist()
         for own, library, graph in zip(ours, theirs["library"], graphs, strict=True):
@@ -157,6 +153,17 @@ def test_a_fused_model_never_loads_without_its_fusion(keblm, tmp_path):
 def test_a_users_files_are_not_overwritten(keblm):
     for out in ("backbone", "recipe.yaml"):
         assert "is not empty" in keblm("export", "backbone", "--out", out, status=2).err
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors", "onnx/model.onnx"])
+def test_a_full_disk_leaves_nothing_that_blocks_the_retry(keblm, file):
+    keblm("export", "backbone", "--out", "whole")
+    with full_disk(Path("whole", file).stat().st_size - 1):
+        error = keblm("export", "backbone", "--out", "model", status=1).err
+    assert error.endswith("model could not be written: [Errno 27] File too large\n")
+    assert not Path("model").exists()
+    keblm("export", "backbone", "--out", "model")
+    assert Path("model", file).read_bytes() == Path("whole", file).read_bytes()
 
 
 def test_a_model_whose_answers_would_change_is_refused(keblm, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import string
 import subprocess
 from pathlib import Path
 
@@ -10,10 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.backbones import VOCABULARY
-
 CURRENT = Path(__file__).parents[2] / ".venv/current/bin/python"
-CASED = [*VOCABULARY, *string.ascii_uppercase, *(f"##{x}" for x in string.ascii_uppercase)]
 
 
 def require_current_libraries():

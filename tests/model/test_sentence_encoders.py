@@ -1,17 +1,26 @@
 """A sentence encoder gives the vectors that sentence-transformers gives, or is refused."""
 
 import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from scipy.stats import spearmanr
 
 import keblm_ray
 from keblm_ray.errors import InputError
 from keblm_ray.model.loader import SavedModel
-from tests.backbones import save_backbone
-from tests.model.encoders import CASED, add_modules, published_vectors, write_json
+from keblm_ray.objectives.losses import info_nce
+from keblm_ray.pretrain.publish import publish_model
+from keblm_ray.tasks.linking import Linking
+from tests.backbones import CASED, save_backbone
+from tests.model.encoders import add_modules, published_vectors, write_json
+from tests.project import CONTRASTIVE
+from tests.releases.record import unpack
+from tests.tasks.corpora import write_ratings, write_tasks
 
 NAMES = ["big eye", "sore rib", "small heart of the liver"]
 TEXTS = [*NAMES, "Big KIDNEY", "x", "", " spaces  around ", "肾囊肿 é ΟΔΟΣ", "liver is big " * 99]
@@ -136,6 +145,101 @@ def test_exports_give_the_published_vectors(encoders, tmp_path):
         (tmp_path / "unpooled-prompt/model/config_sentence_transformers.json").read_text()
     )
     assert config["prompts"] == PROMPTS["prompts"]
+
+
+def test_evaluate_and_compare_score_them(keblm, encoders):
+    write_ratings(Path())
+    rows = [line.split(",") for line in Path("ratings.csv").read_text().splitlines()[1:]]
+    Path("similarity.yaml").write_text("task: similarity\ndev: ratings.csv\ntest: ratings.csv\n")
+    expected = {}
+    for name in ("unpooled-prompt", "stacked"):
+        model = keblm_ray.load(encoders[name][0])
+        first, second = (torch.tensor(model.embed(row[side] for row in rows)) for side in (0, 1))
+        similarity = torch.cosine_similarity(first, second)
+        expected[name] = spearmanr(similarity, [float(row[2]) for row in rows]).statistic
+    ours, theirs = (str(encoders[name][0]) for name in expected)
+    printed = json.loads(keblm("evaluate", "similarity.yaml", "--model", ours).out)
+    keblm("compare", "similarity.yaml", "--model", ours, "--baseline", theirs, "--out", "both")
+    [score] = json.loads(Path("both/comparison.json").read_text())["scores"]
+    found = printed["test"]["spearman"], score["model"], score["baseline"]
+    own, other = expected.values()
+    assert found == pytest.approx((own, own, other), abs=2e-3)
+    assert abs(own - other) > 5e-3
+
+
+def test_fine_tuning_trains_the_vectors_that_the_model_then_gives(keblm, encoders, monkeypatch):
+    write_tasks(Path())
+    folder, published = encoders["lower-cased"]
+    start, trained_on, loss = keblm_ray.load(folder), [], Linking.multi_similarity
+    batches, batch = [], Linking.batch
+    monkeypatch.setattr(Linking, "batch", lambda *given: batches.append(given[1]) or batch(*given))
+    monkeypatch.setattr(
+        Linking, "multi_similarity", lambda *given: trained_on.append(given[1]) or loss(*given)
+    )
+    command = (
+        "finetune",
+        "linking.yaml",
+        "--model",
+        str(folder),
+        "pooling=null",
+        "dropout=0",
+        "--out",
+    )
+    keblm(*command, "tuned", "steps=2")
+    np.testing.assert_allclose(trained_on[0].detach(), start.embed(batches[0]), atol=1e-5)
+    moved = keblm_ray.load("tuned").embed(TEXTS) - published
+    assert 1e-3 < np.linalg.norm(moved) / np.linalg.norm(published) < 1
+
+    keblm(*command, "same", "steps=1", "lr=1e-12")
+    np.testing.assert_allclose(keblm_ray.load("same").embed(TEXTS), published, atol=2e-5)
+
+
+@pytest.mark.usefixtures("one_worker", "without_ray")
+def test_pretraining_starts_from_them_and_trains_what_the_model_then_gives(keblm, project):
+    keys = {"dense": 8, "normalize": True, "prompt": "query: "}
+    start = keblm_ray.load(add_modules(Path("backbone"), ["max_tokens"], **keys))
+    adapters = "adapters={synonyms: {objective: synonyms, batch_size: 16, steps: 2, lr: 0.03}}"
+    keblm("run", "recipe.yaml", overrides := "method=contrastive", adapters, "consolidate={}")
+    stage = project.plan(overrides, adapters, "consolidate={}").adapters[0]
+    shutil.rmtree("backbone")
+
+    model, texts = keblm_ray.load("runs/recipe"), [*NAMES, "big kidney"]
+    batch = stage.objective.vector_batch(texts, np.array([0, 0, 1, 1]), stage.backbone.tokenizer)
+    losses = []
+    for each in (start, model):
+        vectors = torch.tensor(each.embed(texts))
+        assert vectors.norm(dim=1) == pytest.approx([1] * 4)
+        losses.append(info_nce(vectors, torch.tensor([0, 0, 1, 1]), stage.objective.scale).item())
+        optimized = stage.objective.loss(each._fused, torch.nn.Identity(), batch)
+        assert optimized.item() == pytest.approx(losses[-1], abs=1e-5)
+    assert abs(losses[0] - losses[1]) > 1e-4
+    assert model.width == 8
+
+
+def test_a_model_from_an_encoder_that_only_normalizes_still_says_mean(project):
+    add_modules(project.folder / "backbone", normalize=True, max_seq_length=12)
+    publish_model(project.finished(*CONTRASTIVE))
+    assert json.loads((project.out / "model/manifest.json").read_text())["pooling"] == "mean"
+    vectors = keblm_ray.load(project.out).embed(["big " * 10, "big " * 10 + "eye"])
+    np.testing.assert_allclose(cosines(vectors), vectors @ vectors.T, atol=1e-6)
+    np.testing.assert_allclose(*vectors, atol=1e-6)
+
+
+def test_a_run_of_format_2_goes_on_with_the_pooling_that_it_read(tmp_path):
+    project = unpack("format-2-contrastive", tmp_path)
+    add_modules(shutil.copytree(tmp_path / "backbone", tmp_path / "dense"), dense=8)
+    keys = "backbone=dense", "method=contrastive", "adapters={a: {objective: synonyms}}"
+    assert project.plan(*keys).final.pooling == "mean"
+    assert replace(project, run="new").plan(*keys).final.pooling == "published"
+
+
+def test_a_tagger_does_not_need_the_modules(keblm):
+    write_tasks(Path())
+    edit(add_modules("backbone") / "modules.json", with_module(1, "lab.Splade"))
+    keblm("finetune", "tagging.yaml", "--model", "backbone", "--out", "tagger", "steps=1")
+    assert keblm_ray.load("tagger").task == "tagging"
+    command = "finetune", "linking.yaml", "--model", "backbone", "--out", "linker"
+    assert "lab.Splade" in keblm(*command, status=2).err
 
 
 def edit(file, change):
