@@ -14,7 +14,7 @@ from torch.nn.functional import linear, normalize, pad
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import to_device
-from keblm_ray.model.pooling import SentenceModules, mean_of_rows, modules_for  # noqa: F401
+from keblm_ray.model.pooling import SentenceModules, modules_for
 from keblm_ray.model.tokenizer import Tokenizer
 
 TOKENS_AT_ONCE = {"cuda": 16_384, "mps": 8192, "cpu": 2048}
