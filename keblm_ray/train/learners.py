@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from keblm_ray.data.batches import make_steps, new_tokens
-from keblm_ray.errors import StageError
 from keblm_ray.model.batch import Batch, Forward, MicroBatch
 from keblm_ray.model.device import autocast, half_type, hold_in_half
 from keblm_ray.model.encoder import NotFiniteError, hold_decoder_in_half
@@ -26,6 +25,7 @@ from keblm_ray.model.weights import load_trained, save_trained, trainable
 from keblm_ray.objectives.base import HELD_OUT_TOKENS
 from keblm_ray.runs.stage import MIXTURE, Mixture, Progress, Scores, Stage
 from keblm_ray.tasks.evaluator import Evaluator
+from keblm_ray.train.divergence import divergence
 from keblm_ray.train.engine import TrainStep
 
 HeldOut = dict[str, list[Batch]]
@@ -88,7 +88,8 @@ class Learner(ABC):
                     metrics = task.evaluate(encoder, self.stage.pooling)
                 scores[f"{task.name}/{task.main_metric}"] = metrics[task.main_metric]
         except NotFiniteError:
-            raise StageError("its outputs on a task are not finite. Try a lower lr.") from None
+            problem = "its outputs on a task are not finite"
+            raise divergence(problem, self.stage, self.device) from None
         return scores
 
     def task_scores_before(self, tasks: Sequence[Evaluator]) -> Scores:
@@ -116,7 +117,8 @@ class Learner(ABC):
         def checked(batch: Batch) -> Tensor:
             hidden = self.fused(batch, route)
             if not hidden.isfinite().all():  # A ranking would make a plausible score of these.
-                raise StageError("its outputs on held-out data are not finite. Try a lower lr.")
+                problem = "its outputs on held-out data are not finite"
+                raise divergence(problem, self.stage, self.device)
             return hidden
 
         with self._scoring():

@@ -23,12 +23,17 @@ from keblm_ray.store import best_effort, periodically
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.auto_batch_size import fit_to_device, on_out_of_memory
 from keblm_ray.train.checkpoint import BackgroundWriter, Checkpoint
+from keblm_ray.train.divergence import divergence, require_finite
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import HeldOut, make_learner
 from keblm_ray.train.profiling import process_peak_bytes
 
 CHECK_SECONDS = 8
 SECONDS_BETWEEN_REPORTS, SECONDS_BETWEEN_CURVES = 1, 60
+SECONDS_TO_NOTICE_A_PAUSE = 3
+"""If readings lie further apart, each step looks for a pause. Slurm kills a job after 30 s."""
+SECONDS_WORTH_A_CHECKPOINT = 60
+"""This much training is stored before the last step, since the final scores cannot be paused."""
 MOST_SCORINGS = 10
 TRAINED_PER_SCORED_TOKEN = {"cpu": 5, "cuda": 60}
 """Each worker trains on this many tokens for one that is scored, since all wait meanwhile. A scored
@@ -63,8 +68,10 @@ class Trainer:
         self.data = chain([first], data)
         notes = fit_to_device(self.learner, first)
         start = self._start_engine(first.step)
-        self.meter = Meter(start.model_copy(update={"device": device.type, "notes": notes}))
+        start = start.model_copy(update={"device": device.type, "notes": notes})
+        self.meter = Meter(start, stage)
         self.reporter = Reporter(stage, self.meter)
+        self._has_slow_steps = self._has_much_to_lose = False
 
     def run_steps(self) -> Iterator[Progress]:
         """Trains, and yields at each reading of the loss. In between, no host waits for a GPU."""
@@ -76,7 +83,7 @@ class Trainer:
             with on_out_of_memory(GpuMemoryError(self.engine.examples_per_pass(part))):
                 self.meter.add(part, self.engine.step(part, update))
             is_due = done % settings.log_every == 0 or done % settings.checkpoint_every == 0
-            if is_due or done == self.steps:
+            if is_due or done == self.steps or self._is_last_chance(done) or self._is_pausing():
                 progress = self.meter.read()
                 point = progress.model_dump(include={"loss", "tokens_per_second"})
                 point |= {"lr": update.lr, "data_wait": progress.data_wait}
@@ -91,15 +98,21 @@ class Trainer:
         scoring = schedule(tokens, settings.score_every)
         # The tasks share as much time again as the held-out data takes.
         task_scoring = [(t, schedule(len(tasks) * TOKENS_PER_WORD * t.words)) for t in tasks]
+        self._has_slow_steps = self.device.type == "cpu"  # The first reading will tell.
         with reporter.running() if self.rank == 0 else nullcontext(), BackgroundWriter() as writer:
             for progress in self.run_steps():
-                if self.rank == 0:
+                if self.rank == 0 and not reporter.is_asked_to_pause:
                     due = [task for task, timer in task_scoring if timer.take(progress)]
                     self._score_on_the_way(held_out if scoring.take(progress) else None, due)
-                is_late = time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes
-                is_late, pause = self._from_rank_0(is_late, reporter.is_asked_to_pause)
+                unsaved = time.monotonic() - saved_at
+                pause, is_late, self._has_much_to_lose, self._has_slow_steps = self._from_rank_0(
+                    reporter.is_asked_to_pause,
+                    unsaved >= 60 * settings.checkpoint_minutes,
+                    unsaved >= SECONDS_WORTH_A_CHECKPOINT,
+                    self.meter.seconds_a_step * settings.log_every > SECONDS_TO_NOTICE_A_PAUSE,
+                )
                 is_due = is_late or pause or progress.step % settings.checkpoint_every == 0
-                if is_due and progress.step < self.steps:
+                if (is_due or self._is_last_chance(progress.step)) and progress.step < self.steps:
                     self._checkpoint(writer)
                     if pause:
                         return
@@ -130,6 +143,12 @@ class Trainer:
             ).write(self.stage.timing_file)
             self.learner.save()  # Consolidation's check needs adapters to fuse.
             self.stage.finish(StageResult.of(progress, before={}, after={}))
+
+    def _is_last_chance(self, step: int) -> bool:
+        return self._has_much_to_lose and step == self.steps - 1
+
+    def _is_pausing(self) -> bool:
+        return self._has_slow_steps and self._from_rank_0(self.reporter.is_asked_to_pause)[0]
 
     def _update_at(self, step: int) -> Update:
         if self.stage.is_check:  # Its few steps have no time to warm the rate up.
@@ -171,6 +190,8 @@ class Trainer:
 
         def write() -> None:
             best_effort(self.reporter.curves.store)
+            step = checkpoint.progress.step
+            require_finite(checkpoint.tensors.values(), step, self.stage, self.device)
             checkpoint.write(self.stage.checkpoint_file)
 
         writer.start(write)
@@ -178,6 +199,7 @@ class Trainer:
     def _finish(self, held_out: HeldOut, tasks: Sequence[Evaluator]) -> None:
         """Scores and saves the stage. The backbone is scored only now, so that no start waits."""
         learner, progress, curves = self.learner, self.meter.progress, self.reporter.curves
+        require_finite(learner.weights.values(), progress.step, self.stage, self.device)
         curves.add(0, "tasks", learner.task_scores_before(tasks))
         curves.add(progress.step, "tasks", learner.task_scores(tasks))
         before, after = learner.before(held_out, progress), learner.after(held_out)
@@ -199,8 +221,8 @@ class Trainer:
 class Meter:
     """Adds up the workers' steps, and stops training at a loss that is not finite."""
 
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self, progress: Progress, stage: Stage) -> None:
+        self.progress, self.stage, self.seconds_a_step = progress, stage, 0.0
         self._reset()
 
     def timing(self, data: WorkerBatches) -> WorkerBatches:
@@ -229,10 +251,11 @@ class Meter:
         *losses, examples, tokens, waited = sums.tolist()
         for step, loss in enumerate(losses, start=last.step + 1):
             if not math.isfinite(loss):
-                problem = f"the loss or its gradient is not finite at step {step}."
-                raise StageError(f"{problem} Try a lower lr, or fp32 in place of fp16.")
+                problem = f"the loss or its gradient is not finite at step {step}"
+                raise divergence(problem, self.stage, local.device, has_trained=step > 1)
 
         seconds = time.monotonic() - self._read_at
+        self.seconds_a_step = seconds / len(losses)
         self.progress = Progress(
             **last.model_dump(include={"started", "device", "notes"}),
             step=last.step + len(losses),

@@ -10,5 +10,6 @@ def two_workers(tmp_path_factory):
     project = Project.create(tmp_path_factory.mktemp("two_workers"))
     for case in workers.CASES:  # So that the workers only read.
         workers.stage_of(project, case)
+    workers.diverging(project, *workers.DIVERGING[0])
     workers.start(project, 2)
     return project

@@ -18,12 +18,20 @@ from keblm_ray.model.fused import FusedModel
 from keblm_ray.runs.stage import Progress, Timing
 from keblm_ray.store import Location
 from keblm_ray.train import checkpoint, loop
-from keblm_ray.train.checkpoint import checkpoint_progress
+from keblm_ray.train.checkpoint import Checkpoint, checkpoint_progress
+from keblm_ray.train.divergence import divergence
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.loop import Meter, ScoringSchedule, train
 from tests.project import CPU, JOINT, Project, full_disk, whole_batches
-from tests.train.workers import interrupt, own_parts, resumable, train_to_the_end
+from tests.train.workers import (
+    DIVERGING,
+    diverging,
+    interrupt,
+    own_parts,
+    resumable,
+    train_to_the_end,
+)
 
 pytestmark = pytest.mark.usefixtures("one_worker")
 
@@ -82,13 +90,57 @@ def test_one_worker_resumes_what_two_began(two_workers, tmp_path, zero):
 def test_a_loss_that_is_not_finite_stops_the_stage_and_is_never_stored(project):
     settings = "lr=1e30", "warmup=0", "checkpoint_every=2"
     stage = project.stage("relations", *(f"adapters.relations.{each}" for each in settings))
-    with pytest.raises(StageError, match="not finite at step 2"):
+    with pytest.raises(StageError, match=r"at step 2. Set adapters.relations.lr well below 1e.30"):
         finish(stage, 50)
     assert not stage.checkpoint_file.exists()
 
     with pytest.raises(StageError, match="outputs on held-out data are not finite"):
         finish(stage, 1)
     assert not stage.is_done
+
+
+@pytest.mark.parametrize("steps", [3, 50])
+def test_an_update_that_overflows_is_neither_a_checkpoint_nor_a_result(project, monkeypatch, steps):
+    """The gradient of step 3 is finite, so no loss tells before the weights would be stored."""
+    stage, step = project.stage("relations", "adapters.relations.checkpoint_every=1"), Engine.step
+
+    def overflowing(engine, part, update):
+        return step(engine, part, update._replace(lr=1e39) if part.step == 2 else update)
+
+    monkeypatch.setattr(Engine, "step", overflowing)
+    with pytest.raises(StageError, match=r"not finite (after step 3|at step 4)"):
+        finish(stage, steps)
+    assert not stage.is_done
+    assert not stage.weights.exists()
+    stored = Checkpoint.find(stage.checkpoint_file, Progress)
+    assert stored.progress.step == 2
+    assert all(tensor.isfinite().all() for tensor in stored.tensors.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("zero", "broken"), DIVERGING)
+def test_one_workers_nan_stops_all_and_spares_the_checkpoint(two_workers, zero, broken):
+    stage = diverging(two_workers, zero, broken)
+    advice = "Set adapters.relations.lr well below 0.01."
+    for rank in (0, 1):
+        message = (stage.folder / f"error-{rank}").read_bytes().decode()
+        assert message == f"the loss or its gradient is not finite at step 5. {advice}"
+    stored = Checkpoint.find(stage.checkpoint_file, Progress)
+    assert (stored.progress.step, stage.is_done) == (3, False)
+    assert all(tensor.isfinite().all() for tensor in stored.tensors.values())
+
+
+@pytest.mark.parametrize(
+    ("setting", "has_trained", "advice"),
+    [
+        ("precision=fp16", False, "Set consolidate.precision to fp32."),
+        ("clip=0", True, "Set consolidate.clip to 1, or consolidate.lr well below 0.003."),
+        ("clip=0", False, "the backbone may be damaged. Try another."),
+    ],
+)
+def test_the_advice_names_only_keys_that_can_help(shared_project, setting, has_trained, advice):
+    stage = shared_project().plan(f"consolidate.{setting}").final
+    assert str(divergence("it failed", stage, CPU, has_trained)).endswith(advice)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +185,7 @@ def test_the_meter_tells_waiting_from_working(shared_project, monkeypatch):
             yield parts
 
     earlier = Progress(started=0, seconds=24, seconds_waited=4)
-    meter = Meter(earlier)
+    meter = Meter(earlier, stage)
     for parts in meter.timing(data()):
         clock[0] += 3
         meter.add(parts, torch.ones(()))
@@ -153,8 +205,33 @@ def test_a_stage_that_is_asked_to_pause_loses_no_step(project):
     stage = project.stage("relations")
     stage.pause_file.write_bytes(b"")
     train(stage, 50, data := own_parts(stage, 0, 50), held_out_batches(stage), CPU)
-    assert checkpoint_progress(stage.checkpoint_file).step == next(data).step == 10
+    assert checkpoint_progress(stage.checkpoint_file).step == next(data).step < 10
     assert not stage.is_done
+
+
+def test_slow_steps_pause_between_two_readings(project, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_TO_NOTICE_A_PAUSE", 0)
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_REPORTS", 0.02)
+    stage = project.stage("relations")
+
+    def data():
+        for part in own_parts(stage, 0, 50):
+            if part.step == 12:
+                stage.pause_file.write_bytes(b"")
+                time.sleep(0.5)
+            yield part
+
+    train(stage, 50, data(), held_out_batches(stage), CPU)
+    assert 13 <= checkpoint_progress(stage.checkpoint_file).step < 20
+
+
+def test_a_kill_during_the_final_scores_loses_one_step(project, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_WORTH_A_CHECKPOINT", 0)
+    monkeypatch.setattr(loop.Trainer, "_finish", Mock(side_effect=InterruptedError))
+    stage = project.stage("relations")
+    with pytest.raises(InterruptedError):
+        finish(stage, 15)
+    assert checkpoint_progress(stage.checkpoint_file).step == 14
 
 
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(project, monkeypatch):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,11 +14,13 @@ import torch
 import torch.distributed as dist
 
 from keblm_ray.data.batches import held_out_batches, make_steps
+from keblm_ray.errors import StageError
 from keblm_ray.model.weights import copy_weights
 from keblm_ray.runs.recipe import key_of
+from keblm_ray.store import Location
 from keblm_ray.train.checkpoint import checkpoint_progress
 from keblm_ray.train.engine import Engine
-from keblm_ray.train.learners import make_learner
+from keblm_ray.train.learners import Learner, make_learner
 from keblm_ray.train.loop import train
 from tests.project import CONTRASTIVE, CPU, JOINT, Project, everywhere, scramble, update_of
 
@@ -44,6 +47,7 @@ CASES = [
     ("descriptions", 2, "weight_decay=0.1"),
     *itertools.product(["descriptions", "consolidate", "joint"], [1, 2], [APART]),
 ]
+DIVERGING = [(1, "loss"), *itertools.product([0, 1, 2], ["gradient"])]
 
 
 def stage_of(project, case):
@@ -143,6 +147,33 @@ def resumable(project, zero):
     return project.stage("consolidate", *(f"consolidate.{each}" for each in settings))
 
 
+def diverging(project, zero, broken):
+    settings = f"adapters.relations.zero={zero}", "adapters.relations.checkpoint_every=3"
+    folder = Location.of(project.folder / f"diverging-{zero}-{broken}")
+    return replace(project.stage("relations", *settings), folder=folder)
+
+
+def diverge_on_one_worker(project):
+    """In step 5, the second worker alone gets a loss of NaN, or an infinite gradient."""
+    sound_loss = Learner.loss
+
+    def loss(learner, micro):
+        value = sound_loss(learner, micro)
+        if (micro.step, dist.get_rank()) != (4, 1):
+            return value
+        if broken == "loss":
+            return value * torch.nan
+        value.register_hook(lambda gradient: gradient * torch.inf)
+        return value
+
+    for zero, broken in DIVERGING:
+        stage = diverging(project, zero, broken)
+        with patch.object(Learner, "loss", loss), pytest.raises(StageError) as failure:
+            train_to_the_end(stage, 10)
+        (stage.folder / f"error-{dist.get_rank()}").write_bytes(str(failure.value).encode())
+        dist.barrier()
+
+
 def start(project, workers):
     command = [sys.executable, "-m", "tests.train.workers", str(project.folder)]
     root = Path(__file__).parents[2]
@@ -160,4 +191,5 @@ if __name__ == "__main__":
     with joined(project.folder / "rendezvous", int(sys.argv[2]), int(sys.argv[3])):
         step_all_cases(project)
         interrupt_all_zero_stages(project)
+        diverge_on_one_worker(project)
     dist.destroy_process_group()
