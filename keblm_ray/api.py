@@ -1,5 +1,6 @@
 """Defines the Python functions that do what a command does, and show the same progress."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from keblm_ray.cluster.forking import fork_server
 from keblm_ray.config.settings import as_overrides
 from keblm_ray.pretrain.driver import drive, open_run
 from keblm_ray.pretrain.plan import make_plan
+from keblm_ray.runs.folder import Overview
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,8 @@ def run(
     with fork_server():
         plan = make_plan(*open_run(os.fspath(recipe), changes, os.fspath(out) if out else None))
         drive(plan, showing_progress)
+    for change in Overview.read(plan.run.overview).source_changes:
+        log.warning(change)
     scores = plan.final.result()
     model, report = plan.run.model.uri, plan.run.report.uri
     return Run(model=model, report=report, before=scores.before, after=scores.after)

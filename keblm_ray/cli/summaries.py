@@ -12,6 +12,7 @@ from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.pretrain.publish import require_weights
 from keblm_ray.report.tables import NO_TASKS
+from keblm_ray.runs.folder import Overview
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.results import Comparison
 from keblm_ray.runs.stage import score_changes, show
@@ -26,7 +27,7 @@ SECONDS_WORTH_ADVICE = 180
 
 
 def print_gains(plan: Plan) -> None:
-    """Prints a finished run's scores on its tasks, and then its held-out metrics."""
+    """Prints a finished run's scores on its tasks, its held-out metrics, and what it missed."""
     if comparison := Comparison.find(plan.run.task_scores):
         print_comparison(comparison)
     else:
@@ -45,6 +46,8 @@ def print_gains(plan: Plan) -> None:
         table.add_row(gain.metric, *[gain.before, adapter][: len(before)], gain.after, change)
     print_table(table)
     print(f"\nThe model is in {plan.run.model}\nThe report is {plan.run.report}")
+    for change in Overview.read(plan.run.overview).source_changes:
+        print(change)
 
 
 def print_sources(tables: dict[str, PreparedSource]) -> None:

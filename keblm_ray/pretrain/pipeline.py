@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 
 from keblm_ray.cluster.capacity import Capacity
@@ -15,6 +16,7 @@ from keblm_ray.data.shards import run_builds
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.plan import DataVersion, Plan, table_builds
 from keblm_ray.pretrain.publish import back_up_model, publish_model, require_weights
+from keblm_ray.pretrain.source_changes import source_changes
 from keblm_ray.pretrain.supervisor import (
     ScheduledStage,
     Supervisor,
@@ -23,6 +25,7 @@ from keblm_ray.pretrain.supervisor import (
 )
 from keblm_ray.pretrain.task_scores import score_tasks, tasks_during_training
 from keblm_ray.report.pages import write_report
+from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.runs.folder import ExamplesOverview, Overview, RunFolder, SourceOverview
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Stage, StageDataset
@@ -39,8 +42,15 @@ def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
         _train_and_publish(plan, watch)
     except Exception:
         with suppress(InputError, StageError):  # The first error is the one to tell.
-            best_effort(partial(write_report, plan.run))
+            best_effort(partial(_report, plan))
         raise
+    _report(plan)
+
+
+def _report(plan: Plan) -> None:
+    if changes := source_changes(plan):
+        overview = Overview.read(plan.run.overview)
+        overview.model_copy(update={"source_changes": changes}).write(plan.run.overview)
     write_report(plan.run)
 
 
@@ -124,8 +134,7 @@ def _train_and_publish(plan: Plan, watch: Watcher) -> None:
                 _build_examples(plan)
                 overview_of(plan).write(plan.run.overview)
                 if has_trained := not plan.is_done:
-                    if plan.stale:
-                        back_up_model(plan.run)
+                    back_up_model(plan)
                     _train(plan, cluster, status.stages, report)
         if not has_trained:
             log.info("Nothing to train: every stage is already done.")
@@ -175,7 +184,9 @@ def _compare_examples(plan: Plan) -> None:
         stage = plan.uncompared[0]
         for key, (earlier, present) in stage.uncompared.items():
             if _restore_examples(plan, earlier, stage.data):
-                is_same = all(run_parallel(present.store.comparisons(earlier.store)))
+                is_same = _are_same(present, earlier) or _rebuilds_the_same(
+                    plan, present, earlier, stage.data
+                )
                 plan.metadata.same_examples[key] = is_same
         plan.metadata.write(plan.run.mark)
         plan.choose_stages()
@@ -184,6 +195,21 @@ def _compare_examples(plan: Plan) -> None:
     fused = [stage.name for stage in plan.stale]
     if fused and plan.final.name not in fused and not plan.final.has_begun:
         log.warning(f"{plan.final.name} trains again: it fuses {' and '.join(fused)}.")
+
+
+def _are_same(present: StageDataset, earlier: StageDataset) -> bool:
+    return all(run_parallel(present.store.comparisons(earlier.store)))
+
+
+def _rebuilds_the_same(
+    plan: Plan, present: StageDataset, earlier: StageDataset, data: DataVersion
+) -> bool:
+    """Tells whether the two differ only in how examples are now made, and not in what was read."""
+    again = replace(earlier, store=ExampleStore(plan.run.examples / "compared"))
+    again.store.folder.delete()
+    is_same = _restore_examples(plan, again, data) and _are_same(present, again)
+    again.store.folder.delete()
+    return is_same
 
 
 def _restore_examples(plan: Plan, earlier: StageDataset, data: DataVersion) -> bool:

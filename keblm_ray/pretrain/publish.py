@@ -21,7 +21,6 @@ from keblm_ray.model.manifest import (
 )
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs import migrate
-from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
 from keblm_ray.runs.stage import Stage, score_changes
 from keblm_ray.store import Location, fingerprint
@@ -45,12 +44,20 @@ def publish_model(plan: Plan) -> None:
         write_card(plan.run.model, _card(plan, manifest))
 
 
-def back_up_model(run: RunFolder) -> None:
-    """Copies the run's model, if it has one, to where no later model replaces it."""
-    if manifest := Manifest.find_whole(run.model / MANIFEST):
+def back_up_model(plan: Plan) -> None:
+    """Copies the run's model to where no later one replaces it, if it was made from other data."""
+    run, manifest = plan.run, Manifest.find_whole(plan.run.model / MANIFEST)
+    if manifest and (plan.stale or _has_other_tables(plan, manifest)):
         copy = run.earlier_models / manifest.fingerprint
         copy_model(run.model, copy)
         log.warning(f"The earlier stages are kept, and the earlier model is now also in {copy}.")
+
+
+def _has_other_tables(plan: Plan, manifest: Manifest) -> bool:
+    shared = plan.tables.keys() & manifest.sources.keys()
+    return any(
+        plan.tables[name].folder.name != manifest.sources[name].fingerprint for name in shared
+    )
 
 
 def require_weights(plan: Plan) -> None:

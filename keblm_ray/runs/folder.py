@@ -58,6 +58,8 @@ class Overview(Record):
     """Only the sources that have been read so far are here."""
     examples: dict[str, ExamplesOverview] = Field({})
     tasks: list[str] = Field([])
+    source_changes: list[str] = Field([])
+    """Says which sources had other files at the run's end than those that it trained on."""
 
 
 class RunFolder:
