@@ -21,11 +21,19 @@ start_cluster() {
   RAY_ADDRESS=$(hostname):$port # $HOSTNAME is what Slurm calls the node, which DNS need not know.
   RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
   export RAY_ADDRESS RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+  export RAY_process_group_cleanup_enabled=0 # Workers then end with their node's process group.
+
+  # The nodes outlast `scancel`, for the last checkpoint, and end once this file has gone.
+  running=$PWD/slurm-$SLURM_JOB_ID.running
+  touch "$running"
+  trap 'rm -f "$running"; sleep 3' EXIT
 
   # Other jobs may share a node, so Ray gets only our part of it, and no fixed ports.
-  local step=(srun --nodes=1 --ntasks=1 --cpus-per-task="$cpus" --overlap)
+  # `setsid` keeps SIGTERM from `srun`, which would answer it by killing its step.
+  local step=(setsid --fork srun --nodes=1 --ntasks=1 --cpus-per-task="$cpus" --overlap)
   local ray=(
-    "${within[@]}" ray start --block --num-cpus="$cpus" --num-gpus="${SLURM_GPUS_ON_NODE:-0}"
+    "${within[@]}" python -m keblm_ray.cluster.slurm_node "$running"
+    ray start --block --num-cpus="$cpus" --num-gpus="${SLURM_GPUS_ON_NODE:-0}"
     --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0
   )
   if ((${SLURM_MEM_PER_NODE:-0})); then
@@ -36,12 +44,12 @@ start_cluster() {
   fi
   "${step[@]}" --nodelist="$SLURMD_NODENAME" "${ray[@]}" --head --port="$port" \
     --include-dashboard=false --ray-client-server-port=$((port + 10000)) \
-    --temp-dir="/tmp/keblm-$SLURM_JOB_ID" >>"slurm-$SLURM_JOB_ID-ray.out" 2>&1 &
+    >>"slurm-$SLURM_JOB_ID-ray.out" 2>&1
   wait_for_nodes 1
   for node in "${nodes[@]}"; do
     if [[ $node != "$SLURMD_NODENAME" ]]; then
       "${step[@]}" --nodelist="$node" "${ray[@]}" --address="$RAY_ADDRESS" \
-        >>"slurm-$SLURM_JOB_ID-ray.out" 2>&1 &
+        >>"slurm-$SLURM_JOB_ID-ray.out" 2>&1
     fi
   done
   wait_for_nodes "${#nodes[@]}"

@@ -7,13 +7,14 @@ heavy libraries inside its body, so that `keblm --help` stays quick.
 
 import atexit
 import gc
-import signal
 import sys
 from collections.abc import Callable
 
 import typer
 
 from keblm_ray.cli import finetuning, inference, pretraining
+from keblm_ray.cluster.cleanup import private_temporary_files
+from keblm_ray.cluster.signals import exiting_on_signals
 from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.errors import InputError, StageError
 
@@ -75,11 +76,9 @@ def _app() -> typer.Typer:
 def main() -> None:
     collect_garbage_rarely()
     atexit.register(gc.freeze)  # Python's last collections would take seconds, and free nothing.
-    # From `ray job stop` and from Slurm. Like Ctrl-C, they should let a run end in order.
-    for stop in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:
-        _app()(prog_name="keblm")
+        with exiting_on_signals(), private_temporary_files():
+            _app()(prog_name="keblm")
     except (InputError, StageError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -4,20 +4,20 @@ import logging
 import os
 import secrets
 import shutil
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import gettempdir
 from typing import Self
 
 import ray
 
 from keblm_ray.cluster import ray_internals
+from keblm_ray.cluster.cleanup import private_folder, process_group
 from keblm_ray.cluster.nodes import Cluster
+from keblm_ray.cluster.signals import exiting_on_signals, keeping_handlers
 from keblm_ray.cluster.startup import cluster_address, temporary_environment
 from keblm_ray.errors import InputError
 from keblm_ray.model.device import NVIDIA_DRIVER, why_no_gpu
@@ -26,8 +26,10 @@ log = logging.getLogger(__name__)
 
 OBJECT_STORE_SHARE = 0.3
 """The object store gets this share of the memory, as it does by Ray's default."""
-MAX_TEMPORARY_PATH = 32
-"""Ray adds some 70 characters for its sockets, whose paths may have only 103."""
+MAX_TEMPORARY_PATH = 35
+"""Ray adds up to 68 characters for its sockets, whose paths may have only 103."""
+LOG_LINES_KEPT = 30
+"""After a failure, this many lines of each of Ray's error logs go into ours."""
 _AUTH_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
 
 
@@ -36,13 +38,13 @@ def connected() -> Iterator[Cluster]:
     """Connects to Ray. A connection that the caller has already made is used, and left open."""
     with ExitStack() as stack:
         stack.enter_context(temporary_environment(ray_internals.WITHOUT_PREEMPTION_WATCHER))
+        stack.enter_context(exiting_on_signals())
         is_private = False
         if not ray.is_initialized():
-            address, on_sigterm = cluster_address() or "local", signal.getsignal(signal.SIGTERM)
+            address = cluster_address() or "local"
             is_private = address == "local"
-            stack.enter_context(_private_ray() if is_private else _join(address))
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own handler there.
+            with keeping_handlers():  # Ray sets its own for SIGTERM.
+                stack.enter_context(_private_ray() if is_private else _join(address))
         yield Cluster(is_private)
 
 
@@ -104,7 +106,7 @@ def _join(address: str) -> AbstractContextManager[object]:
 
 @contextmanager
 def _private_ray() -> Iterator[None]:
-    """Starts a Ray that stays on the loopback address and contacts nothing outside."""
+    """Starts a Ray that stays on the loopback address, contacts nothing, and leaves nothing."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -118,27 +120,48 @@ def _private_ray() -> Iterator[None]:
     }
     options = LocalResources.detect().as_ray_options()
     with (
-        TemporaryDirectory(prefix="keblm-") as home,
-        temporary_environment(variables | ray_internals.PRIVATE_RAY),
-        ray_internals.without_outside_contact(Path(home)),
+        private_folder() as home,
+        _ray_folder() as folder,
+        _logging_errors(folder),
+        process_group() as group,
+        temporary_environment(variables | ray_internals.PRIVATE_RAY | {"RAY_TMPDIR": str(folder)}),
+        ray_internals.without_outside_contact(home),
+        ray_internals.with_processes_in(group),
         ray_internals.with_forked_workers(),
-        _short_temporary_folder(),
     ):
-        with temporary_environment({"HOME": home}):
+        with temporary_environment({"HOME": str(home), "TMPDIR": str(home)}):
             context = ray.init("local", include_dashboard=False, runtime_env=env, **options)
         with context:
             yield
 
 
 @contextmanager
-def _short_temporary_folder() -> Iterator[None]:
-    """Gives Ray a short link to the temporary folder, so its files stay on the user's disk."""
-    folder = os.environ.get("RAY_TMPDIR") or gettempdir()
-    if len(os.fsencode(folder)) <= MAX_TEMPORARY_PATH:
+def _ray_folder() -> Iterator[Path]:
+    """Yields a short path to a private folder on the user's temporary disk.
+
+    Ray opens its own folders to every user, and its logs and spilled objects may hold any text.
+    """
+    # `gettempdir` may name the command's own private folder, whose path is longer.
+    chosen = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR")
+    parent = Path(chosen or gettempdir()).absolute()
+    parent.mkdir(parents=True, exist_ok=True)
+    with private_folder(parent) as folder:
+        if len(os.fsencode(folder)) <= MAX_TEMPORARY_PATH:
+            yield folder
+            return
+        with private_folder("/tmp") as short:
+            (short / "t").symlink_to(folder)
+            yield short / "t"
+
+
+@contextmanager
+def _logging_errors(folder: Path) -> Iterator[None]:
+    """After a failure, copies the ends of Ray's error logs into our log, as its folder goes."""
+    try:
         yield
-        return
-    with TemporaryDirectory(prefix="keblm-", dir="/tmp") as short:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        (link := Path(short, "t")).symlink_to(Path(folder).resolve())
-        with temporary_environment({"RAY_TMPDIR": str(link)}):
-            yield
+    except InputError:
+        raise
+    except Exception:
+        for name, lines in ray_internals.error_logs(folder, LOG_LINES_KEPT).items():
+            log.debug("Ray's %s ends with:\n%s", name, "".join(lines))
+        raise

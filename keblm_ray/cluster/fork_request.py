@@ -14,7 +14,7 @@ SETUP_FILE_VARIABLE = "KEBLM_RAY_SETUP_FILE"
 
 def request_fork() -> bool:
     """Returns False if the server has gone, or leaves this worker to Ray."""
-    request = {"arguments": sys.argv[1:], "environment": dict(os.environ)}
+    request = {"arguments": sys.argv[1:], "environment": dict(os.environ), "group": os.getpgrp()}
     try:
         with socket.socket(socket.AF_UNIX) as server:
             server.connect(os.environ[SOCKET_VARIABLE])

@@ -11,15 +11,15 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from tempfile import TemporaryDirectory, gettempdir
+from pathlib import Path
+from tempfile import gettempdir
 
-import psutil
-
+from keblm_ray.cluster.cleanup import private_folder, process_group
 from keblm_ray.cluster.fork_request import SOCKET_VARIABLE
+from keblm_ray.cluster.signals import blocking_signals
 from keblm_ray.cluster.startup import cluster_address, collect_garbage_rarely, temporary_environment
 
 IMPORTS_WITHOUT_RAY = (
@@ -40,35 +40,37 @@ def fork_server() -> Iterator[None]:
         has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         if sys.platform == "linux" and cluster_address() in (None, "local") and not has_ray:
             with suppress(OSError):
-                # Only this user can enter the folder. A socket's path may have 107 characters.
+                # A socket's path may have 107 characters.
                 parent = gettempdir() if len(os.fsencode(gettempdir())) < 80 else "/tmp"
-                folder = stack.enter_context(TemporaryDirectory(prefix="keblm-", dir=parent))
-                server = stack.enter_context(_start_server(f"{folder}/workers"))
-                stack.callback(_kill_with_its_workers, server.pid)
-                stack.enter_context(temporary_environment({SOCKET_VARIABLE: f"{folder}/workers"}))
+                path = str(stack.enter_context(private_folder(parent)) / "workers")
+                temporary = stack.enter_context(private_folder())
+                server = _start_server(path, temporary, stack.enter_context(process_group()))
+                stack.enter_context(server)
+                stack.callback(server.kill)
+                stack.enter_context(temporary_environment({SOCKET_VARIABLE: path}))
         yield
 
 
-def _start_server(path: str) -> subprocess.Popen[bytes]:
+def _start_server(path: str, temporary: Path, group: int) -> subprocess.Popen[bytes]:
     """Starts the server on a socket that is already open, where requests wait until it is ready."""
     # Ray gives a task one thread in the same way. A pool of threads would not survive a fork.
-    variables = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    variables = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "TMPDIR": str(temporary)}
     variables["PYTHONPATH"] = os.pathsep.join(sys.path)
-    with socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN) as listener:
+    listener = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+    with listener, blocking_signals():
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
             env=os.environ | variables,
             pass_fds=[listener.fileno()],
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the driver.
+            process_group=group,
         )
 
 
 def _serve(listener: socket.socket) -> list[str]:
     """Forks a worker for each request. Returns only in such a worker, with its command line."""
-    threading.Thread(target=_end_with_the_driver, daemon=True).start()
     collect_garbage_rarely()
     if import_module("torch").cuda.device_count():
         sys.exit()
@@ -89,6 +91,7 @@ def _serve(listener: socket.socket) -> list[str]:
             worker = parse_worker_command(request["arguments"])
             if worker and os.fork() == 0:
                 listener.close()
+                os.setpgid(0, request["group"])  # The worker then ends with its Ray.
                 client.sendall(b"\0")
                 _become_a_worker(request["environment"] | worker.variables, outputs)
                 return worker.argv
@@ -97,28 +100,11 @@ def _serve(listener: socket.socket) -> list[str]:
 
 
 def _become_a_worker(variables: dict[str, str], outputs: list[int]) -> None:
-    os.setpgid(0, 0)  # Ray kills a worker's whole group.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.environ.update(variables)
     for standard, descriptor in enumerate([os.open(os.devnull, os.O_RDONLY), *outputs]):
         os.dup2(descriptor, standard)
         os.close(descriptor)
-
-
-def _end_with_the_driver() -> None:
-    """Waits for the driver's end of the pipe to close, as it does however the driver dies."""
-    os.read(sys.stdin.fileno(), 1)
-    _kill_with_its_workers(os.getpid())
-
-
-def _kill_with_its_workers(pid: int) -> None:
-    """Kills the workers too, since one may hang as it exits, when Ray has let go of it."""
-    with suppress(psutil.NoSuchProcess):
-        server = psutil.Process(pid)
-        for worker in server.children():
-            with suppress(psutil.NoSuchProcess):
-                worker.kill()
-        server.kill()
 
 
 if __name__ == "__main__":

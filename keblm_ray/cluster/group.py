@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import gettempdir
 from typing import Any, TypeVar
 
 import ray
@@ -39,14 +41,20 @@ class WorkerLostError(Exception):
 
 
 class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_start(self, worker_group: Any, backend_config: "_Config") -> None:
         """Uses Gloo if a node declares GPUs that it lacks, as in `cluster/local.yaml`."""
         if not all(worker_group.execute(has_usable_gpu)):
             backend_config = replace(backend_config, backend="gloo")
-        super().on_start(worker_group, backend_config)
+        if backend_config.is_private:
+            file = Path(gettempdir(), f"rendezvous-{uuid.uuid4().hex}")
+            ray_internals.join_through_file(worker_group, backend_config, file)
+        else:
+            super().on_start(worker_group, backend_config)
 
 
+@dataclass
 class _Config(TorchConfig):
+    is_private: bool = False
     backend_cls = _Backend
 
 
@@ -109,7 +117,8 @@ def run_group(
     iterators = stream.iterators()
     try:
         work = _Worker(stream, iterators, held_out, group, ray.put(tasks)).run
-        trainer = TorchTrainer(work, torch_config=_Config(), scaling_config=scaling, run_config=run)
+        config = _Config(backend="nccl" if group.use_gpu else "gloo", is_private=is_private)
+        trainer = TorchTrainer(work, torch_config=config, scaling_config=scaling, run_config=run)
         ray_internals.drop_helper_processes(trainer, is_private)
         trainer.fit()
     except TrainingFailedError as error:

@@ -7,20 +7,24 @@ are used, since small tasks import this module too.
 import argparse
 import json
 import os
+import re
+import subprocess
 import sys
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray.experimental import internal_kv
 
 from keblm_ray.cluster import fork_request
+from keblm_ray.cluster.signals import blocking_signals
 from keblm_ray.cluster.startup import temporary_environment
 
 SECONDS_BETWEEN_ABORT_POLLS = 1
@@ -41,7 +45,12 @@ PRIVATE_RAY = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    # Workers stay in the group of `with_processes_in`, and SIGKILL need not wait for SIGTERM.
+    "RAY_process_group_cleanup_enabled": "0",
+    "RAY_kill_worker_timeout_milliseconds": "100",
 }
+_PROBLEM = re.compile(r"(?!\[\S+ \S+ [ID] |:\w+:|\s*$)")
+"""Matches a line of a log, unless it only informs, names a worker's task, or is empty."""
 
 
 @contextmanager
@@ -58,6 +67,39 @@ def without_outside_contact(home: Path) -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = earlier
+
+
+@contextmanager
+def with_processes_in(group: int) -> Iterator[None]:
+    """Puts a Ray that is started within into this process group, where stop signals are blocked.
+
+    Ray's agents would outlive a killed driver by a minute, and a worker can hang as it exits. On
+    SIGTERM, each process would end before the driver could ask the workers for a checkpoint.
+    """
+
+    class ProcessInGroup(subprocess.Popen[bytes]):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            with blocking_signals():
+                super().__init__(*arguments, process_group=group, **options)
+
+        def terminate(self) -> None:
+            self.kill()
+
+    earlier, services.ConsolePopen = services.ConsolePopen, ProcessInGroup  # type: ignore
+    try:
+        yield
+    finally:
+        services.ConsolePopen = earlier  # type: ignore[misc]
+
+
+def error_logs(folder: Path, most: int) -> dict[str, list[str]]:
+    """Returns the last lines of each error log of the Ray whose `RAY_TMPDIR` was this folder."""
+    logs = {}
+    for file in sorted(folder.glob("ray/session_latest/logs/*")):
+        if file.suffix == ".err" or file.name in ("raylet.out", "gcs_server.out"):
+            with file.open(errors="replace") as lines:
+                logs[file.name] = list(deque(filter(_PROBLEM.match, lines), most))
+    return {name: lines for name, lines in logs.items() if lines}
 
 
 @contextmanager
@@ -115,6 +157,24 @@ def drop_helper_processes(trainer: Any, is_private: bool) -> None:
     callbacks = trainer._create_default_callbacks()
     kept = [callback for callback in callbacks if not isinstance(callback, unwanted)]
     trainer._create_default_callbacks = lambda: kept
+
+
+def join_through_file(worker_group: Any, config: Any, file: Path) -> None:
+    """Does what Ray Train's torch backend does on start, but has the workers meet in a file.
+
+    Ray has them meet in torch's TCP store, which listens on every interface, whatever its address.
+    """
+    from ray.train.torch import config as backend
+
+    worker_group.execute(backend._set_torch_distributed_env_vars)
+    join, workers = backend._setup_torch_process_group, len(worker_group)
+    shared = {"backend": config.backend, "world_size": workers, "timeout_s": config.timeout_s}
+    shared["init_method"] = f"file://{file}"
+    calls = (
+        worker_group.execute_single_async(rank, join, world_rank=rank, **shared)
+        for rank in range(workers)
+    )
+    ray.get(list(calls))
 
 
 def is_startup_timeout(failure: BaseException) -> bool:

@@ -20,6 +20,7 @@ from keblm_ray.cluster.cost import StageEstimate, StepCost, Work
 from keblm_ray.cluster.group import WorkerLostError, WorkersUnavailableError, run_group
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.cluster.ray_internals import AbortSignal
+from keblm_ray.cluster.signals import SECONDS_TO_STOP
 from keblm_ray.errors import GpuMemoryError, InputError, StageError, last_line
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Progress, Stage
@@ -32,7 +33,7 @@ from keblm_ray.train.checkpoint import checkpoint_progress
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_POLLS = 0.5
-SECONDS_TO_PAUSE, SECONDS_TO_ABORT = 60, 20
+SECONDS_TO_PAUSE, SECONDS_TO_ABORT = SECONDS_TO_STOP, 20
 BACKOFF_SECONDS = 15
 """Each repeat of the same fault delays the restart by this much more."""
 SECONDS_WORTH_A_RESTART = 60
@@ -287,7 +288,7 @@ class Supervisor:
             log.info("%s stops at a checkpoint, to go on with %d workers.", name, workers)
 
     def _pause(self, threads: dict[threading.Thread, ScheduledStage]) -> None:
-        """Lets each stage that trains store a checkpoint. A second signal ends the wait."""
+        """Lets each stage that trains store a checkpoint. Ctrl-C ends the wait."""
         self._stopping.set()
         training = [thread for thread in threads if thread.is_alive() and threads[thread].progress]
         if training:

@@ -16,6 +16,7 @@ from keblm_ray.cluster.forking import fork_server
 from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.cluster.ray_internals import parse_worker_command
 from keblm_ray.model.device import has_usable_gpu
+from tests.cluster.leaks import Watch
 from tests.cluster.machines import ROOT, is_running, kill, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or has_usable_gpu(), reason="no forks here")
@@ -40,7 +41,7 @@ def test_workers_have_their_imports_and_outlive_a_failed_server():
 
 
 @pytest.mark.slow
-def test_nothing_outlives_a_killed_driver():
+def test_nothing_outlives_a_killed_driver(tmp_path):
     program = """
 import os, sys
 from keblm_ray.cluster.connection import connected
@@ -50,16 +51,19 @@ with fork_server(), connected():
     print(*run_parallel([os.getpid]), flush=True)
     sys.stdin.read()
 """
+    command, variables = [sys.executable, "-c", program], os.environ | {"TMPDIR": str(tmp_path)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, **pipes) as driver:
+    with subprocess.Popen(command, cwd=ROOT, env=variables, **pipes) as driver:
         try:
             worker = psutil.Process(int(driver.stdout.readline()))
             [server] = servers(psutil.Process(driver.pid))
             assert worker.ppid() == server.pid
+            watch = Watch(driver.pid, tmp_path)
+            watch.look()
         finally:
             driver.kill()
-
-    until(lambda: not is_running(server) and not is_running(worker), 60)
+    watch.assert_nothing_is_left()
+    watch.assert_private()
 
 
 @pytest.mark.slow
@@ -72,9 +76,11 @@ def test_a_worker_that_hangs_ends_with_the_driver(tmp_path, is_killed):
     program = """
 import subprocess, sys
 from keblm_ray.cluster import fork_request
+from keblm_ray.cluster.cleanup import process_group
 from keblm_ray.cluster.forking import fork_server
-with fork_server():
-    subprocess.run([sys.executable, "-I", fork_request.__file__, *sys.argv[1:]], check=True)
+with fork_server(), process_group() as group:
+    request = [sys.executable, "-I", fork_request.__file__, *sys.argv[1:]]
+    subprocess.run(request, check=True, process_group=group)
     sys.stdin.read()
 """
     flags = "--language=PYTHON", "--serialized-runtime-env-context={}"

@@ -45,8 +45,9 @@ def private_ray(tmp_path_factory):
         patch("keblm_ray.cluster.connection._usable_gpus", return_value=1),
         connected(),
     ):
-        assert list(too_long_for_a_socket.glob("ray/session_*/logs"))
+        assert list(too_long_for_a_socket.glob("keblm-*/ray/session_*/logs"))
         yield
+    assert not list(too_long_for_a_socket.iterdir())
 
 
 def actors():
@@ -64,6 +65,17 @@ def test_a_bootstrap_file_stops_the_search_for_a_cloud(tmp_path):
         with ray_internals.without_outside_contact(tmp_path):
             report()
     assert search.call_count == 1
+
+
+def test_only_problems_are_kept_of_the_logs(tmp_path):
+    (logs := tmp_path / "ray/session_latest/logs").mkdir(parents=True)
+    lines = [f"[2030-01-01 00:00:00,000 {level} 7 7] (raylet) main.cc:1: x\n" for level in "WIEDC"]
+    (logs / "raylet.out").write_text("".join(lines))
+    (logs / "worker-1.err").write_text(":job_id:01\n\n")
+    (logs / "worker-2.err").write_text(":task_name:f\nSegmentation fault\n")
+    (logs / "worker-2.out").write_text("printed\n")
+    kept = {"raylet.out": lines[2::2], "worker-2.err": ["Segmentation fault\n"]}
+    assert ray_internals.error_logs(tmp_path, 2) == kept
 
 
 def test_kuberay_describes_its_cluster(monkeypatch):
@@ -124,6 +136,7 @@ class TestOnRay:
         assert len(pids) == crowd
         assert all(map(psutil.pid_exists, pids))
         logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+        assert logs.is_relative_to(os.environ["RAY_TMPDIR"])
         assert "Disabled stats" in (logs / "raylet.out").read_text()
 
     def test_a_request_reaches_the_autoscaler(self):

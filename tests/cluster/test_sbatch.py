@@ -3,11 +3,15 @@
 import os
 import signal
 import subprocess
+import sys
+import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
-from tests.cluster.machines import ROOT, until
+from tests.cluster.leaks import Watch
+from tests.cluster.machines import ROOT, is_running, until
 
 # It notes each signal, and ends with a checkpoint once it has had as many as it was told to await.
 # Its loop has no $(...), since bash 5.2 loses a signal that comes while it parses one.
@@ -129,3 +133,25 @@ def test_the_driver_is_awaited_when_all_of_the_jobs_processes_get_the_signal(tmp
     assert script.returncode == 138
     assert (tmp_path / "checkpoint").exists()
     assert requests(tmp_path) == []
+
+
+def test_a_node_outlasts_the_jobs_signal_and_ends_with_its_script(tmp_path):
+    (running := tmp_path / "running").touch()
+    # Like Ray's processes, this one sets a handler by which it would end.
+    ray = """import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
+os.mkdir(folder := sys.argv[1].removeprefix("--temp-dir="))
+print(folder, flush=True)
+time.sleep(60)"""
+    node = [sys.executable, "-m", "keblm_ray.cluster.slurm_node", running]
+    command = [*node, sys.executable, "-c", ray]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as step:
+        private = Path(step.stdout.readline().strip()).parent
+        assert private.stat().st_mode & 0o777 == 0o700
+        watch = Watch(step.pid, private)
+        watch.signal_all(signal.SIGTERM)
+        time.sleep(0.5)
+        assert all(map(is_running, watch.processes))
+        running.unlink()
+    assert (step.returncode, private.exists()) == (0, False)
+    until(lambda: not any(map(is_running, watch.processes)), 10)

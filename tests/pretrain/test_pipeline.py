@@ -1,13 +1,17 @@
 """The commands as a user runs them, on a private Ray with real DeepSpeed workers."""
 
 import json
+import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
@@ -19,7 +23,8 @@ from keblm_ray.model.loader import SavedModel
 from keblm_ray.runs.stage import Progress
 from keblm_ray.store.record import FORMAT
 from keblm_ray.train.checkpoint import checkpoint_progress
-from tests.cluster.machines import is_running, until
+from tests.cluster.leaks import Watch
+from tests.cluster.machines import until
 from tests.project import CPU, Project, whole_batches
 
 pytestmark = pytest.mark.slow
@@ -31,10 +36,45 @@ FIRST_RUN = [*(f"adapters.{name}.steps=600" for name in ADAPTERS), "adapters.syn
 FIRST_RUN += ["adapters.relations.dropout=0", "adapters.synonyms.dropout=0"]
 
 
+@contextmanager
+def watching(project, *arguments):
+    """Starts a command, and gives it with a watch on its processes and its temporary folder."""
+    with (
+        TemporaryDirectory() as temporary,
+        (project.folder / "out.txt").open("w") as out,
+        (project.folder / "err.txt").open("w") as err,
+        subprocess.Popen(
+            [sys.executable, "-m", "keblm_ray", *arguments],
+            cwd=project.folder,
+            env=os.environ | {"TMPDIR": temporary},
+            stdout=out,
+            stderr=err,
+            # A shell makes a background job, such as these tests may be, ignore SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as run,
+    ):
+        watch = Watch(run.pid, Path(temporary))
+        try:
+            yield run, watch
+            run.wait(100)
+        finally:
+            run.kill()
+        watch.assert_nothing_is_left()
+
+
 @pytest.fixture(scope="module")
-def first_run(tmp_path_factory):
+def watched_run(tmp_path_factory):
     project = Project.create(tmp_path_factory.mktemp("first run"), safetensors=False)
-    return project, project.keblm("run", "recipe.yaml", *FIRST_RUN)
+    with watching(project, "run", "recipe.yaml", *FIRST_RUN) as (run, watch):
+        until(lambda: run.poll() is not None, 600, unless=lambda: (watch.look(), time.sleep(1)))
+    out, err = ((project.folder / name).read_text() for name in ("out.txt", "err.txt"))
+    assert run.returncode == 0, err
+    return project, subprocess.CompletedProcess(run.args, 0, out, err), watch
+
+
+@pytest.fixture(scope="module")
+def first_run(watched_run):
+    return watched_run[:2]
 
 
 @pytest.fixture
@@ -47,6 +87,13 @@ def test_adapters_train_at_once_and_then_consolidate(first_run):
     *adapters, fused = first_run[0].summary().values()
     assert max(each["started"] for each in adapters) < min(each["finished"] for each in adapters)
     assert max(each["finished"] for each in adapters) < fused["started"]
+
+
+def test_a_private_run_listens_only_on_loopback_and_keeps_its_files_to_its_user(watched_run):
+    *_, watch = watched_run
+    watch.assert_private()
+    titles = " ".join(title for title, *_ in watch.listeners)
+    assert all(name in titles for name in ("gcs_server", "raylet", "RayTrainWorker"))
 
 
 def test_every_stage_improves_its_metric(first_run):
@@ -167,21 +214,16 @@ def test_changed_and_added_adapters_queue_and_one_may_fail(finished):
 
 
 def interrupt(project, arguments, number, when):
-    with subprocess.Popen(
-        [sys.executable, "-m", "keblm_ray", *arguments],
-        cwd=project.folder,
-        # A shell makes a background job, such as these tests may be, ignore SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as run:
-        try:
-            until(lambda: run.poll() is not None or when())
-            children = psutil.Process(run.pid).children(recursive=True)
-        finally:
+    """Signals every process, as Slurm does. Its script then passes SIGTERM on a second time."""
+    with watching(project, *arguments) as (run, watch):
+        until(lambda: run.poll() is not None or when())
+        watch.signal_all(number)
+        if number == signal.SIGTERM:
+            time.sleep(0.2)
             run.send_signal(number)
     assert run.returncode == 128 + number
     assert json.loads((project.out / "status.json").read_text())["outcome"] == "stopped"
     assert not list((project.out / "drivers").iterdir())
-    until(lambda: not any(map(is_running, children)), 30)
 
 
 @pytest.mark.cluster
@@ -197,7 +239,7 @@ def test_ctrl_c_and_sigterm_leave_nothing_running_and_the_command_resumes(finish
     first = saved()
     assert first.step > 20
     interrupt(finished, arguments, signal.SIGTERM, when=lambda: reached() > first.step)
-    assert saved().step > first.step
+    assert saved().step >= reached() > first.step
     finished.keblm(*arguments)
     fused = finished.summary()["consolidate"]
     assert fused["started"] == first.started
