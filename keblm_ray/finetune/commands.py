@@ -14,8 +14,10 @@ from keblm_ray.errors import InputError
 from keblm_ray.finetune.study import Baseline, Study, read_baseline, run_studies, task_kind
 from keblm_ray.linking.storage import LINKER_FILES, LINKER_FOLDER
 from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.sentence_files import with_published_modules
 from keblm_ray.pretrain.driver import drive, open_run
 from keblm_ray.pretrain.plan import Plan, make_plan
+from keblm_ray.runs import migrate
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.results import Ablation, Downstream, Results
@@ -54,7 +56,8 @@ def finetune(
         earlier = read_baseline(baseline, data) if baseline else None
     except InputError as error:
         raise InputError(f"--baseline: {error}") from None
-    saved = SavedModel.from_pretrained(model, revision=metadata.revision(model))
+    saved = SavedModel.from_pretrained(model, revision=metadata.revision(model), vectors=False)
+    saved = _with_modules(saved, grid, metadata)
     if not saved.folder and saved.backbone.revision:
         metadata.pin_revision(model, None, saved.backbone.revision)
     study = Study(saved.name, grid, saved, data, out, metadata)
@@ -88,7 +91,10 @@ def ablate(
         rows = _joint_rows(full, grid, text_only)
     else:
         rows = {name: (grid, saved) for name, saved in _adapter_rows(full).items()}
-    studies = [Study(name, *row, data, out, metadata) for name, row in rows.items()]
+    studies = [
+        Study(name, row_grid, _with_modules(saved, row_grid, metadata), data, out, metadata)
+        for name, (row_grid, saved) in rows.items()
+    ]
     *variants, control = studies
     with _driving(out, metadata, data, terminal):
         run_studies(studies, out / MARK)
@@ -101,6 +107,15 @@ def ablate(
         table.write(out / "ablation.json")
         _add_to_report(full, file, out, table.rows)
     return table
+
+
+def _with_modules(saved: SavedModel, grid: Grid, metadata: RunMetadata) -> SavedModel:
+    """Gives a bare backbone its sentence modules if the task pools. That may ask the hub."""
+    if saved.is_trained or "pooling" not in type(grid.task).model_fields:
+        return saved
+    if metadata.first_format < 3:
+        return replace(saved, backbone=migrate.with_earlier_pooling(saved.backbone, {}))
+    return replace(saved, backbone=with_published_modules(saved.backbone))
 
 
 def _for_training(

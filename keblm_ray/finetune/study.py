@@ -244,8 +244,7 @@ class Study:
         varied = [f"{key}={value}" for key, value in self.grid.varied(task).items()]
         label = ", ".join([self.name, *varied, f"seed {task.seed}"])
         kept = self.metadata.kept(task_kind(task), task)
-        if "pooling" in type(task).model_fields:  # Finding the model's pooling may ask the hub.
-            task = task.with_pooling(self.saved.pooling)
+        task = task.with_pooling(self.saved.pooling)
         task = kept.with_lr(task, saved.backbone.shape.width)
         unused = task.data_keys | EXECUTION | {"epochs" if task.steps else "steps"}
         settings = kept.identity(task, set(type(task).model_fields) - unused)

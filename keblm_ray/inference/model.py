@@ -252,7 +252,8 @@ class Model:
         head, task = None, self._task
         if task and isinstance(task, SpanTask | PairTask):
             kind = "tagging" if isinstance(task, SpanTask) else "pairs"
-            head = Head(kind, task.head_rows(self._labels), task.max_length)
+            corrects = getattr(task, "span_correction", False)
+            head = Head(kind, task.head_rows(self._labels), task.max_length, corrects)
         export(self._saved, self._fused, head, empty_folder(out), int8)
 
     def _note_cut_mentions(self, mentions: list[str], linker: OpenLinker) -> None:

@@ -1,6 +1,5 @@
 """Defines labelled examples, and converts between spans and BIO tags."""
 
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,8 +9,6 @@ from typing import Any, NamedTuple, Self
 
 from keblm_ray.linking.segmentation import find_sentences, find_words
 
-WORD = re.compile(r"[^\W_]+|\S")
-"""A word is a run of letters and digits, or any other character that is not a space."""
 Words = Sequence[tuple[int, int]]
 
 
