@@ -17,8 +17,10 @@ from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP
 
 if TYPE_CHECKING:
     from keblm_ray.inference.batch_inference import InferenceJob, LinkMentions, Predictor
+    from keblm_ray.inference.texts import TextReader
     from keblm_ray.sources.reading.files import InputFile
     from keblm_ray.store import Location
+    from keblm_ray.store.outputs import EditableOutput
 
 ModelName = Annotated[str, argument("M", "A run, a model folder, or a Hugging Face encoder.")]
 Pooling = Annotated[
@@ -35,9 +37,17 @@ Precision = Annotated[
 CorpusPath = Annotated[
     str | None, option("PATH", "A folder or glob of text, tables or PubMed, answered on Ray.")
 ]
+TextPath = Annotated[
+    str | None, argument("[FILE]", "A text on each line, a table, or a folder or glob of notes.")
+]
+Document = Annotated[
+    Literal["line", "file"] | None,
+    typer.Option(help="What one plain text is. By default a folder's file, or a file's line."),
+]
+TextColumn = Annotated[str | None, option("NAME", "A table's column of texts. By default text.")]
 CorpusOut = Annotated[str | None, option("DIR", "With --corpus, the folder for its Parquet files.")]
 IdColumn = Annotated[
-    str | None, option("NAME", "A table's column of ids. By default id or doc_id.")
+    str | None, option("NAME", "A table's column of ids. By default id, doc_id or note_id.")
 ]
 Dictionary = Annotated[
     Words, option("PATH", "Any source with names. Several merge. By default, the one that M kept.")
@@ -47,6 +57,10 @@ Keys = Annotated[Words, option("KEY=VALUE", "A key of that format. May be repeat
 AcceptAt = Annotated[
     float | None, option("P", f"The precision wanted of what is accepted. By default {ACCEPT_AT}.")
 ]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace --out even if it is not as keblm last wrote it.")
+]
+_MARKED_IN_JSON = 'They have "truncated": true.'
 
 
 @logging_to()
@@ -76,6 +90,7 @@ def link(
         str | None,
         option("FILE", "The copy of --csv, by default printed. With --corpus, a folder."),
     ] = None,
+    force: Force = False,
     pooling: Pooling = None,
     device: Device = None,
     precision: Precision = "fp32",
@@ -91,19 +106,24 @@ def link(
     if not (corpus or csv or mentions) and sys.stdin.isatty():
         print_note("Type a mention on each line, and end with Ctrl-D.")
     wanted = _checked_accept_at(accept_at) if decide or accept_at is not None else None
-    keys, read = _dictionaries(dictionary, format, settings)
+    keys, _ = _dictionaries(dictionary, format, settings)
 
     from keblm_ray.inference.batch_inference import LinkMentions
+    from keblm_ray.store.outputs import EditableOutput, protect_standard_output
 
     top = top or (1 if csv else 5)
     job = LinkMentions(model, precision, top, pooling, wanted, dictionaries=keys or None)
     if corpus and out:
-        _run_job(job, None, corpus, out, column, id_column, device)
+        _run_job(job, _reader(job, column, id_column, None), None, corpus, out, device)
     elif csv and column:
         file = _input_file(csv)
-        target = _output_file(out, file.location, *read) if out else None
+        read = [file.location, *job.originals()]
+        target = EditableOutput(_output_file(out, *read), force) if out else None
+        if not target:
+            protect_standard_output(read)
         _link_column(job, file, column, sheet, target, device)
     else:
+        protect_standard_output(job.originals())
         _link_lines(job.start(device), mentions)
 
 
@@ -111,16 +131,15 @@ def link(
 def annotate(
     model: ModelName,
     tagger: Annotated[str, option("T", "The --out of a finetune for tagging.")],
-    file: Annotated[
-        str | None, argument("[FILE]", "A text on each line, a table, or PubTator abstracts.")
-    ] = None,
+    file: TextPath = None,
     corpus: CorpusPath = None,
     out: CorpusOut = None,
     dictionary: Dictionary = None,
     format: Format = None,
     settings: Keys = None,
-    column: Annotated[str | None, option("NAME", "A table's column of texts.")] = None,
+    column: TextColumn = None,
     id_column: IdColumn = None,
+    document: Document = None,
     accept_at: AcceptAt = None,
     device: Device = None,
     precision: Precision = "fp32",
@@ -133,7 +152,7 @@ def annotate(
     from keblm_ray.inference.batch_inference import Annotate
 
     job = Annotate(model, precision, wanted, tagger=tagger, dictionaries=keys or None)
-    _run_job(job, file, corpus, out, column, id_column, device)
+    _run_job(job, _reader(job, column, id_column, document), file, corpus, out, device)
 
 
 @logging_to()
@@ -148,11 +167,13 @@ def map_(
         Words, option("KEY=VALUE", "A key of SOURCE, such as format=umls.", "--source-set")
     ] = None,
     accept_at: AcceptAt = None,
+    force: Force = False,
     device: Device = None,
 ) -> None:
     """Map each term of one vocabulary to a concept of another, and write SSSOM."""
     from keblm_ray.inference.mapping import map_vocabulary
     from keblm_ray.inference.model import load
+    from keblm_ray.store.outputs import EditableOutput
 
     wanted = _checked_accept_at(accept_at)
     keys, read = _dictionaries(dictionary, format, settings)
@@ -160,7 +181,8 @@ def map_(
     target = _output_file(out, *read, *source_files)
     if not target.name.lower().endswith(".tsv"):
         raise InputError("--out: its name should end in .sssom.tsv.")
-    decisions = map_vocabulary(load(model, device=device), source_keys, keys, wanted, target)
+    output = EditableOutput(target, force)
+    decisions = map_vocabulary(load(model, device=device), source_keys, keys, wanted, output)
     print_note(f"Wrote {target}. {_describe_decisions(decisions)}")
 
 
@@ -168,40 +190,39 @@ def map_(
 def embed(
     model: ModelName,
     out: Annotated[str, option("VECTORS", "A .npy or .parquet file. With --corpus, a folder.")],
-    file: Annotated[str | None, argument("[FILE]", "A text on each line.")] = None,
+    file: TextPath = None,
     corpus: CorpusPath = None,
-    column: Annotated[str | None, option("NAME", "The corpus's column of texts.")] = None,
+    column: TextColumn = None,
     id_column: IdColumn = None,
+    document: Document = None,
     pooling: Pooling = None,
     device: Device = None,
     precision: Precision = "fp32",
 ) -> None:
-    """Write a vector for each line of a file, or for each text of a corpus."""
+    """Write a vector for each text of a file, a folder or a corpus."""
     _require_one_input(file, corpus, out)
 
-    from keblm_ray.inference.batch_inference import Embed, embed_file
+    from keblm_ray.inference.batch_inference import Embed
 
     job = Embed(model, precision, pooling)
-    if corpus:
-        _run_job(job, None, corpus, out, column, id_column, device)
-    elif file:
-        _refuse_without_corpus(column=column, id_column=id_column)
-        source = _input_file(file)
-        target = _output_file(out, source.location)
-        rows, width = embed_file(job, source, target, device)
-        print_note(f"Wrote {rows:,} × {width} values to {target}.")
+    reader = _reader(job, column, id_column, document)
+    if file:
+        _embed_here(job, reader, location(file), out, device)
+    else:
+        _run_job(job, reader, None, corpus, out, device)
 
 
 @logging_to()
 def predict(
     model: Annotated[str, argument("M", "The --out of a finetune.")],
     file: Annotated[
-        str | None, argument("[FILE]", "On each line a text, or two with a tab. Or a table.")
+        str | None, argument("[FILE]", "As for annotate. A pair is two texts with a tab, or a row.")
     ] = None,
     corpus: CorpusPath = None,
     out: CorpusOut = None,
     column: Annotated[Words, option("NAME", "A table's column of texts. Twice for a pair.")] = None,
     id_column: IdColumn = None,
+    document: Document = None,
     device: Device = None,
     precision: Precision = "fp32",
 ) -> None:
@@ -210,7 +231,8 @@ def predict(
 
     from keblm_ray.inference.batch_inference import Predict
 
-    _run_job(Predict(model, precision), file, corpus, out, column, id_column, device)
+    job = Predict(model, precision)
+    _run_job(job, _reader(job, column, id_column, document), file, corpus, out, device)
 
 
 def explain(
@@ -242,29 +264,71 @@ def export(
     print_note(f"Wrote {folder}. Its README.md has the lines that load it.")
 
 
-def _run_job(
-    job: "InferenceJob",
-    file: str | None,
-    corpus: str | None,
-    out: str | None,
-    column: str | Words,
-    id_column: str | None,
-    device: str | None,
-) -> None:
-    """Predicts a corpus on Ray into `out`, or else prints the predictions for one file."""
+def _reader(
+    job: "InferenceJob", column: str | Words, id_column: str | None, document: Document
+) -> "TextReader":
     from keblm_ray.inference.texts import Columns
 
     columns = Columns([column] if isinstance(column, str) else column or [], id_column)
+    return job.reader(columns, document)
+
+
+def _run_job(
+    job: "InferenceJob",
+    reader: "TextReader",
+    path: str | None,
+    corpus: str | None,
+    out: str | None,
+    device: str | None,
+) -> None:
+    """Predicts a corpus on Ray into `out`, or else prints the predictions for `path`."""
     if corpus and out:
         from keblm_ray.cli.progress import quiet_console
         from keblm_ray.inference.ray_inference import predict_corpus
 
-        rows = predict_corpus(job, location(corpus), columns, location(out), device, quiet_console)
-        print_note(f"{location(out)} has the answers for {rows:,} rows.")
-    elif file:
+        folder = location(out)
+        rows, cut = predict_corpus(job, location(corpus), reader, folder, device, quiet_console)
+        print_note(f"{folder} has the answers for {rows:,} rows.")
+        _note_truncated(cut, "The column truncated marks them.")
+    elif path:
+        from keblm_ray.inference.text_files import TextFiles
+        from keblm_ray.store.outputs import protect_standard_output
+
         _refuse_without_corpus(out=out)
-        for record in job.predict_file(_input_file(file), columns, device):
+        found = TextFiles.find(location(path))
+        protect_standard_output([*found.locations, *job.originals()])
+        checked, predictor = found.checked_rows(reader), job.start(device)
+        for record in predictor.records(checked):
             print(json.dumps(record))
+        _note_truncated(predictor.truncated, _MARKED_IN_JSON)
+
+
+def _embed_here(
+    job: "InferenceJob", reader: "TextReader", path: "Location", out: str, device: str | None
+) -> None:
+    from keblm_ray.inference.text_files import TextFiles
+    from keblm_ray.inference.vector_files import write_npy, write_parquet
+
+    if not out.lower().endswith((".npy", ".parquet")):
+        raise InputError("--out: its name should end in .npy or .parquet.")
+    found = TextFiles.find(path)
+    target = _output_file(out, *found.locations, *job.originals())
+    rows = found.checked_rows(reader)
+    predictor = job.start(device)
+    width, described = predictor.predict([]).shape[1], None
+    if out.lower().endswith(".npy"):
+        described = write_npy(predictor, rows, width, target)
+    else:
+        write_parquet(predictor, rows, width, target)
+    print_note(f"Wrote {rows.count:,} × {width} values to {target}.")
+    if described:
+        print_note(f"{described} says which text each row is.")
+    _note_truncated(predictor.truncated, f"{described or target} marks them as truncated.")
+
+
+def _note_truncated(count: int, where: str) -> None:
+    if count:
+        print_note(f"Cut {count:,} of the rows, which are longer than the model reads. {where}")
 
 
 def _link_lines(predictor: "Predictor", mentions: list[str] | None) -> None:
@@ -275,13 +339,16 @@ def _link_lines(predictor: "Predictor", mentions: list[str] | None) -> None:
     for batch in ([line] for line in lines) if is_typed else in_batches(lines):
         if not mentions and any(re.match(r'\{"\w+": ', line) for line in batch):
             raise InputError("Standard input is JSON. To link a tagger's spans, use `annotate`.")
-        links = list(zip(batch, predictor.predict(batch), strict=True))
         if sys.stdout.isatty():
-            print_candidates(links)
+            found, is_cut = predictor.run(batch)
+            shown = ("(cut) " * cut + text for text, cut in zip(batch, is_cut, strict=True))
+            print_candidates(list(zip(shown, found, strict=True)))
         else:
-            for mention, found in links:
-                print(json.dumps(predictor.job.fields(mention, found)))
+            for fields in predictor.fields(batch):
+                print(json.dumps(fields))
             sys.stdout.flush()
+    marks = "They start with (cut)." if sys.stdout.isatty() else _MARKED_IN_JSON
+    _note_truncated(predictor.truncated, marks)
 
 
 def _link_column(
@@ -289,21 +356,24 @@ def _link_column(
     file: "InputFile",
     column: str,
     sheet_name: str | None,
-    target: "Location | None",
+    target: "EditableOutput | None",
     device: str | None,
 ) -> None:
     from keblm_ray.inference.spreadsheet import Spreadsheet
 
-    if target and not target.name.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
+    if target and not target.location.name.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")):
         raise InputError("--out: its name should end in .csv, .tsv, .txt or .xlsx.")
     sheet = Spreadsheet(file, column, job.top, job.accept_at is not None, sheet_name)
-    link_batch = job.start(device).predict
+    predictor = job.start(device)
+    if job.cuts_any(predictor.model, sheet.mentions()):
+        sheet.add_cut_column()
     if target:
-        sheet.save(link_batch, target)
-        print_note(f"Wrote {target}.")
+        sheet.save(predictor.run, target)
+        print_note(f"Wrote {target.location}.")
     else:
         with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as out:
-            sheet.write(link_batch, out)
+            sheet.write(predictor.run, out)
+    _note_truncated(predictor.truncated, "The last column marks them.")
     if sheet.decisions:
         print_note(_describe_decisions(sheet.decisions))
     elif sheet.tied:
@@ -345,7 +415,7 @@ def _output_file(out: str, *read: "Location") -> "Location":
         raise InputError("--out: it is a file that is read. Choose another.")
     if target.exists() and not target.is_file():
         raise InputError(f"--out: {target} is not a file.")
-    return target
+    return target.as_private_as(read)
 
 
 def _checked_accept_at(accept_at: float | None) -> float:

@@ -14,19 +14,19 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from keblm_ray.config.training import Precision
-from keblm_ray.errors import InputError, StageError
+from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import sources_of
-from keblm_ray.inference.model import Label, Model, PairTask, load
-from keblm_ray.inference.texts import Columns, Row, in_batches, read_lines, read_rows
+from keblm_ray.inference.model import Label, Model, PairTask, load, open_linker
+from keblm_ray.inference.texts import Columns, Document, Row, TextReader, in_batches
+from keblm_ray.inference.truncation import cut_mentions
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.storage import SavedLinker, content_of
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.pooling import BARE, modules_for
 from keblm_ray.runs import migrate
-from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.tasks import TASKS
 
@@ -39,6 +39,8 @@ _SPAN = {"start": _INTEGER, "end": _INTEGER, "type": _TEXT, "text": _TEXT}
 _DECISION = {"confidence": _REAL, "decision": _TEXT}
 _CANDIDATE = {"concept_id": _TEXT, "name": _TEXT, "score": _REAL, "label": _TEXT}
 _CANDIDATE |= {"rank_score": _REAL, "ties": _INTEGER, "alt_ids": pa.list_(_TEXT)}
+TRUNCATED = "truncated"
+"""This key or column is true for a row that is longer than the model reads."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,12 @@ class InferenceJob(ABC):
         model = load(self.model, device=device, precision=self.precision)
         predict = self.bind(model, device)
         predict([])
+        model.truncation.warns = False  # The output marks those rows.
         return Predictor(self, model, predict)
 
-    def predict_file(self, file: InputFile, columns: Columns, device: str | None) -> Iterator[Json]:
-        """Runs the job in this process, and yields JSON for each row of the file."""
-        rows = read_rows(file, columns)  # A wrong column shows before a dictionary is embedded.
-        return self.start(device).records(rows)
+    def reader(self, columns: Columns, document: Document | None) -> TextReader:
+        """Returns the reader of this job's input, for what the user has said of it."""
+        return TextReader(columns, document)
 
     def fields(self, text: Any, prediction: Any) -> Json:
         """Returns one prediction as JSON. By default it is a list of spans."""
@@ -80,11 +82,8 @@ class InferenceJob(ABC):
 
     def position(self, row: Row) -> Json:
         """Returns the JSON that says which row of a file a prediction is for."""
-        return {"line": row.line} | ({} if row.id is None else {"id": row.id})
-
-    def reads_pairs(self, task: str | None) -> bool:
-        """Says whether a row has two texts, for a model that was fine-tuned on `task`."""
-        return False
+        position = {"file": row.file, "line": row.line, "id": row.id}
+        return {key: value for key, value in position.items() if value is not None}
 
     def fingerprints(self) -> list[str]:
         """Returns equivalent hashes of all that decides the predictions. The first is stored."""
@@ -109,6 +108,13 @@ class InferenceJob(ABC):
             files[f"--dictionary {source.public_path}"] = next(chain(*source.inputs())).location
         return {key: file for key, file in files.items() if file.exists()}
 
+    def originals(self) -> list[Location]:
+        """Returns the dictionaries' files and the models' folders, which answers may quote."""
+        inputs = (source.inputs() for source in sources_of(self.dictionaries))
+        files = [file.location for file in chain(*chain(*inputs))]
+        folders = map(Location.of, self._models().values())
+        return files + [folder for folder in folders if folder.exists()]
+
     def _models(self) -> dict[str, str]:
         return {"model": self.model} | ({"--tagger": self.tagger} if self.tagger else {})
 
@@ -129,8 +135,12 @@ class Embed(InferenceJob):
         return {"vector": pa.FixedSizeListArray.from_arrays(predictions.ravel(), width)}
 
     def _settings(self, saved: SavedModel) -> Json:
-        """Names the pooling that is used, so that one folder never mixes two."""
-        return super()._settings(saved) | {"pooling": self.pooling or saved.pooling}
+        """Names the pooling and the modules that are used, so that one folder never mixes two."""
+        pooling = self.pooling or saved.pooling
+        modules = modules_for(pooling, saved.backbone.modules).fingerprint
+        is_bare = any(modules == bare.fingerprint for bare in BARE.values())
+        more = {} if is_bare else {"modules": modules}
+        return super()._settings(saved) | {"pooling": pooling} | more
 
 
 @dataclass(frozen=True)
@@ -144,16 +154,15 @@ class Predict(InferenceJob):
     def bind(self, model: Model, device: str | None) -> PredictBatch:
         return model.predict
 
-    def predict_file(self, file: InputFile, columns: Columns, device: str | None) -> Iterator[Json]:
-        predictor = self.start(device)  # Only the model can say how to read the file.
-        return predictor.records(read_rows(file, columns, self.reads_pairs(predictor.model.task)))
+    def reader(self, columns: Columns, document: Document | None) -> TextReader:
+        tuned = SavedModel.from_pretrained(self.model, "model").manifest.finetuned
+        return TextReader(
+            columns, document, bool(tuned and issubclass(TASKS[tuned.task], PairTask))
+        )
 
     def fields(self, text: Any, prediction: Any) -> Json:
         is_label = isinstance(prediction, Label)
         return asdict(prediction) if is_label else super().fields(text, prediction)
-
-    def reads_pairs(self, task: str | None) -> bool:
-        return task is not None and issubclass(TASKS[task], PairTask)
 
 
 @dataclass(frozen=True)
@@ -172,6 +181,16 @@ class LinkMentions(InferenceJob):
     def bind(self, model: Model, device: str | None) -> PredictBatch:
         link = partial(model.decide, accept_at=self.accept_at) if self.accept_at else model.link
         return partial(link, dictionary=self.dictionaries, top=self.top, pooling=self.pooling)
+
+    def reader(self, columns: Columns, document: Document | None) -> TextReader:
+        return TextReader(columns, "line")  # No file is one mention.
+
+    def cuts_any(self, model: Model, mentions: Iterable[str]) -> bool:
+        with open_linker(model, self.dictionaries, self.pooling) as opened:
+            batches = in_batches(mentions)
+            return any(
+                any(cut_mentions(texts, opened.linker, opened.splitting)) for texts in batches
+            )
 
     def fields(self, text: str, prediction: Any) -> Json:
         if isinstance(prediction, Link):
@@ -199,54 +218,42 @@ class Annotate(InferenceJob):
 
     def position(self, row: Row) -> Json:
         """Gives a document without an id the number of its line as one."""
-        return {"id": str(row.line) if row.id is None else row.id, "line": row.line}
+        return {"id": str(row.line)} | super().position(row)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Predictor:
     """Predicts one batch at a time, for a job whose models are loaded."""
 
     job: InferenceJob
     model: Model
     predict: PredictBatch
+    truncated: int = 0
+    """Counts the rows that were cut so far."""
+
+    def run(self, inputs: list[Any]) -> tuple[Any, list[bool]]:
+        """Returns the predictions, and says of each input whether it was cut."""
+        predictions, cut = self.predict(inputs), set(self.model.truncation.rows)
+        self.truncated += len(cut)
+        return predictions, [place in cut for place in range(len(inputs))]
 
     def columns(self, rows: list[list[str]]) -> dict[str, pa.Array]:
         inputs = _inputs(rows)
-        return self.job.columns(inputs, self.predict(inputs))
+        predictions, is_cut = self.run(inputs)
+        columns = self.job.columns(inputs, predictions)
+        # A tagger reads any text whole.
+        return columns if "spans" in columns else columns | {TRUNCATED: pa.array(is_cut)}
+
+    def fields(self, inputs: list[Any]) -> Iterator[Json]:
+        for text, prediction, is_cut in zip(inputs, *self.run(inputs), strict=True):
+            yield self.job.fields(text, prediction) | ({TRUNCATED: True} if is_cut else {})
 
     def records(self, rows: Iterable[Row]) -> Iterator[Json]:
         """Predicts any number of rows, and yields JSON for each."""
         for batch in in_batches(rows, size=Row.size):
-            inputs = _inputs([row.texts for row in batch])
-            for row, text, prediction in zip(batch, inputs, self.predict(inputs), strict=True):
-                yield self.job.position(row) | self.job.fields(text, prediction)
-
-
-def embed_file(job: Embed, file: InputFile, out: Location, device: str | None) -> tuple[int, int]:
-    """Writes a vector for each line to a .npy or .parquet file, and returns their shape."""
-    suffix = out.name.rpartition(".")[2].lower()
-    if suffix not in ("npy", "parquet"):
-        raise InputError("--out: its name should end in .npy or .parquet.")
-    rows = sum(1 for _ in read_lines(file))  # This also finds a fault before any work is done.
-    predictor, batches = job.start(device), in_batches(read_lines(file))
-    width = predictor.model.width
-    with out.writing() as stream:
-        if suffix == "npy":
-            header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
-            np.lib.format.write_array_header_1_0(stream, header)
-            written = 0
-            for texts in batches:
-                stream.write(predictor.predict(texts).astype("<f4").tobytes())
-                written += len(texts)
-            if written != rows:
-                raise StageError("The file changed while it was being read.")
-        else:
-            schema = pa.schema({"text": _TEXT, "vector": pa.list_(pa.float32(), width)})
-            with pq.ParquetWriter(stream, schema, use_dictionary=False) as writer:
-                for texts in batches:
-                    vectors = job.columns(texts, predictor.predict(texts))
-                    writer.write_table(pa.table({"text": texts, **vectors}, schema=schema))
-    return rows, width
+            answers = self.fields(_inputs([row.texts for row in batch]))
+            for row, fields in zip(batch, answers, strict=True):
+                yield self.job.position(row) | fields
 
 
 def _inputs(rows: list[list[str]]) -> list[Any]:

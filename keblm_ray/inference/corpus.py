@@ -1,4 +1,4 @@
-"""Finds the files of a `--corpus`, and keeps the folder of its predictions.
+"""Divides the files of a `--corpus` into work, and keeps the folder of its predictions.
 
 The files are read side by side, in groups, and each group is cut into parts of one batch. A part's
 predictions are one file, whose name depends only on its position. So whatever is killed, and
@@ -8,7 +8,7 @@ folder's other entries, since their names start with _.
 
 import logging
 import re
-from collections import Counter
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -18,21 +18,21 @@ import pyarrow as pa
 from pydantic import Field
 
 from keblm_ray.errors import DamageError, InputError
-from keblm_ray.inference.texts import Columns, in_batches, read_rows
-from keblm_ray.sources.reading.files import InputFile, all_files, glob_root, open_archive
+from keblm_ray.inference.batch_inference import TRUNCATED
+from keblm_ray.inference.text_files import CORPUS_RECORD, TextFiles
+from keblm_ray.inference.texts import Document, TextReader, in_batches
+from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location, Record, in_folder, thread_map
 
 log = logging.getLogger(__name__)
 
-TEXT_SUFFIXES = (".txt", ".pubtator", ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-KINDS = ((".xml",), TEXT_SUFFIXES, (".xlsx", ".xlsm", ".json"))
-"""A folder's files are those of the first kind that it has. The last kind is often metadata."""
-NOT_DATA = r"(readme|licen[cs]e)(\.(txt|md))?|.*\.md5"
 BYTES_IN_A_GROUP = 4 << 20
 """Small files are read together, up to about this size."""
 PART = pa.schema(
     {"file": pa.string(), "line": pa.int64(), "id": pa.string(), "texts": pa.list_(pa.string())}
 )
+_CUT = b"truncated"
+"""A part's metadata counts its rows that were cut, under this key."""
 
 FileGroup = dict[str | None, InputFile]
 """Holds files by their paths in the corpus. Our own tables of PubMed's abstracts have none."""
@@ -41,6 +41,8 @@ FileGroup = dict[str | None, InputFile]
 class CorpusRecord(Record):
     job: str
     """Identifies the command, with its models and dictionaries."""
+    document: Document = "line"
+    """Plain text is read in these units."""
     files: dict[str, str] = Field({})
     """Holds each file's signature, by its path in the corpus."""
     groups: list[list[str]] = Field([])
@@ -49,7 +51,7 @@ class CorpusRecord(Record):
     def first_groups(self, count: int) -> "CorpusRecord":
         dropped = set(chain(*self.groups[count:])) if count else set(self.files)
         files = {name: signature for name, signature in self.files.items() if name not in dropped}
-        return CorpusRecord(job=self.job, files=files, groups=self.groups[:count])
+        return self.model_copy(update={"files": files, "groups": self.groups[:count]})
 
 
 class GroupRecord(Record):
@@ -78,22 +80,27 @@ class WorkLeft(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    files: dict[str, InputFile]
-    """Holds the files by their paths from the folder that was given."""
+    found: TextFiles
+    reader: TextReader
     signatures: dict[str, str]
-    is_pubmed: bool
 
     @classmethod
-    def find(cls, path: Location, out: Location) -> Self:
+    def find(cls, path: Location, out: Location, asked: TextReader) -> Self:
         try:
-            found = [file for file in all_files(path) if not str(file).startswith(f"{out}/")]
-            found = found if [str(path)] == list(map(str, found)) else _of_one_kind(found, path)
+            found = TextFiles.find(path, out)
+            reader = found.reader(asked)
         except (InputError, OSError) as error:
             raise InputError(f"--corpus: {error}") from None
-        root = path.parent if path.is_file() else glob_root(path)
-        files = {str(file).removeprefix(f"{root}/"): file for file in sorted(found, key=str)}
-        signatures = dict(zip(files, thread_map(InputFile.signature, files.values()), strict=True))
-        return cls(files, signatures, is_pubmed=found[0].suffix == ".xml")
+        signatures = thread_map(InputFile.signature, found.files.values())
+        return cls(found, reader, dict(zip(found.files, signatures, strict=True)))
+
+    @property
+    def files(self) -> dict[str, InputFile]:
+        return self.found.files
+
+    @property
+    def is_pubmed(self) -> bool:
+        return self.found.is_pubmed
 
     def difference_from(self, earlier: CorpusRecord) -> str | None:
         """Describes a change that would make the earlier predictions wrong, if there is one."""
@@ -102,13 +109,17 @@ class Corpus:
                 return f"{name} has changed or gone"
         if self.is_pubmed and earlier.files and (new := self._new_files(earlier)):
             return f"{new[0]} is new, and may replace or delete citations"
+        is_plain = (not self.reader.is_table(self.files[name]) for name in earlier.files)
+        if earlier.document != self.reader.document and not self.is_pubmed and any(is_plain):
+            return f"they are for --document {earlier.document}"
         return None
 
     def new_groups(self, earlier: CorpusRecord) -> Iterator[list[str]]:
         """Groups the new files. PubMed's groups are known only once it has been read."""
         names = [] if self.is_pubmed else self._new_files(earlier)
+        sizes = thread_map(InputFile.stored_size, [self.files[name] for name in names])
         group, total = [], 0
-        for name, size in zip(names, thread_map(self._size, names), strict=True):
+        for name, size in zip(names, sizes, strict=True):
             group.append(name)
             total += size
             if total >= BYTES_IN_A_GROUP:
@@ -120,23 +131,17 @@ class Corpus:
     def _new_files(self, earlier: CorpusRecord) -> list[str]:
         return [name for name in self.files if name not in earlier.files]
 
-    def _size(self, name: str) -> int:
-        file = self.files[name]
-        if file.entry:
-            return open_archive(file.location).getinfo(file.entry).compress_size
-        return file.location.stamp()[0]
-
 
 @dataclass(frozen=True)
 class PredictionFolder:
     folder: Location
 
-    record = in_folder("_corpus.json")
+    record = in_folder(CORPUS_RECORD)
     log = in_folder("_corpus.log")
     state = in_folder("_state")
     texts = in_folder("_texts")
-    """Holds a copy of the corpus in parts, for as long as some have no predictions."""
-    attempts = in_folder("_texts/attempts")
+    """Holds a copy of the corpus in parts, while a command runs."""
+    attempts = in_folder("_state/attempts")
     """Holds an empty file for each time that a worker of the present command began a part."""
 
     def resume(self, corpus: Corpus, jobs: Sequence[str]) -> CorpusRecord:
@@ -159,16 +164,19 @@ class PredictionFolder:
             dropped = range(len(valid.groups), len(earlier.groups))
             thread_map(Location.delete, list(map(self._group_record, dropped)))
         groups = [*valid.groups, *corpus.new_groups(valid)]
-        record = CorpusRecord(job=jobs[0], files=corpus.signatures, groups=groups)
+        document = corpus.reader.document or "line"
+        record = CorpusRecord(
+            job=jobs[0], document=document, files=corpus.signatures, groups=groups
+        )
         record.write(self.record)
         return record
 
-    def read_group(self, group: int, files: FileGroup, columns: Columns, are_pairs: bool) -> None:
+    def read_group(self, group: int, files: FileGroup, reader: TextReader) -> None:
         """Stores a group's texts in parts, and then their record."""
         rows = (
             {"file": name, "line": row.line if name else None, "id": row.id, "texts": row.texts}
             for name, file in files.items()
-            for row in read_rows(file, columns, are_pairs)
+            for row in reader.rows(file, name or "")
         )
         counts: list[int] = []
         for batch in in_batches(rows, size=lambda row: sum(map(len, row["texts"]))):
@@ -181,7 +189,38 @@ class PredictionFolder:
         try:
             return (self.texts / part.name).read_table()
         except DamageError:
-            raise DamageError(self.texts / part.name, "Delete it, and run this again.") from None
+            raise DamageError(self.texts / part.name, "Run this again.") from None
+
+    def write_part(self, part: CorpusPart, table: pa.Table, columns: Sequence[str]) -> None:
+        """Stores predictions, with only the `columns` of any earlier parts."""
+        cut = table[TRUNCATED].to_pylist().count(True) if TRUNCATED in table.column_names else 0
+        table = table.select(columns or table.column_names)
+        (self.folder / part.name).write_table(table.replace_schema_metadata({_CUT: str(cut)}))
+
+    def columns(self) -> list[str]:
+        """Returns the columns of the stored parts. Readers of Parquet want them alike in all."""
+        first = next(iter(self._parts()), None)
+        return first.from_table(lambda file: file.schema_arrow.names) if first else []
+
+    def count_truncated(self) -> int:
+        def count(part: Location) -> int:
+            return int(
+                (part.from_table(lambda file: file.schema_arrow.metadata) or {}).get(_CUT, 0)
+            )
+
+        return sum(thread_map(count, self._parts()))
+
+    def drop_damaged_parts(self) -> None:
+        """Reads each part against its checksums, and deletes a damaged one to be made again."""
+
+        def check(part: Location) -> None:
+            try:
+                part.from_table(lambda file: deque(file.iter_batches(512), maxlen=0))
+            except DamageError:
+                log.warning(f"{part} is damaged, so its rows are answered again.")
+                part.delete()
+
+        thread_map(check, self._parts())
 
     def note_attempt(self, part: CorpusPart) -> int:
         """Notes that a worker begins the part, and returns how many did so before."""
@@ -207,29 +246,19 @@ class PredictionFolder:
     def clean_up(self) -> None:
         """Deletes the copy of the texts, and what killed workers were writing."""
         self.texts.delete()
+        self.attempts.delete()
         for draft in self.folder.drafts():
             draft.delete()
 
     def _groups_begun(self) -> int:
         """Counts the groups, up to the last that has any predictions."""
-        matches = (re.fullmatch(r"part-(\d+)-\d+\.parquet", name) for name in self.folder.files())
-        return max((int(match[1]) + 1 for match in matches if match), default=0)
+        return max((int(part.name.split("-")[1]) + 1 for part in self._parts()), default=0)
+
+    def _parts(self) -> list[Location]:
+        names = self.folder.files()
+        return [
+            self.folder / name for name in names if re.fullmatch(r"part-\d+-\d+\.parquet", name)
+        ]
 
     def _group_record(self, group: int) -> Location:
         return self.state / f"groups/{group:06}.json"
-
-
-def _of_one_kind(files: list[InputFile], path: Location) -> list[InputFile]:
-    """Selects the files to read. None that may hold texts is left out in silence or read twice."""
-    files = [file for file in files if not file.is_named(NOT_DATA)]
-    kind = next((kind for kind in KINDS if any(file.suffix in kind for file in files)), None)
-    if not kind:
-        raise InputError(f"{path} has no file that ends in {', '.join(chain(*KINDS))}.")
-    if others := [file for file in files if file.suffix not in kind]:
-        more = f", and {len(others) - 1:,} more" if others[1:] else ""
-        log.warning(f"Passed over {others[0]}{more}. Only {', '.join(kind)} files are read here.")
-    taken = [file for file in files if file.suffix in kind]
-    [(name, count)] = Counter(f"{file.folder}/{file.plain_name}" for file in taken).most_common(1)
-    if count > 1:
-        raise InputError(f"{name} is there both packed and unpacked. Keep one, or give a glob.")
-    return taken

@@ -24,8 +24,7 @@ from keblm_ray.errors import InputError, StageError, last_line
 from keblm_ray.inference.batch_inference import InferenceJob, Predictor
 from keblm_ray.inference.corpus import Corpus, CorpusPart, CorpusRecord, FileGroup, PredictionFolder
 from keblm_ray.inference.model import empty_folder
-from keblm_ray.inference.texts import Columns
-from keblm_ray.model.loader import SavedModel
+from keblm_ray.inference.texts import TextReader
 from keblm_ray.runs.status import duration
 from keblm_ray.sources.pubmed import Pubmed
 from keblm_ray.sources.reading.files import InputFile
@@ -53,48 +52,60 @@ _USUAL_CAUSE = "Most often, a machine has too little memory."
 def predict_corpus(
     job: InferenceJob,
     path: Location,
-    columns: Columns,
+    asked: TextReader,
     folder: Location,
     device: str | None,
     terminal: Callable[[Location], AbstractContextManager[object]],
-) -> int:
-    """Predicts the rows that `folder` lacks, and returns the number of rows in the whole corpus."""
-    out = PredictionFolder(folder)
-    if not out.record.exists():
+) -> tuple[int, int]:
+    """Predicts the rows that `folder` lacks, and counts all the corpus's rows and the cut ones."""
+    if not PredictionFolder(folder).record.exists():
         empty_folder(folder.uri, "--out")
-    job, corpus = job.with_absolute_paths(), Corpus.find(path, folder)
+    job, corpus = job.with_absolute_paths(), Corpus.find(path, folder, asked)
+    out = PredictionFolder(folder.as_private_as([*corpus.found.locations, *job.originals()]))
     if device not in (None, "cpu", "cuda"):
         raise InputError("--device: with --corpus it is cpu, or cuda for every GPU.")
-    tuned = SavedModel.from_pretrained(job.model, "model").manifest.finetuned
-    are_pairs = job.reads_pairs(tuned.task if tuned else None)
-    if corpus.is_pubmed and (any(columns) or are_pairs):
-        raise InputError("--corpus: PubMed has no columns and no pairs, only abstracts.")
     if cluster_address() in (None, "local"):  # A cluster's driver may be too small for a model.
         job.start(device)  # Mistakes show at once, and workers find the names' vectors cached.
     fingerprints = job.fingerprints()
-    commands = [fingerprint(name, columns) for name in fingerprints]
+    commands = [fingerprint(name, asked.columns) for name in fingerprints]
     reserve_folder(out.record, CorpusRecord(job=commands[0]), entries=(), owner="a corpus")
     with hold_lease(out.state), terminal(out.log):
         record = out.resume(corpus, commands)
-        work = out.work_left(len(record.groups))
-        if not record.groups or work.unread or work.parts:
-            from keblm_ray.cluster.connection import connected
-
-            with connected() as cluster:
-                first = next(iter(corpus.files.values())).location
-                cluster.require_shared({"--out": out.record, "--corpus": first, **job.files()})
-                if not record.groups or work.unread:
-                    _read_corpus(corpus, record, columns, are_pairs, out)
-                    work = out.work_left(len(record.groups))
-                if work.parts:
-                    predict_parts(work.parts, job, fingerprints[0], out, cluster, device)
+        out.drop_damaged_parts()
+        try:
+            rows = _predict_missing(job, fingerprints[0], corpus, record, out, device)
+        except BaseException:
+            out.texts.discard()  # It is a copy of the user's texts, and is quick to make again.
+            raise
         out.clean_up()
+        return rows, out.count_truncated()
+
+
+def _predict_missing(
+    job: InferenceJob,
+    fingerprint: str,
+    corpus: Corpus,
+    record: CorpusRecord,
+    out: PredictionFolder,
+    device: str | None,
+) -> int:
+    work = out.work_left(len(record.groups))
+    if record.groups and not (work.unread or work.parts):
+        return work.rows
+    from keblm_ray.cluster.connection import connected
+
+    with connected() as cluster:
+        first = next(iter(corpus.files.values())).location
+        cluster.require_shared({"--out": out.record, "--corpus": first, **job.files()})
+        if not record.groups or work.unread:
+            _read_corpus(corpus, record, out)
+            work = out.work_left(len(record.groups))
+        if work.parts:
+            predict_parts(work.parts, job, fingerprint, out, cluster, device)
     return work.rows
 
 
-def _read_corpus(
-    corpus: Corpus, record: CorpusRecord, columns: Columns, are_pairs: bool, out: PredictionFolder
-) -> None:
+def _read_corpus(corpus: Corpus, record: CorpusRecord, out: PredictionFolder) -> None:
     """Stores the texts of the unread groups, and gives `record` its groups if they are PubMed's."""
     from keblm_ray.cluster.parallel import run_parallel
 
@@ -102,7 +113,7 @@ def _read_corpus(
     groups: list[FileGroup]
     if corpus.is_pubmed:  # As for a recipe, so each citation comes once, in its latest version.
         source = Pubmed(path=str(next(iter(corpus.files.values()))))
-        files = sorted(corpus.files.values(), key=lambda file: (file.name, str(file)))
+        files = corpus.found.pubmed_files
         parsed = out.texts / "parsed"
         inputs = thread_map(lambda file: PlannedInput.of((file,), None, parsed, False), files)
         abstracts = PreparedSource(source, inputs, out.texts / "abstracts")
@@ -113,7 +124,7 @@ def _read_corpus(
     else:
         groups = [{name: corpus.files[name] for name in names} for names in record.groups]
     unread = out.work_left(len(groups)).unread
-    run_parallel([partial(out.read_group, n, groups[n], columns, are_pairs) for n in unread])
+    run_parallel([partial(out.read_group, n, groups[n], corpus.reader) for n in unread])
 
 
 @dataclass(frozen=True)
@@ -149,6 +160,8 @@ class PartWorker:
     fingerprint: str
     out: PredictionFolder
     pool: Pool
+    columns: Sequence[str] = ()
+    """Lists the columns of the parts that are already stored."""
 
     def __call__(self, parts: pa.Table) -> pa.Table:
         [part] = parts.to_pylist()
@@ -166,15 +179,17 @@ class PartWorker:
             return
         # Ray's limit does not say which part it was, and counts against one that only waited.
         if self.out.note_attempt(part) >= MAX_DEATHS_OF_A_PART:
+            [first] = self.out.texts_of(part).drop_columns("texts")[:1].to_pylist()
+            start = f"line {first['line']} of {first['file']}" if first.get("file") else part.name
             raise StageError(
                 f"A worker died {MAX_DEATHS_OF_A_PART} times while loading its model or answering "
-                f"{self.out.texts / part.name}. {_USUAL_CAUSE}"
+                f"the rows from {start}. {_USUAL_CAUSE}"
             )
         torch.set_num_threads(self.pool.threads)
         table = self.out.texts_of(part)
         for name, column in self._predictor.columns(table["texts"].to_pylist()).items():
             table = table.append_column(name, column)
-        (self.out.folder / part.name).write_table(table.drop_columns("texts"))
+        self.out.write_part(part, table.drop_columns("texts"), self.columns)
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -212,7 +227,7 @@ def predict_parts(
     items = ray.data.from_items(list(map(vars, sorted(rows))), override_num_blocks=len(rows))
     dataset = items.map_batches(
         PartWorker,
-        fn_constructor_args=(job, fingerprint, out, pool),
+        fn_constructor_args=(job, fingerprint, out, pool, out.columns()),
         batch_size=1,
         batch_format="pyarrow",
         compute=compute,

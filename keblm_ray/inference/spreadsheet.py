@@ -3,7 +3,6 @@
 import codecs
 import csv
 import io
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,19 +13,17 @@ from keblm_ray.inference.texts import in_batches
 from keblm_ray.linking.candidate import Candidate, Link
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.records import TableKeys, open_records
-from keblm_ray.sources.reading.sheets import (
+from keblm_ray.sources.reading.sheets import DelimitedText, Sheet
+from keblm_ray.sources.reading.workbooks import (
     MAX_WORKBOOK_CELL,
     MAX_WORKBOOK_ROWS,
-    DelimitedText,
-    Sheet,
     TypedCell,
     write_workbook,
 )
-from keblm_ray.store import Location
+from keblm_ray.store.outputs import EditableOutput
 
-log = logging.getLogger(__name__)
-
-LinkBatch = Callable[[list[str]], Sequence[list[Candidate] | Link]]
+LinkBatch = Callable[[list[str]], tuple[Sequence[list[Candidate] | Link], list[bool]]]
+"""Returns what each mention is linked to, and whether each was cut."""
 
 FIELDS, DECISION_FIELDS = ("concept_id", "name", "score"), ("ties", "confidence", "decision")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")  # noqa: RUF001
@@ -54,17 +51,24 @@ class Spreadsheet:
             self.added += [f"{title}_label{rank}" for rank in ranks]
             self.added += [f"{title}_{field}" for field in DECISION_FIELDS]
         self.top, self.tied, self.decisions = top, 0, Counter[str]()
-        if taken := [name for name in self.added if sheet.has(name)]:
-            raise InputError(f"{file} already has a column {taken[0]}. Rename or remove it.")
-        self._fits_a_workbook = self._check_rows()
+        self._refuse_taken(self.added)
+        self._fits_a_workbook, self._cut_column = self._check_rows(), list[str]()
+
+    def mentions(self) -> Iterator[str]:
+        return (cells[self.place] for cells in self._rows())
+
+    def add_cut_column(self) -> None:
+        """Adds a last column, which marks the mentions that are longer than the model reads."""
+        self._cut_column = [f"{self.header[self.place].strip()}_truncated"]
+        self._refuse_taken(self._cut_column)
 
     def write(self, link: LinkBatch, out: TextIO, delimiter: str | None = None) -> None:
         writer = csv.writer(out, delimiter=delimiter or self.delimiter)
         writer.writerows(map(escape_formula, row) for row in self._linked_rows(link))
 
-    def save(self, link: LinkBatch, out: Location) -> None:
+    def save(self, link: LinkBatch, out: EditableOutput) -> None:
         """Keeps the file's separator and byte-order mark, which suit its owner's spreadsheet."""
-        suffix = InputFile(out).suffix
+        suffix = InputFile(out.location).suffix
         if suffix == ".xlsx":
             return self._save_workbook(link, out)
         by_name = {".tsv": "\t", ".csv": self.delimiter.replace("\t", ",")}
@@ -74,7 +78,7 @@ class Spreadsheet:
         with out.writing() as stream, io.TextIOWrapper(stream, encoding, newline="") as text:
             return self.write(link, text, by_name.get(suffix))
 
-    def _save_workbook(self, link: LinkBatch, out: Location) -> None:
+    def _save_workbook(self, link: LinkBatch, out: EditableOutput) -> None:
         if not self._fits_a_workbook:
             limits = f"{MAX_WORKBOOK_ROWS:,} rows, and {MAX_WORKBOOK_CELL:,} characters in a cell"
             raise InputError(f"--out: a workbook holds at most {limits}. Write CSV.")
@@ -83,11 +87,19 @@ class Spreadsheet:
 
     def _linked_rows(self, link: LinkBatch) -> Iterator[list[str]]:
         """Yields every row in its place, with the candidates in new columns at its end."""
-        yield self.header + self.added
-        rows = (cells for _, cells in self.sheet.whole_rows())
-        for batch in in_batches(rows, size=lambda cells: sum(map(len, cells))):
-            for cells, found in zip(batch, link([row[self.place] for row in batch]), strict=True):
-                yield cells + self._new_cells(cells[self.place], found)
+        yield self.header + self.added + self._cut_column
+        for batch in in_batches(self._rows(), size=lambda cells: sum(map(len, cells))):
+            answers = link([cells[self.place] for cells in batch])
+            for cells, found, is_cut in zip(batch, *answers, strict=True):
+                mark = ["true" if is_cut else ""] * len(self._cut_column)
+                yield cells + self._new_cells(cells[self.place], found) + mark
+
+    def _rows(self) -> Iterator[list[str]]:
+        return (cells for _, cells in self.sheet.whole_rows(names=[self.place]))
+
+    def _refuse_taken(self, titles: list[str]) -> None:
+        if taken := [title for title in titles if self.sheet.has(title)]:
+            raise InputError(f"{self.file} already has a column {taken[0]}. Rename or remove it.")
 
     def _new_cells(self, mention: str, found: list[Candidate] | Link) -> list[str]:
         if not mention.strip():
@@ -106,15 +118,10 @@ class Spreadsheet:
         return cells
 
     def _check_rows(self) -> bool:
-        """Warns of suspicious rows, and returns whether a workbook can hold all rows."""
+        """Reads every row, and returns whether a workbook can hold them all."""
         fits = True
-        for count, (number, cells) in enumerate(self.sheet.whole_rows(), start=2):
+        for count, cells in enumerate(self._rows(), start=2):
             fits = fits and count <= MAX_WORKBOOK_ROWS and max(map(len, cells)) <= MAX_WORKBOOK_CELL
-            # Two stray quotation marks make one cell of the rows between them, and valid CSV.
-            inner = [line for cell in cells for line in cell.splitlines()[1:]]
-            delimiters = {line.count(self.delimiter) for line in inner}
-            if self._is_text and len(cells) > 1 and delimiters == {len(cells) - 1}:
-                log.warning(f"{self.file}, line {number}: a quoted cell here seems to hold rows.")
         return fits
 
 

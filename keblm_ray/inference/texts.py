@@ -1,35 +1,48 @@
 """Reads the texts for a model from a caller or a file, and cuts them into batches."""
 
 import io
-import logging
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, islice
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.sources.reading.files import MAX_LINE, InputFile
+from keblm_ray.sources.reading.folders import warn_once
 from keblm_ray.sources.reading.records import TABLE_SUFFIXES, NoHeaderError, Records, open_records
-from keblm_ray.sources.reading.sheets import Sheet, normalize_title
+from keblm_ray.sources.reading.sheets import normalize_title
 from keblm_ray.sources.tables import Tally
 from keblm_ray.tasks.formats.documents import read_pubtator_file
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TEXTS_AT_ONCE, CHARACTERS_AT_ONCE = 8192, 2_000_000
 """These limit a batch. A corpus is stored in batches, so resuming one depends on them."""
-TEXT_COLUMNS, PAIR_COLUMNS, ID_COLUMNS = ["text"], ["sentence1", "sentence2"], ["id", "doc_id"]
+TEXT_COLUMNS, ID_COLUMNS = [["text"]], ["id", "doc_id", "note_id"]
+PAIR_COLUMNS = [["sentence1", "sentence2"], ["premise", "hypothesis"], ["text1", "text2"]]
+_PAIR_TITLE = re.compile(
+    r"(first|second|left|right|source|target)?(sent(ence)?|text|term|premise|hypothesis|question"
+    r"|query|context|passage|answer|claim|evidence|pair|textpair|first|second|left|right|col|[sqt])?"
+    r"([012ab]|one|two)?"
+)
+"""Matches what the two columns of pairs are usually called, once normalized."""
+_PUBTATOR_TITLE = re.compile(r"[^|\s]+\|[tT]\|")
+
+Document = Literal["line", "file"]
+"""Says what one text of a plain text file is."""
 
 
 class Row(NamedTuple):
-    line: int
-    """The row starts on this line of its file."""
+    line: int | None
+    """The row starts on this line of its file. PubMed's abstracts have none."""
     texts: list[str]
     """Holds one text, or the two of a pair."""
     id: str | None = None
+    file: str | None = None
+    """In a folder, the row's file has this path."""
 
     def size(self) -> int:
         return sum(map(len, self.texts))
@@ -70,43 +83,100 @@ def in_batches(items: Iterable[T], size: Callable[[Any], int] = len) -> Iterator
         yield batch
 
 
-def read_lines(file: InputFile) -> Iterator[str]:
-    """Yields every line, even an empty or a very long one, so that outputs stay in step."""
-    return _without_endings(file.lines(limit=None, newline="\n"))
+@dataclass(frozen=True)
+class TextReader:
+    """Reads a file's rows, in the same way for every command, here and on Ray."""
+
+    columns: Columns
+    document: Document | None = None
+    """`TextFiles.reader` settles it, where it is None."""
+    are_pairs: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.columns.texts) not in (0, 1 + self.are_pairs):
+            times = "twice, for the two texts of a pair" if self.are_pairs else "once"
+            raise InputError(f"--column: for this model, give it {times}.")
+        if self.are_pairs and self.document == "file":
+            raise InputError("--document: this model reads a pair from each line.")
+
+    def with_document(self, document: Document) -> Self:
+        return replace(self, document=document)
+
+    def is_table(self, file: InputFile) -> bool:
+        """Says whether a file is a table by its name, or because the user has named a column."""
+        return any(self.columns) or file.suffix in TABLE_SUFFIXES
+
+    def rows(self, file: InputFile, name: str) -> Iterator[Row]:
+        """Reads a table, PubTator abstracts, or plain text. A whole file gets the id `name`."""
+        first = "" if self.is_table(file) else next(filter(str.strip, _lines(file)), "")
+        if self.is_table(file) or self._is_header(first):
+            if (rows := self._table_rows(file)) is not None:
+                return rows
+            if any(self.columns) or not (self.are_pairs and file.suffix == ".tsv"):
+                titles = " and ".join(self._layouts[0])
+                raise file.error(
+                    f"has no header with {titles}. Name yours with --column, or end the name of "
+                    "a file without one in .txt"
+                )
+        if self.are_pairs:
+            return _pair_rows(file)
+        if _PUBTATOR_TITLE.match(first):
+            abstracts = read_pubtator_file(file, Tally())
+            return (Row(abstract.line, [abstract.text], abstract.id) for abstract in abstracts)
+        if self.document == "file":
+            return iter([Row(1, [file.text("If each line is one, give --document line")], name)])
+        return (Row(number, [line]) for number, line in enumerate(_lines(file), start=1))
+
+    @property
+    def _layouts(self) -> Sequence[Sequence[str]]:
+        usual = PAIR_COLUMNS if self.are_pairs else TEXT_COLUMNS
+        return [self.columns.texts] if self.columns.texts else usual
+
+    def _is_header(self, line: str) -> bool:
+        """Knows a table that is named as a text is, as Excel names those with tabs."""
+        titles = {normalize_title(cell[:40]) for cell in line.split("\t", 100)}
+        return len(titles) > 1 and any(titles.issuperset(layout) for layout in self._layouts)
+
+    def _table_rows(self, file: InputFile) -> Iterator[Row] | None:
+        """Reads cells as they are stored, so that offsets count from their first character."""
+        with suppress(NoHeaderError):
+            optional = [*ID_COLUMNS, *filter(None, [self.columns.id])]
+            records = open_records(file, *self._layouts, optional=optional)
+            for texts in self._layouts:
+                if records.has(*texts):
+                    id = _id_column(records, texts, self.columns.id)
+                    rows = records.raw_rows([*texts, id] if id else texts, any_type=[id or ""])
+                    return (
+                        Row(line, cells[: len(texts)], *cells[len(texts) :]) for line, cells in rows
+                    )
+        return None
 
 
 def read_standard_input() -> Iterator[str]:
     try:
         with io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", newline="\n") as text:
-            yield from _without_endings(text)
+            for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 2), ""), start=1):
+                if len(line.rstrip("\r\n")) > MAX_LINE:
+                    raise InputError(
+                        f"Standard input, line {number}: longer than {MAX_LINE:,} characters."
+                    )
+                is_all = number == 1 and not line.endswith("\n")
+                yield from _without_ending(line).split("\r") if is_all else [_without_ending(line)]
     except UnicodeDecodeError:
         raise InputError("Standard input is not UTF-8 text.") from None
 
 
-def read_rows(file: InputFile, columns: Columns, are_pairs: bool = False) -> Iterator[Row]:
-    """Reads the rows of a table, the abstracts of a PubTator file, or else the lines of a file.
+def _lines(file: InputFile) -> Iterator[str]:
+    """Yields every line, even an empty one, so that outputs stay in step.
 
-    A file is a table if its name says so, or if the user has named a column.
+    A lone carriage return ends a line only if the file has no other kind of ending.
     """
-    usual = PAIR_COLUMNS if are_pairs else TEXT_COLUMNS
-    if columns.texts and len(columns.texts) != len(usual):
-        times = "twice, for the two texts of a pair" if are_pairs else "once"
-        raise InputError(f"--column: for this model, give it {times}.")
-    if any(columns) or file.suffix in TABLE_SUFFIXES:
-        texts = columns.texts or usual
-        with suppress(NoHeaderError):
-            records = open_records(file, texts, optional=[*ID_COLUMNS, *filter(None, [columns.id])])
-            if records.has(*texts):
-                return _table_rows(records, texts, _id_column(records, texts, columns.id))
-        if any(columns) or not (are_pairs and file.suffix == ".tsv"):
-            raise file.error(f"has no header with {' and '.join(texts)}. Name yours with --column")
-        log.warning(f"{file}: line 1 is read as a pair. If it is a header, give --column twice.")
-    if are_pairs:
-        return _pair_rows(file)
-    if re.match(r"[^|\s]+\|[tT]\|", next(filter(str.strip, read_lines(file)), "")):
-        abstracts = read_pubtator_file(file, Tally())
-        return (Row(abstract.line, [abstract.text], abstract.id) for abstract in abstracts)
-    return (Row(number, [line]) for number, line in enumerate(read_lines(file), start=1))
+    has_line_feed = b"\n" in file.start(MAX_LINE)
+    return map(_without_ending, file.lines(newline="\n" if has_line_feed else ""))
+
+
+def _without_ending(line: str) -> str:
+    return line.removesuffix("\n").removesuffix("\r")
 
 
 def _id_column(records: Records, texts: Sequence[str], asked: str | None) -> str | None:
@@ -117,31 +187,30 @@ def _id_column(records: Records, texts: Sequence[str], asked: str | None) -> str
     return asked or next(filter(records.has, unused), None)
 
 
-def _table_rows(records: Records, texts: Sequence[str], id: str | None) -> Iterator[Row]:
-    """Reads cells exactly as they are stored, so that offsets count from their first character."""
-    rows: Iterable[tuple[int, list[str]]]
-    if isinstance(records, Sheet):
-        places = list(map(records.place, texts))
-        places += [records.header.index(normalize_title(id))] if id else []
-        rows = ((line, [cells[at] for at in places]) for line, cells in records.whole_rows())
-    else:
-        rows = records.raw_rows([*texts, id] if id else texts, any_type=[id or ""])
-    return (Row(line, cells[: len(texts)], cells[-1] if id else None) for line, cells in rows)
-
-
 def _pair_rows(file: InputFile) -> Iterator[Row]:
-    for number, line in enumerate(read_lines(file), start=1):
+    first, *below = [line.split("\t") for line in islice(filter(str.strip, _lines(file)), 20)] or [
+        []
+    ]
+    is_header = _heads_pairs(first, below)
+    for number, line in enumerate(_lines(file), start=1):
         texts = line.split("\t") if line.strip() else ["", ""]
         if len(texts) != 2:
-            raise file.line_error(number, "expected two texts with a tab between them")
-        yield Row(number, texts)
+            problem = (
+                "expected two texts with a tab between them. Or name two columns with --column"
+            )
+            raise file.line_error(number, problem)
+        if is_header and texts == first:
+            warn_once(f"{file}: line {number} is taken for the header.")
+        else:
+            yield Row(number, texts)
 
 
-def _without_endings(lines: Iterable[str]) -> Iterator[str]:
-    """Strips line endings. A lone carriage return is one only if the file has no other kind."""
-    for index, line in enumerate(lines):
-        text = line.removesuffix("\n").removesuffix("\r")
-        yield from [text] if index or line.endswith("\n") else text.split("\r")
+def _heads_pairs(first: list[str], below: list[list[str]]) -> bool:
+    """Knows a header by its usual titles, or as bare words above sentences."""
+    if all(title and _PAIR_TITLE.fullmatch(title) for title in map(normalize_title, first)):
+        return True
+    are_bare = all(re.fullmatch(r"\s*[^\W\d][\w-]*( [12AB])?\s*", cell) for cell in first)
+    return are_bare and bool(below) and all(len(" ".join(row).split()) > 4 for row in below)
 
 
 def _checked_text(text: object, number: int) -> str:

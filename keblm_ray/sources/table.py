@@ -16,7 +16,8 @@ from pydantic import Field, StringConstraints
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.reading.files import InputFile, warn_once
+from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.sources.reading.folders import warn_once
 from keblm_ray.sources.reading.records import (
     TABLE_NAMES,
     Cells,
@@ -123,10 +124,12 @@ class _TableFile:
 class Table(TableKeys, Source):
     tables = ("concepts", *FIELDS)
     file_names = ("|".join(TABLE_NAMES),)
-    version = 2
+    version = 3
     correction = (
         "Version 1 took ids that a spreadsheet had rounded and rows that a stray separator had "
-        "shifted, and passed over the workbooks and JSON files in a folder."
+        "shifted, and passed over the workbooks and JSON files in a folder. Version 2 made one "
+        "text of the rows between two stray quotation marks, and read a workbook's merged cells "
+        "and its formulas without a value as empty."
     )
 
     format: Literal["table"] = "table"

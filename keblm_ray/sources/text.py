@@ -1,14 +1,20 @@
-"""Reads plain text with a document on each line, or in each paragraph."""
+"""Reads plain text with a document in each file, on each line, or in each paragraph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 from itertools import chain
 from typing import Literal
 
+from pydantic import field_serializer
+
 from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
-from keblm_ray.sources.reading.files import MAX_LINE, NOT_NOTES, InputFile
+from keblm_ray.sources.reading.files import MAX_LINE, NOT_NOTES, InputFile, is_archive
+from keblm_ray.sources.reading.notes import is_wrapped_note
 from keblm_ray.sources.tables import RawRows
+from keblm_ray.store import Location
+
+Unit = Literal["file", "line", "paragraph"]
 
 
 class Text(Source):
@@ -20,15 +26,30 @@ class Text(Source):
 
     format: Literal["text"] = "text"
     namespace: Name = "text"
-    document: Literal["line", "paragraph"] = "line"
-    """One document is a `line`, or a `paragraph` between empty lines."""
+    document: Unit | None = None
+    """One document is a `file`, a `line`, or a `paragraph` between empty lines. By default it is
+    each file of a folder or a glob, and each line of a single file, unless it is wrapped."""
+
+    @field_serializer("document")
+    def _by_path(self, document: Unit | None) -> Unit | None:
+        """Lets the default into fingerprints, since it decides what a file gives."""
+        if document:
+            return document
+        path = Location.of(self.path)
+        return None if path.is_file() and not is_archive(path) else "file"
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        texts = map(str.strip, file.lines()) if self.document == "line" else _paragraphs(file)
-        for text in filter(None, texts):
+        unit = self._by_path(self.document) or ("file" if is_wrapped_note(file) else "line")
+        for text in filter(None, _documents(file, unit)):
             rows.tally.records += 1
             rows.add("documents", blake2b(text.encode(), digest_size=8).hexdigest(), text)
+
+
+def _documents(file: InputFile, unit: Unit) -> Iterable[str]:
+    if unit == "file":
+        return [" ".join(file.text("Give the key document: line, or paragraph").split())]
+    return map(str.strip, file.lines()) if unit == "line" else _paragraphs(file)
 
 
 def _paragraphs(file: InputFile) -> Iterator[str]:

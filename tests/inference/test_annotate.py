@@ -56,6 +56,20 @@ def test_an_abbreviation_means_what_its_own_document_says(annotate):
     assert [list(map(vars, spans)) for spans in python] == [each["spans"] for each in found]
 
 
+def test_a_folder_of_notes_gives_a_document_for_each_file(annotate):
+    note = "the big kidney (BK)\r\n\r\nhas BK\r\n"
+    Path("notes").mkdir()
+    Path("notes/a.txt").write_bytes(note.encode())
+    Path("notes/b.txt").write_text("has BK")
+    first, second = annotate("notes")
+    assert (first["id"], second["id"]) == ("a.txt", "b.txt")
+    last = first["spans"][-1]
+    assert (last["start"], last["concept_id"]) == (note.rindex("BK"), term_id(0, 0))
+    assert second["spans"][0]["decision"] != "accept"
+    lines = annotate("notes", "--document", "line")
+    assert [(row["file"], row["line"]) for row in lines[-2:]] == [("a.txt", 3), ("b.txt", 1)]
+
+
 def test_documents_keep_their_ids(annotate, keblm):
     Path("a.csv").write_text(f"Text,ID,note\n{DEFINED},007,n1\n")
     Path("b.jsonl").write_text(json.dumps({"doc_id": 12, "text": DEFINED}))

@@ -72,12 +72,11 @@ def test_mistakes_are_named_before_ray_starts(keblm):
     for arguments, message in [
         (embed, "Give FILE, or else --corpus"),
         ((*embed, "notes/a.txt", "--corpus", "notes"), "Give FILE, or else --corpus"),
-        ((*embed, "notes/a.txt", "--column", "text"), "--column goes with --corpus"),
         ((*embed, "--corpus", "absent/*.txt"), "--corpus: "),
         ((*embed, "--corpus", "notes", "--device", "cuda:1"), "cuda for every GPU"),
         ((*embed, "--corpus", "pubmed", "--column", "x"), "PubMed has no columns"),
-        ((*embed, "--corpus", "twice"), "a.csv is there both packed and unpacked"),
-        ((*embed, "--corpus", "*.obo"), "no file that ends in .xml, .txt"),
+        ((*embed, "--corpus", "twice"), "a.csv.gz seems to be another form of a.csv"),
+        ((*embed, "--corpus", "term*"), "terms.obo is not named as a text"),
         (("embed", "backbone", "--corpus", "mine/kept.txt", "--out", "mine"), "is not empty"),
         (("predict", "backbone", "--corpus", "notes"), "needs --out"),
         (("predict", "backbone", "notes/a.txt", "--out", "out"), "--out goes with --corpus"),
@@ -110,17 +109,6 @@ def test_fewer_models_get_more_cores_each():
     assert str(Pool.on([Node(8, 0)], None, 99, on_a_node=3)) == "2 × 3 CPU"
 
 
-@pytest.mark.parametrize("other", ["2023.zip", "notes_20240102.json", "note.text"])
-def test_no_file_is_passed_over_in_silence(tmp_path, caplog, other):
-    taken = ["licensed_nurses.csv", "notes_20240101.csv"]
-    for name in [*taken, other, "README.txt", "LICENSE", "notes_20240101.csv.md5"]:
-        (tmp_path / name).write_text("text\neye\n")
-    folder = Location.of(tmp_path)
-    assert list(corpus.Corpus.find(folder, folder / "out").files) == taken
-    [warning] = caplog.messages
-    assert warning.startswith(f"Passed over {tmp_path / other}. Only .txt")
-
-
 @pytest.mark.parametrize(("allotted", "free", "models"), [(6, 500, 2), (500, 6, 3), (1, 500, 1)])
 def test_the_pool_fits_both_the_jobs_share_and_the_hosts_free_memory(
     monkeypatch, allotted, free, models
@@ -139,8 +127,89 @@ def test_a_gpu_that_is_not_there_is_not_waited_for():
 
 
 @pytest.fixture
-def begun(keblm, monkeypatch):
-    """Folders in which format 2 had answered one of two parts, and a pool without Ray."""
+def pool_here(monkeypatch):
+    """Does Ray's work in this process."""
+
+    def predict_here(rows, job, fingerprint, out, cluster, device):
+        pool = Pool(1, 1, use_gpu=False)
+        worker = ray_inference.PartWorker(job, fingerprint, out, pool, out.columns())
+        outcomes = (worker(pa.Table.from_pylist([vars(part)])).to_pylist()[0] for part in rows)
+        ray_inference._follow(outcomes, rows)
+
+    cluster = SimpleNamespace(require_shared=lambda files: None)
+    monkeypatch.setattr("keblm_ray.cluster.connection.connected", lambda: nullcontext(cluster))
+    monkeypatch.setattr(
+        "keblm_ray.cluster.parallel.run_parallel", lambda calls: [x() for x in calls]
+    )
+    monkeypatch.setattr(ray_inference, "predict_parts", predict_here)
+
+
+EMBED_NOTES = "embed", "backbone", "--corpus", "notes", "--out"
+
+
+def test_a_corpus_gives_the_rows_that_the_folder_gives_here(keblm, pool_here):
+    write(
+        {
+            "notes/a.txt": "big\nkidney\n",
+            "notes/b/c.txt": "liver " * 999,
+            "notes/d.csv": "text\neye",
+        }
+    )
+    Path("notes/a.txt").chmod(0o600)
+    for _ in range(2):
+        assert "Cut 1 of the rows" in keblm(*EMBED_NOTES, "notes/out").err
+    keblm("embed", "backbone", "notes", "--out", "here.parquet")
+    found = pq.read_table("notes/out").to_pylist()
+    assert [(row["id"], row["truncated"]) for row in found] == [
+        *(("a.txt", False), ("b/c.txt", True), (None, False))
+    ]
+    assert_near(found, pq.read_table("here.parquet").drop_columns("text").to_pylist())
+    assert not any(path.stat().st_mode & 0o077 for path in Path("notes/out").glob("part-*"))
+
+    by_line = "--document", "line"
+    assert "are for --document file" in keblm(*EMBED_NOTES, "notes/out", *by_line, status=2).err
+    assert "answers for 4 rows" in keblm(*EMBED_NOTES, "lines", *by_line).err
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:],
+    ],
+)
+def test_a_damaged_part_is_answered_again(keblm, pool_here, damage):
+    write({f"notes/{word}.txt": word for word in WORDS[:20]})
+    keblm(*EMBED_NOTES, "out")
+    expected, [part] = pq.read_table("out"), Path("out").glob("part-*")
+    whole = part.read_bytes()
+    part.write_bytes(damage(whole))
+    keblm(*EMBED_NOTES, "out")
+    assert pq.read_table("out") == expected
+    assert part.read_bytes() == whole
+
+
+@pytest.mark.parametrize("fails_at", ["reading", "answering"])
+def test_no_copy_of_the_texts_stays_after_a_failure(keblm, pool_here, monkeypatch, fails_at):
+    def fail(*arguments):
+        raise OSError("the disk is full")
+
+    write({"notes/a.txt": "big kidney", "notes/b.csv": 'id,text\n1,"eye\n2,5"\n'})
+    with monkeypatch.context() as patch:
+        patch.setattr(corpus, "BYTES_IN_A_GROUP", 1)
+        if fails_at == "answering":
+            Path("notes/b.csv").unlink()
+            patch.setattr(PredictionFolder, "write_part", fail)
+        keblm(*EMBED_NOTES, "out", status=2 if fails_at == "reading" else 1)
+    assert list(Path("out").rglob("*.parquet")) == []
+    write({"notes/b.csv": "id,text\n1,eye\n"})
+    assert "answers for 2 rows" in keblm(*EMBED_NOTES, "out").err
+
+
+@pytest.fixture
+def begun(keblm, pool_here):
+    """Folders in which format 2 had answered one of two parts."""
     shutil.rmtree("backbone")
     here = Path(__file__).parent
     for file in (here.parent / "releases/format-2.tar.xz", here / "begun-corpora.tar.xz"):
@@ -148,16 +217,6 @@ def begun(keblm, monkeypatch):
             archive.extractall(filter="data")
     shutil.copytree("backbone", "mean")
     write({"mean/1_Pooling/config.json": '{"pooling_mode": "mean"}'})
-
-    def predict_here(rows, job, fingerprint, out, cluster, device):
-        worker = ray_inference.PartWorker(job, fingerprint, out, Pool(1, 1, use_gpu=False))
-        for part in rows:
-            [outcome] = worker(pa.Table.from_pylist([vars(part)])).to_pylist()
-            assert (outcome["mistake"], outcome["failure"]) == ("", "")
-
-    cluster = SimpleNamespace(require_shared=lambda files: None)
-    monkeypatch.setattr("keblm_ray.cluster.connection.connected", lambda: nullcontext(cluster))
-    monkeypatch.setattr(ray_inference, "predict_parts", predict_here)
 
     def resume(out, command, status=0):
         return keblm(*command.split(), "--corpus", "notes", "--out", f"begun/{out}", status=status)
@@ -204,7 +263,7 @@ def test_after_a_killed_worker_and_a_killed_driver_each_row_is_there_once(projec
     rng = np.random.default_rng(0)
     texts = [" ".join(words) for words in rng.choice(WORDS, (11 * TEXTS_AT_ONCE + 5, 12))]
     write({"c/a.txt": lines(texts[:50_000]), "c/b.txt": lines(texts[50_000:])})
-    command = "embed", "backbone", "--corpus", "c", "--out", "out"
+    command = "embed", "backbone", "--corpus", "c", "--document", "line", "--out", "out"
     driver = psutil.Popen([sys.executable, "-m", "keblm_ray", *command], stderr=subprocess.DEVNULL)
     try:
         until(lambda: parts("out"), 200)
@@ -262,6 +321,7 @@ class TestOnRay:
             keblm(*command, *columns, "--corpus", "*.parquet", "--out", f"out-{number}")
             for at, row in enumerate(expected):
                 row |= {"file": "notes.parquet", "line": at + 1, "id": table["ID"][at]}
+                row |= {} if "spans" in row else {"truncated": False}
             assert any(row.get("spans", True) for row in expected)
             assert_near(pq.read_table(f"out-{number}").to_pylist(), expected)
 
@@ -269,7 +329,8 @@ class TestOnRay:
         monkeypatch.setattr(corpus, "BYTES_IN_A_GROUP", 100)
         write({"c/a.txt.gz": lines(TEXTS), "c/README.txt": "no", "c/empty.txt": ""})
         write({"c/sub/b.csv": "doc_id;body\nd1;big eye\n"})
-        command = "embed", "backbone", "--corpus", "c", "--out", "c/out", "--pooling", "mean"
+        command = "embed", "backbone", "--corpus", "c", "--out", "c/out"
+        command += "--document", "line", "--pooling", "mean"
         assert "b.csv has no header with text" in keblm(*command, status=2).err
         write({"c/sub/b.csv": "doc_id;Text\nd1;big eye\n"})
         assert "answers for 5 rows" in keblm(*command).err
@@ -339,14 +400,16 @@ class TestOnRay:
             [CorpusPart(0, n) for n in range(3)],
         )
         for part, text in zip(parts, ["a", "b", "fatal"], strict=True):
-            (out.texts / part.name).write_table(pa.table({"line": [1], "texts": [[text]]}))
+            (out.texts / part.name).write_table(
+                pa.table({"file": [f"{text}.txt"], "line": [1], "texts": [[text]]})
+            )
         monkeypatch.setattr(Cluster, "autoscales", True)
         run = partial(
             ray_inference.predict_parts, job=Waiting("", "fp32"), fingerprint="same", out=out
         )
         run(dict.fromkeys(parts[:2], 1), cluster=Cluster(is_private=True), device="cpu")
         assert pq.read_table(out.folder.path).num_rows == 2
-        message = f"died 5 times while loading its model or answering .*_texts/{parts[2].name}"
+        message = "died 5 times while loading its model or answering the rows from line 1 of fatal"
         with pytest.raises(StageError, match=message):
             run({parts[2]: 1}, cluster=Cluster(is_private=True), device="cpu")
         assert len(list(tmp_path.glob("death-*"))) == 5

@@ -77,9 +77,11 @@ def test_a_loaded_model_is_cached_as_what_it_was_and_damage_is_named(runs, tmp_p
         keblm_ray.load(folder).link(["a"], file)
 
 
-def test_rows_inside_stray_quotation_marks_are_pointed_out(link):
+def test_rows_inside_stray_quotation_marks_are_refused(link):
     write("in.csv", 'id,term\n1,"big kidney\n2,heart\n3,liver 5"\n')
-    assert "line 2: a quoted cell" in link("--csv", "in.csv", "--column", "term").err
+    assert "line 2: a quotation mark" in link("--csv", "in.csv", "--column", "term", status=2).err
+    write("in.csv", 'term\n"big kidney\nheart"\n')
+    assert "line 2: a quotation mark" in link("--csv", "in.csv", "--column", "term", status=2).err
 
 
 def test_an_interrupted_dictionary_goes_on_where_it_was(model, tmp_path, monkeypatch):
@@ -117,7 +119,7 @@ def test_names_that_the_model_cannot_tell_apart_are_found_by_their_spelling(mode
 
 
 def test_each_line_of_standard_input_gets_a_line(keblm, runs, monkeypatch):
-    mentions = ["Big kidney", "", "x" * 1_100_000, "pale\x0bnose\u2028 \ré", "small heart"]
+    mentions = ["Big kidney", "", "x" * 1_000_000, "pale\x0bnose\u2028 \ré", "small heart"]
     given = io.BytesIO("\r\n".join(mentions).encode("utf-8-sig"))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(given))
     monkeypatch.setattr("keblm_ray.inference.texts.TEXTS_AT_ONCE", 2)

@@ -58,3 +58,14 @@ def test_a_change_in_the_middle_changes_the_signature(
     assert (written(at=2) != first) == time_counts
     content[size // 2] ^= 1
     assert written(at=3) != first
+
+
+def test_a_source_takes_a_linked_file_once_and_refuses_a_dangling_one(tmp_path):
+    (tmp_path / "2024").mkdir()
+    (tmp_path / "2024/a.xml").touch()
+    (tmp_path / "latest").symlink_to("2024")
+    (tmp_path / "notes.pdf").symlink_to("gone")
+    assert list(map(str, find_files(str(tmp_path), [r".*\.xml"]))) == [f"{tmp_path}/2024/a.xml"]
+    (tmp_path / "b.xml").symlink_to("gone")
+    with pytest.raises(InputError, match=r"b\.xml is a link to something that does not exist"):
+        find_files(str(tmp_path), [r".*\.xml"])

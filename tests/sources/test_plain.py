@@ -91,6 +91,15 @@ def test_text_is_documents(tmp_path, document, expected):
     assert reading.tally.dropped == {"repeated row of documents": 1}
 
 
+def test_a_folder_has_a_document_in_each_file_and_one_file_on_each_line(tmp_path):
+    (tmp_path / "a.txt").write_text("One\r\ntwo.\r\n\r\nThree.")
+    folder, file = Text(path=str(tmp_path)), Text(path=str(tmp_path / "a.txt"))
+    assert folder.read().tables["documents"]["text"].to_pylist() == ["One two. Three."]
+    assert file.read().tables["documents"]["text"].to_pylist() == ["One", "two.", "Three."]
+    keys = Text.content_keys()
+    assert folder.model_dump(include=keys) != file.model_dump(include=keys)
+
+
 def test_a_file_without_empty_lines_is_not_one_endless_paragraph(tmp_path):
     (tmp_path / "a.txt").write_text(f"{'x' * 1000}\n" * 1200)
     with pytest.raises(InputError, match="line 1001: this paragraph has over"):

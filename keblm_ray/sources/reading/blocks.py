@@ -148,12 +148,16 @@ def _row_blocks(records: Records, columns: Sequence[str]) -> Blocks:
 
 def _parquet_blocks(records: ParquetTable, columns: Sequence[str]) -> Blocks:
     first = 1
-    for batch in records.batches(columns):
+    for batch in records.batches(columns, BLOCK_ROWS):
         stored = dict(zip(map(normalize_title, batch.column_names), batch.columns, strict=True))
         try:
             texts = {name: stored[normalize_title(name)].cast(pa.string()) for name in columns}
             filled = {name: cells.fill_null("") for name, cells in texts.items()}
-            yield records, _block(filled, np.arange(first, first + len(batch)))
+            block = _block(filled, np.arange(first, first + len(batch)))
+            for name in columns:
+                is_long = pc.greater(pc.utf8_length(block[name]), MAX_LINE)
+                refuse_rows(records, block, is_long, f"{name} has over {MAX_LINE:,} characters")
+            yield records, block
         except pa.ArrowException:
             raise records.error(first, "a column from here on is not text or numbers") from None
         first += len(batch)

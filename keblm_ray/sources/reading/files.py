@@ -7,7 +7,6 @@ and its files would bypass the retries of `Location`.
 import codecs
 import hashlib
 import io
-import logging
 import lzma
 import posixpath
 import re
@@ -16,22 +15,31 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import product
 from pathlib import PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 from fsspec.utils import glob_translate
 
 from keblm_ray.errors import InputError
+from keblm_ray.sources.reading.folders import (
+    HIDDEN,
+    is_dangling,
+    second_names,
+    visible_files,
+    warn_once,
+)
 from keblm_ray.store import Location
-
-warn_once = cache(logging.getLogger(__name__).warning)
-"""A command looks for its files several times, and should warn of each only once."""
 
 MAX_LINE = 1_000_000
 """A line may have this many characters. The longest of real ontologies have a few thousand."""
+MAX_ROW, MAX_COLUMNS = 4 * MAX_LINE, 16_384
+"""A row of several lines may have so many characters, and a table so many columns, as in Excel."""
+MAX_PACKING, SMALL_CONTENT = 200, 64 << 20
+"""Content of more bytes than the second number may be at most the first times its packed size.
+Real text packs to a fifth, and sparse tables to a fiftieth."""
 HASHED_WHOLE, HASHED_END = 64 << 20, 64 << 10
 """A signature hashes a file of up to the first size whole, and otherwise this much of each end."""
 _PEEK = 4096
@@ -45,7 +53,7 @@ _UNSUPPORTED = {
     "xls|ods": "Save it as .xlsx without a password, or as CSV",
     "ttl|nt|ofn|omn|owx|jsonld": CONVERT_ONTOLOGY,
     "nbib|ris|nxml": GIVE_PUBMED,
-    "pdf|docx?": "Give its text or its table",
+    "pdf|docx?|odt|rtf": "Give its text or its table",
     "db|sqlite3?|duckdb|pkl|pickle|rds|rdata|arrow|feather": "Export its rows as CSV or Parquet",
 }
 """A file with one of these endings is refused with this advice."""
@@ -58,8 +66,7 @@ _FAILED_DOWNLOADS = {
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
 _DAMAGE = (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 """The standard library raises these for a damaged container, where pyarrow raises `OSError`."""
-_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/)")
-"""Besides hidden files, Excel and macOS leave others beside a file."""
+_TOO_DENSE = f"unpacks to over {MAX_PACKING} times its size, as real data does not"
 
 
 @dataclass(frozen=True)
@@ -129,6 +136,8 @@ class InputFile:
                     stream = stack.enter_context(lzma.open(stream))
                 elif self._compression:
                     stream = stack.enter_context(pa.input_stream(stream, self._compression))
+                if self.entry or self._compression:
+                    stream = stack.enter_context(io.BufferedReader(_Unpacked(stream, self)))
                 yield stream
         except _DAMAGE as error:
             raise OSError(str(error) or "it is cut short") from None
@@ -138,6 +147,16 @@ class InputFile:
         is_packed = self.entry or self._compression
         return io.BytesIO(self.read_bytes()) if is_packed else self.location.open()
 
+    def stored_size(self) -> int:
+        if self.entry:
+            return open_archive(self.location).getinfo(self.entry).compress_size
+        return self.location.stamp()[0]
+
+    def check_unpacked(self, unpacked: int, small: int = SMALL_CONTENT) -> None:
+        """Refuses a file that states a content of `unpacked` bytes, if it is too small for that."""
+        if unpacked > max(small, MAX_PACKING * self.stored_size()):
+            raise self.error(_TOO_DENSE)
+
     def read_bytes(self) -> bytes:
         try:
             with self.open() as stream:
@@ -145,11 +164,15 @@ class InputFile:
         except OSError as error:
             raise self.error(f"cannot be read: {error}") from None
 
-    def beginning(self) -> bytes:
-        """Returns the first bytes past any white space, or none if the file cannot be read."""
+    def start(self, size: int) -> bytes:
+        """Returns the first bytes, or none if the file cannot be read."""
         with suppress(OSError), self.open() as stream:
-            return stream.read(_PEEK).removeprefix(codecs.BOM_UTF8).lstrip()
+            return stream.read(size)
         return b""
+
+    def beginning(self) -> bytes:
+        """Returns the first bytes past any white space."""
+        return self.start(_PEEK).removeprefix(codecs.BOM_UTF8).lstrip()
 
     def lines(self, limit: int | None = MAX_LINE, newline: str | None = None) -> Iterator[str]:
         """Yields each line with its ending. With a `limit`, a web page is refused too."""
@@ -161,11 +184,25 @@ class InputFile:
                     may_be_page = number == 1 and line.startswith(("<", "version ", *" \t\r\n"))
                     if limit and may_be_page and (problem := self._failed_download()):
                         raise InputError(problem)
+                    if number == 1 and 3 * line.count("\0") > len(line):  # As in unmarked UTF-16.
+                        raise self.read_error(UnicodeError(), 0)
                     if limit and len(line) > limit and len(line.rstrip("\r\n")) > limit:
                         raise self.line_error(number, f"longer than {limit:,} characters")
                     yield line
         except (UnicodeError, OSError) as error:
             raise self.read_error(error, number) from None
+
+    def text(self, advice: str) -> str:
+        """Returns the whole text with its own line endings. `advice` is for a long one."""
+        lines, length = list[str](), 0
+        for line in self.lines(newline=""):
+            lines.append(line)
+            length += len(line)
+            if length > MAX_LINE:
+                raise self.error(
+                    f"is too long for one document, at over {MAX_LINE:,} characters. {advice}"
+                )
+        return "".join(lines)
 
     def error(self, problem: str) -> InputError:
         """Returns an error in which `problem` follows the file's name, as in "has no terms"."""
@@ -273,6 +310,26 @@ class _HashingReader(io.RawIOBase):
         return part
 
 
+class _Unpacked(io.RawIOBase):
+    """Ends a stream that unpacks to far more than its file could really hold."""
+
+    def __init__(self, stream: IO[bytes], file: InputFile) -> None:
+        self._stream, self._file, self._count, self._limit = stream, file, 0, SMALL_CONTENT
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._stream.read(len(buffer))
+        buffer[: len(block)] = block
+        self._count += len(block)
+        if self._count > self._limit:  # Only now is the size worth a request to a store.
+            self._limit = MAX_PACKING * self._file.stored_size()
+        if self._count > self._limit:
+            raise OSError(f"it {_TOO_DENSE}. If it is sound, unpack it")
+        return len(block)
+
+
 def find_files(
     path: str | Location, names: Sequence[str], encoding: str | None = None
 ) -> list[InputFile]:
@@ -285,8 +342,27 @@ def find_files(
     found = all_files(target)
     is_given = len(found) == 1 and (str(found[0]) == str(target) or found[0].location == target)
     files = found if is_given else _select_by_name(found, names, target)
-    files = [replace(file, encoding=encoding) for file in files]
+    refuse_dangling([*files, *(file for file in found if not file.suffix)])  # Those may be folders.
+    files = [replace(file, encoding=encoding) for file in each_once(files)]
     return sorted(files, key=lambda file: (file.name, str(file)))
+
+
+def refuse_dangling(files: Sequence[InputFile]) -> None:
+    for file in files:
+        if is_dangling(file.location):
+            raise InputError(
+                f"{file} is a link to something that does not exist. Mend or remove it."
+            )
+
+
+def each_once(files: Sequence[InputFile]) -> list[InputFile]:
+    """Leaves out the paths that lead, through a link, to another of the files."""
+    second = second_names(file.location for file in files if not file.entry)
+    if second:
+        [(path, first), *others] = second.items()
+        more = f" So are {len(others):,} more." if others else ""
+        warn_once(f"{path} is {first} by a link, and is read once.{more}")
+    return [file for file in files if file.location not in second]
 
 
 def one_file(location: Location) -> InputFile:
@@ -302,17 +378,17 @@ def one_file(location: Location) -> InputFile:
 def all_files(target: Location) -> list[InputFile]:
     """Returns all files at `target` but the hidden ones. An archive in a folder is not opened."""
     if target.is_file():
-        return _archive_files(target) if _is_archive(target) else [InputFile(target)]
+        return _archive_files(target) if is_archive(target) else [InputFile(target)]
     if target.exists():
         return _folder_files(target)
     root = glob_root(target)
     pattern = target.path[len(root.path) + 1 :]
     matches, found = re.compile(glob_translate(pattern)).match, []
-    if _is_archive(root) and root.is_file():
+    if is_archive(root) and root.is_file():
         files = _archive_files(root)
         found = [file for file in files if f"{file.entry}/".startswith(f"{pattern}/")]
         found = found or [file for file in files if matches(file.entry)]
-    elif root != target and not root.is_file():
+    elif root != target and root.exists() and not root.is_file():
         files = _folder_files(root)
         found = [file for file in files if matches(file.location.path[len(root.path) + 1 :])]
     if not found:
@@ -344,7 +420,7 @@ def _select_by_name(
     found: list[InputFile], names: Sequence[str], target: Location
 ) -> list[InputFile]:
     # Mirrors keep checksums and notes beside their data, and people the archive that they unpacked.
-    archives = [file.location for file in found if not file.entry and _is_archive(file.location)]
+    archives = [file.location for file in found if not file.entry and is_archive(file.location)]
     if selected := _first_fit(found, names):
         with suppress(InputError):
             found = found + _archive_files(*archives)
@@ -374,7 +450,7 @@ def _content_name(file: InputFile) -> str:
 
 
 def _folder_files(folder: Location) -> list[InputFile]:
-    return [InputFile(folder / name) for name in folder.files() if not _HIDDEN.search(name)]
+    return list(map(InputFile, visible_files(folder)))
 
 
 def _archive_files(*archives: Location) -> list[InputFile]:
@@ -382,9 +458,9 @@ def _archive_files(*archives: Location) -> list[InputFile]:
         InputFile(archive, name)
         for archive in archives
         for name in dict.fromkeys(open_archive(archive).namelist())
-        if name and not name.endswith("/") and not _HIDDEN.search(name.removeprefix("./"))
+        if name and not name.endswith("/") and not HIDDEN.search(name.removeprefix("./"))
     ]
 
 
-def _is_archive(file: Location) -> bool:
+def is_archive(file: Location) -> bool:
     return file.name.lower().endswith(".zip")

@@ -5,7 +5,7 @@ JSON's numbers stay as they are written, since they are ids.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -19,6 +19,8 @@ from keblm_ray.sources.reading.sheets import Row, normalize_title
 
 LOOK_AHEAD = 10_000
 """In JSON Lines, a column must appear within this many objects."""
+ROWS_AT_ONCE = 32
+"""Parquet stores a repeated text once, so a small file may have the longest text in every row."""
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 _VALID = "of valid text and not deeply nested"
 _ROOT_ADVICE = (
@@ -142,12 +144,15 @@ class ParquetTable(ObjectTable):
     def __init__(self, file: InputFile) -> None:
         self.file = file
         with self._open() as table:
+            groups = map(table.metadata.row_group, range(table.metadata.num_row_groups))
+            file.check_unpacked(sum(group.total_byte_size for group in groups))
+            self.metadata = table.schema_arrow.metadata or {}
             self._example = _example_value(pa.struct(table.schema_arrow))
 
     def has(self, *columns: str) -> bool:
         return all(_values_at(self._example, column) is not None for column in columns)
 
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def batches(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         """Yields the top-level fields in which `columns` lie, under the file's names for them."""
         fields = [
             name
@@ -155,11 +160,11 @@ class ParquetTable(ObjectTable):
             if any(_values_at({name: example}, column) is not None for column in columns)
         ]
         with self._open() as table:
-            yield from table.iter_batches(4096, columns=fields, use_threads=False)
+            yield from table.iter_batches(rows, columns=fields, use_threads=False)
 
     def _objects(self, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
         try:
-            rows = (row for batch in self.batches(columns) for row in batch.to_pylist())
+            rows = (row for batch in self.batches(columns, ROWS_AT_ONCE) for row in _rows_of(batch))
             yield from enumerate(rows, start=1)
         except UnicodeDecodeError:
             raise self.file.error("has text that is not UTF-8") from None
@@ -171,6 +176,13 @@ class ParquetTable(ObjectTable):
                 yield pq.ParquetFile(stream)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise self.file.error(f"cannot be read as Parquet: {error}") from None
+
+
+def _rows_of(batch: pa.RecordBatch) -> Iterable[dict[str, Any]]:
+    """Converts a large batch row by row, so that a long cell is refused before the next."""
+    if batch.nbytes <= MAX_LINE:
+        return batch.to_pylist()
+    return (batch.slice(place, 1).to_pylist()[0] for place in range(len(batch)))
 
 
 def _values_at(value: object, path: str) -> list[object] | None:

@@ -4,7 +4,6 @@ This module has the keys with which a user says how a table is laid out, and fin
 and the header where they do not say.
 """
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,11 +14,11 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from keblm_ray.config.settings import Settings
 from keblm_ray.errors import InputError
-from keblm_ray.sources.reading.files import InputFile, warn_once
+from keblm_ray.sources.reading.files import MAX_ROW, InputFile
+from keblm_ray.sources.reading.folders import warn_once
 from keblm_ray.sources.reading.objects import JsonTable, ObjectTable, ParquetTable, as_cell
-from keblm_ray.sources.reading.sheets import WORKBOOKS, DelimitedText, Grid, Sheet, Worksheet
-
-log = logging.getLogger(__name__)
+from keblm_ray.sources.reading.sheets import WORKBOOKS, DelimitedText, Grid, Sheet
+from keblm_ray.sources.reading.workbooks import Worksheet
 
 Records = Sheet | ObjectTable
 Cells = dict[str, list[str]]
@@ -274,14 +273,14 @@ def _header_of_one_column(found: list[Sheet], column: str) -> Sheet:
     if width > 1 and sum(cells >= width for cells in above) > titles_as_wide:
         raise sheet.error(sheet.line, f"{column} is in this row, and not in the header above it")
     if any(above):
-        log.warning(f"{sheet.file}: the header is line {sheet.line}. What is above is left out.")
+        warn_once(f"{sheet.file}: the header is line {sheet.line}. What is above is left out.")
     return sheet
 
 
 def _grids(file: InputFile, keys: TableKeys) -> Sequence[Grid]:
     """Returns a workbook's sheets, or a text as each separator would split it."""
     if file.suffix not in WORKBOOKS:
-        lines, delimiters = list(islice(file.lines(), MAX_PREAMBLE)), keys.delimiter or _DELIMITERS
+        lines, delimiters = _first_lines(file), keys.delimiter or _DELIMITERS
         return [DelimitedText(file, delimiter, keys.quoting, lines) for delimiter in delimiters]
     tabs = Worksheet.all_in(file, MAX_PREAMBLE)
     if keys.sheet is None:
@@ -289,6 +288,16 @@ def _grids(file: InputFile, keys: TableKeys) -> Sequence[Grid]:
     if named := [tab for tab in tabs if tab.title.casefold() == keys.sheet.casefold()]:
         return named
     raise file.error(f"has no sheet {keys.sheet}. It has {', '.join(tab.title for tab in tabs)}")
+
+
+def _first_lines(file: InputFile) -> list[str]:
+    """Returns the lines that may hold the header, or fewer if they are very long."""
+    lines = list[str]()
+    for line in islice(file.lines(), MAX_PREAMBLE):
+        lines.append(line)
+        if sum(map(len, lines)) > MAX_ROW:
+            break
+    return lines
 
 
 def _possible_headers(grids: Sequence[Grid]) -> Iterator[Sheet]:

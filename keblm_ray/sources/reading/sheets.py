@@ -1,36 +1,30 @@
-"""Reads the rows below a header, from delimited text or from Excel's `.xlsx`.
-
-Every cell is text. In a workbook, a formula gives its saved value, a number keeps the zeros that
-its format shows, and a note beside the table is passed over.
-"""
+"""Reads the rows below a header, from delimited text or from a workbook. Every cell is text."""
 
 import csv
-import datetime
 import re
-import warnings
+from array import array
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import islice
-from typing import IO, Any, Self
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.reading.files import MAX_LINE, InputFile
+from keblm_ray.sources.reading.files import MAX_COLUMNS, MAX_LINE, MAX_ROW, InputFile
+from keblm_ray.sources.reading.stray_quotes import hides_rows, hides_rows_of_one_cell
+from keblm_ray.sources.reading.workbooks import UnsavedFormula, Worksheet, cell_name
 
 Row = tuple[int, list[str]]
 """A row has the number of its first line, and its cells."""
 
 WORKBOOKS = (".xlsx", ".xlsm")
-MAX_WORKBOOK_ROWS, MAX_WORKBOOK_CELL = 1_048_576, 32_767
 ROUNDED_ID = r"^\d([.,]\d+)?[Ee]\+(1[1-9]|[2-9]\d)$"
 """A spreadsheet writes a number of twelve digits or more this way, and the digits are lost."""
 ROUNDED_ID_ADVICE = "Go back to the original file, and import that column as text"
-_ZERO_PADDED = re.compile(r'(?:"([^"]*)")?(0+)(?:\.(0+))?')
-_ESCAPED = re.compile(r"_x(00[01][\dA-F])_", re.IGNORECASE)
-_UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f]")
-_QUOTING_ADVICE = "With format: table, the key quoting: false reads quotation marks as text"
+_QUOTING_ADVICE = (
+    "Put a cell with a quotation mark in quotes, and double the mark. In a source or a task, "
+    "the key quoting: false reads all marks as text"
+)
 
 
 @lru_cache(maxsize=1024)
@@ -53,7 +47,8 @@ class DelimitedText:
     @cached_property
     def first_rows(self) -> list[list[str]]:
         """Splits each of the first lines alone, since a title may have a stray quotation mark."""
-        return [next(self._reader(iter([line]), trim=True), []) for line in self.first_lines]
+        rows = (next(self._reader(iter([line]), trim=True), []) for line in self.first_lines)
+        return [cells[: MAX_COLUMNS + 1] for cells in rows]
 
     def rows(
         self, after: int, width: int, prose: Collection[int], comments: bool, exact: bool
@@ -68,7 +63,11 @@ class DelimitedText:
         number, row_lines, put_back = after + 1, list[str](), deque[str]()
 
         def lines() -> Iterator[str]:
+            length = 0
             while line := put_back.popleft() if put_back else next(source, ""):
+                length = length + len(line) if row_lines else len(line)
+                if length > MAX_ROW:
+                    raise self.file.line_error(number, f"this row has over {MAX_ROW:,} characters")
                 is_comment = comments and not row_lines and line.lstrip('"')[:1] == "#"
                 row_lines.append(line)
                 yield "\n" if is_comment else line
@@ -92,7 +91,8 @@ class DelimitedText:
                 del row_lines[1:]
                 reader = self._reader(lines(), trim, strict=True)
             if len(row_lines) > 1 and self._hides_rows(cells, row_lines, width, prose):
-                problem = "a quotation mark is not closed here, and the next line looks like a row"
+                last = number + len(row_lines) - 1
+                problem = f"a quotation mark is not closed here, and takes in rows to line {last}"
                 raise self._error(number, problem)
             yield number, cells
             number += len(row_lines)
@@ -104,11 +104,9 @@ class DelimitedText:
     def _hides_rows(
         self, cells: list[str], lines: list[str], width: int, prose: Collection[int]
     ) -> bool:
-        """Returns whether two stray quotation marks have made one cell of the rows between them."""
-        is_prose = all(place in prose for place, cell in enumerate(cells) if "\n" in cell)
-        if width == 1 or (is_prose and self.delimiter in ",;"):  # These are in sentences too.
-            return False
-        return {line.count(self.delimiter) + 1 for line in lines if line.strip()} == {width}
+        if width == 1:
+            return hides_rows_of_one_cell(lines, self.first_lines, 0 in prose)
+        return hides_rows(cells, lines, self.delimiter, width, prose)
 
     def _error(self, number: int, problem: str) -> InputError:
         return self.file.line_error(number, f"{problem}. {_QUOTING_ADVICE}")
@@ -124,36 +122,6 @@ class DelimitedText:
             skipinitialspace=trim,
             strict=strict,
         )
-
-
-@dataclass(frozen=True)
-class Worksheet:
-    """Reads one sheet of a workbook, as `DelimitedText` reads a file."""
-
-    file: InputFile
-    title: str
-    is_hidden: bool
-    first_rows: list[list[str]]
-
-    unit = "row"
-
-    @classmethod
-    def all_in(cls, file: InputFile, first_rows: int) -> list[Self]:
-        with _open_workbook(file) as workbook:
-            return [
-                cls(file, tab.title, tab.sheet_state != "visible", list(_cells(tab, first_rows)))
-                for tab in workbook.worksheets
-            ]
-
-    def rows(
-        self, after: int, width: int, prose: Collection[int], comments: bool, exact: bool
-    ) -> Iterator[Row]:
-        with _open_workbook(self.file) as workbook:
-            rows = enumerate(_cells(workbook[self.title]), start=1)
-            for number, cells in islice(rows, after, None):
-                if not (comments and cells and cells[0].startswith("#")):
-                    cells = cells if exact else cells[:width]
-                    yield number, cells + [""] * (width - len(cells))
 
 
 Grid = DelimitedText | Worksheet
@@ -181,6 +149,8 @@ class Sheet:
         return all(normalize_title(column) in self.header for column in columns)
 
     def place(self, column: str) -> int:
+        if len(self.titles) > MAX_COLUMNS:
+            raise self.error(self.line, f"a table has at most {MAX_COLUMNS:,} columns")
         if self.header.count(normalize_title(column)) > 1:
             raise self.error(self.line, f"two columns are called {column}")
         return self.header.index(normalize_title(column))
@@ -197,6 +167,7 @@ class Sheet:
         their line breaks. The header may come again, as it does in files that were joined.
         """
         places = [self.place(column) if self.has(column) else -1 for column in columns]
+        present = [place for place in places if place >= 0]
         prose_places = [self.place(column) for column in prose if self.has(column)]
         on_one_line = [index for index, place in enumerate(places) if place not in prose_places]
         width = 1 + max(place for place, column in enumerate(self.header) if column)
@@ -206,6 +177,7 @@ class Sheet:
                 continue
             if len(cells) < width:
                 raise self._width_error(number, len(cells), width)
+            self._refuse_formulas(number, cells, present)
             cells.append("")
             wanted = [cells[place].strip() for place in places]
             for index in on_one_line:
@@ -213,12 +185,48 @@ class Sheet:
                     wanted[index] = " ".join(wanted[index].split())
             yield number, wanted
 
-    def whole_rows(self) -> Iterator[Row]:
-        """Yields a cell for each title, as it is stored. An empty row is a row too."""
+    def whole_rows(self, names: Collection[int] = ()) -> Iterator[Row]:
+        """Yields a cell for each title, as it is stored. An empty row is a row too.
+
+        The cells at the places `names` are no prose, and a row that has anything must have them.
+        """
         width = len(self.titles)
-        rows = self.grid.rows(self.line, width, range(width), comments=False, exact=True)
-        for number, cells in self._refuse_shifted(rows, width):
+        for number, cells in self._stored_rows(names, names):
+            self._refuse_formulas(number, cells, range(width))
             yield number, cells[:width] + [""] * (width - len(cells))
+
+    def raw_rows(self, columns: Sequence[str], any_type: Collection[str] = ()) -> Iterator[Row]:
+        """Yields the cells under `columns` as they are stored, even those of a row that is empty.
+
+        With several columns, an empty line is no row. Nor is the header of a joined file, or an
+        empty row below the last that is filled.
+        """
+        places, width = list(map(self.place, columns)), len(self.titles)
+        empty_rows = array("q")
+        for number, cells in self._stored_rows(places):
+            if width > 1 and not any(map(str.strip, cells)):
+                empty_rows.extend([number] if len(cells) > 1 else [])
+            elif width == 1 or cells != self.titles:
+                yield from ((line, [""] * len(places)) for line in empty_rows)
+                del empty_rows[:]
+                self._refuse_formulas(number, cells, places)
+                yield number, [cells[place] if cells else "" for place in places]
+
+    def _stored_rows(self, needed: Collection[int], names: Collection[int] = ()) -> Iterator[Row]:
+        """Refuses a row that ends before a needed cell, as the rest of an unquoted note does."""
+        width, least = len(self.titles), max(needed, default=0) + 1
+        prose = set(range(width)).difference(names)
+        rows = self.grid.rows(self.line, width, prose, comments=False, exact=True)
+        for number, cells in self._refuse_shifted(rows, width):
+            if len(cells) < least and any(map(str.strip, cells)):
+                raise self._width_error(number, len(cells), width)
+            yield number, cells
+
+    def _refuse_formulas(self, number: int, cells: list[str], places: Iterable[int]) -> None:
+        for place in places if isinstance(self.grid, Worksheet) else ():
+            if isinstance(cells[place], UnsavedFormula):
+                problem = f"cell {cell_name(place, number)} has a formula without a saved value"
+                raise self.error(number, f"{problem}. Open the file in a spreadsheet, and save it")
 
     def _refuse_shifted(self, rows: Iterator[Row], width: int) -> Iterator[Row]:
         """Passes the rows on, and refuses one whose cells a stray separator has shifted.
@@ -241,90 +249,3 @@ class Sheet:
     def _width_error(self, number: int, cells: int, width: int) -> InputError:
         others = "other rows have" if self.titles[0] == "1" else "header has"
         return self.error(number, f"{cells} cells, but the {others} {width}")
-
-
-class TypedCell(str):
-    """Holds the text of a number or a date, which is written to a workbook as one again."""
-
-    value: object
-    number_format: str
-
-    @classmethod
-    def of(cls, text: str, value: object, number_format: str = "General") -> Self:
-        cell = cls(text)
-        cell.value, cell.number_format = value, number_format
-        return cell
-
-
-def write_workbook(rows: Iterable[Sequence[str]], stream: IO[bytes]) -> None:
-    """Writes one sheet. Text is stored as text, so no cell becomes a formula."""
-    from openpyxl import Workbook
-    from openpyxl.cell import WriteOnlyCell
-
-    workbook = Workbook(write_only=True)
-    sheet = workbook.create_sheet()
-
-    def to_cell(text: str) -> object:
-        if isinstance(text, TypedCell):
-            cell = WriteOnlyCell(sheet, text.value)  # type: ignore[arg-type]
-            cell.number_format = text.number_format
-        else:
-            escaped = _UNWRITABLE.sub(lambda control: f"_x{ord(control[0]):04X}_", text)
-            cell = WriteOnlyCell(sheet, escaped)
-            cell.data_type = "s"
-        return cell if text else None
-
-    for row in rows:
-        sheet.append(list(map(to_cell, row)))
-    workbook.save(stream)
-
-
-@contextmanager
-def _open_workbook(file: InputFile) -> Iterator[Any]:
-    from openpyxl import load_workbook  # It is slow to import, and few inputs are workbooks.
-
-    # openpyxl warns of each feature that it could not write back.
-    warnings.filterwarnings("ignore", module="openpyxl")
-    try:
-        with (
-            file.open_seekable() as stream,
-            closing(load_workbook(stream, read_only=True, data_only=True)) as workbook,
-        ):
-            yield workbook
-    except InputError:
-        raise
-    except Exception:  # Damage shows as any of a dozen errors, some of which quote a cell.
-        problem = "cannot be read as a workbook: it is damaged, has a password, or is not .xlsx"
-        raise file.error(problem) from None
-
-
-def _cells(tab: Any, max_rows: int | None = None) -> Iterator[list[str]]:
-    tab.reset_dimensions()  # Some programs state too few, and openpyxl would stop there.
-    return (list(map(_cell_text, row)) for row in islice(tab.iter_rows(), max_rows))
-
-
-def _cell_text(cell: Any) -> str:
-    value = cell.value
-    if value is None or isinstance(value, str):
-        return _ESCAPED.sub(lambda code: chr(int(code[1], 16)), value or "")
-    if isinstance(value, bool):
-        text = str(value).upper()
-    elif isinstance(value, int | float):
-        text = _number_text(value, cell.number_format)
-    elif isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        text = str(value.date())
-    else:
-        text = str(value)
-    return TypedCell.of(text, value, cell.number_format)
-
-
-def _number_text(value: float, number_format: str) -> str:
-    """Keeps the zeros that the format shows, as in 007, 250.10 or HP:0118, and never rounds."""
-    if abs(value) >= 10**15:  # A spreadsheet keeps 15 digits, so this one has lost some.
-        return f"{value:.14E}"
-    text, padded = f"{value:.15g}", _ZERO_PADDED.fullmatch(number_format or "")
-    if not padded or "e" in text:
-        return text
-    whole, _, fraction = text.partition(".")
-    fraction = fraction.ljust(len(padded[3] or ""), "0")
-    return (padded[1] or "") + whole.zfill(len(padded[2])) + (f".{fraction}" if fraction else "")
