@@ -28,7 +28,6 @@ from keblm_ray.linking.storage import (
     cached_calibration,
     cached_dictionary,
     cached_linker,
-    linker_folder,
 )
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
@@ -136,7 +135,8 @@ class Linkers:
     def _load(self, sources: list[Source], settings: LinkerSettings) -> OpenLinker:
         record, strip = self.saved_linker, settings.strip_punctuation
         dictionary = cached_dictionary(sources, strip) if sources else self._saved_dictionary()
-        scored = record if record and dictionary.fingerprint == record.dictionary else None
+        is_scored = record and (not sources or record.was_scored_with(dictionary, self.saved))
+        scored = record if is_scored else None
         for note in self._caveats(scored is not None, settings):
             log.warning(note)
         return OpenLinker(
@@ -153,11 +153,7 @@ class Linkers:
             raise InputError(f"dictionary: {self.saved.name} has kept none, so give one.{remedy}")
         if SavedLinker.beside(self.saved) != self.saved_linker:
             raise InputError(f"{self.saved.name} has changed since it was loaded. Load it again.")
-        folder = linker_folder(self.saved)
-        dictionary = Dictionary.load(folder, self.settings.strip_punctuation)
-        if dictionary.fingerprint != self.saved_linker.dictionary:
-            raise InputError(f"{folder} is damaged. Run its finetune again, which mends it.")
-        return dictionary
+        return self.saved_linker.load_dictionary(self.saved, self.settings.strip_punctuation)
 
     def _caveats(self, is_scored_dictionary: bool, settings: LinkerSettings) -> Iterable[str]:
         """Yields what a user who has seen the fine-tuning's score should know."""

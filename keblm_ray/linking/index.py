@@ -4,25 +4,32 @@
 
 The TF-IDF is of character trigrams, so it knows spellings that an encoder has never seen. It equals
 scikit-learn's `char_wb`, which is not used because every `link` would wait for its import.
+
+Neither can tell stage 4 from stage 1. So both of a name's scores lose a penalty if it has numbers,
+units or signs but lacks the text's, in proportion to how many of those it lacks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from keblm_ray.linking.quantities import quantities
 from keblm_ray.model.batch import Integers, offsets_of
 from keblm_ray.model.device import to_device
 
 NAMES_IN_A_BLOCK = 16_384
 SCORES_AT_ONCE = 2**21
+PENALTY, PENALTY_WITHOUT_QUANTITIES = 0.1, 0.0
+"""A name that has none of a text's quantities loses this much, with and without others."""
 MAX_CHARACTERS = 1000
 """Trigrams are counted in this many characters at the start of a text."""
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -117,12 +124,20 @@ class Block:
 
 
 class Index:
-    """Searches a dictionary's names in blocks. Without `embed`, TF-IDF stands in for the cosine."""
+    """Searches a dictionary's names in blocks. Without `embed`, TF-IDF stands in for the cosine.
+
+    `offered` has the keys of each name's quantities. Without it, no name has a penalty.
+    """
 
     def __init__(
-        self, texts: pa.Array, concepts: Integers, embed: EmbedBlock | None, ngram_weight: float
+        self,
+        texts: pa.Array,
+        concepts: Integers,
+        embed: EmbedBlock | None,
+        ngram_weight: float,
+        offered: pa.ListArray | None = None,
     ) -> None:
-        self.ngram_weight, self.blocks = ngram_weight, []
+        self.ngram_weight, self.offered, self.blocks = ngram_weight, offered, []
         layout = list(_rows_in_blocks(concepts))
         counts = []
         if ngram_weight or not embed:
@@ -154,9 +169,11 @@ class Index:
         size = 1 + SCORES_AT_ONCE // max(NAMES_IN_A_BLOCK, *(len(b.rows) for b in self.blocks))
         batches = [slice(start, start + size) for start in range(0, len(texts), size)]
         trigrams = [self.tf_idf(Trigrams.count(texts[b])) for b in batches] if self.tf_idf else []
+        sought = [[] if self.offered is None else quantities(text).sought for text in texts]
+        penalties = _Penalties([sought[batch] for batch in batches], device)
         best: list[Tensor] = []
         for block in self.blocks:
-            scores: list[Iterator[Tensor]] = []
+            scores: list[Iterator[Tensor | None]] = [penalties.of(self.offered, block.rows)]
             if block.vectors and vectors is not None:
                 names = block.vectors().to(device)
                 scores.append(map(names.matmul, (vectors[batch].T for batch in batches)))
@@ -169,6 +186,37 @@ class Index:
             order = hits[-1].argsort(descending=True, stable=True)[:, :count]
             best = [field.gather(1, order) for field in hits]
         return best
+
+
+class _Penalties:
+    """Holds the quantities that batches of texts look for, each with its share of its text's."""
+
+    def __init__(self, batches: Sequence[Sequence[list[str]]], device: torch.device) -> None:
+        self.batches, self.device = batches, device
+        keys = dict.fromkeys(key for batch in batches for key in chain(*batch))
+        self.places = {key: place for place, key in enumerate(keys)}
+
+    def of(self, offered: pa.ListArray | None, rows: Integers) -> Iterator[Tensor | None]:
+        """Yields the penalties [N, Q] of these names for each batch, or None if it has none."""
+        if offered is None or not self.places:
+            yield from (None for _ in self.batches)
+            return
+        keys = offered.take(rows)
+        sizes = pc.list_value_length(keys).to_numpy()
+        places = pc.index_in(keys.flatten(), pa.array(self.places)).fill_null(len(self.places))
+        columns = to_device(places.to_numpy(), self.device)
+        starts = to_device(offsets_of(sizes)[:-1], self.device)
+        full = np.where(sizes > 0, PENALTY, PENALTY_WITHOUT_QUANTITIES)
+        most = to_device(full, self.device, torch.float32)[:, None]
+        for batch in self.batches:
+            if not any(batch):
+                yield None
+                continue
+            shares = np.zeros((len(self.places) + 1, len(batch)), np.float32)
+            for column, sought in enumerate(batch):
+                shares[[self.places[key] for key in sought], column] = 1 / max(len(sought), 1)
+            weights = to_device(shares, self.device, torch.float32)
+            yield most * (weights.sum(0) - embedding_bag(columns, weights, starts, mode="sum"))
 
 
 class _ConceptSelector:
@@ -184,23 +232,27 @@ class _ConceptSelector:
         self.hidden = to_device(np.flatnonzero(np.isin(block.rows, hidden)), device)
         self.most_names = int(np.sort(block.sizes)[-self.count :].sum())
 
-    def __call__(self, cosines: Tensor, spellings: Tensor | None = None) -> list[Tensor]:
+    def __call__(
+        self, penalties: Tensor | None, cosines: Tensor, spellings: Tensor | None = None
+    ) -> list[Tensor]:
         """Takes the names' scores [N, Q], and returns the fields of `Hit`, each [Q, count]."""
-        nearest = scores = self._best_of_each_concept(cosines)
+        lowered = cosines if penalties is None else cosines - penalties
+        nearest = scores = self._best_of_each_concept(lowered)
         if spellings is not None:
+            spellings = spellings if penalties is None else spellings.sub_(penalties)
             spellings = self._best_of_each_concept(spellings)
             scores = (1 - self.ngram_weight) * nearest + self.ngram_weight * spellings
         scores, winners = scores.T.topk(self.count)
-        nearest = nearest.T.gather(1, winners)
-        return [self._nearest_rows(cosines.T, winners, nearest), nearest, scores]
+        names = self._nearest_names(lowered.T, winners, nearest.T.gather(1, winners))
+        return [self.rows[names], cosines.T.gather(1, names), scores]
 
     def _best_of_each_concept(self, scores: Tensor) -> Tensor:
         scores.index_fill_(0, self.hidden, -torch.inf)
         best = scores.new_full((len(self.sizes), scores.shape[1]), -torch.inf)
         return best.scatter_reduce_(0, self.concepts[:, None].expand_as(scores), scores, "amax")
 
-    def _nearest_rows(self, cosines: Tensor, winners: Tensor, nearest: Tensor) -> Tensor:
-        """Returns the row of each winner's first name that has the cosine `nearest`.
+    def _nearest_names(self, cosines: Tensor, winners: Tensor, nearest: Tensor) -> Tensor:
+        """Returns the place of each winner's first name that has the cosine `nearest`.
 
         The winners' names are laid end to end in slots, and the last name fills any spare slots.
         """
@@ -211,8 +263,7 @@ class _ConceptSelector:
         ranks = torch.searchsorted(ends, slots, right=True)
         names = slots + (self.ends[winners] - ends).gather(1, ranks)
         names.masked_fill_(cosines.gather(1, names) != nearest.gather(1, ranks), len(self.rows))
-        first = torch.full_like(winners, len(self.rows)).scatter_reduce_(1, ranks, names, "amin")
-        return self.rows[first]
+        return torch.full_like(winners, len(self.rows)).scatter_reduce_(1, ranks, names, "amin")
 
 
 def _rows_in_blocks(concepts: Integers) -> Iterator[Integers]:

@@ -1,10 +1,10 @@
 """Links mentions. `finetune` and `evaluate` score this linker, and the other commands use it."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from keblm_ray.linking.acronyms import WrittenName, case_disagrees, rests_on_acronym
 from keblm_ray.linking.candidate import Candidate
 from keblm_ray.linking.dictionary import Concept, Dictionary, Name
 from keblm_ray.linking.index import EmbedBlock, Hit, Index, Vectors
-from keblm_ray.linking.normalization import is_acronym, signs, split_composite
+from keblm_ray.linking.normalization import is_acronym, short_word, split_composite, visible
+from keblm_ray.linking.quantities import Agreement, agreement, quantities
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
 
-VERSION = 2
+VERSION = 3
 """Raise it with any change to what a dictionary gives, or to what the linker answers."""
 NGRAM_WEIGHT = 0.2
 """This is MiniLM's best weight on the dev splits of five corpora, where it raised the mean
@@ -30,6 +32,7 @@ MIN_DEPTH, MAX_DEPTH = 10, 640
 HITS_AT_ONCE = 2**19
 TIE = 2e-6
 """Scores that differ by less are equal, since a vector's last bits depend on its batch."""
+_ACCENTED = re.compile("[à-öø-ÿ]")
 
 Splitting = Literal["none", "bars", "lists"]
 """Says where a composite is split. `lists` is at bars, or else as in "skin and lung cancer"."""
@@ -46,32 +49,69 @@ class LinkerSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class Match:
-    """Holds a concept's nearest name, with all that ranks it."""
+    """Holds a concept's nearest name, with all that ranks it and all that speaks against it."""
 
     row: int
     name: Name
     concept: Concept
     cosine: float
     rank_score: float
-    is_equal: bool
-    """An equal name is the same text as the mention, once both are normalized."""
-    has_same_signs: bool
+    mention: str
+    """Gives the mention as it was written."""
+    text: str
+    """Gives the mention, normalized."""
+    has_case: bool
+    """This is false if the dictionary is all in one case."""
     refusals: int
     """This many labelled mentions with the mention's text had no concept at all."""
     ties: int = 0
-    numbers_disagree: bool = False
-    """Both state numbers, units or signs, and those differ, as in "stage IV" and "stage 1"."""
-    numbers_missing: bool = False
-    """Only one of the two states some number, unit or sign, as in "diabetes" and "diabetes 2"."""
-    is_acronym: bool = False
-    """The mention or the name is only a short acronym, such as "MS"."""
-    case_disagrees: bool = False
-    """The case says that the two may be different words, as in "all" and "ALL"."""
 
     @property
-    def sort_key(self) -> tuple[bool, float, bool, int]:
-        """Equal names come first. Signs settle a tie, and then the use by labelled mentions."""
-        return self.is_equal, self.rank_score, self.has_same_signs, self.name.uses
+    def is_equal(self) -> bool:
+        """An equal name is the same text as the mention, once both are normalized."""
+        return self.name.text == self.text
+
+    @property
+    def numbers_disagree(self) -> bool:
+        """Says whether numbers, units or signs differ, as in "stage IV" and "stage 1"."""
+        return self._agreement == "different"
+
+    @property
+    def numbers_missing(self) -> bool:
+        """Says whether only one has some number or unit, as in "diabetes" and "diabetes 2"."""
+        return self._agreement == "missing"
+
+    @property
+    def differs_only_in_numbers(self) -> bool:
+        """Says whether the words are equal, and only numbers, units or signs are not."""
+        words = quantities(self.text).words
+        return bool(words) and not self.is_equal and words == quantities(self.name.text).words
+
+    @cached_property
+    def is_acronym(self) -> bool:
+        """Says whether the mention or the name is only a short acronym, such as "MS"."""
+        return rests_on_acronym(self.mention, self._written)
+
+    @cached_property
+    def case_disagrees(self) -> bool:
+        """Says whether the case may make them different words, as in "all" and "ALL"."""
+        is_as_labelled = self.name.is_added and self.name.name == self.mention
+        return not is_as_labelled and case_disagrees(self.mention, self._written)
+
+    @cached_property
+    def sort_key(self) -> tuple[bool, float, bool, bool, int]:
+        """Equal names come first. Case and accents settle their ties, and then their uses."""
+        fits_case = self.is_equal and not self.case_disagrees
+        is_verbatim = self.is_equal and _is_verbatim(self.mention, self.name.name)
+        return self.is_equal, self.rank_score, fits_case, is_verbatim, self.name.uses
+
+    @cached_property
+    def _agreement(self) -> Agreement:
+        return agreement(quantities(self.text), quantities(self.name.text))
+
+    @property
+    def _written(self) -> WrittenName:
+        return WrittenName(self.name.name, self.concept.label, self.has_case)
 
     def candidate(self) -> Candidate:
         return _candidate([self])
@@ -98,10 +138,11 @@ class Linker:
         embed: EmbedBlock | None = None,
     ) -> None:
         self.dictionary, self.encoder, self.settings = dictionary, encoder, settings
-        texts, concepts = (dictionary.names[key].combine_chunks() for key in ("text", "concept"))
+        columns = "text", "concept", "quantities"
+        texts, concepts, offered = (dictionary.names[key].combine_chunks() for key in columns)
         embed = embed or (partial(vectors_in_memory, encoder, settings) if encoder else None)
         with torch.no_grad():
-            self.index = Index(texts, concepts.to_numpy(), embed, settings.ngram_weight)
+            self.index = Index(texts, concepts.to_numpy(), embed, settings.ngram_weight, offered)
 
     def link(
         self, mentions: Sequence[str], top: int, splitting: Splitting
@@ -116,12 +157,14 @@ class Linker:
         self, mentions: Sequence[str], top: int, hidden: Sequence[int] = ()
     ) -> list[list[Match]]:
         """Returns each mention's best concepts, as if the dictionary lacked the rows `hidden`."""
-        texts = list(dict.fromkeys(map(self.dictionary.normalize, mentions)))
+        spelt = list(map(self.dictionary.normalize, mentions))
+        # Only the batches that have a quantity pay for its penalties.
+        texts = sorted(dict.fromkeys(spelt), key=lambda text: bool(quantities(text).stated))
         with torch.no_grad():
             found = self._search(self._readable(texts), top, hidden)
         hits = {text: found.get(text, []) for text in texts}
         ranking = _Ranking(self.dictionary, hits, set(hidden))
-        return [ranking.of(mention)[:top] for mention in mentions]
+        return [ranking.of(*pair, top) for pair in zip(mentions, spelt, strict=True)]
 
     def _search(self, texts: list[str], top: int, hidden: Sequence[int]) -> dict[str, list[Hit]]:
         """Searches deeper for as long as the last hit ties with one that is wanted."""
@@ -133,7 +176,7 @@ class Linker:
                 vectors = unit_vectors(self.encoder, self.settings, batch) if self.encoder else None
                 results = self.index.search(batch, vectors, depth, hidden)
                 if not self.encoder:  # TF-IDF says nothing of a name that shares no trigram.
-                    results = [[hit for hit in hits if hit.rank_score] for hits in results]
+                    results = [[hit for hit in hits if hit.cosine] for hits in results]
                 found.update(zip(batch, results, strict=True))
             texts = [text for text in texts if _may_have_more_ties(found[text], top, depth)]
             depth *= 8
@@ -156,21 +199,17 @@ class _Ranking:
         self, dictionary: Dictionary, hits: Mapping[str, list[Hit]], hidden: Collection[int]
     ) -> None:
         self.dictionary, self.hits = dictionary, hits
-        near = dictionary.names_at(list({hit.row for hit in chain(*hits.values())}))
-        found = dictionary.rows_with({*hits, *(name.text for name in near)})
-        rows = [row for row in chain(*found.values()) if row not in hidden]
+        found = dictionary.rows_with(hits)
+        self.equal = {text: [r for r in rows if r not in hidden] for text, rows in found.items()}
+        rows = list({*chain(*self.equal.values()), *(hit.row for hit in chain(*hits.values()))})
         names = dictionary.names_at(rows)
         concepts = dictionary.concepts_at([name.concept for name in names])
         self.names = dict(zip(rows, names, strict=True))
         self.concepts = dict(zip(rows, concepts, strict=True))
-        self.signs = {row: signs(name.name) for row, name in self.names.items()}
-        self.rows_with = defaultdict(list)
-        for row, name in self.names.items():
-            self.rows_with[name.text].append(row)
 
-    def of(self, mention: str) -> list[Match]:
-        """Returns one match for each concept, best first."""
-        matches, words = list(self._matches(mention)), mention.lower().split()
+    def of(self, mention: str, text: str, top: int) -> list[Match]:
+        """Returns one match for each of the best concepts, best first."""
+        matches, words = list(self._matches(mention, text)), mention.lower().split()
         # Among ties, the mention's own punctuation comes first, and then the dictionary's order.
         matches.sort(key=lambda match: (match.name.name.lower().split() != words, match.row))
         matches.sort(key=lambda match: match.sort_key, reverse=True)
@@ -178,39 +217,27 @@ class _Ranking:
         for match in matches:
             best.setdefault(match.name.concept, match)
         equals = Counter(match.sort_key for match in best.values())
-        return [replace(match, ties=equals[match.sort_key] - 1) for match in best.values()]
+        return [replace(match, ties=equals[match.sort_key] - 1) for match in best.values()][:top]
 
-    def _matches(self, mention: str) -> Iterator[Match]:
-        """Yields the hits, the equal names, and a hit's twins that have the mention's signs.
+    def _matches(self, mention: str, text: str) -> Iterator[Match]:
+        """Yields the equal names and the hits.
 
-        The search cannot tell "HER2+" from "HER2-", nor two names apart that differ only in
-        unknown characters or past the cut.
+        The search cannot tell two names apart that differ only in unknown characters or past the
+        cut, so equal names are looked up.
         """
-        text, mention_signs = self.dictionary.normalize(mention), signs(mention)
-        refusals = self.dictionary.refusals.get(text, 0)
-        equal = [Hit(row, 1.0, 1.0) for row in self.rows_with[text]]
+        about = mention, text, self.dictionary.has_case, self.dictionary.refusals(mention, text)
+        equal = [Hit(row, 1.0, 1.0) for row in self.equal.get(text, ())]
         near = [hit for hit in self.hits[text] if self.names[hit.row].text != text]
-        for found, cosine, score in _with_exact_ties(equal + near):
-            rows = [found]
-            if self.signs[found] != mention_signs:
-                twins = self.rows_with[self.names[found].text]
-                rows += [row for row in twins if self.signs[row] == mention_signs]
-            for row in rows:
-                name, has_same_signs = self.names[row], self.signs[row] == mention_signs
-                scores = min(cosine, 1.0), score, name.text == text, has_same_signs
-                mine, theirs = (re.findall(r"\d+", spelt) for spelt in (text, name.text))
-                acronym = is_acronym(mention) or is_acronym(name.name)
-                yield Match(
-                    row,
-                    name,
-                    self.concepts[row],
-                    *scores,
-                    refusals,
-                    numbers_disagree=bool(mine and theirs and mine != theirs) or not has_same_signs,
-                    numbers_missing=bool(mine) != bool(theirs),
-                    is_acronym=acronym,
-                    case_disagrees=acronym and mention.isupper() != name.name.isupper(),
-                )
+        for row, cosine, score in _with_exact_ties(equal + near):
+            yield Match(row, self.names[row], self.concepts[row], min(cosine, 1.0), score, *about)
+
+
+def _is_verbatim(mention: str, name: str) -> bool:
+    """Says whether an equal name also has the mention's accents, and an acronym's capitals."""
+    mention, name = visible(mention), visible(name)
+    if is_acronym(mention) and len(short_word(mention)) <= 4:  # "cAMP" is not "CAMP".
+        return short_word(mention) == short_word(name)
+    return _ACCENTED.findall(mention.lower()) == _ACCENTED.findall(name.lower())
 
 
 def unit_vectors(encoder: Encoder, settings: LinkerSettings, texts: list[str]) -> Tensor:

@@ -1,20 +1,24 @@
 """Keeps linkers on disk: the one that a fine-tuning saves, and a cache for any dictionary.
 
 Each file of the cache is named by a fingerprint of what determines it, so it is never out of date.
+One that is damaged is made again. A saved linker cannot be, so its damage is an error.
 """
 
+import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import DamageError
 from keblm_ray.linking.calibration import Calibration
 from keblm_ray.linking.calibration_fit import calibrate
 from keblm_ray.linking.dictionary import FILES, Dictionary
@@ -25,7 +29,9 @@ from keblm_ray.model.loader import SavedModel
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location, Record, fingerprint, without_retries
+from keblm_ray.store.cache_files import is_whole, write_checksum
 from keblm_ray.store.location import cache_folder
+from keblm_ray.store.record import Checksums, checksums_of, damaged_files
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +39,7 @@ LINKER_FOLDER, LINKER_RECORD = "linker", "linker.json"
 LINKER_FILES = LINKER_RECORD, *FILES
 BYTES_HELD = 2**28
 """This much of a dictionary's vectors stays in memory. Each search maps the rest from the disk."""
-_DAMAGED = "is damaged. Delete it: it is only a cache."
+_MEND = "Run its finetune again, which mends it."
 
 
 class SavedLinker(Record):
@@ -56,6 +62,7 @@ class SavedLinker(Record):
     used_documents: bool
     """Says whether that score had the help of the mentions' abstracts."""
     calibration: Calibration
+    checksums: Checksums = Field({})
 
     @classmethod
     def beside(cls, saved: SavedModel) -> Self | None:
@@ -63,12 +70,48 @@ class SavedLinker(Record):
             linker = cls.read(linker_folder(saved) / LINKER_RECORD)
         except OSError:  # Those who may read the model need not be allowed to read this.
             return None
+        except DamageError:
+            raise DamageError(linker_folder(saved) / LINKER_RECORD, _MEND) from None
         return linker if linker.model == saved.manifest.fingerprint else None
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], file: Location) -> dict[str, Any]:
+        """Checks the record itself, where a wrong digit would silently change the decisions."""
+        if "checksum" in fields or "checksums" in fields:
+            stated = fields.pop("checksum")
+            if stated != fingerprint(fields):
+                raise DamageError(file)
+        return fields
 
     def store(self, dictionary: Dictionary, out: Location) -> None:
         discard_linker(out)
-        dictionary.store(out / LINKER_FOLDER)
-        self.write(out / LINKER_FOLDER / LINKER_RECORD)
+        dictionary.store(folder := out / LINKER_FOLDER)
+        fields = json.loads(self.model_dump_json()) | {"checksums": checksums_of(folder, FILES)}
+        content = json.dumps(fields | {"checksum": fingerprint(fields)}, indent=2)
+        (folder / LINKER_RECORD).write_bytes(f"{content}\n".encode())
+
+    def load_dictionary(self, saved: SavedModel, strip_punctuation: bool) -> Dictionary:
+        """Returns the dictionary beside the record, in today's spelling."""
+        folder = linker_folder(saved)
+        if damaged := damaged_files(folder, self.checksums):
+            raise DamageError(folder / damaged[0], _MEND)
+        try:
+            stored = Dictionary.load(folder, strip_punctuation)
+            is_same = stored.fingerprint == self.dictionary
+        except (KeyError, ValueError, pa.ArrowException):  # Parquet does not check its own footer.
+            is_same = False
+        if not is_same:
+            raise DamageError(folder, _MEND)
+        if stored.has_todays_spelling:
+            return stored
+        return _cached_names(self.dictionary, strip_punctuation, stored.respelt)
+
+    def was_scored_with(self, dictionary: Dictionary, saved: SavedModel) -> bool:
+        """An earlier linker knew its dictionary by another spelling, which has to be renewed."""
+        if self.calibration.version == VERSION:
+            return dictionary.fingerprint == self.dictionary
+        own = self.load_dictionary(saved, dictionary.strip_punctuation)
+        return dictionary.fingerprint == own.fingerprint
 
 
 def linker_folder(saved: SavedModel) -> Location:
@@ -95,17 +138,8 @@ def content_of(sources: Sequence[Source]) -> object:
 
 
 def cached_dictionary(sources: Sequence[Source], strip_punctuation: bool) -> Dictionary:
-    folder = _cache() / "names" / fingerprint(VERSION, content_of(sources), strip_punctuation)
-    if (folder / "dictionary.json").exists():
-        try:
-            return Dictionary.load(folder, strip_punctuation)
-        except InputError:
-            raise InputError(f"{folder} {_DAMAGED}") from None
-    dictionary = Dictionary.read(sources, strip_punctuation)
-    with _writing_cache():
-        dictionary.store(folder)
-        Record().write(folder / "dictionary.json")
-    return dictionary
+    read = partial(Dictionary.read, sources, strip_punctuation)
+    return _cached_names(content_of(sources), strip_punctuation, read)
 
 
 def cached_linker(
@@ -119,13 +153,14 @@ def cached_linker(
         """Keeps a file for each block, so that embedding resumes after the last whole one."""
         nonlocal done
         file = folder / f"{fingerprint(texts)}.arrow"
-        if not file.exists():
+        embed_block = partial(_write_vectors, encoder, settings, pa.array(texts), file)
+        if not is_whole(file):
             log.info(f"Embedding the dictionary: {done:,} of {total:,} names done.")
-            _write_vectors(encoder, settings, texts, file)
+            embed_block()
         done += len(texts)
         vectors = _memory_map(file)
         if done * vectors[0].nbytes > BYTES_HELD:
-            return lambda: _memory_map(file)
+            return partial(_map_again, file, file.stamp(), embed_block)
         held = vectors.clone()
         return lambda: held
 
@@ -135,21 +170,45 @@ def cached_linker(
 def cached_calibration(linker: Linker, weights: str) -> Calibration:
     name = fingerprint(VERSION, weights, linker.settings, linker.dictionary.fingerprint)
     file = _cache() / "calibrations" / f"{name}.json"
-    if not (calibration := Calibration.find(file)):
-        calibration = calibrate(linker)
-        with _writing_cache():
-            calibration.write(file)
+    if is_whole(file):
+        return Calibration.read(file)
+    calibration = calibrate(linker)
+    with _writing_cache():
+        calibration.write(file)
+        write_checksum(file)
     return calibration
 
 
+def _cached_names(
+    content: object, strip_punctuation: bool, make: Callable[[], Dictionary]
+) -> Dictionary:
+    folder = _cache() / "names" / fingerprint(VERSION, content, strip_punctuation)
+    if all(is_whole(folder / name) for name in FILES):
+        return Dictionary.load(folder, strip_punctuation)
+    dictionary = make()
+    with _writing_cache():
+        dictionary.store(folder)
+        for name in FILES:
+            write_checksum(folder / name)
+    return dictionary
+
+
 def _write_vectors(
-    encoder: Encoder, settings: LinkerSettings, texts: list[str], file: Location
+    encoder: Encoder, settings: LinkerSettings, names: pa.Array, file: Location
 ) -> None:
-    rows = {text: row for row, text in enumerate(dict.fromkeys(texts))}
-    distinct = unit_vectors(encoder, settings, list(rows)).cpu().numpy()
-    column = pa.FixedShapeTensorArray.from_numpy_ndarray(distinct[[rows[text] for text in texts]])
+    distinct = names.dictionary_encode()
+    vectors = unit_vectors(encoder, settings, distinct.dictionary.to_pylist()).cpu().numpy()
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(vectors[distinct.indices.to_numpy()])
     with _writing_cache():
         file.write_mappable(pa.table({"vector": column}))
+        write_checksum(file)
+
+
+def _map_again(file: Location, stamp: tuple[int, int], embed_block: Callable[[], None]) -> Tensor:
+    """A linker may stay open for days, in which time its file may be deleted or changed."""
+    if file.stamp() != stamp and not is_whole(file):
+        embed_block()
+    return _memory_map(file)
 
 
 def _file_content(file: InputFile) -> str:
@@ -157,10 +216,7 @@ def _file_content(file: InputFile) -> str:
 
 
 def _memory_map(file: Location) -> Tensor:
-    try:
-        vectors = file.map_table()["vector"].chunk(0).to_numpy_ndarray()
-    except pa.ArrowInvalid:
-        raise InputError(f"{file} {_DAMAGED}") from None
+    vectors = file.map_table()["vector"].chunk(0).to_numpy_ndarray()
     with warnings.catch_warnings(action="ignore"):  # torch warns of read-only memory. We only read.
         return torch.from_numpy(vectors)
 

@@ -154,7 +154,7 @@ def test_the_mentions_are_kept_beside_the_model_and_nowhere_else(keblm, rows, tm
     assert "has kept none, so give one" in keblm("link", "shared/model", "a", status=2).err
     assert "is not beside it" in keblm("link", "shared", "--dictionary", "terms.obo", "a").err
     pq.write_table(pq.read_table("out/linker/names.parquet")[1:], "out/linker/names.parquet")
-    assert "linker is damaged" in keblm("link", "out", "a", status=2).err
+    assert "names.parquet is missing or damaged" in keblm("link", "out", "a", status=2).err
     Path("out/linker/names.parquet").write_bytes(b"")
     assert "names.parquet is missing or damaged" in keblm("link", "out", "a", status=2).err
     finetune(keblm, "add_mentions=true")

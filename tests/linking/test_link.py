@@ -52,7 +52,7 @@ def test_vectors_are_cached_by_model_and_content(runs, model, tmp_path):
     assert model.link(["sore eye"], first)[0][0].name == "sore eye"
 
 
-def test_a_loaded_model_is_cached_as_what_it_was_and_damage_is_named(runs, tmp_path):
+def test_a_loaded_model_is_cached_as_what_it_was(runs, tmp_path):
     folder, file = (
         shutil.copytree(runs() / "model", tmp_path / "m"),
         write(tmp_path / "a.csv", NAMES),
@@ -68,13 +68,6 @@ def test_a_loaded_model_is_cached_as_what_it_was_and_damage_is_named(runs, tmp_p
     keblm_ray.load(folder).link([], file)
     [first, _] = cached = list(tmp_path.glob("cache/**/*.arrow"))
     assert first.read_bytes() != cached[1].read_bytes()
-    for each in cached:
-        each.write_bytes(b"")
-    with pytest.raises(keblm_ray.InputError, match="is damaged"):
-        keblm_ray.load(folder).link(["a"], file)
-    next(tmp_path.glob("cache/**/names.parquet")).write_bytes(b"")
-    with pytest.raises(keblm_ray.InputError, match="only a cache"):
-        keblm_ray.load(folder).link(["a"], file)
 
 
 def test_rows_inside_stray_quotation_marks_are_refused(link):
@@ -191,12 +184,12 @@ def test_an_ascii_terminal_is_no_obstacle(link, monkeypatch):
 
 
 def test_no_cell_that_is_written_is_a_formula(link):
-    write("names.csv", "concept_id,name\n@A1,=big+kidney\n")
+    write("names.csv", "concept_id,name\n@A1,=big kidney\n")
     write("in.csv", "=term,x\n-big kidney,+cmd|' /C calc'!A0\n")
     out, _ = link("--csv", "in.csv", "--column", "term")
     assert list(csv.reader(io.StringIO(out))) == [
         ["'=term", "x", "'=term_concept_id", "'=term_name", "'=term_score"],
-        ["'-big kidney", "'+cmd|' /C calc'!A0", "'@A1", "'=big+kidney", "1.0000"],
+        ["'-big kidney", "'+cmd|' /C calc'!A0", "'@A1", "'=big kidney", "1.0000"],
     ]
     assert [escape_formula(x)[0] for x in (" =1", "\tx", "-1+1", "-e1", "-1,5", "+2e-3", "-")] == [
         *"''''-+-"

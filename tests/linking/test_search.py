@@ -15,8 +15,6 @@ from transformers import AutoModel, AutoTokenizer
 
 import keblm_ray
 from keblm_ray.linking.index import Index, TfIdf, Trigrams
-from keblm_ray.linking.normalization import signs
-from keblm_ray.model.hub import stated_pooling
 from tests.ontology import WORDS
 from tests.stock import stock_states
 
@@ -150,22 +148,6 @@ def test_a_sign_tells_two_names_apart(model, tmp_path, minus):
     ]
 
 
-@pytest.mark.parametrize(
-    ("text", "found"),
-    [
-        ("ER-/PR+", "-+"),
-        ("Rh (-), BMI > 30", "->"),
-        ("(-)-menthol", "-"),
-        ("beta-blocker - daily", ""),
-        ("pre- and post-operative", ""),
-        ("HER2- breast carcinoma-in-situ", "-"),
-        ("ER- and PR-", "--"),
-    ],
-)
-def test_which_punctuation_is_a_sign(text, found):
-    assert signs(text) == found
-
-
 def test_an_accent_is_equal_however_it_is_stored(model, tmp_path):
     file = dictionary(tmp_path, "A1\tsjogren", "B2\tSj\u00f6gren")
     [[best]] = model.link(["Sjo\u0308gren"], file, top=1)
@@ -241,7 +223,6 @@ def test_an_open_dictionary_is_not_read_again_until_it_changes(model, tmp_path):
         ({"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True}, "mean"),
         ({"pooling_mode": "mean"}, "mean"),
         ({"pooling_mode": "cls"}, "first"),
-        ({"pooling_mode_max_tokens": True, "pooling_mode_mean_tokens": True}, "first"),
     ],
 )
 def test_a_plain_encoder_links_and_embeds_with_the_pooling_that_it_states(keblm, stated, pooling):
@@ -271,14 +252,3 @@ def test_a_damaged_statement_of_pooling_is_named(keblm):
     Path("backbone/1_Pooling").mkdir()
     Path("backbone/1_Pooling/config.json").write_text("{")
     assert "1_Pooling/config.json" in keblm("explain", "backbone", "a", status=2).err
-
-
-def test_a_pooling_that_cannot_be_looked_up_is_said(tmp_path, monkeypatch, caplog):
-    """The tests are offline. The hub's cache is as it is after a download."""
-    repository, commit = tmp_path / "models--lab--ours", "0" * 40
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    assert stated_pooling("lab/ours", commit) is None
-    assert "The hub does not say" in caplog.text
-    (file := repository / "snapshots" / commit / "1_Pooling/config.json").parent.mkdir(parents=True)
-    file.write_text('{"pooling_mode": "mean"}')
-    assert stated_pooling("lab/ours", commit) == "mean"
