@@ -18,6 +18,7 @@ without those the stage trains again, since it may have learnt from misread rows
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
@@ -291,13 +292,14 @@ class Plan:
 def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = None) -> Plan:
     """Plans by the run's metadata or the given, and adds to it what has not been used before."""
     metadata = metadata or run.metadata()
-    tables = plan_tables(recipe, run, metadata)
-    sources = {name: prepared.source for name, prepared in tables.items()}
-    recipe = metadata.kept("recipe", recipe).fill(recipe).model_copy(update={"sources": sources})
     try:
         tasks = load_evaluators(recipe.evaluate, "dev")
     except InputError as error:
         raise InputError(f"evaluate: {error}") from None
+    run = as_private_as_inputs(run, recipe, tasks)
+    tables = plan_tables(recipe, run, metadata)
+    sources = {name: prepared.source for name, prepared in tables.items()}
+    recipe = metadata.kept("recipe", recipe).fill(recipe).model_copy(update={"sources": sources})
     excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())
     backbone = _find_backbone(recipe, run, metadata)
     recipe = _resolve_stages(recipe, backbone, run, metadata)
@@ -312,6 +314,14 @@ def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = Non
         plan = _without_new_files(plan)
     _check_fused_adapters_remain(plan.final)
     return plan
+
+
+def as_private_as_inputs(run: RunFolder, recipe: Recipe, tasks: Sequence[Evaluator]) -> RunFolder:
+    """Returns the run, whose copies are no more readable than its sources and its tasks' files."""
+    for source in recipe.sources.values():
+        with suppress(InputError, OSError):  # `plan_tables` reports it, with the recipe's key.
+            run = run.as_private_as(source.locations())
+    return run.as_private_as(file for task in tasks for file in task.data.input_files())
 
 
 def plan_tables(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> dict[str, PreparedSource]:
