@@ -22,7 +22,7 @@ from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.dictionary import Concept, Dictionary
 from keblm_ray.linking.linker import TIE, Linker, MentionPart
 from keblm_ray.linking.normalization import is_acronym
-from keblm_ray.store import fingerprint
+from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.outputs import EditableOutput
 
 COLUMNS = (
@@ -38,7 +38,7 @@ def map_vocabulary(
     vocabulary: OneDictionary,
     targets: Dictionaries,
     accept_at: float,
-    out: EditableOutput,
+    out: Location | EditableOutput,
 ) -> Counter[str]:
     """Writes a row for each term of `vocabulary`, and returns the count of each decision."""
     [source] = sources_of(vocabulary)

@@ -116,10 +116,12 @@ def test_a_contrastive_run_and_its_linker_are_as_they_were(keblm, expected):
             for ours, theirs in zip(found["candidates"], link["candidates"], strict=True):
                 scores = {x: pytest.approx(theirs[x], abs=1e-4) for x in ("score", "rank_score")}
                 assert ours == theirs | scores
-            assert found["decision"] == link["decision"]
-            assert found["confidence"] == pytest.approx(link["confidence"], abs=1e-4)
+        # That release's calibration knew no missing concepts, and so must not decide.
+        equal, other = keblm_ray.load("runs/linker").decide(["big kidney", "big kidney 2"])
+        assert (equal.decision, other.decision != "accept") == ("accept", True)
 
     assert_same_answers()
+    assert "run its finetune again" in keblm("link", "runs/linker", "--decide", "a").err
     models = files_in("runs/recipe/model") | files_in("runs/linker/model")
     for recipe in (["recipe.yaml", *SHORT], ["runs/recipe/recipe.yaml"]):
         assert "Nothing to train" in keblm("run", *recipe).err
@@ -129,6 +131,7 @@ def test_a_contrastive_run_and_its_linker_are_as_they_were(keblm, expected):
         keblm(*command, "--out", "runs/linker")
     assert files_in("runs/recipe/model") | files_in("runs/linker/model") == models
     assert_same_answers()
+    assert "24 dev mentions" in keblm("link", "runs/linker", "--decide", "a").err
 
 
 @archives(CONTRASTIVE)
