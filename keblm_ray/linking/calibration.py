@@ -13,7 +13,6 @@ import numpy as np
 from pydantic import BaseModel, Field, JsonValue
 
 from keblm_ray.linking.candidate import Decision
-from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.store import Record
 
 if TYPE_CHECKING:
@@ -98,7 +97,7 @@ class Calibration(Record):
             logit = math.log(prior / (1 - prior)) + np.dot(self.equal_weights, equal_features(part))
         else:
             logit = np.dot(self.weights, near_features(part))
-            highest = highest if _has_same_words(part) else OTHER_WORDS_CONFIDENCE
+            highest = highest if _has_same_words(first) else OTHER_WORDS_CONFIDENCE
         estimate = float((1 + np.tanh(logit / 2)) / 2)  # This sigmoid cannot overflow.
         return min(round(estimate, 12), self._raised(highest))
 
@@ -113,7 +112,8 @@ class Calibration(Record):
             return False
         first = part.matches[0]
         any_tied = self._estimate(part) * (1 + first.ties)
-        return first.is_equal or (not first.refusals and any_tied >= MIN_FOR_REVIEW)
+        is_likely = any_tied >= MIN_FOR_REVIEW or first.differs_only_in_numbers
+        return first.is_equal or (is_likely and not first.refusals)
 
 
 def has_conflict(match: "Match") -> bool:
@@ -152,19 +152,18 @@ def near_features(part: "MentionPart") -> list[float]:
     first = part.matches[0]
     spelling = first.is_acronym, first.numbers_disagree, first.numbers_missing
     scores = first.cosine, first.rank_score, _lead(part.matches)
-    return [1, *scores, *spelling, _has_same_words(part)]
+    return [1, *scores, *spelling, _has_same_words(first)]
 
 
-def _has_same_words(part: "MentionPart") -> bool:
-    """Says whether the first match differs only in plurals, spaces or the order of its words."""
-    ours, theirs = (_stems(text) for text in (part.text, part.matches[0].name.name))
-    is_reordered = sorted(ours) == sorted(theirs) and _ORDERING_WORDS.isdisjoint(ours)
-    return is_reordered or "".join(ours) == "".join(theirs)
+def _has_same_words(match: "Match") -> bool:
+    """Says whether a name differs only in plurals, spaces or the order of its words."""
+    ours, theirs = _stems(match.text), _stems(match.name.text)
+    has_order = not _ORDERING_WORDS.isdisjoint(ours) or sum(w[0].isdigit() for w in ours) > 1
+    return "".join(ours) == "".join(theirs) or (sorted(ours) == sorted(theirs) and not has_order)
 
 
 def _stems(text: str) -> list[str]:
-    words = (word for word in normalize_name(text).split() if word not in ("of", "the", "s"))
-    return [_PLURAL.sub("", word) for word in words]
+    return [_PLURAL.sub("", word) for word in text.split() if word not in ("of", "the")]
 
 
 def _lead(matches: Sequence["Match"]) -> float:

@@ -130,6 +130,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
     def read(self, labels: list[str] | None = None) -> LinkingData:
         raw = super().read()
         data = LinkingData({}, notes=raw.notes, adds_mentions=self.add_mentions)
+        data.split_files = raw.split_files
         in_documents = any(isinstance(split[0], MentionInText) for split in raw.splits.values())
         if in_documents and self.split_composites:
             data.splitting = "lists"

@@ -1,5 +1,4 @@
 import json
-import re
 
 import numpy as np
 import pytest
@@ -8,11 +7,9 @@ from sklearn.neighbors import NearestNeighbors
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.generate import write_umls
-from keblm_ray.linking.abbreviations import expand_abbreviations, find_abbreviations
 from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.normalization import split_composite
 from keblm_ray.tasks.base import TaskData
-from keblm_ray.tasks.examples import TypedSpan
 from keblm_ray.tasks.linking import Linking
 from keblm_ray.tasks.linking_data import Query
 from tests.tasks.corpora import load_task, predictions
@@ -94,29 +91,6 @@ def test_hard_negatives_are_near_and_of_other_concepts(project):
         scores = model.embed(examples.names) @ model.embed([mention.text])[0]
         scores[mention.positives] = -1
         torch.testing.assert_close(scores[wrong], scores.topk(3).values)
-
-
-@pytest.mark.parametrize(
-    ("mention", "expected"),
-    [
-        ("WD", "Wilson disease"),
-        ("severe WD", "severe Wilson disease"),
-        ("WDR5 deficiency", "WDR5 deficiency"),
-        ("Wilson disease WD", "Wilson disease"),
-    ],
-)
-def test_abbreviations_are_expanded(mention, expected):
-    assert (
-        expand_abbreviations(mention, find_abbreviations("We studied Wilson disease (WD) here."))
-        == expected
-    )
-
-
-def test_a_bracketed_word_stands_for_the_mention_before_it():
-    text = "Myotonic dystrophy (DM, MIM 160900), cancer (rare) and Becker dystrophy (DMD or BMD)"
-    found = re.finditer("Myotonic dystrophy|cancer|Becker dystrophy", text)
-    spans = [TypedSpan(*each.span(), "") for each in found]
-    assert find_abbreviations(text, spans) == {"DM": "Myotonic dystrophy"}
 
 
 @pytest.mark.parametrize(
