@@ -29,7 +29,7 @@ from tests.sources import (
 )
 from tests.sources import test_ontology_forms as forms
 from tests.sources.readings import workbook
-from tests.tasks import test_documents
+from tests.tasks import test_documents, test_exports
 
 TRIALS = int(os.environ.get("KEBLM_TEST_TRIALS", 60))
 PIECES = [
@@ -130,6 +130,12 @@ READERS = {
         task(passages.read_i2b2_2012),
         {"1.xml": '<a><TEXT>a b</TEXT><TAGS><EVENT start="0" end="1" type="T"/></TAGS></a>'},
     ),
+    **{
+        name: (task(DOCUMENTS["spans"]), {"x.json": write(test_exports.random_texts(0))})
+        for name, write in test_exports.FORMS.items()
+        if "," not in name
+    },
+    "usagi": (task(records.read_mentions, columns={}, keys=NO_KEYS), {"x.csv": test_exports.SAVED}),
     **{
         write.__name__: (task(DOCUMENTS[format]), write(CORPUS))
         for format, write in test_documents.FORMS

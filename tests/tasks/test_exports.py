@@ -202,6 +202,8 @@ WEBANNO = "#FORMAT=WebAnno TSV 3.3\n\n#Text=Secret\n1-1\t0-6\tSecret\t_\t\n"
         (Tagging, "a.jsonl", '{"content": "Secret", "annotation": []}', {}),
         (Tagging, "a.jsonl", '{"text": "Secret", "label": ["positive"]}', {}),
         (Tagging, "a.jsonl", '{"text": "Secret", "spans": [{"start": 0, "end": 6}]}', {}),
+        (Tagging, "a.xml", "<GateDocument>Secret</GateDocument>", {}),
+        (Tagging, "a.csv", "annotation_id,label,text\n1,[],Secret\n", {}),
         (Linking, "a.csv", "annotation_id,label,text\n1,[],Secret\n", {}),
         (Linking, "a.jsonl", doccano([("Secret", [])]), {"format": "table"}),
     ],
@@ -274,6 +276,11 @@ def test_usagi_gives_its_approved_mappings(task, content, keys, names):
         ("asthma, and high BP", ("102", "101")),
         ("see letter", ()),
     ]
+
+
+def test_a_status_that_usagi_lacks_is_suspicious(task):
+    data = task(Linking, "a.csv", SAVED.replace("FLAGGED", "OK"), OMOP)
+    assert any("suspicious: row whose mappingStatus" in note for note in data.notes)
 
 
 def test_where_may_choose_other_statuses(task):

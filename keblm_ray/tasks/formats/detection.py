@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.reading.files import NOT_NOTES, all_files
+from keblm_ray.sources.reading.files import NOT_NOTES, InputFile, all_files
 from keblm_ray.store import Location
-from keblm_ray.tasks.formats import SplitFiles, starts_with
+from keblm_ray.tasks.formats import WHAT_WE_TAKE, SplitFiles, starts_with
 
 _JSON = r'\s*(\[\s*)?\{\s*"'
 _SIGNS = {
@@ -32,12 +32,18 @@ def find_format(stated: str | None, files: SplitFiles, otherwise: str) -> str:
         return "spans" if found and all(starts_with(file, _JSON) for file in found) else stated
     if any(file.suffix == ".ann" for file in found):
         return "brat"
-    signs = {name: sign for name, sign in _SIGNS.items() if name != "table" or otherwise == name}
-    formats = {
-        next((name for name, sign in signs.items() if starts_with(file, sign)), otherwise)
-        for file in found
-    }
+    formats = {_format_of(file, otherwise) for file in found}
     if len(formats) > 1:
         kinds = " and ".join(sorted(formats))
         raise InputError(f"{files.path} has files of {kinds}. Choose with the key format.")
     return formats.pop() if formats else otherwise
+
+
+def _format_of(file: InputFile, otherwise: str) -> str:
+    for name, sign in _SIGNS.items():
+        if (name != "table" or otherwise == name) and starts_with(file, sign):
+            return name
+    is_sheet = otherwise != "table" and file.suffix in (".csv", ".xlsx", ".parquet")
+    if is_sheet or starts_with(file, r"\s*<[?!\w]"):
+        raise file.error(f"needs the key format, or is of none that this task has. {WHAT_WE_TAKE}")
+    return otherwise

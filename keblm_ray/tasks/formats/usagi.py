@@ -18,6 +18,15 @@ from keblm_ray.sources.tables import Tally
 from keblm_ray.tasks.examples import Mention
 
 STATUS, KIND = "mappingStatus", "mappingType"
+APPROVED = "APPROVED"
+NOT_APPROVED = (
+    "UNCHECKED",
+    "AUTO_MAPPED",
+    "AUTO_MAPPED_TO_1",
+    "INVALID_TARGET",
+    "FLAGGED",
+    "IGNORED",
+)
 MAPS_TO = ("MAPS_TO", "EVENT")
 """Older releases have the second. The other kinds of row give a value or a unit."""
 
@@ -94,11 +103,14 @@ def _approved_rows(
             tally.drop("where or unless leaves it out")
             continue
         cells = {column: "|".join(items[column]) for column in (*layout, *checked)}
-        if cells.get(STATUS, "APPROVED").upper() != "APPROVED":
+        if (status := cells.get(STATUS, APPROVED).upper()) not in (APPROVED, *NOT_APPROVED):
+            tally.suspect(f"row whose {STATUS} is none of Usagi's")
+        elif status != APPROVED:
             tally.drop(f"row whose {STATUS} is not APPROVED")
         elif (cells.get(KIND) or MAPS_TO[0]).upper() not in MAPS_TO:
             tally.drop(f"row whose {KIND} is not MAPS_TO")
         elif not cells[layout.name]:
             tally.suspect("code without a name")
         else:
-            yield place, cells[layout.code], cells[layout.name], cells[layout.concept]
+            concept = cells[layout.concept].removesuffix(".0")  # pandas may have saved it again.
+            yield place, cells[layout.code], cells[layout.name], concept
