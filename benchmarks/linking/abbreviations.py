@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.linking.annotation import scores
 from benchmarks.linking.contenders import ENVIRONMENTS, python_of
-from keblm_ray.linking.abbreviations import find_definitions
+from keblm_ray.linking.definitions import find_definitions
 from keblm_ray.tasks.formats import SplitFiles
 from keblm_ray.tasks.formats.documents import read_pubtator
 
@@ -47,7 +47,7 @@ def ours(texts: list[str]) -> tuple[list[Pairs], float]:
 
 def scispacy(texts: list[str], environments: Path) -> tuple[list[Pairs], float]:
     script = Path(__file__).with_name("peer_abbreviations.py")
-    command = [python_of("scispacy", environments), "-P", script]
+    command = [str(python_of("scispacy", environments)), "-P", str(script)]
     printed = subprocess.check_output(command, input=json.dumps(texts), text=True)
     return json.loads(printed)
 

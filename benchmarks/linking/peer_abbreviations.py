@@ -10,7 +10,7 @@ import time
 
 def main() -> None:
     import scispacy.abbreviation  # noqa: F401  The import registers the detector.
-    import spacy
+    import spacy  # type: ignore[import-not-found]
 
     pipeline, texts = spacy.blank("en"), json.load(sys.stdin)
     pipeline.add_pipe("abbreviation_detector")

@@ -6,7 +6,9 @@ import time
 
 import pytest
 
-from keblm_ray.linking.abbreviations import Abbreviations, Guess, find_definitions
+from keblm_ray.linking.abbreviations import Abbreviations, Guess, Resolved
+from keblm_ray.linking.candidate import Link
+from keblm_ray.linking.definitions import find_definitions
 
 
 def pairs(text):
@@ -85,6 +87,7 @@ def test_a_definition_has_its_whole_long_form(marked):
         *("potassium (PO)", "bisoprolol daily (BID)", "ivermectin (IV)", "prednisone (PRN)"),
         *("fibrinogen 2 (Fig. 2)", "a tabled list (Table I)", "leg fracture (left)"),
         *("leg effusion at the foot (Left)", "osteoporosis (OR, 2.3)", "anemia (A)"),
+        "LOWER EXTREMITY FRACTURE (LEFT)",
         *("MI (mild)", "MS (mild valve stenosis)", "PE (present)", "the WD gene (WD)"),
         *("spinocerebellar ataxia (SCA1)", "()", "(AA)", "aplastic anemia (AA", ""),
     ],
@@ -130,6 +133,13 @@ def test_letters_that_do_not_fit_are_at_most_a_guess(inside, is_guess):
     short = inside.replace(";", ",").partition(",")[0]
     reading = Abbreviations(f"Malaria ({inside})", [(0, 7)]).read(short, 9)
     assert reading == (short, Guess(short, "Malaria") if is_guess else None)
+
+
+def test_a_guess_is_never_accepted():
+    link = Link(candidates=[], confidence=0.99, decision="accept")
+    assert Resolved("Malaria", is_guess=False).judged(link) == link
+    guessed = Resolved("Malaria", is_guess=True).judged(link)
+    assert (guessed.decision, guessed.confidence < 0.9) == ("review", True)
 
 
 WORDS = "acute aortic chronic cystic hepatic hereditary renal rare septic spinal".split()  # noqa: SIM905

@@ -71,7 +71,7 @@ def _objects(file: InputFile) -> Iterator[tuple[int, str, Any]]:
         raise file.error(f"is not JSON. {WHAT_WE_TAKE}")
 
 
-def _labellings(fields: object) -> Iterator[_Labelling]:
+def _labellings(fields: Any) -> Iterator[_Labelling]:
     match fields:
         case {"data": dict(data)}:
             yield from _label_studio(data, fields)
@@ -81,7 +81,7 @@ def _labellings(fields: object) -> Iterator[_Labelling]:
             yield _ours(text, spans)
         case {"spans": list()}:
             raise _ShapeError("it has spans, but not their text. Add that as text")
-        case {"text": str(text)} | {"data": str(text)} if isinstance(fields, dict):
+        case {"text": str(text)} | {"data": str(text)}:
             yield _doccano(text, fields)
         case _:
             raise _ShapeError(f"this is no text with spans. {WHAT_WE_TAKE}")
