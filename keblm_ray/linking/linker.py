@@ -17,7 +17,7 @@ from keblm_ray.linking.acronyms import WrittenName, case_disagrees, rests_on_acr
 from keblm_ray.linking.candidate import Candidate
 from keblm_ray.linking.dictionary import Concept, Dictionary, Name
 from keblm_ray.linking.index import EmbedBlock, Hit, Index, Vectors
-from keblm_ray.linking.normalization import is_acronym, short_word, split_composite, visible
+from keblm_ray.linking.normalization import is_acronym, split_composite, visible
 from keblm_ray.linking.quantities import Agreement, agreement, quantities
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
@@ -32,7 +32,7 @@ MIN_DEPTH, MAX_DEPTH = 10, 640
 HITS_AT_ONCE = 2**19
 TIE = 2e-6
 """Scores that differ by less are equal, since a vector's last bits depend on its batch."""
-_ACCENTED = re.compile("[à-öø-ÿ]")
+_WORD = re.compile(r"[^\W_]+")
 
 Splitting = Literal["none", "bars", "lists"]
 """Says where a composite is split. `lists` is at bars, or else as in "skin and lung cancer"."""
@@ -99,11 +99,18 @@ class Match:
         return not is_as_labelled and case_disagrees(self.mention, self._written)
 
     @cached_property
-    def sort_key(self) -> tuple[bool, float, bool, bool, int]:
-        """Equal names come first. Case and accents settle their ties, and then their uses."""
-        fits_case = self.is_equal and not self.case_disagrees
-        is_verbatim = self.is_equal and _is_verbatim(self.mention, self.name.name)
-        return self.is_equal, self.rank_score, fits_case, is_verbatim, self.name.uses
+    def sort_key(self) -> tuple[bool, float, bool, bool, int, bool]:
+        """Equal names come first, and are told apart by their case, their uses and their letters.
+
+        "cAMP" is not "CAMP", and a dictionary may have both "RNase III" and "RNase 3".
+        """
+        if not self.is_equal:
+            return False, self.rank_score, False, False, self.name.uses, False
+        mention, name = (_WORD.findall(visible(text)) for text in (self.mention, self.name.name))
+        has_capitals = is_acronym(self.mention) and len(self.text) <= 4 and mention == name
+        has_letters = "".join(mention).lower() == "".join(name).lower()
+        fits_case = not self.case_disagrees
+        return True, self.rank_score, fits_case, has_capitals, self.name.uses, has_letters
 
     @cached_property
     def _agreement(self) -> Agreement:
@@ -230,14 +237,6 @@ class _Ranking:
         near = [hit for hit in self.hits[text] if self.names[hit.row].text != text]
         for row, cosine, score in _with_exact_ties(equal + near):
             yield Match(row, self.names[row], self.concepts[row], min(cosine, 1.0), score, *about)
-
-
-def _is_verbatim(mention: str, name: str) -> bool:
-    """Says whether an equal name also has the mention's accents, and an acronym's capitals."""
-    mention, name = visible(mention), visible(name)
-    if is_acronym(mention) and len(short_word(mention)) <= 4:  # "cAMP" is not "CAMP".
-        return short_word(mention) == short_word(name)
-    return _ACCENTED.findall(mention.lower()) == _ACCENTED.findall(name.lower())
 
 
 def unit_vectors(encoder: Encoder, settings: LinkerSettings, texts: list[str]) -> Tensor:

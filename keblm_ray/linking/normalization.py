@@ -58,6 +58,7 @@ ORDINALS = (  # noqa: SIM905
 _ONES = "", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix"
 ROMAN = {"x" * (n // 10) + _ONES[n % 10]: n for n in range(1, 30)}
 _UNIT_OF = {form: unit for unit, forms in UNITS.items() for form in (unit, *forms.split())}
+_UNIT_FORMS = frozenset(_UNIT_OF)
 
 # Characters
 _GREEK = (  # noqa: SIM905
@@ -91,13 +92,14 @@ _PLAIN = str.maketrans(
     | {"≥": ">=", "⩾": ">=", "≧": ">=", "≤": "<=", "⩽": "<=", "≦": "<=", "×": " x "}
 )
 """English writes these accents or not, as in "Ménière". Other accents stay."""
-_MOLAR = re.compile(r"(?<=\d) ?([mµμunp])M\b")
+_MOLAR = re.compile(r"(?<=\d)\s*([mμunp])M\b")
+"""Only the case tells 5 mM from 5 mm."""
 
 # Words
 _POSSESSIVE = re.compile(r"(?<=[^\W\d])['`]s\b|(?<=n)'(?=t\b)")
 _INITIALS = re.compile(r"(?<![\w.])(?:[a-z]\.)+[a-z]\b\.?(?!\w)")
 _NUMERAL = rf"(?:{'|'.join(sorted(ROMAN, key=len, reverse=True))})"
-_LIKELY_NUMERAL = re.compile(rf"\b{_NUMERAL}(?:[a-e]\d?)?\b")
+_NUMERALS = frozenset(numeral + letter for numeral in ROMAN for letter in ("", *"abcde"))
 _CLEAR_NUMERAL = re.compile(
     r"\b(?:x{0,2}v?iii?(?=(?:[a-e]\d?)?\b)|(?:x[xi]?v|x[xv]i|xi?x(?<!xx)|xxi[vx]|xxvi|ix)\b)"
     r"|(?<=[\w,][ -])(?:vi|xi)\b(?![ -](?:antigen|polysaccharide|capsular))"
@@ -105,7 +107,7 @@ _CLEAR_NUMERAL = re.compile(
 _NUMBERED = (
     "(?:sub)?(?:type|class|group)(?:e?s)?|(?:stage|grade|phase|level|zone|degree|tier|nerve)s?"
     "|(?<!complement )factors?|category|complex|collagen|cn|nyha|figo|killip|mallampati|harris|fort"
-    "|chiari|dsm|apache|angiotensin|bipolar|htlv|mhc|mps|gsd|hsan|hmsn|eds|peptidase|dpp"
+    "|chiari|dsm|apache|angiotensin|bipolar|htlv|mhc|mps|gsd|hsan|hmsn|eds|ckd|peptidase|dpp"
     r"|\w+(?:idosis|genosis)"
 )
 """After these words, "I", "IV", "V" and "X" are numbers."""
@@ -115,6 +117,11 @@ _NUMERALS_AFTER_WORD = re.compile(
     rf"\b((?:{_NUMBERED})[\s:(-]+)"
     rf"({_ONE_NUMERAL}(?:(?:\s*[-/,&]\s*|,?\s+(?:and|or|to)\s+){_ONE_NUMERAL})*)"
 )
+_NUMERAL_OF_DISEASE = re.compile(
+    r"(?:(?:(?<=uria)|(?<=syndrome)|(?<=disease)|(?<=deficiency)|(?<=diabetes)),? (?:iv|i|v)"
+    r"|(?<=[a-z]{3}ase) [iv])(?=$|[,)]| (?:deficiency|disease|syndrome))"
+)
+"""These words only show a number at the end of a phrase, and "alteplase IV" is a route."""
 _NUMERAL_RANGE = re.compile(rf"\b{_NUMERAL}(?:[-/]{_NUMERAL})+\b")
 _NUMERAL_ITSELF = re.compile(rf"\b{_NUMERAL}(?=(?:[a-e]\d?)?\b)")
 _CARDINAL = re.compile(rf"\b((?:type|stage|grade|class|factor|phase)[ -])({'|'.join(CARDINALS)})\b")
@@ -125,10 +132,10 @@ _UNIT = rf"(?:{'|'.join(sorted(_UNIT_OF, key=len, reverse=True))})(?![a-z])"
 _THOUSANDS = re.compile(r"(?<![\w.,])[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})? 000)(?!,?\d)")
 _DECIMAL_COMMA = re.compile(rf"(?<![\w.,])(\d+),(?=\d+(?:-\d+(?:,\d+)?)?\s*(?:%|{_UNIT}))")
 _LEADING_POINT = re.compile(r"(?<![\w.)])\.(?=\d)")
-_TRAILING_ZEROS = re.compile(r"(?<![\w.])(\d+)(?:\.0+|(\.\d*[1-9])0+)(?!\.?\d)")
-_RANGE = re.compile(r"(?<=\d)(?:\s*-\s*|\s+to\s+)(?=\d)")
-_RATIO = re.compile(r"(?<=\d)(?: ?/ ?| : )(?=\d)")
-_POWER = re.compile(r"(?<=\b10)\*(?=-?\d)")
+_TRAILING_ZEROS = re.compile(r"(?<![\w.])(\d+)(?:\.00?|(\.\d*[1-9])0+)(?!\.?\d)")
+"""It leaves "1.000", which is a thousand in much of Europe."""
+_BETWEEN_NUMBERS = re.compile(r"(\d)(?: ([-/:]|to) ?|([-/]) )(?=\d)")
+_POWER = re.compile(r"10\*(?=-?\d)")
 _PERCENT = re.compile(r"(?<![a-z])(?:per ?cent|pct)\b")
 _UNITS = re.compile(
     rf"(?:(?<=\d)[\s-]?|\b(?={_UNIT}(?: ?/ ?| per )(?:[\d.]+ ?)?(?:{_UNIT}|h\b)))"
@@ -140,8 +147,12 @@ _UNIT_SLASH = "\uff0f"
 """NFKC leaves no such character in a text, so it can mark the slashes that stay."""
 
 # Signs
+_LOOSE_HYPHEN = re.compile(r"-(?:\W|$|ve\b)")
 _MINUS_SIGN = re.compile(
-    r"(?<=\w)-(?!(?<=\d-) \d)(?<!\bpre-)(?<!\bnon-)(?<!\bpost-)(?<!\banti-)(?<![a-z]{4}-(?=\n))"
+    r"(?<=\w)-(?=$|[/)])"
+    # Before a space, it is a dash after a long word or a prefix, and a range between numbers.
+    r"|(?:(?<=\w)(?<![a-z]{5})|(?<=receptor)|(?<=antigen)|(?<=alpha))"
+    r"(?<!\bpre)(?<!\bper)(?<!\bnon)(?<!\bpost)(?<!\banti)-(?!(?<=\d-) \d|(?<=[a-z]{4}-)\n)"
     r"(?![\w(\['-]|\n(?:\d|pos|neg|cell|linked|ray|like)|,? (?:and|or|to) \w+-\w)"
     r"|(?:(?<=\d)|(?<=\b\w\w)|(?<=\b\w{3})) -(?=$|[/,)])|\s?\(-\)|\s?-ve\b"
 )
@@ -160,26 +171,29 @@ _TOKEN = (
 )
 _WORDS_AND_SIGNS = regex.compile(_TOKEN + r"|[\p{N}\p{S}--\p{ASCII}]", regex.VERSION1)
 _WITH_PUNCTUATION = regex.compile(_TOKEN + r"|\S")
-_SYMBOLS = {"+/-": "±", "=>": ">=", "=<": "<=", ">/=": ">=", "</=": "<=", "&": " and "}
+_SYMBOLS = {"+/-": "±", "(+-)": "±", "=>": ">=", "=<": "<=", ">/=": ">=", "</=": "<=", "&": " and "}
 _SYMBOL = re.compile("|".join(map(re.escape, _SYMBOLS)))
 
 _ONLY_WORDS = re.compile(r"[a-z ,]*+(?:(?<=[a-z])-(?!ve\b)[a-z][a-z ,]*+)*+")
 _HYPHENS_AND_COMMAS = str.maketrans("-,", "  ")
-_DIGIT = re.compile(r"\d")
+_DIGIT, _LETTERS = re.compile(r"\d"), re.compile("[a-z]+")
 _CONJUNCTION = re.compile(r",?\s+(?:and\s*/\s*or|and|or)\s+|,\s+|\s*/\s*", re.IGNORECASE)
-_SPELT_NUMBERS = frozenset({*CARDINALS, "percent", "per", "pct"})
+_PERCENT_WORDS = frozenset({"percent", "per", "pct"})
+_TELLING_WORDS = _NUMERALS | _PERCENT_WORDS | {*CARDINALS}
 
 
 def normalize(text: str, strip_punctuation: bool) -> str:
     """Returns the one spelling of a text: its words, numbers and signs, with single spaces."""
-    spelt = _MOLAR.sub(r" \1mol/l", text) if "M" in text else text
-    spelt = spelt.lower() if spelt.isascii() else _plain_characters(spelt)
+    spelt = visible(text)
+    spelt = (_MOLAR.sub(r" \1mol/l", spelt) if "M" in spelt else spelt).lower()
+    spelt = spelt if spelt.isascii() else _plain_characters(spelt)
     if strip_punctuation and _ONLY_WORDS.fullmatch(spelt):  # Most names need nothing more.
         words = spelt.translate(_HYPHENS_AND_COMMAS).split()
-        if words and _SPELT_NUMBERS.isdisjoint(words) and not _LIKELY_NUMERAL.search(spelt):
+        if words and _TELLING_WORDS.isdisjoint(words):
             return " ".join(words)
-    spelt = _marked_signs(spelt)
-    spelt = _one_form_of_quantities(_arabic_numerals(_one_form_of_words(spelt)))
+    spelt = _one_form_of_words(_marked_signs(spelt))
+    present = set(_LETTERS.findall(spelt))  # Each pattern runs only if one of its words is here.
+    spelt = _one_form_of_quantities(_arabic_numerals(spelt, present), present)
     tokens = (_WORDS_AND_SIGNS if strip_punctuation else _WITH_PUNCTUATION).findall(spelt)
     joined = " ".join(tokens).replace(_MINUS, "-").replace(_UNIT_SLASH, "/")
     return joined or " ".join(text.lower().split())
@@ -204,7 +218,11 @@ def short_word(text: str) -> str:
 
 def visible(text: str) -> str:
     """Returns the characters as a reader sees them, whichever code points were used for them."""
-    return text if text.isascii() else unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
+    if text.isascii():
+        return text
+    # NFKC alone would make 103 of "10³", eleven halves of "1½", and a space of an acute accent.
+    text = _FRACTION.sub(" ", _EXPONENT.sub("^", _INVISIBLE.sub("", text)))
+    return unicodedata.normalize("NFKC", text.replace("\u00b4", "'"))
 
 
 def split_composite(mention: str) -> tuple[str, ...]:
@@ -221,10 +239,8 @@ def split_composite(mention: str) -> tuple[str, ...]:
 
 
 def _plain_characters(text: str) -> str:
-    """Returns the text in lower case, and in ASCII wherever that says the same."""
-    # NFKC alone would make 103 of "10³", and eleven halves of "1½".
-    text = _FRACTION.sub(" ", _EXPONENT.sub("^", text)).replace("\u00b4", "'")
-    text = _MICRO.sub("u", _MICROGRAM.sub("mcg", visible(text).lower()))
+    """Returns a lower-case text in ASCII, wherever that says the same."""
+    text = _MICRO.sub("u", _MICROGRAM.sub("mcg", text))
     text = _GREEK_LETTERS.sub(_greek_names, _SHARP_S.sub("β", text))
     return _DECIMAL_DOT.sub(".", text).translate(_PLAIN)
 
@@ -240,9 +256,10 @@ def _greek_names(found: re.Match[str]) -> str:
 
 def _marked_signs(text: str) -> str:
     """Joins each sign to its word. A hyphen is no sign in "pre- and post-op" or "beta-blocker"."""
-    text = "\n".join(" ".join(line.split()) for line in text.splitlines())
+    if "  " in text or not text.isprintable():
+        text = "\n".join(" ".join(line.split()) for line in text.splitlines())
     text = _SYMBOL.sub(lambda found: _SYMBOLS[found[0]], text)
-    if "-" in text:
+    if _LOOSE_HYPHEN.search(text):
         text = _MINUS_SIGN.sub(f"{_MINUS} ", text)
     if "+" in text:
         text = _PLUS_SIGN.sub(r"\1\2\3 ", _PLUS_AS_AND.sub(" and ", text))
@@ -257,12 +274,14 @@ def _one_form_of_words(text: str) -> str:
     return text
 
 
-def _arabic_numerals(text: str) -> str:
+def _arabic_numerals(text: str, words: set[str]) -> str:
     """Rewrites the numbers, and leaves "IV fluids", "X-linked" and "troponin I" as they are."""
-    text = _CARDINAL.sub(lambda found: f"{found[1]}{CARDINALS.index(found[2]) + 1}", text)
-    if not _LIKELY_NUMERAL.search(text):
+    if not words.isdisjoint(CARDINALS):
+        text = _CARDINAL.sub(lambda found: f"{found[1]}{CARDINALS.index(found[2]) + 1}", text)
+    if words.isdisjoint(_NUMERALS):
         return text
     text = _NUMERALS_AFTER_WORD.sub(lambda found: found[1] + _as_digits(found[2]), text)
+    text = _NUMERAL_OF_DISEASE.sub(lambda found: _as_digits(found[0]), text)
     text = _NUMERAL_RANGE.sub(_range_as_digits, text)
     return _CLEAR_NUMERAL.sub(lambda found: str(ROMAN[found[0]]), text)
 
@@ -276,21 +295,24 @@ def _range_as_digits(found: re.Match[str]) -> str:
     return _as_digits(found[0]) if _CLEAR_NUMERAL.search(found[0]) else found[0]
 
 
-def _one_form_of_quantities(text: str) -> str:
-    if "per" in text or "pct" in text:
+def _one_form_of_quantities(text: str, words: set[str]) -> str:
+    if not words.isdisjoint(_PERCENT_WORDS):
         text = _PERCENT.sub("%", text)
+    has_units = not words.isdisjoint(_UNIT_FORMS)
     if _DIGIT.search(text):
-        text = _ORDINAL.sub(lambda found: ORDINALS[int(found[1]) - 1], text)
+        if not words.isdisjoint(("st", "nd", "rd", "th")):
+            text = _ORDINAL.sub(lambda found: ORDINALS[int(found[1]) - 1], text)
         if "," in text or " 000" in text:
             text = _THOUSANDS.sub(lambda found: re.sub("[, ]", "", found[0]), text)
-            text = _DECIMAL_COMMA.sub(r"\1.", text)
+            text = _DECIMAL_COMMA.sub(r"\1.", text) if has_units or "%" in text else text
         if "." in text:
             text = _TRAILING_ZEROS.sub(r"\1\2", _LEADING_POINT.sub("0.", text))
-        text = _RATIO.sub(lambda found: found[0].strip(), _RANGE.sub("-", text))
-        text = _POWER.sub("^", text)
-    elif "/" not in text and " per " not in text:
-        return text
-    return _UNITS.sub(_spelt_units, text)
+        text = _POWER.sub("10^", _BETWEEN_NUMBERS.sub(_joined_numbers, text))
+    return _UNITS.sub(_spelt_units, text) if has_units else text
+
+
+def _joined_numbers(found: re.Match[str]) -> str:
+    return found[1] + (found[2] or found[3]).replace("to", "-")
 
 
 def _spelt_units(found: re.Match[str]) -> str:

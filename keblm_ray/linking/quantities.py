@@ -34,7 +34,7 @@ _LETTERED = frozenset(["type", "group", "class", "grade", "stage", "vitamin", "h
 _TELLING_WORDS = frozenset({*_NUMBER_WORDS, *_SIGN_WORDS, *_LETTERED, *ROMAN})
 _NO_LETTER = re.compile(r"[^a-z ]")
 _NUMBER = re.compile(r"[-.]?\d")
-_DECIMAL = re.compile(r"\d{1,12}(?:\.\d{1,12})?")
+_DECIMAL = re.compile(r"\d{1,12}(?:\.(?!000$)\d{1,12})?")
 
 
 class Quantities(NamedTuple):
@@ -68,14 +68,9 @@ def quantities(text: str) -> Quantities:
     padded = ["", *(token.rstrip("+-") for token in tokens), ""]
     for place, token in enumerate(tokens):
         before, word, after = padded[place : place + 3]
-        if sign := _SIGN_WORDS.get(word) or token[len(word) :]:
-            stated.append(sign)
-            signs.add(sign)
-            signed.append((before if word in _SIGN_WORDS else word) + sign)
-        follows_number = bool(_NUMBER.match(before))
-        if follows_number and _is_unit(word):
-            continue
-        if word in _SYMBOLS:
+        if _is_unit(word) and _NUMBER.match(_NUMBER_WORDS.get(before, before)):
+            pass  # It is a part of that number's key.
+        elif word in _SYMBOLS:
             stated.append(word)
             signs.add(word)
         elif _NUMBER.match(word) or (word in _NUMBER_WORDS and before != "per"):
@@ -87,8 +82,12 @@ def quantities(text: str) -> Quantities:
             implied.add(str(ROMAN[word]))
         elif "/" in word or (before in _LETTERED and len(word) == 1 and after != "linked"):
             stated.append(word)
-        elif word not in _SIGN_WORDS:
+        elif word and word not in _SIGN_WORDS:
             words.append(word)
+        if sign := _SIGN_WORDS.get(word) or token[len(word) :]:
+            stated.append(sign)
+            signs.add(sign)
+            signed.append((before if word in _SIGN_WORDS else word) + sign)
     return Quantities(tuple(stated), frozenset(implied), frozenset(signs), (*signed,), (*words,))
 
 
