@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -129,8 +129,7 @@ class _ConsoleHandler(logging.Handler):
         self.console = console
 
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A run whose terminal was closed must still store a checkpoint.
-            self.console.print(record.getMessage(), soft_wrap=True)
+        self.console.print(record.getMessage(), soft_wrap=True)
 
 
 @contextmanager

@@ -291,11 +291,13 @@ class Supervisor:
         """Lets each stage that trains store a checkpoint. Ctrl-C ends the wait."""
         self._stopping.set()
         training = [thread for thread in threads if thread.is_alive() and threads[thread].progress]
-        if training:
-            log.warning(f"Stopping at a checkpoint, in at most {SECONDS_TO_PAUSE} s.")
         for thread in training:
             best_effort(partial(threads[thread].stage.pause_file.write_bytes, b""))
-        _wait_for(training, SECONDS_TO_PAUSE)
+        try:
+            if training:
+                log.warning(f"Stopping at a checkpoint, in at most {SECONDS_TO_PAUSE} s.")
+        finally:  # The terminal may be closed, or Ctrl-C may have ended the `tee` that we print to.
+            _wait_for(training, SECONDS_TO_PAUSE)
 
     def _abort(self, threads: list[threading.Thread]) -> None:
         """Ends the groups, since a thread inside Ray 2.61 at its shutdown ends the process."""

@@ -8,6 +8,7 @@ import shutil
 import threading
 import time
 from dataclasses import dataclass, field, replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -186,8 +187,9 @@ def test_a_stage_takes_a_new_node_if_that_is_worth_a_pause(
 
 @pytest.mark.parametrize("signal", [KeyboardInterrupt, SystemExit])
 def test_a_signal_stores_a_checkpoint_and_no_step_is_done_twice(
-    project, machines, supervise, tmp_path, signal
+    project, machines, supervise, monkeypatch, tmp_path, signal
 ):
+    """The terminal has gone too, so that printing fails."""
     job, trained = job_of(project, "relations", "checkpoint_every=100"), []
 
     def before_step(name, step):
@@ -198,11 +200,13 @@ def test_a_signal_stores_a_checkpoint_and_no_step_is_done_twice(
 
     def tick():
         if 5 in trained and job.progress:
+            monkeypatch.setattr(supervisor.log, "warning", Mock(side_effect=signal))
             raise signal
 
     with pytest.raises(signal):
         supervise([job], before_step, tick)
     assert 5 < checkpoint_progress(job.stage.checkpoint_file).step == len(trained) < STEPS
+    supervisor.log.warning.side_effect = None
     supervise([job], before_step)
     assert trained == list(range(STEPS))
     assert_as_without_faults(job, tmp_path / "straight")
