@@ -37,7 +37,8 @@ _AUTH_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
 def connected() -> Iterator[Cluster]:
     """Connects to Ray. A connection that the caller has already made is used, and left open."""
     with ExitStack() as stack:
-        stack.enter_context(temporary_environment(ray_internals.WITHOUT_PREEMPTION_WATCHER))
+        variables = ray_internals.WITHOUT_PREEMPTION_WATCHER | ray_internals.LIMITED_OOM_RETRIES
+        stack.enter_context(temporary_environment(variables))
         stack.enter_context(exiting_on_signals())
         is_private = False
         if not ray.is_initialized():

@@ -31,6 +31,7 @@ IMPORTS_WITHOUT_RAY = (
     "deepspeed.runtime.zero.muon.muon_optimizer",
 )
 IMPORTS_WITH_RAY = ("keblm_ray.cluster.group", "keblm_ray.cluster.cost")
+SECONDS_TO_EXIT = 10
 
 
 @contextmanager
@@ -111,4 +112,7 @@ if __name__ == "__main__":
     import runpy
 
     sys.argv = _serve(socket.socket(fileno=int(sys.argv[1])))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    finally:
+        signal.alarm(SECONDS_TO_EXIT)  # A worker that hangs now would hold its memory all the run.

@@ -77,7 +77,8 @@ class Cluster:
         live = {node["NodeID"]: Node.of(node["Resources"]) for node in nodes if node["Alive"]}
         self.nodes_lost = len(nodes) - len(live)
         for node_id in live.keys() - self._checked_ids if self._shared_paths else ():
-            with suppress(ray.exceptions.RayError, OSError):  # It has gone, or is asked next time.
+            # The node has gone, or is asked next time.
+            with suppress(ray.exceptions.RayError, OSError, StageError):
                 self._check_shared_paths(node_ids=[node_id], num_cpus=0)
                 self._checked_ids.add(node_id)
         return list(live.values())

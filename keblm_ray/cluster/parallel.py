@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, WorkerCrashedError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from keblm_ray.errors import StageError
@@ -64,7 +64,7 @@ def run_parallel(
             results[index] = ray.get(ended)
         except RayError as error:
             log.debug(error)  # This has the task's traceback.
-            cause = error.cause if isinstance(error, RayTaskError) else error
+            cause = _cause(error)
             if not labels:
                 raise cause from None
             message = f"{labels[index]} failed: {type(cause).__name__}: {cause}"
@@ -76,6 +76,16 @@ def run_parallel(
     if failures:
         raise StageError(f"{failures[0]}\n{len(failures)} failed in all. Finished ones are kept.")
     return [results[index] for index in range(len(calls))]
+
+
+def _cause(error: RayError) -> BaseException:
+    if isinstance(error, RayTaskError):
+        return error.cause
+    if isinstance(error, OutOfMemoryError):
+        return StageError("A task was killed at every attempt, since its node ran out of memory.")
+    if isinstance(error, WorkerCrashedError):
+        return StageError("A task died at every attempt. Most often, memory has run out.")
+    return error
 
 
 def _as_completed(

@@ -11,7 +11,6 @@ import re
 import subprocess
 import sys
 import threading
-import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
@@ -32,6 +31,8 @@ HEAD_RESOURCE = "node:__internal_head__"
 """Only the head node has this resource."""
 WITHOUT_PREEMPTION_WATCHER = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 """The watcher costs a process for each group, and reacts only to notices that we do not use."""
+LIMITED_OOM_RETRIES = {"RAY_task_oom_retries": "8"}
+"""Whatever `max_retries` says, Ray would retry a task for ever if its memory monitor kills it."""
 PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
@@ -207,9 +208,10 @@ class AbortSignal:
         """Returns the callback for the `RunConfig` of a group that is to watch this signal."""
         from ray.train.v2._internal.execution.callback import ControllerCallback
 
-        def watch(controller: ray.actor.ActorHandle) -> None:
+        def watch(controller: ray.actor.ActorHandle, has_finished: threading.Event) -> None:
             while not internal_kv._internal_kv_exists(self._key):
-                time.sleep(SECONDS_BETWEEN_ABORT_POLLS)
+                if has_finished.wait(SECONDS_BETWEEN_ABORT_POLLS):
+                    return
             # Its workers end with it. Ray drops a pending placement group when the driver leaves.
             ray.kill(controller)
 
@@ -217,7 +219,15 @@ class AbortSignal:
             def after_controller_start(self, train_run_context: object) -> None:
                 # The controller's own loop blocks while it waits for workers, hence the thread.
                 controller = ray.get_runtime_context().current_actor
-                threading.Thread(target=watch, args=[controller], daemon=True).start()
+                self.has_finished = threading.Event()
+                arguments = controller, self.has_finished
+                self.thread = threading.Thread(target=watch, args=arguments, daemon=True)
+                self.thread.start()
+
+            def after_controller_finish(self, result: object) -> None:
+                # No thread may be inside Ray's C++ code while the process exits.
+                self.has_finished.set()
+                self.thread.join(SECONDS_BETWEEN_ABORT_POLLS)
 
         return WatchForAbort()
 

@@ -17,7 +17,7 @@ SECONDS_BETWEEN_POLLS = 1
 
 
 def run_node(while_exists: Path, command: list[str]) -> int:
-    """Returns Ray's exit status if it ends by itself, and otherwise 0."""
+    """Returns Ray's exit status if it ends by itself. A stop signal takes effect at the end."""
     # A site's TMPDIR is often too long for the paths of Ray's sockets.
     with blocking_signals(), private_folder("/tmp") as folder, process_group() as group:
         # Ray opens the folder that it is given to every user, so that is not the private one.

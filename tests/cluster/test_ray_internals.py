@@ -4,6 +4,8 @@ import inspect
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
@@ -106,6 +108,22 @@ def test_the_autoscalers_settings_are_where_ray_up_puts_them_or_where_the_user_s
     for wrong in (tmp_path / "absent.yaml", ROOT / "jobs/runtime-env.yaml"):
         with pytest.raises(InputError, match=f"KEBLM_AUTOSCALING_CONFIG: .* at {wrong}"):
             read_autoscaler_config(str(wrong))
+
+
+@pytest.mark.cluster
+def test_a_task_that_the_memory_monitor_kills_is_not_retried_for_ever():
+    program = """
+import time
+from keblm_ray.cluster.connection import connected
+from keblm_ray.cluster.parallel import run_parallel
+with connected():
+    run_parallel([time.sleep], 60)
+"""
+    variables = os.environ | {"RAY_memory_usage_threshold": "0.01"}
+    variables["RAY_task_oom_retry_delay_base_ms"] = "1"
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, timeout=600)
+    assert b"StageError: A task was killed at every attempt" in done.stderr
 
 
 @pytest.mark.slow
@@ -229,6 +247,10 @@ class TestOnRay:
         with pytest.raises(StageError, match=r"a failed: ValueError: invalid .*\n1 failed in all"):
             run_parallel(calls, labels=["a", "b"], max_concurrent=1)
         assert (tmp_path / "ran").exists()
+
+    def test_a_task_that_always_dies_ends_with_a_message(self):
+        with pytest.raises(StageError, match="died at every attempt"):
+            run_parallel([partial(os._exit, 1)], max_retries=0)
 
     def test_a_task_with_a_gpu_never_gets_the_process_of_another(self):
         assert len(set(run_parallel([os.getpid] * 3, max_concurrent=1, num_gpus=1))) == 3

@@ -153,5 +153,5 @@ time.sleep(60)"""
         time.sleep(0.5)
         assert all(map(is_running, watch.processes))
         running.unlink()
-    assert (step.returncode, private.exists()) == (0, False)
+    assert (step.returncode, private.exists()) == (-signal.SIGTERM, False)
     until(lambda: not any(map(is_running, watch.processes)), 10)
