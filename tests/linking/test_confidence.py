@@ -196,12 +196,12 @@ def test_only_a_name_with_the_same_meaning_is_accepted(project, concepts, decisi
 
 @pytest.mark.parametrize("has_synonyms", [True, False])
 def test_without_dev_the_dictionary_calibrates_and_says_so(keblm, has_synonyms):
-    rows = "K1,big kidney\nH2,small heart\nA3,sore rib\nB4,sore rib\nP5,HER2+\n"
+    rows = "K1,big kidney\nH2,small heart\nA3,sore rib\nB4,sore rib\nP5,HER2+ breast tumor\n"
     Path("few.csv").write_text(f"concept_id,name\n{rows}")
     files = ["--dictionary", "few.csv", *(["--dictionary", "terms.obo"] if has_synonyms else [])]
     mentions = {
-        "HER2+": "accept",
-        "HER2-": "review",
+        "HER2+ breast tumor": "accept",
+        "HER2- breast tumor": "review",
         "sore rib": "review",
         "qzxwvj": "none",
         "": "none",
@@ -212,7 +212,7 @@ def test_without_dev_the_dictionary_calibrates_and_says_so(keblm, has_synonyms):
     assert found["sore rib"]["confidence"] == pytest.approx(1 / 3 if has_synonyms else 1 / 2)
     assert ("own synonyms, held out" if has_synonyms else "too few synonyms") in err
 
-    out, err = keblm("link", "backbone", *files, "--accept-at", "0.99", "HER2+")
+    out, err = keblm("link", "backbone", *files, "--accept-at", "0.99", "HER2+ breast tumor")
     assert json.loads(out)["decision"] == "review"
     assert "nothing is accepted" in err
 
