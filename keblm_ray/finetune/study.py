@@ -227,7 +227,8 @@ class Study:
         for trial in (trial for point in self.trials for trial in point):
             history = trial.history()
             if history.diverged:
-                yield f"{trial.label} diverged, and was stopped."
+                kept = " Its best epoch before that is kept." if history.dev else ""
+                yield f"{trial.label} diverged in epoch {len(history.dev) + 1}.{kept}"
             elif trial.task.epochs != 0 and not history.steps:
                 yield f"{trial.label} had nothing to train, and is scored as it is."
 

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from pydantic import Field, JsonValue, PositiveFloat
 
 from keblm_ray.config.training import Count, Length
@@ -34,6 +35,8 @@ from keblm_ray.tasks.formats.documents import DOCUMENTS
 
 MARGIN = 1 / 8
 """This share of a window, at each inner edge, is only context for the words that it tags."""
+WORDS_PER_FRAGMENT = 20
+"""Training cuts a fragment out of a window for each so many of its words."""
 Passages = TaskData[Passage]
 
 
@@ -52,8 +55,8 @@ class Tagging(TrainableTask[Passage]):
     metrics = ("f1",)
     data_keys = TrainableTask.data_keys | {"types", "as_type", "columns"}
     prediction_keys = TrainableTask.prediction_keys | {"span_correction", "types", "as_type"}
-    tiny_lr = 3e-4
-    min_steps = 150
+    tiny_lr = 1e-3
+    min_steps = 100
 
     task: Literal["tagging"] = "tagging"
     format: (
@@ -69,7 +72,7 @@ class Tagging(TrainableTask[Passage]):
     span_correction: bool = False  # It costs about three points of F1 on NCBI-disease's dev.
     """A predicted I that continues no span begins one. Otherwise it is dropped."""
     epochs: PositiveFloat | None = None
-    batch_size: Count = 32
+    batch_size: Count = 16
     max_length: Length = 150
 
     def read_examples(self, split: str, files: SplitFiles) -> Iterator[Passage]:
@@ -113,6 +116,13 @@ class Tagging(TrainableTask[Passage]):
                 labels = [index.get(tag, 0) for tag in spans_to_tags(block.spans, block.words)]
                 windows += sliding_windows(block, labels, tokenizer, self.max_length)
         return windows
+
+    def epoch(
+        self, number: int, examples: list[Window], data: Any, encoder: Encoder, rng: Generator
+    ) -> Iterator[Batch]:
+        for windows in self._shuffled(examples, rng):
+            fragments = [part for window in windows for part in _fragments(window, rng)]
+            yield self.batch(windows + fragments, encoder.tokenizer)
 
     def batch(self, examples: Sequence[Window], tokenizer: Tokenizer) -> Batch:
         batch = tokenizer.frame([[window.ids] for window in examples])
@@ -231,6 +241,23 @@ def _slide(words: list[list[int]], labels: Integers, room: int) -> Iterator[Wind
         stop = len(words) if end >= len(ids) else int(np.searchsorted(firsts, end - margin))
         yield Window(ids[start:end], firsts[done:stop] - start, labels[done:stop])
         done = stop
+
+
+def _fragments(window: Window, rng: Generator) -> Iterator[Window]:
+    """Yields runs of a few words that cut no span. About half of them begin with one.
+
+    A model that has only read paragraphs would miss a finding that has a line to itself.
+    """
+    ids, firsts, labels = window
+    is_beginning = labels % 2 == 1
+    cuts = np.flatnonzero(is_beginning | (labels == 0))
+    beginnings = np.flatnonzero(is_beginning[cuts[:-1]])
+    for _ in range(rng.poisson(len(labels) / WORDS_PER_FRAGMENT) if len(cuts) > 1 else 0):
+        has_span = len(beginnings) and rng.random() < 0.5
+        place = rng.choice(beginnings) if has_span else rng.integers(len(cuts) - 1)
+        first, stop = cuts[place], cuts[min(place + rng.geometric(0.4), len(cuts) - 1)]
+        start = firsts[first]
+        yield Window(ids[start : firsts[stop]], firsts[first:stop] - start, labels[first:stop])
 
 
 def _as_passage(document: Document, files: SplitFiles) -> Passage:

@@ -287,3 +287,55 @@ def test_a_joint_run_is_not_ablated_before_a_corrected_reader_is_compared(keblm,
         _, err = keblm("ablate", "pairs.yaml", "--run", str(project.out), "--out", "out", status=2)
     assert "a reader has been corrected" in err
     assert not OUT.exists()
+
+
+@pytest.mark.parametrize("task", ["tagging", "pairs", "linking"])
+def test_a_loss_that_becomes_nan_leaves_the_best_epoch_before_it(keblm, task):
+    train_epoch = Tuner._train_epoch
+
+    def with_nan_in_the_third(self, encoder):
+        loss, factor = type(self.task).loss, torch.nan if len(self.history.dev) == 2 else 1
+        with patch.object(type(self.task), "loss", lambda *given: loss(*given) * factor):
+            train_epoch(self, encoder)
+
+    with patch.object(Tuner, "_train_epoch", with_nan_in_the_third):
+        _, err = finetune(keblm, task, "epochs=4")
+    assert "diverged in epoch 3" in err
+    assert all(weight.isfinite().all() for weight in weights_in(OUT / "model").values())
+    [[curve]] = (point["epochs"] for point in read_json(OUT / "results.json")["grid"])
+    scores = json.loads(keblm("evaluate", f"{task}.yaml", "--model", "out").out)
+    assert (len(curve), next(iter(scores["dev"].values()))) == (2, max(curve))
+
+
+@pytest.mark.parametrize(
+    ("task", "message"), [("tagging", "finds nothing"), ("pairs", "tells no pairs apart")]
+)
+def test_a_model_that_has_learnt_nothing_says_so_first(keblm, task, message):
+    with patch("torch.nn.init.zeros_", lambda bias: bias.data[:1].fill_(100)):  # Row 0 always wins.
+        _, err = finetune(keblm, task, "steps=6", "lr=1e-9")
+    first, *_, last = (line for line in err.splitlines() if ": step " not in line)
+    assert first.startswith(f"The model {message}")
+    assert "It trained for 6 steps" in first
+    assert "of no use" in last
+
+
+def test_a_small_set_trains_for_enough_steps_unless_epochs_are_set(keblm):
+    def steps(*overrides):
+        finetune(keblm, "tagging", "batch_size=48", *overrides)
+        [point] = read_json(OUT / "results.json")["grid"]
+        return point["steps"], len(point["epochs"][0])
+
+    assert steps("epochs=null") == (100, 5)
+    assert steps("epochs=5") == (10, 5)
+
+
+def test_a_fine_tuning_keeps_the_defaults_that_it_began_with(keblm):
+    Path("plain.yaml").write_text("task: tagging\ntrain: tagging-train.tsv\n")
+    finetune(keblm, "plain", "epochs=5", "batch_size=32", "lr=0.0024")
+    stored = read_json(OUT / "study.json")
+    earlier = {"epochs": 5, "batch_size": 32, "tiny_lr": 3e-4}
+    stored["settings"]["task.tagging"]["defaults"] |= earlier
+    (OUT / "study.json").write_text(json.dumps(stored))
+    with patch.object(Tuner, "run", side_effect=AssertionError):
+        finetune(keblm, "plain")
+    assert read_json(OUT / "results.json")["settings"]["batch_size"] == 32
