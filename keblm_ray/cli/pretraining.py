@@ -43,10 +43,10 @@ def prepare(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) ->
     """Read the sources into Parquet tables, and count their rows."""
     from keblm_ray.cli.progress import showing_progress
     from keblm_ray.pretrain.driver import driving, open_run
-    from keblm_ray.pretrain.plan import plan_tables
+    from keblm_ray.pretrain.plan import as_private_as_inputs, plan_tables
 
     loaded, folder = open_run(recipe, overrides or (), out)
-    metadata = folder.metadata()
+    folder, metadata = as_private_as_inputs(folder, loaded, []), folder.metadata()
     tables = plan_tables(loaded, folder, metadata)
     with driving(loaded, folder, metadata, showing_progress):
         from keblm_ray.cli.summaries import print_sources
@@ -124,6 +124,7 @@ def inspect(
     from keblm_ray.config.settings import override, validate
     from keblm_ray.data.inspection import read_partitions
     from keblm_ray.sources import FORMATS
+    from keblm_ray.store.outputs import protect_standard_output
 
     kind = FORMATS[format.lower()]
     if table is not None and table not in kind.tables:
@@ -133,6 +134,7 @@ def inspect(
         if table is None:
             print_source_summary(partitions, source.is_clinical)
         else:
+            protect_standard_output(source.locations())
             print_source_rows(partitions, table)
 
 
@@ -151,7 +153,7 @@ def report(
     folder = RunFolder(location(run))
     if out and not out.lower().endswith((".html", ".htm")):
         raise InputError("--out: its name should end in .html.")
-    file = location(out) if out else folder.report
+    file = (location(out) if out else folder.report).as_private_as([folder.root])
     with without_retries():
         if (folder.root / "study.json").exists():
             write_finetuning_report(folder.root, file, errors)

@@ -73,6 +73,7 @@ def compare(
     evaluators = load_evaluators(paths, split)
     with ExitStack() as stack:
         out = out or Location.of(stack.enter_context(TemporaryDirectory(prefix="keblm-")))
+        out = out.as_private_as(file for task in evaluators for file in task.data.input_files())
         ours = [SavedModel.from_pretrained(name, "--model") for name in models]
         theirs = [SavedModel.from_pretrained(name, "--baseline") for name in baselines]
         group = _group(ours, theirs, out / PREDICTIONS)
