@@ -184,8 +184,8 @@ class Dictionary:
             # A label may show that this coder's "all" is the leukemia.
             if text and name not in equals and all(case_disagrees(name, x) for x in written):
                 equals.append(name)
-                row = Name(concept, name, text, uses[concept, text], True)._asdict()
-                added.append(row | {"quantities": quantities(text).offered})
+                new = Name(concept, name, text, uses[concept, text], True)._asdict()
+                added.append(new | {"quantities": quantities(text).offered})
         counted = self.names.set_column(NAMES.get_field_index("uses"), "uses", [counts])
         names = pa.concat_tables([counted, pa.Table.from_pylist(added, NAMES)])
         return replace(self, concepts=concepts, names=names.combine_chunks(), refused=refused)

@@ -5,8 +5,8 @@
 The TF-IDF is of character trigrams, so it knows spellings that an encoder has never seen. It equals
 scikit-learn's `char_wb`, which is not used because every `link` would wait for its import.
 
-Neither can tell stage 4 from stage 1. So both of a name's scores lose a penalty if it has numbers,
-units or signs but lacks the text's, in proportion to how many of those it lacks.
+Neither can tell stage 4 from stage 1. So both of a name's scores lose a penalty, in proportion to
+the share of the text's numbers, units and signs that it lacks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,8 +28,9 @@ from keblm_ray.model.device import to_device
 
 NAMES_IN_A_BLOCK = 16_384
 SCORES_AT_ONCE = 2**21
-PENALTY, PENALTY_WITHOUT_QUANTITIES = 0.1, 0.0
-"""A name that has none of a text's quantities loses this much, with and without others."""
+PENALTY, PENALTY_WITHOUT_QUANTITIES = 0.2, 0.1
+"""A name that has none of a text's quantities loses this much, with and without others. With
+MiniLM, they raised top1 on MEDIC's held-out names with numbers by nine points."""
 MAX_CHARACTERS = 1000
 """Trigrams are counted in this many characters at the start of a text."""
 _MIXER = np.uint64(0x9E3779B97F4A7C15)

@@ -178,6 +178,11 @@ _ONLY_WORDS = re.compile(r"[a-z ,]*+(?:(?<=[a-z])-(?!ve\b)[a-z][a-z ,]*+)*+")
 _HYPHENS_AND_COMMAS = str.maketrans("-,", "  ")
 _DIGIT, _LETTERS = re.compile(r"\d"), re.compile("[a-z]+")
 _CONJUNCTION = re.compile(r",?\s+(?:and\s*/\s*or|and|or)\s+|,\s+|\s*/\s*", re.IGNORECASE)
+_NO_LIST = re.compile(
+    rf"(?<![a-z]){_UNIT} ?/ ?(?:[\d.]+ ?)?{_UNIT}|(?<!\S)[\d.]+ ?/ ?\d|(?:\+|\w-)/\w+[+-](?!\w)"
+    r"|than or equal|\d ?[a-z%]*,? or (?:more|less|greater|over|under|above|below|older|younger)\b"
+)
+"""The slashes of "5 mg/kg", "120/80" and "ER+/PR-" join no conjuncts, nor does "2 cm or more"."""
 _PERCENT_WORDS = frozenset({"percent", "per", "pct"})
 _TELLING_WORDS = _NUMERALS | _PERCENT_WORDS | {*CARDINALS}
 
@@ -234,6 +239,8 @@ def split_composite(mention: str) -> tuple[str, ...]:
     modifier, _, head = last.partition(" ")
     is_list = re.search(r"\s(and|or)[\s/]|/", mention, re.IGNORECASE)  # Commas alone invert a name.
     if not (conjuncts and all(conjuncts) and modifier and head and is_list):
+        return (mention,)
+    if _NO_LIST.search(visible(mention).lower().replace("μ", "u")):
         return (mention,)
     return (*(text if text.endswith(head) else f"{text} {head}" for text in conjuncts), last)
 

@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 
 from keblm_ray.linking.acronyms import WrittenName, case_disagrees, rests_on_acronym
-from keblm_ray.linking.normalization import normalize, normalize_name
+from keblm_ray.linking.normalization import normalize, normalize_name, split_composite
 from keblm_ray.linking.quantities import agreement, quantities
 
 SAME = {
@@ -176,6 +176,18 @@ def test_punctuation_stays_if_that_is_asked_for():
     assert (
         normalize("Crohn's disease (stage IV), .5MG", False) == "crohn disease ( stage 4 ) , 0.5 mg"
     )
+
+
+@pytest.mark.parametrize(
+    "mention",
+    [
+        *("amoxicillin 250 mg/5 mL oral suspension", "heparin 18 units/kg bolus dose"),
+        *("fentanyl 25 µg/hr skin patch", "Norco 5/325 mg tablet", "ER+/PR- breast cancer"),
+        *("laceration 2 cm or more in length", "BMI greater than or equal to 40"),
+    ],
+)
+def test_a_quantity_is_not_split_as_a_list(mention):
+    assert split_composite(mention) == (mention,)
 
 
 LEUKEMIA = "acute lymphoblastic leukemia"
