@@ -47,18 +47,20 @@ def evaluate(
         head = task.head(saved.backbone.shape.width, data.labels)
         load_trained(head, saved / TASK_HEAD)
 
-    summaries = {}
+    summaries, failures = {}, list[str]()
     try:
         with inference_mode(saved.load(head, choose_device()), task) as encoder:
             final = task.predict_final(encoder, data)
             for split in data.scored:
                 evaluator = Evaluator(task, data, split)
-                scores = evaluator.score(final.by_split.get(split) or evaluator.predict(encoder))
-                summaries[split] = task.summarize(data, split, scores, final)
+                predictions = final.by_split.get(split) or evaluator.predict(encoder)
+                summaries[split] = task.summarize(data, split, evaluator.score(predictions), final)
+                if split == "dev" and isinstance(task, TrainableTask):
+                    failures += filter(None, [task.failure(data.splits[split], predictions)])
     except NotFiniteError as error:
         raise InputError(f"--model: {error}.") from None
     calibrated = [final.calibration.describe()] if final.calibration else []
-    return summaries, task.notes(data, encoder.tokenizer) + calibrated
+    return summaries, failures + task.notes(data, encoder.tokenizer) + calibrated
 
 
 def compare(

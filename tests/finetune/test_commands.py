@@ -317,6 +317,7 @@ def test_a_model_that_has_learnt_nothing_says_so_first(keblm, task, message):
     assert first.startswith(f"The model {message}")
     assert "It trained for 6 steps" in first
     assert "of no use" in last
+    assert message in keblm("evaluate", f"{task}.yaml", "--model", "out").err.splitlines()[0]
 
 
 def test_a_small_set_trains_for_enough_steps_unless_epochs_are_set(keblm):
