@@ -209,7 +209,8 @@ def _is_wrapped(above: _Line, line: _Line, is_continued: bool, follows_item: boo
         return False
 
     is_prose = bool(_CLAUSE.search(above.body) or _HAS_SENTENCE_END.search(above.body))
-    is_prose |= is_continued and above.is_full and " " in above.text
+    if is_continued and above.is_full and " " in above.text:
+        is_prose |= above.is_wide or line.reaches_stop
     # An item may be as long as a wrapped line, and the last of a list may have a full stop.
     reads_on = bool(
         _CLAUSE.search(line.text.partition(" ")[2])

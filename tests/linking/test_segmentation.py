@@ -55,6 +55,7 @@ def test_wrapped_prose_is_read_as_if_it_were_not(width, gap, case):
         "Diagnoses|asthma|hypertension",
         "DIAGNOSES|CHRONIC KIDNEY DISEASE|HEART FAILURE|GOUT",
         "hepatitis|hypertension",
+        "She has the following/chest pain|heart failure|atrial fibrillation",
         "COPD|asthma|Crohn disease|gout",
         "Hepatitis A|Hypertension",
         "chest pain|shortness of breath|nausea.",
