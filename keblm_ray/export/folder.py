@@ -61,6 +61,8 @@ def export(
     has_segments = getattr(model.config, "type_vocab_size", 0) > 1
     tokenizer.model_input_names = list(onnx_graph.INPUTS[: 3 if has_segments else 2])
     tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
+    tokenizer.init_kwargs["split_special_tokens"] = True  # "[SEP]" in a user's text is text.
+    tokenizer.split_special_tokens = True
     if head and task == "pairs":
         tokenizer.model_max_length = min(head.max_length, tokenizer.model_max_length)
     modules = None if head else modules_for(saved.pooling, backbone.modules)

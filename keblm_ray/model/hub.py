@@ -45,13 +45,21 @@ def local_folder(name: str, revision: str | None) -> Path | None:
     return Path(file).parent
 
 
+def find_file(name: str, file: str) -> Path | None:
+    """Returns a file of a folder, or of a model's latest commit, if it can be had."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    try:
+        return Path(hf_hub_download(name, file, local_files_only=is_local_only(name)))
+    except (OSError, ValueError):
+        return None
+
+
 def download_model_folder(name: str) -> str | None:
     """Returns a local copy of `name`, if that is a model folder of ours on the hub."""
     from huggingface_hub import snapshot_download  # Its import would slow a warm link.
 
-    try:
-        hf_hub_download(name, "manifest.json", local_files_only=is_local_only(name))
-    except (OSError, ValueError):
+    if not find_file(name, "manifest.json"):
         return None
     return snapshot_download(name, local_files_only=is_local_only(name))
 
@@ -63,14 +71,6 @@ def read_file(name: str, commit: str | None, file: str) -> bytes | None:
     """
     path = Path(name, file) if commit is None else _download(name, commit, file)
     return path.read_bytes() if path and path.is_file() else None
-
-
-def stated_pooling(name, revision):  # type: ignore[no-untyped-def]
-    from keblm_ray.model.loader import find_backbone
-    from keblm_ray.model.sentence_files import pooling_modes
-
-    modes = pooling_modes(find_backbone(name, revision, any_encoder=True))
-    return {("cls",): "first", ("mean",): "mean"}.get(modes)
 
 
 def _download(name: str, commit: str, file: str) -> Path | None:

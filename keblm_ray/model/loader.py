@@ -43,6 +43,7 @@ from keblm_ray.model.sentence_files import (
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.model.weights import TorchBackbone, by_base_name, read_base_weights
 from keblm_ray.store import Location, Record, fingerprint, without_retries
+from keblm_ray.store.cache_files import is_whole, write_checksum
 from keblm_ray.store.location import cache_folder
 
 HOW_TO_REPAIR = "Copy the whole folder again, or run the command that made it, which mends it."
@@ -212,7 +213,9 @@ def find_backbone(name: str, revision: str | None = None, any_encoder: bool = Fa
     backbone = huggingface.inspect_backbone(name, revision, any_encoder)
     if backbone.config:
         with _cache_errors_ignored():
-            _Findings.model_validate(vars(backbone)).write(_cache_file(name, backbone.fingerprint))
+            file = _cache_file(name, backbone.fingerprint)
+            _Findings.model_validate(vars(backbone)).write(file)
+            write_checksum(file)
     return backbone
 
 
@@ -229,8 +232,7 @@ def _find_model(name: str, revision: str | None = None) -> SavedModel:
     try:
         backbone = find_backbone(root.uri if root.exists() else name, revision, any_encoder=True)
     except InputError:
-        if root.is_local and (root / "modules.json").exists():  # It may say why more clearly.
-            check_module_list(root.path, None)
+        check_module_list(root.path if root.is_local and root.exists() else name)
         if root.exists() or not (downloaded := hub.download_model_folder(name)):
             raise
         return _find_model(downloaded)
@@ -280,7 +282,8 @@ def _cached_backbone(name: str, revision: str | None) -> Backbone | None:
     commit = None if Path(name).is_dir() else folder.name
     identity, found = commit or folder_fingerprint(folder), None
     with _cache_errors_ignored():
-        found = _Findings.find_whole(_cache_file(name, identity))
+        file = _cache_file(name, identity)
+        found = _Findings.find_whole(file) if is_whole(file) else None
     if not found or not (folder / found.config.weights_file).exists():
         return None
     model_type = found.config.model_type

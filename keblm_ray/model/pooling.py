@@ -117,8 +117,10 @@ class SentenceModules:
         starts = np.minimum(self.skipped, batch.lengths - 1)
         if self.modes == ("cls",):
             rows = batch.offsets[:-1] + starts
-        else:
+        elif self.skipped:
             rows = np.flatnonzero(batch.positions >= np.repeat(starts, batch.lengths))
+        else:
+            return batch
         return replace(batch, rows=rows, labels=batch.labels[rows])
 
     def vectors(self, hidden: Tensor, batch: Batch) -> Tensor:

@@ -101,9 +101,10 @@ def with_stored_modules(backbone: Backbone, folder: Location) -> Backbone:
     return backbone.with_modules(_Reader(str(folder), read).modules(backbone))
 
 
-def check_module_list(name: str, revision: str | None) -> None:
-    """Refuses an encoder whose `modules.json` has a module that we cannot compute."""
-    _Reader.of(name, revision).entries()
+def check_module_list(name: str) -> None:
+    """Refuses a model that has no usable backbone by one of its modules, if that is the cause."""
+    if "://" not in name and (file := hub.find_file(name, LIST_FILE)):
+        _Reader(name, lambda _: file.read_bytes()).entries()
 
 
 def pooling_modes(backbone: Backbone) -> tuple[Mode, ...] | None:
@@ -254,9 +255,12 @@ class _Reader:
             arguments = {k: v for key in ARGUMENT_KEYS for k, v in (config.get(key) or {}).items()}
             if unknown := sorted(arguments.keys() - HARMLESS_ARGUMENTS):
                 raise _UnsupportedError(f"the argument {unknown[0]}")
+            tokenizer_config = self.json("tokenizer_config.json") or {}
+            if tokenizer_config.get("truncation_side") == "left":
+                raise _UnsupportedError("a tokenizer that cuts a text's start")
             # Version 6 leaves the limit to the tokenizer.
             limit = arguments.get("model_max_length") or config.get("max_seq_length")
-            limit = limit or (self.json("tokenizer_config.json") or {}).get("model_max_length")
+            limit = limit or tokenizer_config.get("model_max_length")
             tokenizer = backbone.tokenizer
             if limit and tokenizer.free_tokens(limit, parts=1) < 1:
                 raise _UnsupportedError(f"the max_seq_length {limit}")

@@ -24,7 +24,7 @@ from tests.model.encoders import CURRENT, require_current_libraries
 from tests.project import CONTRASTIVE, Project, full_disk
 from tests.tasks.corpora import write_tasks
 
-TEXTS = ["big kidney", "Small HEART of the liver", "x", "肾囊肿 é", "liver " * 999]
+TEXTS = ["big kidney", "Small HEART of the liver", "x", "肾囊肿 é [SEP] <mask>", "liver " * 999]
 PARTS = ["small", "heart", "big", "Kidney", "liver", *" " * 6, *"\n\t-.:é\u00ad", "-\n", "\n\n"]
 INPUTS = {
     None: TEXTS,

@@ -18,7 +18,7 @@ import keblm_ray
 from keblm_ray.errors import InputError
 from keblm_ray.model import hub
 from keblm_ray.model.loader import find_backbone
-from tests.model.encoders import add_modules, published_vectors
+from tests.model.encoders import add_modules, published_vectors, write_json
 
 
 def test_a_silent_hub_is_asked_once_and_the_cache_serves(project, monkeypatch, caplog):
@@ -136,6 +136,14 @@ def test_a_fault_of_the_hub_is_not_taken_for_a_missing_file(mirror, monkeypatch,
     mirror.fault = lambda name: None
     expected = keblm_ray.load(mirror.folder).embed(TEXTS)
     np.testing.assert_array_equal(keblm_ray.load("lab/tiny").embed(TEXTS), expected)
+
+
+def test_an_encoder_on_the_hub_without_a_backbone_is_refused_by_its_module(mirror):
+    (mirror.folder / "config.json").unlink()
+    shutil.rmtree(mirror.snapshot)
+    write_json(mirror.folder / "modules.json", [{"path": "", "type": "custom_st.Transformer"}])
+    with pytest.raises(InputError, match=r"lab/tiny has the module custom_st\.Transformer"):
+        keblm_ray.load("lab/tiny")
 
 
 def test_a_whole_download_needs_no_hub(mirror):

@@ -108,7 +108,7 @@ def test_weights_in_several_files_go_through_the_library(tmp_path):
 def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
     folder = save_backbone(tmp_path / "b")
     SavedModel.from_pretrained(str(folder))
-    [file] = (tmp_path / "cache/backbones").iterdir()
+    [file] = (tmp_path / "cache/backbones").glob("*.json")
     file.write_bytes(file.read_bytes()[:99])
     assert_agrees(folder)
     for unusable in (str(file / "below-a-file"), "nosuch://cache"):
