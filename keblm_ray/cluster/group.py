@@ -41,7 +41,7 @@ class WorkerLostError(Exception):
 
 
 class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
-    def on_start(self, worker_group: Any, backend_config: "_Config") -> None:
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
         """Uses Gloo if a node declares GPUs that it lacks, as in `cluster/local.yaml`."""
         if not all(worker_group.execute(has_usable_gpu)):
             backend_config = replace(backend_config, backend="gloo")

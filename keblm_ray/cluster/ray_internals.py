@@ -86,11 +86,11 @@ def with_processes_in(group: int) -> Iterator[None]:
         def terminate(self) -> None:
             self.kill()
 
-    earlier, services.ConsolePopen = services.ConsolePopen, ProcessInGroup  # type: ignore
+    earlier, services.ConsolePopen = services.ConsolePopen, ProcessInGroup
     try:
         yield
     finally:
-        services.ConsolePopen = earlier  # type: ignore[misc]
+        services.ConsolePopen = earlier
 
 
 def error_logs(folder: Path, most: int) -> dict[str, list[str]]:
