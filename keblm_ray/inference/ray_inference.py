@@ -44,7 +44,7 @@ BYTES_FOR_A_PART = 1e9
 MAX_DEATHS_OF_A_PART = 5
 """A part that ends its worker this often is taken to be the cause, and ends the job."""
 MAX_RETRIES = 50
-"""This is Ray's own limit for a part, for workers that die before they can note their attempt."""
+"""This is Ray's own limit, for workers that die before they can note their attempt."""
 SECONDS_BETWEEN_LINES = 30
 _USUAL_CAUSE = "Most often, a machine has too little memory."
 
@@ -232,6 +232,7 @@ def predict_parts(
         batch_format="pyarrow",
         compute=compute,
         max_task_retries=MAX_RETRIES,  # Ray 2.64 is to drop this argument.
+        max_restarts=MAX_RETRIES,  # Its memory monitor may kill each worker as it starts.
         num_gpus=int(pool.use_gpu),
         num_cpus=0 if pool.use_gpu else pool.threads,  # A node with GPUs may declare no CPU.
     )

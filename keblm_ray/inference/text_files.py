@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 import pyarrow as pa
@@ -18,7 +19,7 @@ from keblm_ray.sources.reading.files import (
     glob_root,
     refuse_dangling,
 )
-from keblm_ray.sources.reading.notes import is_wrapped_note
+from keblm_ray.sources.reading.notes import is_one_note
 from keblm_ray.sources.reading.objects import ParquetTable
 from keblm_ray.sources.reading.records import TABLE_SUFFIXES
 from keblm_ray.sources.tables import Tally
@@ -48,8 +49,8 @@ class TextFiles:
     @classmethod
     def find(cls, path: Location, out: Location | None = None) -> Self:
         """Finds the files, without any that belong to the output `out`."""
-        if path.exists() and not path.is_file() and not path.files():
-            raise InputError(f"{path} is neither a file nor a folder with files in it.")
+        if path.is_local and path.exists() and not (path.is_file() or Path(path.path).is_dir()):
+            raise InputError(f"{path} is not a file or a folder. Texts are read more than once.")
         found = all_files(path)
         is_folder = len(found) != 1 or not path.is_file()
         root = glob_root(path)
@@ -102,10 +103,10 @@ class TextFiles:
         if self.is_folder:
             log.info("Each file of plain text is one document. With --document line, each line is.")
             return "file"
-        if is_wrapped_note(plain[0]):
+        if is_one_note(plain[0]):
             log.info(
-                f"{plain[0]} is read as one document, since its sentences run on from line to "
-                "line. With --document line, each line is one."
+                f"{plain[0]} is read as one document, since it is laid out as a note is. "
+                "With --document line, each line is one."
             )
             return "file"
         return "line"

@@ -10,7 +10,7 @@ from pydantic import field_serializer
 from keblm_ray.config.settings import Name
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.reading.files import MAX_LINE, NOT_NOTES, InputFile, is_archive
-from keblm_ray.sources.reading.notes import is_wrapped_note
+from keblm_ray.sources.reading.notes import is_one_note
 from keblm_ray.sources.tables import RawRows
 from keblm_ray.store import Location
 
@@ -28,7 +28,7 @@ class Text(Source):
     namespace: Name = "text"
     document: Unit | None = None
     """One document is a `file`, a `line`, or a `paragraph` between empty lines. By default it is
-    each file of a folder or a glob, and each line of a single file, unless it is wrapped."""
+    each file of a folder or a glob, and each line of a single file, unless that is one note."""
 
     @field_serializer("document")
     def _by_path(self, document: Unit | None) -> Unit | None:
@@ -40,7 +40,7 @@ class Text(Source):
 
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
-        unit = self._by_path(self.document) or ("file" if is_wrapped_note(file) else "line")
+        unit = self._by_path(self.document) or ("file" if is_one_note(file) else "line")
         for text in filter(None, _documents(file, unit)):
             rows.tally.records += 1
             rows.add("documents", blake2b(text.encode(), digest_size=8).hexdigest(), text)

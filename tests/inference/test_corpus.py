@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -442,6 +443,16 @@ class TestOnRay:
             ray_inference.predict_parts(
                 {CorpusPart(0, 0): 1}, OnlyHere(), "same", out, cluster, "cpu"
             )
+
+    def test_workers_that_are_killed_as_they_start_end_the_job(self, tmp_path, monkeypatch):
+        class Killed:
+            def __reduce__(self):
+                return signal.raise_signal, (signal.SIGKILL,)
+
+        monkeypatch.setattr(ray_inference, "MAX_RETRIES", 1)
+        out, cluster = PredictionFolder(Location.of(tmp_path)), Cluster(is_private=True)
+        with pytest.raises(StageError, match="Workers die as soon as they start"):
+            ray_inference.predict_parts({CorpusPart(0, 0): 1}, Killed(), "", out, cluster, "cpu")
 
     def test_workers_that_die_before_any_attempt_end_the_job(self, tmp_path, monkeypatch):
         """It comes last: Ray keeps a failed pool's worker, and its CPUs, until the job ends."""

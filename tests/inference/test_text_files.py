@@ -3,6 +3,7 @@
 import gzip
 import json
 import logging
+import os
 import random
 import textwrap
 
@@ -64,6 +65,8 @@ def test_a_folder_gives_each_file_as_it_is_stored(read, tmp_path):
         ["Effects of aspirin on colorectal cancer", "A trial of statins in the elderly."],
         ["a long abstract. " * 20 + "that is cut", "and another."],
         ["one\rline", "two"],
+        ["Aspirin: a review.", "Statins: a trial.", "Gout: an update."],
+        ["HPI: cough.", "", "HPI: fever.", "", "Plan: rest.", "", "Exam: clear."],
     ],
 )
 def test_a_single_file_has_a_text_on_each_line(read, lines):
@@ -97,6 +100,19 @@ def test_a_single_note_that_is_wrapped_is_one_text(read, seed):
 )
 def test_a_table_gives_its_rows(read, name, content):
     assert [row[2:] for row in read({name: content}, name)] == [("1", "cough"), ("2", "two\nlines")]
+
+
+def test_a_single_note_with_sections_is_one_text(read):
+    note = "CC: weakness\n\nHPI:\nMyotonic dystrophy (DM).\n\nAssessment/Plan:\n1. DM is worse.\n"
+    assert read({"a.txt": note}, "a.txt") == [(None, 1, "a.txt", note)]
+
+
+def test_a_pipe_and_an_empty_folder_are_refused(read, tmp_path):
+    with pytest.raises(InputError, match="has no files of texts"):
+        read({})
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="is not a file or a folder"):
+        read({}, tmp_path / "pipe")
 
 
 def test_an_empty_row_between_others_keeps_them_in_step(read):

@@ -1,28 +1,41 @@
-"""Tells a note whose lines were wrapped from a file with a text on each line."""
+"""Tells a single note from a file with a text on each line."""
 
 import re
-from itertools import islice, pairwise
+from itertools import pairwise
 
-from keblm_ray.sources.reading.files import InputFile
+from keblm_ray.sources.reading.files import MAX_LINE, InputFile
 
 WIDTHS = range(30, 133)
 """Editors, terminals and printers wrap lines at one of these."""
 MAX_LINES = 5000
 """A file with more lines is no single note."""
+_HEADING = re.compile(r"[A-Z][A-Za-z /&]{1,40}:(?= |$)")
 _SENTENCE_END = re.compile(r"""[.!?]["')\]]*$""")
 
 
-def is_wrapped_note(file: InputFile) -> bool:
+def is_one_note(file: InputFile) -> bool:
+    lines, length = list[str](), 0
+    for line in file.lines():
+        length += len(line)
+        if length > MAX_LINE or len(lines) == MAX_LINES:
+            return False
+        lines.append(line.rstrip())
+    return _has_sections(lines) or _is_wrapped(lines)
+
+
+def _has_sections(lines: list[str]) -> bool:
+    """Says whether three or more headings open paragraphs. Several notes would repeat them."""
+    openings = (line for above, line in pairwise(["", *lines]) if not above)
+    headings = [found[0] for found in map(_HEADING.match, openings) if found]
+    return len(set(headings)) == len(headings) >= 3
+
+
+def _is_wrapped(lines: list[str]) -> bool:
     """Says whether a fifth of the lines break a sentence only because its next word would not fit.
 
     In a list of texts only the longest lines are that full, and their sentences end with them.
     Nor does a note often begin a line in lower case for any other reason.
     """
-    lines = list[str]()
-    for line in islice(map(str.rstrip, file.lines()), MAX_LINES + 1):
-        if len(line) >= WIDTHS.stop or len(lines) == MAX_LINES:
-            return False
-        lines.append(line)
     width, wraps, open_wraps = max(map(len, lines), default=0), 0, 0
     for line, following in pairwise(lines):
         word = following.lstrip().partition(" ")[0]
