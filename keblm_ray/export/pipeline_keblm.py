@@ -16,20 +16,20 @@ class SpanPipeline(transformers.Pipeline):
     _load_processor = _load_image_processor = _load_feature_extractor = False
     _load_video_processor = False
 
-    def _sanitize_parameters(self) -> tuple[dict, dict, dict]:  # type: ignore[override]
+    def _sanitize_parameters(self) -> tuple[dict, dict, dict]:
         return {}, {}, {}
 
-    def preprocess(self, text: str) -> Any:  # type: ignore[override]
+    def preprocess(self, text: str) -> Any:
         return {"text": text}
 
-    def _forward(self, inputs: Any) -> Any:  # type: ignore[override]
+    def _forward(self, inputs: Any) -> Any:
         texts, config = inputs["text"], self.model.config.to_dict()
         if isinstance(texts, str):
             return {"spans": find_spans(texts, self.tokenizer, config, self._logits)}
         # With a `batch_size` the library gives a list, and takes the answer apart again.
         return {"spans": [find_spans(text, self.tokenizer, config, self._logits) for text in texts]}
 
-    def postprocess(self, outputs: Any) -> Any:  # type: ignore[override]
+    def postprocess(self, outputs: Any) -> Any:
         return outputs["spans"]
 
     def _logits(self, inputs: dict[str, np.ndarray]) -> np.ndarray:

@@ -28,7 +28,7 @@ def find_spans(text: str, tokenizer: Any, config: dict[str, Any], run: Run) -> l
         spelt = [f" {unwrap(text[start:end], pieces)}" for start, end in words]
         *tokens, unknown = pieces([*spelt, "?"])
         logits = _word_logits([word or unknown for word in tokens], tokenizer, settings, run)
-        tags = [(names[row.argmax()], 1 / np.exp(row - row.max()).sum()) for row in logits]
+        tags = [(names[int(row.argmax())], 1 / np.exp(row - row.max()).sum()) for row in logits]
         for kind, first, stop in _decode([name for name, _ in tags], settings["span_correction"]):
             start, end = words[first][0], words[stop - 1][1]
             score = float(np.mean([probability for _, probability in tags[first:stop]]))
