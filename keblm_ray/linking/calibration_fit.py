@@ -34,10 +34,16 @@ NONSENSE_TEXTS, NONSENSE_WEIGHT = 200, 0.15
 """A fit adds this many texts of random letters, with this weight beside the dictionary's names."""
 NAMES_WEIGHT = 50
 """Beside labelled mentions, the dictionary's names count as this many."""
+WRONG_NAME_WEIGHT = 2
+"""A name that is linked wrongly counts this many times, since real mentions are harder."""
 STANDARD_ERRORS = 2
 """The labels must show by this margin that a precision is within the tolerance."""
-NEAR_SPREADS = np.array([10, 20, 20, 10, 1, 1, 1, 1])
-"""Each weight of the `near_features` has a normal prior with this standard deviation."""
+NEAR_MEANS = np.array([0, 0, 0, 0, 0, -2, 0, 2])
+NEAR_SPREADS = np.array([10, 2, 10, 5, 1, 1, 1, 1])
+"""Each weight of the `near_features` has a normal prior with this mean and standard deviation.
+
+Altered names have neither other numbers nor the same words, so the means stand in for them. The
+cosine's prior is narrow, or those names would teach that only the spelling counts."""
 EQUAL_SPREADS = np.array([0.35, 1, 2, 2, 0.25, 0.35])
 """Those of the `equal_features` are narrow, so that it takes many labels to move them far."""
 
@@ -74,6 +80,9 @@ def calibrate(linker: Linker, labelled: Sequence[Example] = ()) -> Calibration:
     names = synonyms or _altered_names(linker)
     share = NAMES_WEIGHT / max(len(names), 1)
     rows = [row for example in names for row in _rows(example, folds, share)]
+    rows = [
+        row if row.is_right else row._replace(weight=WRONG_NAME_WEIGHT * row.weight) for row in rows
+    ]
     # An altered name that equals another says nothing of a mention that equals a name.
     rows = [row for row in rows + _nonsense_rows(linker) if not row.first.is_equal]
     repeats = Counter(example.group for example in labelled)
@@ -136,8 +145,9 @@ def _fit_near(rows: list[_Row]) -> list[float]:
     rows = [row for row in rows if not row.first.is_equal]
     table, targets, counts = _arrays(rows, near_features, len(NEAR_SPREADS))
     mean = np.r_[0, table[:, 1:].sum(0) / max(len(table), 1)]
-    weights = logistic_regression(table - mean, targets, counts, NEAR_SPREADS)
+    weights = logistic_regression(table - mean, targets, counts, NEAR_SPREADS, table @ NEAR_MEANS)
     weights[0] -= weights @ mean
+    weights += NEAR_MEANS
     return weights.tolist()
 
 
