@@ -1,10 +1,12 @@
-"""Turns GSC+, PsyTAR and AskAPatient, as they are published, into plain CSV with headers."""
+"""Turns GSC+, PsyTAR, AskAPatient and ICD-10-CM, as published, into plain CSV with headers."""
 
 import argparse
 import csv
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+from keblm_ray.pretrain.demo import inclusion_terms
 
 MENTIONS, NAMES = ("mention", "concept_id"), ("concept_id", "name")
 
@@ -29,6 +31,14 @@ def askapatient(source: Path, target: Path) -> None:
     for split, theirs in (("train", "train"), ("dev", "validation"), ("test", "test")):
         rows = _read(source / f"AskAPatient.fold-0.{theirs}.txt", encoding="latin-1")
         _write(target / f"{split}.csv", MENTIONS, ((mention, id) for id, _, mention in rows))
+
+
+def icd10cm(source: Path, target: Path) -> None:
+    """Writes the codes of diseases, and their inclusion terms. A category counts as a document."""
+    codes, terms = inclusion_terms(source)
+    _write(target / "names.csv", NAMES, codes)
+    rows = ((code[:3], term, code) for term, code in terms)
+    _write(target / "terms.csv", ("doc_id", *MENTIONS), rows)
 
 
 def _annotations(file: Path) -> Iterator[tuple[str, str, str]]:
@@ -59,7 +69,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.linking.tables", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the sets, which gets tables/")
     data = parser.parse_args().data
-    for name, convert in (("gsc-plus", gsc_plus), ("psytar", psytar), ("askapatient", askapatient)):
+    sets = {"gsc-plus": gsc_plus, "psytar": psytar, "askapatient": askapatient, "icd10cm": icd10cm}
+    for name, convert in sets.items():
         convert(data / name, data / "tables" / name)
 
 

@@ -26,7 +26,7 @@ from keblm_ray.store import Location, hashes
 
 ONE_TERM_IN = 5
 """The first task has the lay names of that share of the terms. Their ids' hashes choose them."""
-ONE_CATEGORY_IN = 6
+ONE_CATEGORY_IN = 4
 """The second has that share of ICD-10-CM's categories, each with all the codes below it."""
 FIRST_INJURY = "S"
 """From this letter on, ICD-10-CM's codes are for injuries and circumstances, not diseases."""

@@ -6,10 +6,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow.compute as pc
 import pytest
 
 import keblm_ray
 from keblm_ray.objectives.presets import objective_class
+from keblm_ray.objectives.synonyms import SynonymsMultiSimilarity
 from keblm_ray.pretrain import pipeline
 from keblm_ray.sources import FORMATS
 from tests.project import JOINT, Project
@@ -70,6 +72,24 @@ def test_equal_examples_train_nothing(keblm, stored, without_ray, correct):
     err = keblm(*RUN).err
     assert "corrected" not in err
     assert "Reading" not in err
+
+
+def test_a_new_spelling_is_no_correction(keblm, stored, without_ray, correct, monkeypatch):
+    correct(FORMATS["obo"])
+    monkeypatch.setattr(SynonymsMultiSimilarity, "normalize", lambda _, names: pc.utf8_upper(names))
+    assert "trains again" not in keblm(*RUN).err
+    assert without_ray == []
+
+
+def test_a_source_that_gains_a_file_keeps_the_earlier_model(keblm, project, without_ray):
+    (terms := project.folder / "terms").mkdir()
+    shutil.move(project.folder / "terms.obo", terms)
+    keblm(*RUN, "sources.terms.path=terms")
+    model = files_in(project.out / "model")
+    (terms / "more.obo").write_text('[Term]\nid: Y:1\nname: big\nsynonym: "wide" EXACT []\n')
+    keblm(*RUN, "sources.terms.path=terms")
+    [earlier] = (project.out / "earlier-models").iterdir()
+    assert files_in(earlier) == model != files_in(project.out / "model")
 
 
 def test_only_stages_whose_examples_differ_train_again(keblm, stored, without_ray, correct):
