@@ -19,6 +19,7 @@ from keblm_ray.model.pooling import SentenceModules, modules_for
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.losses import InfoNCELoss, Loss, info_nce, unit_vectors
+from keblm_ray.objectives.noise import with_noise
 from keblm_ray.sources.tables import Tables, string_schema
 from keblm_ray.store import hashes
 
@@ -37,7 +38,7 @@ class PairObjective(Objective):
     """
 
     tiny_lr = 6e-3
-    loss_keys = frozenset({"scale", "pooling"})
+    loss_keys = frozenset({"scale", "noise", "pooling"})
     fingerprint_extra: ClassVar = {"_method": "contrastive"}
     texts_per_example = 2
     starts_as_the_backbone = True
@@ -55,6 +56,9 @@ class PairObjective(Objective):
     scale: PositiveFloat = 10
     """The factor on cosines in the loss, which is one over its temperature. A higher one attends
     more to the hardest negatives, and less to how related distant terms are."""
+    noise: Share = 0
+    """The share of pairs in which one text gains a word or two that mean nothing, as the tag in
+    "asthma (disorder)" does. Some texts also have their words reordered."""
     pooling: Pooling | None = None
     """The pooling, `first` or `mean`, which is the same for all adapters. By default the
     backbone's own, or else `mean`. That is `published` for a sentence encoder with a prompt, dense
@@ -96,7 +100,16 @@ class PairObjective(Objective):
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
     ) -> Batch:
         concepts = hashes(pa.array(interleave(examples, "first_concept", "second_concept")))
-        return self.vector_batch(self.texts(examples, lookup), concepts, tokenizer)
+        texts = self.texts(examples, lookup)
+        if self.noise:
+            texts = with_noise(texts, self.noise, tokenizer, rng)
+        return self.vector_batch(texts, concepts, tokenizer)
+
+    def encode_held_out(
+        self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer
+    ) -> list[Batch]:
+        clean = self.model_copy(update={"noise": 0})
+        return super(PairObjective, clean).encode_held_out(examples, lookup, tokenizer)
 
     def vector_batch(self, texts: list[str], labels: Integers, tokenizer: Tokenizer) -> Batch:
         """Makes a batch whose rows are those that the pooling reads, each with its text's label."""

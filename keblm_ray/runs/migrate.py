@@ -133,6 +133,9 @@ _ADDED_IN_FORMAT_2: dict[str, Fields] = {
     "task.tagging": {"columns": {}},
 }
 """A run may be older than these keys. Their values do what was done without them."""
+_ADDED_IN_FORMAT_3: dict[str, Fields] = {
+    f"contrastive.{name}": {"noise": 0} for name in ("descriptions", "relations", "synonyms")
+}
 
 
 def upgrade_metadata(fields: Fields, file: Location) -> Fields:
@@ -211,6 +214,7 @@ def _kept_settings(kind: str, name: str, defaults: Fields, versions: dict[str, i
         else:
             values[key] = value
     later = _ADDED_IN_FORMAT_2.get(kind.partition(".")[0], {}) | _ADDED_IN_FORMAT_2.get(kind, {})
+    later |= _ADDED_IN_FORMAT_3.get(kind, {})
     return {
         "defaults": later | values,
         "added": [key for key in later if key not in values],

@@ -18,6 +18,8 @@ import keblm_ray
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.finetune.trial import Tuner
 from keblm_ray.runs.metadata import RunMetadata
+from keblm_ray.sources.hpoa import Hpoa
+from keblm_ray.sources.obo import Obo
 from keblm_ray.store import Location
 from keblm_ray.store.record import FORMAT
 from tests.project import Project
@@ -135,6 +137,19 @@ def test_a_contrastive_run_and_its_linker_are_as_they_were(keblm, expected):
 
 
 @archives(CONTRASTIVE)
+def test_excluded_names_keep_the_spelling_that_named_their_stages(project, monkeypatch):
+    monkeypatch.setattr(Obo, "version", 2)
+    monkeypatch.setattr(Hpoa, "version", 1)
+    rows = ["Stage IV pale\u2013rib\tXP:0", "Crohn's .5mg\tXP:1", "RENAL\tXP:0"]
+    (project.folder / "dev.tsv").write_text("\n".join(["mention\tconcept_id", *rows]))
+    task = "{task: linking, format: table, dev: dev.tsv, dictionary: terms.obo}"
+    (project.folder / "task.yaml").write_text(task)
+    plan = project.plan(*SHORT, "evaluate=task.yaml", "exclude_task_names=true")
+    by_that_release = "dfac031682ede87d 3cf88961670be489 35d2610f8a23e2f8 3339dc625d893698"
+    assert " ".join(stage.fingerprint for stage in plan.stages) == by_that_release
+
+
+@archives(CONTRASTIVE)
 def test_a_run_keeps_the_method_that_its_recipe_implied(keblm):
     adapters = "adapters={a: {objective: relations, batch_size: 16, steps: 8, margin: 2}}"
     command = "run", "recipe.yaml", *SHORT, adapters, "--out"
@@ -181,7 +196,7 @@ def test_every_kind_of_settings_is_migrated_with_its_own_defaults(project):
         if group in ("keblm", "contrastive") and name != "consolidate":
             assert kept.defaults["objective"] == name
             assert ("scale" in kept.defaults) == (group == "contrastive" and name != "triples")
-        assert kept.added == []
+        assert kept.added == (["noise"] if "scale" in kept.defaults else [])
 
 
 @archives("format-1")
