@@ -3,17 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from pydantic import PositiveFloat
 from torch import nn
 
 from keblm_ray.config.training import Count, Length, Share
-from keblm_ray.model.backbone import Backbone, Pooling
+from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch, Forward, Integers, offsets_of, places_in
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Concepts, Examples, Objective, Partition
@@ -120,20 +119,13 @@ class SynonymsInfoNCE(PairObjective, SynonymObjective):
     """
 
     neighbours = 4
+    sentence_encoder_scale = 14.0
 
     objective: Literal["synonyms"] = "synonyms"
     """Two names of one concept are a pair."""
     pairs_per_concept: Count = 6
     candidates: Count = 10_000
-    scale: PositiveFloat | None = None  # type: ignore[assignment]
-    """The factor on cosines in the loss. By default 14 for a sentence encoder, and otherwise 35."""
-    noise: Share = 0.5
-
-    def for_backbone(self, backbone: Backbone) -> Self:
-        # A masked LM's vectors lie close together. At a low scale, its adapter mostly learns to
-        # spread them, and loses the backbone's sense of the words that the sources lack.
-        scale = self.scale or (14.0 if backbone.stated_pooling else 35.0)
-        return super().for_backbone(backbone).model_copy(update={"scale": scale})
+    noise: Share = 0.35
 
     def normalize(self, names: pa.ChunkedArray) -> pa.ChunkedArray:
         return normalize_names(names)

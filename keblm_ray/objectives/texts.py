@@ -18,7 +18,7 @@ from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.pooling import SentenceModules, modules_for
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import Objective
-from keblm_ray.objectives.losses import InfoNCELoss, Loss, info_nce, unit_vectors
+from keblm_ray.objectives.losses import InfoNCELoss, info_nce, unit_vectors
 from keblm_ray.objectives.noise import with_noise
 from keblm_ray.sources.tables import Tables, string_schema
 from keblm_ray.store import hashes
@@ -28,6 +28,9 @@ PAIRS = string_schema("first", "second", "first_concept", "second_concept")
 sources. Merging them by cross-references too gained nothing."""
 FEWEST_STEPS, MOST_EPOCHS = 300, 4
 """These bound a stage whose recipe gives no length. Stored runs depend on them."""
+MASKED_LM_SCALE = 30.0
+"""A masked LM's vectors lie close together. At a lower scale its adapters mostly learn to spread
+them, and it then links the vocabularies that it has not seen worse than before."""
 
 
 class PairObjective(Objective):
@@ -43,6 +46,9 @@ class PairObjective(Objective):
     texts_per_example = 2
     starts_as_the_backbone = True
     uses_stated_pooling = True
+    sentence_encoder_scale: ClassVar[float] = 10.0
+    """At the usual 20 a sentence encoder learns an ontology's finest distinctions, which do not
+    carry over to what people write."""
 
     epochs: PositiveFloat | None = None  # type: ignore[assignment]
     """The number of passes over the examples. By default one, or up to four if that makes under
@@ -51,11 +57,10 @@ class PairObjective(Objective):
     """The number of pairs of texts in a step."""
     max_length: Length = 32
     dropout: Share | None = 0
-    # At the usual 20 a model learns an ontology's finest distinctions, which do not carry over to
-    # what people write.
-    scale: PositiveFloat = 10
+    scale: PositiveFloat | None = None
     """The factor on cosines in the loss, which is one over its temperature. A higher one attends
-    more to the hardest negatives, and less to how related distant terms are."""
+    more to the hardest negatives, and less to how related distant terms are. By default 30, but for
+    a sentence encoder 10, or 14 for synonyms."""
     noise: Share = 0
     """The share of pairs in which one text gains a word or two that mean nothing, as the tag in
     "asthma (disorder)" does. Some texts also have their words reordered."""
@@ -70,8 +75,8 @@ class PairObjective(Objective):
         return modules_for(self.pooling or "mean", self._published)
 
     @property
-    def loss(self) -> Loss:
-        return InfoNCELoss(self.scale, self.modules)
+    def loss(self) -> InfoNCELoss:
+        return InfoNCELoss(self.scale or MASKED_LM_SCALE, self.modules)
 
     @property
     def vector_pooling(self) -> Pooling | None:
@@ -83,7 +88,8 @@ class PairObjective(Objective):
 
     def for_backbone(self, backbone: Backbone) -> Self:
         pooling = self.pooling or backbone.stated_pooling or "mean"
-        fitted = self.model_copy(update={"pooling": pooling})
+        scale = self.sentence_encoder_scale if backbone.stated_pooling else MASKED_LM_SCALE
+        fitted = self.model_copy(update={"pooling": pooling, "scale": self.scale or scale})
         fitted._published = modules_for(pooling, backbone.modules)
         return fitted
 
@@ -123,7 +129,7 @@ class PairObjective(Objective):
         for batch in batches:
             vectors, concepts = unit_vectors(forward, [batch], self.modules)
             with torch.autocast(vectors.device.type, enabled=False):
-                total += len(vectors) * info_nce(vectors, concepts, self.scale).item()
+                total += len(vectors) * info_nce(vectors, concepts, self.loss.scale).item()
             texts += len(vectors)
         return total / texts
 

@@ -7,7 +7,7 @@ sources:
 evaluate: [lay-terms.yaml, icd10cm.yaml]
 exclude_task_names: true
 adapters:
-  descriptions: {objective: descriptions, sources: [hpo]}
-  relations: {objective: relations, sources: [hpo, annotations], steps: 400}
-  synonyms: {objective: synonyms, sources: [hpo], steps: 600}
+  descriptions: {objective: descriptions, sources: [hpo], steps: 200}
+  relations: {objective: relations, sources: [hpo, annotations], steps: 200}
+  synonyms: {objective: synonyms, sources: [hpo], steps: 750}
 consolidate: {sources: [hpo]}

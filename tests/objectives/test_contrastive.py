@@ -102,7 +102,7 @@ def test_the_loss_does_not_gain_by_making_two_types_of_concept_alike():
     own = torch.eye(16).repeat_interleave(2, 0)
     vectors = normalize(torch.cat([0.3 * own, torch.eye(2).repeat(16, 1)], 1))
     collapsed = normalize(torch.ones_like(vectors))
-    scale, concepts = RelationsInfoNCE().scale, torch.arange(32)
+    scale, concepts = RelationsInfoNCE.sentence_encoder_scale, torch.arange(32)
     assert info_nce(vectors, concepts, scale) < info_nce(collapsed, concepts, scale)
 
 
