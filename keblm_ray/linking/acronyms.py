@@ -6,11 +6,12 @@ one case. So it counts only where the other reading is an ordinary word or a sym
 
 import re
 from functools import cache
-from typing import NamedTuple
-
-from spellchecker import SpellChecker
+from typing import TYPE_CHECKING, NamedTuple
 
 from keblm_ray.linking.normalization import UNITS, is_acronym, short_word, visible
+
+if TYPE_CHECKING:
+    from spellchecker import SpellChecker
 
 FEWEST_USES = {2: 10_000, 3: 2000}
 """A word this short needs so many uses in pyspellchecker's counts, which have "mi" and "cad"."""
@@ -93,10 +94,13 @@ def _has_initials(label: str, letters: str) -> bool:
 
 
 def _is_word(word: str) -> bool:
-    word = word.lower()
-    return word in UNITS or _english()[word] >= FEWEST_USES.get(len(word), FEWEST_USES_OF_LONGER)
+    """Counts a unit as a word, but only in lower case, since "Mg" is magnesium."""
+    fewest = FEWEST_USES.get(len(word), FEWEST_USES_OF_LONGER)
+    return word in UNITS or _english()[word.lower()] >= fewest
 
 
 @cache
-def _english() -> SpellChecker:
+def _english() -> "SpellChecker":
+    from spellchecker import SpellChecker  # It takes a quarter of a second, and few links need it.
+
     return SpellChecker(language="en")

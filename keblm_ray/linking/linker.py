@@ -107,7 +107,9 @@ class Match:
         if not self.is_equal:
             return False, self.rank_score, False, False, self.name.uses, False
         mention, name = (_WORD.findall(visible(text)) for text in (self.mention, self.name.name))
-        has_capitals = is_acronym(self.mention) and len(self.text) <= 4 and mention == name
+        is_symbol = len(self.text) == 2 and self.mention.istitle()
+        is_short_acronym = len(self.text) <= 4 and is_acronym(self.mention)
+        has_capitals = (is_symbol or is_short_acronym) and mention == name
         has_letters = "".join(mention).lower() == "".join(name).lower()
         fits_case = not self.case_disagrees
         return True, self.rank_score, fits_case, has_capitals, self.name.uses, has_letters

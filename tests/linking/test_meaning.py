@@ -49,6 +49,7 @@ def test_the_same_meaning_is_accepted_and_no_other(model, write):
 def test_case_and_letters_choose_among_equal_names(model, write):
     rows = ["A\tCAMP", "B\tcAMP", "R\tRNase III", "S\tRNase 3", "M\tMeniere", "N\tMénière"]
     right = {"Co": "Co", "CO": "CO", "cAMP": "B", "rnase 3": "S", "RNase-III": "R", "ménière": "N"}
+    rows, right = [*rows, "AS\tAS", "As\tAs"], right | {"As": "As"}
     found = model.link([*right, "co"], write(CASES + rows), top=1)
     assert [(x.concept_id, x.ties) for [x] in found] == [
         *((id, 0) for id in right.values()),

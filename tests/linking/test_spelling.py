@@ -207,6 +207,7 @@ LEUKEMIA = "acute lymphoblastic leukemia"
         ("mg", "MG", "myasthenia gravis", True, True, True),
         ("Co", "CO", "carbon monoxide", True, True, True),
         ("CO", "Co", "cobalt", True, True, True),
+        ("Mg", "Mg", "magnesium", True, True, False),
         ("Co", "Co", "cobalt", True, True, False),
         ("Co poisoning", "CO poisoning", "CO poisoning", True, False, True),
         ("no inhalation", "NO inhalation", "NO inhalation", True, False, True),
