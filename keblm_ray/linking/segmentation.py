@@ -54,6 +54,12 @@ _HAS_SENTENCE_END = re.compile(r"\w\w[\"'”\u2019)\]%]?[.!?][\"'”\u2019)\]]?(
 _DANGLING = re.compile(
     r"(?:[,(\[\xad]|(?<!\S)(?i:an|the|of|and|or|with|without|for|to|from|by|in|on|at))$"
 )
+_ADJECTIVE = re.compile(
+    r"(?:^|(?<=\w )|(?<=: ))(?!(?:ab)?normal|withdrawal|removal|interval|colic|ovary|clinic)"
+    r"(?:[a-z]{2,}(?:al|ary|ic|ular|ous)|cardiac|acute|severe)$"
+)
+"""Matches a last word that waits for its noun, as "renal" does, but not in "asthma, chronic"."""
+_HYPHEN = re.compile(r"[a-z][-\u2010]$")
 _CLAUSE = re.compile(
     r"\b(?:he|she|we|they|it|his|her|their|this|these|there|which|that|who|patients?|pt|is|are|was"
     r"|were|has|have|had|been|denie[sd]|report(?:s|ed)|present(?:s|ed)|show(?:s|ed)|developed)\b",
@@ -199,11 +205,13 @@ def _is_wrapped(above: _Line, line: _Line, is_continued: bool, follows_item: boo
     after a heading or an item.
     """
     is_lower, is_capitalized = line.text[0].islower(), _is_capitalized(line.text)
-    if _DANGLING.search(above.text[-10:]):
+    end = above.text[-30:]
+    lacks_noun = is_lower and _ADJECTIVE.search(end) and (" " in end or not follows_item)
+    if lacks_noun or _DANGLING.search(end) or _HYPHEN.search(end):
         return True
     if above.text.endswith(":") or _ENDS_SENTENCE.search(above.text):
         return above.is_wide or (is_lower and not above.text.endswith(":"))
-    if above.text.endswith(("-", "\u2010")) and (is_lower or above.is_wide or is_continued):
+    if above.text.endswith("-") and (is_lower or above.is_wide or is_continued):
         return True
     if _COLUMNS.search(above.body) and _COLUMNS.search(line.body) and not line.reaches_stop:
         return False
