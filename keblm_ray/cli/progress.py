@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -16,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from keblm_ray.cli.output import logging_to, new_table, print_table
+from keblm_ray.cluster.cleanup import private_folder
 from keblm_ray.runs.status import (
     DONE,
     StageStatus,
@@ -167,8 +167,8 @@ def _local_copy(log: Location) -> Iterator[Path]:
     if log.is_local:
         yield Path(log.path)
         return
-    with TemporaryDirectory(prefix="keblm-") as folder:
-        copy = Path(folder, log.name)
+    with private_folder() as folder:
+        copy = folder / log.name
         copy.write_bytes(log.read_bytes() if log.exists() else b"")
         with periodically(lambda: log.write_bytes(copy.read_bytes()), 30):
             yield copy
