@@ -119,6 +119,8 @@ class Task(Settings, Generic[E]):
     """The first of these metrics selects the epoch and the grid point."""
     unseen_metric: ClassVar[str | None] = None
     """This metric, if any, counts only examples whose text the model has never met."""
+    also_compared: ClassVar[tuple[str, ...]] = ()
+    """A comparison shows these metrics too, beside the first and the unseen one."""
     needs_finetuning: ClassVar[bool] = False
     """If false, any encoder can be scored as it is, by `evaluate`, `compare` and a recipe."""
     prediction_keys: ClassVar[frozenset[str]] = frozenset()
