@@ -46,7 +46,7 @@ def test_its_task_is_fixed_and_its_dictionary_has_only_preferred_names(recipe):
     [task] = load_evaluators(recipe.evaluate[:1], "dev")
     dictionary, mentions = task.data.dictionaries["dev"], task.data.splits["dev"]
     assert len(dictionary.names) == len(dictionary.concepts)
-    assert (len(mentions), sum(each.is_unseen for each in mentions)) == (1340, 1129)
+    assert (len(mentions), sum(each.is_unseen for each in mentions)) == (1340, 1128)
     assert recipe.exclude_task_names
 
 
