@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 EVEN_ODDS = 0.5
 """A mention must be more likely right than wrong to be accepted, whatever the others' precision."""
-MIN_FOR_REVIEW = 0.15
+MIN_FOR_REVIEW = 0.1
 """Below this confidence, the decision is `none`."""
 EQUAL_NAME_CONFIDENCE = 0.96
 """A mention that equals a name meant that name's concept in 92 to 100% of cases, in five corpora.

@@ -30,11 +30,12 @@ FOLDS = 5
 DEPTH = 8
 """An example has this many matches, so that two are left when a fold is hidden."""
 MAX_HIDDEN_NAMES, MIN_SYNONYMS = 1000, 100
+MIXED_NAMES = 100
 NONSENSE_TEXTS, NONSENSE_WEIGHT = 200, 0.15
 """A fit adds this many texts of random letters, with this weight beside the dictionary's names."""
 NAMES_WEIGHT = 50
 """Beside labelled mentions, the dictionary's names count as this many."""
-WRONG_NAME_WEIGHT = 2
+WRONG_NAME_WEIGHT = 1.5
 """A name that is linked wrongly counts this many times, since real mentions are harder."""
 STANDARD_ERRORS = 2
 """The labels must show by this margin that a precision is within the tolerance."""
@@ -180,10 +181,20 @@ def _held_out_synonyms(linker: Linker) -> list[Example]:
 
 
 def _altered_names(linker: Linker) -> list[Example]:
+    """Returns names that lack a piece, and a few that have another's word, which mean no concept.
+
+    A small dictionary has no close neighbours, but its users mention some all the same.
+    """
     dictionary, random = linker.dictionary, Random(0)
     order = np.random.default_rng(0).permutation(len(dictionary.names))
     names = dictionary.names_at(np.resize(order, MAX_HIDDEN_NAMES).tolist())
-    return _examples(linker, [(_altered(name.name, random), name.concept) for name in names])
+    mentions = [(_altered(name.name, random), name.concept) for name in names]
+    for name in random.sample(names, MIXED_NAMES):
+        words, others = name.text.split(), random.choice(names).text.split()
+        if len(words) > 1 and (new := [word for word in others if word not in words]):
+            words[random.randrange(len(words))] = random.choice(new)
+            mentions.append((" ".join(words), -1))
+    return _examples(linker, mentions)
 
 
 def _examples(
