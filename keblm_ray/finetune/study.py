@@ -256,9 +256,12 @@ class Study:
     def _point(self, trials: Sequence[Trial]) -> Point:
         task, histories = trials[0].task, [trial.history() for trial in trials]
         epochs = [[scores[task.metrics[0]] for scores in history.dev] for history in histories]
+        kept = [
+            row[history.best or 0] for row, history in zip(epochs, histories, strict=True) if row
+        ]
         return Point(
             settings=self.grid.varied(task),
-            dev=Spread.of(list(map(max, epochs))) if all(epochs) else None,
+            dev=Spread.of(kept) if all(epochs) else None,
             epochs=epochs,
             steps=max(history.steps for history in histories),
             seconds=sum(history.seconds for history in histories),

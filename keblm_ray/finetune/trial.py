@@ -29,6 +29,9 @@ from keblm_ray.train.engine import TrainStep
 
 log = logging.getLogger(__name__)
 
+FEWEST_TO_SELECT = 50
+"""On a small set, a dev of fewer examples would choose an epoch by chance, so the last is kept."""
+
 
 class History(Record):
     """Holds what a trial has reached. One that has diverged keeps its best epoch before that."""
@@ -178,7 +181,8 @@ class Tuner:
         predictions = self.dev.predict(encoder)
         scores = self.dev.score(predictions)
         history.dev.append(scores)
-        if history.best is None or scores[metric] > history.dev[history.best][metric]:
+        keeps_last = self.passes > 1 and len(predictions) < FEWEST_TO_SELECT
+        if history.best is None or keeps_last or scores[metric] > history.dev[history.best][metric]:
             history.best, history.answers = len(history.dev) - 1, predictions
             self.best = copy_weights(self.weights)
         steps = f"{history.steps:,}/{self.steps:,}"

@@ -29,7 +29,7 @@ class Pairs(TableKeys, TrainableTask[Pair]):
     metrics = ("accuracy", "macro_f1")
     data_keys = TrainableTask.data_keys | {"columns", *TableKeys.model_fields}
     tiny_lr = 3e-4  # This rate has not been tuned.
-    min_steps = 150
+    min_steps = 100
 
     task: Literal["pairs"] = "pairs"
     format: Literal["mednli", "pubmedqa", "table"]

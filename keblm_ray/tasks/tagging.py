@@ -35,7 +35,7 @@ from keblm_ray.tasks.formats.documents import DOCUMENTS
 
 MARGIN = 1 / 8
 """This share of a window, at each inner edge, is only context for the words that it tags."""
-WORDS_PER_FRAGMENT = 20
+WORDS_PER_FRAGMENT = 10
 """Training cuts a fragment out of a window for each so many of its words."""
 Passages = TaskData[Passage]
 

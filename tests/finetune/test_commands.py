@@ -3,6 +3,7 @@
 import json
 import re
 import statistics
+from itertools import chain, repeat
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from keblm_ray.finetune.trial import Trial, Tuner
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.pretrain.publish import publish_model
+from keblm_ray.tasks.evaluator import Evaluator
 from tests.backbones import save_backbone
 from tests.project import JOINT, finish_at_random
 from tests.tasks.corpora import predictions, read_json
@@ -328,6 +330,15 @@ def test_a_small_set_trains_for_enough_steps_unless_epochs_are_set(keblm):
 
     assert steps("epochs=null") == (100, 5)
     assert steps("epochs=5") == (10, 5)
+
+
+def test_a_small_set_with_a_tiny_dev_keeps_its_last_epoch(keblm):
+    scores = [{"f1": f1} for f1 in (0.9, 0.5, 0.5, 0.5, 0.6)]
+    with patch.object(Evaluator, "score", side_effect=chain(scores, repeat(scores[-1]))):
+        finetune(keblm, "tagging", "epochs=null")
+    [result] = OUT.glob("trials/*/result.json")
+    assert read_json(result)["best"] == 4
+    assert read_json(OUT / "results.json")["grid"][0]["dev"]["mean"] == 0.6
 
 
 def test_a_fine_tuning_keeps_the_defaults_that_it_began_with(keblm):
