@@ -1,46 +1,34 @@
-"""Scores the output of `keblm annotate` against a PubTator file's labels. Prints JSON Lines."""
+"""Scores the output of `keblm annotate` on a split of an annotation task. Prints JSON Lines.
+
+So it scores any way of annotating, such as a tagger with a fine-tuned linker's own dictionary.
+"""
 
 import argparse
 import json
 from pathlib import Path
 
-from keblm_ray.linking.ids import concept_ids
-from keblm_ray.tasks.formats import SplitFiles
-from keblm_ray.tasks.formats.documents import read_pubtator
-
-
-def scores(name: str, hits: int, predicted: int, gold: int) -> str:
-    shares = hits / predicted, hits / gold, 2 * hits / (predicted + gold)
-    percent = (round(100 * share, 1) for share in shares)
-    named = dict(zip(("precision", "recall", "f1"), percent, strict=True))
-    return json.dumps({"unit": name, "predicted": predicted, "gold": gold, **named})
+from keblm_ray.store import Location
+from keblm_ray.tasks.evaluator import Evaluator
+from keblm_ray.tasks.grid import load_task
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.linking.annotation", description=__doc__)
-    parser.add_argument("gold", help="the PubTator file")
-    parser.add_argument("annotations", type=Path, help="the JSON Lines")
+    parser.add_argument("task", help="a task file with `task: annotation`")
+    parser.add_argument("split", choices=["dev", "test"])
+    parser.add_argument("annotations", type=Path, help="the JSON Lines, with the split's ids")
     options = parser.parse_args()
-    gold = {
-        (abstract.id, annotation.span.start, annotation.span.end): set(annotation.concepts)
-        for abstract in read_pubtator(SplitFiles(options.gold))
-        for annotation in abstract.annotations
-    }
-    documents = map(json.loads, options.annotations.read_text().splitlines())
-    spans = {
-        (document["id"], span["start"], span["end"]): span
-        for document in documents
-        for span in document["spans"]
-    }
-    print(scores("spans", len(gold.keys() & spans.keys()), len(spans), len(gold)))
-    accepted = {place: span for place, span in spans.items() if span["decision"] == "accept"}
-    for name, predicted in (
-        ("spans with their concepts", spans),
-        ("the accepted of those", accepted),
-    ):
-        ids = {place: concept_ids(span["concept_id"] or "") for place, span in predicted.items()}
-        hits = sum(not gold.get(place, set()).isdisjoint(ids[place]) for place in predicted)
-        print(scores(name, hits, len(predicted), len(gold)))
+    task = load_task(Location.of(options.task), ["test=null"] if options.split == "dev" else [])
+    evaluator = Evaluator(task, task.read(), options.split)
+    with options.annotations.open(encoding="utf-8") as lines:
+        by_id = {document["id"]: document["spans"] for document in map(json.loads, lines)}
+    found = [by_id[example.id] for example in evaluator.data.splits[options.split]]
+    accepted = [[span for span in spans if span["decision"] == "accept"] for spans in found]
+    for name, predictions in (("all", found), ("accepted", accepted)):
+        hits, gold, predicted, *_ = evaluator.counts(predictions).sum((0, 1))
+        scores = {"precision": hits / max(predicted, 1), "recall": hits / gold}
+        scores |= evaluator.score(predictions)
+        print(json.dumps({"spans": name} | {key: round(100 * x, 1) for key, x in scores.items()}))
 
 
 if __name__ == "__main__":

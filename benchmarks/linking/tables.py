@@ -12,9 +12,13 @@ MENTIONS, NAMES = ("mention", "concept_id"), ("concept_id", "name")
 
 
 def gsc_plus(source: Path, target: Path) -> None:
+    """Writes each split as a table of mentions, and as whole documents in the format `spans`."""
     for split in ("dev", "test"):
-        rows = _annotations(source / f"GSCplus_{split}_gold.tsv")
+        abstracts = list(_abstracts(source / f"GSCplus_{split}_gold.tsv"))
+        rows = ((a["id"], s["text"], s["concept_id"]) for a in abstracts for s in a["spans"])
         _write(target / f"{split}.csv", ("doc_id", *MENTIONS), rows)
+        (file := target / f"{split}.jsonl").write_text("\n".join(map(json.dumps, abstracts)) + "\n")
+        print(file)
 
 
 def psytar(source: Path, target: Path) -> None:
@@ -41,16 +45,16 @@ def icd10cm(source: Path, target: Path) -> None:
     _write(target / "terms.csv", ("doc_id", *MENTIONS), rows)
 
 
-def _annotations(file: Path) -> Iterator[tuple[str, str, str]]:
-    """Yields each mention's PMID, text and concept id from a file of GSC+.
-
-    An abstract there has a line for its PMID, one for its text, and one for each mention.
-    """
+def _abstracts(file: Path) -> Iterator[dict]:
+    """Reads a file of GSC+, which has a line for each PMID, its text, and each of its mentions."""
     for abstract in file.read_text("utf-8").strip().split("\n\n"):
-        pmid, _, *lines = abstract.split("\n")
-        for line in lines:
-            _, _, mention, id = line.split("\t")
-            yield pmid, mention, id
+        pmid, text, *lines = abstract.split("\n")
+        spans = [
+            {"start": int(start), "end": int(end), "type": "Phenotype"}
+            | {"text": mention, "concept_id": id}
+            for start, end, mention, id in (line.split("\t") for line in lines)
+        ]
+        yield {"id": pmid, "text": text, "spans": spans}
 
 
 def _read(file: Path, encoding: str = "utf-8") -> list[list[str]]:

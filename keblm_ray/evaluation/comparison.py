@@ -159,7 +159,8 @@ class EvalGroup:
         alone = {n: evaluator.score(m.predictions(evaluator)) for n, m in self.adapters.items()}
         over_baseline = compare_predictions(evaluator, ours, theirs, place)
         over_tfidf = compare_predictions(evaluator, ours, [tfidf], place)
-        for metric in dict.fromkeys([evaluator.main_metric, evaluator.task.metrics[0]]):
+        task = evaluator.task
+        for metric in dict.fromkeys([evaluator.main_metric, task.metrics[0], *task.also_compared]):
             score = TaskScore(
                 task=evaluator.name,
                 metric=metric,

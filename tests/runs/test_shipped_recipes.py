@@ -54,7 +54,7 @@ def test_an_open_recipe_uses_each_of_its_sources(tmp_path, name):
 
 def test_the_suite_has_a_dev_split_in_every_task_and_adds_no_mentions():
     tasks = [load_task(Location.of(file)) for file in SUITE]
-    assert Counter(task.task for task in tasks) == {"linking": 6, "similarity": 3}
+    assert Counter(task.task for task in tasks) == {"linking": 6, "similarity": 3, "annotation": 3}
     assert all(task.test and (task.dev or task.dev_share) for task in tasks)
     assert not any(getattr(task, "add_mentions", False) for task in tasks)
 
