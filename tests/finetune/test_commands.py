@@ -215,7 +215,7 @@ def test_an_ablation_has_each_row_of_the_table(keblm, pretrained):
     ("arguments", "message"),
     [
         ("finetune pairs.yaml epochz=3", "epochz"),
-        ("finetune pairs.yaml task=parsing", "one of annotation, linking, pairs, similarity, tagging"),
+        ("finetune pairs.yaml task=parsing", "one of annotation, linking, pairs, similarity"),
         ("finetune pairs.yaml train=null", "train: this key is required"),
         ("finetune pairs.yaml lr=[]", "lr: the list is empty"),
         (f"finetune pairs.yaml seed={list(range(1001))}".replace(", ", ","), "1,001 trials"),
