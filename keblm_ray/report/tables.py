@@ -16,9 +16,14 @@ METRIC_TERMS = {
     "top1": "The same over all phrases. Many are names in the dictionary, which any method finds.",
     "spearman": "How well the model's closeness of two terms agrees with people's ratings. "
     "100 is the same order, and 0 is no agreement.",
+    "f1": "How well the marked mentions agree with the labels, if both the exact words and the "
+    "concept must be right. Missed and wrong mentions count alike, and 100 is perfect.",
+    "span_f1": "The same if only the exact words must be right.",
+    "document_f1": "The same for the set of concepts in each document, wherever they are marked.",
 }
 OTHER_TERMS = {
-    "TF-IDF": "Matching by spelling alone, with no model.",
+    "TF-IDF": "Matching by spelling alone, with no model. In whole documents, it is the "
+    "dictionary's matcher.",
     "backbone": "The model as it was before it learnt from your knowledge bases.",
     "95% interval": "The gains that other phrases of the same kind could well have given. "
     "If it includes 0, the change is within noise, and may be chance.",
