@@ -30,13 +30,16 @@ from keblm_ray.data.shards import (
 )
 from keblm_ray.errors import InputError
 from keblm_ray.linking.normalization import normalize_name
-from keblm_ray.objectives.base import Concepts, Objective, Partition
+from keblm_ray.objectives.base import FEWEST_TEXTS, Concepts, Objective, Partition
 from keblm_ray.runs import examples
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.stage import StageDataset
 from keblm_ray.sources.tables import ID_COLUMNS, SCHEMAS, Tally
 from keblm_ray.store import Location, Record, thread_map
 from keblm_ray.store.hashing import row_hashes
+
+MOST_ROWS_TO_COUNT = 20_000
+"""A larger table is taken to have enough distinct texts, and the driver does not read it."""
 
 
 class ExcludedNames(Record):
@@ -170,8 +173,9 @@ def build_examples(
 ) -> Build:
     """Yields each phase's tasks. `name_sources` only name the concepts of `sources`."""
     store, objective = dataset.store, dataset.objective
-    whole = [_Source.of(source, list(SCHEMAS)) for source in sources]
-    reads = objective.reads_given({name: _count_rows(whole, name) for name in SCHEMAS})
+    reads = objective.reads
+    if objective.stand_ins and _has_few_texts(sources, objective.table):
+        reads += objective.stand_ins
     inputs = [
         _Source.of(source, reads if source in sources else ["names"])
         for source in sorted([*sources, *name_sources], key=lambda source: source.folder.name)
@@ -193,6 +197,15 @@ def build_examples(
     groups = pending_groups(ranges, files, Location.exists)
     yield [partial(builder.shuffle, made["train"], group) for group in groups]
     yield [partial(builder.finish, made, tally, files)]
+
+
+def _has_few_texts(prepared: Sequence[PreparedSource], table: str) -> bool:
+    """Counts distinct texts, since an ontology may give all its terms the same comment."""
+    sources = [_Source.of(source, [table]) for source in prepared]
+    if _count_rows(sources, table) > MOST_ROWS_TO_COUNT:
+        return False
+    rows = pa.concat_tables(source.read(table, KeyRange()) for source in sources)
+    return len(pc.unique(rows["text"])) < FEWEST_TEXTS
 
 
 def _count_rows(sources: list[_Source], table: str) -> int:

@@ -24,6 +24,8 @@ from keblm_ray.store.hashing import HASHES, hashes, row_hashes
 
 HELD_OUT_TOKENS = 16_384
 """A held-out batch stays under this even if all its texts have `max_length` tokens."""
+FEWEST_TEXTS = 32
+"""Fewer would not fill a batch of consolidation."""
 
 
 class Holdout(Settings):
@@ -195,7 +197,7 @@ class Objective(Training, Versioned):
     fingerprint_extra: ClassVar[dict[str, str]] = {}
     """This sets its fingerprints apart from those of another objective with the same keys."""
     stand_ins: ClassVar[tuple[str, ...]] = ()
-    """If no source has a table that it `accepts`, one of these will do."""
+    """It reads these tables too, if its own `table` has under `FEWEST_TEXTS` distinct texts."""
     texts_per_example: ClassVar[int] = 1
     neighbours: ClassVar[int] = 1
     """So many examples that are stored in a row also go into a batch together."""
@@ -215,12 +217,8 @@ class Objective(Training, Versioned):
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """Returns the tables that it makes its examples from."""
+        """Returns the tables that a `Partition` holds, beside any `stand_ins`."""
         return self.accepts
-
-    def reads_given(self, sizes: dict[str, int]) -> tuple[str, ...]:
-        """Returns the tables that a `Partition` holds, once it is known how many rows each has."""
-        return self.reads
 
     @property
     def modules(self) -> SentenceModules:

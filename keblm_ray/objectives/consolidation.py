@@ -21,7 +21,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from keblm_ray.config.training import Count, Length, Share
 from keblm_ray.model.backbone import Backbone
-from keblm_ray.objectives.base import Draw, Examples, Objective, Partition, Replay
+from keblm_ray.objectives.base import FEWEST_TEXTS, Draw, Examples, Objective, Partition, Replay
 from keblm_ray.objectives.joint import CHARACTERS_PER_TOKEN, split_passages
 from keblm_ray.objectives.losses import InfoNCELoss, Loss, MaskedLMLoss, distillation_loss
 from keblm_ray.objectives.texts import MaskedTextObjective
@@ -30,8 +30,6 @@ from keblm_ray.objectives.texts import MaskedTextObjective
 SHARE_OF_STEPS, FEWEST_STEPS, MOST_STEPS = 0.15, 30, 2000
 PAIRS_IN_A_STEP = 128
 
-FEWEST_DOCUMENTS = 32
-"""Fewer would not fill a default batch, so definitions and preferred names then join them."""
 TEXT_COLUMNS = {"documents": "text", "descriptions": "text", "concepts": "name"}
 PASSAGE_CHARACTERS = 512 * CHARACTERS_PER_TOKEN
 """A longer document is split, since a step reads only the start of each example."""
@@ -79,16 +77,12 @@ class Consolidation(MaskedTextObjective):
     def learns_fusion(self) -> bool:
         return True
 
-    def reads_given(self, sizes: dict[str, int]) -> tuple[str, ...]:
-        has_enough = sizes["documents"] >= FEWEST_DOCUMENTS
-        return self.reads if has_enough else (*self.reads, *self.stand_ins)
-
     def examples(self, partition: Partition) -> Examples:
-        tables = self.reads_given(partition.sizes)
+        tables = [name for name in TEXT_COLUMNS if name in partition.tables]
         columns = (partition.tables[name][TEXT_COLUMNS[name]] for name in tables)
         rows = pa.concat_tables(pa.table({"text": column}) for column in columns)
         among = sum(partition.sizes[name] for name in tables)
-        if among < FEWEST_DOCUMENTS:  # There may be no whole document to spare.
+        if among < FEWEST_TEXTS:  # There may be no whole document to spare.
             rows = _in_passages(rows)
             among = len(rows)
         # The text decides, and not the id, because one text often stands under several ids.

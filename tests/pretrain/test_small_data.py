@@ -36,7 +36,8 @@ def write_names(project):
 
 def write_terms(project, *tags):
     """Writes thirty terms, each with its id, name and parent, and the lines with these tags."""
-    stanzas = [f"[Term]\nid: P:{part[0]}\nname: {part[0]}" for part in PARTS[:6]]
+    remark = "\ncomment: The mapping is confirmed." * ("comment" in tags)
+    stanzas = [f"[Term]\nid: P:{part[0]}\nname: {part[0]}{remark}" for part in PARTS[:6]]
     for number, (quality, part) in enumerate(CONCEPTS):
         lines = {
             "def": f'"The {part[1]} is {quality[1]}." []',
