@@ -43,11 +43,20 @@ def finetune(
         print_note(f"The model is in {folder / 'model'}.")
 
 
-def evaluate(task: TaskFile, model: Model, overrides: TaskOverrides = None) -> None:
+def evaluate(
+    task: TaskFile,
+    model: Model,
+    overrides: TaskOverrides = None,
+    tagger: Annotated[str | None, option("T", "Finds the spans of an annotation task.")] = None,
+) -> None:
     """Print a model's dev and test scores as JSON. Linking needs no fine-tuning first."""
     from keblm_ray.evaluation import commands
 
-    scores, notes = commands.evaluate(location(task), overrides or (), model)
+    arguments = location(task), overrides or (), model
+    if tagger:
+        scores, notes = commands.evaluate_with_tagger(*arguments, tagger)
+    else:
+        scores, notes = commands.evaluate(*arguments)
     print_note(*notes)
     print(json.dumps(scores, indent=2))
 
@@ -61,7 +70,7 @@ def compare(
         str | None, option("DIR_OR_URI", "Keeps the scores, and reuses answers.")
     ] = None,
 ) -> None:
-    """Test a model's gain on linking and similarity tasks, without fine-tuning."""
+    """Test a model's gain on tasks of linking, annotation or similarity, without fine-tuning."""
     from keblm_ray.cli.progress import showing_progress
     from keblm_ray.evaluation import commands
 

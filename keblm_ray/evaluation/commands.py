@@ -10,6 +10,7 @@ from keblm_ray.config.settings import as_overrides
 from keblm_ray.data.building import ExcludedNames
 from keblm_ray.errors import InputError
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
+from keblm_ray.inference.model import load
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.device import choose_device
 from keblm_ray.model.encoder import NotFiniteError
@@ -21,7 +22,8 @@ from keblm_ray.runs.results import Comparison
 from keblm_ray.runs.status import Terminal
 from keblm_ray.store import Location, Record
 from keblm_ray.store.lease import reserve_folder
-from keblm_ray.tasks.base import TrainableTask
+from keblm_ray.tasks.annotation import Annotation
+from keblm_ray.tasks.base import FinalPredictions, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator, held_out_names, inference_mode
 from keblm_ray.tasks.grid import find_task, load_evaluators, load_task
 
@@ -61,6 +63,23 @@ def evaluate(
         raise InputError(f"--model: {error}.") from None
     calibrated = [final.calibration.describe()] if final.calibration else []
     return summaries, failures + task.notes(data, encoder.tokenizer) + calibrated
+
+
+def evaluate_with_tagger(
+    file: Location, overrides: Sequence[str], model: str, tagger: str
+) -> tuple[dict[str, Mapping[str, object]], list[str]]:
+    """Scores what `annotate` gives with a tagger, and with the task's dictionary."""
+    task = load_task(file, overrides)
+    if not isinstance(task, Annotation):
+        raise InputError(f"--tagger: it is for a task of annotation, and this is {task.task}.")
+    data, linker, finder = task.read(), load(model), load(tagger)
+    dictionary, summaries = task.dictionary.model_dump(mode="json"), {}
+    for split in data.scored:
+        texts = [example.text for example in data.splits[split]]
+        found = linker.annotate(texts, tagger=finder, dictionary=dictionary)
+        scores = Evaluator(task, data, split).score([list(map(vars, spans)) for spans in found])
+        summaries[split] = task.summarize(data, split, scores, FinalPredictions())
+    return dict(summaries), data.notes
 
 
 def compare(

@@ -8,10 +8,12 @@ import pytest
 from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
+from benchmarks.linking.annotation import main as score_output
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.grid import load_task
+from tests.ontology import term_id
 from tests.tasks.corpora import read_json
 
 MEDIC = """\
@@ -205,3 +207,29 @@ def test_evaluate_compare_and_a_recipe_give_the_same_scores(keblm, project):
         "is only scored"
         in keblm("finetune", "notes.yaml", "--model", "backbone", "--out", "tuned", status=2).err
     )
+
+
+def test_a_tagger_is_scored_on_what_annotate_writes(keblm, monkeypatch, capfd):
+    """The tagger finds all four spans, and the labels give the last another concept."""
+    names, ids = ["big kidney", "small heart"] * 2, [term_id(0, 0), term_id(1, 1)] * 2
+    ids[-1] = term_id(2, 2)
+    documents = [
+        (f"the {name} has x{n}", [span(4, 4 + len(name), id)])
+        for n, (name, id) in enumerate(zip(names, ids, strict=True))
+    ]
+    Path("dev.jsonl").write_text(as_spans(documents)["a.jsonl"])
+    Path("train.jsonl").write_text(as_spans([(f"{t} .", s) for t, s in documents] * 4)["a.jsonl"])
+    Path("notes.yaml").write_text("task: annotation\ndev: dev.jsonl\ndictionary: terms.obo\n")
+    keys = "format=spans", "train=train.jsonl", "dev=dev.jsonl", "test=null", "epochs=20"
+    keblm("finetune", "tagging.yaml", "--model", "backbone", "--out", "tagger", *keys)
+
+    both = "--model", "backbone", "--tagger", "tagger"
+    scores = json.loads(keblm("evaluate", "notes.yaml", *both).out)["dev"]
+    assert (scores["span_f1"], scores["f1"]) == (1, 0.75)
+    assert "for a task of annotation" in keblm("evaluate", "linking.yaml", *both, status=2).err
+
+    annotated = keblm("annotate", "backbone", "dev.jsonl", *both[2:], "--dictionary", "terms.obo")
+    Path("found.jsonl").write_text(annotated.out)
+    monkeypatch.setattr("sys.argv", ["annotation", "notes.yaml", "dev", "found.jsonl"])
+    score_output()
+    assert json.loads(capfd.readouterr().out.splitlines()[0])["f1"] == 75
