@@ -25,7 +25,7 @@ MIN_FOR_REVIEW = 0.1
 EQUAL_NAME_CONFIDENCE = 0.96
 """A mention that equals a name meant that name's concept in 92 to 100% of cases, in five corpora.
 A dictionary's own names cannot show this, nor any higher confidence."""
-OTHER_WORDS_CONFIDENCE = 0.85
+OTHER_WORDS_CONFIDENCE = 0.9
 """Nor can they show more than this for a name with other words. "Hypothyroidism" is as near to
 "hyperthyroidism" as a synonym would be, and the dictionary may have only one of them."""
 LABELS_FOR_HALF = 100
