@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from keblm_ray.linking.calibration import (
     EVEN_ODDS,
+    LABELS_FOR_HALF,
     RESOLUTION,
     TOLERANCE,
     Calibration,
@@ -44,7 +45,8 @@ NEAR_SPREADS = np.array([10, 2, 10, 5, 1, 1, 1, 1])
 """Each weight of the `near_features` has a normal prior with this mean and standard deviation.
 
 Altered names have neither other numbers nor the same words, so the means stand in for them. The
-cosine's prior is narrow, or those names would teach that only the spelling counts."""
+cosine's prior is narrow, or those names would teach that only the spelling counts. Labels widen
+these priors."""
 EQUAL_SPREADS = np.array([0.35, 1, 2, 2, 0.25, 0.35])
 """Those of the `equal_features` are narrow, so that it takes many labels to move them far."""
 
@@ -93,7 +95,7 @@ def calibrate(linker: Linker, labelled: Sequence[Example] = ()) -> Calibration:
         version=VERSION,
         fitted_on="dev" if labelled else "synonyms" if synonyms else "altered names",
         examples=len(labelled or names),
-        weights=_fit_near(rows),
+        weights=_fit_near(rows, NEAR_SPREADS * (1 + len(repeats) / LABELS_FOR_HALF)),
         equal_weights=_fit_equal(rows),
     )
     views = (view for example in labelled for view in _views(example, folds))
@@ -142,11 +144,11 @@ def logistic_regression(
     return spreads * minimize(loss, np.zeros(len(spreads)), jac=True, tol=1e-8).x
 
 
-def _fit_near(rows: list[_Row]) -> list[float]:
+def _fit_near(rows: list[_Row], spreads: NDArray) -> list[float]:
     rows = [row for row in rows if not row.first.is_equal]
-    table, targets, counts = _arrays(rows, near_features, len(NEAR_SPREADS))
+    table, targets, counts = _arrays(rows, near_features, len(spreads))
     mean = np.r_[0, table[:, 1:].sum(0) / max(len(table), 1)]
-    weights = logistic_regression(table - mean, targets, counts, NEAR_SPREADS, table @ NEAR_MEANS)
+    weights = logistic_regression(table - mean, targets, counts, spreads, table @ NEAR_MEANS)
     weights[0] -= weights @ mean
     weights += NEAR_MEANS
     return weights.tolist()

@@ -69,6 +69,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
     # On dev, a third of this rate, InfoNCE, four hard negatives and 12 epochs were each within
     # noise of the defaults, or worse.
     tiny_lr = 5e-4
+    default_epochs, min_steps = 4, 100
 
     task: Literal["linking"] = "linking"
     format: Literal["bioc", "biosyn", "brat", "pubtator", "spans", "cometa", "table"] | None = None  # type: ignore[assignment]
@@ -92,7 +93,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
     """By default the model's own pooling is used."""
     ngram_weight: Share = NGRAM_WEIGHT
     """The share of character trigram TF-IDF in the score that ranks concepts."""
-    epochs: NonNegativeFloat = 4
+    epochs: NonNegativeFloat | None = None
     """0 scores the model as it is."""
     batch_size: Count = 64
     """The number of mentions in a step, each with its positives and negatives."""
