@@ -25,6 +25,8 @@ from keblm_ray.linking.quantities import agreement, quantities
 from keblm_ray.linking.segmentation import WORD, Offsets, find_blocks, unwrap
 from keblm_ray.linking.stems import POSSESSIVE, WORDS_CACHED, bases_in, bases_of, stem_of
 
+VERSION = 1
+"""Raise it with any change to the patterns, or to what the matcher finds."""
 # Each confidence is about how often such a match had the right id on the dev splits of
 # NCBI-disease, BC5CDR-disease and GSC+, given that its span was right.
 SAME_WORDS_CONFIDENCE = 0.92
@@ -54,6 +56,14 @@ class Meaning(NamedTuple):
     """The concepts are right with this probability, if the text is a mention at all."""
     needs_support: bool = False
     """An acronym of two letters counts only where its document also names the concept."""
+
+    @property
+    def concept_id(self) -> str:
+        return "|".join(concept.concept_id for concept in self.concepts)
+
+    @property
+    def label(self) -> str:
+        return "|".join(concept.label for concept in self.concepts)
 
 
 class Found(NamedTuple):

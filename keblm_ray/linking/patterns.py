@@ -4,9 +4,8 @@ import html
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
@@ -50,8 +49,7 @@ _BRACKETS = frozenset("()[]")
 Stems = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Patterns:
+class Patterns(NamedTuple):
     """Holds two Arrow tables, with the schemas `STEMS` and `PATTERNS`.
 
     A pattern has the codes of its stems end to end, and the rows of the names that it may mean.

@@ -24,6 +24,9 @@ from keblm_ray.linking.calibration_fit import calibrate
 from keblm_ray.linking.dictionary import FILES, Dictionary
 from keblm_ray.linking.index import Vectors
 from keblm_ray.linking.linker import VERSION, Linker, LinkerSettings, Splitting, unit_vectors
+from keblm_ray.linking.matcher import VERSION as MATCHER_VERSION
+from keblm_ray.linking.matcher import Matcher
+from keblm_ray.linking.patterns import Patterns
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.sources.base import Source
@@ -165,6 +168,19 @@ def cached_linker(
         return lambda: held
 
     return Linker(dictionary, encoder, settings, embed)
+
+
+def cached_matcher(dictionary: Dictionary) -> Matcher:
+    """Returns a matcher whose patterns are mapped from the cache, so that processes share them."""
+    folder = _cache() / "patterns" / fingerprint(VERSION, MATCHER_VERSION, dictionary.fingerprint)
+    files = [folder / f"{table}.arrow" for table in Patterns._fields]
+    if not all(map(is_whole, files)):
+        log.info(f"Indexing the dictionary's {len(dictionary.names):,} names.")
+        for table, file in zip(Patterns.of(dictionary), files, strict=True):
+            with _writing_cache():
+                file.write_mappable(table)
+                write_checksum(file)
+    return Matcher(dictionary, Patterns(*(file.map_table() for file in files)))
 
 
 def cached_calibration(linker: Linker, weights: str) -> Calibration:
