@@ -37,7 +37,7 @@ def finetune(
     scores = tables.scores_table(results)
     if results.failure:  # It is the first of the notes above the scores.
         print_results(scores, grid)
-        print_note(f"{folder / 'model'} has the model, which is of no use as it is.")
+        print_note(f"{folder / 'model'} has the model, but dev shows no sign that it works.")
     else:
         print_results(grid, scores, coverage)
         print_note(f"The model is in {folder / 'model'}.")

@@ -37,6 +37,8 @@ MARGIN = 1 / 8
 """This share of a window, at each inner edge, is only context for the words that it tags."""
 WORDS_PER_FRAGMENT = 10
 """Training cuts a fragment out of a window for each so many of its words."""
+SPANS_TO_JUDGE = 20
+"""A tagger that works may get all of fewer spans wrong."""
 Passages = TaskData[Passage]
 
 
@@ -157,7 +159,8 @@ class Tagging(TrainableTask[Passage]):
     def failure(self, examples: list[Passage], predictions: Sequence[Prediction]) -> str | None:
         gold = sum(len(passage.spans) for passage in examples)
         pairs = zip(examples, predictions, strict=True)
-        if not gold or any(tuple(span) in one.spans for one, spans in pairs for span in spans):
+        has_hit = any(tuple(span) in one.spans for one, spans in pairs for span in spans)
+        if not gold or has_hit or (any(predictions) and gold < SPANS_TO_JUDGE):
             return None
         return f"The model finds nothing: it misses every span in dev, which has {gold:,}."
 

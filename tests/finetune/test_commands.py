@@ -318,7 +318,7 @@ def test_a_model_that_has_learnt_nothing_says_so_first(keblm, task, message):
     first, *_, last = (line for line in err.splitlines() if ": step " not in line)
     assert first.startswith(f"The model {message}")
     assert "It trained for 6 steps" in first
-    assert "of no use" in last
+    assert "no sign that it works" in last
     assert message in keblm("evaluate", f"{task}.yaml", "--model", "out").err.splitlines()[0]
 
 

@@ -181,3 +181,17 @@ def test_fifty_sentences_give_a_tagger_that_reads_notes(keblm, model_type):
     tagger = keblm_ray.load("out")
     assert [[span.text for span in spans] for spans in tagger.predict(notes)] == [*notes.values()]
     assert not any("\n" in span.text for span in tagger.predict(["- big\n- kidney\n\nbig"])[0])
+
+
+@pytest.mark.parametrize(
+    ("count", "found", "fails"),
+    [
+        (3, [], True),
+        (3, [(0, 1, "a")], False),
+        (30, [(0, 1, "a")], True),
+        (30, [[0, 4, "a"]], False),
+    ],
+)
+def test_a_few_wrong_spans_are_no_failure(count, found, fails):
+    passages = [Passage.of_text("", "", "gout", [TypedSpan(0, 4, "a")])] * count
+    assert bool(TASK.failure(passages, [found] * count)) == fails
