@@ -149,6 +149,14 @@ class Plan:
             if data.tables[name].folder != self.tables[name].folder
         }
 
+    def unused_keys(self, stage: str) -> set[str]:
+        """Returns a stage's keys that are newer than the run, and that the user has left alone."""
+        objective, kind = self.objectives[stage], _objective_kind(self.recipe, stage)
+        keys = set(type(objective).model_fields)
+        return keys.intersection(self.metadata.settings[kind].added).difference(
+            self.metadata.settings[kind].identity(objective, keys)
+        )
+
     def steps(self, stage: Stage) -> int:
         """Returns a stage's length once its examples are built. Refuses one that has too few."""
         for dataset in stage.datasets:

@@ -138,7 +138,8 @@ def _public_recipe(plan: Plan) -> dict[str, Any]:
     """Returns all that decided the weights, and nothing about the machines."""
     recipe, execution = plan.recipe, set(Execution.model_fields)
     exclude: dict[str, Any] = dict.fromkeys([CONSOLIDATE, JOINT], execution)
-    exclude |= {"adapters": {"__all__": execution}, "sources": {"__all__": {"licence"}}}
+    adapters = {name: execution | plan.unused_keys(name) for name in recipe.adapters}
+    exclude |= {"adapters": adapters, "sources": {"__all__": {"licence"}}}
     exclude |= dict.fromkeys(["device", "cpus_per_worker", "evaluate", *recipe.other_keys], True)
     fields = recipe.model_dump(mode="json", exclude=exclude, exclude_none=True)
     paths = {name: recipe.sources[name].public_path for name in recipe.used_sources}
