@@ -7,9 +7,11 @@ from the layout, from letter case and from a few English words.
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import itemgetter
 
 import regex
 import sentencex
@@ -43,10 +45,12 @@ _TYPOGRAPHY = str.maketrans(
 
 _LINE = re.compile(r"[^\n\r\v\f\x85\u2028\u2029]+")
 _ONE_BREAK = re.compile(_BREAK)
-_MARKER = regex.compile(
+_BULLET = regex.compile(
     r"[•◦▪▫■□●○‣\u2043·➢►→✓☐☑☒\uf0a7\uf0b7]|[-–—*+#]++(?:\s|(?=\p{L}))|\[[ xX]?\]"
-    r"|(?:\(?(?:\d{1,2}|[a-z]|[ivx]{2,4})\)|\d{1,2}\.|[a-z]\.)(?:\s|(?=\p{L}{2}))"
+    r"|(?:\(?(?:\d{1,2}|[a-z]|[ivx]{2,4})\)|\d{1,2}\.)(?:\s|(?=\p{L}{2}))"
 )
+_MARKER = regex.compile(rf"{_BULLET.pattern}|[a-z]\.(?:\s|(?=\p{{L}}{{2}}))")
+"""A letter with a full stop may mark an item too, but may as well begin "e. coli"."""
 _LABEL = regex.compile(r"\p{Lu}[\w/&'-]*+(?: [\w/&'-]++){0,4}:(?:\s+|$)")
 _COLUMNS = re.compile(r"\w\t+\w|\w {3,}\w|^\|.*\|$")
 _ENDS_SENTENCE = re.compile(r"[.!?][\"'”\u2019)\]]?$")
@@ -84,6 +88,17 @@ def find_blocks(text: str) -> list[Offsets]:
             start = blocks.pop()[0] if is_continuation else line.start
             blocks.append((start, line.start + len(line.text)))
     return blocks
+
+
+def words_by_block(text: str, words: Sequence[Offsets]) -> list[tuple[int, int]]:
+    """Returns the range of `words` that each block has, without an item's bullet or number."""
+    ranges, done = [], 0
+    for start, end in find_blocks(text):
+        bullet = _BULLET.match(text, start, end)
+        first = bisect_right(words, bullet.end() if bullet else start, done, key=itemgetter(1))
+        done = bisect_left(words, end, first, key=itemgetter(0))
+        ranges += [(first, done)] * (first < done)
+    return ranges
 
 
 def find_sentences(text: str) -> list[Offsets]:

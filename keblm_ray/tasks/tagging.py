@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from pydantic import Field, JsonValue, PositiveFloat
 
 from keblm_ray.config.training import Count, Length
 from keblm_ray.errors import InputError
-from keblm_ray.linking.segmentation import find_blocks, find_hyphenated, unwrap
+from keblm_ray.linking.segmentation import find_hyphenated, unwrap, words_by_block
 from keblm_ray.model.batch import Batch, Integers, offsets_of
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.tokenizer import Tokenizer
@@ -210,16 +210,16 @@ def split_blocks(passage: Passage, tokenizer: Tokenizer) -> list[Passage]:
 
 
 def _blocks(passage: Passage) -> list[Passage]:
-    starts = [words_in(block, passage.words)[0] for block in find_blocks(passage.text)]
-    bounds = sorted({0, *starts, len(passage.words)})
-    spans: list[list[TypedSpan]] = [[] for _ in bounds[1:]]
+    ranges = words_by_block(passage.text, passage.words)
+    firsts, stops = ([bounds[side] for bounds in ranges] for side in (0, 1))
+    spans: list[list[TypedSpan]] = [[] for _ in ranges]
     for span in passage.spans:
         first, stop = words_in(span, passage.words)
-        for block_spans in spans[bisect_right(bounds, first) - 1 : bisect_left(bounds, stop)]:
+        for block_spans in spans[bisect_right(stops, first) : bisect_left(firsts, stop)]:
             block_spans.append(span)
     return [
         replace(passage, words=passage.words[first:stop], spans=tuple(block_spans))
-        for (first, stop), block_spans in zip(pairwise(bounds), spans, strict=True)
+        for (first, stop), block_spans in zip(ranges, spans, strict=True)
     ]
 
 
@@ -287,6 +287,7 @@ def _unreachable(passage: Passage, types: Sequence[str]) -> Iterator[str]:
     for block in _blocks(passage):
         reached.update(tags_to_spans(spans_to_tags(block.spans, block.words), block.words, False))
         crossing.update(span for span in block.spans if span.end > block.words[-1][1])
+        crossing.update(span for span in block.spans if span.start < block.words[0][0])
     for span in passage.spans:
         first, stop = words_in(span, passage.words)
         if span.type not in types:
@@ -296,6 +297,6 @@ def _unreachable(passage: Passage, types: Sequence[str]) -> Iterator[str]:
         elif (passage.words[first][0], passage.words[stop - 1][1]) != span[:2]:
             yield "begin or end within a word"
         elif span in crossing:
-            yield "go on past the end of a paragraph, a heading or a list item"
+            yield "reach beyond a paragraph, a heading or the text of a list item"
         else:
             yield "overlap another"

@@ -8,7 +8,13 @@ import unicodedata
 
 import pytest
 
-from keblm_ray.linking.segmentation import find_blocks, find_sentences, find_words, unwrap
+from keblm_ray.linking.segmentation import (
+    find_blocks,
+    find_sentences,
+    find_words,
+    unwrap,
+    words_by_block,
+)
 
 PROSE = (
     "Mrs. Lee is a 64-year-old woman with von Willebrand disease, type 2 diabetes mellitus and "
@@ -110,6 +116,15 @@ def test_words_stay_whole(text, words):
 
 def test_a_hyphen_that_waits_for_its_word_keeps_its_space():
     assert unwrap("drug-\n  induced pre-\nand postnatal") == "drug-induced pre- and postnatal"
+
+
+def test_a_bullet_is_no_word_of_its_item():
+    text = "- gout\n12. acne\n•\n(a) rash\n#anemia\n\ne. coli\n\n2.5 mg"
+    words = find_words(text)
+    found = [
+        text[words[first][0] : words[stop - 1][1]] for first, stop in words_by_block(text, words)
+    ]
+    assert found == ["gout", "acne", "rash", "anemia", "e. coli", "2.5 mg"]
 
 
 def test_sentences():

@@ -96,7 +96,7 @@ def test_spaces_at_the_edge_of_a_span_are_trimmed(tmp_path):
     ("marked", "cause"),
     [
         ("He has {hepat}itis.", "begin or end within a word"),
-        ("- {fever\n- cough}", "go on past the end of a paragraph"),
+        ("- {fever\n- cough}", "reach beyond a paragraph"),
     ],
 )
 def test_a_span_that_cannot_be_found_is_counted_with_its_cause(tmp_path, marked, cause):
@@ -176,6 +176,7 @@ def test_fifty_sentences_give_a_tagger_that_reads_notes(keblm, model_type):
         "She has big \r\n  kidney today.": ["big \r\n  kidney"],
         "She has big\xa0kid\xadney today.": ["big\xa0kid\xadney"],
         "She has big kid-\nney today.": ["big kid-\nney"],
+        "- big kidney\n2. small heart\n•big heart": ["big kidney", "small heart", "big heart"],
         "big kidney\nsmall heart\nbig heart": ["big kidney", "small heart", "big heart"],
     }
     tagger = keblm_ray.load("out")
