@@ -11,7 +11,7 @@ from string import ascii_letters, digits
 
 from ahocorasick_rs import BytesAhoCorasick
 
-from keblm_ray.linking.scopes import Scopes
+from keblm_ray.linking.scopes import Scopes, word_set
 from keblm_ray.linking.segmentation import Offsets
 
 NEAR = 80
@@ -53,13 +53,13 @@ _ENDS_IN_SIGN = re.compile(r"[^\r\n.;]{0,200}\( ?[-+\u2212\u2013] ?\) *(?:[\r\n.
 _MINUS = re.compile(r"-(?<=[,; ]-)(?=[A-Za-z]{3})(?<![\r\n ] -)")
 _PLUS = re.compile(r"(?<!\w)\+[A-Za-z]{3}")
 
-_HEDGES = frozenset(
+_HEDGES = word_set(
     "not never cannot be being partially partly incompletely mostly largely nearly almost partial"
-    " incomplete near until if unless whether once when false falsely no without nor".split()
+    " incomplete near until if unless whether once when false falsely no without nor"
 )
 """These undo a cue that follows them: "not ruled out", "must be excluded", "partly resolved"."""
-_ASIDES = frozenset("been yet fully completely entirely definitely totally quite complete".split())
-_COPULAS = frozenset("is are was were has have had did does do remains remain remained".split())
+_ASIDES = word_set("been yet fully completely entirely definitely totally quite complete")
+_COPULAS = word_set("is are was were has have had did does do remains remain remained")
 
 
 def negated(text: str, spans: Sequence[Offsets]) -> list[bool]:

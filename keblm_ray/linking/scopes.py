@@ -21,15 +21,15 @@ _OWN_VERB = re.compile(
 )
 
 
-def _words(words: str) -> frozenset[str]:
+def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-_VERBS = _words(
+_VERBS = word_set(
     "is are was were has have had does did do will would should can cannot could may might must"
     " remains remain remained"
 )
-_NEW_CLAUSE = _VERBS | _words(
+_NEW_CLAUSE = _VERBS | word_set(
     "but however although though yet whereas while except apart aside besides other_than despite"
     " instead rather only just still because therefore thus hence so which who whose whom whether"
     " if unless until then he she they we i it there reports reported endorses endorsed admits"
@@ -39,17 +39,17 @@ _NEW_CLAUSE = _VERBS | _words(
     " present yes + ; | likely probably probable possible possibly suspect r/o recommend consider"
     " continue start plan no not without w/o denies denied negative neg occurred died"
 )
-_ASIDES = _words(
+_ASIDES = word_set(
     "with w/ in on at after before during since when following from due secondary among"
     " s/p under by than against via"
 )
 """These begin a phrase about something else: "no bleeding from the ulcer"."""
-_LEADS_ON = _words(
+_LEADS_ON = word_set(
     "consistent compatible associated problem problems difficulty difficulties trouble issues"
     " diagnosed suffer suffers suffered suffering evidence patient patients"
 )
 """After these, an aside's first word leads on to what is denied: "no problems with vertigo"."""
-_CHANGES = _words(
+_CHANGES = word_set(
     "change changes increase decrease reduction improvement worsening progression effect effects"
     " difference differences relief response benefit impact influence correlation association"
     " relationship relation link role cause causes etiology aetiology explanation reason source"
@@ -57,9 +57,9 @@ _CHANGES = _words(
     " complications exacerbation growth data information studies study test tests testing"
 )
 """With a preposition, these are denied in place of the mention: "no change in the headache"."""
-_LINKS = _words("test tests testing screen screening serology status now also all both since ( -")
-_CONJUNCTIONS = _words("and or nor /")
-_BEFORE_OBJECT = _words("have had has other_than")
+_LINKS = word_set("test tests testing screen screening serology status now also all both since ( -")
+_CONJUNCTIONS = word_set("and or nor /")
+_BEFORE_OBJECT = word_set("have had has other_than")
 
 
 class Scopes:
@@ -191,9 +191,9 @@ class Scopes:
                 break
             if starts[place] < token.end():
                 at = self._ends[place]
-                if previous in (",", "and") and not is_subject and _OWN_VERB.match(text, at):
-                    if previous == "and" or commas == 1:
-                        return token.start()
+                may_be_subject = previous == "and" or (previous == "," and commas == 1)
+                if may_be_subject and not is_subject and _OWN_VERB.match(text, at):
+                    return token.start()
                 if not is_aside:
                     self._denied.add(place)
                 place, previous, has_object, limit = place + 1, "", True, at + REACH
@@ -253,8 +253,8 @@ _OR_AHEAD = re.compile(r"[^.;]{0,200}?(?:,|\b(?:n?or|and)\b)", re.IGNORECASE)
 _JOINT = re.compile(r",|\band\b", re.IGNORECASE)
 _LINE = re.compile(r"([^\r\n]++)(\s*+)")
 _ABBREVIATION = re.compile(r"\b(?:[a-z]|vs|dr|st|mrs?|ms|approx|incl|abd|hx|pt)\.$", re.IGNORECASE)
-_INTRODUCES = _words("of for following including include includes any to") | {""}
-_NOTABLE = _NEW_CLAUSE | _ASIDES | _CHANGES | _words(", or nor ( ) : . ! ? •")
+_INTRODUCES = word_set("of for following including include includes any to") | {""}
+_NOTABLE = _NEW_CLAUSE | _ASIDES | _CHANGES | word_set(", or nor ( ) : . ! ? •")
 
 
 def _is_link(word: str) -> bool:
