@@ -38,6 +38,7 @@ class Reading(NamedTuple):
 
     text: str
     guess: Guess | None = None
+    """If its text is this one, the letters do fit, but perhaps by chance."""
 
 
 class Resolved(NamedTuple):
@@ -60,7 +61,8 @@ class Abbreviations:
     """Expands a document's short forms. `mentions` has the start and end of each of its mentions.
 
     Letters that do not fit define nothing. If they follow a mention, as in "Malaria (FM)", they
-    may still stand for it, and a reading then has that as a guess.
+    may still stand for it, and a reading then has that as a guess. So it has if two letters come
+    from one word, which is right in "dopamine (DA)" and chance in "pneumonia (PE)".
     """
 
     def __init__(self, text: str, mentions: Iterable[Offsets] = ()) -> None:
@@ -74,19 +76,33 @@ class Abbreviations:
         for short, definitions in self._guessed.items():
             if short in text and (guess := _expand(text, start, {short: definitions})) != text:
                 return Reading(text, Guess(short, _expand(guess, start, self._defined)))
-        return Reading(text)
+        short = singular(mention)
+        is_weak = len(short) == 2 and short in self._defined and text.isalpha()
+        return Reading(text, Guess(short, text) if is_weak else None)
 
 
 def resolve(readings: Sequence[Reading], dictionary: Dictionary) -> list[Resolved]:
-    """Takes a guess only where the dictionary lacks its short form, so that FAP stays FAP."""
-    shorts = {dictionary.normalize(guess.short) for _, guess in readings if guess}
-    known = dictionary.rows_with(shorts) if shorts else {}
-    return [
-        Resolved(guess.text, True)
-        if guess and dictionary.normalize(guess.short) not in known
-        else Resolved(text, False)
-        for text, guess in readings
-    ]
+    """Takes a guess only where the dictionary lacks its short form, so that FAP stays FAP.
+
+    Letters that may fit by chance are a guess if the dictionary has them for another concept.
+    """
+    guesses = {guess for _, guess in readings if guess}
+    texts = {dictionary.normalize(text) for guess in guesses for text in guess}
+    rows = dictionary.rows_with(texts) if texts else {}
+
+    def concepts(text: str) -> set[int]:
+        names = dictionary.names_at(rows.get(dictionary.normalize(text), []))
+        return {name.concept for name in names}
+
+    def resolved(text: str, guess: Guess | None) -> Resolved:
+        if not guess:
+            return Resolved(text, False)
+        known = concepts(guess.short)
+        if guess.text == text:
+            return Resolved(text, bool(known) and known.isdisjoint(concepts(text)))
+        return Resolved(text, False) if known else Resolved(guess.text, True)
+
+    return [resolved(*reading) for reading in readings]
 
 
 def _by_stem(definitions: Iterable[Definition]) -> dict[str, list[Definition]]:

@@ -17,6 +17,10 @@ FEWEST_USES = {2: 10_000, 3: 2000}
 """A word this short needs so many uses in pyspellchecker's counts, which have "mi" and "cad"."""
 FEWEST_USES_OF_LONGER = 400
 _WORD = re.compile(r"[^\W_]+")
+_WORD_OF_PHRASE = re.compile(r"(?<!\d )\b[^\W_]+")
+"""What follows a number is a unit in any case, as in "Metformin 500 Mg"."""
+_ELEMENT = re.compile("al|as|br|ca|cd|cl|co|cr|cu|fe|hg|li|mg|mn|mo|na|ni|pb|pt|se|zn")
+"""Medicine meets these symbols. Other words with one capital are only typed so, as in "Ct head"."""
 _LINKING_WORDS = frozenset({"of", "and", "with", "the", "in", "to", "s"})
 
 
@@ -39,7 +43,7 @@ class WrittenName(NamedTuple):
         if not self.has_case:
             return sum(map(str.isalpha, word)) <= 4 and not _is_word(word)
         if is_acronym(word):  # UMLS has "FEVER" beside "Fever".
-            return len(word) <= 4 or not _is_word(word)
+            return len(word) <= 4 or not _is_word(word) or _is_made_from(self.label, word)
         return word[0].isupper() and (len(word) == 2 or not word.isalpha())
 
 
@@ -73,7 +77,7 @@ def _phrases_disagree(mention: str, name: str) -> bool:
     ours, theirs = (
         {
             word.lower(): word
-            for word in _WORD.findall(text)
+            for word in _WORD_OF_PHRASE.findall(text)
             if len(word) == 2 or word.lower() == "all"
         }
         for text in (mention, name)
@@ -81,8 +85,11 @@ def _phrases_disagree(mention: str, name: str) -> bool:
     return any(
         ours[word].isupper() != theirs[word].isupper()
         and not name.islower()
-        and (word not in (ours[word], theirs[word]) or (_is_word(word) and word not in UNITS))
-        for word in ours.keys() & theirs.keys() - {"ii", "iv", "vi", "ix", "xi", "ml", "dl"}
+        and (
+            (_ELEMENT.fullmatch(word) and word not in (ours[word], theirs[word]))
+            or (_is_word(word) and word not in UNITS)
+        )
+        for word in ours.keys() & theirs.keys()
     )
 
 
@@ -91,6 +98,13 @@ def _has_initials(label: str, letters: str) -> bool:
     words = _WORD.findall(label.lower())
     kinds = words, [word for word in words if word not in _LINKING_WORDS]
     return any(sorted(word[0] for word in kind) == sorted(letters) for kind in kinds)
+
+
+def _is_made_from(label: str, acronym: str) -> bool:
+    """Says whether a label has the acronym, as "CHARGE syndrome" does, or has its initials."""
+    words = _WORD.findall(label)
+    initials = (word[0].upper() for word in words)
+    return (acronym in words and not label.isupper()) or all(x in initials for x in acronym)
 
 
 def _is_word(word: str) -> bool:

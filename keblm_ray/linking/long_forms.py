@@ -91,6 +91,8 @@ def _fit_in_any_order(letters: str, words: Sequence[str]) -> Fit | None:
     due = list(letters)
     for count, word in enumerate(reversed(words), start=1):
         initial = _NUMBERS[word] if _NUMBERS.get(word) in due else word[0]
+        if word in ("and", "or"):  # In "hepatitis B virus and hepatitis C (HCV)", V is not C's.
+            return None
         if (word in FUNCTION_WORDS or word == "s") and count > 1:
             continue
         if initial in due:

@@ -154,7 +154,7 @@ _MINUS_SIGN = re.compile(
     r"|(?:(?<=\w)(?<![a-z]{5})|(?<=receptor)|(?<=antigen)|(?<=alpha))"
     r"(?<!\bpre)(?<!\bper)(?<!\bnon)(?<!\bpost)(?<!\banti)-(?!(?<=\d-) \d|(?<=[a-z]{4}-)\n)"
     r"(?![\w(\['-]|\n(?:\d|pos|neg|cell|linked|ray|like)|,? (?:and|or|to) \w+-\w)"
-    r"|(?:(?<=\d)|(?<=\b\w\w)|(?<=\b\w{3})) -(?=$|[/,)])|\s?\(-\)|\s?-ve\b"
+    r"|(?:(?<=\d)|(?<=\b\w)|(?<=\b\w\w)|(?<=\b\w{3})) -(?=$|[/,)])|\s?\(-\)|\s?-ve\b"
 )
 _PLUS_AS_AND = re.compile(
     r"(?<=[a-z]{6})(?<!receptor)(?<!antigen)(?<!culture) ?\+ ?(?=[a-z]{6})(?<!\w\+ )"

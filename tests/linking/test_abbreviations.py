@@ -6,9 +6,11 @@ import time
 
 import pytest
 
-from keblm_ray.linking.abbreviations import Abbreviations, Guess, Resolved
+from keblm_ray.linking.abbreviations import Abbreviations, Guess, Resolved, resolve
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.definitions import find_definitions
+from keblm_ray.linking.dictionary import Dictionary
+from keblm_ray.sources.dictionaries import name_source
 
 
 def pairs(text):
@@ -122,7 +124,7 @@ TEXT = (
     ],
 )
 def test_a_mention_is_expanded_by_the_latest_definition(mention, start, expected):
-    assert Abbreviations(TEXT).read(mention, start) == (expected, None)
+    assert Abbreviations(TEXT).read(mention, start).text == expected
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,21 @@ def test_letters_that_do_not_fit_are_at_most_a_guess(inside, is_guess):
     short = inside.replace(";", ",").partition(",")[0]
     reading = Abbreviations(f"Malaria ({inside})", [(0, 7)]).read(short, 9)
     assert reading == (short, Guess(short, "Malaria") if is_guess else None)
+
+
+def test_two_letters_of_one_word_are_a_guess_if_they_name_another_concept(tmp_path):
+    names = "1,pneumonia\n2,pulmonary embolism\n2,PE\n3,dopamine\n3,DA\n4,ulcer\n5,MS"
+    (tmp_path / "d.csv").write_text(f"concept_id,name\n{names}\n")
+    dictionary = Dictionary.read([name_source(tmp_path / "d.csv")], True)
+    text = Abbreviations("Pneumonia (PE), dopamine (DA), an ulcer (UL), mitral stenosis (MS).")
+    found = resolve([text.read(short, 99) for short in ("PE", "DA", "UL", "MS")], dictionary)
+    expected = {"Pneumonia": True, "dopamine": False, "ulcer": False, "mitral stenosis": False}
+    assert dict(found) == expected
+
+
+def test_initials_in_another_order_are_not_taken_from_two_conjuncts():
+    text = "We saw hepatitis B virus (HBV) and hepatitis C (HCV)."
+    assert pairs(text) == [("HBV", "hepatitis B virus")]
 
 
 def test_a_guess_is_never_accepted():
