@@ -110,7 +110,11 @@ def _is_made_from(label: str, acronym: str) -> bool:
 def _is_word(word: str) -> bool:
     """Counts a unit as a word, but only in lower case, since "Mg" is magnesium."""
     fewest = FEWEST_USES.get(len(word), FEWEST_USES_OF_LONGER)
-    return word in UNITS or _english()[word.lower()] >= fewest
+    return word in UNITS or uses_in_english(word) >= fewest
+
+
+def uses_in_english(word: str) -> int:
+    return _english()[word.lower()]
 
 
 @cache
