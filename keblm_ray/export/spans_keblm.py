@@ -5,12 +5,12 @@ It needs only numpy and regex. In an export, the code of the import below takes 
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
-from keblm_ray.linking.segmentation import find_blocks, find_hyphenated, find_words, unwrap
+from keblm_ray.linking.segmentation import find_hyphenated, find_words, unwrap, words_by_block
 
 Run = Callable[[dict[str, np.ndarray]], np.ndarray]
 """It takes the tokenizer's inputs, each [1, tokens], and returns logits [1, tokens, tags]."""
@@ -45,9 +45,7 @@ def _words_by_block(text: str, pieces: Any) -> Iterator[list[tuple[int, int]]]:
             words[-1] = words[-1][0], max(end, words[-1][1])
         else:
             words.append((start, end))
-    ends = [end for _, end in words]
-    starts = (bisect_left(ends, start + 1) for start, _ in find_blocks(text))
-    for first, stop in pairwise(sorted({0, *starts, len(words)})):
+    for first, stop in words_by_block(text, words):
         yield words[first:stop]
 
 
