@@ -52,12 +52,14 @@ class Calibration(Record):
     """Holds the weight of each of the `near_features`."""
     equal_weights: list[float] = Field([])
     """Holds the weight of each of the `equal_features`. Without labels, they are 0."""
+    equal_floor: float = 0
+    """A plain equal name has at least this confidence, until labels prove it too high."""
     thresholds: list[tuple[float, float]] = Field([])
     """Pairs each precision that the labels show with the least confidence that gives it."""
 
     def confidence(self, parts: Sequence["MentionPart"]) -> float:
-        """Returns a mention's confidence. A composite has that of its least certain part."""
-        return min(map(self._probability, parts))
+        """Returns a mention's confidence. A composite is right only if all its parts are."""
+        return math.prod(map(self._probability, parts))
 
     def threshold(self, accept_at: float) -> float:
         """Returns the least confidence that is accepted, for the precision `accept_at`.
@@ -99,7 +101,8 @@ class Calibration(Record):
             logit = np.dot(self.weights, near_features(part))
             highest = highest if _has_same_words(first) else OTHER_WORDS_CONFIDENCE
         estimate = float((1 + np.tanh(logit / 2)) / 2)  # This sigmoid cannot overflow.
-        return min(round(estimate, 12), self._raised(highest))
+        lowest = self.equal_floor if is_plainly_equal(part) else 0
+        return min(max(round(estimate, 12), lowest), self._raised(highest))
 
     def _raised(self, limit: float) -> float:
         """Moves a limit on the confidence towards 1, as labels take the place of assumptions."""
@@ -135,6 +138,13 @@ def equal_name_prior(first: "Match") -> float:
     """Returns the confidence in an equal name, before any label is seen."""
     length = len(first.name.text.replace(" ", "")) if first.is_acronym else 0
     return ACRONYM_CONFIDENCE.get(length, EQUAL_NAME_CONFIDENCE)
+
+
+def is_plainly_equal(part: "MentionPart") -> bool:
+    """Says whether the mention equals a name of just one concept, and is no short acronym."""
+    first, *others = part.matches[:2]
+    is_unique = first.is_equal and not any(match.is_equal for match in others)
+    return is_unique and equal_name_prior(first) == EQUAL_NAME_CONFIDENCE
 
 
 def equal_features(part: "MentionPart") -> list[float]:

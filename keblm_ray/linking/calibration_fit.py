@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keblm_ray.linking.calibration import (
+    EQUAL_NAME_CONFIDENCE,
     EVEN_ODDS,
     LABELS_FOR_HALF,
     RESOLUTION,
@@ -22,6 +23,7 @@ from keblm_ray.linking.calibration import (
     Calibration,
     equal_features,
     equal_name_prior,
+    is_plainly_equal,
     near_features,
     upper_limit,
 )
@@ -89,14 +91,16 @@ def calibrate(linker: Linker, labelled: Sequence[Example] = ()) -> Calibration:
     # An altered name that equals another says nothing of a mention that equals a name.
     rows = [row for row in rows + _nonsense_rows(linker) if not row.first.is_equal]
     repeats = Counter(example.group for example in labelled)
-    for example in labelled:
-        rows += _rows(example, folds, 1 / repeats[example.group])
+    squares = sum(count**2 for count in repeats.values())
+    for example in labelled:  # Together they weigh as much as their effective sample size.
+        rows += _rows(example, folds, len(labelled) / squares / len(example.parts))
     fitted = Calibration(
         version=VERSION,
         fitted_on="dev" if labelled else "synonyms" if synonyms else "altered names",
         examples=len(labelled or names),
         weights=_fit_near(rows, NEAR_SPREADS * (1 + len(repeats) / LABELS_FOR_HALF)),
         equal_weights=_fit_equal(rows),
+        equal_floor=_equal_floor(rows),
     )
     views = (view for example in labelled for view in _views(example, folds))
     outcomes = ((fitted.confidence(v.parts), v.is_linked_right(), v.group) for v in views)
@@ -160,6 +164,15 @@ def _fit_equal(rows: list[_Row]) -> list[float]:
     priors = np.array([equal_name_prior(row.first) for row in rows])
     arrays = _arrays(rows, equal_features, len(EQUAL_SPREADS))
     return logistic_regression(*arrays, EQUAL_SPREADS, np.log(priors / (1 - priors))).tolist()
+
+
+def _equal_floor(rows: list[_Row]) -> float:
+    """Keeps equal names accepted for as long as chance could explain the labels' errors."""
+    rows = [row for row in rows if is_plainly_equal(row.part) and upper_limit(row.first) == 1]
+    if not (size := sum(row.weight for row in rows)):
+        return 0.0
+    wrong = sum(row.weight for row in rows if not row.is_right) / size
+    return min(EQUAL_NAME_CONFIDENCE, 1 - _wilson_lower_bound(wrong, size)) - TOLERANCE
 
 
 def _arrays(

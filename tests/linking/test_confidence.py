@@ -112,6 +112,13 @@ def test_a_few_labels_never_take_away_what_the_names_accept(tmp_path):
         assert len(accepted(calibration, new, 0.95)) > 0.95 * without
 
 
+def test_equal_names_stay_accepted_while_chance_could_explain_the_errors(tmp_path):
+    world = World(tmp_path)
+    parts = map(MentionPart, world.names, world.linker.match(world.names, DEPTH))
+    examples = [Example([part], lambda _, n=n: n % 14 > 0, n) for n, part in enumerate(parts)]
+    assert len(accepted(calibrate(world.linker, examples), examples, 0.95)) == len(examples)
+
+
 def test_many_labels_overrule_equal_names(tmp_path):
     world = World(tmp_path)
     examples = world.examples(world.linker, 400)
