@@ -49,11 +49,18 @@ class EditableOutput:
 
 
 def protect_standard_output(originals: Iterable[Location]) -> None:
-    """Makes the file that a shell has just made for `> FILE` no more readable than `originals`."""
+    """Makes the file that a shell has just made for `> FILE` no more readable than `originals`.
+
+    A file that the shell has opened for `< FILE` counts among those.
+    """
     with suppress(OSError):  # Standard output may have no descriptor.
         descriptor = sys.stdout.fileno()
         status = os.fstat(descriptor)
         if stat.S_ISREG(status.st_mode) and not status.st_size:
-            # Linux links this to the file. Elsewhere no folder counts as shared, which is stricter.
-            file = Location.of(os.path.realpath(f"/dev/fd/{descriptor}"))
-            withhold(descriptor, file.as_private_as(originals).umask)
+            read = [*originals, *filter(Location.is_file, [_opened_as(0)])]
+            withhold(descriptor, _opened_as(descriptor).as_private_as(read).umask)
+
+
+def _opened_as(descriptor: int) -> Location:
+    # Linux links this to the file. Elsewhere no folder counts as shared, which is stricter.
+    return Location.of(os.path.realpath(f"/dev/fd/{descriptor}"))

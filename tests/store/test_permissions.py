@@ -85,3 +85,12 @@ def test_a_file_that_the_shell_made_for_the_output_is_closed(tmp_path, before, e
     with out.open("a") as stream:
         subprocess.run([sys.executable, "-c", program, original], stdout=stream, check=True)
     assert mode(out) == expected
+
+
+@pytest.mark.parametrize("given", [0o600, 0o644])
+def test_the_output_is_as_private_as_a_file_that_the_shell_opened_as_input(tmp_path, given):
+    mentions, out = note(tmp_path / "mentions.txt", given), note(tmp_path / "linked.jsonl", 0o644)
+    program = "from keblm_ray.store import outputs; outputs.protect_standard_output([])"
+    with mentions.open() as source, out.open("w") as target:
+        subprocess.run([sys.executable, "-c", program], stdin=source, stdout=target, check=True)
+    assert mode(out) == given
