@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 PLAIN_SUFFIXES = (".txt", ".text", ".md", ".note", ".pubtator", "")
 NOT_TEXTS = (
     r"(readme|licen[cs]e)(\.(txt|md))?|.*\.(md5|sha256|ann|conf)|.*_stats\.html"
+    r"|(md5|sha\d+)sums?(\.txt)?"
     r"|thumbs\.db|desktop\.ini|_success|_(common_)?metadata|.*\.npy|.*\.rows\.jsonl"
 )
 """Downloads, brat, Windows, Spark and `embed` leave these beside the texts."""
@@ -109,6 +110,8 @@ class TextFiles:
                 "With --document line, each line is one."
             )
             return "file"
+        if reader.splits_at_lines(plain[0]):
+            log.info(f"Each line of {plain[0]} is one text. With --document file, all of it is.")
         return "line"
 
     def _abstracts(self) -> pa.Table:

@@ -29,6 +29,8 @@ _PAIR_TITLE = re.compile(
     r"([012ab]|one|two)?"
 )
 """Matches what the two columns of pairs are usually called, once normalized."""
+_BETWEEN_TITLES = re.compile(r"[,;|](?! )")
+"""Prose has a space after these."""
 _PUBTATOR_TITLE = re.compile(r"[^|\s]+\|[tT]\|")
 
 Document = Literal["line", "file"]
@@ -127,14 +129,20 @@ class TextReader:
             return iter([Row(1, [file.text("If each line is one, give --document line")], name)])
         return (Row(number, [line]) for number, line in enumerate(_lines(file), start=1))
 
+    def splits_at_lines(self, file: InputFile) -> bool:
+        """Says whether a file that is not named as a table has several lines of plain text."""
+        lines = list(islice(filter(str.strip, _lines(file)), 2))
+        return len(lines) > 1 and not (self._is_header(lines[0]) or _PUBTATOR_TITLE.match(lines[0]))
+
     @property
     def _layouts(self) -> Sequence[Sequence[str]]:
         usual = PAIR_COLUMNS if self.are_pairs else TEXT_COLUMNS
         return [self.columns.texts] if self.columns.texts else usual
 
     def _is_header(self, line: str) -> bool:
-        """Knows a table that is named as a text is, as Excel names those with tabs."""
-        titles = {normalize_title(cell[:40]) for cell in line.split("\t", 100)}
+        """Knows a table that is named as a text is, as Excel and databases name their exports."""
+        cells = _BETWEEN_TITLES.split(line, 100) if "\t" not in line else line.split("\t", 100)
+        titles = {normalize_title(cell[:40]) for cell in cells}
         return len(titles) > 1 and any(titles.issuperset(layout) for layout in self._layouts)
 
     def _table_rows(self, file: InputFile) -> Iterator[Row] | None:

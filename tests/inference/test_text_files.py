@@ -67,10 +67,56 @@ def test_a_folder_gives_each_file_as_it_is_stored(read, tmp_path):
         ["one\rline", "two"],
         ["Aspirin: a review.", "Statins: a trial.", "Gout: an update."],
         ["HPI: cough.", "", "HPI: fever.", "", "Plan: rest.", "", "Exam: clear."],
+        ["history", "allergies", "plan"],
+        ["ALLERGIES", "FEVER", "DIAGNOSIS", "COUGH"],
+        ["CHEST PAIN RADIATING TO THE LEFT ARM", "SHORT OF BREATH."],
+        ["Findings: clear.", "Impression: normal.", "Findings: a mass.", "Impression: cancer."],
+        ["Dear Dr Lee,", "He is well.", "Dear Dr Kim,", "She is ill."],
+        ["by phone, text, or mail", "fever"],
     ],
 )
-def test_a_single_file_has_a_text_on_each_line(read, lines):
+def test_a_single_file_has_a_text_on_each_line(read, caplog, lines):
     assert [row[-1] for row in read({"a.txt": "\n".join(lines)}, "a.txt")] == lines
+    assert "is one text. With --document file" in caplog.text
+
+
+PROSE = (
+    "This woman with myotonic dystrophy (DM) was admitted with chest pain. She has a history of "
+    "pulmonary hypertension and of colorectal cancer, which was treated in 2019. An echocardiogram "
+    "showed mitral stenosis, and she was started on furosemide at night."
+)
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        "S: Chest pain.\nO: BP 120/80.\nA: Myotonic dystrophy (DM).\nP: Follow DM.\n",
+        "CC: chest pain\nHPI: 54F with mitral stenosis (MS).\nPMH: MS, HTN\n",
+        "FINDINGS:\nMitral stenosis (MS).\n\nIMPRESSION:\nMS.\n",
+        "HISTORY\nMitral stenosis (MS).\n\nPLAN\nTreat MS.\n",
+        "# History\nMitral stenosis (MS).\n\n**Plan:** treat MS.\n",
+        "Dear Dr Lee,\n\nHe has mitral stenosis (MS).\n\nHis MS is mild.\n",
+        "She has a history of\nhypertension, which was treated with drugs in 2019.\n",
+        textwrap.fill(PROSE, 140),
+        textwrap.fill(PROSE.upper(), 70),
+        textwrap.fill(PROSE, 70).replace("\n", "\r\r\n"),
+        textwrap.fill(PROSE, 60) + "\n" + "=" * 80,
+    ],
+    ids=range(11),
+)
+def test_a_single_note_is_known_by_its_layout(read, note):
+    assert read({"a.txt": note}, "a.txt") == [(None, 1, "a.txt", note)]
+
+
+@pytest.mark.parametrize("content", [r"{\rtf1\ansi He has fever.\par}", "%PDF-1.4\nstream"])
+def test_a_document_of_another_kind_is_no_note_whatever_its_name(read, content):
+    with pytest.raises(InputError, match=r"b\.txt is PDF or RTF"):
+        read({"a.txt": NOTE, "b.txt": content})
+
+
+def test_the_checksums_of_a_download_are_no_note(read):
+    files = {"a.txt": NOTE, "SHA256SUMS.txt": "ab12 a.txt", "md5sums": "ab12 a.txt"}
+    assert [row[0] for row in read(files)] == ["a.txt"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -93,10 +139,12 @@ def test_a_single_note_that_is_wrapped_is_one_text(read, seed):
     [
         ("a.csv", 'id,text\n1,cough\n\n2,"two\nlines"\nid,text\n\n,\n'),
         ("a.txt", 'ID\tText\n1\tcough\n2\t"two\nlines"\n'),
+        ("a.txt", 'id|text\n1|cough\n2|"two\nlines"\n'),
+        ("a.dat", '"id","text"\n1,cough\n2,"two\nlines"\n'),
         ("a.jsonl", '{"note_id": 1, "text": "cough"}\n\n{"note_id": 2, "text": "two\\nlines"}'),
         ("a.xlsx", workbook(a=[["id", "text"], [1, "cough"], [2, "two\nlines"], [("", "0")]])),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_table_gives_its_rows(read, name, content):
     assert [row[2:] for row in read({name: content}, name)] == [("1", "cough"), ("2", "two\nlines")]

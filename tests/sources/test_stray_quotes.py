@@ -30,6 +30,7 @@ STRAY = [
     'id,sex,ward,text\n1,M,ICU,"Fever\n2,F,3b,Cough"\n',
     'id,name,text\n1,"Bud,Fever\n2,Tex",Cough\n',
     'text\n"He has cancer\nShe has deafness\nHeight 62"\nWell\n',
+    'text\n"He has cancer\nShe has deafness\nHeight 62"\n"Well, today"\n',
 ]
 NOTES = [
     "two\nlines",
@@ -101,3 +102,11 @@ def test_the_rest_of_an_unquoted_note_is_not_a_row(tmp_path):
     (file := tmp_path / "x.csv").write_text("id,text\n1,He has colorectal\ncancer\n")
     with pytest.raises(InputError, match="line 3: 1 cells, but the header has 2"):
         texts_of(file)
+
+
+def test_the_only_text_of_several_lines_in_one_column_is_named(tmp_path, caplog):
+    (file := tmp_path / "x.csv").write_text('text\n"Fever\nCough"\n"Rash\nPain"\n')
+    assert (texts_of(file), caplog.text) == (["Fever\nCough", "Rash\nPain"], "")
+    file.write_text('text\nWell\n"Fever\nCough"\nRash\n')
+    assert texts_of(file) == ["Well", "Fever\nCough", "Rash"]
+    assert "lines 3 to 4 are quoted" in caplog.text

@@ -57,12 +57,15 @@ _UNSUPPORTED = {
     "db|sqlite3?|duckdb|pkl|pickle|rds|rdata|arrow|feather": "Export its rows as CSV or Parquet",
 }
 """A file with one of these endings is refused with this advice."""
-_FAILED_DOWNLOADS = {
+_OTHER_CONTENT = {
     rb"(?is)(<\?.*?\?>\s*+|<!--.*?-->\s*+){0,3}<(!doctype html|html|head|body)[\s>]": (
         "is a web page, as a failed download or a login leaves it. Download the file itself"
     ),
     rb"version https://git-lfs": "is a pointer of Git LFS. Fetch the file with `git lfs pull`",
+    rb"%PDF-\d|\{\\rtf1": "is PDF or RTF, whatever its name says. Give its text or its table",
 }
+"""A file that starts in one of these ways is not what its name says."""
+_OTHER_STARTS = ("<", "version ", "%PDF", "{\\rtf", *" \t\r\n")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz"}
 _DAMAGE = (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 """The standard library raises these for a damaged container, where pyarrow raises `OSError`."""
@@ -181,8 +184,8 @@ class InputFile:
             with self.open() as stream, io.TextIOWrapper(stream, self.codec, None, newline) as text:
                 while line := text.readline(limit + 2 if limit else -1):
                     number += 1
-                    may_be_page = number == 1 and line.startswith(("<", "version ", *" \t\r\n"))
-                    if limit and may_be_page and (problem := self._failed_download()):
+                    may_be_other = number == 1 and line.startswith(_OTHER_STARTS)
+                    if limit and may_be_other and (problem := self._other_content()):
                         raise InputError(problem)
                     if number == 1 and 3 * line.count("\0") > len(line):  # As in unmarked UTF-16.
                         raise self.read_error(UnicodeError(), 0)
@@ -229,7 +232,7 @@ class InputFile:
 
     def diagnose(self) -> str | None:
         """Says why the file is no data at all, if so. That is clearer than any reader's error."""
-        if problem := self.unsupported() or self._failed_download():
+        if problem := self.unsupported() or self._other_content():
             return problem
         is_empty = any(len(start) < _PEEK and not start.strip() for start in self._starts())
         if is_empty and self.suffix not in (".ann", ".con"):  # A note may have no annotations.
@@ -272,10 +275,10 @@ class InputFile:
     def _compression(self) -> str | None:
         return _COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
 
-    def _failed_download(self) -> str | None:
-        for start, pattern in product(self._starts(), _FAILED_DOWNLOADS):
+    def _other_content(self) -> str | None:
+        for start, pattern in product(self._starts(), _OTHER_CONTENT):
             if re.match(pattern, start.lstrip()):
-                return f"{self} {_FAILED_DOWNLOADS[pattern]}."
+                return f"{self} {_OTHER_CONTENT[pattern]}."
         return None
 
     def _starts(self) -> Iterator[bytes]:

@@ -11,7 +11,12 @@ from itertools import islice
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.reading.files import MAX_COLUMNS, MAX_LINE, MAX_ROW, InputFile
-from keblm_ray.sources.reading.stray_quotes import hides_rows, hides_rows_of_one_cell
+from keblm_ray.sources.reading.folders import warn_once
+from keblm_ray.sources.reading.stray_quotes import (
+    hides_rows,
+    hides_rows_of_one_cell,
+    is_only_long_cell,
+)
 from keblm_ray.sources.reading.workbooks import UnsavedFormula, Worksheet, cell_name
 
 Row = tuple[int, list[str]]
@@ -72,7 +77,7 @@ class DelimitedText:
                 row_lines.append(line)
                 yield "\n" if is_comment else line
 
-        reader = self._reader(lines(), trim, strict=True)
+        reader, has_long_cell = self._reader(lines(), trim, strict=True), False
         while True:
             try:
                 cells = next(reader)
@@ -90,10 +95,14 @@ class DelimitedText:
                 put_back.extendleft(reversed(row_lines[1:]))
                 del row_lines[1:]
                 reader = self._reader(lines(), trim, strict=True)
-            if len(row_lines) > 1 and self._hides_rows(cells, row_lines, width, prose):
-                last = number + len(row_lines) - 1
+            last = number + len(row_lines) - 1
+            if last > number and self._hides_rows(cells, row_lines, width, prose):
                 problem = f"a quotation mark is not closed here, and takes in rows to line {last}"
                 raise self._error(number, problem)
+            if last > number and width == 1 and not has_long_cell:
+                has_long_cell = True
+                if is_only_long_cell(row_lines, self.first_lines):
+                    warn_once(f"{self.file}: lines {number} to {last} are quoted, so are one text.")
             yield number, cells
             number += len(row_lines)
             row_lines.clear()

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Sequence
 
 _THOUSANDS = re.compile(r"(?<= )\d{1,3}(,\d{3})+\b|^\d{1,3}(,\d{3})+(?= )")
-_INCHES = re.compile(r"""(^|[\s'])\d+([./]\d+)?"\s*$""")
+_INCHES = re.compile(r"""(^|[\s'])\d{1,2}([./]\d+)?"\s*$""")
 
 
 def hides_rows(
@@ -40,10 +40,17 @@ def hides_rows_of_one_cell(
 ) -> bool:
     """Decides for a table of one column, where any line could be a row.
 
-    A name has no line breaks. Prose is suspect if it ends as inches do, and nothing else is quoted.
+    A name has no line breaks. Prose is suspect if it ends as inches do, and no other is like it.
     """
-    is_alone = all(line.rstrip() == lines[0].rstrip() for line in first_lines if line[0] == '"')
-    return not is_prose or (is_alone and bool(_INCHES.search(lines[-1])))
+    return not is_prose or (
+        is_only_long_cell(lines, first_lines) and bool(_INCHES.search(lines[-1]))
+    )
+
+
+def is_only_long_cell(lines: Sequence[str], first_lines: Sequence[str]) -> bool:
+    """Says whether no cell of a one-column table's first lines goes on below, but `lines`."""
+    opening = (line for line in first_lines if line[0] == '"' and line.count('"') % 2)
+    return all(line.rstrip() in (lines[0].rstrip(), lines[-1].rstrip()) for line in opening)
 
 
 def _split(line: str, delimiter: str, width: int, place: int) -> list[str]:
