@@ -1,7 +1,8 @@
 """Finds where a text defines a short form, as in "aplastic anemia (AA)"."""
 
 import re
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from keblm_ray.linking.long_forms import GREEK_NAME, Fit, fits_of, letters_of, plain_word
@@ -54,18 +55,23 @@ class Definition(NamedTuple):
     long_at: Offsets
 
 
-def find_definitions(text: str) -> list[Definition]:
+def find_definitions(
+    text: str, matters: Callable[[int, int], bool] = lambda start, end: True
+) -> list[Definition]:
     """Returns each definition in a text, in the order of their brackets.
 
     It may be "mitral stenosis (MS)", "MS (mitral stenosis)" or "(mitral stenosis, MS)", in round or
-    square brackets, and a remark may follow, as in "(MS; n = 12)".
+    square brackets, and a remark may follow, as in "(MS; n = 12)". To save time, `matters` may rule
+    out a pair of brackets by the offsets of its content.
     """
-    if "(" not in text and "[" not in text:
+    found = _BRACKETS.finditer(text) if "(" in text or "[" in text else ()
+    if not (brackets := [bracket.start() for bracket in found if matters(*bracket.span(1))]):
         return []
     return [
         _definition(text, (start + short[0], start + short[1]), (start + long[0], start + long[1]))
         for start, end in _blocks(text)
-        for short, long in _places_in(text[start:end])
+        for inside in [brackets[bisect_left(brackets, start) : bisect_left(brackets, end)]]
+        for short, long in _places_in(text[start:end], [at - start for at in inside])
     ]
 
 
@@ -94,9 +100,9 @@ def _blocks(text: str) -> list[Offsets]:
     return blocks
 
 
-def _places_in(text: str) -> Iterator[tuple[Offsets, Offsets]]:
+def _places_in(text: str, brackets: list[int]) -> Iterator[tuple[Offsets, Offsets]]:
     """Yields the places of each short form and its long form in one paragraph or item."""
-    for bracket in _BRACKETS.finditer(text):
+    for bracket in filter(None, (_BRACKETS.match(text, at) for at in brackets)):
         first, *others = _items(text, *bracket.span(1))
         places = None if _is_list(text, first, others) else _define(text, bracket.start(), first)
         if others and not places:

@@ -6,7 +6,7 @@ are written, and the document's own short forms and coordinations are added.
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from keblm_ray.linking.calibration import ACRONYM_CONFIDENCE, EQUAL_NAME_CONFIDE
 from keblm_ray.linking.definitions import Definition, find_definitions, singular
 from keblm_ray.linking.dictionary import Concept, Dictionary
 from keblm_ray.linking.normalization import normalize_name, short_word
-from keblm_ray.linking.patterns import CODE_BYTES, Patterns, as_in_text
+from keblm_ray.linking.patterns import CODE_BYTES, MAX_WORDS, Patterns, as_in_text
 from keblm_ray.linking.quantities import agreement, quantities
 from keblm_ray.linking.segmentation import WORD, Offsets, find_blocks, unwrap
 from keblm_ray.linking.stems import POSSESSIVE, WORDS_CACHED, bases_in, bases_of, stem_of
@@ -37,7 +37,12 @@ LONGER_FORM_CONFIDENCE = 0.6
 MAX_CONJUNCT = 3
 """An item of a coordination has at most this many words of its own."""
 
-_WORDS = regex.compile(f"({WORD.pattern})")
+_WORDS = regex.compile(rf"[\s\x1c-\x1f\p{{Cf}}]*+(?:{WORD.pattern}|$)")
+_PLAIN_WORDS = re.compile(r"\s*+(?:[a-zA-Z0-9]++[^\W_]*+|[^\W_]++|\S|$)")
+"""Finds the same words four times as fast, in a text without `_MARKS`."""
+_MARKS = regex.compile(r"[\p{M}\p{Cf}]")
+_ASIDE = re.compile(r"\s[(\[](?=[^\s)\]]{0,10}[A-Z])[^\s()\[\]]{2,12}[)\]](?=[\s-]++\w)")
+"""Matches a short form in brackets, which may stand within a name."""
 _UNKNOWN = bytes(CODE_BYTES)
 _LINE_BREAK = re.compile(r"[\n\r\v\f\x85\u2028\u2029]")
 _CHANGED_BEFORE = re.compile(r"(?i)(?:\b(?:non|anti|pseudo)-\s*|\d[.,/:–-]|(?<![\w.)])\.|[<>≤≥])$")
@@ -73,15 +78,34 @@ class Found(NamedTuple):
 
 
 class _Words(NamedTuple):
-    """Holds a document's words and punctuation marks."""
+    """Holds a document's words and punctuation marks, each with the white space before it."""
 
-    words: list[str]
+    spaced: list[str]
     codes: list[bytes]
-    bounds: list[int]
-    """Word i starts at `bounds[2 * i]` of the text, and ends at `bounds[2 * i + 1]`."""
+    ends: list[int]
+
+    def word(self, place: int) -> str:
+        return _bare(self.spaced[place])
 
     def offsets(self, first: int, stop: int) -> Offsets:
-        return self.bounds[2 * first], self.bounds[2 * stop - 1]
+        return self.ends[first] - len(self.word(first)), self.ends[stop - 1]
+
+
+class _Codes(dict[str, bytes]):
+    """Gives each word the codes of its stems. A plain dict is twice as fast as an `lru_cache`."""
+
+    def __init__(self, of_stems: dict[str, bytes]) -> None:
+        self._of_stems = of_stems
+
+    def __missing__(self, spaced: str) -> bytes:
+        if len(self) >= WORDS_CACHED:
+            self.clear()
+        if (word := _bare(spaced)) != spaced:
+            codes = self[word]
+        else:
+            codes = b"".join([self._of_stems.get(stem_of(x), _UNKNOWN) for x in bases_of(word)])
+        self[spaced] = codes
+        return codes
 
 
 class Matcher:
@@ -89,45 +113,45 @@ class Matcher:
 
     def __init__(self, dictionary: Dictionary, patterns: Patterns | None = None) -> None:
         patterns = patterns or Patterns.of(dictionary)
-        self.dictionary, self._stem_codes = dictionary, patterns.codes()
+        self.dictionary = dictionary
         self._names = patterns.patterns["names"].combine_chunks()
         keys = (key for batch in patterns.patterns.to_batches(65_536) for key in batch[0].tolist())
         self._automaton = BytesAhoCorasick(keys, implementation=Implementation.ContiguousNFA)
         self._sizes = np.bincount(dictionary.names["concept"].to_numpy())
-        self._code = lru_cache(WORDS_CACHED)(self._code_of)
+        self._codes = _Codes(patterns.codes())
         self._meaning = lru_cache(WORDS_CACHED)(self._meaning_of)
 
     def find(self, text: str, nested: bool = False) -> list[Found]:
         """Returns the longest mentions in their order, and with `nested` also those within them."""
-        definitions = find_definitions(text)
-        plain = _without_asides(text, definitions)
+        plain = POSSESSIVE.sub("  ", text)
         words = self._words(plain)
-        places = dict(self._names_in(plain, words))
+        places = dict(self._names_around_asides(plain, words)) | dict(self._names_in(plain, words))
+        if not places:
+            return []
         places = dict(self._coordinations(words, places)) | places
         meanings = {words.offsets(*place): meaning for place, meaning in places.items()}
-        if _LINE_BREAK.search(text):
-            meanings = _within_blocks(text, meanings)
-        _add_short_forms(text, definitions, meanings)
+        meanings = _within_blocks(text, meanings)
+        _add_short_forms(text, _definitions_at(text, meanings), meanings)
         return _chosen(text, meanings, nested)
 
     def _words(self, text: str) -> _Words:
-        gaps_and_words = _WORDS.split(text)
-        words = gaps_and_words[1::2]
-        return _Words(
-            words, list(map(self._code, words)), list(accumulate(map(len, gaps_and_words)))
-        )
+        is_plain = text.isascii() or not _MARKS.search(text)
+        spaced = (_PLAIN_WORDS if is_plain else _WORDS).findall(text)
+        codes = list(map(self._codes.__getitem__, spaced))
+        return _Words(spaced, codes, list(accumulate(map(len, spaced))))
 
-    def _code_of(self, word: str) -> bytes:
-        return b"".join(self._stem_codes.get(stem_of(base), _UNKNOWN) for base in bases_of(word))
+    def _matches(self, codes: list[bytes]) -> Iterator[tuple[int, int, int]]:
+        """Yields each pattern among whole words, with its first word and the one after its last."""
+        found = self._automaton.find_matches_as_indexes(b"".join(codes), overlapping=True)
+        edges = list(accumulate(map(len, codes), initial=0)) if found else []
+        for pattern, first_byte, stop_byte in found:
+            first, stop = bisect_right(edges, first_byte) - 1, bisect_left(edges, stop_byte)
+            if edges[first] == first_byte and edges[stop] == stop_byte:
+                yield pattern, first, stop
 
     def _names_in(self, text: str, words: _Words) -> Iterator[tuple[Offsets, Meaning]]:
         """Yields the first word and the word after the last, for each name that the text has."""
-        edges = list(accumulate(map(len, words.codes), initial=0))
-        found = self._automaton.find_matches_as_indexes(b"".join(words.codes), overlapping=True)
-        for pattern, first_byte, stop_byte in found:
-            first, stop = bisect_right(edges, first_byte) - 1, bisect_left(edges, stop_byte)
-            if edges[first] != first_byte or edges[stop] != stop_byte:
-                continue
+        for pattern, first, stop in self._matches(words.codes):
             start, end = words.offsets(first, stop)
             if _is_changed_by_neighbours(text, start, end):
                 continue
@@ -137,6 +161,20 @@ class Matcher:
                 yield (first, stop + 1), negative
             elif meaning := self._meaning(pattern, text[start:end]):
                 yield (first, stop), meaning
+
+    def _names_around_asides(self, text: str, words: _Words) -> Iterator[tuple[Offsets, Meaning]]:
+        """Yields each name that a short form interrupts, as in "von Willebrand (VW) disease"."""
+        for aside in _ASIDE.finditer(text) if "(" in text or "[" in text else ():
+            opens, after = (bisect_right(words.ends, at) for at in aside.span())
+            before = max(0, opens - MAX_WORDS)
+            codes = words.codes[before:opens] + [b""] * (after - opens)
+            for pattern, first, stop in self._matches(codes + words.codes[after : after + 4]):
+                if (first := before + first) < opens and (stop := before + stop) > after:
+                    start, end = words.offsets(first, stop)
+                    written = text[start : aside.start()] + text[aside.end() : end]
+                    meaning = self._meaning(pattern, written)
+                    if meaning and not _is_changed_by_neighbours(text, start, end):
+                        yield (first, stop), meaning
 
     def _meaning_of(self, pattern: int, written: str) -> Meaning | None:
         """Chooses among the names of a pattern, or returns None if the text means none of them."""
@@ -162,16 +200,16 @@ class Matcher:
         for (first, stop), meaning in names.items():
             if stop - first < 2:
                 continue
-            if first > 1 and words.words[first - 1].lower() in _CONJUNCTIONS:
+            if first > 1 and words.word(first - 1).lower() in _CONJUNCTIONS:
                 for split in range(first + 1, stop):
                     if found := list(self._conjuncts(words, first, -1, range(split, stop), names)):
                         others = [other for _, other in reversed(found)]
                         yield (found[-1][0], stop), _joined([*others, meaning])
                         break
-            if stop + 1 < len(words.words) and words.words[stop].lower() in _SEPARATORS:
+            if stop + 1 < len(words.codes) and words.word(stop).lower() in _SEPARATORS:
                 for split in range(stop - 1, first, -1):
                     found = list(self._conjuncts(words, stop - 1, 1, range(first, split), names))
-                    between = words.words[stop : found[-1][0]] if found else []
+                    between = map(words.word, range(stop, found[-1][0] if found else 0))
                     if not _CONJUNCTIONS.isdisjoint(map(str.lower, between)):
                         others = [other for _, other in found]
                         yield (first, found[-1][0] + 1), _joined([meaning, *others])
@@ -185,10 +223,10 @@ class Matcher:
         An item makes a name with the `shared` words. One that is a name by itself ends the list,
         as "fever" does in "fever and chest pain".
         """
-        inside = range(len(words.words))
-        while (near := edge + step) in inside and words.words[near].lower() in _SEPARATORS:
+        inside = range(len(words.codes))
+        while (near := edge + step) in inside and words.word(near).lower() in _SEPARATORS:
             while near in inside and (
-                words.words[near].lower() in _SEPARATORS or not words.codes[near]
+                words.word(near).lower() in _SEPARATORS or not words.codes[near]
             ):
                 near += step
             for far in range(near + step * (MAX_CONJUNCT - 1), near - step, -step):
@@ -211,7 +249,7 @@ class Matcher:
             codes, overlapping=True
         ):
             if stop - start == len(codes):
-                kept = (words.words[place] for place in places if words.codes[place])
+                kept = (words.word(place) for place in places if words.codes[place])
                 return self._meaning(pattern, " ".join(kept))
         return None
 
@@ -257,19 +295,31 @@ def _is_changed_by_neighbours(text: str, start: int, end: int) -> bool:
     return text[end - 1].isdigit() and bool(_CHANGED_AFTER.match(text, end))
 
 
-def _without_asides(text: str, definitions: list[Definition]) -> str:
-    """Blanks what may stand within a name: a possessive, and a short form in brackets."""
-    for definition in definitions:
-        start, end = definition.short_at
-        if start and text[start - 1] + text[end : end + 1] in ("()", "[]"):
-            text = text[: start - 1] + " " * (end - start + 2) + text[end + 1 :]
-    return POSSESSIVE.sub("  ", text)
+def _bare(spaced: str) -> str:
+    """Returns a word without the white space and the invisible characters before it."""
+    if spaced.isascii():
+        return spaced.lstrip()
+    return word[0] if (word := WORD.search(spaced)) else ""
+
+
+def _definitions_at(text: str, mentions: Iterable[Offsets]) -> list[Definition]:
+    """Returns the definitions whose long or short form may be a mention. Others change nothing."""
+    ends, written = sorted(end for _, end in mentions), {text[a:b] for a, b in mentions}
+
+    def matters(start: int, end: int) -> bool:
+        before = text[max(0, start - 20) : start - 1].rstrip(' \t\r\n"”\'\u2019,')
+        has_mention = bisect_left(ends, max(0, start - 20) + len(before)) < bisect_right(ends, end)
+        return has_mention or text[start:end].removesuffix("s") in written
+
+    return find_definitions(text, matters)
 
 
 def _within_blocks(text: str, meanings: dict[Offsets, Meaning]) -> dict[Offsets, Meaning]:
     """Drops the matches that run from one item of a list, or one paragraph, into the next."""
     broken = [place for place in meanings if _LINE_BREAK.search(text, *place)]
-    starts = [start for start, _ in find_blocks(text)] if broken else []
+    if not broken:
+        return meanings
+    starts = [start for start, _ in find_blocks(text)]
     crossing = {(a, b) for a, b in broken if bisect_right(starts, a) != bisect_left(starts, b)}
     return {place: meaning for place, meaning in meanings.items() if place not in crossing}
 
@@ -315,14 +365,14 @@ def _joined(parts: list[Meaning]) -> Meaning:
 
 def _chosen(text: str, meanings: dict[Offsets, Meaning], nested: bool) -> list[Found]:
     """Prefers longer mentions. One within another is kept only if it has another concept."""
-    named = [meaning.concepts for meaning in meanings.values() if not meaning.needs_support]
-    chosen, owners = [], dict[int, Meaning]()
+    named = {meaning.concept_id for meaning in meanings.values() if not meaning.needs_support}
+    chosen, owners = [], list[Meaning | None]([None]) * len(text)
     for start, end in sorted(meanings, key=lambda place: (place[0] - place[1], place)):
         meaning = meanings[start, end]
-        if meaning.needs_support and meaning.concepts not in named:
+        if meaning.needs_support and meaning.concept_id not in named:
             continue
-        around = owners.get(start) or owners.get(end - 1)
+        around = owners[start] or owners[end - 1]
         if not around or (nested and around.concepts != meaning.concepts):
             chosen.append(Found(start, end, meaning))
-            owners |= dict.fromkeys(range(start, end), meaning)
+            owners[start:end] = [meaning] * (end - start)
     return sorted(chosen, key=lambda found: (found.start, -found.end))

@@ -38,6 +38,9 @@ _PLURALS = {
     r"(?<=[ft])ee(?=th?$)": "oo",
 }
 """Only the first ending that fits is replaced. The result need not be a word."""
+_MAY_BE_BRITISH = re.compile("[ao]e|our|is[aei]|[bt]re|leuc|sulph")
+_PLURAL_ENDINGS = ("s", "ata", "ae", "i", "eet", "eeth")
+"""These two only save time. Most words need none of the rules above."""
 _NO_PLURALS = frozenset({"aids", "mumps", "shingles", "measles", "hives", "bends", "piles", "lens"})
 _LATIN_ENDING = re.compile(r"(?<=\w{3})(?:ia|us|um)$|(?<=\w{3}o)(?:sis|tic)$")
 _SPELLINGS, _ENDINGS = (
@@ -54,8 +57,10 @@ def bases_in(text: str) -> list[str]:
 @lru_cache(WORDS_CACHED)
 def bases_of(word: str) -> tuple[str, ...]:
     """Returns a word's base. "5mg" has two, and a silent word has none."""
-    parts = normalize(unwrap(word), strip_punctuation=False).split()
-    return tuple(_base(part) for part in parts if part not in SILENT)
+    if word.isascii() and word.isdecimal():
+        return (word,)
+    parts = normalize(unwrap(word), strip_punctuation=word.isalpha()).split()
+    return tuple([_base(part) for part in parts if part not in SILENT])
 
 
 @lru_cache(WORDS_CACHED)
@@ -70,9 +75,9 @@ def _base(word: str) -> str:
         return str(ROMAN[word])
     if len(word) < 4 or word in _NO_PLURALS:
         return word
-    for pattern, american in _SPELLINGS:
+    for pattern, american in _SPELLINGS if _MAY_BE_BRITISH.search(word) else ():
         word = pattern.sub(american, word)
-    for pattern, singular in _ENDINGS:
+    for pattern, singular in _ENDINGS if word.endswith(_PLURAL_ENDINGS) else ():
         if found := pattern.search(word):
             return word[: found.start()] + singular + word[found.end() :]
     return word
