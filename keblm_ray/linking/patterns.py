@@ -34,10 +34,19 @@ _COMMON_WORDS = """
     transient
     anterior axial bilateral central diffuse distal focal generalized lateral left localized lower
     medial multifocal peripheral posterior proximal right unilateral upper
+    diurnal dull fluctuating intensity migratory nocturnal obligate periodic sharp
+    apical circumscribed perineal periumbilical reticular
+    familial hereditary inheritance inherited nonprogressive sporadic
     age course duration emergency frequency history onset pattern position quality severity type
 """
 COMMON_WORDS = frozenset(bases_in(_COMMON_WORDS))
 """Vocabularies have these as names, for their roots and qualifiers. Alone, they name no finding."""
+_HEADING = re.compile(
+    r"(?i)(?:(?:past|family|medical|medication|personal|social|surgical) )+history"
+    r"|signs and symptoms|\w+ed (?:by|with)"
+)
+"""Vocabularies also have the headings of notes, and qualifiers such as "triggered by"."""
+_HEADING_ACRONYMS = frozenset({"HPI", "PMH", "PSH"})
 _TAG = re.compile(
     r",? +(?:NOS|[Uu]nspecified|(?i:not otherwise specified))$|, (?i:included|formerly)$"
     r"|^\[[DMVX]\]| \((?:disorder|disease|finding|procedure|situation|event|substance|product"
@@ -90,12 +99,17 @@ def as_in_text(name: str) -> str:
     return _TAG.sub("", html.unescape(name)).strip() or name
 
 
+def is_no_finding(name: str) -> bool:
+    """Says whether a name is only a common word, a qualifier or a heading."""
+    words = {base for base in bases_in(name) if base[0].isalnum()}
+    if len(words) == 1 and name.isupper() and len(name) <= 3:
+        return name in _HEADING_ACRONYMS  # Any other may be a finding, as ALL is a leukemia.
+    return (words <= COMMON_WORDS and len(words - {"and"}) < 2) or bool(_HEADING.fullmatch(name))
+
+
 def _forms(name: str) -> set[Stems]:
     bases = bases_in(written := as_in_text(name))
-    words = [base for base in bases if base[0].isalnum()]
-    is_acronym = len(words) == 1 and written.isupper() and len(written) <= 3  # ALL is a leukemia.
-    is_common = COMMON_WORDS.issuperset(words) and not is_acronym and len(set(words) - {"and"}) < 2
-    if is_common or len(words) > MAX_WORDS or not any(map(str.isalpha, written)):
+    if sum(base[0].isalnum() for base in bases) > MAX_WORDS or not any(map(str.isalpha, written)):
         return set()
     stems = tuple(map(stem_of, bases))
     bare = tuple(stem for stem in stems if stem not in _BRACKETS)

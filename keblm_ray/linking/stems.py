@@ -14,6 +14,8 @@ from keblm_ray.linking.normalization import ROMAN, normalize
 from keblm_ray.linking.segmentation import WORD, unwrap
 
 WORDS_CACHED = 2**20
+MAX_NUMERAL = 7
+"""Normalizing changes only the case of a word with more letters than "xxviiia" or "percent"."""
 SILENT = frozenset({"the", "-", "'", '"', "“", "”", "`"})
 """A name matches with or without these."""
 POSSESSIVE = re.compile(r"['\u2019][sS]\b")
@@ -41,7 +43,9 @@ _PLURALS = {
 _MAY_BE_BRITISH = re.compile("[ao]e|our|is[aei]|[bt]re|leuc|sulph")
 _PLURAL_ENDINGS = ("s", "ata", "ae", "i", "eet", "eeth")
 """These two only save time. Most words need none of the rules above."""
-_NO_PLURALS = frozenset({"aids", "mumps", "shingles", "measles", "hives", "bends", "piles", "lens"})
+_NO_PLURALS = frozenset(
+    {"aids", "mumps", "shingles", "measles", "hives", "bends", "piles", "lens", "hers"}
+)
 _LATIN_ENDING = re.compile(r"(?<=\w{3})(?:ia|us|um)$|(?<=\w{3}o)(?:sis|tic)$")
 _SPELLINGS, _ENDINGS = (
     [(re.compile(pattern), new) for pattern, new in rules.items()] for rules in (_BRITISH, _PLURALS)
@@ -57,8 +61,8 @@ def bases_in(text: str) -> list[str]:
 @lru_cache(WORDS_CACHED)
 def bases_of(word: str) -> tuple[str, ...]:
     """Returns a word's base. "5mg" has two, and a silent word has none."""
-    if word.isascii() and word.isdecimal():
-        return (word,)
+    if word.isascii() and (word.isdecimal() or (word.isalpha() and len(word) > MAX_NUMERAL)):
+        return (_base(word.lower()),)
     parts = normalize(unwrap(word), strip_punctuation=word.isalpha()).split()
     return tuple([_base(part) for part in parts if part not in SILENT])
 

@@ -38,7 +38,20 @@ NAMES = {
     "hypertension": ["Hypertension"],
     "pulmonary": ["Pulmonary hypertension"],
     "root": ["Disease"],
-    "side": ["Left"],
+    "side": ["Left", "Left-sided"],
+    "history": ["Past medical history"],
+    "trigger": ["Triggered by"],
+    "was": ["Wiskott-Aldrich syndrome", "WAS"],
+    "plan": ["Neuroaxonal dystrophy", "PLAN"],
+    "charge": ["Hall-Hittner syndrome", "CHARGE"],
+    "aids": ["Acquired immunodeficiency syndrome", "AIDS"],
+    "hpi": ["Hyperprolinemia I", "HPI"],
+    "hers": ["Hers disease"],
+    "rash": ["Rash"],
+    "back": ["Back pain", "Pain, Back"],
+    "eclampsia": ["Eclampsia"],
+    "bowel": ["Inflammatory bowel disease", "Ulcerative colitis", "Enteritis", "Ileitis"],
+    "colitis": ["Colitis, Ulcerative", "Ulcerative colitis"],
     "cold1": ["Common cold", "Cold"],
     "cold2": ["Cold sensation", "Cold"],
 }
@@ -81,6 +94,10 @@ def marked(matcher, text, nested=False):
         ("pulmonary\nhypertension", "pulmonary"),
         ("copd", "copd"),
         ("ALL", "all"),
+        ("WAS", "was"),
+        ("CHARGE", "charge"),
+        ("RASHES", "rash"),
+        ("ulcerative colitis", "colitis"),
         ("5mg", "dose"),
         ("HER2+", "her2+"),
         ("HER2-", "her2-"),
@@ -105,6 +122,13 @@ def test_a_name_is_found_as_people_write_it(matcher, mention, id):
         "She has type 1 diabetes mellitus.",
         "It is in the chest. Pain relief was offered.",
         "MS is to call back.",
+        "Give 5 mg/kg, or 5 mg / day.",
+        "She had pre-eclampsia and a non Hodgkin lymphoma.",
+        "Past medical history: her disease is left-sided, and triggered by stress.",
+        "HPI: the charge nurse called.",
+        "HE WAS SEEN, AND ALL SYSTEMS ARE WELL.",
+        "Seen today.\nPLAN\nRest.\nALL: penicillin.",
+        "It gives her pain, back spasms and worry.",
         "The average lap length (ALL) fell, and ALL rose again.",
     ],
 )
@@ -122,6 +146,28 @@ def test_a_list_keeps_its_items_apart(matcher):
     assert marked(matcher, "fever and chest pain") == [("fever", "fever"), ("chest pain", "pain")]
     text = "Systems:\n- pulmonary\n- hypertension\n\nchest\n\npain"
     assert marked(matcher, text) == [("hypertension", "hypertension")]
+
+
+def test_an_inverted_name_does_not_join_two_items(matcher):
+    found = marked(matcher, "chest pain, back pain")
+    assert found == [("chest pain", "pain"), ("back pain", "back")]
+    assert marked(matcher, "Coded as pain, back in May.") == [("pain, back", "back")]
+
+
+def test_a_note_in_capitals_keeps_its_acronyms(matcher):
+    found = marked(matcher, "HE WAS TREATED FOR COPD AND AIDS. FEVER WAS HIGH.")
+    assert [id for _, id in found] == ["copd", "aids", "fever"]
+    assert marked(matcher, "ACUTE LYMPHOBLASTIC LEUKEMIA. HIS ALL IS BACK.")[1] == ("ALL", "all")
+    assert marked(matcher, "ALL") == [("ALL", "all")]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_both_ways_to_split_words_agree(matcher, seed):
+    """An invisible character anywhere makes the whole text take the slower way."""
+    rng, pieces = random.Random(seed), [*" \n\t,-(_é½😀\xa0\x1c", "fever", "COPD", "chest pain "]
+    for _ in range(100):
+        text = "".join(rng.choices(pieces, k=30)) + "."
+        assert matcher.find(text) == matcher.find(f"{text}\u200b")
 
 
 def test_mentions_within_mentions_are_found_on_request(matcher):
