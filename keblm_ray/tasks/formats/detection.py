@@ -6,6 +6,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.sources.reading.files import NOT_NOTES, InputFile, all_files
 from keblm_ray.store import Location
 from keblm_ray.tasks.formats import WHAT_WE_TAKE, SplitFiles, starts_with
+from keblm_ray.tasks.formats.span_sheets import is_span_sheet
 
 _JSON = r'\s*(\[\s*)?\{\s*"'
 _SIGNS = {
@@ -43,6 +44,8 @@ def _format_of(file: InputFile, otherwise: str) -> str:
     for name, sign in _SIGNS.items():
         if (name != "table" or otherwise == name) and starts_with(file, sign):
             return name
+    if is_span_sheet(file):
+        return "spans"
     is_sheet = otherwise != "table" and file.suffix in (".csv", ".xlsx", ".parquet")
     if is_sheet or starts_with(file, r"\s*<[?!\w]"):
         raise file.error(f"needs the key format, or is of none that this task has. {WHAT_WE_TAKE}")

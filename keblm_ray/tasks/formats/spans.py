@@ -1,4 +1,4 @@
-"""Reads texts with spans as JSON: our own, and the exports of doccano and Label Studio."""
+"""Reads texts with spans: our own JSON and sheets, and the JSON of doccano and Label Studio."""
 
 import re
 from collections import defaultdict
@@ -11,6 +11,7 @@ from keblm_ray.sources.reading.objects import json_lines, read_json
 from keblm_ray.tasks.formats import WHAT_WE_TAKE, SplitFiles, starts_with
 from keblm_ray.tasks.formats.annotations import Annotation, Document
 from keblm_ray.tasks.formats.browser_offsets import in_characters
+from keblm_ray.tasks.formats.span_sheets import SHEET_SUFFIXES, is_span_sheet, read_span_sheet
 
 Fields = dict[str, Any]
 
@@ -40,7 +41,12 @@ class _ShapeError(Exception):
 def read_spans(files: SplitFiles) -> Iterator[Document]:
     """Reads each text once. Where an export has no ids at all, a span's label is also its id."""
     by_text = defaultdict[tuple[str, str], list[_Labelling]](list)
-    for file in files.checked(r".*\.(jsonl|ndjson|json1?)"):
+    found = files.checked(r".*\.(jsonl|ndjson|json1?|csv|tsv|xlsx)")
+    json_files = [file for file in found if file.suffix not in SHEET_SUFFIXES]
+    for sheet in (file for file in found if file.suffix in SHEET_SUFFIXES):
+        if not json_files or is_span_sheet(sheet):  # An export may have other tables beside it.
+            yield from read_span_sheet(sheet, files.tally)
+    for file in json_files:
         for number, unit, fields in _objects(file):
             try:
                 labellings = list(_labellings(fields))
