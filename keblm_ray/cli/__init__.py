@@ -37,7 +37,10 @@ COMMANDS: dict[Callable[..., None], list[str]] = {
         "runs/demo --dictionary names.csv --csv in.csv --column term --out out.csv",
         "runs/tuned --decide --csv in.csv --column term --out out.csv",
     ],
-    inference.annotate: ["runs/demo notes.csv --tagger runs/tagger --dictionary hp.obo"],
+    inference.annotate: [
+        "runs/demo notes/ --dictionary hp.obo --out notes.html",
+        "runs/demo notes.csv --tagger runs/tagger --dictionary hp.obo",
+    ],
     inference.map_: ["runs/demo doid.obo --dictionary CTD_diseases.tsv --out doid.sssom.tsv"],
     inference.embed: [
         "runs/demo texts.txt --out vectors.npy",

@@ -4,8 +4,9 @@ import json
 import re
 import sys
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -16,7 +17,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP
 
 if TYPE_CHECKING:
-    from keblm_ray.inference.batch_inference import InferenceJob, LinkMentions, Predictor
+    from keblm_ray.inference.batch_inference import Annotate, InferenceJob, LinkMentions, Predictor
     from keblm_ray.inference.texts import TextReader
     from keblm_ray.sources.reading.files import InputFile
     from keblm_ray.store import Location
@@ -60,6 +61,7 @@ AcceptAt = Annotated[
 Force = Annotated[
     bool, typer.Option("--force", help="Replace --out even if it is not as keblm last wrote it.")
 ]
+_SPAN_SUFFIXES = (".html", ".csv", ".tsv", ".xlsx", ".jsonl")
 _MARKED_IN_JSON = 'They have "truncated": true.'
 
 
@@ -130,13 +132,26 @@ def link(
 @logging_to()
 def annotate(
     model: ModelName,
-    tagger: Annotated[str, option("T", "The --out of a finetune for tagging.")],
     file: TextPath = None,
-    corpus: CorpusPath = None,
-    out: CorpusOut = None,
     dictionary: Dictionary = None,
     format: Format = None,
     settings: Keys = None,
+    tagger: Annotated[
+        str | None,
+        option("T", "A fine-tuned tagger finds the spans. By default, names are matched."),
+    ] = None,
+    nested: Annotated[
+        bool, typer.Option("--nested", help="Also find mentions within mentions.")
+    ] = False,
+    out: Annotated[
+        str | None,
+        option("FILE", "A .html, .csv, .tsv, .xlsx or .jsonl file. With --corpus, a folder."),
+    ] = None,
+    with_text: Annotated[
+        bool, typer.Option("--with-text", help="Keep all the text, so that --out is a task file.")
+    ] = False,
+    force: Force = False,
+    corpus: CorpusPath = None,
     column: TextColumn = None,
     id_column: IdColumn = None,
     document: Document = None,
@@ -144,15 +159,26 @@ def annotate(
     device: Device = None,
     precision: Precision = "fp32",
 ) -> None:
-    """Find the mentions in documents, and their concepts. Prints JSON Lines."""
+    """Find the mentions of a dictionary's concepts in documents. By default, print JSON Lines."""
     _require_one_input(file, corpus, out)
+    suffix = PurePath(out or "").suffix.lower()
+    if file and out and suffix not in _SPAN_SUFFIXES:
+        raise InputError("--out: its name should end in .html, .csv, .tsv, .xlsx or .jsonl.")
+    if corpus and suffix in _SPAN_SUFFIXES:
+        raise InputError(f"--out: with --corpus it is a folder. For {suffix}, leave out --corpus.")
     wanted = _checked_accept_at(accept_at)
     keys, _ = _dictionaries(dictionary, format, settings)
 
     from keblm_ray.inference.batch_inference import Annotate
 
-    job = Annotate(model, precision, wanted, tagger=tagger, dictionaries=keys or None)
-    _run_job(job, _reader(job, column, id_column, document), file, corpus, out, device)
+    job = Annotate(
+        model, precision, wanted, nested, with_text, tagger=tagger, dictionaries=keys or None
+    )
+    reader = _reader(job, column, id_column, document)
+    if file and out:
+        _annotate_to_file(job, reader, location(file), out, force, device)
+    else:
+        _run_job(job, reader, file, corpus, out, device)
 
 
 @logging_to()
@@ -301,6 +327,39 @@ def _run_job(
         for record in predictor.records(checked):
             print(json.dumps(record))
         _note_truncated(predictor.truncated, _MARKED_IN_JSON)
+
+
+def _annotate_to_file(
+    job: "Annotate",
+    reader: "TextReader",
+    path: "Location",
+    out: str,
+    force: bool,
+    device: str | None,
+) -> None:
+    from keblm_ray.inference.span_files import SpanCounts, write_json_lines, write_sheet
+    from keblm_ray.inference.text_files import TextFiles
+    from keblm_ray.store.outputs import EditableOutput
+
+    found, suffix = TextFiles.find(path, location(out)), PurePath(out).suffix.lower()
+    target = EditableOutput(_output_file(out, *found.locations, *job.originals()), force)
+    rows, counts = found.checked_rows(reader), SpanCounts()
+    predictor = replace(job, with_text=job.with_text or suffix != ".jsonl").start(device)
+    records = map(counts.add, predictor.records(rows))
+    with target.writing() as stream:
+        if suffix == ".html":
+            from keblm_ray.report.documents import write_documents
+
+            write_documents(records, stream, path.name)
+        elif suffix == ".jsonl":
+            write_json_lines(records, stream)
+        else:
+            write_sheet(records, stream, suffix, whole=job.with_text)
+    print_note(
+        f"Wrote {target.location}. Documents: {rows.count:,}. Spans: {counts.decisions.total():,}, "
+        f"of which negated: {counts.negated:,}.",
+        _describe_decisions(counts.decisions),
+    )
 
 
 def _embed_here(

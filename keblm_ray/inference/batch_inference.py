@@ -17,10 +17,12 @@ import pyarrow as pa
 
 from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
+from keblm_ray.inference import spans
 from keblm_ray.inference.linkers import sources_of
 from keblm_ray.inference.model import Label, Model, PairTask, load, open_linker
 from keblm_ray.inference.texts import Columns, Document, Row, TextReader, in_batches
 from keblm_ray.inference.truncation import cut_mentions
+from keblm_ray.linking import linker, matcher
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.storage import SavedLinker, content_of
 from keblm_ray.model.backbone import Pooling
@@ -39,6 +41,7 @@ _SPAN = {"start": _INTEGER, "end": _INTEGER, "type": _TEXT, "text": _TEXT}
 _DECISION = {"confidence": _REAL, "decision": _TEXT}
 _CANDIDATE = {"concept_id": _TEXT, "name": _TEXT, "score": _REAL, "label": _TEXT}
 _CANDIDATE |= {"rank_score": _REAL, "ties": _INTEGER, "alt_ids": pa.list_(_TEXT)}
+_LINKED_SPAN = _SPAN | {"concept_id": _TEXT, "label": _TEXT} | _DECISION | {"negated": pa.bool_()}
 TRUNCATED = "truncated"
 """This key or column is true for a row that is longer than the model reads."""
 
@@ -73,7 +76,7 @@ class InferenceJob(ABC):
 
     def fields(self, text: Any, prediction: Any) -> Json:
         """Returns one prediction as JSON. By default it is a list of spans."""
-        return {"spans": list(map(asdict, prediction))}
+        return {"spans": list(map(vars, prediction))}
 
     def columns(self, texts: list[Any], predictions: Any) -> dict[str, pa.Array]:
         rows = list(map(self.fields, texts, predictions))
@@ -92,6 +95,10 @@ class InferenceJob(ABC):
         inputs = list(map(_identity, models)), content_of(sources_of(self.dictionaries))
         earlier = migrate.earlier_job_settings(kind, settings, models[0])
         return [fingerprint(kind, variant, *inputs) for variant in (settings, *earlier)]
+
+    def version(self) -> str:
+        """Names the versions of our own rules that the predictions depend on."""
+        return ""
 
     def with_absolute_paths(self) -> Self:
         """Returns the job as another node can open it. A name on the hub stays as it is."""
@@ -155,14 +162,18 @@ class Predict(InferenceJob):
         return model.predict
 
     def reader(self, columns: Columns, document: Document | None) -> TextReader:
-        tuned = SavedModel.from_pretrained(self.model, "model").manifest.finetuned
-        return TextReader(
-            columns, document, bool(tuned and issubclass(TASKS[tuned.task], PairTask))
-        )
+        return TextReader(columns, document, self._labels_pairs())
+
+    def version(self) -> str:
+        return "" if self._labels_pairs() else f"spans {spans.VERSION}"
 
     def fields(self, text: Any, prediction: Any) -> Json:
         is_label = isinstance(prediction, Label)
         return asdict(prediction) if is_label else super().fields(text, prediction)
+
+    def _labels_pairs(self) -> bool:
+        tuned = SavedModel.from_pretrained(self.model, "model").manifest.finetuned
+        return bool(tuned and issubclass(TASKS[tuned.task], PairTask))
 
 
 @dataclass(frozen=True)
@@ -185,6 +196,9 @@ class LinkMentions(InferenceJob):
     def reader(self, columns: Columns, document: Document | None) -> TextReader:
         return TextReader(columns, "line")  # No file is one mention.
 
+    def version(self) -> str:
+        return f"linker {linker.VERSION}"
+
     def cuts_any(self, model: Model, mentions: Iterable[str]) -> bool:
         with open_linker(model, self.dictionaries, self.pooling) as opened:
             batches = in_batches(mentions)
@@ -200,25 +214,35 @@ class LinkMentions(InferenceJob):
 
 @dataclass(frozen=True)
 class Annotate(InferenceJob):
-    column_types: ClassVar = {
-        "spans": pa.list_(pa.struct(_SPAN | {"concept_id": _TEXT, "label": _TEXT} | _DECISION))
-    }
+    column_types: ClassVar = {"text": _TEXT, "spans": pa.list_(pa.struct(_LINKED_SPAN))}
 
     accept_at: float
+    nested: bool = False
+    with_text: bool = False
 
     def bind(self, model: Model, device: str | None) -> PredictBatch:
-        assert self.tagger is not None
         try:
-            tagger = load(self.tagger, device=device, precision=self.precision)
+            tagger = self.tagger and load(self.tagger, device=device, precision=self.precision)
         except InputError as error:
             raise InputError(str(error).replace("model: ", "--tagger: ", 1)) from None
+        settings = {"accept_at": self.accept_at, "nested": self.nested}
         return partial(
-            model.annotate, tagger=tagger, dictionary=self.dictionaries, accept_at=self.accept_at
+            model.annotate, tagger=tagger or None, dictionary=self.dictionaries, **settings
         )
+
+    def fields(self, text: str, prediction: Any) -> Json:
+        return ({"text": text} if self.with_text else {}) | super().fields(text, prediction)
 
     def position(self, row: Row) -> Json:
         """Gives a document without an id the number of its line as one."""
         return {"id": str(row.line)} | super().position(row)
+
+    def version(self) -> str:
+        return f"linker {linker.VERSION}, matcher {matcher.VERSION}, spans {spans.VERSION}"
+
+    def _settings(self, saved: SavedModel) -> Json:
+        """Leaves out the flags that are off, as the fingerprints of older corpora do."""
+        return {key: value for key, value in super()._settings(saved).items() if value is not False}
 
 
 @dataclass

@@ -41,6 +41,8 @@ FileGroup = dict[str | None, InputFile]
 class CorpusRecord(Record):
     job: str
     """Identifies the command, with its models and dictionaries."""
+    version: str = ""
+    """These versions of our own rules gave the predictions."""
     document: Document = "line"
     """Plain text is read in these units."""
     files: dict[str, str] = Field({})
@@ -144,7 +146,7 @@ class PredictionFolder:
     attempts = in_folder("_state/attempts")
     """Holds an empty file for each time that a worker of the present command began a part."""
 
-    def resume(self, corpus: Corpus, jobs: Sequence[str]) -> CorpusRecord:
+    def resume(self, corpus: Corpus, jobs: Sequence[str], version: str) -> CorpusRecord:
         """Adds new files to the record. `jobs` are the command's equivalent fingerprints.
 
         What has no predictions yet may change, as when a user mends a file or a column's name.
@@ -164,9 +166,12 @@ class PredictionFolder:
             dropped = range(len(valid.groups), len(earlier.groups))
             thread_map(Location.delete, list(map(self._group_record, dropped)))
         groups = [*valid.groups, *corpus.new_groups(valid)]
+        self.drop_damaged_parts()
+        if earlier.version != version and self._parts():
+            version = self._one_version(valid, corpus, version)
         document = corpus.reader.document or "line"
         record = CorpusRecord(
-            job=jobs[0], document=document, files=corpus.signatures, groups=groups
+            job=jobs[0], version=version, document=document, files=corpus.signatures, groups=groups
         )
         record.write(self.record)
         return record
@@ -249,6 +254,24 @@ class PredictionFolder:
         self.attempts.delete()
         for draft in self.folder.drafts():
             draft.delete()
+
+    def _one_version(self, earlier: CorpusRecord, corpus: Corpus, version: str) -> str:
+        """Returns the version that all predictions will have, where those stored have another.
+
+        A finished folder stays as it is, since someone may rely on it. Any other begins again.
+        """
+        work = self.work_left(len(earlier.groups))
+        if work.unread or work.parts:
+            log.warning("Another keblm-ray began these answers, so all rows are answered again.")
+            thread_map(Location.delete, self._parts())
+            return version
+        if earlier.files.keys() != corpus.files.keys():
+            raise InputError(
+                f"--out: {self.folder} has the answers of another keblm-ray, and those for the new "
+                "files would not be like them. Choose a new folder."
+            )
+        log.info("These answers are another keblm-ray's. For this one's, choose a new folder.")
+        return earlier.version
 
     def _groups_begun(self) -> int:
         """Counts the groups, up to the last that has any predictions."""

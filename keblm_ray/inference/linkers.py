@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,11 +23,13 @@ from keblm_ray.linking.linker import (
     Splitting,
     candidates_of,
 )
+from keblm_ray.linking.matcher import Matcher
 from keblm_ray.linking.storage import (
     SavedLinker,
     cached_calibration,
     cached_dictionary,
     cached_linker,
+    cached_matcher,
 )
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
@@ -37,6 +39,7 @@ from keblm_ray.sources.dictionaries import name_source
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 OneDictionary = str | os.PathLike[str] | Mapping[str, Any]
 Dictionaries = OneDictionary | Sequence[OneDictionary] | None
 """A caller gives a path or a source's keys, several of those, or None for the saved dictionary."""
@@ -116,6 +119,7 @@ class Linkers:
         if half:  # Vectors in half precision are cached apart.
             self.weights += "-" + str(half).removeprefix("torch.")
         self._open: dict[object, OpenLinker] = {}
+        self._matchers: dict[object, Matcher] = {}
 
     @cached_property
     def saved_linker(self) -> SavedLinker | None:
@@ -124,13 +128,17 @@ class Linkers:
     def get(self, dictionaries: Dictionaries, pooling: Pooling | None) -> OpenLinker:
         sources = sources_of(dictionaries)
         settings = self.settings._replace(pooling=pooling or self.settings.pooling)
-        files = (file for source in sources for file in chain(*source.inputs()))
-        key = repr(sources), tuple((str(file), file.location.stamp()) for file in files), settings
-        linker = self._open.pop(key, None) or self._load(sources, settings)
-        self._open[key] = linker  # It is now the last, and so will be closed last.
-        if len(self._open) > MAX_OPEN:
-            del self._open[next(iter(self._open))]
-        return linker
+        return _kept_open(self._open, sources, settings, partial(self._load, sources, settings))
+
+    def matcher(self, dictionaries: Dictionaries) -> Matcher:
+        """Returns the dictionary's matcher, for which no name is embedded."""
+        sources = sources_of(dictionaries)
+
+        def load() -> Matcher:
+            names = cached_dictionary(sources, True) if sources else self._saved_dictionary()
+            return cached_matcher(names)
+
+        return _kept_open(self._matchers, sources, None, load)
 
     def _load(self, sources: list[Source], settings: LinkerSettings) -> OpenLinker:
         record, strip = self.saved_linker, settings.strip_punctuation
@@ -179,6 +187,18 @@ class Linkers:
                 "and the gold parts of composites. Only annotate expands abbreviations, and you "
                 "may give parts with bars between them."
             )
+
+
+def _kept_open(
+    opened: dict[object, T], sources: list[Source], settings: object, load: Callable[[], T]
+) -> T:
+    """Returns what is open for these files as they are now, or else loads it."""
+    files = (file for source in sources for file in chain(*source.inputs()))
+    key = repr(sources), tuple((str(file), file.location.stamp()) for file in files), settings
+    opened[key] = kept = opened.pop(key, None) or load()  # It is now the last to be closed.
+    if len(opened) > MAX_OPEN:
+        del opened[next(iter(opened))]
+    return kept
 
 
 def sources_of(dictionaries: Dictionaries) -> list[Source]:

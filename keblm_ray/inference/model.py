@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
 from numbers import Real
 from typing import Any, Protocol, get_args, overload, runtime_checkable
 
@@ -16,17 +15,24 @@ from torch import Tensor, nn
 from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
+from keblm_ray.inference.spans import (
+    LinkedSpan,
+    Span,
+    linked_spans,
+    matched_spans,
+    with_inner_spans,
+)
 from keblm_ray.inference.texts import checked_pair, checked_texts, in_batches
 from keblm_ray.inference.truncation import Truncation, cut_mentions, cut_pairs
-from keblm_ray.linking.abbreviations import Abbreviations, Resolved, resolve
-from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Decision, Link
-from keblm_ray.linking.segmentation import Tokenize, unwrap
+from keblm_ray.linking.calibration import EQUAL_NAME_CONFIDENCE
+from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Link
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import autocast, choose_device, half_type
 from keblm_ray.model.encoder import Encoder, NotFiniteError
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.manifest import TASK_HEAD, TaskEntry
 from keblm_ray.model.weights import load_trained
+from keblm_ray.sources.reading.folders import warn_once
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
 from keblm_ray.tasks.base import TrainableTask
@@ -41,27 +47,6 @@ class Label:
 
     label: str | None
     probabilities: dict[str, float]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Span:
-    """Marks a span of a text, so that `text` is `original[start:end]`."""
-
-    start: int
-    end: int
-    type: str
-    text: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class LinkedSpan(Span):
-    """Adds its best concept to a span. One that the model cannot read has none."""
-
-    concept_id: str | None
-    label: str | None
-    confidence: float
-    """The concept is right with this probability, if the span is."""
-    decision: Decision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,21 +175,32 @@ class Model:
     def annotate(
         self,
         texts: Iterable[str],
-        tagger: "Model",
+        tagger: "Model | None" = None,
         dictionary: Dictionaries = None,
         *,
         accept_at: float = ACCEPT_AT,
+        nested: bool = False,
     ) -> list[list[LinkedSpan]]:
-        """Links the spans that `tagger` finds in each text, with the text's own abbreviations."""
-        if not (isinstance(tagger, Model) and isinstance(tagger._task, SpanTask)):
-            raise InputError("tagger: give a model that was fine-tuned on a task of tagging.")
-        batches, annotated = in_batches(checked_texts(texts)), []
+        """Finds the mentions of the dictionary's concepts in each text, and says which are negated.
+
+        The spans are those of `tagger`, or this model's own if it was fine-tuned for tagging.
+        Otherwise the dictionary's names are matched. `nested` adds mentions within mentions.
+        """
+        is_tagger = isinstance(tagger, Model) and isinstance(tagger._task, SpanTask)
+        if tagger is not None and not is_tagger:
+            hint = "" if isinstance(tagger, Model) else " A dictionary goes in dictionary=."
+            raise InputError(
+                f"tagger: give a model that was fine-tuned on a task of tagging.{hint}"
+            )
+        texts, accept_at = list(checked_texts(texts)), _checked_accept_at(accept_at)
         self.truncation.note([], 0)
-        tokenize = tagger._encoder.tokenizer.pieces
-        with open_linker(self, dictionary, None, _checked_accept_at(accept_at)) as linker:
-            for batch in batches:
-                annotated += _link_spans(batch, tagger.predict(batch), tokenize, linker, accept_at)
-        return annotated
+        finder = tagger or (self if isinstance(self._task, SpanTask) else None)
+        if not finder:
+            return self._match(texts, dictionary, nested, accept_at)
+        tagged = self._tag_and_link(texts, finder, dictionary, accept_at)
+        if not nested:
+            return tagged
+        return list(map(with_inner_spans, tagged, self._match(texts, dictionary, True, accept_at)))
 
     @overload
     def predict(self, inputs: Iterable[str]) -> list[list[Span]]: ...
@@ -260,6 +256,28 @@ class Model:
         is_cut = cut_mentions(mentions, linker.linker, linker.splitting)
         self.truncation.note(is_cut, linker.linker.settings.max_length)
 
+    def _match(
+        self, texts: list[str], dictionary: Dictionaries, nested: bool, accept_at: float
+    ) -> list[list[LinkedSpan]]:
+        matcher = self._linkers.matcher(dictionary)
+        if accept_at > EQUAL_NAME_CONFIDENCE:
+            warn_once(
+                f"A matched name has a confidence of at most {EQUAL_NAME_CONFIDENCE:.0%}, so none "
+                "is accepted. Ask for less."
+            )
+        return [matched_spans(text, matcher, nested, accept_at) for text in texts]
+
+    def _tag_and_link(
+        self, texts: list[str], tagger: "Model", dictionary: Dictionaries, accept_at: float
+    ) -> list[list[LinkedSpan]]:
+        tokenize = tagger._encoder.tokenizer.pieces
+        with open_linker(self, dictionary, None, accept_at) as linker:
+            return [
+                spans
+                for batch in in_batches(texts)
+                for spans in linked_spans(batch, tagger.predict(batch), tokenize, linker, accept_at)
+            ]
+
     def _find_spans(self, task: SpanTask, texts: list[str]) -> list[list[Span]]:
         passages = [Passage.of_text("", "", text, []) for text in texts]
         found = task.spans_in(passages, self._encoder, self._labels)
@@ -313,36 +331,6 @@ def _stored_task(entry: TaskEntry, model: str) -> TrainableTask:
         raise InputError(f"model: {model} names the task {entry.task}, which trains no model.")
     settings: dict[str, Any] = entry.full_settings
     return kind.model_construct(**settings)
-
-
-def _link_spans(
-    texts: list[str],
-    found: list[list[Span]],
-    tokenize: Tokenize,
-    linker: OpenLinker,
-    accept_at: float,
-) -> list[list[LinkedSpan]]:
-    """Links each text's spans. An abbreviation means what its own text defines it as."""
-    readings = []
-    for text, spans in zip(texts, found, strict=True):
-        offsets = [(span.start, span.end) for span in spans]
-        abbreviations = Abbreviations(text if spans else "", offsets)
-        readings += [abbreviations.read(unwrap(span.text, tokenize), span.start) for span in spans]
-    mentions = resolve(readings, linker.linker.dictionary)
-    decided = linker.decide([mention.text for mention in mentions], 1, accept_at, in_documents=True)
-    links = map(Resolved.judged, mentions, decided)
-    return [list(map(_linked_span, spans, islice(links, len(spans)))) for spans in found]
-
-
-def _linked_span(span: Span, link: Link) -> LinkedSpan:
-    best = link.candidates[0] if link.candidates else None
-    return LinkedSpan(
-        **vars(span),
-        concept_id=best.concept_id if best else None,
-        label=best.label if best else None,
-        confidence=link.confidence,
-        decision=link.decision,
-    )
 
 
 def _checked_pooling(pooling: Pooling | None) -> Pooling | None:

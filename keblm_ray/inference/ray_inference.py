@@ -70,8 +70,7 @@ def predict_corpus(
     commands = [fingerprint(name, asked.columns) for name in fingerprints]
     reserve_folder(out.record, CorpusRecord(job=commands[0]), entries=(), owner="a corpus")
     with hold_lease(out.state), terminal(out.log):
-        record = out.resume(corpus, commands)
-        out.drop_damaged_parts()
+        record = out.resume(corpus, commands, job.version())
         try:
             rows = _predict_missing(job, fingerprints[0], corpus, record, out, device)
         except BaseException:

@@ -109,12 +109,12 @@ class Spreadsheet:
         self.tied += bool(ties)
         cells = []
         for candidate in candidates:
-            cells += [candidate.concept_id, candidate.name, _number(candidate.score, 4)]
+            cells += [candidate.concept_id, candidate.name, number_cell(candidate.score, 4)]
         cells += [""] * len(FIELDS) * lacking
         if isinstance(found, Link):
             self.decisions[found.decision] += 1
             cells += [candidate.label for candidate in candidates] + [""] * lacking
-            cells += [_number(ties, 0), _number(found.confidence, 3), found.decision]
+            cells += [number_cell(ties, 0), number_cell(found.confidence, 3), found.decision]
         return cells
 
     def _check_rows(self) -> bool:
@@ -130,5 +130,5 @@ def escape_formula(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
 
 
-def _number(value: float, decimals: int) -> str:
+def number_cell(value: float, decimals: int) -> str:
     return TypedCell.of(f"{value:.{decimals}f}", round(value, decimals))

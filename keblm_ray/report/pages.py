@@ -1,18 +1,16 @@
 """Writes the HTML pages of a run and of a fine-tuning."""
 
 import json
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle
 
-import jinja2
-
 from keblm_ray.errors import InputError
 from keblm_ray.report import charts, tables
 from keblm_ray.report.charts import Chart, StageView
 from keblm_ray.report.tables import ResultTable
+from keblm_ray.report.templates import render
 from keblm_ray.runs.curves import read_curves
 from keblm_ray.runs.folder import Overview, RunFolder
 from keblm_ray.runs.results import Ablation, Comparison, Downstream, Results, predictions_file
@@ -25,7 +23,7 @@ from keblm_ray.runs.stage import (
     meaning,
     score_changes,
 )
-from keblm_ray.runs.status import DONE, Status, describe_driver, duration, read_status
+from keblm_ray.runs.status import DONE, Status, describe_driver, read_status
 from keblm_ray.store import Location
 
 
@@ -112,16 +110,7 @@ def discard_report(folder: Location) -> None:
 
 
 def _render(template: str, file: Location, **values: object) -> None:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(count="{:,.0f}".format, share="{:.1%}".format, duration=duration)
-    written = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
-    file.write_bytes(templates.get_template(template).render(written=written, **values).encode())
+    file.write_bytes("".join(render(template, **values)).encode())
 
 
 def _read_stages(run: RunFolder, status: Status, overview: Overview) -> Iterator[StageView]:

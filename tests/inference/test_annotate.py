@@ -46,7 +46,7 @@ def test_an_abbreviation_means_what_its_own_document_says(annotate):
     big, bent, undefined, empty, odd = (each["spans"] for each in found)
     assert big[-1] == {
         **{"start": 24, "end": 26, "type": "X", "text": "BK", "concept_id": term_id(0, 0)},
-        **{"label": "Enlarged renal", "confidence": 0.96, "decision": "accept"},
+        **{"label": "Enlarged renal", "confidence": 0.96, "decision": "accept", "negated": False},
     }
     assert [each["concept_id"] for each in bent] == [term_id(4, 0)] * 3
     assert undefined[0]["decision"] != "accept"
@@ -54,6 +54,20 @@ def test_an_abbreviation_means_what_its_own_document_says(annotate):
 
     python = keblm_ray.load("backbone").annotate(TEXTS, keblm_ray.load("tagger"), "terms.obo")
     assert [list(map(vars, spans)) for spans in python] == [each["spans"] for each in found]
+
+
+def test_a_tagger_has_negation_and_inner_spans_too(annotate, keblm):
+    Path("more.csv").write_text("concept_id,name\nK,kidney\n")
+    options = "--dictionary", "more.csv", "--nested"
+    Path("in.txt").write_text("the big kidney (BK) has BK\nhas no BK\n")
+    nested, denied = (row["spans"] for row in annotate("in.txt", *options))
+    assert [(span["text"], span["type"]) for span in nested[:2]] == [
+        ("big kidney", "X"),
+        ("kidney", "X"),
+    ]
+    assert (nested[-1]["negated"], denied[-1]["negated"]) == (False, True)
+    own = keblm("annotate", "tagger", "in.txt", "--dictionary", "terms.obo").out.splitlines()
+    assert json.loads(own[1])["spans"][-1]["type"] == "X"
 
 
 def test_a_folder_of_notes_gives_a_document_for_each_file(annotate):

@@ -31,6 +31,7 @@ from keblm_ray.inference.batch_inference import InferenceJob
 from keblm_ray.inference.corpus import CorpusPart, PredictionFolder
 from keblm_ray.inference.ray_inference import Pool
 from keblm_ray.inference.texts import TEXTS_AT_ONCE
+from keblm_ray.linking import linker, matcher
 from keblm_ray.store import Location
 from keblm_ray.store.lease import hold_lease
 from tests.cluster.machines import kill, until
@@ -233,7 +234,6 @@ def begun(keblm, pool_here):
         ("first", "embed backbone --pooling first"),
         ("stated", "embed mean --pooling mean"),
         ("pairs", "predict runs/tuned --column text --column other"),
-        ("links", "link runs/joint --dictionary terms.obo --decide"),
     ],
 )
 def test_a_folder_that_an_earlier_release_began_resumes(begun, out, command):
@@ -244,6 +244,36 @@ def test_a_folder_that_an_earlier_release_began_resumes(begun, out, command):
     old, new = (pq.read_table(file) for file in sorted(Path("begun", out).glob("part-*")))
     assert old.schema == new.schema
     assert new["id"].to_pylist() == ["b1"]
+
+
+def test_links_that_an_earlier_linker_began_are_answered_again(begun):
+    command, before = "link runs/joint --dictionary terms.obo --decide", parts("begun/links")
+    assert "answers for 2 rows" in begun("links", command).err
+    assert not before.items() & parts("begun/links").items()
+    begun("anew", command)
+    assert pq.read_table("begun/links").equals(pq.read_table("begun/anew"))
+
+
+@pytest.mark.parametrize(
+    ("command", "module"), [("link", linker), ("annotate", linker), ("annotate", matcher)]
+)
+def test_a_folder_never_mixes_two_versions(keblm, pool_here, monkeypatch, command, module):
+    def run(status=0):
+        options = "--dictionary", "terms.obo", "--corpus", "notes", "--out", "out"
+        keblm(command, "backbone", *options, status=status)
+        return {file.name: file.stat().st_mtime_ns for file in Path("out").glob("part-*")}
+
+    write({"notes/a.txt": "big kidney", "notes/b.txt": "small heart"})
+    monkeypatch.setattr(corpus, "BYTES_IN_A_GROUP", 1)
+    finished = run()
+    monkeypatch.setattr(module, "VERSION", module.VERSION + 1)
+    assert run() == finished
+    write({"notes/c.txt": "big eye"})
+    assert run(status=2) == finished
+    Path("out", max(finished)).unlink()
+    anew = run()
+    assert len(anew) == 3
+    assert not anew.items() & finished.items()
 
 
 def test_a_folder_never_mixes_two_poolings(begun):
@@ -313,6 +343,7 @@ class TestOnRay:
                 (("predict", "tagging"), ()),
                 (("predict", "pairs"), ("--column", "other")),
                 (("annotate", *linking, "--tagger", "tagging", "--precision", "bf16"), ()),
+                (("annotate", *linking, "--nested", "--with-text"), ()),
                 (("link", *linking, "--decide", "--top", "2"), ()),
             ]
         ):
