@@ -111,6 +111,8 @@ def _forms(name: str) -> set[Stems]:
     bases = bases_in(written := as_in_text(name))
     if sum(base[0].isalnum() for base in bases) > MAX_WORDS or not any(map(str.isalpha, written)):
         return set()
+    if len(bases) == 1 and is_no_finding(written):  # `Meanings` refuses the longer ones.
+        return set()
     stems = tuple(map(stem_of, bases))
     bare = tuple(stem for stem in stems if stem not in _BRACKETS)
     orders = list(_uninverted(bare)) if "," in bare else [bare]

@@ -22,6 +22,7 @@ def annotate(keblm):
     write_tasks(Path())
     sentences = [
         f"the\tO\n{word}\tB-X\n{part}\tI-X\n(\tO\nBK\tB-X\n)\tO\nhas\tO\nBK\tB-X\n\n"
+        "has\tO\nno\tO\nBK\tB-X\n\n"
         f"has\tO\nBK\tB-X\n\n?\tO\n(\tO\ne\tO\n)\tO\nhas\tO\n{word}\tB-X\n{part}\tI-X\n"
         for word in ("big", "bent", "small")
         for part in ("kidney", "heart")

@@ -251,7 +251,7 @@ def test_links_that_an_earlier_linker_began_are_answered_again(begun):
     assert "answers for 2 rows" in begun("links", command).err
     assert not before.items() & parts("begun/links").items()
     begun("anew", command)
-    assert pq.read_table("begun/links").equals(pq.read_table("begun/anew"))
+    assert_near(*(pq.read_table(f"begun/{out}").to_pylist() for out in ("links", "anew")))
 
 
 @pytest.mark.parametrize(

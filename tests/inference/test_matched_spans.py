@@ -254,7 +254,7 @@ def test_the_page_in_a_browser(annotate):
         assert page.locator("#d1 .tag").all_inner_texts() == [
             *("negated pneumonia D1", "negated headache D2", "seizures D3"),
         ]
-        assert page.locator("#d2 mark mark").all_text_contents() == ["pain"]
+        assert page.locator("#d2 mark mark").all_text_contents() == ["pain", "pain"]
         assert page.locator("#d2 .tag").last.text_content() == "review headache D2"
         assert hostile in page.text_content("#concepts")
 
