@@ -10,21 +10,26 @@ examples, in either of two ways:
 """
 
 import math
+import textwrap
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
 from typing import ClassVar, Literal, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from keblm_ray.config.training import Count, Length, Share
 from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.batch import Batch
+from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.base import FEWEST_TEXTS, Draw, Examples, Objective, Partition, Replay
 from keblm_ray.objectives.joint import CHARACTERS_PER_TOKEN, split_passages
 from keblm_ray.objectives.losses import InfoNCELoss, Loss, MaskedLMLoss, distillation_loss
 from keblm_ray.objectives.texts import MaskedTextObjective
+from keblm_ray.sources.tables import Tables
 
 # These are the contrastive method's defaults, on which stored runs depend.
 SHARE_OF_STEPS, FEWEST_STEPS, MOST_STEPS = 0.15, 30, 2000
@@ -32,7 +37,7 @@ PAIRS_IN_A_STEP = 128
 
 TEXT_COLUMNS = {"documents": "text", "descriptions": "text", "concepts": "name"}
 PASSAGE_CHARACTERS = 512 * CHARACTERS_PER_TOKEN
-"""A longer document is split, since a step reads only the start of each example."""
+"""A longer document is split, since a step reads at most 512 tokens of each example."""
 
 
 class Consolidation(MaskedTextObjective):
@@ -125,6 +130,7 @@ class ContrastiveConsolidation(Consolidation):
     """The number of passes over the documents. By default a learned fusion makes 15% as many steps
     as all adapters together, from 30 to 2,000, and a mean makes 30."""
     max_length: Length = 128
+    """The most tokens of a document in a step. Of a longer one, each step draws another part."""
     clip: NonNegativeFloat = 1
     """The largest norm of a step's gradient, or 0 for no clipping."""
     dropout: Share | None = 0
@@ -156,6 +162,13 @@ class ContrastiveConsolidation(Consolidation):
         wanted = math.ceil(SHARE_OF_STEPS * sum(adapters)) if self.learns_fusion else 0
         return min(MOST_STEPS, max(FEWEST_STEPS, wanted))
 
+    def encode(
+        self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
+    ) -> Batch:
+        size = self.max_length * CHARACTERS_PER_TOKEN
+        parts = [_any_part(text, size, rng) for text in self.texts(examples, lookup)]
+        return super().encode(pa.table({"text": parts}), lookup, tokenizer, rng)
+
     def replay_of(self, adapter: Objective) -> Replay:
         if not isinstance(adapter.loss, InfoNCELoss):
             return super().replay_of(adapter)
@@ -171,3 +184,9 @@ def _in_passages(rows: pa.Table, most: int | None = None) -> pa.Table:
     passages = [part for text in texts for part in split_passages(text, PASSAGE_CHARACTERS)[:most]]
     split = pa.table([passages], schema=rows.schema)
     return pa.concat_tables([rows.filter(pc.invert(is_long)), split])
+
+
+def _any_part(text: str, size: int, rng: np.random.Generator) -> str:
+    """Draws one of a text's runs of words, each of `size` characters at most."""
+    parts = textwrap.wrap(text, size) if len(text) > size else []
+    return parts[rng.integers(len(parts))] if parts else text

@@ -141,6 +141,14 @@ def test_a_stage_is_sized_for_its_examples(examples, steps):
     assert SynonymsInfoNCE(epochs=1).total_steps(examples) == -(-examples // 128)
 
 
+def test_consolidation_reads_the_end_of_a_long_document_too(shared_project):
+    tokenizer = shared_project().plan().final.backbone.tokenizer
+    documents = pa.table({"text": ["kidney " * 250 + "heart"] * 32})
+    batch = ContrastiveConsolidation().encode(documents, {}, tokenizer, np.random.default_rng(0))
+    [[last]] = tokenizer.pieces(["heart"])
+    assert 0 < np.count_nonzero(batch.ids == last) < 32
+
+
 def test_consolidation_is_sized_by_the_adapters_and_not_by_the_corpus():
     sizes = [
         ContrastiveConsolidation().total_steps(30_000_000, each)
