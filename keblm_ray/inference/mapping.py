@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -20,7 +21,7 @@ from keblm_ray.inference.texts import in_batches
 from keblm_ray.linking.calibration import has_conflict
 from keblm_ray.linking.candidate import Link
 from keblm_ray.linking.dictionary import Concept, Dictionary
-from keblm_ray.linking.linker import TIE, Linker, MentionPart
+from keblm_ray.linking.linker import TIE, Linker, Match, MentionPart
 from keblm_ray.linking.normalization import is_acronym
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.outputs import EditableOutput
@@ -31,6 +32,10 @@ COLUMNS = (
 )
 PREDICATES = {"accept": "skos:exactMatch", "review": "skos:closeMatch"}
 JUSTIFICATION = "semapv:SemanticSimilarityThresholdMatching"
+_PADDED_ACRONYM = re.compile(
+    r"[A-Z]{2,3}(?:[ ,-]+(?:(?i:syndrome|disease|type)|\d+[A-Za-z]?|[IVX]+))+"
+)
+"""Matches "AS syndrome" and "NS type 1", which say no more than their acronyms."""
 
 
 def map_vocabulary(
@@ -102,7 +107,15 @@ def _telling(names: list[MentionPart], spelt_out: set[int]) -> list[MentionPart]
 
 
 def _shares_acronym(name: MentionPart) -> bool:
-    return any(match.is_equal and match.is_acronym for match in name.matches[:1])
+    return any(match.is_equal and _is_abbreviated(match) for match in name.matches[:1])
+
+
+def _is_abbreviated(match: Match) -> bool:
+    """A concept's label, such as "KBG syndrome", may be the only name that anyone uses."""
+    name = match.name.name
+    return match.is_acronym or (
+        name != match.concept.label and bool(_PADDED_ACRONYM.fullmatch(name))
+    )
 
 
 def _with_full_names(dictionary: Dictionary, concepts: Iterable[int]) -> set[int]:

@@ -5,7 +5,6 @@ read this file, so it does not import torch.
 """
 
 import math
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -38,9 +37,6 @@ RESOLUTION = 1e-4
 """No threshold separates confidences that are this close, since rounding would then decide."""
 TYPICAL_LEAD = 0.45
 COVERAGE_LEVELS = (0.8, 0.9, 0.95, 0.98)
-_PLURAL = re.compile(r"(?<=[a-z]{3})(ies|es|s|e|y)$")
-_ORDERING_WORDS = frozenset({"to", "from", "with", "without", "no", "non", "not", "after"})
-"""With one of these the order matters, as in "left to right shunt"."""
 
 
 class Calibration(Record):
@@ -99,7 +95,7 @@ class Calibration(Record):
             logit = math.log(prior / (1 - prior)) + np.dot(self.equal_weights, equal_features(part))
         else:
             logit = np.dot(self.weights, near_features(part))
-            highest = highest if _has_same_words(first) else OTHER_WORDS_CONFIDENCE
+            highest = highest if first.has_same_words else OTHER_WORDS_CONFIDENCE
         estimate = float((1 + np.tanh(logit / 2)) / 2)  # This sigmoid cannot overflow.
         lowest = self.equal_floor if is_plainly_equal(part) else 0
         return min(max(round(estimate, 12), lowest), self._raised(highest))
@@ -122,7 +118,7 @@ class Calibration(Record):
 def has_conflict(match: "Match") -> bool:
     """Says whether the spelling speaks against a match, so that it is never accepted."""
     is_other_acronym = match.is_acronym and not match.is_equal
-    return match.numbers_disagree or match.case_disagrees or is_other_acronym
+    return match.numbers_disagree or match.case_disagrees or match.is_opposite or is_other_acronym
 
 
 def upper_limit(first: "Match") -> float:
@@ -162,18 +158,7 @@ def near_features(part: "MentionPart") -> list[float]:
     first = part.matches[0]
     spelling = first.is_acronym, first.numbers_disagree, first.numbers_missing
     scores = first.cosine, first.rank_score, _lead(part.matches)
-    return [1, *scores, *spelling, _has_same_words(first)]
-
-
-def _has_same_words(match: "Match") -> bool:
-    """Says whether a name differs only in plurals, spaces or the order of its words."""
-    ours, theirs = _stems(match.text), _stems(match.name.text)
-    has_order = not _ORDERING_WORDS.isdisjoint(ours) or sum(w[0].isdigit() for w in ours) > 1
-    return "".join(ours) == "".join(theirs) or (sorted(ours) == sorted(theirs) and not has_order)
-
-
-def _stems(text: str) -> list[str]:
-    return [_PLURAL.sub("", word) for word in text.split() if word not in ("of", "the")]
+    return [1, *scores, *spelling, first.has_same_words]
 
 
 def _lead(matches: Sequence["Match"]) -> float:

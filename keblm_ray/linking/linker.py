@@ -19,6 +19,7 @@ from keblm_ray.linking.dictionary import Concept, Dictionary, Name
 from keblm_ray.linking.index import EmbedBlock, Hit, Index, Vectors
 from keblm_ray.linking.normalization import is_acronym, split_composite, visible
 from keblm_ray.linking.quantities import Agreement, agreement, quantities
+from keblm_ray.linking.wording import are_opposites, have_same_words
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
 
@@ -86,6 +87,16 @@ class Match:
         """Says whether the words are equal, and only numbers, units or signs are not."""
         words = quantities(self.text).words
         return bool(words) and not self.is_equal and words == quantities(self.name.text).words
+
+    @cached_property
+    def has_same_words(self) -> bool:
+        """Says whether they differ only in plurals, spaces or a harmless order of their words."""
+        return have_same_words(self.mention, self.name.name)
+
+    @cached_property
+    def is_opposite(self) -> bool:
+        """Says whether one excludes the other, as "hypokalemia" does "hyperkalemia"."""
+        return not self.is_equal and are_opposites(self.text, self.name.text)
 
     @cached_property
     def is_acronym(self) -> bool:

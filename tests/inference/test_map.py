@@ -167,11 +167,13 @@ def test_an_acronym_counts_only_where_a_side_has_no_full_name(keblm):
     ours = [
         *["mitral stenosis|MS", "pleural effusion|PE", "cryopyrin syndrome|CAPS", "PE"],
         *["SIDS|sudden infant death", "chronic obstructive lung disease|COPD", "ADHD"],
+        *["aortic stenosis|AS syndrome", "nephrosis|NS type 1", "short stature|KBG syndrome"],
     ]
     theirs = [
         *["multiple sclerosis|MS", "mitral stenosis", "pulmonary embolism|PE"],
         *["CAPS|catastrophic antiphospholipid syndrome", "crib death|SIDS", "sudden infant death"],
         *["COPD", "attention deficit|ADHD"],
+        *["Angelman syndrome|AS syndrome", "Noonan syndrome|NS type 1", "KBG syndrome"],
     ]
     for side, terms in ("A", ours), ("B", theirs):
         rows = (
@@ -181,5 +183,5 @@ def test_an_acronym_counts_only_where_a_side_has_no_full_name(keblm):
     keblm("map", "backbone", "A.csv", "--dictionary", "B.csv", "--out", "m.sssom.tsv")
     rows, _ = read_mapping("m.sssom.tsv")
     accepted = {x["subject_id"]: x["object_id"] for x in rows if x["comment"].startswith("accept")}
-    assert accepted == {"A:0": "B:1", "A:4": "B:5", "A:5": "B:6", "A:6": "B:7"}
+    assert accepted == {"A:0": "B:1", "A:4": "B:5", "A:5": "B:6", "A:6": "B:7", "A:9": "B:10"}
     assert (rows[3]["predicate_id"], rows[3]["object_id"]) == ("skos:closeMatch", "B:2")

@@ -46,6 +46,12 @@ def test_the_same_meaning_is_accepted_and_no_other(model, write):
     assert dict(zip([*right, *wrong], found, strict=True)) == right | wrong
 
 
+def test_an_opposite_is_not_accepted_at_any_precision(model, write):
+    file = write(["A\thyperkalemia", "B\tleft knee pain", "C\themophilia A"])
+    links = model.decide(["hypokalemia", "right knee pain", "hemophilia B"], file, accept_at=0.5)
+    assert "accept" not in {link.decision for link in links}
+
+
 def test_case_and_letters_choose_among_equal_names(model, write):
     rows = ["A\tCAMP", "B\tcAMP", "R\tRNase III", "S\tRNase 3", "M\tMeniere", "N\tMénière"]
     right = {"Co": "Co", "CO": "CO", "cAMP": "B", "rnase 3": "S", "RNase-III": "R", "ménière": "N"}
