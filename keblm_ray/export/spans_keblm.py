@@ -57,9 +57,9 @@ def _word_logits(
     opening, closing = tokenizer("")["input_ids"]
     room, margin, done = settings["window"], settings["margin"], 0
     while done < len(words):
-        start = max(0, min(firsts[done] - margin, len(ids) - room))
+        start = max(0, firsts[done] - margin)
         end = start + room
-        stop = len(words) if end >= len(ids) else bisect_left(firsts, end - margin)
+        stop = bisect_left(firsts, end - margin)
         window = np.array([[opening, *ids[start:end], closing]], np.int64)
         inputs = {"input_ids": window, "attention_mask": np.ones_like(window)}
         if settings["has_token_types"]:

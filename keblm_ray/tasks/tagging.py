@@ -116,7 +116,7 @@ class Tagging(TrainableTask[Passage]):
         for passage in data.splits["train"]:
             for block in split_blocks(passage, tokenizer):
                 labels = [index.get(tag, 0) for tag in spans_to_tags(block.spans, block.words)]
-                windows += sliding_windows(block, labels, tokenizer, self.max_length)
+                windows += sliding_windows(block, labels, tokenizer, self.max_length, fills=True)
         return windows
 
     def epoch(
@@ -224,24 +224,33 @@ def _blocks(passage: Passage) -> list[Passage]:
 
 
 def sliding_windows(
-    passage: Passage, labels: Sequence[int], tokenizer: Tokenizer, max_length: int
+    passage: Passage,
+    labels: Sequence[int],
+    tokenizer: Tokenizer,
+    max_length: int,
+    fills: bool = False,
 ) -> Iterator[Window]:
-    """Cuts a passage's words into windows that overlap."""
+    """Cuts a passage's words into windows that overlap.
+
+    With `fills`, as in training, the last window is full and tags words up to its end. Few labels
+    ever lie that far in, and a tagger misses spans there, so otherwise a short window follows.
+    """
     words = (unwrap(passage.text[start:end], tokenizer.pieces) for start, end in passage.words)
     # The space makes each a word's start for RoBERTa. BERT drops some characters whole.
     *pieces, unknown = tokenizer.pieces([*(f" {word}" for word in words), "?"])
     room = tokenizer.free_tokens(max_length, parts=1)
-    return _slide([word or unknown for word in pieces], np.array(labels, np.int64), room)
+    return _slide([word or unknown for word in pieces], np.array(labels, np.int64), room, fills)
 
 
-def _slide(words: list[list[int]], labels: Integers, room: int) -> Iterator[Window]:
+def _slide(words: list[list[int]], labels: Integers, room: int, fills: bool) -> Iterator[Window]:
     ids = list(chain.from_iterable(words))
     firsts = offsets_of(np.array([len(word) for word in words], np.int64))[:-1]
     margin, done = int(room * MARGIN), 0
     while done < len(words):
-        start = max(0, min(firsts[done] - margin, len(ids) - room))
+        start = max(0, min(firsts[done] - margin, len(ids) - room if fills else len(ids)))
         end = start + room
-        stop = len(words) if end >= len(ids) else int(np.searchsorted(firsts, end - margin))
+        is_last = fills and end >= len(ids)
+        stop = len(words) if is_last else int(np.searchsorted(firsts, end - margin))
         yield Window(ids[start:end], firsts[done:stop] - start, labels[done:stop])
         done = stop
 

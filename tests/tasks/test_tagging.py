@@ -54,7 +54,8 @@ def test_each_word_is_read_once_at_its_first_token(shared_project, model_type):
         words = rng.choices([*WORDS, "zq" * 30, "\u200b", "心", "\n", "-"], k=rng.randint(0, 90))
         passage, limit = Passage.of_text("", "", " ".join([*words, "."]), []), rng.randint(3, 60)
         labels = list(range(len(passage.words)))
-        batch = TASK.batch(list(sliding_windows(passage, labels, tokenizer, limit)), tokenizer)
+        windows = list(sliding_windows(passage, labels, tokenizer, limit, rng.random() < 0.5))
+        batch = TASK.batch(windows, tokenizer)
 
         assert batch.labels.tolist() == labels
         assert batch.lengths.max() <= min(limit, tokenizer.max_length)
@@ -63,6 +64,14 @@ def test_each_word_is_read_once_at_its_first_token(shared_project, model_type):
         assert all(
             not ids or ids[0] == id for ids, id in zip(alone, batch.ids[batch.rows], strict=True)
         )
+
+
+def test_no_word_is_predicted_at_the_far_end_of_a_window(shared_project):
+    tokenizer = find_backbone(str(shared_project().folder / "backbone")).tokenizer
+    for count in range(1, 100):
+        passage = Passage.of_text("", "", " ".join(["kidney"] * count), [])
+        windows = sliding_windows(passage, [0] * count, tokenizer, 34)
+        assert max(window.first_tokens.max() for window in windows) == min(count, 28) - 1
 
 
 def write_brat(folder, documents):
