@@ -6,6 +6,7 @@ Obsolete terms are left out, and imports are not fetched.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Literal
@@ -17,7 +18,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.ontologies.obo_text import read_obo
 from keblm_ray.sources.ontologies.owl import read_obo_graph, read_rdf_xml
-from keblm_ray.sources.ontologies.terms import COMPLEX_LINK, Entry, Header, Survey, Term
+from keblm_ray.sources.ontologies.terms import COMPLEX_LINK, IS_A, Entry, Header, Survey, Term
 from keblm_ray.sources.reading.files import CONVERT_ONTOLOGY, InputFile
 from keblm_ray.sources.tables import (
     ALTERNATIVE,
@@ -33,6 +34,12 @@ Scope = Literal["EXACT", "NARROW", "BROAD", "RELATED"]
 Scopes = Annotated[
     list[Annotated[Scope, BeforeValidator(lambda scope: str(scope).upper())]],
     AfterValidator(lambda scopes: sorted(set(scopes))),
+]
+Roots = Annotated[
+    list[str],
+    Field(min_length=1),
+    BeforeValidator(lambda ids: [ids] if isinstance(ids, str) else ids),
+    AfterValidator(lambda ids: sorted(set(ids))),
 ]
 COMMON_RELATIONS = {
     "BFO:0000050": "part of",
@@ -65,6 +72,8 @@ class Obo(Source):
     namespace: Name = "obo"
     scopes: Scopes = Field(default=["EXACT"])
     """The synonyms that count as names: any of `EXACT`, `NARROW`, `BROAD` and `RELATED`."""
+    under: Roots | None = None
+    """Keeps only these terms and all below them by `is_a`, such as `HP:0000118` for phenotypes."""
     language: str = "en"
     """The language of the texts to take from OWL. Those that state none are always taken."""
     relations: dict[str, str] = Field(default={})
@@ -104,20 +113,24 @@ class Obo(Source):
     def parse(self, input: Input, rows: RawRows) -> None:
         [file] = input
         survey = Survey(self._entries(file))
+        outside = self._outside_of_branches(file)
         for term in survey.whole_terms(self._entries(file)):
             if not (term.is_class and term.is_described):
                 continue
             rows.tally.records += 1
             if term.is_obsolete:
                 rows.tally.drop("obsolete term")
-                if len(term.replaced_by) == 1:
+                if len(term.replaced_by) == 1 and term.replaced_by[0] not in outside:
                     rows.add("xrefs", term.replaced_by[0], ALTERNATIVE, term.id)
+                continue
+            if term.id in outside:
+                rows.tally.drop("term of another branch")
                 continue
             for reason in term.left_out:
                 rows.tally.drop(reason)
             if any(term.names):
                 self._add_texts(term, survey, rows)
-                self._add_links(term, survey, rows)
+                self._add_links(term, survey, outside, rows)
             else:
                 rows.tally.suspect("term without a name")
         if not rows.tally.records:
@@ -134,6 +147,23 @@ class Obo(Source):
         if start.startswith(b"{") or file.suffix == ".json":
             return read_obo_graph(file)
         return read_obo(file)
+
+    def _outside_of_branches(self, file: InputFile) -> set[str]:
+        """Returns the ids of the terms that `under` leaves out."""
+        if not self.under:
+            return set()
+        outside, children = set[str](), defaultdict[str, list[str]](list)
+        for term in (entry for entry in self._entries(file) if isinstance(entry, Term)):
+            outside.add(term.id)
+            for parent in (link.tail for link in term.links if link.relation == IS_A):
+                children[parent].append(term.id)
+        if unknown := [id for id in self.under if id not in outside and id not in children]:
+            raise file.error(f"has no term {unknown[0]}, which the key under names")
+        waiting = list(self.under)
+        while waiting:
+            outside.discard(id := waiting.pop())
+            waiting += children.pop(id, ())
+        return outside
 
     def _add_texts(self, term: Term, survey: Survey, rows: RawRows) -> None:
         for name in filter(None, term.names):
@@ -154,12 +184,14 @@ class Obo(Source):
             for id in filter(None, ids):
                 rows.add("xrefs", term.id, kind, id)
 
-    def _add_links(self, term: Term, survey: Survey, rows: RawRows) -> None:
+    def _add_links(self, term: Term, survey: Survey, outside: set[str], rows: RawRows) -> None:
         for link in [*term.links, *map(survey.restrictions.get, term.restrictions)]:
             if link is None:
                 rows.tally.drop(COMPLEX_LINK)
             elif link.tail in survey.obsolete:
                 rows.tally.drop("link to an obsolete term")
+            elif link.tail in outside:
+                rows.tally.drop("link to another branch")
             elif words := self._in_words(link.relation, survey):
                 rows.add("triples", term.id, words, link.tail)
             else:

@@ -5,4 +5,7 @@ format: spans
 nested: true
 dev: ../../../data/tables/gsc-plus/dev.jsonl
 test: ../../../data/tables/gsc-plus/test.jsonl
-dictionary: {path: ../../../data/hpo/hp.obo.gz, scopes: [EXACT, NARROW, BROAD, RELATED]}
+dictionary:
+  path: ../../../data/hpo/hp.obo.gz
+  scopes: [EXACT, NARROW, BROAD, RELATED]
+  under: HP:0000118  # Phenotypic abnormality, without modes of inheritance and modifiers
