@@ -52,11 +52,7 @@ def evaluate(
     """Print a model's dev and test scores as JSON. Linking needs no fine-tuning first."""
     from keblm_ray.evaluation import commands
 
-    arguments = location(task), overrides or (), model
-    if tagger:
-        scores, notes = commands.evaluate_with_tagger(*arguments, tagger)
-    else:
-        scores, notes = commands.evaluate(*arguments)
+    scores, notes = commands.evaluate(location(task), overrides or (), model, tagger)
     print_note(*notes)
     print(json.dumps(scores, indent=2))
 

@@ -9,6 +9,7 @@ from torch import nn
 from keblm_ray.config.settings import as_overrides
 from keblm_ray.data.building import ExcludedNames
 from keblm_ray.errors import InputError
+from keblm_ray.evaluation.annotating import annotate_split
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
 from keblm_ray.inference.model import load
 from keblm_ray.linking.normalization import normalize_name
@@ -28,12 +29,13 @@ from keblm_ray.tasks.evaluator import Evaluator, held_out_names, inference_mode
 from keblm_ray.tasks.grid import find_task, load_evaluators, load_task
 
 RESULT, PREDICTIONS, LOG = "comparison.json", "answers", "comparison.log"
+Scores = tuple[dict[str, Mapping[str, object]], list[str]]
+"""These are the scores by split, and the notes on them."""
 
 
 def evaluate(
-    file: Location, overrides: Sequence[str], model: str
-) -> tuple[dict[str, Mapping[str, object]], list[str]]:
-    """Returns the scores by split, and the notes on them."""
+    file: Location, overrides: Sequence[str], model: str, tagger: str | None = None
+) -> Scores:
     (name, kind), saved = find_task(file, overrides), SavedModel.from_pretrained(model)
     tuned = saved.manifest.finetuned
     if tuned and tuned.task == name:  # It predicts with the settings that it was trained with.
@@ -43,6 +45,10 @@ def evaluate(
     else:
         tuned = None
     task = load_task(file, overrides).with_pooling(saved.pooling)
+    if isinstance(task, Annotation):
+        return _evaluate_annotation(task, model, tagger)
+    if tagger:
+        raise InputError(f"--tagger: it is for a task of annotation, and this is {name}.")
     data = task.read(tuned.labels if tuned else None)
     head: nn.Module = nn.Identity()
     if tuned and isinstance(task, TrainableTask) and task.has_head:
@@ -65,21 +71,14 @@ def evaluate(
     return summaries, failures + task.notes(data, encoder.tokenizer) + calibrated
 
 
-def evaluate_with_tagger(
-    file: Location, overrides: Sequence[str], model: str, tagger: str
-) -> tuple[dict[str, Mapping[str, object]], list[str]]:
-    """Scores what `annotate` gives with a tagger, and with the task's dictionary."""
-    task = load_task(file, overrides)
-    if not isinstance(task, Annotation):
-        raise InputError(f"--tagger: it is for a task of annotation, and this is {task.task}.")
-    data, linker, finder = task.read(), load(model), load(tagger)
-    dictionary, summaries = task.dictionary.model_dump(mode="json"), {}
+def _evaluate_annotation(task: Annotation, model: str, tagger: str | None) -> Scores:
+    data, summaries = task.read(), dict[str, Mapping[str, object]]()
+    models = load(model), load(tagger) if tagger else None
     for split in data.scored:
-        texts = [example.text for example in data.splits[split]]
-        found = linker.annotate(texts, tagger=finder, dictionary=dictionary)
-        scores = Evaluator(task, data, split).score([list(map(vars, spans)) for spans in found])
+        evaluator = Evaluator(task, data, split)
+        scores = evaluator.score(annotate_split(evaluator, *models))
         summaries[split] = task.summarize(data, split, scores, FinalPredictions())
-    return dict(summaries), data.notes
+    return summaries, data.notes
 
 
 def compare(

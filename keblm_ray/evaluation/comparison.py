@@ -14,7 +14,9 @@ from keblm_ray.data.building import is_among
 from keblm_ray.data.prepared_source import stored_shards
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import StageError
+from keblm_ray.evaluation.annotating import annotate_split, finds_spans
 from keblm_ray.evaluation.bootstrap import ONE_SEED, Difference, compare_predictions
+from keblm_ray.inference.model import load
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
@@ -23,6 +25,7 @@ from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.sentence_files import with_published_modules
 from keblm_ray.runs.results import Comparison, TaskScore
 from keblm_ray.store import Location, Record, check_lease, fingerprint
+from keblm_ray.tasks.annotation import Annotation
 from keblm_ray.tasks.base import Prediction
 from keblm_ray.tasks.evaluator import Evaluator
 
@@ -72,13 +75,20 @@ class EvalModel:
         for evaluator in pending:
             check_lease()
             try:
-                predictions = evaluator.predict(encoder, self.pooling)
+                predictions = self._predict(evaluator, encoder, device)
             except NotFiniteError as error:
                 raise StageError(f"{self.label}, on {evaluator.name}: {error}.") from None
             StoredPredictions(answers=predictions).write(self._file(evaluator))
 
     def predictions(self, evaluator: Evaluator) -> list[Prediction]:
         return StoredPredictions.read(self._file(evaluator)).answers
+
+    def _predict(
+        self, evaluator: Evaluator, encoder: Encoder | None, device: str | None
+    ) -> list[Prediction]:
+        if isinstance(evaluator.task, Annotation) and self.saved and finds_spans(self.saved):
+            return annotate_split(evaluator, load(self.saved.name, device=device))
+        return evaluator.predict(encoder, self.pooling)
 
     def _encoder(self, device: str | None) -> Encoder | None:
         if not self.saved:

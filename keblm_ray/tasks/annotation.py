@@ -12,8 +12,8 @@ from keblm_ray.errors import InputError
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.linker import VERSION
-from keblm_ray.linking.matcher import Matcher
-from keblm_ray.linking.storage import cached_dictionary
+from keblm_ray.linking.matcher import VERSION as MATCHER_VERSION
+from keblm_ray.linking.storage import cached_dictionary, cached_matcher
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.dictionaries import NameSource
 from keblm_ray.store import fingerprint
@@ -57,7 +57,7 @@ class AnnotationData(TaskData[AnnotatedText]):
         return [[example.text for example in self.splits[split]], self.dictionary.fingerprint]
 
     def final_fingerprint(self) -> str:
-        return fingerprint(VERSION)
+        return fingerprint(VERSION, MATCHER_VERSION)
 
 
 class Annotation(Task[AnnotatedText]):
@@ -97,16 +97,16 @@ class Annotation(Task[AnnotatedText]):
         return names + [example.text for example in data.splits[split]]
 
     def predict(self, encoder: Encoder, data: AnnotationData, split: str) -> list[Spans]:
-        """Returns what `annotate` finds without a tagger, which is the dictionary's names."""
+        """Returns the matcher's spans, as `annotate` does for an encoder that finds none itself."""
         return self.predict_tfidf(data, split)
 
     def predict_tfidf(self, data: AnnotationData, split: str) -> list[Spans]:
         """Returns the matcher's spans, which are what spelling alone gives on this task."""
         if split not in data.matches:
-            matcher = Matcher(data.dictionary)
+            matcher = cached_matcher(data.dictionary)
             data.matches[split] = [
                 [
-                    {"start": start, "end": end, "concept_id": _joined_ids(meaning.concepts)}
+                    {"start": start, "end": end, "concept_id": meaning.concept_id}
                     for start, end, meaning in matcher.find(example.text, self.nested)
                 ]
                 for example in data.splits[split]
@@ -209,10 +209,6 @@ def _concepts(ids: Sequence[str], dictionary: Dictionary) -> set[ConceptKey]:
     whole = {row for row in rows if own[row].issubset(ids)}
     others = set(ids).difference(*(own[row] for row in whole))
     return {*whole, *(next(iter(dictionary.concepts_with([id])), id) for id in others)}
-
-
-def _joined_ids(concepts: Iterable) -> str:
-    return "|".join(concept.concept_id for concept in concepts)
 
 
 def _count_overlaps(mentions: Sequence[GoldMention]) -> int:

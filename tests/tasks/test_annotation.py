@@ -210,9 +210,9 @@ def test_evaluate_compare_and_a_recipe_give_the_same_scores(keblm, project):
 
 
 def test_a_tagger_is_scored_on_what_annotate_writes(keblm, monkeypatch, capfd):
-    """The tagger finds all four spans, and the labels give the last another concept."""
-    names, ids = ["big kidney", "small heart"] * 2, [term_id(0, 0), term_id(1, 1)] * 2
-    ids[-1] = term_id(2, 2)
+    """The tagger finds all four spans. The last is no name, and its concept is in no dictionary."""
+    names = ["big kidney", "small heart", "big kidney", "sore small"]
+    ids = [term_id(0, 0), term_id(1, 1), term_id(0, 0), "XP:404"]
     documents = [
         (f"the {name} has x{n}", [span(4, 4 + len(name), id)])
         for n, (name, id) in enumerate(zip(names, ids, strict=True))
@@ -226,6 +226,11 @@ def test_a_tagger_is_scored_on_what_annotate_writes(keblm, monkeypatch, capfd):
     both = "--model", "backbone", "--tagger", "tagger"
     scores = json.loads(keblm("evaluate", "notes.yaml", *both).out)["dev"]
     assert (scores["span_f1"], scores["f1"]) == (1, 0.75)
+    alone = json.loads(keblm("evaluate", "notes.yaml", "--model", "tagger").out)["dev"]
+    keblm("compare", "notes.yaml", "--model", "tagger", "--baseline", "backbone", "--out", "both")
+    row = read_json(Path("both/comparison.json"))["scores"][1]
+    assert (row["model"], row["baseline"]) == (alone["span_f1"], alone["matcher_span_f1"])
+    assert alone["matcher_span_f1"] < alone["span_f1"] == 1
     assert "for a task of annotation" in keblm("evaluate", "linking.yaml", *both, status=2).err
 
     annotated = keblm("annotate", "backbone", "dev.jsonl", *both[2:], "--dictionary", "terms.obo")

@@ -1,0 +1,23 @@
+"""Predicts a task of annotation with a model that finds spans, by calling `Model.annotate`."""
+
+from keblm_ray.inference.model import Model, SpanTask
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.tasks import TASKS
+from keblm_ray.tasks.annotation import Annotation, Spans
+from keblm_ray.tasks.evaluator import Evaluator
+
+
+def finds_spans(saved: SavedModel) -> bool:
+    """Says whether `annotate` uses this model's own spans, and not the matcher's."""
+    tuned = saved.manifest.finetuned
+    return tuned is not None and issubclass(TASKS[tuned.task], SpanTask)
+
+
+def annotate_split(evaluator: Evaluator, model: Model, tagger: Model | None = None) -> list[Spans]:
+    task = evaluator.task
+    assert isinstance(task, Annotation)
+    texts = [example.text for example in evaluator.data.splits[evaluator.split]]
+    dictionary = task.dictionary.model_dump(mode="json")
+    found = model.annotate(texts, tagger, dictionary, nested=task.nested)
+    keys = "start", "end", "type", "concept_id"  # Predictions are stored, so they hold no text.
+    return [[{key: getattr(span, key) for key in keys} for span in spans] for spans in found]
