@@ -44,10 +44,15 @@ def ours(job: Job) -> Found:
 
 def python_of(name: str, environments: Path) -> Path:
     """Returns the Python of another linker's environment, which the first call installs."""
-    python = environments / name / "bin/python"
-    if not (installed := environments / name / "installed").exists():
-        venv.create(environments / name, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS[name]], check=True)
+    return python_with(PEERS[name], environments / name)
+
+
+def python_with(packages: list[str], environment: Path) -> Path:
+    python = environment / "bin/python"
+    if not (installed := environment / "installed").exists():
+        venv.create(environment, with_pip=True)
+        install = "-m", "pip", "install", "--quiet", "--no-compile"
+        subprocess.run([python, *install, *packages], check=True)
         installed.touch()
     return python
 

@@ -1,0 +1,1 @@
+"""Compares `keblm annotate` with MedCAT, Gilda and FastHPOCR, from raw documents to ids."""
