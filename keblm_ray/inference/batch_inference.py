@@ -225,9 +225,8 @@ class Annotate(InferenceJob):
             tagger = self.tagger and load(self.tagger, device=device, precision=self.precision)
         except InputError as error:
             raise InputError(str(error).replace("model: ", "--tagger: ", 1)) from None
-        settings = {"accept_at": self.accept_at, "nested": self.nested}
-        return partial(
-            model.annotate, tagger=tagger or None, dictionary=self.dictionaries, **settings
+        return lambda texts: model.annotate(
+            texts, tagger or None, self.dictionaries, accept_at=self.accept_at, nested=self.nested
         )
 
     def fields(self, text: str, prediction: Any) -> Json:

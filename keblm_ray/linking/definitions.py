@@ -91,7 +91,7 @@ def find_guesses(text: str, mentions: Iterable[Offsets]) -> Iterator[Definition]
 
 def _blocks(text: str) -> list[Offsets]:
     """Returns the paragraphs and items. A bracket that opens a line belongs to the line above."""
-    if text.isprintable():
+    if len(text.splitlines()) == 1:
         return [(0, len(text))]
     blocks: list[Offsets] = []
     for start, end in find_blocks(text):

@@ -15,6 +15,7 @@ import regex
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
 from keblm_ray.linking.dictionary import Dictionary
+from keblm_ray.linking.long_forms import FUNCTION_WORDS
 from keblm_ray.linking.meanings import MINUS, Meaning, Meanings, joined
 from keblm_ray.linking.patterns import CODE_BYTES, MAX_WORDS, Patterns
 from keblm_ray.linking.segmentation import WORD, Offsets
@@ -39,6 +40,8 @@ _MARKS = regex.compile(r"[\p{M}\p{Cf}]")
 _ASIDE = re.compile(r"\s[(\[](?=[^\s)\]]{0,10}[A-Z])[^\s()\[\]]{2,12}[)\]](?=[\s-]++\w)")
 """Matches a short form in brackets, which may stand within a name."""
 _UNKNOWN = bytes(CODE_BYTES)
+_SMALL_WORDS = frozenset(f" {word}" for word in FUNCTION_WORDS)
+"""Most proposals are such a word for an acronym, as "was" is for WAS. To skip them saves time."""
 _CONJUNCTIONS = frozenset({"and", "or", "/", "&"})
 _SEPARATORS = _CONJUNCTIONS | {","}
 
@@ -122,6 +125,8 @@ class Matcher:
     def _names_in(self, text: str, words: _Words) -> Iterator[tuple[Offsets, Meaning]]:
         """Yields the first word and the word after the last, for each name that the text has."""
         for pattern, first, stop in self._matches(words.codes):
+            if stop - first == 1 and words.spaced[first] in _SMALL_WORDS:
+                continue
             start, end = words.offsets(first, stop)
             meaning = self._meaning(pattern, text[start:end])
             if MINUS.match(text, end) and (minus := self._meaning(pattern, text[start : end + 1])):

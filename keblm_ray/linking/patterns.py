@@ -69,7 +69,7 @@ class Patterns(NamedTuple):
 
     @classmethod
     def of(cls, dictionary: Dictionary) -> Self:
-        codes = defaultdict[str, bytes](lambda: code_of(len(codes)))
+        codes: dict[str, bytes] = defaultdict(lambda: code_of(len(codes)))
         chunks = []
         for start in range(0, len(dictionary.names), NAMES_AT_ONCE):
             names = dictionary.names["name"][start : start + NAMES_AT_ONCE].to_pylist()

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from keblm_ray.linking.acronyms import (
@@ -55,7 +56,7 @@ def without_false_inversions(text: str, meanings: dict[Offsets, Meaning]) -> dic
     for (start, end), meaning in meanings.items():
         if (comma := text.rfind(", ", start, end)) < 0 or len(meaning.concepts) > 1:
             continue
-        following = _NEXT_WORD.match(text, end) if text[end - 3 : end].islower() else None
+        following = _NEXT_WORD.match(text, end) if text[end - 4 : end].isalpha() else None
         if comma + 2 in starts or (following and following[1].lower() not in FUNCTION_WORDS):
             del kept[start, end]
     return kept
@@ -85,28 +86,39 @@ def _definitions_at(text: str, mentions: Iterable[Offsets]) -> list[Definition]:
 
 def add_short_forms(text: str, meanings: dict[Offsets, Meaning]) -> None:
     """Gives each short form the meaning of its long form, or none if that has none."""
-    seen = set()
-    for definition in _definitions_at(text, meanings):
+    definitions, starts = _definitions_at(text, meanings), defaultdict[int, list[int]](list)
+    for start, end in meanings:
+        starts[end].append(start)
+    for definition, reach in zip(definitions, _reaches(definitions, len(text)), strict=True):
         start, end = definition.long_at
-        endings = [at for at, stop in meanings if stop == end]
+        endings = [at for at in starts[end] if (at, end) in meanings]
         meaning = meanings[min(endings), end] if endings else None
         if meaning and min(endings) > start:
             confidence = min(meaning.confidence, LONGER_FORM_CONFIDENCE)
             meaning = meaning._replace(confidence=confidence)
-        short = singular(definition.short)
-        # The first definition also holds before it, as in a title.
-        at = min(definition.short_at[0], start) if short in seen else 0
-        seen.add(short)
-        for place in _occurrences(text, short, at):
+        for place in _occurrences(text, singular(definition.short), *reach):
             if meaning:
                 meanings[place] = meaning
+                starts[place[1]].append(place[0])
             else:
                 meanings.pop(place, None)
 
 
-def _occurrences(text: str, short: str, at: int) -> Iterator[Offsets]:
-    """Yields each place from `at` on where a short form, or its plural, is a whole word."""
-    while (start := text.find(short, at)) >= 0:
+def _reaches(definitions: list[Definition], length: int) -> list[list[int]]:
+    """Returns where each holds: up to its short form's next. The first also holds in a title."""
+    reaches, latest = [], dict[str, list[int]]()
+    for definition in definitions:
+        short, start = singular(definition.short), 0
+        if short in latest:
+            start = latest[short][1] = min(definition.short_at[0], definition.long_at[0])
+        latest[short] = [start, length]
+        reaches.append(latest[short])
+    return reaches
+
+
+def _occurrences(text: str, short: str, at: int, stop: int) -> Iterator[Offsets]:
+    """Yields each place from `at` to `stop` where a short form, or its plural, is a whole word."""
+    while (start := text.find(short, at, stop)) >= 0:
         at = start + len(short)
         end = at + text.startswith("s", at)
         is_whole = not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum())

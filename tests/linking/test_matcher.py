@@ -152,6 +152,13 @@ def test_an_inverted_name_does_not_join_two_items(matcher):
     found = marked(matcher, "chest pain, back pain")
     assert found == [("chest pain", "pain"), ("back pain", "back")]
     assert marked(matcher, "Coded as pain, back in May.") == [("pain, back", "back")]
+    assert marked(matcher, "diabetes mellitus, type 2 began early")[0][1] == "diabetes"
+
+
+def test_a_later_definition_holds_from_there_on(matcher):
+    text = "Mitral stenosis (MS). MS. Multiple sclerosis (MS). MS. " * 300
+    ids = [id for mention, id in marked(matcher, text) if mention == "MS"]
+    assert ids == ["stenosis", "stenosis", "sclerosis", "sclerosis"] * 300
 
 
 def test_a_note_in_capitals_keeps_its_acronyms(matcher):
