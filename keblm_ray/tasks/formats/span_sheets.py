@@ -154,5 +154,6 @@ def _words(text: str) -> str:
 
 
 def _number(cell: str) -> int | None:
-    """Reads an offset. Beside empty cells, pandas writes 12 as 12.0."""
-    return int(found[1]) if (found := re.fullmatch(r"([0-9]{1,9})(\.0)?", cell)) else None
+    """Reads an offset. Beside empty cells, pandas writes 12 as 12.0, and Excel may group digits."""
+    digits = re.sub(r"\.0$|[,.\s](?=[0-9]{3})", "", cell)
+    return int(digits) if re.fullmatch(r"[0-9]{1,9}", digits) else None
