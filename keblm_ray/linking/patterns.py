@@ -82,6 +82,7 @@ class Patterns(NamedTuple):
             chunks.append((pa.array(patterns, pa.binary()), pa.array(owners, pa.int32())))
         table = pa.table([*map(pa.chunked_array, zip(*chunks, strict=True))], ["codes", "names"])
         grouped = table.group_by("codes", use_threads=False).aggregate([("names", "list")])
+        grouped = grouped.sort_by("codes")  # The automaton is then built three times as fast.
         columns = [grouped["codes"], grouped["names_list"]]
         return cls(pa.table([list(codes)], STEMS), pa.table(columns, schema=PATTERNS))
 
