@@ -103,7 +103,7 @@ def running(
     folder.mkdir(parents=True, exist_ok=True)
     ontology = data.sources["dev"].path
     job = Job(str(folder), names, ontology, str(corpus), documents, str(folder.parent / vectors))
-    command = [python, "-P", Path(__file__).with_name("peers.py"), name]
+    command = [str(python), "-P", str(Path(__file__).with_name("peers.py")), name]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         (folder / "log").open("a") as log,

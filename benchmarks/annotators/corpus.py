@@ -49,7 +49,9 @@ def _labelled(data: Path) -> Iterator[tuple[str, str]]:
         documents = DOCUMENTS[format](SplitFiles(str(data / path)))
         yield from ((document.id, document.text) for document in documents)
     [questions] = SplitFiles(str(data / "pubmedqa/ori_pqal.json*")).named(".*")
-    for pmid, question in read_json(questions).items():
+    by_pmid = read_json(questions)
+    assert isinstance(by_pmid, dict)
+    for pmid, question in by_pmid.items():
         yield pmid, " ".join(question["CONTEXTS"])
 
 

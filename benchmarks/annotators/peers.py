@@ -161,7 +161,8 @@ def _fasthpocr_index(job: Job, options: Settings) -> Path:
     scratch.mkdir(exist_ok=True)
     ontology = Path(job.folder, "hp.obo")
     ontology.write_bytes(gzip.decompress(Path(job.ontology).read_bytes()))
-    indexer, members = IndexHPO(str(ontology), str(scratch), options), defaultdict(list)
+    indexer = IndexHPO(str(ontology), str(scratch), options)
+    members: dict[str, list[str]] = defaultdict(list)
 
     def cluster_members(cluster: str, clusters: dict[str, str]) -> list[str]:
         """Returns what 0.1.4's own method does, which scans half a million words each time."""

@@ -12,7 +12,6 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.linking.annotation import scores
 from benchmarks.linking.contenders import ENVIRONMENTS, python_of
 from keblm_ray.linking.definitions import find_definitions
 from keblm_ray.tasks.formats import SplitFiles
@@ -72,7 +71,12 @@ def main() -> None:
         results = {"keblm": ours(texts), "scispacy": scispacy(texts, options.environments)}
         for detector, (pairs, seconds) in results.items():
             found = distinct(pairs)
-            row = json.loads(scores("definitions", len(found & gold), len(found), len(gold)))
+            hits = 100 * len(found & gold)
+            row = {
+                "gold": len(gold),
+                "precision": round(hits / len(found), 1),
+                "recall": round(hits / len(gold), 1),
+            }
             speed = {"documents_per_cpu_second": round(len(texts) / seconds)}
             print(json.dumps({"set": name, "detector": detector, **row, **speed}))
 

@@ -46,8 +46,8 @@ def print_gains(plan: Plan) -> None:
         table.add_row(gain.metric, *[gain.before, adapter][: len(before)], gain.after, change)
     print_table(table)
     print(f"\nThe model is in {plan.run.model}\nThe report is {plan.run.report}")
-    for change in Overview.read(plan.run.overview).source_changes:
-        print(change)
+    for sentence in Overview.read(plan.run.overview).source_changes:
+        print(sentence)
 
 
 def print_sources(tables: dict[str, PreparedSource]) -> None:

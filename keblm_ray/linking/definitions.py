@@ -145,7 +145,7 @@ def _long_form_before(
     found = list(_WORD.finditer(clause))
     words = [plain_word(word[0]) for word in found]
     for fit in fits_of(letters, words, any_order=_is_acronym(short)):
-        start = end - len(clause) + _with_prefix(clause, found[-fit.count].start())
+        start = end - len(clause) + _with_prefix(clause, found[-fit.length].start())
         long = text[start:end].rstrip().rstrip("\"”'\u2019,")
         is_close = max_flaws is None or fit.flaws <= max_flaws
         if is_close and _is_plausible(short, letters, long, fit):
@@ -160,7 +160,7 @@ def _is_plausible(short: str, letters: str, long: str, fit: Fit) -> bool:
     if len(letters) < 3 and ", " in long:
         return False
     if _REMARK.fullmatch(letters):
-        return (not fit.flaws and fit.count == len(letters)) or long.lower().startswith(
+        return (not fit.flaws and fit.length == len(letters)) or long.lower().startswith(
             ("intra", "sub")
         )
     if sum(map(str.isupper, short)) > 1 or not short.isalpha():

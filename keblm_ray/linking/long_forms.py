@@ -40,10 +40,10 @@ _NUMBERS = {
 
 
 class Fit(NamedTuple):
-    """Says how well the last `count` words make a short form. A lower cost is better."""
+    """Says how well the last `length` words make a short form. A lower cost is better."""
 
     cost: int
-    count: int
+    length: int
     flaws: int
 
 
@@ -63,7 +63,7 @@ def fits_of(letters: str, words: Sequence[str], any_order: bool) -> list[Fit]:
     """Returns the ways in which the last of these plain words make the letters, best first."""
     fits = list(_fits_in_order(letters, words))
     reordered = _fit_in_any_order(letters, words) if any_order else None
-    if reordered and all(reordered.count < fit.count for fit in fits):
+    if reordered and all(reordered.length < fit.length for fit in fits):
         fits.append(reordered)
     return sorted(fits)
 

@@ -152,7 +152,7 @@ class Plan:
     def unused_keys(self, stage: str) -> set[str]:
         """Returns a stage's keys that are newer than the run, and that the user has left alone."""
         objective, kind = self.objectives[stage], _objective_kind(self.recipe, stage)
-        keys = set(type(objective).model_fields)
+        keys = set(dict(objective))
         return keys.intersection(self.metadata.settings[kind].added).difference(
             self.metadata.settings[kind].identity(objective, keys)
         )

@@ -103,7 +103,7 @@ class Obo(Source):
 
     def iris(self) -> dict[str, str]:
         """Returns the IRI that the files state for each term's id, or else an empty string."""
-        found = {}
+        found: dict[str, str] = {}
         for file in self.files():
             with suppress(InputError):  # Such a file is one that `skip_bad_files` left out.
                 terms = (entry for entry in self._entries(file) if isinstance(entry, Term))

@@ -72,7 +72,7 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
     default_epochs, min_steps = 4, 100
 
     task: Literal["linking"] = "linking"
-    format: Literal["bioc", "biosyn", "brat", "pubtator", "spans", "cometa", "table"] | None = None  # type: ignore[assignment]
+    format: Literal["bioc", "biosyn", "brat", "pubtator", "spans", "cometa", "table"] | None = None
     """By default the files show it."""
     train: Queries | None = None
     dev: Queries | None = None

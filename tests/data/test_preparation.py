@@ -99,7 +99,7 @@ def test_many_partitions_give_what_one_gives(corpus, request):
 def test_a_batch_shows_neither_the_order_of_the_files_nor_of_the_sources(corpus):
     plan = corpus.prepared("consolidate.sources=[pubmed]")
     documents = plan.tables["pubmed"].source.read().tables["documents"]
-    places = {text: n for n, text in enumerate(documents["text"].to_pylist())}
+    texts = documents["text"].to_pylist()
 
     def batches(stage):
         store = stage.store
@@ -107,7 +107,9 @@ def test_a_batch_shows_neither_the_order_of_the_files_nor_of_the_sources(corpus)
         return [store.train(order.rows(start, start + 64)) for start in range(0, 320, 64)]
 
     for batch in batches(plan.final):
-        own = [places[text] for text in batch["text"].to_pylist()]
+        # A long document is split into passages, with a sentence on each line.
+        starts = [text.partition("\n")[0] for text in batch["text"].to_pylist()]
+        own = [next(n for n, text in enumerate(texts) if start in text) for start in starts]
         assert {place // 100 for place in own} == {0, 1, 2, 3}
         assert abs(np.corrcoef(own, range(64))[0, 1]) < 0.4
     for stage in (plan.adapters[0], plan.adapters[2]):

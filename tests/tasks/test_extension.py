@@ -79,7 +79,7 @@ def test_a_task_without_fine_tuning_is_evaluated_and_compared(keblm, pretrained)
         ("evaluate regression.yaml", "has no head for regression"),
         ("compare regression.yaml", "These need none: annotation, linking, probe, similarity."),
         ("finetune probe.yaml --out out", "probe is only scored"),
-        ("evaluate probe.yaml task=other", "one of broken, linking, pairs, probe, regression"),
+        ("evaluate probe.yaml task=other", "of annotation, broken, linking, pairs, probe, regr"),
         ("evaluate probe.yaml task=broken", "task: 'broken' comes from the package more-tasks"),
     ],
 )

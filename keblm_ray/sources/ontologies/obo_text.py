@@ -113,9 +113,9 @@ def read_obo(file: InputFile) -> Iterator[Entry]:
             yield Label(found[1], found[2])
             scopes[found[1]] = found[3].upper()
     default_type = header.first("default-namespace")
-    idspaces = dict(
-        found.groups() for found in map(_IDSPACE.match, header.texts("idspace")) if found
-    )
+    idspaces = {
+        found[1]: found[2] for found in map(_IDSPACE.match, header.texts("idspace")) if found
+    }
     for stanza in stanzas:
         if stanza.kind not in ("term", "typedef"):
             continue
