@@ -125,6 +125,7 @@ def test_plan_says_the_same_and_trains_nothing(tmp_path):
     shutil.copy(synonyms / "held_out.parquet", synonyms / "train-00000.parquet")
     counts = json.loads((synonyms / "counts.json").read_text())
     (synonyms / "counts.json").write_text(json.dumps(counts | {"files": [counts["held_out"]]}))
+    shutil.rmtree(project.out / "tables")  # Or they would show that the file was read rightly.
     stages, model = files_in(project.out / "stages"), files_in(project.out / "model")
 
     done = project.keblm("plan", "recipe.yaml", *SHORT, "--hardware", "1xH100")
