@@ -42,6 +42,8 @@ def keblm(project, monkeypatch, capfd):
     """Runs the command in this process, where starting Ray is a failure."""
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr("ray.init", lambda *args, **kwargs: pytest.fail("Ray was started"))
+    # It would import torch and DeepSpeed for each command, for workers that never come.
+    monkeypatch.setattr("keblm_ray.cluster.forking.fork_server", nullcontext)
 
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["keblm", *arguments])

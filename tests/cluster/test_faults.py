@@ -212,6 +212,7 @@ def test_a_check_brings_up_each_kind_of_node_and_names_one_that_cannot_read(auto
         assert re.search(r"On node \w+ \(.+ GPU\), --out cannot be written", run.ends(1))
 
 
+@pytest.mark.cluster
 def test_a_store_with_the_shipped_policy_that_fails_now_and_then_restarts_no_group(project, store):
     terms = Location.of("s3://bucket/sources/terms.obo")
     terms.write_bytes((project.folder / "terms.obo").read_bytes())

@@ -12,6 +12,7 @@ from tests.tasks.corpora import SPLITS, predictions, write_tasks
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.cluster
 def test_a_corpus_is_linked_on_nodes_that_the_autoscaler_adds(autoscaled):
     run, files = autoscaled, autoscaled.files
     mentions = [WORDS[n % len(WORDS)] for n in range(2 * TEXTS_AT_ONCE + 1)]

@@ -110,6 +110,7 @@ def test_the_autoscalers_settings_are_where_ray_up_puts_them_or_where_the_user_s
             read_autoscaler_config(str(wrong))
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_a_task_that_the_memory_monitor_kills_is_not_retried_for_ever():
     program = """

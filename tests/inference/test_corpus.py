@@ -289,6 +289,7 @@ def test_a_folder_never_mixes_two_poolings(begun):
 
 
 @pytest.mark.slow
+@pytest.mark.cluster
 def test_after_a_killed_worker_and_a_killed_driver_each_row_is_there_once(project, monkeypatch):
     monkeypatch.chdir(project.folder)
     rng = np.random.default_rng(0)
@@ -405,6 +406,7 @@ class TestOnRay:
             np.testing.assert_allclose(found["vector"], expected, atol=1e-5)
             next(Path("out").glob("part-*")).unlink()
 
+    @pytest.mark.cluster
     def test_a_pool_grows_and_gives_up_on_a_part_that_kills_it(self, tmp_path, monkeypatch):
         class Waiting(InferenceJob):
             """Its first answers wait for a second worker."""
