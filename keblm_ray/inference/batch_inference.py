@@ -92,7 +92,8 @@ class InferenceJob(ABC):
         """Returns equivalent hashes of all that decides the predictions. The first is stored."""
         models = [SavedModel.from_pretrained(name, key) for key, name in self._models().items()]
         kind, settings = type(self).__name__, self._settings(models[0])
-        inputs = list(map(_identity, models)), content_of(sources_of(self.dictionaries))
+        names = migrate.without_unused_keys(content_of(sources_of(self.dictionaries)))
+        inputs = list(map(_identity, models)), names
         earlier = migrate.earlier_job_settings(kind, settings, models[0])
         return [fingerprint(kind, variant, *inputs) for variant in (settings, *earlier)]
 

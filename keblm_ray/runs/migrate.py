@@ -250,6 +250,14 @@ def with_earlier_pooling(backbone: "Backbone", pinned: dict[str, "Pooling | None
     return backbone.with_modules(next((x for x in BARE.values() if x.modes == modes), None))
 
 
+def without_unused_keys(dictionaries: Any) -> list[object]:
+    """Leaves the keys that format 2 lacked out of a corpus's fingerprint, unless they are set."""
+    return [
+        [{key: value for key, value in keys.items() if (key, value) != ("under", None)}, *rest]
+        for keys, *rest in dictionaries
+    ]
+
+
 def earlier_job_settings(job: str, settings: Fields, saved: "SavedModel") -> list[Fields]:
     """Returns the other settings under which format 2 stored the same predictions of a corpus.
 
