@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from keblm_ray.linking.normalization import CARDINALS, ROMAN
+
 # These costs were chosen on the training splits of NCBI-disease and BC5CDR. Prices are paid for
 # what is usual, and only choose among long forms.
 INNER_LETTER = 2
@@ -34,8 +36,8 @@ _MINOR_WORDS = {*_GREEK.values(), "disease", "syndrome", "gene", "locus", "test"
 """Short forms often leave these out, as in "von Hippel-Lindau disease (VHL)"."""
 _NUMBERS = {
     word: str(number)
-    for words in ("i ii iii iv v vi vii viii ix x", "one two three four five six seven eight nine")
-    for number, word in enumerate(words.split(), start=1)
+    for words in (list(ROMAN)[:10], CARDINALS[:9])
+    for number, word in enumerate(words, start=1)
 }
 
 
