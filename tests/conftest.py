@@ -25,6 +25,13 @@ def private_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+@pytest.fixture
 def without_collection():
     """At the limit of recursion, the finalizers of other tests' garbage would fail."""
     gc.disable()

@@ -1,18 +1,12 @@
 """What a command stores is no more readable than what it has read."""
 
-import os
 from pathlib import Path
 
 import pytest
 
 from tests.tasks.corpora import write_tasks
 
-
-@pytest.fixture(autouse=True)
-def usual_umask():
-    before = os.umask(0o022)
-    yield
-    os.umask(before)
+pytestmark = pytest.mark.usefixtures("usual_umask")
 
 
 def open_to_others(folder):

@@ -10,11 +10,7 @@ from keblm_ray.store import Location
 OTHER_GROUP = 54321
 
 
-@pytest.fixture(autouse=True)
-def usual_umask():
-    before = os.umask(0o022)
-    yield
-    os.umask(before)
+pytestmark = pytest.mark.usefixtures("usual_umask")
 
 
 def mode(path):
