@@ -202,12 +202,9 @@ class Matcher:
 
     def _meaning_of_words(self, words: _Words, places: list[int]) -> Meaning | None:
         codes = b"".join(words.codes[place] for place in places)
-        for pattern, start, stop in self._automaton.find_matches_as_indexes(
-            codes, overlapping=True
-        ):
-            if stop - start == len(codes):
-                kept = (words.word(place) for place in places if words.codes[place])
-                return self._meaning(pattern, " ".join(kept))
+        for pattern, _, _ in self._matches([codes]):  # As one word, they must all match.
+            kept = (words.word(place) for place in places if words.codes[place])
+            return self._meaning(pattern, " ".join(kept))
         return None
 
 
