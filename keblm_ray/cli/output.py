@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
     from keblm_ray.inference.model import Explanation
+    from keblm_ray.inference.spans import LinkedSpan
     from keblm_ray.report.tables import ResultTable
     from keblm_ray.runs.results import Comparison
     from keblm_ray.sources.base import ReadResult
@@ -94,6 +95,13 @@ def print_candidates(links: Sequence[tuple[str, list[Candidate] | Link]]) -> Non
         decided = [f"{found.decision} {found.confidence:.0%}"] if isinstance(found, Link) else []
         for row in ([mention, *first, *decided], *(["", *cells] for cells in others)):
             table.add_row(*map(_cell, row))
+    print_table(table)
+
+
+def print_spans(spans: Sequence["LinkedSpan"]) -> None:
+    table = new_table(["text", "concept_id", "label", "negated", "decision"], [])
+    for span in spans:
+        table.add_row(span.text, span.concept_id, span.label, "yes" * span.negated, span.decision)
     print_table(table)
 
 

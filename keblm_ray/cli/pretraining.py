@@ -4,7 +4,7 @@ import json
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Annotated
 
-from keblm_ray.cli.output import print_source_rows, print_source_summary
+from keblm_ray.cli.output import print_source_rows, print_source_summary, print_spans
 from keblm_ray.cli.parameters import Words, argument, location, option
 from keblm_ray.errors import InputError
 
@@ -24,11 +24,13 @@ def demo(
 ) -> None:
     """Run the whole pipeline on the Human Phenotype Ontology."""
     with _forking_workers():
-        from keblm_ray.pretrain.demo import demo_recipe
+        from keblm_ray.pretrain.demo import NOTE, demo_recipe, mark_note
         from keblm_ray.runs.folder import RunFolder
 
         folder = RunFolder(location(out))
         _run(demo_recipe(folder, overrides or ()), folder)
+    print(f"\nkeblm annotate marks a vocabulary's concepts in notes, such as this one:\n{NOTE}\n")
+    print_spans(mark_note(folder))
 
 
 def run(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:

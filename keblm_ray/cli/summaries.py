@@ -46,6 +46,8 @@ def print_gains(plan: Plan) -> None:
         table.add_row(gain.metric, *[gain.before, adapter][: len(before)], gain.after, change)
     print_table(table)
     print(f"\nThe model is in {plan.run.model}\nThe report is {plan.run.report}")
+    if plan.run.marked.exists():
+        print(f"Some of the corpus's documents are marked in {plan.run.marked_page}")
     for sentence in Overview.read(plan.run.overview).source_changes:
         print(sentence)
 

@@ -62,9 +62,7 @@ class LocalResources:
     @classmethod
     def detect(cls) -> Self:
         """Also reads Slurm's variables, since not every site enforces a job's share."""
-        cpus = ray_internals.count_cpus()
-        if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
-            cpus = min(cpus, len(os.sched_getaffinity(0)))
+        cpus = usable_cores()
         if "SLURM_JOB_ID" not in os.environ:
             return cls(cpus, None, _usable_gpus())
         job_cpus = _slurm("CPUS_ON_NODE") or cpus
@@ -166,3 +164,9 @@ def _logging_errors(folder: Path) -> Iterator[None]:
         for name, lines in ray_internals.error_logs(folder, LOG_LINES_KEPT).items():
             log.debug("Ray's %s ends with:\n%s", name, "".join(lines))
         raise
+
+
+def usable_cores() -> int:
+    cpus = ray_internals.count_cpus()
+    # macOS lacks the call.
+    return min(cpus, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cpus

@@ -21,6 +21,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from keblm_ray.cluster import ray_internals
 from keblm_ray.cluster.capacity import WorkerGroup
+from keblm_ray.cluster.connection import usable_cores
 from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.stream import Stream
@@ -79,7 +80,8 @@ class _Worker:
         # Imported only now: DeepSpeed reads those once, and only workers need transformers.
         from keblm_ray.train.loop import train
 
-        torch.set_num_threads(self.group.threads)
+        # A private Ray declares two CPUs even on a machine with one.
+        torch.set_num_threads(min(self.group.threads, usable_cores()))
         stage = ray.get(stream.stage)
         held_out = ray.get(self.held_out) if rank == 0 else {}
         tasks = ray.get(self.tasks) if rank == 0 else ()

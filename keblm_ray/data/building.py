@@ -34,6 +34,7 @@ from keblm_ray.objectives.base import FEWEST_TEXTS, Concepts, Objective, Partiti
 from keblm_ray.runs import examples
 from keblm_ray.runs.examples import ExampleCounts, ExampleStore
 from keblm_ray.runs.stage import StageDataset
+from keblm_ray.sources.dictionaries import Names
 from keblm_ray.sources.tables import ID_COLUMNS, SCHEMAS, Tally
 from keblm_ray.store import Location, Record, thread_map
 from keblm_ray.store.hashing import row_hashes
@@ -98,6 +99,9 @@ class _Builder:
             (self.scratch / "excluded.arrow").write_mappable(gone)
             is_gone = pc.is_in(rows["concept_id"], gone["concept_id"])
             concepts = Concepts.of(rows.filter(pc.invert(is_gone)))
+        if self.objective.finds_mentions:
+            for name, table in self.objective.index_names(self._all_names(concepts)).items():
+                (self.scratch / "index" / name).write_mappable(table)
         (self.scratch / "nodes.arrow").write_mappable(concepts.nodes)
         (self.scratch / "ids.arrow").write_mappable(concepts.ids)
 
@@ -154,9 +158,18 @@ class _Builder:
         self.scratch.delete()
 
     def _concepts(self) -> Concepts:
-        return Concepts(
-            *((self.scratch / name).map_table() for name in ("ids.arrow", "nodes.arrow"))
-        )
+        ids, nodes = ((self.scratch / name).map_table() for name in ("ids.arrow", "nodes.arrow"))
+        names = (self.scratch / "index").files() if self.objective.finds_mentions else ()
+        return Concepts(ids, nodes, {n: (self.scratch / "index" / n).map_table() for n in names})
+
+    def _all_names(self, concepts: Concepts) -> Names:
+        """Reads the names of all `concepts`, but for those that a task holds out."""
+        names = self._read("names", KeyRange())
+        labels = concepts.find(names["concept_id"])["name"]
+        is_kept = labels.is_valid().to_numpy(zero_copy_only=False)
+        if self.excluded:
+            is_kept &= ~is_among(names["name"], self.excluded)
+        return Names(names.filter(is_kept), names.set_column(1, "name", labels).filter(is_kept), [])
 
     def _read(self, name: str, keys: KeyRange) -> pa.Table:
         """Reads the rows sorted, so that the order of sources, files and lines has no effect."""
@@ -176,8 +189,9 @@ def build_examples(
     reads = objective.reads
     if objective.stand_ins and _has_few_texts(sources, objective.table):
         reads += objective.stand_ins
+    wanted = (*reads, "names") if objective.finds_mentions else reads
     inputs = [
-        _Source.of(source, reads if source in sources else ["names"])
+        _Source.of(source, wanted if source in sources else ["names"])
         for source in sorted([*sources, *name_sources], key=lambda source: source.folder.name)
     ]
     excluded = excluded if objective.reads_names else frozenset()

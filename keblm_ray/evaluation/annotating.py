@@ -10,7 +10,7 @@ from keblm_ray.tasks.evaluator import Evaluator
 def finds_spans(saved: SavedModel) -> bool:
     """Says whether `annotate` uses this model's own spans, and not the matcher's."""
     tuned = saved.manifest.finetuned
-    return tuned is not None and issubclass(TASKS[tuned.task], SpanTask)
+    return issubclass(TASKS[tuned.task], SpanTask) if tuned else saved.finder is not None
 
 
 def annotate_split(evaluator: Evaluator, model: Model, tagger: Model | None = None) -> list[Spans]:

@@ -16,6 +16,7 @@ from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import StageError
 from keblm_ray.evaluation.annotating import annotate_split, finds_spans
 from keblm_ray.evaluation.bootstrap import ONE_SEED, Difference, compare_predictions
+from keblm_ray.inference.mentions import VERSION as FINDER_VERSION
 from keblm_ray.inference.model import load
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Pooling
@@ -86,8 +87,9 @@ class EvalModel:
     def _predict(
         self, evaluator: Evaluator, encoder: Encoder | None, device: str | None
     ) -> list[Prediction]:
-        if isinstance(evaluator.task, Annotation) and self.saved and finds_spans(self.saved):
-            return annotate_split(evaluator, load(self.saved.name, device=device))
+        whole = None if self.adapter else self.saved
+        if isinstance(evaluator.task, Annotation) and whole and finds_spans(whole):
+            return annotate_split(evaluator, load(whole.name, device=device))
         return evaluator.predict(encoder, self.pooling)
 
     def _encoder(self, device: str | None) -> Encoder | None:
@@ -101,7 +103,8 @@ class EvalModel:
     def _fingerprint(self) -> str:
         if not self.saved:
             return "tfidf"
-        return fingerprint(self.saved.fingerprint, self.adapter, self.pooling)
+        finder = [self.saved.finder.fingerprint, FINDER_VERSION] if self.saved.finder else []
+        return fingerprint(self.saved.fingerprint, self.adapter, self.pooling, *finder)
 
     def _file(self, evaluator: Evaluator) -> Location:
         return self.folder / self._fingerprint / f"{evaluator.fingerprint}.json"

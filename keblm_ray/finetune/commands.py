@@ -57,7 +57,7 @@ def finetune(
     except InputError as error:
         raise InputError(f"--baseline: {error}") from None
     saved = SavedModel.from_pretrained(model, revision=metadata.revision(model), vectors=False)
-    saved = _with_modules(saved, grid, metadata)
+    saved = _with_modules(grid.task.start_from(saved), grid, metadata)
     if not saved.folder and saved.backbone.revision:
         metadata.pin_revision(model, None, saved.backbone.revision)
     study = Study(saved.name, grid, saved, data, out, metadata)
@@ -83,7 +83,7 @@ def ablate(
     metadata = RunMetadata.at(out / MARK)
     grid, data = _for_training(file, overrides, metadata)
     out = out.as_private_as([*data.input_files(), Location.of(run)])
-    full = SavedModel.from_pretrained(run, "--run")
+    full = grid.task.start_from(SavedModel.from_pretrained(run, "--run"))
     if full.manifest.joint:
         text_only = plan_text_only(full, grid, out)
         reserve_folder(out / MARK, metadata, ENTRIES, "a fine-tuning")

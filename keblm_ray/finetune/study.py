@@ -209,6 +209,7 @@ class Study:
             "format": FORMAT,
             "fingerprint": trial.folder.name,
             "revision": None if has_new_backbone else start.revision,
+            "adapters": {name: start.adapters[name] for name in self.saved.adapters},
             "finetuned": entry,
             "joint": None,
             "trained": history.checksum,

@@ -91,7 +91,7 @@ class Trial:
     def untrained(self, data: TaskData) -> FusedModel:
         """Adds the task's head to the model. One seed gives all models of a width the same head."""
         torch.manual_seed(self.task.seed)
-        head = self.task.head(self.saved.backbone.shape.width, data.labels)
+        head = self.task.first_head(self.saved, data.labels)
         fused = self.saved.load(head, choose_device(), for_training=True)
         fused.unfreeze(FUSION_WEIGHTS if self.task.tune == "fusion" else "")
         return fused

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
-from keblm_ray.inference import spans
+from keblm_ray.inference import mentions, spans
 from keblm_ray.inference.linkers import sources_of
 from keblm_ray.inference.model import Label, Model, PairTask, load, open_linker
 from keblm_ray.inference.texts import Columns, Document, Row, TextReader, in_batches
@@ -238,7 +238,8 @@ class Annotate(InferenceJob):
         return {"id": str(row.line)} | super().position(row)
 
     def version(self) -> str:
-        return f"linker {linker.VERSION}, matcher {matcher.VERSION}, spans {spans.VERSION}"
+        rules = {"linker": linker, "matcher": matcher, "spans": spans, "mentions": mentions}
+        return ", ".join(f"{name} {module.VERSION}" for name, module in rules.items())
 
     def _settings(self, saved: SavedModel) -> Json:
         """Leaves out the flags that are off, as the fingerprints of older corpora do."""

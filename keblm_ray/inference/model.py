@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any, Protocol, get_args, overload, runtime_checkable
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
+from keblm_ray.inference.mentions import MentionFinder
 from keblm_ray.inference.spans import (
     LinkedSpan,
     Span,
@@ -32,6 +34,7 @@ from keblm_ray.model.encoder import Encoder, NotFiniteError
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.manifest import TASK_HEAD, TaskEntry
 from keblm_ray.model.weights import load_trained
+from keblm_ray.objectives.mentions import mention_head
 from keblm_ray.sources.reading.folders import warn_once
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
@@ -89,7 +92,7 @@ class Model:
 
     def __init__(self, name: str, device: torch.device, precision: Precision) -> None:
         self._saved = saved = SavedModel.from_pretrained(name, key="model")
-        tuned = saved.manifest.finetuned
+        self._precision, tuned = precision, saved.manifest.finetuned
         self._labels = tuned.labels if tuned else []
         self._task = _stored_task(tuned, saved.name) if tuned else None
         with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
@@ -183,20 +186,22 @@ class Model:
     ) -> list[list[LinkedSpan]]:
         """Finds the mentions of the dictionary's concepts in each text, and says which are negated.
 
-        The spans are those of `tagger`, or this model's own if it was fine-tuned for tagging.
+        The spans are those of `tagger`, or this model's own if it has learnt to find them.
         Otherwise the dictionary's names are matched. `nested` adds mentions within mentions.
         """
-        is_tagger = isinstance(tagger, Model) and isinstance(tagger._task, SpanTask)
-        if tagger is not None and not is_tagger:
+        if tagger is not None and not (isinstance(tagger, Model) and tagger._finds_spans):
             hint = "" if isinstance(tagger, Model) else " A dictionary goes in dictionary=."
             raise InputError(
-                f"tagger: give a model that was fine-tuned on a task of tagging.{hint}"
+                "tagger: give a model that was fine-tuned on a task of tagging, or that has an "
+                f"adapter for mentions.{hint}"
             )
         texts, accept_at = list(checked_texts(texts)), _checked_accept_at(accept_at)
         self.truncation.note([], 0)
-        finder = tagger or (self if isinstance(self._task, SpanTask) else None)
-        if not finder:
+        finder = tagger or self
+        if not finder._finds_spans:
             return self._match(texts, dictionary, nested, accept_at)
+        if finder._saved.finder:
+            return self._find_mentions(texts, finder, dictionary, nested, accept_at)
         tagged = self._tag_and_link(texts, finder, dictionary, accept_at)
         if not nested:
             return tagged
@@ -252,6 +257,21 @@ class Model:
             head = Head(kind, task.head_rows(self._labels), task.max_length, corrects)
         export(self._saved, self._fused, head, empty_folder(out), int8)
 
+    @property
+    def _finds_spans(self) -> bool:
+        return isinstance(self._task, SpanTask) or self._saved.finder is not None
+
+    @cached_property
+    def _mention_encoder(self) -> Encoder:
+        """Loads the adapter that finds mentions. Only `annotate` needs it."""
+        finder, device = self._saved.finder, self._fused.device
+        assert finder is not None
+        assert finder.finder_head is not None
+        with torch.random.fork_rng(devices=[]):
+            fused = finder.load(mention_head(finder.backbone), device)
+        load_trained(fused.head, finder.finder_head)
+        return replace(fused.encoder(), forward=autocast(device, self._precision)(fused.forward))
+
     def _note_cut_mentions(self, mentions: list[str], linker: OpenLinker) -> None:
         is_cut = cut_mentions(mentions, linker.linker, linker.splitting)
         self.truncation.note(is_cut, linker.linker.settings.max_length)
@@ -260,12 +280,24 @@ class Model:
         self, texts: list[str], dictionary: Dictionaries, nested: bool, accept_at: float
     ) -> list[list[LinkedSpan]]:
         matcher = self._linkers.matcher(dictionary)
-        if accept_at > EQUAL_NAME_CONFIDENCE:
-            warn_once(
-                f"A matched name has a confidence of at most {EQUAL_NAME_CONFIDENCE:.0%}, so none "
-                "is accepted. Ask for less."
-            )
-        return [matched_spans(text, matcher, nested, accept_at) for text in texts]
+        _warn_if_no_match_is_accepted(accept_at)
+        return [matched_spans(text, matcher.find(text, nested), accept_at) for text in texts]
+
+    def _find_mentions(
+        self,
+        texts: list[str],
+        tagger: "Model",
+        dictionary: Dictionaries,
+        nested: bool,
+        accept_at: float,
+    ) -> list[list[LinkedSpan]]:
+        _warn_if_no_match_is_accepted(accept_at)
+        with open_finder(self, tagger, dictionary) as finder:
+            return [
+                matched_spans(text, found, accept_at)
+                for batch in in_batches(texts)
+                for text, found in zip(batch, finder.find(batch, nested), strict=True)
+            ]
 
     def _tag_and_link(
         self, texts: list[str], tagger: "Model", dictionary: Dictionaries, accept_at: float
@@ -315,6 +347,22 @@ def open_linker(
         if accept_at:
             linker.warn_if_unreachable(accept_at)
         yield linker
+
+
+@contextmanager
+def open_finder(model: Model, tagger: Model, dictionary: Dictionaries) -> Iterator[MentionFinder]:
+    """Yields the finder that has the mentions adapter of `tagger`, and the linker of `model`."""
+    encoder, matcher = tagger._mention_encoder, model._linkers.matcher(dictionary)
+    with open_linker(model, dictionary, None) as linker:
+        yield MentionFinder(encoder, matcher, linker)
+
+
+def _warn_if_no_match_is_accepted(accept_at: float) -> None:
+    if accept_at > EQUAL_NAME_CONFIDENCE:
+        warn_once(
+            f"A matched name has a confidence of at most {EQUAL_NAME_CONFIDENCE:.0%}, so none is "
+            "accepted. Ask for less."
+        )
 
 
 def empty_folder(out: Pathname, key: str = "out") -> Location:

@@ -7,9 +7,9 @@ from itertools import islice
 from keblm_ray.inference.linkers import OpenLinker
 from keblm_ray.linking.abbreviations import Abbreviations, Resolved, resolve
 from keblm_ray.linking.candidate import Decision, Link
-from keblm_ray.linking.matcher import Matcher
+from keblm_ray.linking.matcher import Found
 from keblm_ray.linking.negation import negated
-from keblm_ray.linking.segmentation import Tokenize, unwrap
+from keblm_ray.linking.segmentation import Offsets, Tokenize, unwrap
 
 VERSION = 1
 """Raise it with any change to where a stored tagger finds spans, or to which are negated."""
@@ -40,8 +40,7 @@ class LinkedSpan(Span):
     """The text says that this is absent, as in "no pneumonia"."""
 
 
-def matched_spans(text: str, matcher: Matcher, nested: bool, accept_at: float) -> list[LinkedSpan]:
-    found = matcher.find(text, nested)
+def matched_spans(text: str, found: list[Found], accept_at: float) -> list[LinkedSpan]:
     return [
         LinkedSpan(
             start=start,
@@ -60,6 +59,24 @@ def matched_spans(text: str, matcher: Matcher, nested: bool, accept_at: float) -
     ]
 
 
+def link_places(
+    texts: list[str],
+    places: list[list[Offsets]],
+    tokenize: Tokenize,
+    linker: OpenLinker,
+    accept_at: float,
+) -> list[list[Link]]:
+    """Links some places of each text. An abbreviation means what its own text defines it as."""
+    readings = []
+    for text, offsets in zip(texts, places, strict=True):
+        abbreviations = Abbreviations(text if offsets else "", offsets)
+        readings += [abbreviations.read(unwrap(text[a:b], tokenize), a) for a, b in offsets]
+    mentions = resolve(readings, linker.linker.dictionary)
+    decided = linker.decide([mention.text for mention in mentions], 1, accept_at, in_documents=True)
+    links = map(Resolved.judged, mentions, decided)
+    return [list(islice(links, len(offsets))) for offsets in places]
+
+
 def linked_spans(
     texts: list[str],
     found: list[list[Span]],
@@ -67,16 +84,10 @@ def linked_spans(
     linker: OpenLinker,
     accept_at: float,
 ) -> Iterator[list[LinkedSpan]]:
-    """Links each text's spans. An abbreviation means what its own text defines it as."""
-    readings, places = [], [[(span.start, span.end) for span in spans] for spans in found]
-    for text, spans, offsets in zip(texts, found, places, strict=True):
-        abbreviations = Abbreviations(text if spans else "", offsets)
-        readings += [abbreviations.read(unwrap(span.text, tokenize), span.start) for span in spans]
-    mentions = resolve(readings, linker.linker.dictionary)
-    decided = linker.decide([mention.text for mention in mentions], 1, accept_at, in_documents=True)
-    links = map(Resolved.judged, mentions, decided)
-    for text, spans, offsets in zip(texts, found, places, strict=True):
-        yield list(map(_linked_span, spans, islice(links, len(spans)), negated(text, offsets)))
+    places = [[(span.start, span.end) for span in spans] for spans in found]
+    linked = link_places(texts, places, tokenize, linker, accept_at)
+    for text, spans, offsets, links in zip(texts, found, places, linked, strict=True):
+        yield list(map(_linked_span, spans, links, negated(text, offsets)))
 
 
 def with_inner_spans(tagged: list[LinkedSpan], matched: list[LinkedSpan]) -> list[LinkedSpan]:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,11 +129,12 @@ def thresholds(outcomes: Iterable[tuple[float, bool, Hashable]]) -> list[tuple[f
 
 
 def logistic_regression(
-    rows: NDArray, targets: NDArray, counts: NDArray, spreads: NDArray, offsets: NDArray | float = 0
+    rows: Any, targets: NDArray, counts: NDArray, spreads: NDArray, offsets: NDArray | float = 0
 ) -> NDArray[np.float64]:
     """Returns the likeliest weights for `rows` [N, k], under normal priors with `spreads` [k].
 
-    A row counts `counts` times, and has `offsets` added to its logit, which scikit-learn lacks.
+    A row counts `counts` times, and has `offsets` added to its logit, which scikit-learn lacks. The
+    rows may be one of scipy's sparse arrays.
     """
     from scipy.optimize import minimize  # A stored calibration needs no import.
     from scipy.special import expit
@@ -145,7 +146,10 @@ def logistic_regression(
         value = counts @ (np.logaddexp(0, logits) - targets * logits) + weights @ weights / 2
         return value, counts * (expit(logits) - targets) @ scaled + weights
 
-    return spreads * minimize(loss, np.zeros(len(spreads)), jac=True, tol=1e-8).x
+    # BFGS keeps a matrix of k² numbers, and sparse rows have many thousands of columns.
+    method, tolerance = ("BFGS", 1e-8) if isinstance(rows, np.ndarray) else ("L-BFGS-B", 1e-6)
+    start = np.zeros(len(spreads))
+    return spreads * minimize(loss, start, method=method, jac=True, tol=tolerance).x
 
 
 def _fit_near(rows: list[_Row], spreads: NDArray) -> list[float]:

@@ -18,7 +18,7 @@ from keblm_ray.linking.ids import concept_ids
 from keblm_ray.linking.normalization import SPELLING, normalize
 from keblm_ray.linking.quantities import quantities
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.dictionaries import read_names
+from keblm_ray.sources.dictionaries import Names, read_names
 from keblm_ray.sources.tables import drop_duplicates
 from keblm_ray.store import Location, table_fingerprint
 
@@ -72,8 +72,11 @@ class Dictionary:
 
     @classmethod
     def read(cls, sources: Sequence[Source], strip_punctuation: bool) -> Self:
-        """Merges the sources. Equal ids are one concept, whose label is from the first source."""
-        tables = [read_names(source) for source in sources]
+        return cls.of([read_names(source) for source in sources], strip_punctuation)
+
+    @classmethod
+    def of(cls, tables: Sequence[Names], strip_punctuation: bool) -> Self:
+        """Merges sources' names. Equal ids are one concept, whose label is the first source's."""
         rows = pa.concat_tables(names.all for names in tables)
         rows = drop_duplicates(rows, rows.column_names)
         ids = pc.unique(rows["concept_id"])

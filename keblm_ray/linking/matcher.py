@@ -96,16 +96,20 @@ class Matcher:
 
     def find(self, text: str, nested: bool = False) -> list[Found]:
         """Returns the longest mentions in their order, and with `nested` also those within them."""
+        return longest_first(text, self.meanings(text), nested)
+
+    def meanings(self, text: str) -> dict[Offsets, Meaning]:
+        """Returns every place that has a name or its short form, though they may overlap."""
         plain = POSSESSIVE.sub("  ", text)
         words = self._words(plain)
         places = dict(self._names_around_asides(plain, words)) | dict(self._names_in(plain, words))
         if not places:
-            return []
+            return {}
         places = dict(self._coordinations(words, places)) | places
         meanings = {words.offsets(*place): meaning for place, meaning in places.items()}
         meanings = without_false_inversions(text, within_blocks(text, meanings))
         add_short_forms(text, meanings)
-        return _chosen(text, meanings, nested)
+        return meanings
 
     def _words(self, text: str) -> _Words:
         is_plain = text.isascii() or not _MARKS.search(text)
@@ -208,7 +212,7 @@ class Matcher:
         return None
 
 
-def _chosen(text: str, meanings: dict[Offsets, Meaning], nested: bool) -> list[Found]:
+def longest_first(text: str, meanings: dict[Offsets, Meaning], nested: bool) -> list[Found]:
     """Prefers longer mentions. One within another is kept only if it has another concept."""
     named = {meaning.concept_id for meaning in meanings.values() if not meaning.needs_support}
     chosen, owners = [], list[Meaning | None]([None]) * len(text)

@@ -155,6 +155,10 @@ class GroupedAttention:
             ]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if query.is_cpu and query.requires_grad and autocast_type(query.device):
+            # torch 2.13's backward pass on a CPU takes seven times as long in bf16 as in float32.
+            with torch.autocast("cpu", enabled=False):
+                return self(query.float(), key.float(), value.float()).to(query.dtype)
         padded = self.queries.pad(query), self.keys.pad(key), self.keys.pad(value)
         outputs = [
             scaled_dot_product_attention(q, k, v, attn_mask=visible)

@@ -64,6 +64,8 @@ class SavedModel:
     adapters: tuple[str, ...] = ()
     has_trained_adapters: bool = True
     has_trained_fusion: bool = True
+    is_fused: bool = True
+    """If false, the model goes through its one adapter, and has no fusion."""
 
     @classmethod
     def from_pretrained(
@@ -102,6 +104,19 @@ class SavedModel:
         return bool(self.manifest.finetuned or self.adapters or self.manifest.joint)
 
     @property
+    def finder(self) -> Self | None:
+        """Returns the part of the model that finds mentions, if it has learnt to."""
+        if not (name := self.manifest.finder):
+            return None
+        return replace(self, adapters=(name,), has_trained_fusion=False, is_fused=False)
+
+    @property
+    def finder_head(self) -> Location | None:
+        """Returns the file of the head that finds mentions, if its adapter is all that is left."""
+        is_finder = self.adapters == (self.manifest.finder,) and self.has_trained_adapters
+        return self / f"heads/{self.adapters[0]}.safetensors" if is_finder else None
+
+    @property
     def pooling(self) -> Pooling:
         """Returns the pooling that the model was last trained with."""
         tuned = self.manifest.finetuned
@@ -128,15 +143,16 @@ class SavedModel:
         `for_training` asks for the libraries' own modules, which have the backbone's dropout and
         can save themselves. Parts that start afresh draw from torch's random state.
         """
+        is_fused = self.is_fused and bool(self.adapters)
         if not for_training and (model := self._torch_backbone()):
-            route = FUSION if self.adapters else BACKBONE
+            route = FUSION if is_fused else next(iter(self.adapters), BACKBONE)
             return FusedModel(model, head, self.backbone, self.adapters, route).to(device).eval()
 
         from keblm_ray.model.huggingface import load_masked_lm
 
         adapters = {name: self._adapter(name) for name in self.adapters}
         fusion: Location | Literal["new"] | None = None
-        if adapters:
+        if is_fused:
             fusion = self / "fusion" if self.has_trained_fusion else "new"
         library_model = load_masked_lm(self.backbone)
         return build_model(library_model, head, self.backbone, device, adapters, fusion).eval()
@@ -151,7 +167,7 @@ class SavedModel:
     def _torch_backbone(self) -> TorchBackbone | None:
         """Returns None unless all of the model's weights can be read straight from files."""
         backbone, config = self.backbone, self.backbone.config
-        is_trained = self.has_trained_adapters and self.has_trained_fusion
+        is_trained = self.has_trained_adapters and (self.has_trained_fusion or not self.is_fused)
         if not (config and backbone.architecture.layout and is_trained) or backbone.is_copied:
             return None
         folder = hub.local_folder(backbone.name, backbone.revision)
@@ -159,7 +175,7 @@ class SavedModel:
             return None
         stored = read_base_weights(folder / config.weights_file)
         weights = {name: stored[name] for name in config.weight_names}
-        for file in weight_files(self.adapters):
+        for file in weight_files(self.adapters, with_fusion=self.is_fused and bool(self.adapters)):
             weights |= by_base_name(safetensors.torch.load((self / file).read_bytes()))
         return TorchBackbone(config, backbone.architecture.layout, weights)
 
@@ -248,7 +264,7 @@ def _open_model_folder(name: str, folder: Location, manifest: Manifest) -> Saved
         source = manifest.backbone if manifest.revision else (folder / "backbone").uri
     backbone = find_backbone(source, manifest.revision, any_encoder=True)
     backbone = with_stored_modules(backbone, folder / MODULES)
-    return SavedModel(name, manifest, backbone, folder, tuple(manifest.adapters))
+    return SavedModel(name, manifest, backbone, folder, manifest.fused)
 
 
 def _download_backbone(source: Location) -> str:

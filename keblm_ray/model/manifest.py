@@ -92,6 +92,17 @@ class Manifest(Record):
     checksums: Checksums = Field({})
     """They cover every file but this one and the card."""
 
+    @property
+    def finder(self) -> str | None:
+        """Names the adapter that finds mentions with its own head. Fine-tuning leaves none."""
+        names = (name for name, entry in self.adapters.items() if entry.objective == "mentions")
+        return None if self.finetuned else next(names, None)
+
+    @property
+    def fused(self) -> tuple[str, ...]:
+        """Names the adapters that the fusion mixes."""
+        return tuple(name for name in self.adapters if name != self.finder)
+
     def is_in(self, model: Location) -> bool:
         """Returns whether the folder holds this very model, whole."""
         _draft_of(model).delete()  # A killed driver may have left one.
@@ -110,18 +121,18 @@ class Manifest(Record):
         return migrate.damaged_without_checksums(model, [*self._needed_files(), *found])
 
     def _needed_files(self) -> Iterator[str]:
-        yield from weight_files(self.adapters)
+        yield from weight_files(self.adapters, with_fusion=bool(self.fused))
         yield from (f"adapters/{name}/adapter_config.json" for name in self.adapters)
-        if self.adapters:
+        if self.fused:
             yield "fusion/adapter_fusion_config.json"
         if self.finetuned and self.finetuned.labels:
             yield TASK_HEAD
 
 
-def weight_files(adapters: Collection[str]) -> Iterator[str]:
+def weight_files(adapters: Collection[str], with_fusion: bool) -> Iterator[str]:
     """Yields the files of these adapters and of their fusion, within a model's folder."""
     yield from (f"adapters/{name}/adapter.safetensors" for name in adapters)
-    if adapters:
+    if with_fusion:
         yield "fusion/model_adapter_fusion.safetensors"
 
 
@@ -168,7 +179,8 @@ def model_card(manifest: Manifest, model_type: str, scores: Sequence[Sequence[st
     cards.filters.update(text=_escaped, yaml=as_yaml)
     template = cards.from_string(files(__package__).joinpath("card.md").read_text("utf-8"))
     metadata = _hub_metadata(manifest)
-    return template.render(manifest, metadata=metadata, model_type=model_type, scores=scores)
+    values = {"metadata": metadata, "model_type": model_type, "scores": scores}
+    return template.render(manifest, finder=manifest.finder, fused=manifest.fused, **values)
 
 
 def write_card(model: Location, card: str) -> None:

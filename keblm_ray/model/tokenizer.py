@@ -1,9 +1,10 @@
 """Tokenizes texts as a backbone does, without transformers, so that Ray Data's tasks start fast."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, groupby
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,15 @@ TOKENS_IN_A_WORD = 100
 """WordPiece gives a word at most so many. Cutting a text changes only those of its last word."""
 MAX_WORDS = 400_000
 """So many words take about 60 MB. A `WordCache` that is full starts again."""
+
+
+class Window(NamedTuple):
+    """A window is a stretch of a passage that fits the backbone. Exactly one tags each word."""
+
+    ids: list[int]
+    first_tokens: Integers
+    """The words that this window tags begin at these positions in `ids`."""
+    labels: Integers
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,12 @@ class Tokenizer:
         backend = _backend(self.definition, None)
         return [text.ids for text in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def word_pieces(self, words: Iterable[str]) -> list[list[int]]:
+        """Returns each word's tokens as they are within a sentence. Every word has at least one."""
+        # The space makes each a word's start for RoBERTa. BERT drops some characters whole.
+        *pieces, unknown = self.pieces([*(f" {word}" for word in words), "?"])
+        return [word or unknown for word in pieces]
+
     def spell(self, text: str) -> list[str]:
         """Returns the tokens of `text`, each as the text spells it, or else by its name."""
         encoding = _backend(self.definition, self.max_length).encode(text)
@@ -104,6 +120,14 @@ class Tokenizer:
             lengths.append(len(ids) - start)
         batch = Batch.of_all_tokens(np.array(ids), np.array(lengths))
         return replace(batch, segments=np.array(segments))
+
+    def frame_windows(self, windows: Sequence[Window]) -> Batch:
+        """Makes a batch whose rows are the first tokens of the words that the windows tag."""
+        batch = self.frame([[window.ids] for window in windows])
+        starts = batch.offsets[:-1] + 1  # Every supported encoder has one special token in front.
+        rows = [at + window.first_tokens for at, window in zip(starts, windows, strict=True)]
+        labels = [window.labels for window in windows]
+        return replace(batch, rows=np.concatenate(rows), labels=np.concatenate(labels))
 
     def _limit(self, max_length: int) -> int:
         return min(max_length + self.prompt_length, self.max_length)

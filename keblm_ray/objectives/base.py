@@ -19,6 +19,7 @@ from keblm_ray.model.batch import Batch, Forward, Integers
 from keblm_ray.model.pooling import BARE, SentenceModules
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.objectives.losses import Loss
+from keblm_ray.sources.dictionaries import Names
 from keblm_ray.sources.tables import Tables, Tally
 from keblm_ray.store.hashing import HASHES, hashes, row_hashes
 
@@ -67,6 +68,8 @@ class Concepts:
     """A row has an id's hash in `key`, ascending, and its concept's `name`, `types` and `node`."""
     nodes: pa.Table
     """A row has a `name`, and the range `start`, `stop` of the nodes with the same types."""
+    index: Tables = field(default_factory=dict)
+    """Holds what the objective's `index_names` has made."""
 
     @classmethod
     def of(cls, concepts: pa.Table) -> "Concepts":
@@ -300,7 +303,17 @@ class Objective(Training, Versioned):
     def replay_of(self, adapter: "Objective") -> Replay:
         raise NotImplementedError
 
-    # 5. These follow from the rest.
+    # 5. Only the objective that finds mentions changes these.
+
+    finds_mentions: ClassVar[bool] = False
+    """If set, its sources give both names and documents, and its adapter and head tag texts.
+    That adapter is not fused."""
+
+    def index_names(self, names: Names) -> Tables:
+        """Builds, once and from all its sources' names, the tables that every partition needs."""
+        raise NotImplementedError
+
+    # 6. These follow from the rest.
 
     def hold_out(self, keys: pa.ChunkedArray, partition: Partition, table: str) -> np.ndarray:
         """Returns which of `keys` are held out, where each row of `table` has such a key."""
@@ -328,7 +341,7 @@ class Objective(Training, Versioned):
 
     @property
     def reads_names(self) -> bool:
-        return self.table != "documents"
+        return self.table != "documents" or self.finds_mentions
 
     @property
     def accumulates(self) -> bool:

@@ -14,6 +14,7 @@ from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.data.shards import run_builds
 from keblm_ray.errors import InputError, StageError
+from keblm_ray.pretrain.marked import mark_documents
 from keblm_ray.pretrain.plan import DataVersion, Plan, table_builds
 from keblm_ray.pretrain.publish import back_up_model, publish_model, require_weights
 from keblm_ray.pretrain.source_changes import source_changes
@@ -143,6 +144,7 @@ def _train_and_publish(plan: Plan, watch: Watcher) -> None:
         publish_model(plan)
         plan.run.write_summary(plan.stages)
         score_tasks(plan)
+        mark_documents(plan)
 
 
 @contextmanager
@@ -260,8 +262,8 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
             job.restart_times, job.last_error = last.restart_times, last.last_error
     plan.run.write_recipe(plan.recipe)
     share_backbone(plan, cluster)
-    if not plan.backbone.has_head:
-        heads = ", ".join(s.name for s in plan.stages if s.objective.loss.masked_share > 0)
+    heads = ", ".join(s.name for s in plan.stages if s.objective.loss.masked_share > 0)
+    if heads and not plan.backbone.has_head:
         log.info(f"The backbone has no masked-LM head, so a new one trains in: {heads}.")
 
     supervisor = Supervisor(cluster, capacity)

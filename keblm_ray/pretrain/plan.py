@@ -36,7 +36,7 @@ from keblm_ray.runs import migrate
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.metadata import RunMetadata, source_kind
-from keblm_ray.runs.recipe import CONSOLIDATE, JOINT, Recipe, key_of
+from keblm_ray.runs.recipe import Recipe, key_of
 from keblm_ray.runs.stage import Stage, StageDataset
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.store import fingerprint, thread_map
@@ -95,7 +95,7 @@ class Plan:
     note: str = ""
     """Tells the user what becomes of the sources' new files."""
     final: Stage = field(init=False)
-    """It is the consolidation, which holds the adapters' stages, or the joint pretraining."""
+    """It is the consolidation, which holds the adapters' stages, or else the only stage."""
     earlier_stages: list[EarlierStage] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -107,7 +107,8 @@ class Plan:
 
     @property
     def adapters(self) -> tuple[Stage, ...]:
-        return self.final.adapters
+        """Lists the stages before the last."""
+        return (*self.final.adapters, *filter(None, [self.final.finder]))
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -167,8 +168,8 @@ class Plan:
     def choose_stages(self) -> None:
         """Sets `final` and `earlier_stages`. Call it again once examples have been compared."""
         self.earlier_stages = []
-        adapters = tuple(self._choose_stage(name) for name in sorted(self.recipe.adapters))
-        self.final = self._choose_stage(JOINT if self.recipe.joint else CONSOLIDATE, adapters)
+        *names, last = self.recipe.stages
+        self.final = self._choose_stage(last, tuple(map(self._choose_stage, sorted(names))))
 
     def _choose_stage(self, name: str, adapters: tuple[Stage, ...] = ()) -> Stage:
         """Returns the stage with today's examples, in an earlier stage's folder if that is kept."""
@@ -239,7 +240,8 @@ class Plan:
             seed=self.recipe.seed,
             reduction_factor=self.recipe.reduction_factor,
             folder=self.run.stage(name, self._stage_fingerprint(name, data, builds_on)),
-            adapters=adapters,
+            adapters=tuple(stage for stage in adapters if not stage.objective.finds_mentions),
+            finder=next((stage for stage in adapters if stage.objective.finds_mentions), None),
         )
 
     def _dataset(self, name: str, data: DataVersion) -> StageDataset:

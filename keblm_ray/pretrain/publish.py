@@ -92,8 +92,8 @@ def _assemble(plan: Plan, folder: Location) -> None:
     from keblm_ray.model.saving import save_pretrained
 
     final, is_joint = plan.final, bool(plan.recipe.joint)
-    routes = {stage.name: stage.weights for stage in plan.adapters}
-    routes[BACKBONE if is_joint else FUSION] = final.weights
+    route_of = {JOINT: BACKBONE, CONSOLIDATE: FUSION}
+    routes = {route_of.get(stage.name, stage.name): stage.weights for stage in plan.stages}
     heads = {"triples" if is_joint else stage.name: stage.head_file for stage in plan.stages}
     save_pretrained(final.backbone, routes, heads, list(new_tokens(final).values()), folder)
 
@@ -107,7 +107,8 @@ def _card(plan: Plan, manifest: Manifest) -> str:
 def _manifest(plan: Plan) -> Manifest:
     backbone, recipe = plan.final.backbone, plan.recipe
     joint, checksums = None, [stage.result().checksums for stage in plan.stages]
-    adapters = {stage.name: AdapterEntry(**stage.objective.model_dump()) for stage in plan.adapters}
+    trained = (stage for stage in plan.stages if stage.name in recipe.adapters)
+    adapters = {stage.name: AdapterEntry(**stage.objective.model_dump()) for stage in trained}
     if recipe.joint:
         text, knowledge = recipe.joint.sources or [], recipe.joint.knowledge or []
         joint = JointEntry(text=text, knowledge=knowledge, tokens=new_tokens(plan.final))

@@ -1,5 +1,6 @@
 """Scores a run's model, each adapter and its backbone on the recipe's tasks."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -48,24 +49,34 @@ def _group(plan: Plan) -> EvalGroup:
     return EvalGroup([model], [backbone], {name: model.with_only(name) for name in saved.adapters})
 
 
-def _predict(plan: Plan, models: list[EvalModel]) -> None:
-    """Predicts on a cluster's nodes, since its driver may be small, and otherwise right here."""
-    device = None if plan.recipe.device == "auto" else plan.recipe.device
-    has_cluster = cluster_address() or ray.is_initialized()
-    if not (models and has_cluster):
-        for model in models:
-            model.predict(plan.tasks, device)
-        return
-    from keblm_ray.model.saving import stage_backbone
+def run_near_models(plan: Plan, jobs: Mapping[str, Callable[..., None]], shared: object) -> None:
+    """Calls each job with `shared` and a `device`, on a cluster's nodes or else right here.
 
-    for saved in filter(None, (model.saved for model in models)):
-        stage_backbone(saved.backbone)
+    A cluster's driver may be small. Each job is under its label.
+    """
+    device = None if plan.recipe.device == "auto" else plan.recipe.device
+    if not (jobs and _has_cluster()):
+        for job in jobs.values():
+            job(shared, device=device)
+        return
     # A node may declare a GPU that it lacks, so each task chooses its device.
-    on_node = "cpu" if device == "cpu" else None
-    jobs = [partial(model.predict, device=on_node) for model in models]
+    on_node = [partial(job, device="cpu" if device == "cpu" else None) for job in jobs.values()]
     with connected() as cluster:
         options = cluster.model_task_options(len(jobs), use_gpu=device != "cpu")
-        run_parallel(jobs, plan.tasks, labels=[model.label for model in models], **options)
+        run_parallel(on_node, shared, labels=list(jobs), **options)
+
+
+def _predict(plan: Plan, models: list[EvalModel]) -> None:
+    if models and _has_cluster():
+        from keblm_ray.model.saving import stage_backbone
+
+        for saved in filter(None, (model.saved for model in models)):
+            stage_backbone(saved.backbone)
+    run_near_models(plan, {model.label: model.predict for model in models}, plan.tasks)
+
+
+def _has_cluster() -> bool:
+    return bool(cluster_address()) or ray.is_initialized()
 
 
 def _known_names(plan: Plan) -> set[str] | None:

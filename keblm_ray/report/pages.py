@@ -12,7 +12,7 @@ from keblm_ray.report.charts import Chart, StageView
 from keblm_ray.report.tables import ResultTable
 from keblm_ray.report.templates import render
 from keblm_ray.runs.curves import read_curves
-from keblm_ray.runs.folder import Overview, RunFolder
+from keblm_ray.runs.folder import Marked, Overview, RunFolder
 from keblm_ray.runs.results import Ablation, Comparison, Downstream, Results, predictions_file
 from keblm_ray.runs.stage import (
     MIXTURE,
@@ -36,6 +36,7 @@ class RunView:
     mixture: Mixture | None
     downstream: list[Downstream]
     comparison: Comparison | None
+    marked: Marked | None
 
 
 def read_run(folder: RunFolder) -> RunView:
@@ -50,7 +51,10 @@ def read_run(folder: RunFolder) -> RunView:
     mixture = Mixture.find(folder.stage(final, model) / MIXTURE)
     comparison = Comparison.find(folder.task_scores)
     comparison = comparison if comparison and comparison.models == [model] else None
-    return RunView(folder.root.name, status, overview, stages, mixture, downstream, comparison)
+    marked = Marked.find_whole(folder.marked)
+    marked = marked if marked and marked.model == model else None
+    name = folder.root.name
+    return RunView(name, status, overview, stages, mixture, downstream, comparison, marked)
 
 
 def write_report(folder: RunFolder, file: Location | None = None) -> None:
@@ -64,6 +68,7 @@ def write_report(folder: RunFolder, file: Location | None = None) -> None:
         file or folder.report,
         run=run,
         standing="" if run.status.outcome == "finished" else describe_driver(run.status),
+        is_in_run=file is None or file.parent == folder.root,
         is_whole=final.result is not None,
         findings=tables.findings(comparison) if comparison else [],
         task_table=tables.comparison_table(comparison) if comparison else None,

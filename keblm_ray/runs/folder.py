@@ -16,7 +16,7 @@ FOLDERS = (
     *("stages", "backbones", "drivers", ".check"),
 )
 FILES = ("recipe.yaml", "summary.json", "status.json", "overview.json", "report.html", "run.log")
-ENTRIES = (*FILES, *FOLDERS, "downstream", "task-scores")
+ENTRIES = (*FILES, *FOLDERS, "downstream", "task-scores", "marked.html")
 
 
 class Summary(Record):
@@ -62,6 +62,14 @@ class Overview(Record):
     """Says which sources had other files at the run's end than those that it trained on."""
 
 
+class Marked(Record):
+    """Counts what is on the page of marked documents, and names the model that marked them."""
+
+    model: str
+    documents: int
+    spans: int
+
+
 class RunFolder:
     """Says where a run stores each of its results."""
 
@@ -78,6 +86,7 @@ class RunFolder:
         self.downstream = root / "downstream"
         self.task_scores = root / "task-scores/comparison.json"
         self.answers = root / "task-scores/answers"
+        self.marked, self.marked_page = root / "task-scores/marked.json", root / "marked.html"
         # Each of these has a folder for each fingerprint.
         self.parsed = (prepared or root) / "parsed"
         self.tables = (prepared or root) / "tables"

@@ -124,6 +124,8 @@ class Recipe(Settings):
         """Gives the objective of each stage, by the stage's name."""
         if self.joint:
             return {JOINT: self.joint}
+        if all(adapter.finds_mentions for adapter in self.adapters.values()):
+            return dict(self.adapters)  # There is nothing to fuse.
         return {**self.adapters, CONSOLIDATE: self.consolidate}
 
     @property
@@ -208,6 +210,11 @@ class Recipe(Settings):
     def _stages_can_run(self) -> Self:
         for dataset, objective in self.datasets.items():
             self._check_sources(dataset, objective)
+        if len(finders := [name for name, a in self.adapters.items() if a.finds_mentions]) > 1:
+            raise ValueError(
+                f"adapters.{finders[1]}: a model has one adapter for mentions. Give {finders[0]} "
+                "the sources of both, or train two models"
+            )
         for stage, objective in self.stages.items():
             is_given = "batch_size" in objective.model_fields_set  # The plan adapts a default.
             if is_given and not objective.worker_counts(objective.batch_size):
@@ -230,6 +237,13 @@ class Recipe(Settings):
         for name in self.sources_of(dataset):
             if name not in self.sources:
                 raise ValueError(f"{key}: {name} is none of the sources: {', '.join(self.sources)}")
+        if objective.finds_mentions:
+            for tables in (["names"], [objective.table, *objective.stand_ins]):
+                if not any(self._has(name, tables) for name in self.sources_of(dataset)):
+                    raise ValueError(
+                        f"{key}: it needs the names of a vocabulary and the documents of a corpus, "
+                        f"but no source has a {tables[0]} table"
+                    )
         usable = self._usable_tables(objective, self.sources_of(dataset))
         for name in self.sources_of(dataset):
             source = self.sources[name]

@@ -121,6 +121,8 @@ class Stage:
     """Its name is the fingerprint, so other settings never resume or replace what is in it."""
     adapters: tuple["Stage", ...] = ()
     """A consolidation fuses the adapters of these stages."""
+    finder: "Stage | None" = None
+    """Its model also has this stage's adapter, which finds mentions and is not fused."""
     is_check: bool = False
     """If so, its workers only time a few steps."""
 
@@ -189,6 +191,7 @@ class Stage:
 MEANINGS = {
     "description_loss": "The loss that it trained on, over descriptions that it never saw.",
     "document_loss": "The loss on masked words in documents that it never saw.",
+    "mention_f1": "The F1 of the words in mentions, in unseen sentences with other names put in.",
     "pair_accuracy": "How often it knows whether two sentences belong together. Chance is 50%.",
     "relation_mrr": "The mean reciprocal rank of an unseen true triple among false ones.",
     "synonym_top1": "How often an unseen synonym is nearest to its concept's preferred name.",

@@ -119,7 +119,7 @@ class Annotation(Task[AnnotatedText]):
         rows = []
         for example, spans in zip(data.splits[split], predictions, strict=True):
             kept = (span for span in spans if span.get("type", "").casefold() not in others)
-            rows.append(_count(example.mentions, kept, data.dictionary))
+            rows.append(count_hits(example.mentions, kept, data.dictionary))
         return np.array(rows, np.float64)
 
     def measure(self, totals: Floats) -> dict[str, Floats]:
@@ -181,7 +181,9 @@ def _annotated_text(document: Document, types: Collection[str] | None) -> Annota
     return AnnotatedText(document.id, document.id, document.text, mentions, tuple(sorted(others)))
 
 
-def _count(gold: Sequence[GoldMention], spans: Iterable[Mapping], names: Dictionary) -> list[int]:
+def count_hits(
+    gold: Sequence[GoldMention], spans: Iterable[Mapping], names: Dictionary
+) -> list[int]:
     """Counts one document. A span is right if each of its concepts is one of the mention's.
 
     Spans at one place are one span, so a further id can never turn a miss into a hit.

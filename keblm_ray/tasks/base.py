@@ -23,6 +23,7 @@ from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import full_precision, to_device
 from keblm_ray.model.encoder import Encoder
+from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.tokenizer import Tokenizer
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.reading.records import Encoding
@@ -305,6 +306,14 @@ class TrainableTask(Optimization, Task[E], Generic[E]):
         nn.init.normal_(head.weight, std=0.02)
         nn.init.zeros_(head.bias)
         return head
+
+    def start_from(self, saved: SavedModel) -> SavedModel:
+        """Returns the part of a model that is fine-tuned."""
+        return saved
+
+    def first_head(self, saved: SavedModel, labels: Sequence[str]) -> nn.Module:
+        """Returns the head that fine-tuning starts with."""
+        return self.head(saved.backbone.shape.width, labels)
 
     @abstractmethod
     def training_examples(self, data: Any, tokenizer: Tokenizer) -> Sized:

@@ -1,22 +1,26 @@
 """Recognizes named entities, as typed spans, by a BIO tag on the first token of each word."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
+import safetensors.torch
 from numpy.random import Generator
 from pydantic import Field, JsonValue, PositiveFloat
+from torch import nn
 
 from keblm_ray.config.training import Count, Length
 from keblm_ray.errors import InputError
 from keblm_ray.linking.segmentation import find_hyphenated, unwrap, words_by_block
 from keblm_ray.model.batch import Batch, Integers, offsets_of
 from keblm_ray.model.encoder import Encoder
-from keblm_ray.model.tokenizer import Tokenizer
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.model.tokenizer import Tokenizer, Window
 from keblm_ray.tasks.base import Floats, Prediction, TaskData, TrainableTask, f1, spellings
 from keblm_ray.tasks.examples import (
     OUTSIDE,
@@ -40,15 +44,6 @@ WORDS_PER_FRAGMENT = 10
 SPANS_TO_JUDGE = 20
 """A tagger that works may get all of fewer spans wrong."""
 Passages = TaskData[Passage]
-
-
-class Window(NamedTuple):
-    """A window is a stretch of a passage that fits the backbone. Exactly one tags each word."""
-
-    ids: list[int]
-    first_tokens: Integers
-    """The words that this window tags begin at these positions in `ids`."""
-    labels: Integers
 
 
 class Tagging(TrainableTask[Passage]):
@@ -110,6 +105,19 @@ class Tagging(TrainableTask[Passage]):
     def head_rows(self, labels: Sequence[str]) -> list[str]:
         return [f"{tag.prefix}-{tag.type}" if tag.type else tag.prefix for tag in _tags(labels)]
 
+    def start_from(self, saved: SavedModel) -> SavedModel:
+        """Returns the model's adapter for mentions, alone, if it has one."""
+        return replace(saved.finder, is_fused=True) if saved.finder else saved
+
+    def first_head(self, saved: SavedModel, labels: Sequence[str]) -> nn.Module:
+        """Starts from that adapter's head, whose B and I all the types share equally."""
+        head = super().first_head(saved, labels)
+        if file := saved.finder_head:
+            stored, rows = safetensors.torch.load(file.read_bytes()), [0, *[1, 2] * len(labels)]
+            stored["bias"][1:] -= math.log(len(labels))
+            head.load_state_dict({name: weight[rows] for name, weight in stored.items()})
+        return head
+
     def training_examples(self, data: Passages, tokenizer: Tokenizer) -> list[Window]:
         index = {tag: place for place, tag in enumerate(_tags(data.labels))}
         windows = list[Window]()
@@ -127,11 +135,7 @@ class Tagging(TrainableTask[Passage]):
             yield self.batch(windows + fragments, encoder.tokenizer)
 
     def batch(self, examples: Sequence[Window], tokenizer: Tokenizer) -> Batch:
-        batch = tokenizer.frame([[window.ids] for window in examples])
-        starts = batch.offsets[:-1] + 1  # Every supported encoder has one special token in front.
-        rows = [at + window.first_tokens for at, window in zip(starts, examples, strict=True)]
-        labels = [window.labels for window in examples]
-        return replace(batch, rows=np.concatenate(rows), labels=np.concatenate(labels))
+        return tokenizer.frame_windows(examples)
 
     def predict(self, encoder: Encoder, data: Passages, split: str) -> list[list[TypedSpan]]:
         return self.spans_in(data.splits[split], encoder, data.labels)
@@ -236,10 +240,8 @@ def sliding_windows(
     ever lie that far in, and a tagger misses spans there, so otherwise a short window follows.
     """
     words = (unwrap(passage.text[start:end], tokenizer.pieces) for start, end in passage.words)
-    # The space makes each a word's start for RoBERTa. BERT drops some characters whole.
-    *pieces, unknown = tokenizer.pieces([*(f" {word}" for word in words), "?"])
     room = tokenizer.free_tokens(max_length, parts=1)
-    return _slide([word or unknown for word in pieces], np.array(labels, np.int64), room, fills)
+    return _slide(tokenizer.word_pieces(words), np.array(labels, np.int64), room, fills)
 
 
 def _slide(words: list[list[int]], labels: Integers, room: int, fills: bool) -> Iterator[Window]:

@@ -198,6 +198,8 @@ class FusionLearner(Learner):
             self.stage.metric_key(adapter): adapter.result().before[adapter.objective.metric]
             for adapter in self.stage.adapters
         }
+        if finder := self.stage.finder:
+            inherited |= finder.result().before
         return inherited | super().before(held_out, done)
 
     def after(self, held_out: HeldOut) -> Scores:
@@ -208,6 +210,8 @@ class FusionLearner(Learner):
             load_trained(head, adapter.head_file)
             measured = self._scores(adapter, FUSION, head, held_out)
             scores[self.stage.metric_key(adapter)] = measured[adapter.objective.metric]
+        if finder := self.stage.finder:
+            scores |= finder.result().after
         return scores | super().after(held_out)
 
     def describe(self, held_out: HeldOut) -> None:

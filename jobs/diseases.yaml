@@ -1,0 +1,8 @@
+# The best annotator that we know for MEDIC's diseases, on two CPU cores and with no labels.
+# `python -m benchmarks.annotators.corpus data` writes the corpus. docs/results.md has the scores.
+backbone: sentence-transformers/all-MiniLM-L6-v2
+sources:
+  medic: {format: ctd, path: ../data/medic/CTD_diseases.tsv.gz}
+  corpus: {format: text, path: ../data/tables/corpus.jsonl}
+adapters:
+  mentions: {objective: mentions}
