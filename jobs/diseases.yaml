@@ -5,4 +5,4 @@ sources:
   medic: {format: ctd, path: ../data/medic/CTD_diseases.tsv.gz}
   corpus: {format: text, path: ../data/tables/corpus.jsonl}
 adapters:
-  mentions: {objective: mentions}
+  mentions: {objective: mentions, steps: 500}

@@ -9,4 +9,4 @@ sources:
     under: HP:0000118  # Phenotypic abnormality, without modes of inheritance and modifiers
   corpus: {format: text, path: ../data/tables/corpus.jsonl}
 adapters:
-  mentions: {objective: mentions}
+  mentions: {objective: mentions, steps: 500}

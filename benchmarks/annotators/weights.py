@@ -1,12 +1,14 @@
-"""Fits the `WEIGHTS` by which `annotate` takes a mentions adapter's proposals, on dev splits.
+"""Fits the `WEIGHTS` by which `annotate` takes a mentions adapter's proposals.
 
-It prints them, and each set's F1 by the matcher alone, with the weights that ship, and with weights
-that were fitted on the other two sets only.
+The labels are the three dev splits, and NCBI-disease's training split, since its dev is small. It
+prints the weights, and each set's F1 by the matcher alone, with the weights that ship, and with
+weights that were fitted on the other two sets only.
 """
 
 import argparse
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -79,7 +81,7 @@ def _percentages(scores: dict[str, float]) -> list[float]:
 def report(sets: dict[str, DevSet]) -> None:
     print(json.dumps(weights := fit(sets.values())))
     for name, dev in sets.items():
-        others = fit(other for other in sets.values() if other is not dev)
+        others = fit(sets[other] for other in sets if other.split()[0] != name.split()[0])
         row = {"set": name, "matcher": _percentages(dev.evaluator.evaluate(None))}
         row |= {"shipped": dev.scores({}), "fitted": dev.scores(weights)}
         print(json.dumps(row | {"fitted on the others": dev.scores(others)}))
@@ -89,5 +91,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.annotators.weights", description=__doc__)
     parser.add_argument("diseases", help="a run of jobs/diseases.yaml")
     parser.add_argument("phenotypes", help="a run of jobs/phenotypes.yaml")
-    runs = vars(parser.parse_args())
-    report({name: propose(name, runs[recipe]) for name, recipe in SETS.items()})
+    parser.add_argument("--precision", default="fp32")
+    options = vars(parser.parse_args())
+    on = partial(propose, precision=options["precision"])
+    sets = {name: on(name, options[recipe]) for name, recipe in SETS.items()}
+    train = f"dev={TASKS.parents[1]}/data/ncbi-disease/NCBItrainset_corpus.txt*"
+    report(sets | {"ncbi-disease train": on("ncbi-disease", options["diseases"], [train])})

@@ -196,7 +196,8 @@ class Study:
         task.save_extras(self.root, manifest.fingerprint, self.data, final)
 
     def _manifest(self, trial: Trial) -> Manifest:
-        task, history, start = trial.task, trial.history(), self.saved.manifest
+        task = trial.task.for_prediction(self.saved, self.data)
+        history, start = trial.history(), self.saved.manifest
         dump = partial(task.model_dump, mode="json", exclude_none=True)
         entry = TaskEntry(
             task=task.task,

@@ -1,7 +1,7 @@
 """Joins a dictionary's matches with the spans of a model that has learnt to find mentions.
 
 The tagger alone is no better than the matcher that taught it, so it only proposes changes: to add a
-span, to lengthen a match, or to drop a match of one word. A change is made if span and concept are
+span, to lengthen a match, or to drop an acronym. A change is made if span and concept are
 likely enough to be both right, which the linker's confidence helps to say.
 """
 
@@ -22,29 +22,50 @@ from keblm_ray.linking.dictionary import Concept
 from keblm_ray.linking.long_forms import FUNCTION_WORDS
 from keblm_ray.linking.matcher import Found, Matcher, longest_first
 from keblm_ray.linking.meanings import Meaning
+from keblm_ray.linking.negation import negated
 from keblm_ray.linking.normalization import is_acronym
 from keblm_ray.linking.patterns import is_no_finding
 from keblm_ray.linking.segmentation import WORD, Offsets
+from keblm_ray.linking.stems import bases_in, stem_of
 from keblm_ray.linking.surroundings import add_short_forms, is_changed_by_neighbours
 from keblm_ray.model.encoder import Encoder
 
 VERSION = 1
 """Raise it with any change to which spans are chosen."""
-LEAST_PROPOSED = 0.08
+LEAST_PROPOSED = 0.04
 """A span to which the tagger gives less is not linked, which saves most of the time."""
 
-Kind = Literal["word", "acronym", "new", "longer"]
-"""The first two are matches of one word. A `longer` span has a match in it."""
-LEAST_TAKEN: dict[Kind, float] = {"word": 0.3, "acronym": 0.3, "new": 0.35, "longer": 0.4}
+Kind = Literal["acronym", "new", "longer"]
+"""An `acronym` is a match that its text does not define. A `longer` span has a match in it."""
+LEAST_TAKEN = 0.35
 """A span raises F1 if it is right more often than half the F1, which is about 0.7."""
+LEAST_KEPT = 0.15
+"""An acronym needs less to stay than abstracts suggest, since clinicians seldom define theirs."""
 WEIGHTS: dict[Kind, dict[str, float]] = {
-    "word": {"constant": 0.6, "tagger": 0.3},
-    "acronym": {"constant": 0.6, "tagger": 0.7},
-    "new": {"constant": 0.0, "tagger": 0.6, "linker": 1.0, "is_one_word": -1.1, "is_named": 0.5},
-    "longer": {"constant": -5.0, "tagger": 0.3, "similarity": 0.45, "is_long_form": 0.8},
+    "acronym": {"constant": -0.39, "tagger": 0.7},
+    "new": {
+        "constant": -5.1,
+        "tagger": 0.55,
+        "linker": 0.7,
+        "cosine": 0.57,
+        "unsaid_words": -0.5,
+        "says_more": 0.8,
+        "has_digit": -1.9,
+        "is_named": 0.5,
+    },
+    "longer": {
+        "constant": -6.3,
+        "tagger": 0.44,
+        "cosine": 0.58,
+        "goes_on": -1.2,
+        "is_long_form": 1.0,
+    },
 }
 """Each kind has a logistic regression for whether span and concept are both right. They were fitted
 on the suite's dev splits, by `python -m benchmarks.annotators.weights`."""
+_GENERAL = set(
+    map(stem_of, bases_in("abnormal anomaly defect disease disorder morphology syndrome"))
+)
 
 
 class Proposal(NamedTuple):
@@ -56,10 +77,6 @@ class Proposal(NamedTuple):
     def probability(self) -> float:
         logit = sum(weight * self.features[name] for name, weight in WEIGHTS[self.kind].items())
         return (1 + math.tanh(logit / 2)) / 2
-
-    @property
-    def is_taken(self) -> bool:
-        return self.probability >= LEAST_TAKEN[self.kind]
 
 
 class Document:
@@ -84,42 +101,60 @@ class Document:
         best, inner = link.candidates[0], self._matches_at(*place)
         meaning = Meaning((Concept(best.concept_id, best.label, []),), round(link.confidence, 4))
         own = sum(match.meaning.concept_id == best.concept_id for match in inner)
+        phrase = self.text[slice(*place)]
         features = {
             "constant": 1,
             "tagger": _logit(self.spans[place]),
             "linker": _logit(link.confidence),
-            "similarity": 10 * best.rank_score,
-            "is_one_word": bool(WORD.fullmatch(self.text, *place)),
+            "cosine": 10 * best.score,
+            "unsaid_words": min(3, len(_topics(best.label) - _topics(phrase))),
+            "says_more": bool(_topics(phrase) - _topics(best.name)),
+            "has_digit": any(map(str.isdigit, phrase)),
             "is_named": self._concepts[best.concept_id] > own,
+            "goes_on": bool(inner) and inner[-1].end < place[1],
             "is_long_form": place in self._long_forms,
         }
         return Proposal(Found(*place, meaning), "longer" if inner else "new", features)
 
-    def single_words(self) -> Iterator[Proposal]:
-        """Yields the matches that the tagger may overrule: one word, which the text leaves open."""
-        words = {
+    def acronyms(self) -> Iterator[Proposal]:
+        """Yields the acronyms that the text does not define. Many are a gene's, as RB1 is."""
+        open_acronyms = {
             (start, end): self.tagged.within_mention((start, end))
             for start, end, _ in self.matches
-            if WORD.fullmatch(self.text, start, end)
+            if is_acronym(self.text[start:end])
             if singular(self.text[start:end]) not in self._short_forms
         }
-        for (start, end), probability in self._averaged(words).items():
-            kind: Kind = "acronym" if is_acronym(self.text[start:end]) else "word"
-            found = Found(start, end, self.meanings[start, end])
-            yield Proposal(found, kind, {"constant": 1, "tagger": _logit(probability)})
+        for place, probability in self._averaged(open_acronyms).items():
+            features = {"constant": 1, "tagger": _logit(probability)}
+            yield Proposal(Found(*place, self.meanings[place]), "acronym", features)
 
     def changed(self, proposals: Iterable[Proposal], nested: bool) -> list[Found]:
         """Returns the mentions once the proposals are decided, with the short forms of new ones."""
-        meanings, is_used = dict(self.meanings), bytearray(len(self.text))
+        meanings, is_used, added = dict(self.meanings), bytearray(len(self.text)), list[Found]()
         for proposal in sorted(proposals, key=lambda proposal: -proposal.probability):
-            start, end, meaning = proposal.found
-            if proposal.kind in ("word", "acronym"):
-                if not proposal.is_taken:
+            start, end, _ = proposal.found
+            if proposal.kind == "acronym":
+                if proposal.probability < LEAST_KEPT:
                     del meanings[start, end]
-            elif proposal.is_taken and not any(is_used[start:end]):
-                meanings[start, end], is_used[start:end] = meaning, b"\1" * (end - start)
+            elif proposal.probability >= LEAST_TAKEN and not any(is_used[start:end]):
+                is_used[start:end] = b"\1" * (end - start)
+                added.append(proposal.found)
+        meanings |= {(start, end): meaning for start, end, meaning in self._without_denials(added)}
         add_short_forms(self.text, meanings)
         return longest_first(self.text, meanings, nested)
+
+    def _without_denials(self, added: list[Found]) -> Iterator[Found]:
+        """Drops a span that has swallowed what denies it, as "negative tinnitus" has."""
+        places, cores = [found[:2] for found in added], []
+        for start, end in places:
+            *_, last_word = WORD.finditer(self.text, start, end)
+            cores.append(
+                inner[0][:2] if (inner := self._matches_at(start, end)) else last_word.span()
+            )
+        denials = zip(added, negated(self.text, places), negated(self.text, cores), strict=True)
+        return (
+            found for found, is_denied, is_core_denied in denials if is_denied >= is_core_denied
+        )
 
     def _matches_at(self, start: int, end: int) -> list[Found]:
         return list({match.start: match for match in self._match_at[start:end] if match}.values())
@@ -165,13 +200,13 @@ class MentionFinder:
         documents = list(map(Document, texts, meanings, tagged))
         places = [list(document.spans) for document in documents]
         links = link_places(texts, places, self.encoder.tokenizer.pieces, self.linker, ACCEPT_AT)
-        words = [list(document.single_words()) for document in documents]
-        known = self._known_labels(proposal.found.meaning.label for proposal in chain(*words))
+        acronyms = [list(document.acronyms()) for document in documents]
+        known = self._known_labels(proposal.found.meaning.label for proposal in chain(*acronyms))
         proposed = []
-        for document, its_links, its_words in zip(documents, links, words, strict=True):
+        for document, its_links, its_acronyms in zip(documents, links, acronyms, strict=True):
             linked = zip(document.spans, its_links, strict=True)
-            spans = [document.proposal(place, link) for place, link in linked if link.candidates]
-            doubted = [word for word in its_words if word.found.meaning.label in known]
+            spans = [document.proposal(place, link) for place, link in linked if _is_new(link)]
+            doubted = [one for one in its_acronyms if one.found.meaning.label in known]
             proposed.append((document, spans + doubted))
         return proposed
 
@@ -185,6 +220,17 @@ class MentionFinder:
         return {label for label, tags in tagged if tags.within_mention((0, len(label))) > 0.5}
 
 
+def _is_new(link: Link) -> bool:
+    """An equal name that is no match was refused for a reason, as the title "Ms" is."""
+    return bool(link.candidates) and link.candidates[0].score < 1
+
+
 def _logit(probability: float) -> float:
     bounded = min(max(probability, 1e-3), 1 - 1e-3)
     return math.log(bounded / (1 - bounded))
+
+
+def _topics(phrase: str) -> set[str]:
+    """Returns the stems of a phrase's words, but for those that any name may have or lack."""
+    words = (base for base in bases_in(phrase) if base[0].isalnum() and base not in FUNCTION_WORDS)
+    return set(map(stem_of, words)) - _GENERAL

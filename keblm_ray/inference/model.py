@@ -18,6 +18,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
 from keblm_ray.inference.mentions import MentionFinder
 from keblm_ray.inference.spans import (
+    MATCHED_TYPE,
     LinkedSpan,
     Span,
     linked_spans,
@@ -200,7 +201,7 @@ class Model:
         finder = tagger or self
         if not finder._finds_spans:
             return self._match(texts, dictionary, nested, accept_at)
-        if finder._saved.finder:
+        if finder._saved.finder or getattr(finder._task, "join_matches", False):
             return self._find_mentions(texts, finder, dictionary, nested, accept_at)
         tagged = self._tag_and_link(texts, finder, dictionary, accept_at)
         if not nested:
@@ -263,9 +264,10 @@ class Model:
 
     @cached_property
     def _mention_encoder(self) -> Encoder:
-        """Loads the adapter that finds mentions. Only `annotate` needs it."""
-        finder, device = self._saved.finder, self._fused.device
-        assert finder is not None
+        """Loads the adapter that finds mentions, unless the whole model is a tagger."""
+        if not (finder := self._saved.finder):
+            return self._encoder
+        device = self._fused.device
         assert finder.finder_head is not None
         with torch.random.fork_rng(devices=[]):
             fused = finder.load(mention_head(finder.backbone), device)
@@ -292,9 +294,10 @@ class Model:
         accept_at: float,
     ) -> list[list[LinkedSpan]]:
         _warn_if_no_match_is_accepted(accept_at)
+        [type] = tagger._labels or [MATCHED_TYPE]
         with open_finder(self, tagger, dictionary) as finder:
             return [
-                matched_spans(text, found, accept_at)
+                matched_spans(text, found, accept_at, type)
                 for batch in in_batches(texts)
                 for text, found in zip(batch, finder.find(batch, nested), strict=True)
             ]

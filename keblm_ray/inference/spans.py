@@ -40,12 +40,14 @@ class LinkedSpan(Span):
     """The text says that this is absent, as in "no pneumonia"."""
 
 
-def matched_spans(text: str, found: list[Found], accept_at: float) -> list[LinkedSpan]:
+def matched_spans(
+    text: str, found: list[Found], accept_at: float, type: str = MATCHED_TYPE
+) -> list[LinkedSpan]:
     return [
         LinkedSpan(
             start=start,
             end=end,
-            type=MATCHED_TYPE,
+            type=type,
             text=text[start:end],
             concept_id=meaning.concept_id,
             label=meaning.label,

@@ -53,7 +53,8 @@ class Layer(nn.Module, ABC):
         if adapters:
             held = source.get_submodule(slot)
             self.adapters.update({name: Adapter(held.adapters[name]) for name in adapters})
-            self.fusion = next(iter(held.adapter_fusion_layer.values()), None)
+            # A `TorchBackbone` has no module without weights.
+            self.fusion = next(iter(getattr(held, "adapter_fusion_layer", {}).values()), None)
 
     def forward(
         self,

@@ -12,7 +12,6 @@ far that MiniLM finds only half as many synonyms through it, and training it on 
 both jobs.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
@@ -44,8 +43,6 @@ from keblm_ray.sources.tables import Tables
 SURE_HEAD, POSSIBLE_HEAD = 0.3, 0.06
 """A word that matches nothing is a mention above the first probability, and may be one above the
 second. They are low, since the fit takes all that the vocabulary lacks for no mention."""
-NO_HEAD = 0.004
-"""A match of one word with less is used as no mention is, as "strain" and "corn" are."""
 MOST_MODIFIERS = 4
 DOUBTED_MODIFIERS = 0.5
 """Before this share of the matches, modifiers have no loss. The rest keep them from all joining."""
@@ -57,7 +54,8 @@ WHOLE_SENTENCES, MEAN_CONTEXT = 0.1, 5
 """The other sentences keep about so many words on each side of a mention, which halves a step."""
 DOUBT = 0.5
 """This is the q of the loss."""
-FEWEST_STEPS, MOST_EPOCHS = 1500, 20
+STEPS = 500
+"""Three times as many gained nothing on dev, since the student then copies its teacher more."""
 SENTENCES_FOR_ROLES, SENTENCES_FOR_PHRASES = 1_000_000, 150_000
 
 
@@ -122,8 +120,7 @@ class Mentions(Objective):
     """The model finds the mentions of a vocabulary. Some sources give its `names`, and some the
     `documents` of a corpus, which needs no labels."""
     epochs: PositiveFloat | None = None  # type: ignore[assignment]
-    """The number of passes over the sentences. By default one, or up to 20 if that makes under
-    1,500 steps."""
+    """The number of passes over the sentences. By default the stage has 500 steps instead."""
     batch_size: Count = 48
     """The number of sentences in a step."""
     max_length: Length = 128
@@ -144,10 +141,7 @@ class Mentions(Objective):
         return MentionLoss()
 
     def total_steps(self, examples: int, adapters: Sequence[int] = ()) -> int:
-        if self.steps or self.epochs:
-            return super().total_steps(examples)
-        epoch = examples / self.batch_size
-        return math.ceil(max(epoch, min(FEWEST_STEPS, MOST_EPOCHS * epoch)))
+        return super().total_steps(examples) if self.steps or self.epochs else STEPS
 
     def index_names(self, names: Names) -> Tables:
         dictionary = Dictionary.of([names], strip_punctuation=True)
@@ -221,11 +215,7 @@ class Mentions(Objective):
         count = sum(sentence.count("B") for sentence in tags)
         names, phrases = (iter(_draw(lookup[urn], count, rng)) for urn in ("swaps", "phrases"))
 
-        roles = _roles(lookup["roles"], {w for text in texts for w in text.lower().split(" ")})
-
         def replacement(mention: list[str]) -> tuple[list[str], bool]:
-            if len(mention) == 1 and roles[mention[0].lower()].head < NO_HEAD:
-                return mention, False
             if rng.random() < OTHER_PHRASES and (phrase := next(phrases, None)):
                 return phrase.split(" "), False
             return (next(names).split(" ") if rng.random() < self.swap else mention), True
@@ -263,9 +253,7 @@ def _roles(table: pa.Table, words: set[str]) -> dict[str, Role]:
     """Looks words up. One that the corpus lacks is rare, as the modifiers of names are."""
     rows = table.filter(pc.is_in(table["word"], pa.array(words, table["word"].type)))
     known = {word: Role(*role) for word, *role in zip(*rows.to_pydict().values(), strict=True)}
-    return {
-        word: known.get(word) or Role(math.nan, weak_labels.may_be_modifier(word)) for word in words
-    }
+    return {word: known.get(word) or Role(0, weak_labels.may_be_modifier(word)) for word in words}
 
 
 def _runs(words: list[str], tags: str) -> Iterator[tuple[list[str], bool]]:
@@ -283,7 +271,7 @@ def _add_doubts(sentence: Sentence, roles: list[Role], rng: np.random.Generator)
             is_alone = tags[place + 1 : place + 2] in ([], [Tags.OUTSIDE])
             is_sure = is_alone and roles[place].head > SURE_HEAD and not is_no_finding(words[place])
             tags[place] = Tags.BEGIN if is_sure else Tags.ANY
-            centres += [place] * is_sure
+            centres += [place] if is_sure else []
         elif tags[place] != Tags.BEGIN or rng.random() >= DOUBTED_MODIFIERS:
             continue
         for before in range(place - 1, max(place - 1 - MOST_MODIFIERS, -1), -1):

@@ -22,6 +22,7 @@ from keblm_ray.linking.calibration_fit import logistic_regression
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.long_forms import FUNCTION_WORDS
 from keblm_ray.linking.matcher import Matcher
+from keblm_ray.linking.normalization import is_acronym
 from keblm_ray.linking.patterns import as_in_text, is_no_finding
 from keblm_ray.linking.segmentation import WORD, find_sentences, unwrap
 from keblm_ray.model.batch import Integers
@@ -91,7 +92,7 @@ def _words_of_name(name: str) -> list[str]:
     if qualifiers and not _AFTER_THE_HEAD.match(qualifiers[0]):
         head, qualifiers = qualifiers[0], [head, *qualifiers[1:]]
     words = WORD.findall(unwrap(" ".join([head, *qualifiers])))
-    is_symbol = len(words) == 1 and not (name.isalpha() and len(name) > 5)
+    is_symbol = len(words) == 1 and (not name.isalpha() or len(name) < 4 or is_acronym(name))
     if len(qualifiers) > 1 or len(words) > LONGEST_NAME or is_symbol or is_no_finding(name):
         return []
     has_case = not name.isupper()
@@ -102,7 +103,7 @@ def _words_of_name(name: str) -> list[str]:
 def word_roles(sentences: pa.Table, names: pa.Table) -> pa.Table:
     """Says of each word of the corpus, in lower case, what part of a mention it may be.
 
-    `head` is the probability that it is one of the words that mentions end in, or NaN if it is too
+    `head` is the probability that it is one of the words that mentions end in, or 0 if it is too
     rare or short to tell. `is_modifier` says that names have it before their last word more often
     than the rest of the corpus has it.
     """
@@ -117,7 +118,7 @@ def word_roles(sentences: pa.Table, names: pa.Table) -> pa.Table:
     share_in_names = (np.array([in_names[word] for word in words]) + 0.3) / (in_names.total() + 1)
     is_modifier = (share_in_names > free_uses / len(ids)) & list(map(may_be_modifier, words))
 
-    head = np.full(len(words), np.nan, np.float32)
+    head = np.zeros(len(words), np.float32)
     is_plain = [word.isalpha() and len(word) > 3 for word in words]
     judged = np.flatnonzero((uses >= FEWEST_USES) & is_plain)
     is_head = np.bincount(ids, is_last)[judged] > uses[judged] / 2

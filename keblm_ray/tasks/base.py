@@ -315,6 +315,10 @@ class TrainableTask(Optimization, Task[E], Generic[E]):
         """Returns the head that fine-tuning starts with."""
         return self.head(saved.backbone.shape.width, labels)
 
+    def for_prediction(self, saved: SavedModel, data: Any) -> Self:
+        """Fills in the keys of prediction that depend on what was fine-tuned, and on what data."""
+        return self
+
     @abstractmethod
     def training_examples(self, data: Any, tokenizer: Tokenizer) -> Sized:
         """Returns the items that an epoch passes over. A batch has `batch_size` of them."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import safetensors.torch
@@ -43,6 +43,8 @@ WORDS_PER_FRAGMENT = 10
 """Training cuts a fragment out of a window for each so many of its words."""
 SPANS_TO_JUDGE = 20
 """A tagger that works may get all of fewer spans wrong."""
+SPANS_TO_STAND_ALONE = 1000
+"""A tagger that has learnt from fewer spans does better beside the dictionary's matches."""
 Passages = TaskData[Passage]
 
 
@@ -50,8 +52,13 @@ class Tagging(TrainableTask[Passage]):
     """Predicts typed spans, which are scored by the F1 of exact matches."""
 
     metrics = ("f1",)
-    data_keys = TrainableTask.data_keys | {"types", "as_type", "columns"}
-    prediction_keys = TrainableTask.prediction_keys | {"span_correction", "types", "as_type"}
+    data_keys = TrainableTask.data_keys | {"types", "as_type", "columns", "join_matches"}
+    prediction_keys = TrainableTask.prediction_keys | {
+        "span_correction",
+        "types",
+        "as_type",
+        "join_matches",
+    }
     tiny_lr = 1e-3
     min_steps = 100
 
@@ -68,6 +75,9 @@ class Tagging(TrainableTask[Passage]):
     """Give all spans this one type."""
     span_correction: bool = False  # It costs about three points of F1 on NCBI-disease's dev.
     """A predicted I that continues no span begins one. Otherwise it is dropped."""
+    join_matches: bool | None = None
+    """`annotate` keeps the dictionary's matches, and takes the tagger's spans as proposals. By
+    default it does if the tagger starts from a mentions adapter, and has few spans of one type."""
     epochs: PositiveFloat | None = None
     batch_size: Count = 16
     max_length: Length = 150
@@ -89,6 +99,8 @@ class Tagging(TrainableTask[Passage]):
             if not (labels := sorted(spellings(found).values())):
                 which = " of these types" if self.types else ""
                 raise InputError(f"train: it has no spans{which}.")
+        if self.join_matches and len(labels) > 1:
+            raise InputError("join_matches: matches have no types, so it needs as_type.")
         data.labels, known = labels, spellings(labels)
         for name, examples in data.splits.items():
             examples[:] = [_respell_types(passage, known) for passage in examples]
@@ -117,6 +129,12 @@ class Tagging(TrainableTask[Passage]):
             stored["bias"][1:] -= math.log(len(labels))
             head.load_state_dict({name: weight[rows] for name, weight in stored.items()})
         return head
+
+    def for_prediction(self, saved: SavedModel, data: Passages) -> Self:
+        spans = sum(len(passage.spans) for passage in data.splits["train"])
+        joins = saved.finder_head and len(data.labels) == 1 and spans < SPANS_TO_STAND_ALONE
+        is_open = self.join_matches is None
+        return self.model_copy(update={"join_matches": True}) if joins and is_open else self
 
     def training_examples(self, data: Passages, tokenizer: Tokenizer) -> list[Window]:
         index = {tag: place for place, tag in enumerate(_tags(data.labels))}

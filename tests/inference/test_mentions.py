@@ -10,7 +10,7 @@ import transformers
 
 import keblm_ray
 from keblm_ray.inference.mention_tags import TaggedText, tag_texts
-from keblm_ray.inference.mentions import Document
+from keblm_ray.inference.mentions import Document, _is_new
 from keblm_ray.inference.model import open_finder
 from keblm_ray.linking.candidate import Candidate, Link
 from keblm_ray.linking.matcher import Matcher
@@ -76,11 +76,11 @@ def mentions_of(text, marked, links, nested=False):
 
     def link(start, end):
         id, confidence = links[text[start:end]]
-        best = Candidate(concept_id=id, name=id, score=0.9, rank_score=0.5 + confidence / 2)
+        best = Candidate(concept_id=id, name=id, score=0.5 + confidence / 2)
         return Link(candidates=[best], confidence=confidence, decision="review")
 
     proposals = [document.proposal(place, link(*place)) for place in document.spans]
-    found = document.changed([*proposals, *document.single_words()], nested)
+    found = document.changed([*proposals, *document.acronyms()], nested)
     return [(text[start:end], meaning.concept_id) for start, end, meaning in found]
 
 
@@ -97,7 +97,14 @@ def test_a_match_grows_and_is_never_cut():
     assert mentions_of(text, ["Hereditary breast"], {}) == [("breast cancer", "C1")]
 
 
-def test_the_tagger_overrules_only_single_words_that_the_text_does_not_define():
+def test_a_span_never_swallows_its_denial_or_takes_a_name_that_the_matcher_refused():
+    links = {"Denies cancer": ("C0", 0.9)}
+    assert mentions_of("Denies cancer today.", links, links) == [("cancer", "C0")]
+    title = Candidate(concept_id="M", name="MS", score=1.0)
+    assert not _is_new(Link(candidates=[title], confidence=0.4, decision="review"))
+
+
+def test_the_tagger_overrules_only_acronyms_that_the_text_does_not_define():
     assert mentions_of("The HFE gene, and breast cancer.", [], {}) == [("breast cancer", "C1")]
     assert mentions_of("She has HFE.", ["HFE"], {}) == [("HFE", "C2")]
     assert mentions_of("Breast cancer (BC) is rare.", [], {})[1] == ("BC", "C1")
@@ -108,7 +115,9 @@ def test_it_learns_a_wording_that_neither_vocabulary_nor_corpus_has(runs):
     model = keblm_ray.load(folder / "runs/alone")
     with torch.no_grad():
         [tagged] = tag_texts(TEXTS[:1], model._mention_encoder)
-    assert [TEXTS[0][slice(*place)] for place, _ in tagged.spans(0.5)] == ["big renal", "sore eye"]
+    spans = {TEXTS[0][slice(*place)]: probability for place, probability in tagged.spans(0.001)}
+    assert spans["sore eye"] > 0.5
+    assert spans["big renal"] > 2 * max(spans.get(part, 0) for part in ("big", "renal"))
     result = plan.final.result()
     assert result.after["mention_f1"] > 0.9
     assert result.before["mention_f1"] == plan.final.finder.result().before["mention_f1"]
@@ -157,13 +166,12 @@ def test_annotate_uses_it_in_any_batch_and_as_another_models_tagger(runs):
     assert ("big renal", "longer") in [(TEXTS[0][slice(*p.found[:2])], p.kind) for p in proposals]
 
 
-def test_matches_of_a_kind_that_it_never_learnt_all_stand(runs, tmp_path):
-    (tmp_path / "other.csv").write_text("concept_id,name\nP1,phenotype\n")
-    model, text = keblm_ray.load(runs[0] / "runs/alone"), "The phenotype is of 3."
-    with torch.no_grad():
-        assert tag_texts([text], model._mention_encoder)[0].within_mention((4, 13)) < 0.2
-    [[span]] = model.annotate([text], dictionary=tmp_path / "other.csv")
-    assert span.concept_id == "P1"
+def test_acronyms_of_a_kind_that_it_never_learnt_all_stand(runs, tmp_path):
+    (tmp_path / "drugs.csv").write_text("concept_id,name\nD1,methotrexate\nD1,MTX\n")
+    model = keblm_ray.load(runs[0] / "runs/alone")
+    model._mention_encoder.head.bias.data[0] = 100  # It now takes nothing for a mention.
+    [[span]] = model.annotate(["She takes MTX weekly."], dictionary=tmp_path / "drugs.csv")
+    assert span.concept_id == "D1"
 
 
 def test_a_run_marks_its_own_documents_on_a_page_of_their_own(runs):
@@ -178,16 +186,46 @@ def test_a_run_marks_its_own_documents_on_a_page_of_their_own(runs):
 
 
 def test_a_tagger_starts_as_the_adapter_and_a_linker_without_it(runs, keblm):
-    run, text = runs[0] / "runs/recipe", "The big renal is of 3."
-    spans = [{"start": 4, "end": 13, "type": "finding", "concept_id": "XP:000000"}]
+    run, text = runs[0] / "runs/recipe", "The sore eye is of 3."
+    spans = [{"start": 4, "end": 12, "type": "finding", "concept_id": "XP:000000"}]
     rows = (json.dumps({"text": f"{text} {n}", "spans": spans}) for n in range(10))
     Path("spans.jsonl").write_text("\n".join(rows))
     for task, keys in ("tagging", ""), ("linking", f"dictionary: {runs[0] / 'terms.obo'}"):
-        Path(f"{task}.yaml").write_text(f"task: {task}\ntrain: spans.jsonl\nsteps: 1\nlr: 1e-9\n{keys}")
+        Path(f"{task}.yaml").write_text(
+            f"task: {task}\ntrain: spans.jsonl\nsteps: 1\nlr: 1e-9\n{keys}"
+        )
     keblm("finetune", "tagging.yaml", "head_lr=1e-9", "--model", str(run), "--out", "tagger")
     keblm("finetune", "linking.yaml", "--model", str(run), "--out", "linker")
     [[span]] = keblm_ray.load("tagger").predict([text])
-    assert (span.text, span.type) == ("big renal", "finding")
+    assert (span.text, span.type) == ("sore eye", "finding")
+    # With so few labels, the dictionary's matches stand beside its spans.
+    tagger, terms = keblm_ray.load("tagger"), runs[0] / "terms.obo"
+    tagger._encoder.head.bias.data[0] = 100
+    assert tagger.predict(["X has sore eye."]) == [[]]
+    [[span]] = tagger.annotate(["X has sore eye."], dictionary=terms)
+    assert (span.text, span.type) == ("sore eye", "finding")
+    alone = "tagging.yaml", "head_lr=1e-9", "join_matches=false"
+    keblm("finetune", *alone, "--model", str(run), "--out", "tagger")
+    assert len(list(Path("tagger/trials").iterdir())) == 1
+    tagger = keblm_ray.load("tagger")
+    tagger._encoder.head.bias.data[0] = 100
+    assert tagger.annotate(["X has sore eye."], dictionary=terms) == [[]]
     linker = SavedModel.from_pretrained("linker")
     assert (list(linker.manifest.adapters), linker.finder) == (["synonyms"], None)
     assert replace(SavedModel.from_pretrained(str(run)), adapters=()).finder_head is None
+
+
+@pytest.mark.slow
+def test_ray_trains_it_on_two_workers_beside_another_adapter(project):
+    write_notes(project.folder)
+    keys = "adapters.mentions.steps=40", "adapters.mentions.workers=2", "consolidate.steps=4"
+    printed = project.keblm("run", "recipe.yaml", *WITH_SYNONYMS, *keys).stdout
+    assert "mention_f1" in printed
+    assert "marked.html" in printed
+    stages = project.summary()
+    assert stages["consolidate"]["started"] > stages["mentions"]["finished"]
+    assert stages["mentions"]["after"]["mention_f1"] > 0.5
+    report = (project.out / "report.html").read_text()
+    assert '<a href="marked.html">' in report
+    assert "of the 9" not in report
+    assert "of the 9" in (project.out / "marked.html").read_text()

@@ -1,5 +1,6 @@
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from keblm_ray.objectives.mentions import MentionLoss, Tags
 from keblm_ray.sources.dictionaries import Names
 from tests.notes import MENTIONS, WITH_SYNONYMS, write_notes
 from tests.project import Project
+from tests.train.workers import interrupt, train_to_the_end
 
 OUTSIDE, BEGIN, INSIDE = Tags
 
@@ -90,8 +92,8 @@ def test_a_word_that_is_used_as_mentions_are_is_a_head_though_it_is_no_name():
     roles = weak_labels.word_roles(sentences, names).to_pydict()
     head = dict(zip(roles["word"], roles["head"], strict=True))
     assert min(head[word] for word in lacking) > mentions.SURE_HEAD
-    assert max(head[word] for word in drugs) < mentions.POSSIBLE_HEAD
-    assert np.isnan(head["she"])
+    assert max(head[word] for word in drugs) < mentions.SURE_HEAD / 2
+    assert head["she"] == 0
 
 
 def test_the_loss_is_its_equation():
@@ -110,7 +112,7 @@ def test_doubts_and_crops_leave_every_sentence_a_way_to_be_right():
         for _ in range(rng.integers(20)):
             tags += [[OUTSIDE], [OUTSIDE], [BEGIN], [BEGIN, INSIDE, INSIDE]][rng.integers(4)]
         words = [f"{place}" if rng.random() < 0.9 else "-" for place in range(len(tags))]
-        roles = [mentions.Role(rng.choice([np.nan, 0, 0.1, 0.9]), rng.random() < 0.6) for _ in tags]
+        roles = [mentions.Role(rng.choice([0, 0, 0.1, 0.9]), rng.random() < 0.6) for _ in tags]
         sentence = mentions.Sentence(
             words, list(tags), [n for n, t in enumerate(tags) if t == BEGIN]
         )
@@ -142,6 +144,19 @@ def test_batches_swap_in_names_that_the_corpus_lacks_and_depend_only_on_their_st
     assert BEGIN in many.labels[many.ids[many.rows] == pieces(["cardiac"])[0][0]]
 
 
+def test_a_stage_that_is_interrupted_ends_with_the_same_weights(project, one_worker):
+    short = "adapters.mentions.steps=6", "adapters.mentions.checkpoint_every=2"
+    whole, resumed = (
+        replace(project, run=run).stage("mentions", *MENTIONS, *short)
+        for run in ("whole", "resumed")
+    )
+    interrupt(resumed, 6, at=3)
+    assert resumed.checkpoint_file.exists()
+    for stage in (whole, resumed):
+        train_to_the_end(stage, 6)
+    assert resumed.result().checksums == whole.result().checksums
+
+
 def test_the_adapter_trains_beside_the_others_and_is_not_fused(project):
     alone, both = project.plan(*MENTIONS), project.plan(*WITH_SYNONYMS)
     assert [stage.name for stage in alone.stages] == ["mentions"]
@@ -167,7 +182,6 @@ def test_a_recipe_that_cannot_work_is_refused(project, override, problem):
 
 def test_a_corpus_that_never_mentions_the_vocabulary_is_refused(project):
     (project.folder / "drugs.csv").write_text("concept_id,name\nD1,aspirin\nD2,heparin\n")
+    drugs = "sources.drugs={format: table, path: drugs.csv}"
     with pytest.raises(InputError, match="finds none of its sources' names"):
-        project.prepared(
-            *MENTIONS, "sources.terms={format: table, path: drugs.csv}", "sources.diseases=null"
-        )
+        project.prepared(*MENTIONS, drugs, "adapters.mentions.sources=[drugs, notes]")
