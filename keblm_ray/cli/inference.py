@@ -138,7 +138,7 @@ def annotate(
     settings: Keys = None,
     tagger: Annotated[
         str | None,
-        option("T", "A fine-tuned tagger finds the spans. By default, names are matched."),
+        option("T", "The model that finds the spans. By default M, or names are matched."),
     ] = None,
     nested: Annotated[
         bool, typer.Option("--nested", help="Also find mentions within mentions.")

@@ -42,27 +42,27 @@ LEAST_TAKEN = 0.35
 LEAST_KEPT = 0.15
 """An acronym needs less to stay than abstracts suggest, since clinicians seldom define theirs."""
 WEIGHTS: dict[Kind, dict[str, float]] = {
-    "acronym": {"constant": -0.39, "tagger": 0.7},
+    "acronym": {"constant": -0.23, "tagger": 0.77},
     "new": {
-        "constant": -5.1,
-        "tagger": 0.55,
-        "linker": 0.7,
-        "cosine": 0.57,
-        "unsaid_words": -0.5,
-        "says_more": 0.8,
-        "has_digit": -1.9,
-        "is_named": 0.5,
+        "constant": -4.8,
+        "tagger": 0.54,
+        "linker": 0.71,
+        "cosine": 0.52,
+        "unsaid_words": -0.49,
+        "says_more": 0.62,
+        "has_digit": -1.43,
+        "is_named": 1.0,
     },
     "longer": {
-        "constant": -6.3,
-        "tagger": 0.44,
-        "cosine": 0.58,
-        "goes_on": -1.2,
-        "is_long_form": 1.0,
+        "constant": -6.43,
+        "tagger": 0.46,
+        "cosine": 0.6,
+        "goes_on": -1.17,
+        "is_long_form": 1.16,
     },
 }
 """Each kind has a logistic regression for whether span and concept are both right. They were fitted
-on the suite's dev splits, by `python -m benchmarks.annotators.weights`."""
+on the suite's dev splits and NCBI-disease's train, by `python -m benchmarks.annotators.weights`."""
 _GENERAL = set(
     map(stem_of, bases_in("abnormal anomaly defect disease disorder morphology syndrome"))
 )

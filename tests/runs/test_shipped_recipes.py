@@ -37,7 +37,9 @@ def test_the_clinical_recipes(tmp_path, name, settings):
     assert own == settings
 
 
-@pytest.mark.parametrize("name", ["open-data", "joint-open-data", "linker"])
+@pytest.mark.parametrize(
+    "name", ["open-data", "joint-open-data", "linker", "diseases", "phenotypes"]
+)
 def test_an_open_recipe_uses_each_of_its_sources(tmp_path, name):
     jobs = shutil.copytree(JOBS, tmp_path / "jobs")  # Away from any data in the checkout.
     # A table is the one kind of source that a recipe opens as it loads.
