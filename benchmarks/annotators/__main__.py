@@ -26,7 +26,9 @@ from keblm_ray.tasks.annotation import Annotation, AnnotationData
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.grid import load_task
 
-SETS = ("ncbi-disease", "bc5cdr-disease", "gsc-plus")
+RECIPES = {"ncbi-disease": "diseases", "bc5cdr-disease": "diseases", "gsc-plus": "phenotypes"}
+"""Each set is annotated by the model of this recipe, or without one by the matcher."""
+SETS = tuple(RECIPES)
 DATA = TASKS.parents[1] / "data"
 
 
@@ -38,7 +40,8 @@ class Row(NamedTuple):
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.annotators", description=__doc__)
     add = parser.add_argument
-    add("--model", action="append", help="ours, once for each seed; by default the matcher")
+    for recipe in dict.fromkeys(RECIPES.values()):
+        add(f"--{recipe}", nargs="*", default=[], help=f"a run of jobs/{recipe}.yaml for each seed")
     add("--split", default="dev", choices=["dev", "test"])
     add("--sets", nargs="+", default=SETS, choices=SETS)
     add("--peers", nargs="*", default=list(CHOICES), choices=CHOICES)
@@ -67,7 +70,8 @@ def _rows(name: str, options: argparse.Namespace) -> Iterator[tuple[str, Row]]:
     data = task.read()
     dev, scored = (Evaluator(task, data, split, name) for split in ("dev", options.split))
     matched = [scored.predict(None)]
-    ours = [_predict(model, scored, options.environments) for model in options.model or ()]
+    models = vars(options)[RECIPES[name]]
+    ours = [_predict(model, scored, options.environments) for model in models]
     ours, abstracts = ours or matched, _abstracts(options.timed_documents)
 
     def reported(annotator: str, seeds: Seeds, **details: object) -> tuple[str, Row]:
@@ -75,7 +79,7 @@ def _rows(name: str, options: argparse.Namespace) -> Iterator[tuple[str, Row]]:
         _print(name, annotator, row := Row(scored.score(*seeds), leads), **details)
         return annotator, row
 
-    if options.model:
+    if models:
         yield reported("model", ours)
     our_seconds = _matcher_seconds(task, data, abstracts)
     yield reported("matcher", matched, **_speed(len(abstracts), our_seconds, our_seconds))

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 import keblm_ray
+from benchmarks.annotators.__main__ import RECIPES
 from benchmarks.linking.tasks import TASKS
-from keblm_ray.inference.mentions import WEIGHTS, Document, Proposal
+from keblm_ray.inference.mentions import WEIGHTS, MatchedText, Proposal
 from keblm_ray.inference.model import open_finder
 from keblm_ray.linking.calibration_fit import logistic_regression
 from keblm_ray.linking.matcher import Found
@@ -24,13 +25,12 @@ from keblm_ray.tasks.annotation import Annotation, Spans, count_hits
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.grid import load_task
 
-SETS = {"ncbi-disease": "diseases", "bc5cdr-disease": "diseases", "gsc-plus": "phenotypes"}
 SPREAD, CONSTANT_SPREAD = 1.0, 100.0
 
 
 class DevSet(NamedTuple):
     evaluator: Evaluator
-    proposed: list[tuple[Document, list[Proposal]]]
+    proposed: list[tuple[MatchedText, list[Proposal]]]
 
     def labelled(self) -> Iterable[tuple[Proposal, bool]]:
         data = self.evaluator.data
@@ -94,6 +94,6 @@ if __name__ == "__main__":
     parser.add_argument("--precision", default="fp32")
     options = vars(parser.parse_args())
     on = partial(propose, precision=options["precision"])
-    sets = {name: on(name, options[recipe]) for name, recipe in SETS.items()}
+    sets = {name: on(name, options[recipe]) for name, recipe in RECIPES.items()}
     train = f"dev={TASKS.parents[1]}/data/ncbi-disease/NCBItrainset_corpus.txt*"
     report(sets | {"ncbi-disease train": on("ncbi-disease", options["diseases"], [train])})

@@ -1,16 +1,8 @@
 """Predicts a task of annotation with a model that finds spans, by calling `Model.annotate`."""
 
-from keblm_ray.inference.model import Model, SpanTask
-from keblm_ray.model.loader import SavedModel
-from keblm_ray.tasks import TASKS
+from keblm_ray.inference.model import Model
 from keblm_ray.tasks.annotation import Annotation, Spans
 from keblm_ray.tasks.evaluator import Evaluator
-
-
-def finds_spans(saved: SavedModel) -> bool:
-    """Says whether `annotate` uses this model's own spans, and not the matcher's."""
-    tuned = saved.manifest.finetuned
-    return issubclass(TASKS[tuned.task], SpanTask) if tuned else saved.finder is not None
 
 
 def annotate_split(evaluator: Evaluator, model: Model, tagger: Model | None = None) -> list[Spans]:

@@ -14,10 +14,10 @@ from keblm_ray.data.building import is_among
 from keblm_ray.data.prepared_source import stored_shards
 from keblm_ray.data.shards import KeyRange
 from keblm_ray.errors import StageError
-from keblm_ray.evaluation.annotating import annotate_split, finds_spans
+from keblm_ray.evaluation.annotating import annotate_split
 from keblm_ray.evaluation.bootstrap import ONE_SEED, Difference, compare_predictions
-from keblm_ray.inference.mentions import VERSION as FINDER_VERSION
-from keblm_ray.inference.model import load
+from keblm_ray.inference.mentions import VERSION as MENTIONS_VERSION
+from keblm_ray.inference.model import finds_spans, load
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
@@ -103,8 +103,10 @@ class EvalModel:
     def _fingerprint(self) -> str:
         if not self.saved:
             return "tfidf"
-        finder = [self.saved.finder.fingerprint, FINDER_VERSION] if self.saved.finder else []
-        return fingerprint(self.saved.fingerprint, self.adapter, self.pooling, *finder)
+        parts: list[object] = [self.saved.fingerprint, self.adapter, self.pooling]
+        if finds_spans(self.saved):  # The weights that link do not say which spans it finds.
+            parts += [self.saved.manifest.model_dump(mode="json"), MENTIONS_VERSION]
+        return fingerprint(*parts)
 
     def _file(self, evaluator: Evaluator) -> Location:
         return self.folder / self._fingerprint / f"{evaluator.fingerprint}.json"

@@ -188,7 +188,8 @@ def _card(saved: SavedModel, task: str | None, modules: SentenceModules | None, 
     # A stranger's prompt becomes a literal, which can close neither its string nor its block.
     cards.filters["literal"] = lambda text: repr(text).replace("`", r"\x60")
     template = cards.from_string(files(__package__).joinpath("use.md").read_text("utf-8"))
-    use = template.render(task=task, is_fused=bool(saved.adapters), modules=modules, int8=int8)
+    parts = {"is_fused": bool(saved.adapters), "finder": saved.manifest.finder, "modules": modules}
+    use = template.render(task=task, int8=int8, **parts)
 
     card = ""
     if saved.folder and (saved / "README.md").exists():

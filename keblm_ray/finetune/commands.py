@@ -175,6 +175,8 @@ def _add_to_report(
 
 def _adapter_rows(full: SavedModel) -> dict[str, SavedModel]:
     """Returns each row's model. Without consolidation, the fusion learns from the task alone."""
+    if full.finder and not full.adapters:
+        raise InputError(f"--run: {full.name} only finds mentions, so only tagging can use it.")
     if not full.adapters or full.manifest.finetuned:
         raise InputError(f"--run: {full.name} is not a pretraining run, or the model of one.")
     count = len(full.adapters)

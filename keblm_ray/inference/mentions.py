@@ -79,7 +79,7 @@ class Proposal(NamedTuple):
         return (1 + math.tanh(logit / 2)) / 2
 
 
-class Document:
+class MatchedText:
     """Holds what the matcher and the tagger say of one text."""
 
     def __init__(self, text: str, meanings: dict[Offsets, Meaning], tagged: TaggedText) -> None:
@@ -100,7 +100,7 @@ class Document:
         """Proposes one of `spans`, with its link."""
         best, inner = link.candidates[0], self._matches_at(*place)
         meaning = Meaning((Concept(best.concept_id, best.label, []),), round(link.confidence, 4))
-        own = sum(match.meaning.concept_id == best.concept_id for match in inner)
+        inner_uses = sum(match.meaning.concept_id == best.concept_id for match in inner)
         phrase = self.text[slice(*place)]
         features = {
             "constant": 1,
@@ -110,7 +110,7 @@ class Document:
             "unsaid_words": min(3, len(_topics(best.label) - _topics(phrase))),
             "says_more": bool(_topics(phrase) - _topics(best.name)),
             "has_digit": any(map(str.isdigit, phrase)),
-            "is_named": self._concepts[best.concept_id] > own,
+            "is_named": self._concepts[best.concept_id] > inner_uses,
             "goes_on": bool(inner) and inner[-1].end < place[1],
             "is_long_form": place in self._long_forms,
         }
@@ -195,9 +195,9 @@ class MentionFinder:
     def find(self, texts: list[str], nested: bool) -> list[list[Found]]:
         return [document.changed(proposals, nested) for document, proposals in self.propose(texts)]
 
-    def propose(self, texts: list[str]) -> list[tuple[Document, list[Proposal]]]:
+    def propose(self, texts: list[str]) -> list[tuple[MatchedText, list[Proposal]]]:
         meanings, tagged = map(self.matcher.meanings, texts), tag_texts(texts, self.encoder)
-        documents = list(map(Document, texts, meanings, tagged))
+        documents = list(map(MatchedText, texts, meanings, tagged))
         places = [list(document.spans) for document in documents]
         links = link_places(texts, places, self.encoder.tokenizer.pieces, self.linker, ACCEPT_AT)
         acronyms = [list(document.acronyms()) for document in documents]

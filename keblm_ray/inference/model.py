@@ -88,6 +88,12 @@ def load(model: Pathname, *, device: str | None = None, precision: Precision = "
     return Model(os.fspath(model), choose_device(device), precision)
 
 
+def finds_spans(saved: SavedModel) -> bool:
+    """Says whether `annotate` uses this model's own spans, and not the matcher's."""
+    tuned = saved.manifest.finetuned
+    return issubclass(TASKS[tuned.task], SpanTask) if tuned else saved.finder is not None
+
+
 class Model:
     """Embeds, links and predicts with a loaded model. Only `load` makes one."""
 
@@ -190,7 +196,7 @@ class Model:
         The spans are those of `tagger`, or this model's own if it has learnt to find them.
         Otherwise the dictionary's names are matched. `nested` adds mentions within mentions.
         """
-        if tagger is not None and not (isinstance(tagger, Model) and tagger._finds_spans):
+        if tagger is not None and not (isinstance(tagger, Model) and finds_spans(tagger._saved)):
             hint = "" if isinstance(tagger, Model) else " A dictionary goes in dictionary=."
             raise InputError(
                 "tagger: give a model that was fine-tuned on a task of tagging, or that has an "
@@ -198,12 +204,12 @@ class Model:
             )
         texts, accept_at = list(checked_texts(texts)), _checked_accept_at(accept_at)
         self.truncation.note([], 0)
-        finder = tagger or self
-        if not finder._finds_spans:
+        tagger = tagger or self
+        if not finds_spans(tagger._saved):
             return self._match(texts, dictionary, nested, accept_at)
-        if finder._saved.finder or getattr(finder._task, "join_matches", False):
-            return self._find_mentions(texts, finder, dictionary, nested, accept_at)
-        tagged = self._tag_and_link(texts, finder, dictionary, accept_at)
+        if tagger._saved.finder or getattr(tagger._task, "join_matches", False):
+            return self._find_mentions(texts, tagger, dictionary, nested, accept_at)
+        tagged = self._tag_and_link(texts, tagger, dictionary, accept_at)
         if not nested:
             return tagged
         return list(map(with_inner_spans, tagged, self._match(texts, dictionary, True, accept_at)))
@@ -237,7 +243,9 @@ class Model:
     def explain(self, text: str) -> Explanation:
         """Returns the weight of each adapter in the fusion, for each token and layer."""
         if not self._fused.adapters:
-            raise InputError(f"{self._saved.name} has no adapters, so no fusion to explain.")
+            raise InputError(
+                f"{self._saved.name} has no adapters that are fused, so no fusion to explain."
+            )
         [text], tokenizer = checked_texts([text]), self._encoder.tokenizer
         weights = self._fused.fusion_weights(tokenizer([text], tokenizer.max_length))
         self.truncation.note(tokenizer.is_cut([text], tokenizer.max_length), tokenizer.max_length)
@@ -251,16 +259,17 @@ class Model:
         """
         from keblm_ray.export.folder import Head, export  # It imports ONNX Runtime.
 
+        if self._saved.finder and not self._saved.adapters:
+            raise InputError(
+                f"{self._saved.name} only finds mentions, which only annotate can do, so its "
+                "export would be its backbone. Fine-tune a tagger from it, and export that."
+            )
         head, task = None, self._task
         if task and isinstance(task, SpanTask | PairTask):
             kind = "tagging" if isinstance(task, SpanTask) else "pairs"
             corrects = getattr(task, "span_correction", False)
             head = Head(kind, task.head_rows(self._labels), task.max_length, corrects)
         export(self._saved, self._fused, head, empty_folder(out), int8)
-
-    @property
-    def _finds_spans(self) -> bool:
-        return isinstance(self._task, SpanTask) or self._saved.finder is not None
 
     @cached_property
     def _mention_encoder(self) -> Encoder:

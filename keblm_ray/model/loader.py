@@ -143,19 +143,22 @@ class SavedModel:
         `for_training` asks for the libraries' own modules, which have the backbone's dropout and
         can save themselves. Parts that start afresh draw from torch's random state.
         """
-        is_fused = self.is_fused and bool(self.adapters)
         if not for_training and (model := self._torch_backbone()):
-            route = FUSION if is_fused else next(iter(self.adapters), BACKBONE)
+            route = FUSION if self._has_fusion else next(iter(self.adapters), BACKBONE)
             return FusedModel(model, head, self.backbone, self.adapters, route).to(device).eval()
 
         from keblm_ray.model.huggingface import load_masked_lm
 
         adapters = {name: self._adapter(name) for name in self.adapters}
         fusion: Location | Literal["new"] | None = None
-        if is_fused:
+        if self._has_fusion:
             fusion = self / "fusion" if self.has_trained_fusion else "new"
         library_model = load_masked_lm(self.backbone)
         return build_model(library_model, head, self.backbone, device, adapters, fusion).eval()
+
+    @property
+    def _has_fusion(self) -> bool:
+        return self.is_fused and bool(self.adapters)
 
     def _adapter(self, name: str) -> Location | int:
         folder = self / f"adapters/{name}"
@@ -175,7 +178,7 @@ class SavedModel:
             return None
         stored = read_base_weights(folder / config.weights_file)
         weights = {name: stored[name] for name in config.weight_names}
-        for file in weight_files(self.adapters, with_fusion=self.is_fused and bool(self.adapters)):
+        for file in weight_files(self.adapters, with_fusion=self._has_fusion):
             weights |= by_base_name(safetensors.torch.load((self / file).read_bytes()))
         return TorchBackbone(config, backbone.architecture.layout, weights)
 

@@ -180,7 +180,7 @@ class Mentions(Objective):
         return {
             "roles": roles,
             "swaps": _swaps(names, heads),
-            "phrases": _urn(phrases + words, np.concatenate(shares)),
+            "phrases": _weighted(phrases + words, np.concatenate(shares)),
         }
 
     def texts(self, examples: pa.Table, lookup: Tables) -> list[str]:
@@ -189,14 +189,14 @@ class Mentions(Objective):
     def encode(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer, rng: np.random.Generator
     ) -> Batch:
-        sentences = [_cropped(sentence, rng) for sentence in self._taught(examples, lookup, rng)]
+        sentences = [_cropped(sentence, rng) for sentence in self._labelled(examples, lookup, rng)]
         return self._tag_batch(sentences, tokenizer)
 
     def encode_held_out(
         self, examples: pa.Table, lookup: Tables, tokenizer: Tokenizer
     ) -> list[Batch]:
         rng, sample = np.random.default_rng(0), examples[: self.held_out.limit]
-        parts = (self._taught(part, lookup, rng) for part in self.held_out_slices(sample, 1))
+        parts = (self._labelled(part, lookup, rng) for part in self.held_out_slices(sample, 1))
         return [self._tag_batch(sentences, tokenizer) for sentences in parts]
 
     def score(self, forward: Forward, head: nn.Module, batches: list[Batch]) -> float:
@@ -207,13 +207,13 @@ class Mentions(Objective):
         hits, false = (is_found & is_within).sum(), (is_found & (labels == Tags.OUTSIDE)).sum()
         return float(2 * hits / max(hits + false + is_within.sum(), 1))
 
-    def _taught(
+    def _labelled(
         self, examples: pa.Table, lookup: Tables, rng: np.random.Generator
     ) -> list[Sentence]:
         """Returns the sentences with their matches swapped, and with the teacher's doubts."""
         texts, tags = examples["text"].to_pylist(), examples["tags"].to_pylist()
         count = sum(sentence.count("B") for sentence in tags)
-        names, phrases = (iter(_draw(lookup[urn], count, rng)) for urn in ("swaps", "phrases"))
+        names, phrases = (iter(_draw(lookup[pool], count, rng)) for pool in ("swaps", "phrases"))
 
         def replacement(mention: list[str]) -> tuple[list[str], bool]:
             if rng.random() < OTHER_PHRASES and (phrase := next(phrases, None)):
@@ -317,15 +317,15 @@ def _swaps(names: pa.Table, heads: set[str]) -> pa.Table:
     ends = [text.rpartition(" ")[2] for text in texts]
     alone = {head for head in heads if not is_no_finding(head)}
     cut = [row for row, end in enumerate(ends) if end in alone and end != texts[row]]
-    return _urn(texts + [ends[row] for row in cut], np.r_[weights, HEADS_ALONE * weights[cut]])
+    return _weighted(texts + [ends[row] for row in cut], np.r_[weights, HEADS_ALONE * weights[cut]])
 
 
-def _urn(texts: list[str], weights: np.ndarray) -> pa.Table:
+def _weighted(texts: list[str], weights: np.ndarray) -> pa.Table:
     return pa.table({"text": pa.array(texts, pa.string()), "up_to": np.cumsum(weights)})
 
 
-def _draw(urn: pa.Table, count: int, rng: np.random.Generator) -> list[str]:
-    if not len(urn):
+def _draw(pool: pa.Table, count: int, rng: np.random.Generator) -> list[str]:
+    if not len(pool):
         return []
-    up_to = urn["up_to"].to_numpy()
-    return urn["text"].take(np.searchsorted(up_to, rng.random(count) * up_to[-1])).to_pylist()
+    up_to = pool["up_to"].to_numpy()
+    return pool["text"].take(np.searchsorted(up_to, rng.random(count) * up_to[-1])).to_pylist()

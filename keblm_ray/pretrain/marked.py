@@ -39,7 +39,9 @@ def mark_documents(plan: Plan) -> None:
     # An ontology's comments are documents too, but not those that its user wants to see.
     corpora = [source for source in sources if source not in names] or sources
     documents = list(islice(chain.from_iterable(map(_some_documents, corpora)), DOCUMENTS))
-    if documents and sum(source.counts().rows["names"] for source in names) <= MOST_NAMES:
+    if sum(source.counts().rows["names"] for source in names) > MOST_NAMES:
+        log.info(f"No document is marked now, as there are over {MOST_NAMES:,} names to embed.")
+    elif documents:
         log.info(f"Marking {len(documents)} of the corpus's documents.")
         dictionaries = [source.source.model_dump(mode="json") for source in names]
         job = partial(_mark, run, model, dictionaries)

@@ -194,9 +194,9 @@ def _compare_examples(plan: Plan) -> None:
         plan.choose_stages()
     for stage in plan.stale:
         log.warning(f"{key_of(stage.name)} trains again: {stage.why_stale}")
-    fused = [stage.name for stage in plan.stale]
-    if fused and plan.final.name not in fused and not plan.final.has_begun:
-        log.warning(f"{plan.final.name} trains again: it fuses {' and '.join(fused)}.")
+    stale = [stage.name for stage in plan.stale]
+    if stale and plan.final.name not in stale and not plan.final.has_begun:
+        log.warning(f"{plan.final.name} trains again: it builds on {' and '.join(stale)}.")
 
 
 def _are_same(present: StageDataset, earlier: StageDataset) -> bool:
@@ -256,7 +256,7 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
     jobs = _jobs(plan, capacity)
     tasks = tasks_during_training(plan)
     for job in jobs:
-        job.tasks = tasks
+        job.tasks = [] if job.stage.objective.finds_mentions else tasks  # It changes no vector.
         last = earlier.get(job.stage.name)
         if last and last.fingerprint == job.stage.fingerprint:
             job.restart_times, job.last_error = last.restart_times, last.last_error

@@ -351,5 +351,8 @@ def relocate_stages(folder: Location, stages: Sequence[ScheduledStage]) -> list[
     moved: dict[str, Stage] = {}
     for stage in (scheduled.stage for scheduled in stages):
         adapters = tuple(moved.get(adapter.name, adapter) for adapter in stage.adapters)
-        moved[stage.name] = replace(stage, folder=folder / stage.name, adapters=adapters)
+        finder = stage.finder and moved.get(stage.finder.name, stage.finder)
+        moved[stage.name] = replace(
+            stage, folder=folder / stage.name, adapters=adapters, finder=finder
+        )
     return list(moved.values())

@@ -140,8 +140,10 @@ class Recipe(Settings):
 
     @property
     def other_keys(self) -> set[str]:
-        """Lists the keys that do not apply: the adapters' in a joint recipe, or else `joint`."""
-        return {"adapters", CONSOLIDATE, "reduction_factor", "method"} if self.joint else {JOINT}
+        """Lists the keys that do not apply, such as the adapters' in a joint recipe."""
+        if self.joint:
+            return {"adapters", CONSOLIDATE, "reduction_factor", "method"}
+        return {JOINT, CONSOLIDATE} - self.stages.keys()
 
     @property
     def used_sources(self) -> list[str]:

@@ -153,6 +153,8 @@ class Stage:
     @property
     def pooling(self) -> Pooling:
         """Gives the pooling of its vectors. The papers' heads all read the first token."""
+        if self.objective.finds_mentions:  # Its model gives the backbone's own vectors.
+            return self.backbone.stated_pooling or "first"
         stated = (stage.objective.vector_pooling for stage in (self, *self.adapters))
         return next(filter(None, stated), "first")
 

@@ -9,8 +9,10 @@ import torch
 import transformers
 
 import keblm_ray
+from keblm_ray.errors import InputError
+from keblm_ray.evaluation.comparison import EvalModel
 from keblm_ray.inference.mention_tags import TaggedText, tag_texts
-from keblm_ray.inference.mentions import Document, _is_new
+from keblm_ray.inference.mentions import MatchedText, _is_new
 from keblm_ray.inference.model import open_finder
 from keblm_ray.linking.candidate import Candidate, Link
 from keblm_ray.linking.matcher import Matcher
@@ -18,6 +20,7 @@ from keblm_ray.linking.segmentation import find_words
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.marked import mark_documents
 from keblm_ray.pretrain.publish import publish_model
+from keblm_ray.store import Location
 from tests.notes import MENTIONS, WITH_SYNONYMS, write_notes
 from tests.objectives.test_mentions import dictionary_of
 from tests.project import Project
@@ -72,7 +75,7 @@ def mentions_of(text, marked, links, nested=False):
         start = text.index(phrase)
         inside = [n for n, (at, _) in enumerate(words) if start <= at < start + len(phrase)]
         tags[inside[0]], tags[inside[1:]] = [0.001, 0.998, 0.001], [0.001, 0.001, 0.998]
-    document = Document(text, matcher.meanings(text), TaggedText(words, tags, [len(words)]))
+    document = MatchedText(text, matcher.meanings(text), TaggedText(words, tags, [len(words)]))
 
     def link(start, end):
         id, confidence = links[text[start:end]]
@@ -146,6 +149,8 @@ def test_the_adapter_leaves_vectors_alone(runs):
     backbone, alone = (keblm_ray.load(folder / name) for name in ("backbone", "runs/alone"))
     assert np.array_equal(alone.embed(TEXTS), backbone.embed(TEXTS))
     assert keblm_ray.load(folder / "runs/recipe").explain("big eye").adapters == ["synonyms"]
+    with pytest.raises(InputError, match="its export would be its backbone"):
+        alone.export(folder / "exported")
 
 
 def test_annotate_uses_it_in_any_batch_and_as_another_models_tagger(runs):
@@ -205,7 +210,10 @@ def test_a_tagger_starts_as_the_adapter_and_a_linker_without_it(runs, keblm):
     [[span]] = tagger.annotate(["X has sore eye."], dictionary=terms)
     assert (span.text, span.type) == ("sore eye", "finding")
     alone = "tagging.yaml", "head_lr=1e-9", "join_matches=false"
+    joined = EvalModel("", SavedModel.from_pretrained("tagger"), "first", Location.of("answers"))
+    stored_under = joined._fingerprint
     keblm("finetune", *alone, "--model", str(run), "--out", "tagger")
+    assert replace(joined, saved=SavedModel.from_pretrained("tagger"))._fingerprint != stored_under
     assert len(list(Path("tagger/trials").iterdir())) == 1
     tagger = keblm_ray.load("tagger")
     tagger._encoder.head.bias.data[0] = 100

@@ -102,7 +102,7 @@ def test_only_stages_whose_examples_differ_train_again(keblm, stored, without_ra
     assert WHY in err
     assert sorted({line for line in err.splitlines() if "trains again" in line}) == [
         "adapters.synonyms trains again: the correction of sources.terms changes it.",
-        "consolidate trains again: it fuses synonyms.",
+        "consolidate trains again: it builds on synonyms.",
     ]
     assert stages.items() < files_in(stored.out / "stages").items()
     [earlier] = (stored.out / "earlier-models").iterdir()
@@ -130,7 +130,7 @@ def test_plan_says_the_same_and_trains_nothing(tmp_path):
 
     done = project.keblm("plan", "recipe.yaml", *SHORT, "--hardware", "1xH100")
     assert "adapters.synonyms trains again: the correction of sources.terms" in done.stderr
-    assert "consolidate trains again: it fuses synonyms." in done.stderr
+    assert "consolidate trains again: it builds on synonyms." in done.stderr
     assert (files_in(project.out / "stages"), files_in(project.out / "model")) == (stages, model)
     left = [stage.name for stage in project.plan(*SHORT).stages if not stage.is_done]
     assert left == ["synonyms", "consolidate"]
