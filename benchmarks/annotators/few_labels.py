@@ -48,8 +48,8 @@ def main() -> None:
     add("--split", default="dev", choices=["dev", "test"])
     add("--precision", default="fp32")
     options = parser.parse_args()
-    file = Location.of(TASKS / "suite/ncbi-disease-annotation.yaml")
-    task = load_task(file, ["test=null"] if options.split == "dev" else [])
+    scored = Location.of(TASKS / "suite/ncbi-disease-annotation.yaml")
+    task = load_task(scored, ["test=null"] if options.split == "dev" else [])
     evaluator = Evaluator(task, task.read(), options.split)
     linker = keblm_ray.load(options.model[0], precision=options.precision)
     texts = [example.text for example in evaluator.data.splits[options.split]]

@@ -16,12 +16,13 @@ import numpy as np
 import keblm_ray
 from benchmarks.annotators.__main__ import RECIPES
 from benchmarks.linking.tasks import TASKS
-from keblm_ray.inference.mentions import WEIGHTS, MatchedText, Proposal
+from keblm_ray.config.training import Precision
+from keblm_ray.inference.mentions import WEIGHTS, Kind, MatchedText, Proposal
 from keblm_ray.inference.model import open_finder
 from keblm_ray.linking.calibration_fit import logistic_regression
 from keblm_ray.linking.matcher import Found
 from keblm_ray.store import Location
-from keblm_ray.tasks.annotation import Annotation, Spans, count_hits
+from keblm_ray.tasks.annotation import Annotation, AnnotationData, Spans, count_hits
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.tasks.grid import load_task
 
@@ -29,25 +30,32 @@ SPREAD, CONSTANT_SPREAD = 1.0, 100.0
 
 
 class DevSet(NamedTuple):
-    evaluator: Evaluator
+    task: Annotation
+    data: AnnotationData
     proposed: list[tuple[MatchedText, list[Proposal]]]
 
+    @property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.task, self.data, "dev")
+
     def labelled(self) -> Iterable[tuple[Proposal, bool]]:
-        data = self.evaluator.data
+        data = self.data
         for example, (_, proposals) in zip(data.splits["dev"], self.proposed, strict=True):
             for proposal in proposals:
                 hits, *_ = count_hits(example.mentions, _spans([proposal.found]), data.dictionary)
                 yield proposal, hits > 0
 
     def scores(self, weights: dict) -> list[float]:
-        shipped, nested = dict(WEIGHTS), self.evaluator.task.nested
+        shipped, nested = dict(WEIGHTS), self.task.nested
         WEIGHTS.update(weights)
         spans = [_spans(doc.changed(proposals, nested)) for doc, proposals in self.proposed]
         WEIGHTS.update(shipped)
         return _percentages(self.evaluator.score(spans))
 
 
-def propose(name: str, model: str, overrides: Sequence[str] = (), precision="fp32") -> DevSet:
+def propose(
+    name: str, model: str, overrides: Sequence[str] = (), precision: Precision = "fp32"
+) -> DevSet:
     task = load_task(
         Location.of(TASKS / f"suite/{name}-annotation.yaml"), ["test=null", *overrides]
     )
@@ -55,10 +63,10 @@ def propose(name: str, model: str, overrides: Sequence[str] = (), precision="fp3
     data, loaded = task.read(), keblm_ray.load(model, precision=precision)
     with open_finder(loaded, loaded, task.dictionary.model_dump(mode="json")) as finder:
         proposed = finder.propose([example.text for example in data.splits["dev"]])
-    return DevSet(Evaluator(task, data, "dev", name), proposed)
+    return DevSet(task, data, proposed)
 
 
-def fit(sets: Iterable[DevSet]) -> dict[str, dict[str, float]]:
+def fit(sets: Iterable[DevSet]) -> dict[Kind, dict[str, float]]:
     labelled, fitted = [pair for dev in sets for pair in dev.labelled()], {}
     for kind, names in WEIGHTS.items():
         own = [pair for pair in labelled if pair[0].kind == kind]

@@ -158,7 +158,7 @@ class Mentions(Objective):
         def sentences(documents: pa.Table) -> pa.Table:
             texts = (text.as_py() for text in documents["text"])
             rows = [row for text in texts for row in weak_labels.tag_sentences(text, matcher)]
-            columns = list(zip(*rows, strict=True)) or [[], []]
+            columns = list(zip(*rows, strict=True)) or [(), ()]
             return pa.table(columns, schema=weak_labels.SENTENCES)
 
         return Examples(sentences(texts.filter(~held)), sentences(texts.filter(held)))

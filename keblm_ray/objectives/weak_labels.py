@@ -82,7 +82,7 @@ def names_as_in_text(dictionary: Dictionary) -> pa.Table:
         for concept, name in zip(*batch.to_pydict().values(), strict=True):
             if words := _words_of_name(as_in_text(name)):
                 rows.add((concept, " ".join(words)))
-    columns = list(zip(*sorted(rows), strict=True)) or [[], []]
+    columns = list(zip(*sorted(rows), strict=True)) or [(), ()]
     return pa.table(columns, schema=pa.schema({"concept": pa.int32(), "name": pa.string()}))
 
 

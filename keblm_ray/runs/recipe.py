@@ -240,11 +240,11 @@ class Recipe(Settings):
             if name not in self.sources:
                 raise ValueError(f"{key}: {name} is none of the sources: {', '.join(self.sources)}")
         if objective.finds_mentions:
-            for tables in (["names"], [objective.table, *objective.stand_ins]):
-                if not any(self._has(name, tables) for name in self.sources_of(dataset)):
+            for needed in (["names"], [objective.table, *objective.stand_ins]):
+                if not any(self._has(name, needed) for name in self.sources_of(dataset)):
                     raise ValueError(
                         f"{key}: it needs the names of a vocabulary and the documents of a corpus, "
-                        f"but no source has a {tables[0]} table"
+                        f"but no source has a {needed[0]} table"
                     )
         usable = self._usable_tables(objective, self.sources_of(dataset))
         for name in self.sources_of(dataset):
