@@ -46,7 +46,7 @@ test: install browser .venv/sssom/installed .venv/current/installed
 	$(BIN)/pytest -m "slow and not cluster"
 
 test-cluster: install
-	$(BIN)/pytest -m "" tests/cluster tests/inference/test_corpus.py tests/pretrain tests/cli/test_tutorial.py
+	$(BIN)/pytest -m "slow or cluster"
 
 gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'

@@ -227,6 +227,7 @@ def test_a_store_with_the_shipped_policy_that_fails_now_and_then_restarts_no_gro
     assert keblm_ray.load(out).embed(["kidney"]).shape == (1, 32)
 
 
+@pytest.mark.cluster
 def test_what_cannot_work_on_this_cluster_is_refused(autoscaled, tmp_path):
     run = autoscaled
     run.submit(*stages(descriptions=8))

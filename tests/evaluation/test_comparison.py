@@ -173,6 +173,7 @@ def test_a_run_whose_tables_were_deleted_is_still_scored(keblm, project):
 
 
 @pytest.mark.slow
+@pytest.mark.cluster
 def test_a_callers_cluster_gives_the_scores_of_one_process(keblm, project, monkeypatch):
     run(keblm, project, TASKS)
     alone = of_the_run(project)

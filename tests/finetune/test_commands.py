@@ -266,6 +266,7 @@ def test_trials_on_ray_give_what_they_give_one_by_one(keblm, project, pretrained
 
 
 @pytest.mark.slow
+@pytest.mark.cluster
 def test_a_linker_that_trained_on_ray_links_as_it_was_scored(keblm, project):
     settings = "seed=[0, 1]", "epochs=2", "add_mentions=true"
     done = project.keblm(

@@ -117,6 +117,7 @@ def test_only_stages_whose_examples_differ_train_again(keblm, stored, without_ra
 
 
 @pytest.mark.slow
+@pytest.mark.cluster
 def test_plan_says_the_same_and_trains_nothing(tmp_path):
     """This run is made to have misread its file: one of its stored examples has another text."""
     project = unpack("format-2", tmp_path)
