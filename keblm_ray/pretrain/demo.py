@@ -35,7 +35,7 @@ FIRST_INJURY = "S"
 
 NOTE = (
     "She has a history of kidney stones, and of atrial and ventricular septal defects. "
-    "No fever or chills. Her brother had grey hair and a big head as a child."
+    "No fever or chills."
 )
 """The demo ends by marking this invented note."""
 
