@@ -126,11 +126,19 @@ def _speed(documents: int, seconds: float, our_seconds: float) -> dict[str, floa
     return {"documents_per_second": round(documents / seconds), "times_our_cpu": ratio}
 
 
-def _print(name: str, annotator: str, row: Row, **details: object) -> None:
-    fields: dict[str, object] = {metric: round(100 * x, 1) for metric, x in row.scores.items()}
-    for metric, lead in row.leads.items():
+def percentages(
+    scores: dict[str, float], leads: dict[str, Difference] | None = None
+) -> dict[str, object]:
+    """Rounds the scores for printing, and gives each lead as its mean and its interval."""
+    fields: dict[str, object] = {metric: round(100 * x, 1) for metric, x in scores.items()}
+    for metric, lead in (leads or {}).items():
         gain = lead.gain()
         fields[f"{metric}_lead"] = [round(100 * x, 1) for x in (gain.mean, gain.low, gain.high)]
+    return fields
+
+
+def _print(name: str, annotator: str, row: Row, **details: object) -> None:
+    fields = percentages(row.scores, row.leads)
     print(json.dumps({"set": name, "annotator": annotator, **fields, **details}), flush=True)
 
 

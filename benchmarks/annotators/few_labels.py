@@ -14,6 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import keblm_ray
+from benchmarks.annotators.__main__ import percentages
 from benchmarks.linking.tasks import TASKS
 from keblm_ray.evaluation.annotating import annotate_split
 from keblm_ray.evaluation.bootstrap import compare_predictions
@@ -71,25 +72,16 @@ def main() -> None:
                 predictions[name].append(spans)
                 print(
                     json.dumps(
-                        {"draw": draw, "model": name, **_percentages(evaluator.score(spans))}
+                        {"draw": draw, "model": name, **percentages(evaluator.score(spans))}
                     ),
                     flush=True,
                 )
-    first, *others = predictions
-    summary = {model: _percentages(evaluator.score(*predictions[model])) for model in predictions}
-    for model in others:
-        for metric, lead in compare_predictions(
-            evaluator, predictions[first], predictions[model]
-        ).items():
-            gain = lead.gain()
-            summary[model][f"{metric}_lead"] = [
-                round(100 * x, 1) for x in (gain.mean, gain.low, gain.high)
-            ]
+    (first, ours), *others = predictions.items()
+    summary = {first: percentages(evaluator.score(*ours))}
+    for name, theirs in others:
+        leads = compare_predictions(evaluator, ours, theirs)
+        summary[name] = percentages(evaluator.score(*theirs), leads)
     print(json.dumps(summary))
-
-
-def _percentages(scores: dict[str, float]) -> dict[str, object]:
-    return {metric: round(100 * score, 1) for metric, score in scores.items()}
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import keblm_ray
-from benchmarks.annotators.__main__ import RECIPES
+from benchmarks.annotators.__main__ import RECIPES, percentages
 from benchmarks.linking.tasks import TASKS
 from keblm_ray.config.training import Precision
 from keblm_ray.inference.mentions import WEIGHTS, Kind, MatchedText, Proposal
@@ -45,7 +45,7 @@ class DevSet(NamedTuple):
                 hits, *_ = count_hits(example.mentions, _spans([proposal.found]), data.dictionary)
                 yield proposal, hits > 0
 
-    def scores(self, weights: dict) -> list[float]:
+    def scores(self, weights: dict) -> list[object]:
         shipped, nested = dict(WEIGHTS), self.task.nested
         WEIGHTS.update(weights)
         spans = [_spans(doc.changed(proposals, nested)) for doc, proposals in self.proposed]
@@ -82,8 +82,8 @@ def _spans(found: Iterable[Found]) -> Spans:
     return [{"start": at, "end": end, "concept_id": what.concept_id} for at, end, what in found]
 
 
-def _percentages(scores: dict[str, float]) -> list[float]:
-    return [round(100 * score, 1) for score in scores.values()]
+def _percentages(scores: dict[str, float]) -> list[object]:
+    return list(percentages(scores).values())
 
 
 def report(sets: dict[str, DevSet]) -> None:

@@ -102,13 +102,14 @@ class MatchedText:
         meaning = Meaning((Concept(best.concept_id, best.label, []),), round(link.confidence, 4))
         inner_uses = sum(match.meaning.concept_id == best.concept_id for match in inner)
         phrase = self.text[slice(*place)]
+        topics = _topics(phrase)
         features = {
             "constant": 1,
             "tagger": _logit(self.spans[place]),
             "linker": _logit(link.confidence),
             "cosine": 10 * best.score,
-            "unsaid_words": min(3, len(_topics(best.label) - _topics(phrase))),
-            "says_more": bool(_topics(phrase) - _topics(best.name)),
+            "unsaid_words": min(3, len(_topics(best.label) - topics)),
+            "says_more": bool(topics - _topics(best.name)),
             "has_digit": any(map(str.isdigit, phrase)),
             "is_named": self._concepts[best.concept_id] > inner_uses,
             "goes_on": bool(inner) and inner[-1].end < place[1],

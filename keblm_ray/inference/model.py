@@ -32,10 +32,10 @@ from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Link
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import autocast, choose_device, half_type
 from keblm_ray.model.encoder import Encoder, NotFiniteError
+from keblm_ray.model.fused import FusedModel
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.manifest import TASK_HEAD, TaskEntry
 from keblm_ray.model.weights import load_trained
-from keblm_ray.objectives.mentions import mention_head
 from keblm_ray.sources.reading.folders import warn_once
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
@@ -99,7 +99,7 @@ class Model:
 
     def __init__(self, name: str, device: torch.device, precision: Precision) -> None:
         self._saved = saved = SavedModel.from_pretrained(name, key="model")
-        self._precision, tuned = precision, saved.manifest.finetuned
+        tuned = saved.manifest.finetuned
         self._labels = tuned.labels if tuned else []
         self._task = _stored_task(tuned, saved.name) if tuned else None
         with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
@@ -108,9 +108,8 @@ class Model:
             self._fused = saved.load(head, device)
         if head.state_dict():
             load_trained(head, saved / TASK_HEAD)
-        # Only the layers take the precision. Heads and searches stay in float32.
-        forward = autocast(device, precision)(self._fused.forward)
-        self._encoder = replace(self._fused.encoder(), forward=forward)
+        self._precision = precision
+        self._encoder = self._encoder_of(self._fused)
         linker_settings = self._task.linker_settings if self._task else None
         self._linkers = Linkers(saved, self._encoder, linker_settings, half_type(device, precision))
         self.truncation = Truncation()
@@ -276,12 +275,18 @@ class Model:
         """Loads the adapter that finds mentions, unless the whole model is a tagger."""
         if not (finder := self._saved.finder):
             return self._encoder
-        device = self._fused.device
+        from keblm_ray.objectives.mentions import mention_head  # No other command needs it.
+
         assert finder.finder_head is not None
         with torch.random.fork_rng(devices=[]):
-            fused = finder.load(mention_head(finder.backbone), device)
+            fused = finder.load(mention_head(finder.backbone), self._fused.device)
         load_trained(fused.head, finder.finder_head)
-        return replace(fused.encoder(), forward=autocast(device, self._precision)(fused.forward))
+        return self._encoder_of(fused)
+
+    def _encoder_of(self, fused: FusedModel) -> Encoder:
+        """Gives only the layers the precision. Heads and searches stay in float32."""
+        forward = autocast(fused.device, self._precision)(fused.forward)
+        return replace(fused.encoder(), forward=forward)
 
     def _note_cut_mentions(self, mentions: list[str], linker: OpenLinker) -> None:
         is_cut = cut_mentions(mentions, linker.linker, linker.splitting)

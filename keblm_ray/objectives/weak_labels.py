@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from keblm_ray.linking.calibration_fit import logistic_regression
-from keblm_ray.linking.dictionary import Dictionary
+from keblm_ray.linking.dictionary import NAMES_AT_ONCE, Dictionary
 from keblm_ray.linking.long_forms import FUNCTION_WORDS
 from keblm_ray.linking.matcher import Matcher
 from keblm_ray.linking.normalization import is_acronym
@@ -78,7 +78,7 @@ def _parts(tags: list[str]) -> Iterator[slice]:
 def names_as_in_text(dictionary: Dictionary) -> pa.Table:
     """Returns the names that could stand in a sentence, spelt as `SENTENCES` are, by concept."""
     rows = set[tuple[int, str]]()
-    for batch in dictionary.names.select(["concept", "name"]).to_batches(65_536):
+    for batch in dictionary.names.select(["concept", "name"]).to_batches(NAMES_AT_ONCE):
         for concept, name in zip(*batch.to_pydict().values(), strict=True):
             if words := _words_of_name(as_in_text(name)):
                 rows.add((concept, " ".join(words)))
