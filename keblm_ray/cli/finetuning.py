@@ -27,7 +27,7 @@ def finetune(
 ) -> None:
     """Train on a downstream task, select on dev, and score test. Run again, it resumes."""
     from keblm_ray.cli.progress import showing_progress
-    from keblm_ray.finetune import commands
+    from keblm_ray.finetuning import commands
     from keblm_ray.report import tables
 
     file, folder = location(task), location(out)
@@ -83,7 +83,7 @@ def ablate(
 ) -> None:
     """Fine-tune a run's model with each of its parts left out, against its backbone."""
     from keblm_ray.cli.progress import showing_progress
-    from keblm_ray.finetune import commands
+    from keblm_ray.finetuning import commands
     from keblm_ray.report import tables
 
     file, folder = location(task), location(out)

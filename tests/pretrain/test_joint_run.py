@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForPreTraining, AutoTokenizer
 
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.errors import InputError
-from keblm_ray.finetune.commands import plan_text_only
+from keblm_ray.finetuning.commands import plan_text_only
 from keblm_ray.model.fused import BACKBONE
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.publish import publish_model

@@ -16,7 +16,7 @@ import pytest
 
 import keblm_ray
 from keblm_ray.data.shards import KeyRange
-from keblm_ray.finetune.trial import Tuner
+from keblm_ray.finetuning.trial import Tuner
 from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.sources.hpoa import Hpoa
 from keblm_ray.sources.obo import Obo

@@ -38,7 +38,7 @@ IN_THE_LATER_RELEASE = """
 import json, sys
 from pathlib import Path
 from keblm_ray.cli.progress import showing_progress
-from keblm_ray.finetune.commands import finetune
+from keblm_ray.finetuning.commands import finetune
 from keblm_ray.store import Location
 from tests.project import CONTRASTIVE, JOINT, Project
 from tests.runs.test_metadata import describe

@@ -30,9 +30,9 @@ def pretraining(stage, counting):
 
 
 def fine_tuning(project, task, counting):
-    from keblm_ray.finetune.commands import _for_training
-    from keblm_ray.finetune.study import Study
-    from keblm_ray.finetune.trial import Tuner
+    from keblm_ray.finetuning.commands import _for_training
+    from keblm_ray.finetuning.study import Study
+    from keblm_ray.finetuning.trial import Tuner
     from keblm_ray.model.loader import SavedModel
     from keblm_ray.runs.metadata import RunMetadata
     from keblm_ray.store import Location

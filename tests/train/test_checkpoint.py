@@ -3,7 +3,7 @@ import safetensors.torch
 import torch
 
 from keblm_ray.errors import DamageError
-from keblm_ray.finetune.trial import History, Trial
+from keblm_ray.finetuning.trial import History, Trial
 from keblm_ray.store import Location
 from keblm_ray.train.checkpoint import Checkpoint
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from sklearn.metrics import accuracy_score, f1_score
 
-from keblm_ray.finetune.trial import Trial, Tuner
+from keblm_ray.finetuning.trial import Trial, Tuner
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.tasks.evaluator import Evaluator

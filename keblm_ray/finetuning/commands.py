@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from keblm_ray.errors import InputError
-from keblm_ray.finetune.study import Baseline, Study, read_baseline, run_studies, task_kind
+from keblm_ray.finetuning.study import Baseline, Study, read_baseline, run_studies, task_kind
 from keblm_ray.linking.storage import LINKER_FILES, LINKER_FOLDER
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.sentence_files import with_published_modules

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from keblm_ray.cluster.startup import cluster_address
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.evaluation.bootstrap import ONE_SEED, Seeds, compare_predictions, resampling_units
-from keblm_ray.finetune.trial import Trial
+from keblm_ray.finetuning.trial import Trial
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.manifest import CARD, Manifest, TaskEntry, model_card, replacing, write_card
 from keblm_ray.runs import migrate
