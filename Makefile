@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Keep the bytecode of this package and its tests, which `install` does not compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install browser demo test test-cluster gpu-check lint format docs
+.PHONY: install browser demo test test-oldest test-cluster gpu-check lint format docs
 
 install: .venv/installed
 
@@ -32,18 +32,30 @@ browser:
 	.venv/sssom/bin/pip install --quiet --no-compile --constraint constraints.txt sssom
 	touch $@
 
-# Exported models are tested on the current libraries, which `adapters` rules out for us. The path
-# file lends this environment our torch.
-.venv/current/installed: tests/export/current.txt | .venv/installed
-	$(PYTHON) -m venv .venv/current
+# This makes the target's environment, with a path file that lends it the packages of ours.
+define borrowing_environment
+	$(PYTHON) -m venv $(@D)
 	$(BIN)/python -c 'import site; print(*site.getsitepackages())' \
-	  > "$$(.venv/current/bin/python -c 'import site; print(site.getsitepackages()[0])')/ours.pth"
+	  > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/ours.pth"
+endef
+
+# Exported models are tested on the current libraries, which `adapters` rules out for us.
+.venv/current/installed: tests/export/current.txt | .venv/installed
+	$(borrowing_environment)
 	.venv/current/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $<
+	touch $@
+
+.venv/oldest/installed: pyproject.toml | .venv/installed
+	$(borrowing_environment)
+	.venv/oldest/bin/pip install --quiet --no-warn-conflicts --editable . "torch==2.11.*"
 	touch $@
 
 test: install browser .venv/sssom/installed .venv/current/installed
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m "slow and not cluster"
+
+test-oldest: install .venv/oldest/installed
+	.venv/oldest/bin/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-cluster: install
 	$(BIN)/pytest -m "slow or cluster"

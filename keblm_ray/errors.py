@@ -1,6 +1,11 @@
 """Defines the failures that reach the user as a message, and makes text safe to show."""
 
+import logging
 import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+log = logging.getLogger(__name__)
 
 
 def without_secrets(text: str) -> str:
@@ -53,3 +58,31 @@ class GpuMemoryError(StageError):
             "its GPU has too little memory for one example. Set activation_checkpointing, "
             "lower max_length, or end what else uses that GPU."
         )
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """Goes by the words, since torch, CUDA, cuBLAS and NCCL each raise an error of another type."""
+    words = re.search("out of memory|_STATUS_ALLOC_FAILED", str(error))
+    return isinstance(error, RuntimeError) and bool(words)
+
+
+@contextmanager
+def on_out_of_memory(replacement: StageError) -> Iterator[None]:
+    """Raises `replacement` if the GPU runs out of memory.
+
+    After a `GpuMemoryError`, the supervisor restarts the stage with smaller passes. Any other
+    `StageError` ends it, since the same attempt would fail in the same way.
+    """
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_gpu_memory(error):
+            raise
+        log.debug(error)
+        raise replacement from None
+
+
+def needs_gpu_memory(purpose: str) -> AbstractContextManager[None]:
+    """Ends the work if the GPU runs out of memory where smaller passes would not help."""
+    advice = "End what else uses that GPU, or take a larger GPU or a smaller backbone."
+    return on_out_of_memory(StageError(f"the GPU has too little memory {purpose}. {advice}"))

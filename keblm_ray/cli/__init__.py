@@ -16,7 +16,7 @@ from keblm_ray.cli import finetuning, inference, pretraining
 from keblm_ray.cluster.cleanup import private_temporary_files
 from keblm_ray.cluster.signals import exiting_on_signals
 from keblm_ray.cluster.startup import collect_garbage_rarely
-from keblm_ray.errors import InputError, StageError
+from keblm_ray.errors import InputError, StageError, needs_gpu_memory
 
 COMMANDS: dict[Callable[..., None], list[str]] = {
     pretraining.demo: ["--out runs/demo"],
@@ -80,7 +80,7 @@ def main() -> None:
     collect_garbage_rarely()
     atexit.register(gc.freeze)  # Python's last collections would take seconds, and free nothing.
     try:
-        with exiting_on_signals(), private_temporary_files():
+        with exiting_on_signals(), private_temporary_files(), needs_gpu_memory("for this command"):
             _app()(prog_name="keblm")
     except (InputError, StageError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

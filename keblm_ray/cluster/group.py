@@ -26,7 +26,7 @@ from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.data.stream import Stream
 from keblm_ray.errors import InputError, StageError
-from keblm_ray.model.device import has_usable_gpu
+from keblm_ray.model.device import choose_device, has_usable_gpu
 from keblm_ray.runs.stage import Stage
 from keblm_ray.tasks.evaluator import Evaluator
 
@@ -74,7 +74,7 @@ class _Worker:
         rank, stream = ray.train.get_context().get_world_rank(), self.stream
         data = _prefetch_first(stream.read(self.iterators[rank]))
         has_gpu = torch.distributed.get_backend() == "nccl"
-        device = ray.train.torch.get_device() if has_gpu else torch.device("cpu")
+        device = choose_device(str(ray.train.torch.get_device()) if has_gpu else "cpu")
         # Left alone, DeepSpeed takes any GPU that it sees, and numbers it by the local rank.
         os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
         # Imported only now: DeepSpeed reads those once, and only workers need transformers.

@@ -1,6 +1,7 @@
 """Counts the cluster's present and possible nodes, asks for more, and runs checks on them."""
 
 import logging
+import math
 import os
 import time
 import uuid
@@ -82,6 +83,17 @@ class Cluster:
                 self._check_shared_paths(node_ids=[node_id], num_cpus=0)
                 self._checked_ids.add(node_id)
         return list(live.values())
+
+    def memory_of_largest_node(self) -> float:
+        """Returns the bytes that the live node with the most CPUs was given, if one has CPUs.
+
+        In a container or a Slurm job, that is its share of the host.
+        """
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        largest = max(nodes, key=lambda resources: resources.get("CPU", 0))
+        if not largest.get("CPU"):
+            return math.inf
+        return largest["memory"] + largest["object_store_memory"]
 
     def free_gpus(self) -> int:
         return int(ray.available_resources().get("GPU", 0))

@@ -20,7 +20,7 @@ import torch
 from keblm_ray.cluster.startup import cluster_address
 from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
 from keblm_ray.data.shards import run_builds
-from keblm_ray.errors import InputError, StageError, last_line
+from keblm_ray.errors import InputError, StageError, last_line, needs_gpu_memory
 from keblm_ray.inference.batch_inference import InferenceJob, Predictor
 from keblm_ray.inference.corpus import Corpus, CorpusPart, CorpusRecord, FileGroup, PredictionFolder
 from keblm_ray.inference.model import empty_folder
@@ -166,10 +166,11 @@ class PartWorker:
         [part] = parts.to_pylist()
         outcome = {"mistake": "", "failure": ""}
         try:
-            self._predict(CorpusPart(**part))
+            with needs_gpu_memory("for this job"):
+                self._predict(CorpusPart(**part))
         except InputError as error:
             outcome["mistake"] = str(error)
-        except (StageError, OSError, torch.OutOfMemoryError) as error:
+        except (StageError, OSError) as error:
             outcome["failure"] = str(error).partition("\n")[0]
         return pa.Table.from_pylist([part | outcome])
 
@@ -212,8 +213,7 @@ def predict_parts(
     import ray.data
     from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 
-    on_a_node = models_that_fit_here() if cluster.is_private else MAX_MODELS_ON_A_NODE
-    pool = Pool.on(cluster.max_nodes(), device, len(rows), on_a_node)
+    pool = Pool.on(cluster.max_nodes(), device, len(rows), models_on_a_node(cluster))
     log.info(f"Answering {sum(rows.values()):,} rows on {pool}.")
     out.attempts.delete()
     compute = ray.data.ActorPoolStrategy(
@@ -278,13 +278,10 @@ def _follow(outcomes: Iterable[dict[str, Any]], rows: dict[CorpusPart, int]) -> 
             logged = now
 
 
-def models_that_fit_here() -> int:
-    """Counts the workers that this machine's own Ray has memory for."""
-    import ray
-
-    size = psutil.Process().memory_info().rss  # This process has loaded all that a worker will.
-    # psutil sees the whole host. Ray was started with the share of the container or Slurm job.
-    resources = ray.cluster_resources()
-    allotted = resources["memory"] + resources["object_store_memory"]
-    free = min(psutil.virtual_memory().available, allotted - size)
-    return max(1, min(MAX_MODELS_ON_A_NODE, int(free / (size + BYTES_FOR_A_PART))))
+def models_on_a_node(cluster: "Cluster") -> int:
+    """Counts the workers that the node with the most CPUs has memory for."""
+    # This process has loaded all that a worker will, or on a cluster at least the libraries.
+    size, free = psutil.Process().memory_info().rss, cluster.memory_of_largest_node()
+    if cluster.is_private:  # psutil sees the whole host, but also what other programs hold.
+        free = min(psutil.virtual_memory().available, free - size)
+    return int(max(1, min(MAX_MODELS_ON_A_NODE, free / (size + BYTES_FOR_A_PART))))

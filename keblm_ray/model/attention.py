@@ -7,7 +7,7 @@ the same way everywhere.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -98,7 +98,8 @@ class VarlenAttention:
     def __init__(
         self, queries: Integers, keys: Integers, device: torch.device, window: int = -1
     ) -> None:
-        self.window = window, window
+        # NVIDIA builds torch 2.11 from snapshots, of which the earliest may lack this argument.
+        self.options: dict[str, Any] = {"window_size": (window, window)} if window >= 0 else {}
         self.query_offsets = to_device(offsets_of(queries), device, torch.int32)
         self.key_offsets = to_device(offsets_of(keys), device, torch.int32)
         self.most_queries, self.most_keys = int(queries.max()), int(keys.max())
@@ -107,7 +108,7 @@ class VarlenAttention:
         from torch.nn.attention.varlen import varlen_attn  # Only now: it imports the compiler.
 
         sizes = self.query_offsets, self.key_offsets, self.most_queries, self.most_keys
-        output = varlen_attn(query, key, value, *sizes, window_size=self.window)
+        output = varlen_attn(query, key, value, *sizes, **self.options)
         assert isinstance(output, Tensor)
         return output
 

@@ -33,7 +33,19 @@ def choose_device(name: str | None = None) -> torch.device:
         raise InputError("device: torch sees no Apple GPU here.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device: torch sees {torch.cuda.device_count()} GPUs here.")
+    if device.type == "cuda":
+        use_prebuilt_kernels()
     return device
+
+
+def use_prebuilt_kernels() -> None:
+    """Keeps torch from sending operators to Triton in eager mode, which needs a C compiler.
+
+    torch 2.13 does that with each outer product in a batch, and has no fallback. The gradients of
+    `adapters`' own fusion, and those of plain attention for one query, are such products.
+    """
+    if hasattr(torch.backends, "python_native"):  # torch 2.11 has no such operators.
+        torch.backends.python_native.triton.disable()
 
 
 def has_usable_gpu() -> bool:

@@ -90,8 +90,6 @@ class Fusion(nn.Module):
         Q, q0, K, k0, V = (torch.stack([*map(attrgetter(name), self.sources)]) for name in names)
         D, c, U, is_constant = self._units()
         KU = torch.baddbmm(is_constant[:, :, None] * k0[:, None], U, K.mT)  # [L, Nm, d], as U is.
-        # The gradient of `KU @ q0` would be an outer product, which torch 2.13 compiles with Triton
-        # on a GPU. That fails where there is no C compiler.
         folded = D, c, KU @ Q, (KU * q0[:, None]).sum(2), V @ U.mT
         layers = zip(*(for_products(part).unbind() for part in folded), strict=True)
         count = len(self.adapters[0])

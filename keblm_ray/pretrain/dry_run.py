@@ -31,10 +31,10 @@ from keblm_ray.cluster.cost import (
 )
 from keblm_ray.cluster.nodes import Cluster, check_each_node, launch_node_types
 from keblm_ray.data.batches import held_out_batches, make_steps
-from keblm_ray.errors import StageError, without_secrets
+from keblm_ray.errors import StageError, on_out_of_memory, without_secrets
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import MicroBatch
-from keblm_ray.model.device import SHARE_OF_MEMORY
+from keblm_ray.model.device import SHARE_OF_MEMORY, choose_device
 from keblm_ray.pretrain import pipeline
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.pretrain.publish import require_weights
@@ -82,17 +82,15 @@ def time_locally(schedule: Sequence[ScheduledStage], capacity: Capacity) -> Esti
     from keblm_ray.train.learners import make_learner  # It imports transformers.
 
     schedule = [entry for entry in schedule if entry.work]
-    device = torch.device("cuda" if capacity.use_gpu else "cpu")
+    device = choose_device("cuda" if capacity.use_gpu else "cpu")
     libraries = 0 if capacity.use_gpu else psutil.Process().memory_info().rss + WORKER_BYTES
     estimates: Estimates = {}
     with TemporaryDirectory(prefix="keblm-") as scratch:
         stages = relocate_stages(Location.of(scratch), schedule)
         for entry, stage in zip(schedule, stages, strict=True):
             torch.set_num_threads(entry.group.threads)
-            try:
+            with on_out_of_memory(StageError(f"{stage.name} ran out of memory on the GPU.")):
                 profile = _profile(entry, make_learner(stage.with_settings(compile=False), device))
-            except torch.OutOfMemoryError:
-                raise StageError(f"{stage.name} ran out of memory on the GPU.") from None
             cost = _scale_up(entry, profile, libraries)
             estimates[entry.name] = StageEstimate(entry.group.workers, entry.steps_left, cost)
 

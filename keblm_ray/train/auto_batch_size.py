@@ -1,19 +1,13 @@
-"""Fits a stage to its device before the first step, and says what to do when memory runs out."""
-
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Fits a stage to its device before the first step."""
 
 import torch
 import torch.distributed as dist
 
-from keblm_ray.errors import GpuMemoryError, StageError
+from keblm_ray.errors import GpuMemoryError, on_out_of_memory
 from keblm_ray.model.batch import MicroBatch
 from keblm_ray.model.device import SHARE_OF_MEMORY
 from keblm_ray.train.engine import COPIES_OF_THE_WEIGHTS
 from keblm_ray.train.learners import Learner
-
-log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 4096
 """The sample would have this many tokens if all its texts had `max_length`."""
@@ -37,23 +31,6 @@ def fit_to_device(learner: Learner, first: MicroBatch) -> list[str]:
         if settings.compile and (problem := _try_compiling(learner, sample)):
             notes.append(f"runs without torch.compile, which failed: {problem}")
     return notes
-
-
-@contextmanager
-def on_out_of_memory(replacement: StageError) -> Iterator[None]:
-    """Raises `replacement` if the GPU runs out of memory.
-
-    After a `GpuMemoryError`, the supervisor restarts the stage with smaller passes. Any other
-    `StageError` ends it, since the same attempt would fail in the same way.
-    """
-    try:
-        yield
-    except (torch.OutOfMemoryError, torch.AcceleratorError, dist.DistBackendError) as error:
-        # CUDA and NCCL also allocate for themselves, and then tell the cause only in words.
-        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
-            raise
-        log.debug(error)
-        raise replacement from None
 
 
 def _examples_that_fit(learner: Learner, sample: MicroBatch) -> int:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,7 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keblm_ray.errors import GpuMemoryError, StageError
+from keblm_ray.errors import (
+    GpuMemoryError,
+    is_out_of_gpu_memory,
+    needs_gpu_memory,
+    on_out_of_memory,
+)
 from keblm_ray.model.batch import MicroBatch, WorkerBatches
 from keblm_ray.model.weights import load_weights
 from keblm_ray.objectives.base import Update
@@ -21,7 +26,7 @@ from keblm_ray.runs.curves import CurveWriter
 from keblm_ray.runs.stage import Progress, Stage, StageResult, Timing
 from keblm_ray.store import best_effort, periodically
 from keblm_ray.tasks.evaluator import Evaluator
-from keblm_ray.train.auto_batch_size import fit_to_device, on_out_of_memory
+from keblm_ray.train.auto_batch_size import fit_to_device
 from keblm_ray.train.checkpoint import BackgroundWriter, Checkpoint
 from keblm_ray.train.divergence import divergence, require_finite
 from keblm_ray.train.engine import Engine
@@ -51,12 +56,13 @@ def train(
     tasks: Sequence[Evaluator] = (),
 ) -> None:
     """Makes one attempt at a stage, from its checkpoint if it has one. All workers must call it."""
-    with _needs_memory("for the model and its optimizer"):
+    with needs_gpu_memory("for the model and its optimizer"):
         trainer = Trainer(stage, steps, data, device)
-    if stage.is_check:
-        trainer.check()
-    else:
-        trainer.train(held_out, tasks)
+    with needs_gpu_memory("between its steps"):
+        if stage.is_check:
+            trainer.check()
+        else:
+            trainer.train(held_out, tasks)
 
 
 class Trainer:
@@ -120,7 +126,7 @@ class Trainer:
             writer.wait()  # If that checkpoint has failed, the weights replace it.
             self.engine.close()
             if self.rank == 0:
-                with _needs_memory("for its final scores"):
+                with needs_gpu_memory("for its final scores"):
                     self._finish(held_out, [task for task, timer in task_scoring if timer.taken])
 
     def check(self) -> None:
@@ -176,13 +182,15 @@ class Trainer:
             if held_out is not None:
                 curves.add(progress.step, "held_out", self.learner.after(held_out))
             curves.add(progress.step, "tasks", self.learner.task_scores(tasks))
-        except torch.OutOfMemoryError:  # The final scores will have the optimizer's memory too.
+        except RuntimeError as error:  # The final scores will have the optimizer's memory too.
+            if not is_out_of_gpu_memory(error):
+                raise
             note = "leaves out scores on the way, for which its GPU has too little memory."
             progress.notes = [*dict.fromkeys([*progress.notes, note])]
         self.meter.restart_clock()
 
     def _checkpoint(self, writer: BackgroundWriter) -> None:
-        with _needs_memory("for a checkpoint"):
+        with needs_gpu_memory("for a checkpoint"):
             if self.rank != 0:
                 deque(self.engine.state(), maxlen=0)  # Every worker takes part in gathering it.
                 return
@@ -323,9 +331,3 @@ class ScoringSchedule:
         if is_due:
             self.last, self.taken = now, self.taken + 1
         return is_due
-
-
-def _needs_memory(purpose: str) -> AbstractContextManager[None]:
-    """Ends the stage if the GPU runs out of memory where smaller passes would not help."""
-    advice = "End what else uses that GPU, or take a larger GPU or a smaller backbone."
-    return on_out_of_memory(StageError(f"its GPU has too little memory {purpose}. {advice}"))

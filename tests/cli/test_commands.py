@@ -4,10 +4,12 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from typer.main import get_command
 
+from keblm_ray import cli
 from keblm_ray.cli import _app
 from keblm_ray.data import inspection
 from keblm_ray.data.shards import KeyRange
@@ -43,6 +45,15 @@ def test_a_mistake_is_one_message_before_ray_starts(keblm, project, command, arg
     assert message in line
     assert not out
     assert not (project.folder / "runs").exists()
+
+
+def test_a_gpu_without_memory_ends_any_command_with_a_message(monkeypatch, capsys):
+    error = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling it")
+    monkeypatch.setattr(cli, "_app", lambda: Mock(side_effect=error))
+    monkeypatch.setattr(cli, "collect_garbage_rarely", Mock())
+    with pytest.raises(SystemExit, match="1"):
+        cli.main()
+    assert capsys.readouterr().err.startswith("Error: the GPU has too little memory")
 
 
 def test_inspect_counts_rows(keblm):

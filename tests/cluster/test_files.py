@@ -12,6 +12,7 @@ import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
+from packaging.requirements import Requirement
 from ray._private.runtime_env.packaging import create_package
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
@@ -116,6 +117,14 @@ def test_versions_agree_with_the_package():
     assert set(re.findall(r"/keblm-ray:(\S+)", text)) == {ours}
     rays = re.findall(r"(?:rayproject/ray:|rayVersion: )([\d.]+)", text)
     assert rays == [version("ray")] * 2
+
+
+def test_the_oldest_torch_is_that_of_colab_and_of_nvidias_images():
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    [torch] = [each.specifier for each in map(Requirement, needs) if each.name == "torch"]
+    admitted = ["2.11.0+cu128", "2.11.0a0+eb65b36.nv26.2", "2.13.0a0+git1a2b3c4", version("torch")]
+    assert list(torch.filter([*admitted, "2.10.0", "2.14.0a0", "2.14.0"])) == admitted
+    assert '"torch==2.11.*"' in (ROOT / "Makefile").read_text()
 
 
 def test_the_image_copies_what_exists_and_is_not_ignored():

@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -111,16 +112,21 @@ def test_fewer_models_get_more_cores_each():
     assert str(Pool.on([Node(8, 0)], None, 99, on_a_node=3)) == "2 × 3 CPU"
 
 
-@pytest.mark.parametrize(("allotted", "free", "models"), [(6, 500, 2), (500, 6, 3), (1, 500, 1)])
+@pytest.mark.parametrize(
+    ("is_private", "allotted", "free", "models"),
+    [(True, 6, 500, 2), (True, 500, 6, 3), (True, 1, 500, 1), (False, 6, 1, 3), (False, 99, 1, 8)],
+)
 def test_the_pool_fits_both_the_jobs_share_and_the_hosts_free_memory(
-    monkeypatch, allotted, free, models
+    monkeypatch, is_private, allotted, free, models
 ):
     """In gigabytes. The driver has 1, and so a worker is taken to need 2."""
     resources = {"memory": 0.75e9 * allotted, "object_store_memory": 0.25e9 * allotted}
-    monkeypatch.setattr(ray, "cluster_resources", lambda: resources)
+    nodes = [resources | {"CPU": 16}, {"memory": 1e9, "object_store_memory": 1e9}]
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": r} for r in nodes])
+    monkeypatch.setattr(ray, "get_runtime_context", Mock())
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free * 1e9))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=1e9))
-    assert ray_inference.models_that_fit_here() == models
+    assert ray_inference.models_on_a_node(Cluster(is_private)) == models
 
 
 def test_a_gpu_that_is_not_there_is_not_waited_for():

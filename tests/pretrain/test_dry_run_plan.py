@@ -73,7 +73,7 @@ def test_memory_from_a_sample_is_that_of_the_largest_step(project, monkeypatch, 
 
 def test_a_plan_stands_if_its_timing_fails(project, monkeypatch, capsys):
     def too_large(stage, device):
-        raise torch.OutOfMemoryError
+        raise torch.OutOfMemoryError("CUDA out of memory.")
 
     monkeypatch.setattr("keblm_ray.train.learners.make_learner", too_large)
     plan = project.prepared()

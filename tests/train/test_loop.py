@@ -404,11 +404,14 @@ def test_out_of_memory_outside_a_step_ends_the_stage(project, monkeypatch, where
     ("error", "expected"),
     [
         (torch.distributed.DistBackendError("Cuda failure 2 'out of memory'"), StageError),
+        (torch.AcceleratorError("CUDA error: out of memory"), StageError),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling it"), StageError),
         (torch.distributed.DistBackendError("a peer has gone"), torch.distributed.DistBackendError),
     ],
 )
-def test_nccl_may_run_out_of_memory_too(project, monkeypatch, error, expected):
-    monkeypatch.setattr("deepspeed.initialize", Mock(side_effect=error))
+@pytest.mark.parametrize("where", ["deepspeed.initialize", "keblm_ray.train.loop.Meter.read"])
+def test_torchs_libraries_may_run_out_of_memory_too(project, monkeypatch, where, error, expected):
+    monkeypatch.setattr(where, Mock(side_effect=error))
     with pytest.raises(expected):
         finish(project.stage("relations"), 1)
 
