@@ -1,4 +1,4 @@
-"""Defines the joint step's batches and its baseline, a padded `BertForPreTraining` with SDPA."""
+"""Defines the joint step's batches and its baseline, a padded `BertForPreTraining`."""
 
 from dataclasses import replace
 
@@ -50,7 +50,7 @@ class StockJoint(Stock):
 
     def _losses(self, batch: Batch) -> list[Tensor]:
         assert batch.kinds is not None
-        output, losses = self.model.bert(**self._inputs(batch)), []
+        output, losses = self.run(self.model.bert, batch), []
         is_first = batch.kinds != Kind.WORDS
 
         def on_texts(kind: Kind, logits: Tensor) -> Tensor:

@@ -1,4 +1,10 @@
-"""Defines the baseline, which uses `adapters` as its examples do, with SDPA and padded batches."""
+"""Defines the baseline, which uses `adapters` as its examples do, on padded batches.
+
+Its attention is SDPA, or FlashAttention on a GPU that has it.
+"""
+
+from functools import cached_property
+from typing import Any
 
 import adapters
 import numpy as np
@@ -8,6 +14,7 @@ from adapters.composition import Fuse
 from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM
 
+from benchmarks.flash import has_flash_attention, layer_windows, unpadded_attention
 from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast, to_device
 from keblm_ray.runs.stage import Stage
@@ -49,19 +56,26 @@ class Stock:
                 return objective.loss(self.first_tokens, self.head, batch)
             labels = np.full(len(batch.ids), -100)
             labels[batch.rows] = batch.labels
-            loss = self.model(**self._inputs(batch), labels=self._padded(batch, labels, -100)).loss
+            loss = self.run(self.model, batch, labels=self._padded(batch, labels, -100)).loss
         if self.stage.adapters:
             loss = loss + self.model.base_model.get_fusion_regularization_loss()
         return loss
 
     def first_tokens(self, batch: Batch) -> Tensor:
-        return self.model.base_model(**self._inputs(batch)).last_hidden_state[:, 0]
+        return self.run(self.model.base_model, batch).last_hidden_state[:, 0]
 
-    def _inputs(self, batch: Batch) -> dict[str, Tensor]:
-        return {
-            "input_ids": self._padded(batch, batch.ids, 0),
-            "attention_mask": self._padded(batch, np.ones_like(batch.ids), 0),
-        }
+    def run(self, model: nn.Module, batch: Batch, **inputs: Tensor) -> Any:
+        """Returns the output of the model, or of its base, on the padded batch."""
+        inputs["input_ids"] = self._padded(batch, batch.ids, 0)
+        inputs["attention_mask"] = self._padded(batch, np.ones_like(batch.ids), 0)
+        if not has_flash_attention(self.device):
+            return model(**inputs)
+        with unpadded_attention(batch, self._windows, self.device):
+            return model(**inputs)
+
+    @cached_property
+    def _windows(self) -> list[int | None]:
+        return layer_windows(self.model)
 
     def _padded(self, batch: Batch, values: np.ndarray, padding: int) -> Tensor:
         real = np.arange(batch.lengths.max()) < batch.lengths[:, None]

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from benchmarks.workloads import POOL, Workload, slots, tokens
 from keblm_ray.objectives.texts import MaskedTextObjective
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.profiling import peak_bytes
-from tests.project import CPU, scramble
+from tests.project import CPU, scramble, whole_batches
 
 TRAINING = ["consolidate", "descriptions", "synonyms", "relations"]
 
@@ -44,6 +45,20 @@ def test_the_baseline_trains_the_same_weights_on_the_same_loss(stages, name):
     torch.testing.assert_close(stock.loss(part), ours.loss(part))
     trained = [weight.numel() for weight in stock.fused.parameters() if weight.requires_grad]
     assert sorted(trained) == sorted(weight.numel() for weight in ours.weights.values())
+
+
+@pytest.mark.parametrize("architecture", ["bert", "modernbert"])
+def test_flash_attention_leaves_the_baselines_gradient_as_it_is(
+    shared_project, monkeypatch, architecture
+):
+    stage = shared_project(architecture).stage("descriptions")
+    stock, [part], gradients = Stock(stage, CPU), whole_batches(stage, 0, 1), []
+    weights = [weight for weight in stock.fused.eval().parameters() if weight.requires_grad]
+    for has_flash in (False, True):
+        monkeypatch.setattr("benchmarks.stock.has_flash_attention", Mock(return_value=has_flash))
+        gradients.append(torch.autograd.grad(stock.loss(part), weights))
+    torch.testing.assert_close(*gradients)
+    assert any(stock._windows) == (architecture == "modernbert")
 
 
 @pytest.mark.parametrize("apart", [False, True])
