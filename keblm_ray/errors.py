@@ -9,7 +9,11 @@ log = logging.getLogger(__name__)
 
 
 def without_secrets(text: str) -> str:
-    """Removes from each URI its password and its options, which may hold a token."""
+    """Removes from each URI its password and its options, which may hold a token.
+
+    In a web address, a user's name alone may be a token too.
+    """
+    text = re.sub(r"(?i)(https?://)[^\s/?]*@", r"\1", text)
     return re.sub(r"(\w://)(?:[^\s/]*:[^\s/]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
 
 

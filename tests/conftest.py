@@ -15,6 +15,7 @@ import torch
 
 from keblm_ray.cli import main
 from tests.project import Project
+from tests.web import serving
 
 torch.set_num_threads(1)  # The models are so small that more threads only wait for each other.
 
@@ -22,6 +23,12 @@ torch.set_num_threads(1)  # The models are so small that more threads only wait 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KEBLM_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def web():
+    with serving() as server:
+        yield server
 
 
 @pytest.fixture

@@ -14,11 +14,20 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+    ValidationInfo,
+)
 from pydantic_core import ErrorDetails
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import InputError, without_secrets
 from keblm_ray.store import Location
+from keblm_ray.store.addresses import escaped, is_address
 
 S = TypeVar("S", bound="Settings")
 
@@ -39,7 +48,22 @@ class Context:
 
 def _absolute(path: str, info: ValidationInfo) -> str:
     """Returns the path in a form that every process can open."""
+    if is_address(path):
+        return escaped(path)
     return path if "://" in path else str(Location.of(path, (info.context or Context()).base))
+
+
+def _as_stored(path: str) -> str:
+    """Keeps a web address's secrets out of JSON, which is stored, shown and sent to trackers."""
+    return without_secrets(path) if is_address(path) else path
+
+
+def as_sha256(given: object) -> str:
+    """Also takes a checksum in capitals, or after `sha256:`, as download pages show it."""
+    found = isinstance(given, str) and re.fullmatch(r"(?i)\s*(?:sha256:)?([0-9a-f]{64})\s*", given)
+    if not found:
+        raise ValueError("a SHA-256 is 64 hexadecimal digits, in quotes if all are decimal")
+    return found[1].lower()
 
 
 def _plain_name(name: str) -> str:
@@ -49,7 +73,8 @@ def _plain_name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_plain_name)]
-PathOrUri = Annotated[str, AfterValidator(_absolute)]
+PathOrUri = Annotated[str, AfterValidator(_absolute), PlainSerializer(_as_stored, when_used="json")]
+Sha256 = Annotated[str, BeforeValidator(as_sha256)]
 
 
 def _describe(schema: dict[str, Any], kind: type[BaseModel]) -> None:

@@ -3,7 +3,7 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import compress
 from typing import Self
 
@@ -23,6 +23,7 @@ from keblm_ray.sources.base import Input, Sink, Source
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.tables import Tally
 from keblm_ray.store import Location, Record, best_effort, fingerprint, thread_map
+from keblm_ray.store.downloads import copy_kept
 from keblm_ray.store.record import SizedRecord
 
 log = logging.getLogger(__name__)
@@ -140,6 +141,17 @@ class PreparedSource:
     @property
     def files(self) -> list[InputFile]:
         return [file for input in self.inputs for file in input.files]
+
+    def for_workers(self, shared: Location | None) -> Self:
+        """Returns the same tables, to be built from a download's copy below `shared`, if given."""
+        copy = cache(lambda location: copy_kept(location, shared) if shared else location)
+
+        def moved(input: PlannedInput) -> PlannedInput:
+            files = (replace(file, location=copy(file.location)) for file in input.files)
+            return replace(input, files=tuple(files))
+
+        inputs = list(map(moved, self.inputs))
+        return replace(self, source=self.source.for_workers(shared), inputs=inputs)
 
     def build(self) -> Build:
         """Yields the tasks that parse the inputs, and then those that settle the tables."""

@@ -9,7 +9,7 @@ def annotate_split(evaluator: Evaluator, model: Model, tagger: Model | None = No
     task = evaluator.task
     assert isinstance(task, Annotation)
     texts = [example.text for example in evaluator.data.splits[evaluator.split]]
-    dictionary = task.dictionary.model_dump(mode="json")
+    dictionary = task.dictionary.model_dump()
     found = model.annotate(texts, tagger, dictionary, nested=task.nested)
     keys = "start", "end", "type", "concept_id"  # Predictions are stored, so they hold no text.
     return [[{key: getattr(span, key) for key in keys} for span in spans] for spans in found]

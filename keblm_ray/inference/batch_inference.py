@@ -29,6 +29,7 @@ from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.pooling import BARE, modules_for
 from keblm_ray.runs import migrate
+from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.tasks import TASKS
 
@@ -103,11 +104,16 @@ class InferenceJob(ABC):
 
     def with_absolute_paths(self) -> Self:
         """Returns the job as another node can open it. A name on the hub stays as it is."""
-        dictionaries = self.dictionaries and [
-            keys | {"path": Location.of(keys["path"]).uri} for keys in self.dictionaries
-        ]
         model, tagger = _absolute(self.model), self.tagger and _absolute(self.tagger)
-        return replace(self, model=model, tagger=tagger, dictionaries=dictionaries)
+        return replace(self, model=model, tagger=tagger).with_downloads_in(None)
+
+    def with_downloads_in(self, shared: Location | None) -> Self:
+        """Returns the job with each downloaded dictionary in the cache, or copied to `shared`."""
+        dictionaries = self.dictionaries and [
+            keys | {"path": name_source(keys).for_workers(shared).path, "sha256": None}
+            for keys in self.dictionaries
+        ]
+        return replace(self, dictionaries=dictionaries)
 
     def files(self) -> dict[str, Location]:
         """Returns the files that every node must see, by the names that errors give them."""

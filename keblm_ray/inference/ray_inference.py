@@ -95,6 +95,7 @@ def _predict_missing(
 
     with connected() as cluster:
         first = next(iter(corpus.files.values())).location
+        job = job if cluster.is_private else job.with_downloads_in(out.texts)
         cluster.require_shared({"--out": out.record, "--corpus": first, **job.files()})
         if not record.groups or work.unread:
             _read_corpus(corpus, record, out)

@@ -215,7 +215,9 @@ def check(plan: Plan, watch: Watcher) -> Check:
         require_weights(plan)
         pipeline.share_backbone(plan, cluster)
         nodes = _check_nodes(plan, cluster, capacity, scratch)
-        schedule = [entry for entry in pipeline.prepared_jobs(plan, capacity) if entry.work]
+        schedule = [
+            entry for entry in pipeline.prepared_jobs(plan, cluster, capacity) if entry.work
+        ]
         short_runs = list(map(_shortened, schedule, relocate_stages(scratch / "stages", schedule)))
         supervisor = Supervisor(cluster, capacity)
         for phase in (short_runs[:-1], short_runs[-1:]):
@@ -232,7 +234,7 @@ def _check_nodes(plan: Plan, cluster: Cluster, capacity: Capacity, scratch: Loca
     """Returns the number of nodes, or raises with the first problem of each."""
     usable = [node for node in capacity.nodes if capacity.use_gpu or not node.gpus]
     launch_node_types(cluster, usable)
-    files = {f"sources.{name}.path": t.files[0].location for name, t in plan.tables.items()}
+    files = pipeline.files_for_nodes(plan.tables)
     log.info("Trying the sources, --out and the backbone from each node.")
     problems = check_each_node(partial(_first_problem, files, scratch, plan.final.backbone))
     if lines := [f"On {node}, {problem}" for node, problem in problems.items() if problem]:

@@ -12,7 +12,7 @@ from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.data.shards import KEY, KeyRange
 from keblm_ray.inference.model import load
 from keblm_ray.pretrain.plan import Plan
-from keblm_ray.pretrain.task_scores import run_near_models
+from keblm_ray.pretrain.task_scores import for_models, run_near_models
 from keblm_ray.report.documents import write_documents
 from keblm_ray.runs.folder import Marked, RunFolder
 
@@ -43,7 +43,7 @@ def mark_documents(plan: Plan) -> None:
         log.info(f"No document is marked now, as there are over {MOST_NAMES:,} names to embed.")
     elif documents:
         log.info(f"Marking {len(documents)} of the corpus's documents.")
-        dictionaries = [source.source.model_dump(mode="json") for source in names]
+        dictionaries = [for_models(plan, source.source).model_dump() for source in names]
         job = partial(_mark, run, model, dictionaries)
         run_near_models(plan, {"the marking of documents": job}, documents)
 

@@ -31,7 +31,8 @@ from keblm_ray.runs.folder import ExamplesOverview, Overview, RunFolder, SourceO
 from keblm_ray.runs.recipe import key_of
 from keblm_ray.runs.stage import Stage, StageDataset
 from keblm_ray.runs.status import DONE, StageStatus, State, Watcher, track_status
-from keblm_ray.store import best_effort
+from keblm_ray.store import Location, best_effort
+from keblm_ray.store.downloads import is_kept_here
 from keblm_ray.train.checkpoint import checkpoint_progress
 
 log = logging.getLogger(__name__)
@@ -60,16 +61,16 @@ def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
     for source in tables.values():
         source.discard_if_damaged()
     is_done = all(source.is_done for source in tables.values())
-    with nullcontext() if is_done else _connected(tables, folder):
-        _read_sources(tables)
+    with nullcontext() if is_done else _connected(tables, folder) as cluster:
+        _read_sources(tables, folder, cluster)
 
 
 def preview(plan: Plan, hardware: Hardware | None = None) -> tuple[list[ScheduledStage], Capacity]:
     """Returns what `run` would do. It prepares the data, as only that gives the rows and steps."""
-    with joined_cluster(plan) as (_, capacity):
+    with joined_cluster(plan) as (cluster, capacity):
         if hardware:
             capacity = Capacity.of_gpus(hardware.gpus)
-        return prepared_jobs(plan, capacity), capacity
+        return prepared_jobs(plan, cluster, capacity), capacity
 
 
 @contextmanager
@@ -80,8 +81,8 @@ def joined_cluster(plan: Plan) -> Iterator[tuple[Cluster, Capacity]]:
         yield cluster, _capacity(plan, cluster)
 
 
-def prepared_jobs(plan: Plan, capacity: Capacity) -> list[ScheduledStage]:
-    _read_sources(plan.tables)
+def prepared_jobs(plan: Plan, cluster: Cluster, capacity: Capacity) -> list[ScheduledStage]:
+    _read_sources(plan.tables, plan.run, cluster)
     _build_examples(plan)
     return _jobs(plan, capacity)
 
@@ -130,7 +131,7 @@ def _train_and_publish(plan: Plan, watch: Watcher) -> None:
             with _connected(plan.tables, plan.run) as cluster:
                 if not plan.is_done:  # Preparing the data may take hours.
                     check_fit(plan, _capacity(plan, cluster))
-                _read_sources(plan.tables)
+                _read_sources(plan.tables, plan.run, cluster)
                 overview_of(plan).write(plan.run.overview)
                 _build_examples(plan)
                 overview_of(plan).write(plan.run.overview)
@@ -150,12 +151,16 @@ def _train_and_publish(plan: Plan, watch: Watcher) -> None:
 @contextmanager
 def _connected(tables: dict[str, PreparedSource], folder: RunFolder) -> Iterator[Cluster]:
     """Connects to the cluster, whose nodes must reach the run's folder and each unread source."""
-    unread = {
-        f"sources.{name}.path": t.files[0].location for name, t in tables.items() if not t.is_done
-    }
+    unread = files_for_nodes({name: t for name, t in tables.items() if not t.is_done})
     with connected() as cluster:
         cluster.require_shared({"--out": folder.mark, **unread})
         yield cluster
+
+
+def files_for_nodes(tables: dict[str, PreparedSource]) -> dict[str, Location]:
+    """Returns a file of each source by its key, but for downloads, of which nodes get a copy."""
+    files = {f"sources.{name}.path": source.files[0].location for name, source in tables.items()}
+    return {key: file for key, file in files.items() if not is_kept_here(file)}
 
 
 def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
@@ -163,8 +168,12 @@ def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
     return Capacity(cluster.max_nodes(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)
 
 
-def _read_sources(tables: dict[str, PreparedSource]) -> None:
-    if builds := table_builds(tables):
+def _read_sources(
+    tables: dict[str, PreparedSource], folder: RunFolder, cluster: Cluster | None
+) -> None:
+    shared = folder.parsed if cluster and not cluster.is_private else None
+    unread = {name: t.for_workers(shared) for name, t in tables.items() if not t.is_done}
+    if builds := table_builds(unread):
         log.info("Reading %s.", ", ".join(builds))
         run_builds(builds.values(), run_parallel)
     for name, source in tables.items():

@@ -18,7 +18,7 @@ without those the stage trains again, since it may have learnt from misread rows
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
@@ -328,8 +328,8 @@ def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = Non
 
 def as_private_as_inputs(run: RunFolder, recipe: Recipe, tasks: Sequence[Evaluator]) -> RunFolder:
     """Returns the run, whose copies are no more readable than its sources and its tasks' files."""
-    for source in recipe.sources.values():
-        with suppress(InputError, OSError):  # `plan_tables` reports it, with the recipe's key.
+    for name, source in recipe.sources.items():
+        with _blaming_source(name):
             run = run.as_private_as(source.locations())
     return run.as_private_as(file for task in tasks for file in task.data.input_files())
 
@@ -341,15 +341,21 @@ def plan_tables(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> dict[s
         kept = metadata.kept_source(given)
         kept.use_version(given.version)
         source = kept.fill(given)
-        try:
+        with _blaming_source(name):
             inputs = source.inputs()
             if any(run.holds(file.location) for input in inputs for file in input):
                 raise InputError(f"it takes in files that the run stores in {run.root}. Narrow it.")
             settings = kept.identity(source, source.content_keys(), source.version)
             tables[name] = _plan_source(source, inputs, settings, run)
-        except (InputError, OSError) as error:
-            raise InputError(f"sources.{name}.path: {error}") from None
     return tables
+
+
+@contextmanager
+def _blaming_source(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise InputError(f"sources.{name}.path: {error}") from None
 
 
 def table_builds(tables: dict[str, PreparedSource]) -> dict[str, Build]:

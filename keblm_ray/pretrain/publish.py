@@ -140,7 +140,7 @@ def _public_recipe(plan: Plan) -> dict[str, Any]:
     recipe, execution = plan.recipe, set(Execution.model_fields)
     exclude: dict[str, Any] = dict.fromkeys([CONSOLIDATE, JOINT], execution)
     adapters = {name: execution | plan.unused_keys(name) for name in recipe.adapters}
-    exclude |= {"adapters": adapters, "sources": {"__all__": {"licence"}}}
+    exclude |= {"adapters": adapters, "sources": {"__all__": {"licence", "sha256"}}}
     exclude |= dict.fromkeys(["device", "cpus_per_worker", "evaluate", *recipe.other_keys], True)
     fields = recipe.model_dump(mode="json", exclude=exclude, exclude_none=True)
     paths = {name: recipe.sources[name].public_path for name in recipe.used_sources}

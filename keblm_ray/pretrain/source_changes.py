@@ -3,6 +3,7 @@
 from keblm_ray.data.prepared_source import PreparedSource
 from keblm_ray.errors import InputError
 from keblm_ray.pretrain.plan import Plan, plan_tables
+from keblm_ray.store.location import KEPT_FILE
 
 
 def source_changes(plan: Plan) -> list[str]:
@@ -33,7 +34,9 @@ def _describe_changes(read: PreparedSource, present: PreparedSource) -> str:
 def _contents(source: PreparedSource) -> dict[tuple[str, str], str]:
     """Maps each file's name and path to the fingerprint of the input that it is a part of."""
     return {
-        (file.name, str(file)): input.folder.name for input in source.inputs for file in input.files
+        (file.name, KEPT_FILE.sub("", str(file))): input.folder.name  # A changed download moves.
+        for input in source.inputs
+        for file in input.files
     }
 
 

@@ -13,6 +13,8 @@ from keblm_ray.data.building import ExcludedNames
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.plan import Plan
+from keblm_ray.sources.base import Source
+from keblm_ray.tasks.annotation import Annotation
 from keblm_ray.tasks.evaluator import Evaluator, held_out_names
 
 MOST_WORDS_DURING_TRAINING = 50_000
@@ -66,13 +68,27 @@ def run_near_models(plan: Plan, jobs: Mapping[str, Callable[..., None]], shared:
         run_parallel(on_node, shared, labels=list(jobs), **options)
 
 
+def for_models(plan: Plan, dictionary: Source) -> Source:
+    """Returns a dictionary as the jobs of `run_near_models` can read it."""
+    return dictionary.for_workers(plan.run.parsed if _has_cluster() else None)
+
+
+def _with_shared_dictionary(plan: Plan, evaluator: Evaluator) -> Evaluator:
+    """A model that finds spans reads the dictionary itself, where other tasks carry theirs."""
+    if not isinstance(task := evaluator.task, Annotation):
+        return evaluator
+    dictionary = for_models(plan, task.dictionary)
+    return replace(evaluator, task=task.model_copy(update={"dictionary": dictionary}))
+
+
 def _predict(plan: Plan, models: list[EvalModel]) -> None:
     if models and _has_cluster():
         from keblm_ray.model.saving import stage_backbone
 
         for saved in filter(None, (model.saved for model in models)):
             stage_backbone(saved.backbone)
-    run_near_models(plan, {model.label: model.predict for model in models}, plan.tasks)
+    tasks = [_with_shared_dictionary(plan, task) for task in plan.tasks] if models else []
+    run_near_models(plan, {model.label: model.predict for model in models}, tasks)
 
 
 def _has_cluster() -> bool:

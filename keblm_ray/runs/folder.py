@@ -121,6 +121,9 @@ class RunFolder:
         reserve_folder(self.mark, metadata, ENTRIES, "a run")
 
     def write_recipe(self, recipe: Recipe) -> None:
+        """Writes no address's secrets. A checksum then finds its file in the cache."""
+        sources = {name: source.pinned() for name, source in recipe.sources.items()}
+        recipe = recipe.model_copy(update={"sources": sources})
         fields = recipe.model_dump(mode="json", exclude=recipe.other_keys)
         text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
         self.recipe.write_bytes(text.encode())

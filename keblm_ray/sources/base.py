@@ -5,18 +5,23 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import ClassVar, final
+from typing import ClassVar, Self, final
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keblm_ray.config.settings import Name, PathOrUri, Versioned
-from keblm_ray.errors import InputError
+from keblm_ray.config.settings import Name, PathOrUri, Sha256, Versioned
+from keblm_ray.errors import InputError, without_secrets
 from keblm_ray.sources.reading.files import InputFile, find_files
+from keblm_ray.sources.reading.locating import locate
 from keblm_ray.sources.reading.records import Encoding
 from keblm_ray.sources.reading.sheets import ROUNDED_ID, ROUNDED_ID_ADVICE
 from keblm_ray.sources.tables import ID_COLUMNS, RAW, RawRows, Sink, Tables, Tally, settle_rows
 from keblm_ray.store import Location
+from keblm_ray.store.addresses import is_address
+from keblm_ray.store.downloads import copy_kept
+from keblm_ray.store.location import KEPT_FILE
 from keblm_ray.store.transfers import is_store_fault
 
 Input = tuple[InputFile, ...]
@@ -59,7 +64,11 @@ class Source(Versioned):
     format: str
     """The format says how the files are read."""
     path: PathOrUri
-    """A file, a folder, a zip archive or a glob, local or as any URI that pyarrow opens."""
+    """A file, a folder, a zip archive or a glob, local or as any URI that pyarrow opens. A file or
+    an archive may also be an `http://` or `https://` address, and is then downloaded once."""
+    sha256: Sha256 | None = None
+    """The checksum that the file or the archive must have. With it, an address is not asked again
+    once the file is in the cache."""
     namespace: Name
     """Sources with the same namespace share their ids. If several name a concept, the one with the
     most concepts gives its preferred name and its types."""
@@ -82,7 +91,7 @@ class Source(Versioned):
         """
 
     def files(self) -> list[InputFile]:
-        return find_files(self.path, self.file_names, self.encoding)
+        return find_files(self.location, self.file_names, self.encoding)
 
     def inputs(self) -> list[Input]:
         """Groups the files that must be parsed together. By default each is parsed alone."""
@@ -117,12 +126,36 @@ class Source(Versioned):
     @classmethod
     def content_keys(cls) -> set[str]:
         """Returns the keys that decide what a file gives, wherever it lies."""
-        return set(cls.model_fields) - {"path", "namespace", "skip_bad_files", "licence"}
+        return set(cls.model_fields) - {"path", "sha256", "namespace", "skip_bad_files", "licence"}
+
+    @property
+    def location(self) -> Location:
+        """Returns where `path` is read. An address is downloaded first."""
+        return locate(self.path, self.sha256)
+
+    def for_workers(self, shared: Location | None = None) -> Self:
+        """Returns the source as Ray's workers read it, which neither download nor check it.
+
+        They read the cache, or a copy that is made below `shared` if they may not see that.
+        """
+        if not (self.sha256 or KEPT_FILE.search(self.location.path)):
+            return self
+        location = copy_kept(self.location, shared) if shared else self.location
+        return self.model_copy(update={"path": location.uri, "sha256": None})
+
+    def pinned(self) -> Self:
+        """Returns the source with the checksum by which to find its file without any secret."""
+        if not is_address(self.path) or self.path == without_secrets(self.path):
+            return self
+        kept = KEPT_FILE.search(self.location.path)
+        assert kept is not None
+        return self.model_copy(update={"sha256": kept[1]})
 
     @property
     def public_path(self) -> str:
         """Returns the last part of `path`, without a URI's credentials."""
-        return PurePosixPath(re.sub(r"\w+://([^/]*@)?([^?]*).*", r"\2", self.path)).name
+        path = unquote(without_secrets(self.path)) if is_address(self.path) else self.path
+        return PurePosixPath(re.sub(r"\w+://([^/]*@)?([^?]*).*", r"\2", path)).name
 
     @property
     def gives_names(self) -> bool:

@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import PlainValidator, SerializeAsAny, ValidationInfo
 
-from keblm_ray.config.settings import Context, Name, Settings, key_error, validate
+from keblm_ray.config.settings import Context, Name, Settings, as_sha256, key_error, validate
 from keblm_ray.errors import InputError
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.reading.files import ANY_NAME, NOT_NOTES, InputFile, find_files
+from keblm_ray.sources.reading.locating import locate
 from keblm_ray.sources.reading.records import (
     TABLE_SUFFIXES,
     NoHeaderError,
@@ -250,7 +251,8 @@ def _detect_format(keys: dict[str, Any], context: Context) -> str:
     if not isinstance(keys.get("path"), str) or keys.keys() & _TABLE_KEYS:
         return "table"  # Without a path, any format says that it needs one.
     encoding = known_encoding(str(keys.get("encoding", "utf-8")))
-    format = _format_of_path(Location.of(keys["path"], context.base), encoding)
+    sha256 = None if keys.get("sha256") is None else as_sha256(keys["sha256"])
+    format = _format_of_path(locate(keys["path"], sha256, context.base), encoding)
     if format is None:
         raise ValueError("its name does not tell its format. Give that too")
     return "table" if format == "two-column" and "quoting" in keys else format

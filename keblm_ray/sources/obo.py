@@ -82,7 +82,7 @@ class Obo(Source):
     def files(self) -> list[InputFile]:
         """Passes over a folder's JSON files that do not begin as an ontology does."""
         files = super().files()
-        if len(files) == 1 and (files[0].entry or self.path.endswith(files[0].name)):
+        if len(files) == 1 and (files[0].entry or self.location.name == files[0].name):
             return files
         ontologies = [
             file for file in files if file.suffix != ".json" or _GRAPH.match(file.beginning())

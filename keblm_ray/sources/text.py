@@ -12,7 +12,6 @@ from keblm_ray.sources.base import Input, Source
 from keblm_ray.sources.reading.files import MAX_LINE, NOT_NOTES, InputFile, is_archive
 from keblm_ray.sources.reading.notes import is_one_note
 from keblm_ray.sources.tables import RawRows
-from keblm_ray.store import Location
 
 Unit = Literal["file", "line", "paragraph"]
 
@@ -35,7 +34,7 @@ class Text(Source):
         """Lets the default into fingerprints, since it decides what a file gives."""
         if document:
             return document
-        path = Location.of(self.path)
+        path = self.location
         return None if path.is_file() and not is_archive(path) else "file"
 
     def parse(self, input: Input, rows: RawRows) -> None:

@@ -4,8 +4,11 @@ Each file has a checksum beside it. CRC-32 finds any flipped bit, in a third of 
 """
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from keblm_ray.store.location import Location
+from keblm_ray.store.transfers import without_retries
 
 BYTES_AT_ONCE = 2**20
 
@@ -21,6 +24,17 @@ def is_whole(file: Location) -> bool:
         return _checksum_file(file).read_bytes() == _checksum(file)
     except OSError:
         return False
+
+
+@contextmanager
+def writing_cache() -> Iterator[None]:
+    """Says at once what to do if the cache cannot be written."""
+    try:
+        with without_retries():
+            yield
+    except OSError as error:
+        problem = f"Cannot write the cache. Set KEBLM_CACHE to another folder. {error}"
+        raise OSError(problem) from None
 
 
 def _checksum_file(file: Location) -> Location:

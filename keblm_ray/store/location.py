@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,11 +20,14 @@ import pyarrow.parquet as pq
 
 from keblm_ray.errors import DamageError, InputError
 from keblm_ray.store import transfers
+from keblm_ray.store.addresses import is_address
 from keblm_ray.store.permissions import GROUP_AND_OTHERS, umask_for_copy, withhold
 from keblm_ray.store.transfers import DRAFT_SUFFIX, retry_read, retry_write
 
 Result = TypeVar("Result")
 MADE_AGAIN = "Delete it if it is there, and `keblm run` or `keblm plan` makes it again."
+KEPT_FILE = re.compile(r"(?<=/)downloads/([0-9a-f]{64})/[^/]+")
+"""`downloads.py` keeps a file, and each copy of it, in a folder that is named by its SHA-256."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ class Location:
             # A link to a file keeps its name, which says what kind of file it is.
             local = local.parent.resolve() / local.name if local.is_file() else local.resolve()
             return cls(pafs.LocalFileSystem(), str(local))
+        if is_address(text):
+            raise InputError(
+                "Only a source, a dictionary or a task's split may be given by its web address. "
+                "Download this file first."
+            )
         try:
             filesystem, path = pafs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError) as error:
@@ -114,7 +123,15 @@ class Location:
         return [self / name for name, _ in self._entries() if _is_draft(name)]
 
     def stamp(self) -> tuple[int, int]:
-        """Returns the file's size, and the time of its last change."""
+        """Returns the file's size, and a number that differs after each change.
+
+        That is its time, or for a download a part of its checksum, which every copy shares.
+        """
+        size, time = self.size_and_time()
+        kept = KEPT_FILE.search(self.path)
+        return size, int(kept[1][:15], 16) if kept else time
+
+    def size_and_time(self) -> tuple[int, int]:
         info = self._info()
         return info.size, info.mtime_ns
 

@@ -13,7 +13,7 @@ from pydantic import Field, JsonValue, PositiveFloat, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from keblm_ray.config.settings import PathOrUri, Settings
+from keblm_ray.config.settings import PathOrUri, Settings, Sha256
 from keblm_ray.config.training import Count, Optimization, Precision
 from keblm_ray.errors import InputError
 from keblm_ray.linking.calibration import Calibration, Evidence
@@ -43,7 +43,10 @@ DEV_SHARE = 0.1
 
 class Split(Settings):
     path: PathOrUri
-    """A file, a folder or a glob, local or as a URI. The path alone may stand for the split."""
+    """A file, a folder or a glob, local or as a URI, or a file's web address. The path alone may
+    stand for the split."""
+    sha256: Sha256 | None = None
+    """The checksum that the file or the archive must have."""
 
     @model_validator(mode="before")
     @classmethod
@@ -167,7 +170,7 @@ class Task(Settings, Generic[E]):
         data = TaskData[E]({})
         for name, split in given.items():
             if split:
-                files = SplitFiles(split.path, self.encoding)
+                files = SplitFiles(split.path, self.encoding, sha256=split.sha256)
                 data.splits[name], left_out = self._read_split(name, files)
                 data.split_files += files.found
                 data.notes += [f"{name}: {sentence}" for sentence in left_out]

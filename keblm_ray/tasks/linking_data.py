@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.random import Generator
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import InputError, without_secrets
 from keblm_ray.linking.abbreviations import Abbreviations, Reading, Resolved, resolve
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
 from keblm_ray.linking.ids import OMOP_NO_CONCEPT, concept_ids
@@ -99,7 +99,7 @@ class LinkingData(TaskData[Query]):
         """Adds the next split. They must come in the order train, dev, test."""
         mentions = _without_omop_zero(mentions, given)
         if not any(given.concepts_with(mention.concepts) for mention in mentions):
-            problem = f"{split}: none of its concept ids is in {source.path}."
+            problem = f"{split}: none of its concept ids is in {without_secrets(source.path)}."
             is_only_scored = split == "test" and not self.splits
             if not (is_only_scored and any(mention.concepts for mention in mentions)):
                 raise InputError(problem)

@@ -14,7 +14,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import psutil
@@ -144,7 +144,7 @@ def pool_here(monkeypatch):
         outcomes = (worker(pa.Table.from_pylist([vars(part)])).to_pylist()[0] for part in rows)
         ray_inference._follow(outcomes, rows)
 
-    cluster = SimpleNamespace(require_shared=lambda files: None)
+    cluster = SimpleNamespace(is_private=False, require_shared=lambda files: None)
     monkeypatch.setattr("keblm_ray.cluster.connection.connected", lambda: nullcontext(cluster))
     monkeypatch.setattr(
         "keblm_ray.cluster.parallel.run_parallel", lambda calls: [x() for x in calls]
@@ -177,6 +177,25 @@ def test_a_corpus_gives_the_rows_that_the_folder_gives_here(keblm, pool_here):
     by_line = "--document", "line"
     assert "are for --document file" in keblm(*EMBED_NOTES, "notes/out", *by_line, status=2).err
     assert "answers for 4 rows" in keblm(*EMBED_NOTES, "lines", *by_line).err
+
+
+def test_workers_get_a_copy_of_a_downloaded_dictionary(keblm, pool_here, web, monkeypatch):
+    write({"notes/a.txt": lines(TEXTS)})
+    address, predict = web.put("terms.obo", Path("terms.obo").read_bytes()), ray_inference._follow
+
+    def with_another_cache(*arguments):
+        with patch.dict(os.environ, KEBLM_CACHE="other"):
+            Path("cache").rename("gone")
+            predict(*arguments)
+
+    command = "annotate", "backbone", "--corpus", "notes", "--dictionary"
+    keblm(*command, "terms.obo", "--out", "here")
+    monkeypatch.setattr(ray_inference, "_follow", with_another_cache)
+    keblm(*command, address, "--out", "there")
+    assert pq.read_table("there") == pq.read_table("here")
+    assert web.answers == [200]
+    assert not list(Path("there").rglob("terms.obo"))
+    keblm(*command, address, "--out", "here")  # It is the same job.
 
 
 @pytest.mark.parametrize(

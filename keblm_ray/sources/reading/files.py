@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import product
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -57,10 +56,9 @@ _UNSUPPORTED = {
     "db|sqlite3?|duckdb|pkl|pickle|rds|rdata|arrow|feather": "Export its rows as CSV or Parquet",
 }
 """A file with one of these endings is refused with this advice."""
+WEB_PAGE = "is a web page, as a failed download or a login leaves it. Download the file itself"
 _OTHER_CONTENT = {
-    rb"(?is)(<\?.*?\?>\s*+|<!--.*?-->\s*+){0,3}<(!doctype html|html|head|body)[\s>]": (
-        "is a web page, as a failed download or a login leaves it. Download the file itself"
-    ),
+    rb"(?is)(<\?.*?\?>\s*+|<!--.*?-->\s*+){0,3}<(!doctype html|html|head|body)[\s>]": WEB_PAGE,
     rb"version https://git-lfs": "is a pointer of Git LFS. Fetch the file with `git lfs pull`",
     rb"%PDF-\d|\{\\rtf1": "is PDF or RTF, whatever its name says. Give its text or its table",
 }
@@ -250,7 +248,7 @@ class InputFile:
         """Returns a hash that changes with the content, and is quick for a file of any size.
 
         A small file is hashed whole. An archive has a checksum of each entry, and a gzip file ends
-        with one. For any other large file, the time of its last change counts too.
+        with one. For any other large file, its `Location.stamp` counts too.
         """
         if self.entry:
             info = open_archive(self.location).getinfo(self.entry)
@@ -276,10 +274,8 @@ class InputFile:
         return _COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
 
     def _other_content(self) -> str | None:
-        for start, pattern in product(self._starts(), _OTHER_CONTENT):
-            if re.match(pattern, start.lstrip()):
-                return f"{self} {_OTHER_CONTENT[pattern]}."
-        return None
+        problem = next(filter(None, map(other_content, self._starts())), None)
+        return f"{self} {problem}." if problem else None
 
     def _starts(self) -> Iterator[bytes]:
         """Yields the first bytes as stored and as decompressed, since a `.gz` may not be one."""
@@ -331,6 +327,12 @@ class _Unpacked(io.RawIOBase):
         if self._count > self._limit:
             raise OSError(f"it {_TOO_DENSE}. If it is sound, unpack it")
         return len(block)
+
+
+def other_content(start: bytes) -> str | None:
+    """Says what a file is that begins with these bytes, if that is no data."""
+    start = start[:_PEEK].removeprefix(codecs.BOM_UTF8).lstrip()
+    return next((_OTHER_CONTENT[sign] for sign in _OTHER_CONTENT if re.match(sign, start)), None)
 
 
 def find_files(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.reading.files import InputFile, find_files
+from keblm_ray.sources.reading.locating import locate
 from keblm_ray.sources.tables import Tally
 from keblm_ray.store import Location
 
@@ -33,10 +34,16 @@ class SplitFiles:
     """The parser counts here what it leaves out."""
     found: list[Location] = field(default_factory=list)
     """Lists the files that the parser has asked for."""
+    sha256: str | None = None
+
+    @property
+    def location(self) -> Location:
+        """Returns where `path` is read. An address is downloaded first."""
+        return locate(self.path, self.sha256)
 
     def named(self, *patterns: str) -> list[InputFile]:
         """Returns the files at the path. In a folder, their names must match a pattern."""
-        files = find_files(self.path, patterns, self.encoding)
+        files = find_files(self.location, patterns, self.encoding)
         self.found.extend(file.location for file in files)
         return files
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from keblm_ray.errors import InputError
 from keblm_ray.sources.reading.files import NOT_NOTES, InputFile, all_files
-from keblm_ray.store import Location
 from keblm_ray.tasks.formats import WHAT_WE_TAKE, SplitFiles, starts_with
 from keblm_ray.tasks.formats.span_sheets import is_span_sheet
 
@@ -25,7 +24,7 @@ def find_format(stated: str | None, files: SplitFiles, otherwise: str) -> str:
     """
     if stated and stated != "conll":
         return stated
-    found = all_files(Location.of(files.path))
+    found = all_files(files.location)
     found = [
         replace(file, encoding=files.encoding) for file in found if file.is_named(NOT_NOTES + ".*")
     ]

@@ -133,8 +133,8 @@ def read_pubmedqa(files: SplitFiles, is_test: bool) -> list[Pair]:
     first, *others = files.named(PUBMEDQA_ALL)
     if not others and not first.is_named(f"{PUBMEDQA_ALL}|{PUBMEDQA_TEST}"):
         return _pubmedqa_pairs(first)
-    is_file = files.path.endswith(first.name)
-    folder = replace(files, path=first.folder) if is_file else files
+    is_file = files.location.name == first.name
+    folder = replace(files, path=first.folder, sha256=None) if is_file else files
     test_ids = _by_pmid(folder.named(PUBMEDQA_TEST)[0])
     questions = _pubmedqa_pairs(folder.named(PUBMEDQA_ALL)[0])
     return [pair for pair in questions if (pair.id in test_ids) == is_test]
