@@ -9,16 +9,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from keblm_ray.api import Run, run
+    from keblm_ray.api.functions import compare, evaluate, finetune, run
+    from keblm_ray.api.summaries import Comparison, FineTuning, Run, Scores
     from keblm_ray.errors import InputError, StageError
     from keblm_ray.inference.model import Explanation, Label, LinkedSpan, Model, Span, load
     from keblm_ray.linking.candidate import Candidate, Link
 
-__all__ = ["Candidate", "Explanation", "InputError", "Label", "Link", "LinkedSpan", "Model"]
-__all__ += ["Run", "Span", "StageError", "load", "run"]
+__all__ = ["Candidate", "Comparison", "Explanation", "FineTuning", "InputError", "Label", "Link"]
+__all__ += ["LinkedSpan", "Model", "Run", "Scores", "Span", "StageError"]
+__all__ += ["compare", "evaluate", "finetune", "load", "run"]
 
 _HOMES = {
-    "api": ("Run", "run"),
+    "api.functions": ("compare", "evaluate", "finetune", "run"),
+    "api.summaries": ("Comparison", "FineTuning", "Run", "Scores"),
     "errors": ("InputError", "StageError"),
     "inference.model": ("Explanation", "Label", "LinkedSpan", "Model", "Span", "load"),
     "linking.candidate": ("Candidate", "Link"),

@@ -7,6 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 
 log = logging.getLogger(__name__)
 
+GIVEN = "given"
+"""The copy of a program's table is `given/HASH/NAME.parquet`, where the hash is of its content."""
+GIVEN_COPY = re.compile(rf"/{GIVEN}/([0-9a-f]{{64}})/([\w-]+)\.parquet")
+
 
 def without_secrets(text: str) -> str:
     """Removes from each URI its password and its options, which may hold a token.
@@ -15,6 +19,13 @@ def without_secrets(text: str) -> str:
     """
     text = re.sub(r"(?i)(https?://)[^\s/?]*@", r"\1", text)
     return re.sub(r"(\w://)(?:[^\s/]*:[^\s/]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
+
+
+def naming_tables(text: str) -> str:
+    """Calls each table by its name, since the program that gave it knows nothing of its copy."""
+    if not GIVEN_COPY.search(text):
+        return text
+    return re.sub(rf"(?<!\S)(?:\w+:/)?/(?:(?! /).)*?{GIVEN_COPY.pattern}", r"the table \2", text)
 
 
 def printable(text: str) -> str:
@@ -31,7 +42,7 @@ class InputError(Exception):
     """The recipe, the command or a file has a mistake. The message names the key or the place."""
 
     def __str__(self) -> str:
-        return without_secrets(super().__str__())
+        return naming_tables(without_secrets(super().__str__()))
 
 
 class StageError(Exception):

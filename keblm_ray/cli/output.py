@@ -33,12 +33,14 @@ PREVIEW_ROWS, PREVIEW_CELL = 3, 70
 def logging_to(handler: logging.Handler | None = None, level: int = logging.INFO) -> Iterator[None]:
     """Shows the package's own log messages, by default on standard error."""
     logger, handler = logging.getLogger("keblm_ray"), handler or logging.StreamHandler()
+    earlier = logger.level
     logger.setLevel(level)
     logger.addHandler(handler)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(earlier)
 
 
 def print_note(*lines: str) -> None:

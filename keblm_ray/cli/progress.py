@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from rich.console import Console, Group
@@ -16,6 +16,7 @@ from rich.text import Text
 
 from keblm_ray.cli.output import logging_to, new_table, print_table
 from keblm_ray.cluster.cleanup import private_folder
+from keblm_ray.inference.notebook import CellOutput, in_notebook
 from keblm_ray.runs.status import (
     DONE,
     StageStatus,
@@ -35,6 +36,9 @@ COLOURS = {"training": "cyan", "done": "green", "reused": "green", "failed": "re
 def showing_progress(log: Location) -> Iterator[Watcher]:
     """Shows a live row for each stage, or plain lines if there is no terminal."""
     with quiet_console(log) as console, ExitStack() as stack:
+        if in_notebook():
+            yield _StagesInCell()
+            return
         live = Live(
             console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
         )
@@ -55,6 +59,20 @@ def _stage_table(stages: dict[str, StageStatus]) -> Table:
         bar = ProgressBar(stage.steps, stage.step, width=12)
         table.add_row(name, state, bar, Text(_describe_stage(stage)))
     return table
+
+
+class _StagesInCell:
+    """Keeps the stages' rows up to date in one output of a notebook's cell. It needs no widgets."""
+
+    def __init__(self) -> None:
+        self.output, self.shown = CellOutput(), dict[str, str]()
+
+    def __call__(self, stages: dict[str, StageStatus]) -> None:
+        table = _stage_table(stages)
+        table.caption, table.caption_justify = describe_time_left(stages), "left"
+        if (drawn := table._repr_mimebundle_((), ())) != self.shown:
+            self.output.show(drawn)
+            self.shown = drawn
 
 
 class _PlainLines:
@@ -136,8 +154,15 @@ class _ConsoleHandler(logging.Handler):
 def quiet_console(log: Location) -> Iterator[Console]:
     """Yields a console on the real standard error, while all else that is printed goes to `log`."""
     with ExitStack() as stack:
-        terminal = stack.enter_context(os.fdopen(os.dup(2), "w", errors="replace"))
-        console = Console(file=terminal, markup=False, highlight=False, emoji=False)
+        if in_notebook():
+            # A kernel's own streams go to the cell, past the descriptors that are redirected below.
+            terminal = sys.stdout
+            stack.enter_context(redirect_stdout(sys.__stdout__))
+            stack.enter_context(redirect_stderr(sys.__stderr__))
+        else:
+            terminal = stack.enter_context(os.fdopen(os.dup(2), "w", errors="replace"))
+        plain = {"markup": False, "highlight": False, "emoji": False, "force_jupyter": False}
+        console = Console(file=terminal, **plain)  # type: ignore[arg-type]
         stack.enter_context(_redirected(stack.enter_context(_local_copy(log))))
         stack.enter_context(logging_to(_ConsoleHandler(console)))
         stack.enter_context(logging_to(level=logging.DEBUG))

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-import numpy as np
 import yaml
 from pydantic import (
     AfterValidator,
@@ -42,8 +41,25 @@ class Context:
     base: Path = Path()
 
     @classmethod
-    def of(cls, file: Location) -> Self:
+    def of(cls, file: "KeysFile") -> "Context":
+        if isinstance(file, GivenKeys):
+            return file.context
         return cls(Path(file.path).parent if file.is_local else Path())
+
+
+@dataclass(frozen=True)
+class GivenKeys:
+    """Stands in for the file of a recipe or a task, whose keys a program has given."""
+
+    name: str
+    fields: dict[str, Any]
+    context: Context
+
+    def __str__(self) -> str:
+        return self.name
+
+
+KeysFile = Location | GivenKeys
 
 
 def _absolute(path: str, info: ValidationInfo) -> str:
@@ -124,8 +140,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(file: Location) -> dict[str, Any]:
+def read_yaml(file: KeysFile) -> dict[str, Any]:
     """Reads the keys of a recipe or a task file."""
+    if isinstance(file, GivenKeys):
+        return dict(file.fields)
     if not file.is_file():
         raise InputError(f"{file} {'is a folder' if file.exists() else 'does not exist'}.")
     if file.stamp()[0] > MAX_BYTES:
@@ -151,7 +169,7 @@ def override(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
         try:
             # A separator alone means itself. YAML would take `|` for an empty text.
             parsed = value if value in ("|", ",", ">", "\t") else yaml.load(value, _Loader)
-            fields = _with_key(fields, key.split("."), parsed, key)
+            fields = with_key(fields, key.split("."), parsed, key)
         except (yaml.YAMLError, ValueError, RecursionError):
             raise InputError(f"{key}: the value is not valid YAML. Try quoting it.") from None
     return fields
@@ -159,22 +177,17 @@ def override(fields: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
 
 def as_overrides(values: Mapping[str, object]) -> list[str]:
     """Writes Python values as `KEY=VALUE` overrides."""
-    dump = partial(json.dumps, ensure_ascii=False, default=_as_json)
+    dump = partial(json.dumps, ensure_ascii=False, default=str)
     return [f"{key}={dump(value)}" for key, value in values.items()]
 
 
-def _as_json(value: object) -> object:
-    """Converts a NumPy number or a path."""
-    return value.item() if isinstance(value, np.generic) else str(value)
-
-
-def _with_key(fields: object, path: list[str], value: object, key: str) -> dict[str, Any]:
+def with_key(fields: object, path: list[str], value: object, key: str) -> dict[str, Any]:
     """Sets a key in a copy, because YAML's anchors let several keys share one mapping."""
     if fields is not None and not isinstance(fields, dict):
         raise InputError(f"{key}: the key above {path[0]} holds a value, not further keys.")
     first, *rest = path
     fields = dict(fields or {})
-    fields[first] = _with_key(fields.get(first), rest, value, key) if rest else value
+    fields[first] = with_key(fields.get(first), rest, value, key) if rest else value
     return fields
 
 
@@ -183,7 +196,7 @@ def validate(kind: type[S], fields: dict[str, Any], context: Context | None = No
 
     def accepts(path: list[str]) -> bool:
         try:
-            kind.model_validate(_with_key(fields, path, None, ""), context=context)
+            kind.model_validate(with_key(fields, path, None, ""), context=context)
         except ValidationError as failure:
             unknown = (error for error in failure.errors() if error["type"] == "extra_forbidden")
             return all(error["loc"][-1] != path[-1] for error in unknown)

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from torch import nn
 
-from keblm_ray.config.settings import as_overrides
+from keblm_ray.config.settings import KeysFile, as_overrides
 from keblm_ray.data.building import ExcludedNames
 from keblm_ray.errors import InputError
 from keblm_ray.evaluation.annotating import annotate_split
@@ -34,7 +34,7 @@ Scores = tuple[dict[str, Mapping[str, object]], list[str]]
 
 
 def evaluate(
-    file: Location, overrides: Sequence[str], model: str, tagger: str | None = None
+    file: KeysFile, overrides: Sequence[str], model: str, tagger: str | None = None
 ) -> Scores:
     (name, kind), saved = find_task(file, overrides), SavedModel.from_pretrained(model)
     tuned = saved.manifest.finetuned

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import combinations
 
+from keblm_ray.config.settings import KeysFile
 from keblm_ray.errors import InputError
 from keblm_ray.finetuning.study import Baseline, Study, read_baseline, run_studies, task_kind
 from keblm_ray.linking.storage import LINKER_FILES, LINKER_FOLDER
@@ -41,7 +42,7 @@ MAX_ADAPTERS = 6
 
 
 def finetune(
-    file: Location,
+    file: KeysFile,
     overrides: Sequence[str],
     model: str,
     out: Location,
@@ -119,7 +120,7 @@ def _with_modules(saved: SavedModel, grid: Grid, metadata: RunMetadata) -> Saved
 
 
 def _for_training(
-    file: Location, overrides: Sequence[str], metadata: RunMetadata
+    file: KeysFile, overrides: Sequence[str], metadata: RunMetadata
 ) -> tuple[Grid, TaskData]:
     """Reads the task's grid, with the defaults that the fine-tuning began with, and its data."""
     grid = load_grid(file, overrides)
@@ -156,7 +157,7 @@ def _driving(
 
 
 def _add_to_report(
-    saved: SavedModel, task: Location, out: Location, rows: dict[str, Results]
+    saved: SavedModel, task: KeysFile, out: Location, rows: dict[str, Results]
 ) -> None:
     """Adds the results to the report of the run that made the model, if there is one."""
     run = RunFolder(saved.folder.parent) if saved.folder else None

@@ -35,14 +35,14 @@ from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.dictionaries import name_source
+from keblm_ray.sources.given_tables import AnyTable, dictionary_source
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-OneDictionary = str | os.PathLike[str] | Mapping[str, Any]
+OneDictionary = str | os.PathLike[str] | Mapping[str, Any] | AnyTable
 Dictionaries = OneDictionary | Sequence[OneDictionary] | None
-"""A caller gives a path or a source's keys, several of those, or None for the saved dictionary."""
+"""A caller gives a path, a table, a source's keys, several of those, or None for the saved one."""
 MAX_OPEN = 4
 
 
@@ -205,7 +205,7 @@ def sources_of(dictionaries: Dictionaries) -> list[Source]:
     if dictionaries is None:
         return []
     if not isinstance(dictionaries, list | tuple):
-        return [name_source(dictionaries)]  # type: ignore[arg-type]
+        return [dictionary_source(dictionaries)]
     if not dictionaries:
         raise InputError("dictionary: the list is empty.")
-    return list(map(name_source, dictionaries))
+    return list(map(dictionary_source, dictionaries))

@@ -1,10 +1,11 @@
 """Defines `load`, the `Model` that it returns, and the results of that model's methods."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from numbers import Real
 from typing import Any, Protocol, get_args, overload, runtime_checkable
 
@@ -17,6 +18,8 @@ from keblm_ray.config.training import Precision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
 from keblm_ray.inference.mentions import MentionFinder
+from keblm_ray.inference.notebook import counted, showing_status
+from keblm_ray.inference.results import Annotations, Candidates, Labels, Links, Spans
 from keblm_ray.inference.spans import (
     MATCHED_TYPE,
     LinkedSpan,
@@ -25,10 +28,10 @@ from keblm_ray.inference.spans import (
     matched_spans,
     with_inner_spans,
 )
-from keblm_ray.inference.texts import checked_pair, checked_texts, in_batches
+from keblm_ray.inference.texts import checked_pairs, checked_texts, in_batches
 from keblm_ray.inference.truncation import Truncation, cut_mentions, cut_pairs
 from keblm_ray.linking.calibration import EQUAL_NAME_CONFIDENCE
-from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP, Candidate, Link
+from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import autocast, choose_device, half_type
 from keblm_ray.model.encoder import Encoder, NotFiniteError
@@ -43,6 +46,8 @@ from keblm_ray.tasks.base import TrainableTask
 from keblm_ray.tasks.examples import Passage
 
 Pathname = str | os.PathLike[str]
+Texts = Iterable[str | None]
+"""Any sequence, Series, or array of NumPy or Arrow will do. A missing value is an empty text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +93,11 @@ def load(model: Pathname, *, device: str | None = None, precision: Precision = "
     return Model(os.fspath(model), choose_device(device), precision)
 
 
+def name_of(model: "Model") -> str:
+    """Returns what `load` was given."""
+    return model._name
+
+
 def finds_spans(saved: SavedModel) -> bool:
     """Says whether `annotate` uses this model's own spans, and not the matcher's."""
     tuned = saved.manifest.finetuned
@@ -98,6 +108,7 @@ class Model:
     """Embeds, links and predicts with a loaded model. Only `load` makes one."""
 
     def __init__(self, name: str, device: torch.device, precision: Precision) -> None:
+        self._name = name
         self._saved = saved = SavedModel.from_pretrained(name, key="model")
         tuned = saved.manifest.finetuned
         self._labels = tuned.labels if tuned else []
@@ -128,7 +139,8 @@ class Model:
         """Returns the task that the model was fine-tuned for, such as "linking" or "tagging"."""
         return self._task.task if self._task else None
 
-    def embed(self, texts: Iterable[str], *, pooling: Pooling | None = None) -> NDArray[np.float32]:
+    @showing_status()
+    def embed(self, texts: Texts, *, pooling: Pooling | None = None) -> NDArray[np.float32]:
         """Returns a vector for each text. `truncation` then has the texts that were too long.
 
         `pooling` is by default the model's own, with which a sentence encoder gives its published
@@ -138,58 +150,59 @@ class Model:
         vectors, is_cut = [np.empty((0, encoder.width(pooling)), np.float32)], list[bool]()
         limit = encoder.tokenizer.max_length
         with self._inference_mode():
-            for batch in in_batches(checked_texts(texts)):
+            for batch in _batches(checked_texts(texts)):
                 vectors.append(encoder.vectors(batch, pooling, limit).cpu().numpy())
                 is_cut += encoder.is_cut(batch, pooling, limit)
         self.truncation.note(is_cut, encoder.limit(pooling))
         return np.concatenate(vectors)
 
+    @showing_status()
     def link(
         self,
-        mentions: Iterable[str],
+        mentions: Texts,
         dictionary: Dictionaries = None,
         *,
         top: int = 5,
         pooling: Pooling | None = None,
-    ) -> list[list[Candidate]]:
+    ) -> Candidates:
         """Returns for each mention the `top` concepts with the nearest names, best first.
 
-        `dictionary` is a path, the keys of a recipe's source, or a list of those. By default it is
-        the one that a fine-tuning kept. It stays open, and its vectors are cached on disk.
+        `dictionary` is a path, a table, a source's keys, or a list of those. By default
+        it is the one that a fine-tuning kept. It stays open, and its vectors are cached on disk.
         """
-        top, texts = _checked_top(top), list(checked_texts(mentions))
+        top, texts = _checked_top(top), checked_texts(mentions)
         with open_linker(self, dictionary, pooling) as linker:
             self._note_cut_mentions(texts, linker)
-            return [
-                candidates for batch in in_batches(texts) for candidates in linker.link(batch, top)
-            ]
+            found = (linker.link(batch, top) for batch in _batches(texts))
+            return Candidates.of(chain.from_iterable(found), texts, mentions)
 
+    @showing_status()
     def decide(
         self,
-        mentions: Iterable[str],
+        mentions: Texts,
         dictionary: Dictionaries = None,
         *,
         accept_at: float = ACCEPT_AT,
         top: int = 5,
         pooling: Pooling | None = None,
-    ) -> list[Link]:
+    ) -> Links:
         """Links as `link` does, and accepts mentions so that their precision is `accept_at`."""
-        top, texts = _checked_top(top), list(checked_texts(mentions))
+        top, texts = _checked_top(top), checked_texts(mentions)
         with open_linker(self, dictionary, pooling, _checked_accept_at(accept_at)) as linker:
             self._note_cut_mentions(texts, linker)
-            return [
-                link for batch in in_batches(texts) for link in linker.decide(batch, top, accept_at)
-            ]
+            found = (linker.decide(batch, top, accept_at) for batch in _batches(texts))
+            return Links.of(chain.from_iterable(found), texts, mentions)
 
+    @showing_status()
     def annotate(
         self,
-        texts: Iterable[str],
+        texts: Texts,
         tagger: "Model | None" = None,
         dictionary: Dictionaries = None,
         *,
         accept_at: float = ACCEPT_AT,
         nested: bool = False,
-    ) -> list[list[LinkedSpan]]:
+    ) -> Annotations:
         """Finds the mentions of the dictionary's concepts in each text, and says which are negated.
 
         The spans are those of `tagger`, or this model's own if it has learnt to find them.
@@ -201,39 +214,36 @@ class Model:
                 "tagger: give a model that was fine-tuned on a task of tagging, or that has an "
                 f"adapter for mentions.{hint}"
             )
-        texts, accept_at = list(checked_texts(texts)), _checked_accept_at(accept_at)
+        checked, accept_at = checked_texts(texts), _checked_accept_at(accept_at)
         self.truncation.note([], 0)
-        tagger = tagger or self
-        if not finds_spans(tagger._saved):
-            return self._match(texts, dictionary, nested, accept_at)
-        if tagger._saved.finder or getattr(tagger._task, "join_matches", False):
-            return self._find_mentions(texts, tagger, dictionary, nested, accept_at)
-        tagged = self._tag_and_link(texts, tagger, dictionary, accept_at)
-        if not nested:
-            return tagged
-        return list(map(with_inner_spans, tagged, self._match(texts, dictionary, True, accept_at)))
+        found = self._annotate(checked, tagger or self, dictionary, nested, accept_at)
+        return Annotations.of(found, checked, texts)
 
     @overload
-    def predict(self, inputs: Iterable[str]) -> list[list[Span]]: ...
+    def predict(self, inputs: Texts) -> Spans[Span]: ...
 
     @overload
-    def predict(self, inputs: Iterable[tuple[str, str]]) -> list[Label]: ...
+    def predict(self, inputs: Iterable[tuple[str, str]]) -> Labels: ...
 
-    def predict(self, inputs: Iterable[Any]) -> list[list[Span]] | list[Label]:
-        """Returns a tagger's spans for each text, or a pair model's label for each pair."""
-        with self._inference_mode():
+    def predict(self, inputs: Iterable[Any]) -> Spans[Span] | Labels:
+        """Returns a tagger's spans for each text, or a pair model's label for each pair.
+
+        Pairs may also be the rows of a table with two columns.
+        """
+        with showing_status(), self._inference_mode():
             if isinstance(task := self._task, SpanTask):
                 self.truncation.note([], 0)
-                batches = in_batches(checked_texts(inputs))
-                return [spans for batch in batches for spans in self._find_spans(task, batch)]
+                texts = checked_texts(inputs)
+                found = (self._find_spans(task, batch) for batch in _batches(texts))
+                return Spans.of(chain.from_iterable(found), texts, inputs)
             if isinstance(task, PairTask):
-                pairs, tokenizer = map(checked_pair, inputs), self._encoder.tokenizer
+                pairs, tokenizer = checked_pairs(inputs), self._encoder.tokenizer
                 labels, is_cut = list[Label](), list[bool]()
-                for batch in in_batches(pairs, size=lambda pair: sum(map(len, pair))):
+                for batch in _batches(pairs, size=lambda pair: sum(map(len, pair))):
                     labels += self._label_pairs(task, batch)
                     is_cut += cut_pairs(batch, tokenizer, task.max_length)
                 self.truncation.note(is_cut, min(task.max_length, tokenizer.max_length))
-                return labels
+                return Labels.of(labels, pairs, inputs)
         raise InputError(
             f"{self._saved.name} has no head to predict with. Fine-tune it on a task of pairs "
             "or tagging, or use link."
@@ -292,12 +302,33 @@ class Model:
         is_cut = cut_mentions(mentions, linker.linker, linker.splitting)
         self.truncation.note(is_cut, linker.linker.settings.max_length)
 
+    def _annotate(
+        self,
+        texts: list[str],
+        tagger: "Model",
+        dictionary: Dictionaries,
+        nested: bool,
+        accept_at: float,
+    ) -> list[list[LinkedSpan]]:
+        if not finds_spans(tagger._saved):
+            return self._match(texts, dictionary, nested, accept_at)
+        if tagger._saved.finder or getattr(tagger._task, "join_matches", False):
+            return self._find_mentions(texts, tagger, dictionary, nested, accept_at)
+        tagged = self._tag_and_link(texts, tagger, dictionary, accept_at)
+        if not nested:
+            return tagged
+        return list(map(with_inner_spans, tagged, self._match(texts, dictionary, True, accept_at)))
+
     def _match(
         self, texts: list[str], dictionary: Dictionaries, nested: bool, accept_at: float
     ) -> list[list[LinkedSpan]]:
         matcher = self._linkers.matcher(dictionary)
         _warn_if_no_match_is_accepted(accept_at)
-        return [matched_spans(text, matcher.find(text, nested), accept_at) for text in texts]
+        return [
+            matched_spans(text, matcher.find(text, nested), accept_at)
+            for batch in _batches(texts)
+            for text in batch
+        ]
 
     def _find_mentions(
         self,
@@ -312,20 +343,22 @@ class Model:
         with open_finder(self, tagger, dictionary) as finder:
             return [
                 matched_spans(text, found, accept_at, type)
-                for batch in in_batches(texts)
+                for batch in _batches(texts)
                 for text, found in zip(batch, finder.find(batch, nested), strict=True)
             ]
 
     def _tag_and_link(
         self, texts: list[str], tagger: "Model", dictionary: Dictionaries, accept_at: float
     ) -> list[list[LinkedSpan]]:
-        tokenize = tagger._encoder.tokenizer.pieces
+        tokenize, task = tagger._encoder.tokenizer.pieces, tagger._task
+        assert isinstance(task, SpanTask)
+        linked = list[list[LinkedSpan]]()
         with open_linker(self, dictionary, None, accept_at) as linker:
-            return [
-                spans
-                for batch in in_batches(texts)
-                for spans in linked_spans(batch, tagger.predict(batch), tokenize, linker, accept_at)
-            ]
+            for batch in _batches(texts):
+                with tagger._inference_mode():
+                    found = tagger._find_spans(task, batch)
+                linked += linked_spans(batch, found, tokenize, linker, accept_at)
+        return linked
 
     def _find_spans(self, task: SpanTask, texts: list[str]) -> list[list[Span]]:
         passages = [Passage.of_text("", "", text, []) for text in texts]
@@ -372,6 +405,10 @@ def open_finder(model: Model, tagger: Model, dictionary: Dictionaries) -> Iterat
     encoder, matcher = tagger._mention_encoder, model._linkers.matcher(dictionary)
     with open_linker(model, dictionary, None) as linker:
         yield MentionFinder(encoder, matcher, linker)
+
+
+def _batches(items: list[Any], size: Callable[[Any], int] = len) -> Iterator[list[Any]]:
+    return counted(in_batches(items, size), len(items))
 
 
 def _warn_if_no_match_is_accepted(accept_at: float) -> None:

@@ -59,7 +59,7 @@ def _rows(record: Record, whole: bool) -> Iterator[list[str]]:
     if not (record["spans"] or whole):
         return
     document = {"id": record["id"] or str(record["line"]), "file": record.get("file", "")}
-    for start, sentence, spans in _sentences(record["text"], record["spans"]):
+    for start, sentence, spans in sentences_of(record["text"], record["spans"]):
         shared = document | {"sentence": sentence, "sentence_start": number_cell(start, 0)}
         for cells in list(map(_span_cells, spans)) or [{}] * whole:
             yield [shared.get(column) or cells.get(column) or "" for column in COLUMNS]
@@ -71,7 +71,7 @@ def _span_cells(span: Record) -> Record:
     return span | numbers | {"negated": json.dumps(span["negated"])}
 
 
-def _sentences(text: str, spans: list[Record]) -> Iterator[tuple[int, str, list[Record]]]:
+def sentences_of(text: str, spans: list[Record]) -> Iterator[tuple[int, str, list[Record]]]:
     """Yields each sentence with its start and its spans. Those that a span joins stay together."""
     within = {at for span in spans for at in range(span["start"] + 1, span["end"])}
     pieces = (piece for place in find_sentences(text) for piece in _PIECE.finditer(text, *place))

@@ -10,7 +10,10 @@ from functools import partial
 from itertools import count, islice
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
+import numpy as np
+
 from keblm_ray.errors import InputError
+from keblm_ray.sources.given_tables import is_missing, named_columns
 from keblm_ray.sources.reading.files import MAX_LINE, InputFile
 from keblm_ray.sources.reading.folders import warn_once
 from keblm_ray.sources.reading.records import TABLE_SUFFIXES, NoHeaderError, Records, open_records
@@ -57,19 +60,26 @@ class Columns(NamedTuple):
     id: str | None
 
 
-def checked_texts(texts: Iterable[object]) -> Iterator[str]:
+def checked_texts(texts: Any) -> list[str]:
+    """Takes any sequence or column of texts. A missing one is empty, as it is in a file."""
     if isinstance(texts, str | bytes):
         raise InputError("Give a list of texts, not one text.")
-    if getattr(texts, "ndim", 1) > 1:  # A DataFrame would give the names of its columns.
+    # A DataFrame would give the names of its columns.
+    if hasattr(texts, "columns") or getattr(texts, "ndim", 1) > 1:
         raise InputError("Give one column of texts, not a table.")
-    return map(_checked_text, texts, count(1))
+    return list(map(_checked_text, _items(texts), count(1)))
 
 
-def checked_pair(pair: object) -> tuple[str, str]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise InputError("This model labels pairs: give it a list of (first, second).")
-    first, second = checked_texts(pair)
-    return first, second
+def checked_pairs(pairs: Any) -> list[tuple[str, str]]:
+    """Takes a sequence of pairs, or a table with two columns or with those that a file may have."""
+    if not hasattr(pairs, "columns"):
+        return list(map(_checked_pair, _items(pairs), count(1)))
+    columns = named_columns(pairs)
+    titled = {normalize_title(title): column for title, column in columns}
+    layouts = ([titled[t] for t in titles] for titles in PAIR_COLUMNS if set(titles) <= set(titled))
+    if len(sides := next(layouts, [column for _, column in columns])) != 2:
+        raise InputError("This model labels pairs: give it a table of just their two columns.")
+    return list(zip(*map(checked_texts, sides), strict=True))
 
 
 def in_batches(items: Iterable[T], size: Callable[[Any], int] = len) -> Iterator[list[T]]:
@@ -221,8 +231,26 @@ def _heads_pairs(first: list[str], below: list[list[str]]) -> bool:
     return are_bare and bool(below) and all(len(" ".join(row).split()) > 4 for row in below)
 
 
+def _items(column: Any) -> Iterable[object]:
+    if hasattr(column, "to_pylist"):  # Arrow would give scalars of its own.
+        return column.to_pylist()
+    if not isinstance(column, Iterable) or getattr(column, "ndim", 1) == 0:
+        raise InputError(f"Give a list of texts, not a {type(column).__name__}.")
+    return column
+
+
+def _checked_pair(pair: object, number: int) -> tuple[str, str]:
+    if is_missing(pair):
+        return "", ""
+    if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
+        raise InputError("This model labels pairs: give it a list of (first, second).")
+    return _checked_text(pair[0], number), _checked_text(pair[1], number)
+
+
 def _checked_text(text: object, number: int) -> str:
     if not isinstance(text, str):
+        if is_missing(text):
+            return ""
         raise InputError(f"Text {number:,} is a {type(text).__name__}, not a string.")
     try:
         text.encode()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
-from keblm_ray.config.settings import override, read_yaml
+from keblm_ray.config.settings import KeysFile, override, read_yaml
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.metadata import RunMetadata
@@ -22,16 +22,19 @@ log = logging.getLogger(__name__)
 
 
 def open_run(path: str, overrides: Sequence[str], out: str | None) -> tuple[Recipe, RunFolder]:
-    """Reads a recipe, and finds its run's folder. A run's own `recipe.yaml` continues that run."""
-    file = Location.of(path)
-    if out is None and file.name == "recipe.yaml" and RunFolder(file.parent).is_run:
-        run = RunFolder(file.parent)
-    else:
-        run = RunFolder(Location.of(out or f"runs/{PurePosixPath(file.name).stem}"))
+    """Reads a recipe, and finds its run's folder."""
+    run = run_folder(file := Location.of(path), out)
     return load_run_recipe(file, overrides, run), run
 
 
-def load_run_recipe(file: Location, overrides: Sequence[str], run: RunFolder) -> Recipe:
+def run_folder(file: Location, out: str | None) -> RunFolder:
+    """Returns the folder of a recipe's run. A run's own `recipe.yaml` continues that run."""
+    if out is None and file.name == "recipe.yaml" and RunFolder(file.parent).is_run:
+        return RunFolder(file.parent)
+    return RunFolder(Location.of(out or f"runs/{PurePosixPath(file.name).stem}"))
+
+
+def load_run_recipe(file: KeysFile, overrides: Sequence[str], run: RunFolder) -> Recipe:
     """Reads a recipe, with the run's method if it names none."""
     fields = override(read_yaml(file), overrides)
     method = run.metadata().method_for(fields)

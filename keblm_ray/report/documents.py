@@ -1,14 +1,17 @@
-"""Writes the page that shows documents with their spans marked."""
+"""Shows documents with their spans marked, as a page or in a notebook."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import IO, Any, NamedTuple
 
-from keblm_ray.report.templates import render
+from keblm_ray.report.templates import render, render_cell
 
 Fields = dict[str, Any]
+
+DOCUMENTS_IN_A_CELL, CHARACTERS_IN_A_CELL = 20, 100_000
+"""A notebook shows no more than this, since it stores all that it shows."""
 
 
 class Piece(NamedTuple):
@@ -51,6 +54,22 @@ def write_documents(records: Iterable[Fields], stream: IO[bytes], name: str) -> 
         negated=sum(span["negated"] for span in spans),
     )
     stream.writelines(part.encode() for part in page)
+
+
+def draw_documents(records: Iterable[Fields], total: int) -> str:
+    """Returns the first of `total` such documents as a notebook's output."""
+    documents, remarks, room = [], [], CHARACTERS_IN_A_CELL
+    for record in islice(records, DOCUMENTS_IN_A_CELL):
+        text = record["text"][:room]
+        spans = [span for span in record["spans"] if span["end"] <= len(text)]
+        documents.append((record["id"], list(pieces(text, spans))))
+        if text != record["text"]:
+            remarks.append(f"This text is shown only up to its character {room:,}.")
+        if not (room := room - len(text)):
+            break
+    if len(documents) < total:
+        remarks.append(f"{len(documents):,} of {total:,} texts. A slice of the list shows others.")
+    return render_cell(documents=documents, remarks=remarks if total else ["No texts."])
 
 
 def pieces(text: str, spans: list[Fields]) -> Iterator[Piece]:

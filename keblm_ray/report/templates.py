@@ -1,7 +1,7 @@
 """Fills the pages' templates. Every value is escaped, so that a user's text stays text."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jinja2
 
@@ -20,3 +20,16 @@ def render(template: str, **values: object) -> Iterator[str]:
     templates.filters.update(count="{:,.0f}".format, share="{:.1%}".format, duration=duration)
     written = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
     return templates.get_template(template).generate(written=written, **values)
+
+
+def render_cell(
+    *,
+    warnings: Sequence[str] = (),
+    sentences: Sequence[str] = (),
+    documents: Sequence[object] = (),
+    tables: Sequence[object] = (),
+    remarks: Sequence[str] = (),
+) -> str:
+    """Returns these parts, in this order, as a notebook's output whose styles stay within it."""
+    parts = {"warnings": warnings, "sentences": sentences, "documents": documents}
+    return "".join(render("cell.html", **parts, tables=tables, remarks=remarks))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import yaml
 from pydantic import BaseModel, Field
 
+from keblm_ray.errors import GIVEN_COPY
 from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.recipe import Recipe
 from keblm_ray.runs.stage import Stage, StageSummary
@@ -104,7 +105,9 @@ class RunFolder:
         return RunFolder(self.root.as_private_as(originals), self._prepared)
 
     def holds(self, file: Location) -> bool:
-        """Returns whether the file lies in a folder that the run writes to."""
+        """Returns whether the file lies in a folder that the run writes to, and is no input."""
+        if GIVEN_COPY.search(file.path):
+            return False
         return str(file).startswith(tuple(f"{self.root / folder}/" for folder in FOLDERS))
 
     def stage(self, name: str, fingerprint: str) -> Location:

@@ -19,6 +19,7 @@ from torch import nn
 
 from keblm_ray.config.settings import (
     Context,
+    KeysFile,
     Name,
     PathOrUri,
     Settings,
@@ -34,7 +35,6 @@ from keblm_ray.objectives.joint import Joint
 from keblm_ray.objectives.presets import OBJECTIVES, PRESETS, Method, objective_class
 from keblm_ray.sources import FORMATS
 from keblm_ray.sources.base import Source
-from keblm_ray.store import Location
 
 CONSOLIDATE, JOINT = "consolidate", "joint"
 DEFAULT_METHOD: Method = "contrastive"
@@ -280,7 +280,7 @@ def key_of(dataset: str) -> str:
 
 
 def load_recipe(
-    file: Location, overrides: Sequence[str] = (), context: Context | None = None
+    file: KeysFile, overrides: Sequence[str] = (), context: Context | None = None
 ) -> Recipe:
     context = context or Context.of(file)
     recipe = validate(Recipe, override(read_yaml(file), overrides), context)

@@ -122,6 +122,16 @@ def _open_two_columns(file: InputFile) -> Sheet:
     return sheet
 
 
+def has_names_first(titles: list[str], first: list[object], second: list[object]) -> bool:
+    """Tells the order of two columns that are known to have titles: by those, or else by codes."""
+
+    def likeness_to_ids(title: str, cells: list[object]) -> tuple[bool, bool, int]:
+        codes = sum(is_code(cell) for cell in cells if isinstance(cell, str))
+        return bool(_ID_TITLE.fullmatch(title)), not _NAME_TITLE.fullmatch(title), codes
+
+    return likeness_to_ids(titles[1], second) > likeness_to_ids(titles[0], first)
+
+
 def _first_pairs(file: InputFile) -> tuple[Grid, list[Row]]:
     """Returns the file as it splits into two columns, and its first rows that fill just those."""
     with suppress(NoHeaderError):

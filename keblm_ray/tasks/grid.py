@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import PurePosixPath
 from typing import Any
 
-from keblm_ray.config.settings import Context, override, read_yaml, validate
+from keblm_ray.config.settings import Context, KeysFile, override, read_yaml, validate
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
 from keblm_ray.tasks import TASKS
@@ -38,7 +38,7 @@ class Grid:
         return {key: getattr(task, key) for key in self.keys}
 
 
-def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[Task]]:
+def find_task(file: KeysFile, overrides: Sequence[str] = ()) -> tuple[str, type[Task]]:
     """Returns the name and the registered class of the task that a file asks for."""
     name = override(read_yaml(file), overrides).get("task")
     if not isinstance(name, str) or name not in TASKS:
@@ -49,7 +49,7 @@ def find_task(file: Location, overrides: Sequence[str] = ()) -> tuple[str, type[
         raise InputError(f"task: {error}") from error
 
 
-def load_grid(file: Location, overrides: Sequence[str] = ()) -> Grid:
+def load_grid(file: KeysFile, overrides: Sequence[str] = ()) -> Grid:
     """Loads a task for fine-tuning."""
     name, kind = find_task(file, overrides)
     if not issubclass(kind, TrainableTask):
@@ -72,7 +72,7 @@ def load_grid(file: Location, overrides: Sequence[str] = ()) -> Grid:
     return grid
 
 
-def load_task(file: Location, overrides: Sequence[str] = ()) -> Task:
+def load_task(file: KeysFile, overrides: Sequence[str] = ()) -> Task:
     """Loads a task for scoring. Its grid may vary only keys that change no prediction."""
     _, kind = find_task(file, overrides)
     if not issubclass(kind, TrainableTask):
@@ -123,7 +123,7 @@ def _task_files(path: Location) -> list[Location]:
     return files
 
 
-def _require_a_split(file: Location, task: Task, splits: Sequence[str]) -> None:
+def _require_a_split(file: KeysFile, task: Task, splits: Sequence[str]) -> None:
     if not any(getattr(task, split) for split in splits):
         raise InputError(f"{file} names none of the splits: {', '.join(splits)}.")
 

@@ -87,7 +87,7 @@ def test_explain_has_each_of_alberts_depths(runs):
     ("call", "message"),
     [
         (lambda m: m.embed("one text"), "a list of texts"),
-        (lambda m: m.embed(["a", float("nan")]), "Text 2 is a float"),
+        (lambda m: m.embed(["a", 2.5]), "Text 2 is a float"),
         (lambda m: m.embed(["\udc80"]), "not valid Unicode"),
         (lambda m: m.embed(["a"], pooling="max"), "first or mean"),
         (lambda m: m.link(["a"], "x.obo", top=0), "top: "),

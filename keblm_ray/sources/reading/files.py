@@ -22,7 +22,7 @@ from typing import IO, Any
 import pyarrow as pa
 from fsspec.utils import glob_translate
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import GIVEN_COPY, InputError
 from keblm_ray.sources.reading.folders import (
     HIDDEN,
     is_dangling,
@@ -250,6 +250,8 @@ class InputFile:
         A small file is hashed whole. An archive has a checksum of each entry, and a gzip file ends
         with one. For any other large file, its `Location.stamp` counts too.
         """
+        if copy := GIVEN_COPY.search(self.location.path):  # Its bytes depend on pyarrow's version.
+            return copy[1]
         if self.entry:
             info = open_archive(self.location).getinfo(self.entry)
             return hashlib.sha256(f"{info.file_size} {info.CRC}".encode()).hexdigest()

@@ -152,6 +152,11 @@ class ParquetTable(ObjectTable):
     def has(self, *columns: str) -> bool:
         return all(_values_at(self._example, column) is not None for column in columns)
 
+    def objects(self, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yields each row's number, and its whole values under `columns`, which may be absent."""
+        for number, row in self._objects(columns):
+            yield number, {name: value for name in columns for value, _ in _field(row, name)}
+
     def batches(self, columns: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         """Yields the top-level fields in which `columns` lie, under the file's names for them."""
         fields = [

@@ -6,6 +6,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.sources.reading.files import NOT_NOTES, InputFile, all_files
 from keblm_ray.tasks.formats import WHAT_WE_TAKE, SplitFiles, starts_with
 from keblm_ray.tasks.formats.span_sheets import is_span_sheet
+from keblm_ray.tasks.formats.spans import has_lists_of_spans
 
 _JSON = r'\s*(\[\s*)?\{\s*"'
 _SIGNS = {
@@ -43,7 +44,7 @@ def _format_of(file: InputFile, otherwise: str) -> str:
     for name, sign in _SIGNS.items():
         if (name != "table" or otherwise == name) and starts_with(file, sign):
             return name
-    if is_span_sheet(file):
+    if is_span_sheet(file) or has_lists_of_spans(file):
         return "spans"
     is_sheet = otherwise != "table" and file.suffix in (".csv", ".xlsx", ".parquet")
     if is_sheet or starts_with(file, r"\s*<[?!\w]"):

@@ -13,12 +13,11 @@ from typing import NamedTuple
 from keblm_ray.errors import InputError
 from keblm_ray.linking.segmentation import Offsets
 from keblm_ray.sources.reading.files import InputFile
-from keblm_ray.sources.reading.records import find_header
-from keblm_ray.sources.reading.sheets import Sheet
+from keblm_ray.sources.reading.records import Records, open_records
 from keblm_ray.sources.tables import Tally
 from keblm_ray.tasks.formats.annotations import Annotation, Document
 
-SHEET_SUFFIXES = (".csv", ".tsv", ".xlsx")
+SHEET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _NEEDED = ("text", "sentence", "concept_id")
 _APOSTROPHE = re.compile(r"^'(?=\s*[=+\-@＝＋－＠])")  # noqa: RUF001
 """In CSV, it keeps a spreadsheet from running a cell as a formula."""
@@ -51,17 +50,22 @@ class _Sentence(NamedTuple):
 def is_span_sheet(file: InputFile) -> bool:
     """Knows such a sheet by its columns. One with `mention` is a table of mentions."""
     with suppress(InputError):
-        return file.suffix in SHEET_SUFFIXES and not find_header(file, _NEEDED).has("mention")
+        if file.suffix in SHEET_SUFFIXES:
+            sheet = open_records(file, _NEEDED)
+            return sheet.has(*_NEEDED) and not sheet.has("mention")
     return False
 
 
 def read_span_sheet(file: InputFile, tally: Tally) -> Iterator[Document]:
     """Yields each document as the sentences that the sheet has of it, in their order."""
-    sheet, columns = find_header(file, _NEEDED), _Row._fields[1:]
+    sheet, columns = open_records(file, _NEEDED), _Row._fields[1:]
+    if not sheet.has(*_NEEDED):
+        raise file.error(f"needs the columns {', '.join(_NEEDED)}, or else text and spans")
     rows = [
         _Row(number, *(_APOSTROPHE.sub("", cell) for cell in cells))
         for number, cells in sheet.rows(columns, prose=["text", "sentence"])
     ]
+    rows = [row for row in rows if row.text or row.sentence]  # A DataFrame keeps each text's row.
     tally.drop("row whose decision is reject", sum(map(_is_rejected, rows)))
     types = {row.type for row in rows if row.type}
     usual_type = types.pop() if len(types) == 1 else "" if types else "entity"
@@ -80,11 +84,12 @@ def read_span_sheet(file: InputFile, tally: Tally) -> Iterator[Document]:
     if all(row.text for row in rows):
         tally.doubt(
             "sheet without the sentences in which no span was found, so that what was missed there "
-            "is neither learnt nor counted. annotate --with-text writes those too"
+            "is neither learnt nor counted. annotate --with-text writes those too, as does "
+            "to_frame(with_text=True)"
         )
 
 
-def _by_sentence(sheet: Sheet, rows: list[_Row]) -> dict[str, dict[_Sentence, list[_Row]]]:
+def _by_sentence(sheet: Records, rows: list[_Row]) -> dict[str, dict[_Sentence, list[_Row]]]:
     """Groups the rows by document and sentence. An added row joins the sentence that it quotes."""
     documents = defaultdict[str, dict[_Sentence, list[_Row]]](dict)
     by_id, by_words = dict[str, str](), dict[str, str]()
@@ -106,7 +111,9 @@ def _by_sentence(sheet: Sheet, rows: list[_Row]) -> dict[str, dict[_Sentence, li
     return documents
 
 
-def _placed(sheet: Sheet, sentence: _Sentence, rows: list[_Row]) -> Iterator[tuple[_Row, Offsets]]:
+def _placed(
+    sheet: Records, sentence: _Sentence, rows: list[_Row]
+) -> Iterator[tuple[_Row, Offsets]]:
     """Yields each span's place. Rows that must choose get what the certain ones have left."""
     taken, undecided = list[Offsets](), defaultdict[tuple[Offsets, ...], list[_Row]](list)
     for row in rows:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from keblm_ray.sources.reading.files import InputFile
-from keblm_ray.sources.reading.objects import json_lines, read_json
+from keblm_ray.sources.reading.objects import ParquetTable, json_lines, read_json
 from keblm_ray.tasks.formats import WHAT_WE_TAKE, SplitFiles, starts_with
 from keblm_ray.tasks.formats.annotations import Annotation, Document
 from keblm_ray.tasks.formats.browser_offsets import in_characters
@@ -41,9 +41,9 @@ class _ShapeError(Exception):
 def read_spans(files: SplitFiles) -> Iterator[Document]:
     """Reads each text once. Where an export has no ids at all, a span's label is also its id."""
     by_text = defaultdict[tuple[str, str], list[_Labelling]](list)
-    found = files.checked(r".*\.(jsonl|ndjson|json1?|csv|tsv|xlsx)")
-    json_files = [file for file in found if file.suffix not in SHEET_SUFFIXES]
-    for sheet in (file for file in found if file.suffix in SHEET_SUFFIXES):
+    found = files.checked(r".*\.(jsonl|ndjson|json1?|csv|tsv|xlsx|parquet)")
+    json_files = [f for f in found if f.suffix not in SHEET_SUFFIXES or has_lists_of_spans(f)]
+    for sheet in (file for file in found if file not in json_files):
         if not json_files or is_span_sheet(sheet):  # An export may have other tables beside it.
             yield from read_span_sheet(sheet, files.tally)
     for file in json_files:
@@ -65,9 +65,18 @@ def read_spans(files: SplitFiles) -> Iterator[Document]:
         yield Document(id, text, annotations=sorted(marks, key=lambda mark: mark.span))
 
 
+def has_lists_of_spans(file: InputFile) -> bool:
+    """Knows Parquet with a row for each text, as `annotate --corpus --with-text` writes it."""
+    return file.suffix == ".parquet" and ParquetTable(file).has("text", "spans")
+
+
 def _objects(file: InputFile) -> Iterator[tuple[int, str, Any]]:
     """Yields each object with its number, and the word for what that counts."""
-    if starts_with(file, r"\s*\{[^\S\n]*\S"):
+    if file.suffix == ".parquet":
+        for number, fields in ParquetTable(file).objects(["id", "text", "spans"]):
+            if fields["text"] or fields["spans"]:
+                yield number, "row", fields
+    elif starts_with(file, r"\s*\{[^\S\n]*\S"):
         yield from ((number, "line", fields) for number, fields in json_lines(file))
     elif starts_with(file, r"\s*[\[{]"):
         whole = read_json(file)

@@ -1,0 +1,1 @@
+"""Defines the Python functions that do what a command does, and what they return."""

@@ -1,0 +1,1 @@
+from tests.tasks.conftest import project  # noqa: F401
