@@ -82,6 +82,7 @@ class _Builder:
     sources: list[_Source]
     store: ExampleStore
     excluded: frozenset[str]
+    earlier_rows: dict[str, int]
 
     @property
     def scratch(self) -> Location:
@@ -115,17 +116,13 @@ class _Builder:
     def _make_partition(
         self, keys: KeyRange, folder: Location, concepts: Concepts, gone: pa.Table | None
     ) -> None:
-        sizes = {name: _count_rows(self.sources, name) for name in SCHEMAS}
-        # Descriptions may come without any names, as ChEBI-20's do.
-        nameless = [source for source in self.sources if not source.tables["concepts"].rows]
-        sizes["concepts"] = max(len(concepts.ids), _count_rows(nameless, "descriptions"))
         tables = {name: self._read(name, keys) for name in self.reads}
         tally, writer = Tally(), ShardWriter(folder)
         if gone is not None:
             ids = gone["concept_id"].combine_chunks()
             tables = {name: _exclude(tables[name], self.excluded, ids, tally) for name in tables}
 
-        partition = Partition(tables, concepts, sizes, keys == KeyRange())
+        partition = Partition(tables, concepts, self._table_rows(concepts), keys == KeyRange())
         made = self.objective.examples(partition)
         writer.add("train", made.train, self.objective.order_keys(made.train, partition))
         writer.add("held_out", made.held_out, row_hashes(made.held_out))
@@ -140,7 +137,8 @@ class _Builder:
         held_out = _in_order(made["held_out"].read(KeyRange()))
         self.store.held_out_file.write_table(held_out)
         train = (file.read_table() for file in files)
-        lookup = self.objective.lookup(self._concepts(), train, held_out)
+        concepts = self._concepts()
+        lookup = self.objective.lookup(concepts, train, held_out)
         for name, table in lookup.items():
             self.store.lookup_file(name).write_mappable(table)
 
@@ -153,9 +151,19 @@ class _Builder:
             lookup=list(lookup),
             dropped=tally.dropped,
             suspicious=list(tally.suspicious),
+            table_rows={name: rows for name, rows in self._table_rows(concepts).items() if rows},
         )
         counts.write(self.store.counts_file)
         self.scratch.delete()
+
+    def _table_rows(self, concepts: Concepts) -> dict[str, int]:
+        """Returns the sizes to which the held-out share is fitted."""
+        sizes = {name: _count_rows(self.sources, name) for name in SCHEMAS}
+        # Descriptions may come without any names, as ChEBI-20's do.
+        nameless = [source for source in self.sources if not source.tables["concepts"].rows]
+        sizes["concepts"] = max(len(concepts.ids), _count_rows(nameless, "descriptions"))
+        # A table that has shrunk would get a larger share, of rows that the start has trained on.
+        return {name: max(rows, self.earlier_rows.get(name, 0)) for name, rows in sizes.items()}
 
     def _concepts(self) -> Concepts:
         ids, nodes = ((self.scratch / name).map_table() for name in ("ids.arrow", "nodes.arrow"))
@@ -195,7 +203,7 @@ def build_examples(
         for source in sorted([*sources, *name_sources], key=lambda source: source.folder.name)
     ]
     excluded = excluded if objective.reads_names else frozenset()
-    builder = _Builder(objective, reads, inputs, store, excluded)
+    builder = _Builder(objective, reads, inputs, store, excluded, dataset.earlier_rows)
     yield [] if (builder.scratch / "ids.arrow").exists() else [builder.index]
 
     size = sum(source.tables[name].size for source in inputs for name in reads)

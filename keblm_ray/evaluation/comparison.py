@@ -152,8 +152,11 @@ class EvalGroup:
                     f"{evaluator.name}: {count:,} more are no name in the dictionary, but are one "
                     "in a source of pretraining, so they do not count as unseen."
                 )
-        if known is None and any(evaluator.task.unseen_metric for evaluator in evaluators):
-            notes.append("No run's sources are at hand, so they may have had unseen mentions.")
+        if any(evaluator.task.unseen_metric for evaluator in evaluators):
+            if known is None:
+                notes.append("No run's sources are at hand, so they may have had unseen mentions.")
+            elif any(model.saved and model.saved.manifest.started_from for model in self.models):
+                notes.append("The run that it started from may have read some unseen mentions.")
         if len(self.models) == 1:
             notes.append(ONE_SEED)
         metrics = dict.fromkeys(row.score.metric for row in rows)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
+from operator import not_
 
 import yaml
 from pydantic import BaseModel, Field, JsonValue
@@ -54,6 +55,15 @@ class JointEntry(BaseModel):
     """It maps each relation to the token that stands for it."""
 
 
+class StartEntry(BaseModel):
+    """Describes an earlier model, from whose weights these stages of a later one started."""
+
+    name: str
+    fingerprint: str
+    stages: list[str]
+    sources: dict[str, SourceEntry]
+
+
 class TaskEntry(BaseModel):
     """Describes the task that the model was fine-tuned on, and the `training` that it had."""
 
@@ -86,6 +96,11 @@ class Manifest(Record):
     sources: dict[str, SourceEntry] = Field({})
     recipe: dict[str, JsonValue] = Field({})
     """It has the keys of pretraining, without those that only spread the work."""
+    # These two are left out if empty, because a manifest is part of a stored corpus's fingerprint.
+    started_from: list[StartEntry] = Field([], exclude_if=not_)
+    """It lists the model of `start_from`, then the one that this started from, and so on."""
+    table_rows: dict[str, dict[str, int]] = Field({}, exclude_if=not_)
+    """By these sizes of each stage's tables, a later run can tell what the stage has held out."""
     finetuned: TaskEntry | None = None
     trained: str | None = None
     """It tells apart two trainings by the same settings, which on a GPU give other weights."""

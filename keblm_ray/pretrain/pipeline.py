@@ -103,7 +103,13 @@ def share_backbone(plan: Plan, cluster: Cluster) -> None:
 
 
 def _begin(plan: Plan) -> bool:
-    """Logs the plan's notes, and discards damaged data. Returns whether there was any."""
+    """Logs the plan's notes, and copies its starting weights. Returns whether data was damaged."""
+    if plan.start:
+        if plan.start.note:
+            log.warning(plan.start.note)
+        if not plan.is_done or plan.uncompared:
+            log.info(plan.start.describe(plan.recipe))
+            plan.start.copy_weights()
     if plan.note:
         log.warning(plan.note)
     affected = plan.stale + plan.uncompared
@@ -323,6 +329,7 @@ def overview_of(plan: Plan) -> Overview:
     built = (dataset for dataset in plan.datasets if dataset.store.is_done)
     return Overview(
         backbone=plan.backbone.public_name,
+        start=plan.start.describe(plan.recipe) if plan.start else "",
         stages={stage.name: stage.fingerprint for stage in plan.stages},
         sources={name: _source_overview(tables) for name, tables in read.items()},
         examples={dataset.name: _examples_overview(plan, dataset) for dataset in built},

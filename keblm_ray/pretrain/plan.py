@@ -5,7 +5,7 @@ Each result's folder is named by a fingerprint of what determines it:
     a file's bytes, its reader's version and settings  →  raw rows
     the raw rows of all a source's files               →  tables
     tables and the settings that examples read         →  examples
-    examples, backbone and training settings           →  an adapter
+    examples, backbone, settings and starting weights  →  an adapter
     the same, and all adapters or further datasets     →  the last stage
 
 So a change redoes what lies after it, and nothing else. Stored runs depend on these formulas.
@@ -17,6 +17,7 @@ without those the stage trains again, since it may have learnt from misread rows
 """
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -31,7 +32,9 @@ from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
 from keblm_ray.data.shards import Build
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Backbone
+from keblm_ray.model.manifest import MANIFEST
 from keblm_ray.objectives.base import Objective
+from keblm_ray.pretrain.start import Start, find_start
 from keblm_ray.runs import migrate
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.runs.folder import RunFolder
@@ -44,6 +47,9 @@ from keblm_ray.tasks.evaluator import Evaluator, held_out_names
 from keblm_ray.tasks.grid import load_evaluators
 
 log = logging.getLogger(__name__)
+
+SHARE_OF_STEPS, FEWEST_STEPS = 0.25, 30
+"""These shorten a stage that starts from an earlier one's weights. Stored runs depend on them."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,7 @@ class Plan:
     tasks: list[Evaluator]
     excluded: frozenset[str]
     """No stage may read these names."""
+    start: Start | None = None
     note: str = ""
     """Tells the user what becomes of the sources' new files."""
     final: Stage = field(init=False)
@@ -160,9 +167,18 @@ class Plan:
 
     def steps(self, stage: Stage) -> int:
         """Returns a stage's length once its examples are built. Refuses one that has too few."""
-        for dataset in stage.datasets:
-            self._check_examples(dataset, stage)
-        adapters = [self.steps(adapter) for adapter in stage.adapters]
+        for checked in (stage, *stage.adapters):
+            for dataset in checked.datasets:
+                self._check_examples(dataset, checked)
+        objective, steps = stage.objective, self._usual_steps(stage)
+        if not stage.start or objective.steps or objective.epochs:
+            return steps
+        share = max(SHARE_OF_STEPS, *map(_share_of_new_rows, (stage, *stage.adapters)))
+        return max(math.ceil(share * steps), min(FEWEST_STEPS, steps))
+
+    def _usual_steps(self, stage: Stage) -> int:
+        """Returns the length that a stage would have if all stages started from new weights."""
+        adapters = list(map(self._usual_steps, stage.adapters))
         return stage.objective.total_steps(stage.store.counts().train, adapters)
 
     def choose_stages(self) -> None:
@@ -233,6 +249,8 @@ class Plan:
         further = [f"{name}.{key}" for key in self.recipe.stages[name].extra_datasets]
         builds_on = [adapter.fingerprint for adapter in adapters]
         builds_on += [self._stage_fingerprint(dataset, data) for dataset in further]
+        start = self.start.of_stage(name) if self.start and name in self._continued else None
+        builds_on += [start.fingerprint] if start else []
         return Stage(
             name=name,
             datasets=tuple(self._dataset(dataset, data) for dataset in (name, *further)),
@@ -242,14 +260,22 @@ class Plan:
             folder=self.run.stage(name, self._stage_fingerprint(name, data, builds_on)),
             adapters=tuple(stage for stage in adapters if not stage.objective.finds_mentions),
             finder=next((stage for stage in adapters if stage.objective.finds_mentions), None),
+            start=start,
         )
+
+    @cached_property
+    def _continued(self) -> dict[str, dict[str, int]]:
+        """Holds the earlier `table_rows` of each stage that starts from an earlier one."""
+        if not self.start:
+            return {}
+        return {name: self.start.table_rows(name) for name in self.start.stages(self.recipe)}
 
     def _dataset(self, name: str, data: DataVersion) -> StageDataset:
         objective, salt = self.objectives[name], self.metadata.example_salts.get(name, {})
         settings = self._identity(name, objective.example_keys(), data)
         settings |= {key: salt[key] for key in objective.loss_keys & salt.keys()}
         folder = self.run.examples / self._data_fingerprint(name, settings, data)
-        return StageDataset(name, objective, ExampleStore(folder))
+        return StageDataset(name, objective, ExampleStore(folder), self._continued.get(name, {}))
 
     def _stage_fingerprint(
         self, dataset: str, data: DataVersion, builds_on: Sequence[str] = ()
@@ -271,6 +297,8 @@ class Plan:
         settings = settings | objective.fingerprint_extra
         if self.excluded and objective.reads_names:
             settings["_excluded"] = self._excluded_identity
+        if earlier_rows := self._continued.get(dataset):
+            settings["_earlier_rows"] = earlier_rows
         return fingerprint(settings, *tables)
 
     @cached_property
@@ -307,19 +335,25 @@ def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = Non
     except InputError as error:
         raise InputError(f"evaluate: {error}") from None
     run = as_private_as_inputs(run, recipe, tasks)
+    start = find_start(recipe, run, metadata)
+    if start and start.origin:
+        run = run.as_private_as([start.origin / MANIFEST])
+        start = replace(start, run=run)
     tables = plan_tables(recipe, run, metadata)
     sources = {name: prepared.source for name, prepared in tables.items()}
     recipe = metadata.kept("recipe", recipe).fill(recipe).model_copy(update={"sources": sources})
     excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())
-    backbone = _find_backbone(recipe, run, metadata)
+    backbone = _find_backbone(recipe, run, metadata, start)
     recipe = _resolve_stages(recipe, backbone, run, metadata)
+    if start:
+        start.check(recipe, backbone)
     objectives = {}
     for name, objective in recipe.datasets.items():
         kept = metadata.kept(_objective_kind(recipe, name), objective)
         kept.use_version(objective.version)
         objectives[name] = kept.fill(objective)
     data = [DataVersion({}, tables), *_earlier_data(recipe, tables, run, metadata)]
-    plan = Plan(recipe, run, metadata, backbone, objectives, data, tasks, excluded)
+    plan = Plan(recipe, run, metadata, backbone, objectives, data, tasks, excluded, start)
     if not recipe.take_new_files:
         plan = _without_new_files(plan)
     _check_fused_adapters_remain(plan.final)
@@ -377,6 +411,13 @@ def _name_tables(source: Source, inputs: list[PlannedInput], run: RunFolder) -> 
     parsed = [input.folder.name for input in inputs]
     folder = run.tables / fingerprint(parsed, source.namespace, source.skip_bad_files)
     return PreparedSource(source, inputs, folder)
+
+
+def _share_of_new_rows(stage: Stage) -> float:
+    """Tells how much of a stage's table the earlier stage cannot have seen, by their sizes."""
+    table = stage.objective.table
+    earlier = stage.datasets[0].earlier_rows.get(table)
+    return 1 - earlier / stage.store.counts().table_rows[table] if earlier else 0
 
 
 def _objective_kind(recipe: Recipe, dataset: str) -> str:
@@ -452,14 +493,19 @@ def _describe_new_files(gained: dict[str, list[Input]]) -> str:
     return "; ".join(parts)
 
 
-def _find_backbone(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Backbone:
+def _find_backbone(
+    recipe: Recipe, run: RunFolder, metadata: RunMetadata, start: Start | None
+) -> Backbone:
     if run.root.is_local and Path(recipe.backbone).is_relative_to(run.model.path):
         raise InputError(f"backbone: it lies in {run.model}, which this run replaces.")
     # Imported only now, so that a wrong key or path is reported without waiting for transformers.
     from keblm_ray.model.loader import find_backbone
     from keblm_ray.model.sentence_files import with_published_modules
 
-    backbone = find_backbone(recipe.backbone, metadata.revision(recipe.backbone, recipe.revision))
+    revision = metadata.revision(recipe.backbone, recipe.revision)
+    if start and not recipe.revision:
+        revision = start.revision_of(recipe.backbone) or revision
+    backbone = find_backbone(recipe.backbone, revision)
     if metadata.first_format >= 3:
         backbone = with_published_modules(backbone)
     elif any(objective.uses_stated_pooling for objective in recipe.stages.values()):

@@ -47,13 +47,16 @@ def publish_model(plan: Plan) -> None:
 def back_up_model(plan: Plan) -> None:
     """Copies the run's model to where no later one replaces it, if it was made from other data."""
     run, manifest = plan.run, Manifest.find_whole(plan.run.model / MANIFEST)
-    if manifest and (plan.stale or _has_other_tables(plan, manifest)):
+    if manifest and (plan.stale or _has_other_inputs(plan, manifest)):
         copy = run.earlier_models / manifest.fingerprint
         copy_model(run.model, copy)
         log.warning(f"The earlier stages are kept, and the earlier model is now also in {copy}.")
 
 
-def _has_other_tables(plan: Plan, manifest: Manifest) -> bool:
+def _has_other_inputs(plan: Plan, manifest: Manifest) -> bool:
+    start = [plan.start.model.manifest.fingerprint] if plan.start else []
+    if start != [entry.fingerprint for entry in manifest.started_from[:1]]:
+        return True
     shared = plan.tables.keys() & manifest.sources.keys()
     return any(
         plan.tables[name].folder.name != manifest.sources[name].fingerprint for name in shared
@@ -106,7 +109,8 @@ def _card(plan: Plan, manifest: Manifest) -> str:
 
 def _manifest(plan: Plan) -> Manifest:
     backbone, recipe = plan.final.backbone, plan.recipe
-    joint, checksums = None, [stage.result().checksums for stage in plan.stages]
+    joint, results = None, {stage.name: stage.result() for stage in plan.stages}
+    checksums = [result.checksums for result in results.values()]
     trained = (stage for stage in plan.stages if stage.name in recipe.adapters)
     adapters = {stage.name: AdapterEntry(**stage.objective.model_dump()) for stage in trained}
     if recipe.joint:
@@ -121,6 +125,8 @@ def _manifest(plan: Plan) -> Manifest:
         joint=joint,
         sources={name: _source_entry(plan.tables[name]) for name in recipe.used_sources},
         recipe=_public_recipe(plan),
+        started_from=plan.start.entries(recipe) if plan.start else [],
+        table_rows={name: made.table_rows for name, made in results.items() if made.table_rows},
         trained=fingerprint(checksums) if any(checksums) else None,
     )
 
@@ -145,4 +151,6 @@ def _public_recipe(plan: Plan) -> dict[str, Any]:
     fields = recipe.model_dump(mode="json", exclude=exclude, exclude_none=True)
     paths = {name: recipe.sources[name].public_path for name in recipe.used_sources}
     sources = {name: fields["sources"][name] | {"path": path} for name, path in paths.items()}
+    if plan.start:
+        fields["start_from"] = plan.start.model.name
     return fields | {"backbone": plan.final.backbone.public_name, "sources": sources}

@@ -34,6 +34,8 @@ class ExampleCounts(SizedRecord):
     dropped: dict[str, int]
     suspicious: list[str] = Field([])
     """Sound sources, read with the right keys, would not give these reasons."""
+    table_rows: dict[str, int] = Field({})
+    """The held-out share was fitted to tables with this many rows."""
 
     @property
     def train(self) -> int:

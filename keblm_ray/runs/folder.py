@@ -14,7 +14,7 @@ from keblm_ray.store.lease import reserve_folder
 
 FOLDERS = (
     *("model", "model.next", "earlier-models", "parsed", "tables", "examples"),
-    *("stages", "backbones", "drivers", ".check"),
+    *("stages", "backbones", "starts", "drivers", ".check"),
 )
 FILES = ("recipe.yaml", "summary.json", "status.json", "overview.json", "report.html", "run.log")
 ENTRIES = (*FILES, *FOLDERS, "downstream", "task-scores", "marked.html")
@@ -53,6 +53,8 @@ class Overview(Record):
     """Says what a run is made of, for a reader who has neither its sources nor Ray."""
 
     backbone: str
+    start: str = ""
+    """Says which stages start from an earlier model's weights, if any do."""
     stages: dict[str, str]
     """Holds the fingerprint of each stage, in order. The last stage makes the model."""
     sources: dict[str, SourceOverview] = Field({})
@@ -94,6 +96,7 @@ class RunFolder:
         self.examples = (prepared or root) / "examples"
         self.stages = root / "stages"
         self.backbones = root / "backbones"
+        self.starts = root / "starts"
         self.earlier_models = root / "earlier-models"
 
     @property

@@ -16,11 +16,12 @@ from keblm_ray.config.settings import Settings
 from keblm_ray.config.training import Optimization
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Pooling
+from keblm_ray.model.manifest import Manifest
 from keblm_ray.runs import migrate
 from keblm_ray.runs.recipe import CONSOLIDATE, DEFAULT_METHOD, Recipe
 from keblm_ray.sources.base import Source
 from keblm_ray.store import Location, Record
-from keblm_ray.store.record import FORMAT
+from keblm_ray.store.record import FORMAT, Checksums
 
 S = TypeVar("S", bound=Settings)
 Trained = TypeVar("Trained", bound=Optimization)
@@ -66,6 +67,18 @@ class KeptSettings(BaseModel):
             self.versions.append(version)
 
 
+class EarlierModel(BaseModel):
+    """Holds all that a run needs to know of the model that it starts from."""
+
+    name: str
+    manifest: Manifest
+    checksums: Checksums
+    """They cover the files that the run copies."""
+    reduction_factor: int
+    backbone: str | None = None
+    """A backbone with this fingerprint was found to have the same weights as the model's."""
+
+
 class RunMetadata(Record):
     """Holds the content of `run.json`, or of a fine-tuning's `study.json`."""
 
@@ -88,6 +101,8 @@ class RunMetadata(Record):
     """For each adapter, these fixed values of its loss's keys are part of its examples' names."""
     same_examples: dict[str, bool] = Field({})
     """Says whether a corrected reader gave the same examples, by `EARLIER:LATER` fingerprints."""
+    starts: dict[str, EarlierModel] = Field({})
+    """Holds the model that each path of `start_from` had, when the run last took it."""
 
     @classmethod
     def at(cls, mark: Location) -> Self:

@@ -16,6 +16,7 @@ import json
 import re
 import string
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
     from keblm_ray.model.backbone import Backbone, Pooling
     from keblm_ray.model.loader import SavedModel
+    from keblm_ray.model.manifest import Manifest
     from keblm_ray.sources.base import Input, Source
 
 Fields = dict[str, Any]
@@ -190,6 +192,31 @@ def implied_method(recipe: Fields) -> str:
         if isinstance(keys, dict) and (keys.get("objective") == "triples" or keblm_keys & {*keys}):
             return "keblm"
     return "keblm" if fusion.get("replay") == 0 or "replay_weight" in fusion else "contrastive"
+
+
+def method_of_model(recipe: Fields) -> str:
+    """Returns the method of a manifest's recipe, which may be from before there was a choice."""
+    return recipe.get("method", "keblm")
+
+
+def table_rows_of_model(folder: Location, manifest: "Manifest") -> dict[str, dict[str, int]]:
+    """Stands in for a manifest's `table_rows`, with upper bounds from the overview of its run."""
+    with suppress(OSError, ValueError, KeyError):
+        overview = json.loads((folder.parent / "overview.json").read_bytes())
+        recipe: Fields = manifest.recipe
+        namespace_of = {name: source["namespace"] for name, source in recipe["sources"].items()}
+
+        def rows(sources: list[str]) -> dict[str, int]:
+            total, namespaces = Counter[str](), {namespace_of[name] for name in sources}
+            for name in (name for name in namespace_of if namespace_of[name] in namespaces):
+                counts = overview["sources"][name]["rows"]
+                total.update(counts)
+                total["concepts"] += 0 if counts.get("concepts") else counts.get("descriptions", 0)
+            return dict(total)
+
+        if manifest.fingerprint in overview["stages"].values():
+            return {stage: rows(made["sources"]) for stage, made in overview["examples"].items()}
+    return {}
 
 
 def _as_format_2(recipe: Fields) -> Fields:

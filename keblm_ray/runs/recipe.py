@@ -89,6 +89,9 @@ class Recipe(Settings):
     """The encoder to start from: a name on the Hugging Face Hub, a folder, or a folder's URI."""
     revision: str | None = None
     """The hub's branch, tag or commit. A run's own `recipe.yaml` has the commit that it used."""
+    start_from: PathOrUri | None = None
+    """An earlier run, or its model, on the same backbone. Adapters of the same name start from its
+    weights, and by default make a quarter of their usual steps."""
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)]
     """The data, under names that you choose."""
     method: Method = DEFAULT_METHOD
@@ -117,7 +120,8 @@ class Recipe(Settings):
     cpus_per_worker: Annotated[PositiveFloat, Field(ge=0.01)] = 0.25
     """The CPUs that a worker reserves where there are no GPUs. Below 1, workers share a core."""
     take_new_files: bool = Field(False, exclude=True)
-    """Take in a source's new files at once, though a stage must then leave its checkpoint."""
+    """Take in a source's new files, or the new weights of `start_from`, at once, though a stage
+    must then leave its checkpoint."""
 
     @property
     def stages(self) -> dict[str, Objective]:
@@ -191,6 +195,11 @@ class Recipe(Settings):
             raise ValueError(
                 f"{odd[0]}: a joint recipe has no adapters. To combine the two, make its model "
                 "the backbone of a second recipe"
+            )
+        if self.joint and self.start_from:
+            raise ValueError(
+                "start_from: it is for adapters. To train a joint model further, make its model "
+                "folder the backbone"
             )
         if self.exclude_task_names and not self.evaluate:
             raise ValueError("exclude_task_names: it needs the tasks, under evaluate")

@@ -37,6 +37,8 @@ class StageResult(StageSummary, Record):
     """Holds the content of a finished stage's `result.json`."""
 
     checksums: Checksums = Field({})
+    table_rows: dict[str, int] = Field({})
+    """Keeps those of its `ExampleCounts`, since the examples may be deleted."""
 
     @classmethod
     def of(cls, progress: "Progress", before: Scores, after: Scores) -> Self:
@@ -105,6 +107,17 @@ class StageDataset:
     """It is the stage's name, or a further dataset's recipe key, such as `joint.knowledge`."""
     objective: Objective = field(hash=False)
     store: ExampleStore
+    earlier_rows: dict[str, int] = field(default_factory=dict, hash=False)
+    """Holds the `table_rows` of the earlier stage whose weights this one starts from."""
+
+
+@dataclass(frozen=True)
+class StageStart:
+    """Points to an earlier stage's weights, and to its head if that trained."""
+
+    weights: Location
+    head: Location | None
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -123,6 +136,8 @@ class Stage:
     """A consolidation fuses the adapters of these stages."""
     finder: "Stage | None" = None
     """Its model also has this stage's adapter, which finds mentions and is not fused."""
+    start: StageStart | None = None
+    """Without it, the stage starts from new weights."""
     is_check: bool = False
     """If so, its workers only time a few steps."""
 
@@ -180,8 +195,9 @@ class Stage:
     def finish(self, result: StageResult) -> None:
         """Marks the stage as done. Call it once the weights are stored."""
         trained = [name for name in self.folder.files() if name.startswith(("weights/", "head."))]
-        checksums = checksums_of(self.folder, trained)
-        result.model_copy(update={"checksums": checksums}).write(self.result_file)
+        checksums, rows = checksums_of(self.folder, trained), self.store.counts().table_rows
+        result = result.model_copy(update={"checksums": checksums, "table_rows": rows})
+        result.write(self.result_file)
 
     def metric_key(self, adapter: "Stage") -> str:
         """Returns consolidation's name for an adapter's metric. A shared one names the adapter."""

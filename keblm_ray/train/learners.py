@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from keblm_ray.model.saving import save_route
 from keblm_ray.model.weights import load_trained, save_trained, trainable
 from keblm_ray.objectives.base import HELD_OUT_TOKENS
 from keblm_ray.runs.stage import MIXTURE, Mixture, Progress, Scores, Stage
+from keblm_ray.store import Location
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.divergence import divergence
 from keblm_ray.train.engine import TrainStep
@@ -140,6 +142,12 @@ class Learner(ABC):
             hold_in_half(model.base_model, dtype)
         return model
 
+    def _starting_head(self, model: PreTrainedModel) -> nn.Module:
+        head, start = self._initial_head(self.stage, model), self.stage.start
+        if start and start.head:
+            load_trained(head, start.head)
+        return head
+
     def _initial_head(self, stage: Stage, model: PreTrainedModel) -> nn.Module:
         torch.manual_seed(stage.seed)
         head = stage.objective.loss.head(model, stage.backbone)
@@ -149,14 +157,15 @@ class Learner(ABC):
 
 
 class AdapterLearner(Learner):
-    """Trains one new adapter on the frozen backbone."""
+    """Trains one adapter on the frozen backbone."""
 
     def _assemble(self) -> FusedModel:
         stage, model = self.stage, self._frozen_backbone()
-        head, adapters = self._initial_head(stage, model), {stage.name: stage.reduction_factor}
+        head = self._starting_head(model)
+        adapters = {stage.name: stage.start.weights if stage.start else stage.reduction_factor}
         fused = build_model(model, head, stage.backbone, self.device, adapters)
         fused.unfreeze(ADAPTER_WEIGHTS)
-        if stage.objective.starts_as_the_backbone:
+        if stage.objective.starts_as_the_backbone and not stage.start:
             for name, weight in trainable(model).items():
                 if ".adapter_up." in name:
                     nn.init.zeros_(weight)
@@ -168,9 +177,10 @@ class FusionLearner(Learner):
 
     def _assemble(self) -> FusedModel:
         stage, model = self.stage, self._frozen_backbone()
-        head = self._initial_head(stage, model)
+        head = self._starting_head(model)
         adapters = {adapter.name: adapter.weights for adapter in stage.adapters}
-        fused = build_model(model, head, stage.backbone, self.device, adapters, fusion="new")
+        fusion: Location | Literal["new"] = stage.start.weights if stage.start else "new"
+        fused = build_model(model, head, stage.backbone, self.device, adapters, fusion)
         fused.unfreeze(FUSION_WEIGHTS)
         weights = trainable(model)
         self._values = [w for name, w in weights.items() if name.endswith("value.weight")]
