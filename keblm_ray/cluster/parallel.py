@@ -13,7 +13,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from keblm_ray.errors import StageError
 from keblm_ray.store import check_lease
-from keblm_ray.store.transfers import LeaseLost
 
 log = logging.getLogger(__name__)
 
@@ -94,23 +93,24 @@ def _as_completed(
     """Submits `count` tasks, and yields each one's index and reference when it ends."""
     waiting, logged_at = deque(range(count)), time.monotonic()
     running: dict[ray.ObjectRef, int] = {}
-    while waiting or running:
-        try:
+    try:
+        while waiting or running:
             check_lease()
-        except LeaseLost:
-            for task in running:  # They would go on writing into the new driver's folder.
-                ray.cancel(task, force=True)
-            raise
-        while waiting and len(running) < max_concurrent:
-            index = waiting.popleft()
-            running[submit(index)] = index
-        ray.wait(list(running), timeout=1)
-        for ended in ray.wait(list(running), num_returns=len(running), timeout=0)[0]:
-            yield running.pop(ended), ended
-        if running and time.monotonic() - logged_at >= SECONDS_BETWEEN_LOG_LINES:
-            left, cpus = len(waiting) + len(running), ray.cluster_resources().get("CPU", 0)
-            log.info(f"{left} of {count} tasks are left, on {cpus:g} CPU.")
-            logged_at = time.monotonic()
+            while waiting and len(running) < max_concurrent:
+                index = waiting.popleft()
+                running[submit(index)] = index
+            ray.wait(list(running), timeout=1)
+            for ended in ray.wait(list(running), num_returns=len(running), timeout=0)[0]:
+                yield running.pop(ended), ended
+            if running and time.monotonic() - logged_at >= SECONDS_BETWEEN_LOG_LINES:
+                left, cpus = len(waiting) + len(running), ray.cluster_resources().get("CPU", 0)
+                log.info(f"{left} of {count} tasks are left, on {cpus:g} CPU.")
+                logged_at = time.monotonic()
+    finally:
+        # Ray outlives a lost lease, and a notebook's interrupted cell. The tasks would then go on
+        # writing into the next driver's folder.
+        for task in running:
+            ray.cancel(task, force=True)
 
 
 @ray.remote

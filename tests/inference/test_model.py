@@ -138,7 +138,7 @@ print(json.dumps(list(sys.modules)))"""
 
 
 def test_the_manual_lists_the_whole_public_interface():
-    page = (Path(__file__).parents[2] / "docs/using.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
     assert dir(keblm_ray) == sorted(keblm_ray.__all__)
     for name in keblm_ray.__all__:
         assert getattr(keblm_ray, name).__name__ == name
