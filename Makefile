@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Keep the bytecode of this package and its tests, which `install` does not compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install browser demo test test-oldest test-cluster gpu-check lint format docs
+.PHONY: install browser data demo test test-oldest test-cluster gpu-check lint format docs
 
 install: .venv/installed
 
@@ -15,6 +15,12 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[demo,dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
+
+# docs/data.md describes SETS and MIRROR.
+data: install
+	@$(BIN)/python -m benchmarks.open_data $(SETS) $(if $(MIRROR),--mirror '$(MIRROR)')
+
+include benchmarks/reproduce.mk
 
 demo: install
 	@$(BIN)/keblm demo

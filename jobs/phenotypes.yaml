@@ -1,5 +1,5 @@
 # The best annotator that we know for HPO's phenotypes, on two CPU cores and with no labels.
-# `python -m benchmarks.annotators.corpus data` writes the corpus. docs/results.md has the scores.
+# `make data` gets its files. docs/results.md has the scores.
 backbone: sentence-transformers/all-MiniLM-L6-v2
 sources:
   hpo:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -90,8 +91,12 @@ def running(
 ) -> Iterator[Peer]:
     """Starts a peer on a task's vocabulary. Its index is built once, beside its environment."""
     package, dictionary = name.removesuffix("-spacy"), data.dictionary
-    python = python_with(PACKAGES[package], environment := environments / package)
-    if package == "medcat" and not (environment / "conda").exists():
+    environment = environments / package
+    lacks_model = package == "medcat" and not (environment / "conda").exists()
+    if lacks_model and not shutil.which("micromamba"):
+        raise SystemExit("MedCAT's spaCy model comes from conda-forge. Install micromamba for it.")
+    python = python_with(PACKAGES[package], environment)
+    if lacks_model:
         create = "micromamba", "create", "--quiet", "--yes", "--no-deps", "--channel", "conda-forge"
         subprocess.run([*create, "--prefix", environment / "conda", SPACY_MODEL], check=True)
     concepts = dictionary.concepts.take(dictionary.names["concept"]).to_pydict()

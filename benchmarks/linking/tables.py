@@ -45,6 +45,14 @@ def icd10cm(source: Path, target: Path) -> None:
     _write(target / "terms.csv", ("doc_id", *MENTIONS), rows)
 
 
+CONVERTERS = {
+    "gsc-plus": gsc_plus,
+    "psytar": psytar,
+    "askapatient": askapatient,
+    "icd10cm": icd10cm,
+}
+
+
 def _abstracts(file: Path) -> Iterator[dict]:
     """Reads a file of GSC+, which has a line for each PMID, its text, and each of its mentions."""
     for abstract in file.read_text("utf-8").strip().split("\n\n"):
@@ -73,8 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.linking.tables", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the sets, which gets tables/")
     data = parser.parse_args().data
-    sets = {"gsc-plus": gsc_plus, "psytar": psytar, "askapatient": askapatient, "icd10cm": icd10cm}
-    for name, convert in sets.items():
+    for name, convert in CONVERTERS.items():
         convert(data / name, data / "tables" / name)
 
 

@@ -161,7 +161,7 @@ def test_a_login_and_a_signature_reach_their_server_alone(web):
         ("get.php", {"Content-Disposition": 'attachment; filename="a b.csv"'}, "a b.csv"),
         ("get", {"Content-Disposition": "attachment; filename*=UTF-8''%C3%A4.csv"}, "ä.csv"),
         ("v1.2", {"Content-Disposition": 'attachment; filename="../../up.csv"'}, "up.csv"),
-        ("export", {"Content-Type": "text/csv; charset=utf-8"}, "download.csv"),
+        ("export", {"Content-Type": "text/csv; charset=utf-8"}, "export.csv"),
         ("ours.csv", {"Content-Disposition": "attachment; filename=theirs.bin"}, "ours.csv"),
     ],
 )

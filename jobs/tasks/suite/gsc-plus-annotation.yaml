@@ -1,5 +1,5 @@
 # From raw abstracts to phenotypes with ids. GSC+ also marks mentions within mentions.
-# `python -m benchmarks.linking.tables data` writes the splits.
+# `make data` writes the splits.
 task: annotation
 format: spans
 nested: true

@@ -1,5 +1,5 @@
 # Phenotypes in abstracts. GSC+ has no training split.
-# `python -m benchmarks.linking.tables data` writes the tables.
+# `make data` writes the tables.
 task: linking
 format: table
 dev: ../../../data/tables/gsc-plus/dev.csv

@@ -1,6 +1,6 @@
 # ICD-10-CM's inclusion terms, against the names of its diseases. No recipe in jobs/ trains on this
 # vocabulary, so it shows whether pretraining does harm next door.
-# `python -m benchmarks.linking.tables data` writes the tables.
+# `make data` writes the tables.
 task: linking
 format: table
 test: ../../../data/tables/icd10cm/terms.csv

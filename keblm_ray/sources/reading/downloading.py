@@ -115,7 +115,7 @@ def _request(address: Address, sha256: str | None, last: LastDownload | None) ->
             raise _Failure(problem, may_pass=status >= 500 or status == 429)
         if last and conditions and conditions == last.conditions:  # Not every server heeds them.
             return last
-        name = address.name or _name_from_server(response)
+        name = address.name or _name_from_server(address, response)
         return LastDownload(sha256=_save(response, name, sha256), name=name, conditions=conditions)
 
 
@@ -182,13 +182,15 @@ def _conditions(response: requests.Response) -> dict[str, str]:
     return {"If-Modified-Since": changed} if changed and changed != headers.get("Date") else {}
 
 
-def _name_from_server(response: requests.Response) -> str:
+def _name_from_server(address: Address, response: requests.Response) -> str:
     """Names a file whose address does not, as in `/download?id=7`. Readers go by the ending."""
     header = EmailMessage()
     header["Content-Disposition"] = response.headers.get("Content-Disposition", "attachment")
-    names = header.get_filename(""), unquote(urlsplit(response.url).path)
     kind = response.headers.get("Content-Type", "").partition(";")[0].strip()
-    return next(filter(None, map(file_name, names)), f"download{guess_extension(kind) or ''}")
+    last, first = (unquote(urlsplit(url).path) for url in (response.url, address.url))
+    ending = guess_extension(kind) or ""
+    names = header.get_filename(""), last, first + ending
+    return next(filter(None, map(file_name, names)), f"download{ending}")
 
 
 def _cause(error: BaseException) -> str:
