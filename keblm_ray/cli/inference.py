@@ -32,8 +32,10 @@ Device = Annotated[
     str | None, option("D", "Such as cpu, cuda:1 or mps. By default any NVIDIA GPU.")
 ]
 Precision = Annotated[
-    Literal["fp32", "bf16", "fp16", "auto"],
-    typer.Option(help="Half precision is faster on a GPU. auto picks one for the device."),
+    Literal["fp32", "bf16", "fp16", "int8", "auto"],
+    typer.Option(
+        help="int8 is fastest on a CPU, and half precision on a GPU, where auto picks one."
+    ),
 ]
 CorpusPath = Annotated[
     str | None, option("PATH", "A folder or glob of text, tables or PubMed, answered on Ray.")

@@ -9,6 +9,8 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 from keblm_ray.config.settings import Settings
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+InferencePrecision = Literal[Precision, "int8"]
+Int8 = Literal[False, "cpu", True]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Whole = Annotated[int, Field(ge=0, strict=True)]
 Length = Annotated[int, Field(ge=3, strict=True)]
@@ -111,6 +113,11 @@ class Optimization(Settings):
 
 class Training(Optimization, Execution):
     """Holds a pretraining stage's keys, and splits its batch among workers and passes."""
+
+    int8: Int8 = False
+    """Train with the frozen backbone's products in 8 bits: `false`, `cpu` for only on CPUs, or
+    `true` for GPUs too. A machine on which that is no faster, or not right, stays exact. Scores and
+    the saved model are always exact."""
 
     @property
     def accumulates(self) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
-from keblm_ray.config.training import Precision
+from keblm_ray.config.training import InferencePrecision
 from keblm_ray.errors import InputError
 from keblm_ray.inference import mentions, spans
 from keblm_ray.inference.linkers import sources_of
@@ -53,7 +53,7 @@ class InferenceJob(ABC):
     """Gives the Arrow type of each key that `fields` may return."""
 
     model: str
-    precision: Precision
+    precision: InferencePrecision
     _: KW_ONLY
     tagger: str | None = None
     dictionaries: list[dict[str, Any]] | None = None

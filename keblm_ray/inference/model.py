@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from keblm_ray.config.training import Precision
+from keblm_ray.config.training import InferencePrecision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
 from keblm_ray.inference.mentions import MentionFinder
@@ -82,14 +82,17 @@ class PairTask(Protocol):
     def logits(self, pairs: Sequence[tuple[str, str]], encoder: Encoder) -> Tensor: ...
 
 
-def load(model: Pathname, *, device: str | None = None, precision: Precision = "fp32") -> "Model":
+def load(
+    model: Pathname, *, device: str | None = None, precision: InferencePrecision = "fp32"
+) -> "Model":
     """Opens a run, a fine-tuning, a model folder or a Hugging Face encoder, by path, URI or name.
 
     `device` is torch's, such as "cpu", "cuda:1" or "mps". By default it is an NVIDIA GPU if there
-    is one. `precision` may also be "bf16", "fp16", or "auto" for the one that suits the device.
+    is one. `precision` may also be "bf16", "fp16", "auto" for the one that suits the device, or
+    "int8", which is the fastest on a CPU.
     """
-    if precision not in get_args(Precision):
-        raise InputError("precision: it should be fp32, bf16, fp16 or auto.")
+    if precision not in get_args(InferencePrecision):
+        raise InputError("precision: it should be fp32, bf16, fp16, int8 or auto.")
     return Model(os.fspath(model), choose_device(device), precision)
 
 
@@ -107,7 +110,7 @@ def finds_spans(saved: SavedModel) -> bool:
 class Model:
     """Embeds, links and predicts with a loaded model. Only `load` makes one."""
 
-    def __init__(self, name: str, device: torch.device, precision: Precision) -> None:
+    def __init__(self, name: str, device: torch.device, precision: InferencePrecision) -> None:
         self._name = name
         self._saved = saved = SavedModel.from_pretrained(name, key="model")
         tuned = saved.manifest.finetuned
@@ -122,7 +125,8 @@ class Model:
         self._precision = precision
         self._encoder = self._encoder_of(self._fused)
         linker_settings = self._task.linker_settings if self._task else None
-        self._linkers = Linkers(saved, self._encoder, linker_settings, half_type(device, precision))
+        rounding = torch.int8 if precision == "int8" else half_type(device, precision)
+        self._linkers = Linkers(saved, self._encoder, linker_settings, rounding)
         self.truncation = Truncation()
         """Its `rows` are the positions of the inputs that the latest call cut."""
 
@@ -295,6 +299,8 @@ class Model:
 
     def _encoder_of(self, fused: FusedModel) -> Encoder:
         """Gives only the layers the precision. Heads and searches stay in float32."""
+        if self._precision == "int8":
+            return fused.encoder(int8=True)
         forward = autocast(fused.device, self._precision)(fused.forward)
         return replace(fused.encoder(), forward=forward)
 

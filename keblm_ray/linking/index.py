@@ -11,6 +11,7 @@ the share of the text's numbers, units and signs that it lacks.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple, Self
 
@@ -25,9 +26,12 @@ from torch.nn.functional import embedding_bag
 from keblm_ray.linking.quantities import quantities
 from keblm_ray.model.batch import Integers, offsets_of
 from keblm_ray.model.device import to_device
+from keblm_ray.model.products import linear
 
 NAMES_IN_A_BLOCK = 16_384
 SCORES_AT_ONCE = 2**21
+TIMES_MORE_ON_A_GPU = 32
+"""A GPU then takes 4,096 texts at once, and is not kept waiting for the host's next kernel."""
 PENALTY, PENALTY_WITHOUT_QUANTITIES = 0.2, 0.1
 """A name that has none of a text's quantities loses this much, with and without others. With
 MiniLM, they raised top1 on MEDIC's held-out names with numbers by nine points."""
@@ -84,15 +88,22 @@ class Trigrams:
             yield embedding_bag(columns, dense, starts, mode="sum", per_sample_weights=weights)
 
 
+@dataclass(frozen=True)
 class TfIdf:
     """Weighs trigrams by how rare they are among a dictionary's names."""
 
-    def __init__(self, blocks: Sequence[Trigrams]) -> None:
+    trigrams: Integers
+    frequencies: NDArray[np.floating]
+    """Counts the names that have each trigram."""
+    names: int
+
+    @classmethod
+    def of(cls, blocks: Sequence[Trigrams]) -> Self:
         trigrams = np.concatenate([block.trigrams for block in blocks])
         counts = np.concatenate([np.bincount(block.columns) for block in blocks])
-        self.trigrams, positions = np.unique(trigrams, return_inverse=True)
-        self.frequencies = np.bincount(positions, counts)
-        self.names = sum(len(block.sizes) for block in blocks)
+        distinct, positions = np.unique(trigrams, return_inverse=True)
+        names = sum(len(block.sizes) for block in blocks)
+        return cls(distinct, np.bincount(positions, counts), names)
 
     def __call__(self, counts: Trigrams) -> Trigrams:
         """Returns unit vectors. Unknown trigrams count too, so that nonsense is near nothing."""
@@ -122,6 +133,8 @@ class Block:
     """Counts each concept's names, which follow those of the concept before, as [C]."""
     vectors: Vectors | None
     trigrams: Trigrams | None
+    excluded: NDArray[np.bool_] | None = None
+    """If it is given, as [N, Q], each of the Q texts does not see the names that it marks."""
 
 
 class Index:
@@ -143,7 +156,7 @@ class Index:
         counts = []
         if ngram_weight or not embed:
             counts = [Trigrams.count(texts.take(rows).to_pylist()) for rows in layout]
-        self.tf_idf = TfIdf(counts) if counts else None
+        self.tf_idf = TfIdf.of(counts) if counts else None
         for rows in layout:
             _, sizes = np.unique(concepts[rows], return_counts=True)
             vectors = embed(texts.take(rows).to_pylist()) if embed else None
@@ -154,30 +167,49 @@ class Index:
         self, texts: list[str], vectors: Tensor | None, count: int, hidden: Sequence[int] = ()
     ) -> list[list[Hit]]:
         """Returns each text's `count` best concepts, as if the rows `hidden` were not there."""
+        return self.search_in(self.blocks, texts, vectors, count, hidden)
+
+    def search_in(
+        self,
+        blocks: Sequence[Block],
+        texts: list[str],
+        vectors: Tensor | None,
+        count: int,
+        hidden: Sequence[int],
+    ) -> list[list[Hit]]:
         # Under the autocast of training, bf16 would round all cosines from 0.979 to 0.982 to one.
         with torch.autocast("cpu" if vectors is None else vectors.device.type, enabled=False):
-            fields = [field.tolist() for field in self.best_hits(texts, vectors, count, hidden)]
+            found = self.best_hits(blocks, texts, vectors, count, hidden)
+        fields = [field.tolist() for field in found]
         return [
             [hit for hit in map(Hit, rows, cosines, scores) if hit.rank_score > -np.inf]
             for rows, cosines, scores in zip(*fields, strict=True)
         ]
 
     def best_hits(
-        self, texts: list[str], vectors: Tensor | None, count: int, hidden: Sequence[int]
+        self,
+        blocks: Sequence[Block],
+        texts: list[str],
+        vectors: Tensor | None,
+        count: int,
+        hidden: Sequence[int],
     ) -> list[Tensor]:
         """Returns the three fields of `Hit`, each [Q, count]. It reads nothing back from a GPU."""
         device = torch.device("cpu") if vectors is None else vectors.device
-        size = 1 + SCORES_AT_ONCE // max(NAMES_IN_A_BLOCK, *(len(b.rows) for b in self.blocks))
+        at_once = SCORES_AT_ONCE * (TIMES_MORE_ON_A_GPU if device.type == "cuda" else 1)
+        size = 1 + at_once // max(NAMES_IN_A_BLOCK, *(len(block.rows) for block in blocks))
         batches = [slice(start, start + size) for start in range(0, len(texts), size)]
         trigrams = [self.tf_idf(Trigrams.count(texts[b])) for b in batches] if self.tf_idf else []
         sought = [[] if self.offered is None else quantities(text).sought for text in texts]
         penalties = _Penalties([sought[batch] for batch in batches], device)
         best: list[Tensor] = []
-        for block in self.blocks:
+        for block in blocks:
             scores: list[Iterator[Tensor | None]] = [penalties.of(self.offered, block.rows)]
+            if block.excluded is not None:
+                scores[0] = map(_excluding, scores[0], [block.excluded[:, b] for b in batches])
             if block.vectors and vectors is not None:
                 names = block.vectors().to(device)
-                scores.append(map(names.matmul, (vectors[batch].T for batch in batches)))
+                scores.append(map(partial(linear, names), (vectors[batch] for batch in batches)))
             if block.trigrams:
                 scores.append(block.trigrams.products(trigrams, device))
             select = _ConceptSelector(block, hidden, count, self.ngram_weight, device)
@@ -265,6 +297,11 @@ class _ConceptSelector:
         names = slots + (self.ends[winners] - ends).gather(1, ranks)
         names.masked_fill_(cosines.gather(1, names) != nearest.gather(1, ranks), len(self.rows))
         return torch.full_like(winners, len(self.rows)).scatter_reduce_(1, ranks, names, "amin")
+
+
+def _excluding(penalties: Tensor | None, excluded: NDArray[np.bool_]) -> Tensor:
+    penalties = torch.zeros(excluded.shape) if penalties is None else penalties
+    return penalties.masked_fill_(torch.from_numpy(excluded), torch.inf)
 
 
 def _rows_in_blocks(concepts: Integers) -> Iterator[Integers]:

@@ -5,6 +5,8 @@ All kinds take queries [R, heads, size] with keys and values [T, heads, size], a
 the same way everywhere.
 """
 
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,8 +21,10 @@ from keblm_ray.model.device import autocast_type, for_products, is_ampere_or_new
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-GROUP_SPREAD = 8
-"""The texts of a group differ by fewer tokens than this."""
+GROUP_SPREAD = 16
+"""The keys of a group are padded to a multiple of this, which fills a CPU's vector registers."""
+SHARED_BLOCK = 32
+"""Short texts share a block of at most this many tokens."""
 MOST_TEXTS_IN_A_KERNEL = 65_535
 
 
@@ -135,16 +139,27 @@ class EfficientAttention(VarlenAttention):
 
 
 class GroupedAttention:
-    """Pads for attention alone, in groups of texts of about one length."""
+    """Pads for attention alone, in groups of blocks of about one length.
+
+    A block is one text, or several short ones that are masked from each other. A CPU's kernel
+    takes longer to start on a name than to compute it, so names are twice as fast together.
+    """
 
     def __init__(
         self, queries: Integers, keys: Integers, device: torch.device, window: Window | None = None
     ) -> None:
-        bucket = (keys - 1) // GROUP_SPREAD
-        groups = [np.flatnonzero(bucket == value) for value in np.unique(bucket)]
-        self.queries = _Padding.of(queries, groups, device)
-        self.keys = _Padding.of(keys, groups, device)
-        self.visible = [real[:, None, None, :] for real in self.keys.real]
+        blocks = _blocks(keys)
+        spread = (np.maximum(np.bincount(blocks, keys), SHARED_BLOCK) - 1) // GROUP_SPREAD
+        groups = [np.flatnonzero(spread == value) for value in np.unique(spread)]
+        self.queries = _Padding.of(queries, blocks, groups, device, multiple=1)
+        self.keys = _Padding.of(keys, blocks, groups, device, multiple=GROUP_SPREAD)
+        self.visible = []
+        for group, asking, seen in zip(groups, self.queries.texts, self.keys.texts, strict=True):
+            # An unused slot asks as the block's first row does, so that it sees something.
+            asking = np.where(asking < 0, asking[:, :1], asking)
+            is_shared = np.isin(blocks, group).sum() > len(group)
+            visible = (asking if is_shared else asking[:, :1])[:, :, None] == seen[:, None]
+            self.visible.append(to_device(visible[:, None], device, torch.bool))
         if window:
             places = (
                 self.queries.pad(to_device(window.query_positions[:, None, None], device)),
@@ -168,38 +183,61 @@ class GroupedAttention:
         return self.queries.unpad(outputs)
 
 
+def _blocks(lengths: Integers) -> Integers:
+    """Returns each text's block. The longest text that is left is joined by the shortest ones."""
+    blocks, left = np.empty(len(lengths), np.int64), deque(np.argsort(lengths, stable=True))
+    for block in range(len(lengths)):
+        if not left:
+            break
+        blocks[longest := left.pop()] = block
+        room = SHARED_BLOCK - lengths[longest]
+        while left and lengths[left[0]] <= room:
+            room -= lengths[left[0]]
+            blocks[left.popleft()] = block
+    return blocks
+
+
 @dataclass(frozen=True)
 class _Padding:
     """Maps between packed rows and the padded slots of all groups, laid end to end."""
 
     row_of_slot: Tensor
     slot_of_row: Tensor
-    real: list[Tensor]
-    """Each group has a mask, [texts, longest], of the slots that are not padding."""
+    texts: list[Integers]
+    """Each group has the text in each of its slots, or −1 for padding, as [blocks, width]."""
 
     @classmethod
-    def of(cls, counts: Integers, groups: Sequence[Integers], device: torch.device) -> "_Padding":
-        starts = offsets_of(counts)
-        rows, real = [], []
-        for texts in groups:
-            places = np.arange(counts[texts].max())
-            real.append(places < counts[texts, None])
-            rows.append((starts[texts, None] + places * real[-1]).ravel())
-        row_of_slot = np.concatenate(rows)
-        real_slots = np.flatnonzero(np.concatenate([mask.ravel() for mask in real]))
+    def of(
+        cls,
+        counts: Integers,
+        blocks: Integers,
+        groups: Sequence[Integers],
+        device: torch.device,
+        multiple: int,
+    ) -> "_Padding":
+        text_of_row = np.repeat(np.arange(len(counts)), counts)
+        by_block = np.argsort(blocks[text_of_row], stable=True)
+        sizes = np.bincount(blocks[text_of_row])
+        starts, rows, texts = offsets_of(sizes), [], []
+        for group in groups:
+            places = np.arange(math.ceil(sizes[group].max() / multiple) * multiple)
+            is_real = places < sizes[group, None]
+            rows.append(by_block[starts[group, None] + places * is_real])
+            texts.append(np.where(is_real, text_of_row[rows[-1]], -1))
+        row_of_slot = np.concatenate(rows, axis=None)
+        real_slots = np.flatnonzero(np.concatenate(texts, axis=None) >= 0)
         slot_of_row = np.empty_like(real_slots)
         slot_of_row[row_of_slot[real_slots]] = real_slots
-        masks = [to_device(mask, device, torch.bool) for mask in real]
-        return cls(to_device(row_of_slot, device), to_device(slot_of_row, device), masks)
+        return cls(to_device(row_of_slot, device), to_device(slot_of_row, device), texts)
 
     def pad(self, rows: Tensor) -> list[Tensor]:
-        """Turns [rows, heads, size] into [texts, heads, longest, size] for each group."""
-        slots = rows.index_select(0, self.row_of_slot).split([mask.numel() for mask in self.real])
+        """Turns [rows, heads, size] into [blocks, heads, width, size] for each group."""
+        slots = rows.index_select(0, self.row_of_slot).split([texts.size for texts in self.texts])
         return [
-            group.unflatten(0, mask.shape).transpose(1, 2)
-            for group, mask in zip(slots, self.real, strict=True)
+            group.unflatten(0, texts.shape).transpose(1, 2)
+            for group, texts in zip(slots, self.texts, strict=True)
         ]
 
     def unpad(self, groups: list[Tensor]) -> Tensor:
-        slots = torch.cat([group.transpose(1, 2).flatten(0, 1) for group in groups])
-        return slots.index_select(0, self.slot_of_row)
+        slots = [group.transpose(1, 2).flatten(0, 1) for group in groups]
+        return (torch.cat(slots) if len(slots) > 1 else slots[0]).index_select(0, self.slot_of_row)

@@ -12,7 +12,7 @@ Any other architecture goes through the library's padded forward pass. Only that
 which is slow to import, and so is imported where it is used.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from typing import Any
@@ -36,13 +36,28 @@ from keblm_ray.model.layer import (
     Layer,
     ModernEmbeddings,
     ModernLayer,
+    Products,
     hidden,
 )
+from keblm_ray.model.products import Int8Matrix, Matrix, Product, int8_pays
 
 BACKBONE, FUSION = "(backbone)", "(fusion)"
 """A route through the model is one of these, or else the name of one adapter."""
 ADAPTER_WEIGHTS, FUSION_WEIGHTS = ".adapters.", ".adapter_fusion_layer."
 """`adapters` puts these in the names of an adapter's and the fusion's parameters."""
+TYPICAL_TEXTS = (
+    "hereditary nonpolyposis colorectal cancer, type 2",
+    "Short stature",
+    "N-acetyl-L-cysteine (NAC) 600 mg",
+    "can't sleep and feel dizzy all the time",
+    "The patient is a 64-year-old woman with COPD. She denies chest pain, fever or weight loss.",
+    "Mutations in BRCA1 impair the repair of DNA; carriers had more tumours (p < 0.01, n = 312).",
+    "A disorder of the kidney that is characterized by protein in the urine and by swelling.",
+)
+"""They show which channels of a backbone are large, which depends little on the text."""
+
+LayerProducts = Mapping[Layer, Products]
+"""It replaces the exact products of these layers."""
 
 
 class FusedModel(nn.Module):
@@ -63,6 +78,8 @@ class FusedModel(nn.Module):
         """If set, a layer keeps only its input, and the backward pass computes the rest again."""
         self.layers: list[Layer] = []
         """It has the layer at each depth, and is empty on the padded path."""
+        self.training_products: LayerProducts = {}
+        """They serve only in training mode, so that every score is the exact model's."""
         if layout := backbone.architecture.layout:
             self._share_parameters(layout)
 
@@ -90,16 +107,49 @@ class FusedModel(nn.Module):
     def device(self) -> torch.device:
         return self.model.device
 
-    def forward(self, batch: Batch, route: str | None = None) -> Tensor:
+    def forward(
+        self, batch: Batch, route: str | None = None, products: LayerProducts | None = None
+    ) -> Tensor:
         """Returns the last hidden states at the batch's `rows`, as [R, d]."""
         route = route or self.route
         is_learning = self.training and torch.is_grad_enabled()
-        if self.layers:
-            return self._through_layers(batch, self.knowledge(route, is_learning), is_learning)
-        return padded_forward(self.model, batch, self.library_setup(route), is_learning)
+        if not self.layers:
+            return padded_forward(self.model, batch, self.library_setup(route), is_learning)
+        products = products or (self.training_products if self.training else {})
+        knowledge = self.knowledge(route, is_learning)
+        return self._through_layers(batch, products, knowledge, is_learning)
+
+    @torch.no_grad()
+    def int8_products(self, dtype: torch.dtype | None = None) -> LayerProducts:
+        """Rounds the backbone's matrices, as they now are, to 8 bits.
+
+        It returns none where they would not be faster than exact products in `dtype`.
+        """
+        if not (self.layers and int8_pays(self.device, dtype, self.backbone.shape.width)):
+            return {}
+        matrices = {layer: layer.matrices() for layer in dict.fromkeys(self.layers)}
+        ranges: dict[Matrix, Tensor] = {}
+
+        def recording(matrix: Matrix, x: Tensor) -> Tensor:
+            found = x.abs().amax(0).float()  # ALBERT comes here at each depth.
+            ranges[matrix] = found.maximum(ranges.get(matrix, found))
+            return matrix(x)
+
+        def products(make: Callable[[Matrix], Product]) -> LayerProducts:
+            return {layer: Products(*map(make, exact)) for layer, exact in matrices.items()}
+
+        tokenizer = self.backbone.tokenizer
+        batch = tokenizer(TYPICAL_TEXTS, tokenizer.max_length)
+        with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+            self._through_layers(batch, products(lambda m: partial(recording, m)), {}, False)
+        return products(lambda matrix: Int8Matrix(matrix, ranges[matrix]))
 
     def _through_layers(
-        self, batch: Batch, knowledge: Mapping[Layer, Knowledge], is_learning: bool
+        self,
+        batch: Batch,
+        products: LayerProducts,
+        knowledge: Mapping[Layer, Knowledge],
+        is_learning: bool,
     ) -> Tensor:
         dropout = self.dropout.p if is_learning else 0.0
         compiled = is_learning and self.compile_layers
@@ -112,7 +162,8 @@ class FusedModel(nn.Module):
             if depth == len(self.layers) and len(batch.rows) < len(batch.ids):
                 rows = to_device(batch.rows, device)
             attention = planned(layer.attention_config, only_rows=rows is not None)
-            inputs = rows, attention, knowledge.get(layer), dropout, compiled
+            matrices = products.get(layer) or Products(*layer.matrices())
+            inputs = rows, attention, matrices, knowledge.get(layer), dropout, compiled
             if recomputed:  # Only one of the two precisions is then kept.
                 exact = Hidden(states.exact, states.exact)
                 states = checkpoint(layer, exact, *inputs, use_reentrant=False)
@@ -148,7 +199,7 @@ class FusedModel(nn.Module):
 
         folded = zip(self.distinct_layers, self.fusion.folded(is_learning=False), strict=True)
         knowledge: Any = {layer: partial(recording, fusion) for layer, fusion in folded}
-        self._through_layers(batch, knowledge, is_learning=False)
+        self._through_layers(batch, {}, knowledge, is_learning=False)
         return full_precision(torch.cat(found).cpu()).unflatten(0, (len(self.layers), -1))
 
     def library_setup(self, route: str) -> Any:
@@ -174,11 +225,12 @@ class FusedModel(nn.Module):
             elif hasattr(module, "dropout_prob"):  # Where SDPA's attention keeps its rate.
                 module.dropout_prob = rate  # type: ignore[assignment]
 
-    def encoder(self) -> Encoder:
+    def encoder(self, int8: bool = False) -> Encoder:
         """Returns a new `Encoder`. One caches vectors, so it is stale once the weights change."""
         backbone, tokens = self.backbone, TOKENS_AT_ONCE[self.device.type]
         width, modules = backbone.shape.width, backbone.modules
-        return Encoder(self, self.head, backbone.tokenizer, tokens, width, modules)
+        forward = partial(self, products=self.int8_products()) if int8 else self
+        return Encoder(forward, self.head, backbone.tokenizer, tokens, width, modules)
 
 
 def padded_forward(model: Any, batch: Batch, setup: Any, dropout: bool) -> Tensor:

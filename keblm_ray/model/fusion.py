@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from keblm_ray.model.device import for_products
+from keblm_ray.model.products import Linear, linear
 
 REGULARISER = 0.01
 ALIGNMENT = 8
@@ -34,7 +35,7 @@ ALIGNMENT = 8
 class Adapter(nn.Module):
     def __init__(self, source: Any) -> None:
         super().__init__()
-        self.down, self.up = source.adapter_down[0], source.adapter_up
+        self.down, self.up = Linear(source.adapter_down[0]), Linear(source.adapter_up)
 
     def forward(self, h: Tensor) -> Tensor:
         return self.up(self.down(h).relu_())
@@ -53,12 +54,12 @@ class FoldedFusion:
     def __call__(self, h: Tensor) -> Tensor:
         """Returns what the fusion adds to `h`. Both are [T, d]."""
         z, p = self.units_and_weights(h)
-        return F.linear((p.to(z.dtype)[..., None] * z).flatten(1), self.value)
+        return linear((p.to(z.dtype)[..., None] * z).flatten(1), self.value)
 
     def units_and_weights(self, h: Tensor) -> tuple[Tensor, Tensor]:
         h, by_adapter = for_products(h), (self.adapters, -1)
-        z = F.linear(h, *self.down).relu_().unflatten(1, by_adapter)  # [T, N, m]
-        q = F.linear(h, *self.query).unflatten(1, by_adapter)
+        z = linear(h, *self.down).relu_().unflatten(1, by_adapter)  # [T, N, m]
+        q = linear(h, *self.query).unflatten(1, by_adapter)
         if q.dtype == torch.float16:  # A few of ModernBERT's tokens would overflow the product.
             q = q.float()
         scores = (q * z).sum(-1)  # [T, N]

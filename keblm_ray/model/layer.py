@@ -18,6 +18,7 @@ from keblm_ray.model.backbone import BertLayout, Layout, first_position
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import any_rows, compiled, for_products, to_device
 from keblm_ray.model.fusion import Adapter
+from keblm_ray.model.products import Linear, Matrix, Product
 
 CPU_ROWS = 1024
 """A CPU takes at most this many rows through a layer at once. Larger tensors leave its cache, and
@@ -25,6 +26,15 @@ malloc maps their pages afresh each time."""
 
 Knowledge = Callable[[Tensor], Tensor]
 """It computes what an adapter or the fusion adds to a layer's output, from [R, d] to [R, d]."""
+
+
+class Products(NamedTuple):
+    """Multiplies by each of a layer's matrices, exactly or in 8 bits."""
+
+    qkv: Product
+    attention_output: Product
+    intermediate: Product
+    output: Product
 
 
 class Hidden(NamedTuple):
@@ -45,6 +55,10 @@ def hidden(x: Tensor) -> Hidden:
 class Layer(nn.Module, ABC):
     """Applies attention, the feed-forward block, and then an adapter or the fusion of them all."""
 
+    attention_output: Linear
+    intermediate: Linear
+    output: Linear
+
     def __init__(self, source: Any, slot: str, heads: int, adapters: Sequence[str]) -> None:
         """`source` is the library's layer, and `slot` its module that holds the adapters."""
         super().__init__()
@@ -61,55 +75,58 @@ class Layer(nn.Module, ABC):
         below: Hidden,
         rows: Tensor | None,
         attention: Attention,
+        products: Products,
         knowledge: Knowledge | None,
         dropout: float,
         is_compiled: bool,
     ) -> Hidden:
         """Returns the output at `rows`, or else at all tokens, as [R, d]."""
         x = below.exact if rows is None else below.exact.index_select(0, rows)
-        by_head = (part.unflatten(1, (self.heads, -1)) for part in self.project(below, rows))
-        context = attention(*by_head).flatten(1)
+        projected = self.project(below, rows, products.qkv)
+        context = attention(*(part.unflatten(1, (self.heads, -1)) for part in projected)).flatten(1)
         if is_compiled:
             finish = compiled(type(self).finish)
-            return finish(self, any_rows(x), any_rows(context), knowledge, dropout)
+            return finish(self, any_rows(x), any_rows(context), products, knowledge, dropout)
         if x.is_cpu and len(x) > CPU_ROWS:
             count = math.ceil(len(x) / CPU_ROWS)
             blocks = zip(x.chunk(count), context.chunk(count), strict=True)
-            outputs = [self.finish(*block, knowledge, dropout).exact for block in blocks]
+            outputs = [self.finish(*block, products, knowledge, dropout).exact for block in blocks]
             return hidden(torch.cat(outputs))
-        return self.finish(x, context, knowledge, dropout)
+        return self.finish(x, context, products, knowledge, dropout)
+
+    def matrices(self) -> list[Matrix]:
+        """Returns the exact `Products`, in their order."""
+        modules = self.attention_output, self.intermediate, self.output
+        return [self.qkv_matrix(), *(Matrix(module.weight, module.bias) for module in modules)]
 
     @abstractmethod
-    def project(self, below: Hidden, rows: Tensor | None) -> Sequence[Tensor]:
+    def qkv_matrix(self) -> Matrix:
+        """Returns the matrices of query, key and value, stacked for one product."""
+
+    @abstractmethod
+    def project(self, below: Hidden, rows: Tensor | None, qkv: Product) -> Sequence[Tensor]:
         """Returns the queries of `rows`, [R, d], and the keys and values of all tokens, [T, d]."""
 
     @abstractmethod
     def finish(
-        self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
+        self,
+        x: Tensor,
+        context: Tensor,
+        products: Products,
+        knowledge: Knowledge | None,
+        dropout: float,
     ) -> Hidden:
         """Computes all that follows attention, row by row, so that one graph serves any batch."""
 
 
-def project_jointly(
-    x: Tensor, rows: Tensor | None, weight: Tensor, bias: Tensor | None
-) -> Sequence[Tensor]:
-    """Does `Layer.project` with the matrices of query, key and value stacked in one `weight`."""
-    if rows is None:
-        return F.linear(x, weight, bias).chunk(3, dim=1)
-    widths = [x.shape[1], 2 * x.shape[1]]
-    query_weight, key_value_weight = weight.split(widths)
-    query_bias, key_value_bias = (None, None) if bias is None else bias.split(widths)
-    queries = F.linear(x.index_select(0, rows), query_weight, query_bias)
-    return queries, *F.linear(x, key_value_weight, key_value_bias).chunk(2, dim=1)
-
-
-def plain_linear(wrapped: nn.Linear) -> nn.Linear:
-    """Takes off the LoRA wrapper that `adapters` puts around each matrix."""
-    if type(wrapped) is nn.Linear:
-        return wrapped
-    linear = nn.Linear(wrapped.in_features, wrapped.out_features, device="meta")
-    linear.weight, linear.bias = wrapped.weight, wrapped.bias
-    return linear
+def project_jointly(x: Tensor, rows: Tensor | None, qkv: Product) -> Sequence[Tensor]:
+    """Does `Layer.project` with the matrices of query, key and value stacked in one."""
+    if rows is None or not isinstance(qkv, Matrix):
+        queries, keys, values = qkv(x).chunk(3, dim=1)
+        return queries if rows is None else queries.index_select(0, rows), keys, values
+    width = x.shape[1]
+    queries = qkv.outputs(slice(width))(x.index_select(0, rows))
+    return queries, *qkv.outputs(slice(width, None))(x).chunk(2, dim=1)
 
 
 def add_dropped(x: Tensor, y: Tensor, rate: float) -> Tensor:
@@ -160,45 +177,49 @@ class BertLayer(Layer):
         part = source.get_submodule
         self.drops_output = layout.drops_output
         self.drops_attention_output = layout.drops_attention_output
-        self.query = plain_linear(part(layout.query))
-        self.key = plain_linear(part(layout.key))
-        self.value = plain_linear(part(layout.value))
-        self.attention_output = plain_linear(part(layout.attention_output))
+        self.query = Linear(part(layout.query))
+        self.key = Linear(part(layout.key))
+        self.value = Linear(part(layout.value))
+        self.attention_output = Linear(part(layout.attention_output))
         self.attention_norm = part(layout.attention_norm)
-        self.intermediate = plain_linear(part(layout.intermediate))
+        self.intermediate = Linear(part(layout.intermediate))
         self.activation = part(layout.activation)
-        self.output = plain_linear(part(layout.output))
+        self.output = Linear(part(layout.output))
         self.output_norm = part(last_norm)
-        self._frozen_qkv: tuple[Tensor, Tensor] | None = None
+        self._frozen_qkv: Matrix | None = None
 
-    def project(self, below: Hidden, rows: Tensor | None) -> Sequence[Tensor]:
-        return project_jointly(below.rounded, rows, *self.qkv())
+    def project(self, below: Hidden, rows: Tensor | None, qkv: Product) -> Sequence[Tensor]:
+        return project_jointly(below.rounded, rows, qkv)
 
     def finish(
-        self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
+        self,
+        x: Tensor,
+        context: Tensor,
+        products: Products,
+        knowledge: Knowledge | None,
+        dropout: float,
     ) -> Hidden:
-        attended = self.attention_output(context)
+        attended = products.attention_output(context)
         x = self.attention_norm(
             add_dropped(x, attended, dropout if self.drops_attention_output else 0)
         )
-        fed_forward = self.output(self.activation(self.intermediate(x)))
+        fed_forward = products.output(self.activation(products.intermediate(x)))
         residual = add_dropped(x, fed_forward, dropout if self.drops_output else 0)
         h = self.output_norm(residual)
         # Pfeiffer adapters read the layer's usual output, and share its LayerNorm.
         return hidden(h if knowledge is None else self.output_norm(residual + knowledge(h)))
 
-    def qkv(self) -> tuple[Tensor, Tensor]:
-        """Returns the stacked weight and bias of query, key and value, for one product."""
+    def qkv_matrix(self) -> Matrix:
         modules, trains = (self.query, self.key, self.value), self.query.weight.requires_grad
         if self._frozen_qkv and not trains:
             return self._frozen_qkv
         weight = torch.cat([module.weight for module in modules])
         bias = torch.cat([module.bias for module in modules])
         if not trains:
-            self._frozen_qkv = weight, bias
+            self._frozen_qkv = Matrix(weight, bias)
             for module, view in zip(modules, weight.chunk(3), strict=True):
                 module.weight.data = view  # So that no matrix is held twice.
-        return weight, bias
+        return Matrix(weight, bias)
 
 
 class ModernEmbeddings(nn.Module):
@@ -228,22 +249,29 @@ class ModernLayer(Layer):
             self.attention_config = AttentionConfig(theta, window=config.local_attention // 2)
         # The embeddings have just been through a norm, so the first layer has none here.
         self.attention_norm = source.attn_norm if depth else nn.Identity()
-        self.qkv = plain_linear(source.attn.Wqkv)
-        self.attention_output = plain_linear(source.attn.Wo)
+        self.qkv = Linear(source.attn.Wqkv)
+        self.attention_output = Linear(source.attn.Wo)
         self.feed_forward_norm, self.activation = source.mlp_norm, source.mlp.act
-        self.intermediate, self.output = plain_linear(source.mlp.Wi), plain_linear(source.mlp.Wo)
+        self.intermediate, self.output = Linear(source.mlp.Wi), Linear(source.mlp.Wo)
 
-    def project(self, below: Hidden, rows: Tensor | None) -> Sequence[Tensor]:
-        normed = self.attention_norm(below.exact)
-        return project_jointly(normed, rows, self.qkv.weight, self.qkv.bias)
+    def project(self, below: Hidden, rows: Tensor | None, qkv: Product) -> Sequence[Tensor]:
+        return project_jointly(self.attention_norm(below.exact), rows, qkv)
+
+    def qkv_matrix(self) -> Matrix:
+        return Matrix(self.qkv.weight, self.qkv.bias)
 
     def finish(
-        self, x: Tensor, context: Tensor, knowledge: Knowledge | None, dropout: float
+        self,
+        x: Tensor,
+        context: Tensor,
+        products: Products,
+        knowledge: Knowledge | None,
+        dropout: float,
     ) -> Hidden:
-        x = add_dropped(x, self.attention_output(context), dropout)
+        x = add_dropped(x, products.attention_output(context), dropout)
         normed = self.feed_forward_norm(x)
-        units, gate = self.intermediate(normed).chunk(2, dim=1)
-        fed_forward = self.output(F.dropout(self.activation(units) * gate, dropout))
+        units, gate = products.intermediate(normed).chunk(2, dim=1)
+        fed_forward = products.output(F.dropout(self.activation(units) * gate, dropout))
         x = x + fed_forward
         if knowledge is not None:  # `adapters` gives them the block's input plus its output.
             x = x + knowledge(normed + fed_forward)

@@ -198,6 +198,12 @@ class Joint(MaskedTextObjective):
             raise ValueError("batch_size and ratio must leave two sentence pairs and two triples")
         return self
 
+    @model_validator(mode="after")
+    def _has_nothing_frozen(self) -> Self:
+        if self.int8:
+            raise ValueError("int8 is for a frozen backbone, and joint pretraining trains it")
+        return self
+
     @classmethod
     def example_keys(cls) -> set[str]:
         return {"held_out", "max_length"}

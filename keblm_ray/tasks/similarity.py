@@ -91,7 +91,7 @@ def _centred_ranks(values: Sequence[float]) -> Floats:
 
 def _tfidf_cosines(texts: list[str]) -> Floats:
     """Returns the cosine of each even text with the next. The IDF is that of the distinct texts."""
-    weigh = TfIdf([Trigrams.count(list(set(texts)))])
+    weigh = TfIdf.of([Trigrams.count(list(set(texts)))])
     both = weigh(Trigrams.count(texts))
     pair, side = np.divmod(both.rows, 2)
     keys, weights = pair * len(both.trigrams) + both.columns, both.weights.astype(np.float64)

@@ -48,6 +48,9 @@ class Learner(ABC):
         self.fused.compile_layers = bool(settings.compile)
         self.fused.recompute_layers = settings.activation_checkpointing
         self.fused.set_dropout(settings.dropout)
+        if settings.int8 in (True, device.type):
+            dtype = half_type(device, settings.precision)
+            self.fused.training_products = self.fused.int8_products(dtype)
 
     @abstractmethod
     def _assemble(self) -> FusedModel:

@@ -28,6 +28,6 @@ def test_fusing_query_key_and_value_holds_no_weight_twice(shared_project):
     before = [each.weight.clone() for each in (own.query, own.key, own.value)]
     learner.loss(*whole_batches(stage, 0, 1))
 
-    fused = learner.fused.layers[0].qkv()[0]
+    fused = learner.fused.layers[0].qkv_matrix().weight
     assert torch.equal(fused, torch.cat(before))
     assert own.value.weight.untyped_storage().data_ptr() == fused.untyped_storage().data_ptr()

@@ -154,7 +154,7 @@ def test_weights_held_in_bf16_give_what_autocast_gives(shared_project, device, n
     held = learner_on(device, stage)
     with patch.object(learners, "half_type", return_value=None):
         cast = learner_on(device, stage)
-    dtypes = [each.fused.layers[0].qkv()[0].dtype for each in (held, cast)]
+    dtypes = [each.fused.layers[0].qkv_matrix().weight.dtype for each in (held, cast)]
     assert dtypes == [torch.bfloat16, torch.float32]
     assert {weight.dtype for weight in held.weights.values()} == {torch.float32}
     # A GPU adds up some gradients in no fixed order.
