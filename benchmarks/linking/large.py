@@ -1,46 +1,122 @@
-"""Times `keblm link` on a generated dictionary, without its cache and with it.
+"""Compares the approximate search of a large dictionary with the exact one. Prints JSON Lines.
 
-It prints JSON Lines.
+The names are real, and the mentions are those of the linking tasks' dev or test splits.
 """
 
 import argparse
 import json
-import os
-import subprocess
-import sys
+import resource
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import TypeVar
 
-from benchmarks.generate import write_names
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.nn.functional import normalize
+
+from benchmarks.linking.tasks import TASKS, read_task
+from keblm_ray.inference.model import load, open_linker
+from keblm_ray.linking.approximate import ApproximateIndex
+from keblm_ray.linking.index import EmbedBlock, Index, Vectors
+from keblm_ray.linking.linker import MIN_DEPTH, TIE, Linker, unit_vectors
+
+T = TypeVar("T")
+SETS = ("ncbi-disease", "bc5cdr-disease", "gsc-plus", "askapatient", "psytar")
+NOISE = 0.3
+"""A copy of a name's vector gets a random vector of this length added."""
 
 
-def call(model: str, folder: Path, mentions: list[str]) -> dict[str, float]:
-    """Returns the time and peak memory of a whole `keblm link`, including its imports."""
-    (given := folder / "mentions.txt").write_text("".join(f"{mention}\n" for mention in mentions))
-    command = [sys.executable, "-m", "keblm_ray", "link", model, "--dictionary", f"{folder}/d.tsv"]
-    environment, start = os.environ | {"KEBLM_CACHE": f"{folder}/cache"}, time.monotonic()
-    with given.open() as lines:
-        process = subprocess.Popen(command, stdin=lines, stdout=subprocess.DEVNULL, env=environment)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("keblm link failed.")
-    return {"seconds": round(time.monotonic() - start, 1), "peak_memory_mb": usage.ru_maxrss >> 10}
+def vocabularies(data: Path) -> list[dict[str, object]]:
+    """Returns the keys of open vocabularies that have a million names between them."""
+    mesh = {"format": "table", "columns": {"concept_id": 1, "name": [2, 3]}, "split": {3: "|"}}
+    mondo = {"format": "table", "columns": {"concept_id": "id", "name": ["name", "synonyms"]}}
+    return [
+        {"path": f"{data}/medic/CTD_diseases.tsv.gz"},
+        {"path": f"{data}/hpo/hp.obo.gz"},
+        {"path": f"{data}/doid/doid.obo.gz"},
+        {"path": f"{data}/icd10cm", "format": "icd10cm"},
+        {"path": f"{data}/mondo/mondo.json.gz", **mondo},
+        {"path": f"{data}/mesh/mesh_id_label_mappings.tsv.gz", **mesh},
+        {"path": f"{data}/mesh/mesh_supp_id_label_mappings.tsv.gz", **mesh},
+    ]
+
+
+def mentions_for(linker: Linker, split: str, count: int) -> list[str]:
+    """Returns a sample of those that are no name, since an equal name is looked up."""
+    queries = (query for name in SETS for query in read_task(name)[1].splits[split])
+    texts = {linker.dictionary.normalize(part) for query in queries for part in query.parts}
+    unseen = sorted(texts - set(linker.dictionary.rows_with(texts)) - {""})
+    return np.random.default_rng(0).permutation(unseen)[:count].tolist()
+
+
+def timed(function: Callable[[], T]) -> tuple[T, float]:
+    """Returns its result and its CPU time."""
+    started = time.process_time()
+    return function(), time.process_time() - started
+
+
+def copies_of(linker: Linker, copies: int) -> tuple[pa.Array, np.ndarray, EmbedBlock]:
+    """Repeats the names as new concepts with nearby vectors, which spares embedding them."""
+    names, blocks = linker.dictionary.names, linker.index.blocks
+    rows = np.concatenate([block.rows for block in blocks])
+    vectors = torch.cat([block.vectors() for block in blocks if block.vectors])
+    concepts, done = names["concept"].to_numpy()[rows].astype(np.int64), 0
+
+    def embed(texts: list[str]) -> Vectors:
+        nonlocal done
+        places = torch.arange(done, done := done + len(texts))
+        block = vectors[places % len(rows)]
+        noise = NOISE * normalize(torch.randn_like(block)) * (places >= len(rows))[:, None]
+        block = normalize(block + noise)
+        return lambda: block
+
+    texts = pa.concat_arrays([names["text"].take(rows).combine_chunks()] * copies)
+    return texts, np.concatenate([concepts + n * len(rows) for n in range(copies)]), embed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.linking.large", description=__doc__)
     parser.add_argument("model", help="a run, a model folder or a Hugging Face encoder")
-    parser.add_argument("--names", type=int, default=1_000_000)
+    parser.add_argument("--vocabularies", type=int, default=7, help="use only the first so many")
+    parser.add_argument("--split", default="test", choices=["dev", "test"])
+    parser.add_argument("--mentions", type=int, default=2000)
+    parser.add_argument("--copies", type=int, default=1, help="repeat the names, and only time it")
     options = parser.parse_args()
-    with TemporaryDirectory() as scratch:
-        some = write_names(Path(scratch, "d.tsv"), options.names)
-        first = None
-        for cached, count in ((False, 1), (True, 1), (True, 1000)):
-            usage = call(options.model, Path(scratch), [f"acute {name}" for name in some[:count]])
-            first = first or usage
-            ratio = {"of_the_first": round(usage["seconds"] / first["seconds"], 3)}
-            print(json.dumps({"cached": cached, "mentions": count} | usage | ratio), flush=True)
+    keys = vocabularies(TASKS.parents[1] / "data")[: options.vocabularies]
+    with open_linker(load(options.model, device="cpu"), keys, None) as opened:
+        linker = opened.linker
+        assert linker.encoder is not None
+        texts = mentions_for(linker, options.split, options.mentions)
+        vectors, encoding = timed(partial(unit_vectors, linker.encoder, linker.settings, texts))
+        print(
+            json.dumps({"mentions": len(texts), "encoded_a_second": round(len(texts) / encoding)})
+        )
+        kinds = [ApproximateIndex] if options.copies > 1 else [Index, ApproximateIndex]
+        exact = None
+        for kind in kinds:
+            names, concepts, embed = copies_of(linker, options.copies)
+            rows = np.concatenate([block.rows for block in linker.index.blocks])
+            offered = linker.dictionary.names["quantities"].take(rows).combine_chunks()
+            offered = pa.concat_arrays([offered] * options.copies)
+            weight = linker.settings.ngram_weight
+            index, building = timed(partial(kind, names, concepts, embed, weight, offered))
+            hits, seconds = timed(partial(index.search, texts, vectors, MIN_DEPTH))
+            firsts = np.array([found[0].rank_score for found in hits])
+            exact = exact or (firsts, seconds)
+            line = {
+                "search": kind.__name__,
+                "names": len(names),
+                "seconds_to_build": round(building),
+                "mentions_a_second": round(len(texts) / seconds),
+                "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+            }
+            if options.copies == 1:
+                line["same_first"] = round(float(np.mean(exact[0] - firsts < TIE)), 4)
+                line["times_exact"] = round(exact[1] / seconds, 1)
+            print(json.dumps(line), flush=True)
 
 
 if __name__ == "__main__":

@@ -121,6 +121,8 @@ class Tuner:
             self.step = TrainStep(self.weights, optimizer, self.task.precision, self.task.clip)
         else:
             self.steps = 0
+        rough = partial(self.fused.encoder, int8=True)
+        self.predict_dev = self.task.dev_predictor(data, rough) if self.steps else self.dev.predict
 
     def run(self) -> None:
         if checkpoint := Checkpoint.find(self.checkpoint_file, History):
@@ -178,7 +180,7 @@ class Tuner:
 
     def _score(self, encoder: Encoder) -> None:
         history, metric = self.history, self.task.metrics[0]
-        predictions = self.dev.predict(encoder)
+        predictions = self.predict_dev(encoder)
         scores = self.dev.score(predictions)
         history.dev.append(scores)
         keeps_last = self.passes > 1 and len(predictions) < FEWEST_TO_SELECT

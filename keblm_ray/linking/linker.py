@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from keblm_ray.linking.acronyms import WrittenName, case_disagrees, rests_on_acronym
+from keblm_ray.linking.approximate import ApproximateIndex, Keep, is_approximate
 from keblm_ray.linking.candidate import Candidate
 from keblm_ray.linking.dictionary import Concept, Dictionary, Name
 from keblm_ray.linking.index import EmbedBlock, Hit, Index, Vectors
@@ -147,7 +148,8 @@ class MentionPart(NamedTuple):
 class Linker:
     """Ranks a dictionary's concepts. Without an encoder it uses TF-IDF alone, as a baseline.
 
-    `embed` decides where the names' vectors are kept. By default the encoder holds them.
+    `embed` decides where the names' vectors are kept. By default the encoder holds them. `keep`
+    does the same for the index of a large dictionary.
     """
 
     def __init__(
@@ -156,13 +158,19 @@ class Linker:
         encoder: Encoder | None,
         settings: LinkerSettings,
         embed: EmbedBlock | None = None,
+        keep: Keep | None = None,
     ) -> None:
         self.dictionary, self.encoder, self.settings = dictionary, encoder, settings
         columns = "text", "concept", "quantities"
         texts, concepts, offered = (dictionary.names[key].combine_chunks() for key in columns)
         embed = embed or (partial(vectors_in_memory, encoder, settings) if encoder else None)
+        names, weight = (texts, concepts.to_numpy()), settings.ngram_weight
+        self.index: Index
         with torch.no_grad():
-            self.index = Index(texts, concepts.to_numpy(), embed, settings.ngram_weight, offered)
+            if encoder and embed and is_approximate(len(texts), encoder.device):
+                self.index = ApproximateIndex(*names, embed, weight, offered, keep)
+            else:
+                self.index = Index(*names, embed, weight, offered)
 
     def link(
         self, mentions: Sequence[str], top: int, splitting: Splitting

@@ -7,8 +7,7 @@ One that is damaged is made again. A saved linker cannot be, so its damage is an
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -19,6 +18,7 @@ from pydantic import Field
 from torch import Tensor
 
 from keblm_ray.errors import DamageError
+from keblm_ray.linking.approximate import Tables
 from keblm_ray.linking.calibration import Calibration
 from keblm_ray.linking.calibration_fit import calibrate
 from keblm_ray.linking.dictionary import FILES, Dictionary
@@ -31,8 +31,8 @@ from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.reading.files import InputFile
-from keblm_ray.store import Location, Record, fingerprint, without_retries
-from keblm_ray.store.cache_files import is_whole, write_checksum
+from keblm_ray.store import Location, Record, fingerprint
+from keblm_ray.store.cache_files import is_whole, write_checksum, writing_cache
 from keblm_ray.store.location import cache_folder
 from keblm_ray.store.record import Checksums, checksums_of, damaged_files
 
@@ -167,20 +167,22 @@ def cached_linker(
         held = vectors.clone()
         return lambda: held
 
-    return Linker(dictionary, encoder, settings, embed)
+    def keep(build: Callable[[], Tables]) -> Tables:
+        index = _cache() / "indexes" / fingerprint(name, dictionary.fingerprint)
+        return Tables(*_cached_tables(index, Tables._fields, build))
+
+    return Linker(dictionary, encoder, settings, embed, keep)
 
 
 def cached_matcher(dictionary: Dictionary) -> Matcher:
     """Returns a matcher whose patterns are mapped from the cache, so that processes share them."""
     folder = _cache() / "patterns" / fingerprint(VERSION, MATCHER_VERSION, dictionary.fingerprint)
-    files = [folder / f"{table}.arrow" for table in Patterns._fields]
-    if not all(map(is_whole, files)):
+
+    def build() -> Patterns:
         log.info(f"Indexing the dictionary's {len(dictionary.names):,} names.")
-        for table, file in zip(Patterns.of(dictionary), files, strict=True):
-            with _writing_cache():
-                file.write_mappable(table)
-                write_checksum(file)
-    return Matcher(dictionary, Patterns(*(file.map_table() for file in files)))
+        return Patterns.of(dictionary)
+
+    return Matcher(dictionary, Patterns(*_cached_tables(folder, Patterns._fields, build)))
 
 
 def cached_calibration(linker: Linker, weights: str) -> Calibration:
@@ -189,7 +191,7 @@ def cached_calibration(linker: Linker, weights: str) -> Calibration:
     if is_whole(file):
         return Calibration.read(file)
     calibration = calibrate(linker)
-    with _writing_cache():
+    with writing_cache():
         calibration.write(file)
         write_checksum(file)
     return calibration
@@ -202,11 +204,23 @@ def _cached_names(
     if all(is_whole(folder / name) for name in FILES):
         return Dictionary.load(folder, strip_punctuation)
     dictionary = make()
-    with _writing_cache():
+    with writing_cache():
         dictionary.store(folder)
         for name in FILES:
             write_checksum(folder / name)
     return dictionary
+
+
+def _cached_tables(
+    folder: Location, names: Sequence[str], build: Callable[[], Sequence[pa.Table]]
+) -> list[pa.Table]:
+    files = [folder / f"{name}.arrow" for name in names]
+    if not all(map(is_whole, files)):
+        for table, file in zip(build(), files, strict=True):
+            with writing_cache():
+                file.write_mappable(table)
+                write_checksum(file)
+    return [file.map_table() for file in files]
 
 
 def _write_vectors(
@@ -215,7 +229,7 @@ def _write_vectors(
     distinct = names.dictionary_encode()
     vectors = unit_vectors(encoder, settings, distinct.dictionary.to_pylist()).cpu().numpy()
     column = pa.FixedShapeTensorArray.from_numpy_ndarray(vectors[distinct.indices.to_numpy()])
-    with _writing_cache():
+    with writing_cache():
         file.write_mappable(pa.table({"vector": column}))
         write_checksum(file)
 
@@ -239,13 +253,3 @@ def _memory_map(file: Location) -> Tensor:
 
 def _cache() -> Location:
     return cache_folder() / "dictionaries"
-
-
-@contextmanager
-def _writing_cache() -> Iterator[None]:
-    try:
-        with without_retries():
-            yield
-    except OSError as error:
-        problem = f"Cannot write the cache. Set KEBLM_CACHE to another folder. {error}"
-        raise OSError(problem) from None

@@ -36,6 +36,7 @@ class Encoder:
     hidden_width: int
     modules: SentenceModules | None = None
     """A sentence encoder has these. They apply to its own pooling, and to no other."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     _cache: dict[tuple[Pooling, int], dict[str, np.ndarray]] = field(default_factory=dict)
 
     def tokenizer_for(self, pooling: Pooling) -> Tokenizer:

@@ -230,7 +230,7 @@ class FusedModel(nn.Module):
         backbone, tokens = self.backbone, TOKENS_AT_ONCE[self.device.type]
         width, modules = backbone.shape.width, backbone.modules
         forward = partial(self, products=self.int8_products()) if int8 else self
-        return Encoder(forward, self.head, backbone.tokenizer, tokens, width, modules)
+        return Encoder(forward, self.head, backbone.tokenizer, tokens, width, modules, self.device)
 
 
 def padded_forward(model: Any, batch: Batch, setup: Any, dropout: bool) -> Tensor:

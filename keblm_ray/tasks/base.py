@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
@@ -205,6 +205,12 @@ class Task(Settings, Generic[E]):
     def predict_tfidf(self, data: Any, split: str) -> list[Prediction]:
         """Returns the predictions of spelling alone, which every comparison shows as a floor."""
         raise InputError(f"task: {self.task} has no TF-IDF baseline, so it cannot be compared.")
+
+    def dev_predictor(
+        self, data: Any, rough: Callable[[], Encoder]
+    ) -> Callable[[Encoder], list[Prediction]]:
+        """Returns what predicts dev after each epoch. `rough` gives the model in 8 bits."""
+        return lambda encoder: self.predict(encoder, data, "dev")
 
     def predict_final(self, encoder: Encoder, data: Any) -> FinalPredictions:
         """Returns whatever must be predicted at once. Other splits are left to `predict`."""

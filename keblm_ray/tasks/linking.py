@@ -1,6 +1,6 @@
 """Entity linking finds each mention's concept in a dictionary, with the linker of `link`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import chain
@@ -20,6 +20,7 @@ from keblm_ray.linking.calibration_fit import DEPTH, Example, calibrate
 from keblm_ray.linking.candidate import ACCEPT_AT, Link
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.linker import NGRAM_WEIGHT, Linker, LinkerSettings, MentionPart
+from keblm_ray.linking.stale import StaleLinker, is_worth_keeping
 from keblm_ray.linking.storage import SavedLinker
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
@@ -180,6 +181,16 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         linker = Linker(data.dictionaries[split], encoder, self.linker_settings)
         texts = [query.text for query in data.splits[split]]
         return list(map(_prediction, linker.link(texts, TOP, data.splitting)))
+
+    def dev_predictor(
+        self, data: LinkingData, rough: Callable[[], Encoder]
+    ) -> Callable[[Encoder], list[Prediction]]:
+        dictionary, texts = data.dictionaries["dev"], [query.text for query in data.splits["dev"]]
+        # Hard negatives need every name's vector anyway, which the encoder then keeps.
+        if self.negatives or not is_worth_keeping(len(dictionary.names), len(set(texts))):
+            return super().dev_predictor(data, rough)
+        link = partial(StaleLinker(dictionary, self.linker_settings, rough).link, mentions=texts)
+        return lambda encoder: [*map(_prediction, link(encoder, top=TOP, splitting=data.splitting))]
 
     def predict_tfidf(self, data: LinkingData, split: str) -> list[Prediction]:
         return self.with_pooling("first").predict(None, data, split)  # Nothing is pooled.
