@@ -3,6 +3,6 @@
 backbone: sentence-transformers/all-MiniLM-L6-v2
 sources:
   medic: {format: ctd, path: ../data/medic/CTD_diseases.tsv.gz}
-  corpus: {format: text, path: ../data/tables/corpus.jsonl}
+  corpus: {format: table, path: ../data/tables/corpus.jsonl}
 adapters:
   mentions: {objective: mentions, steps: 500}

@@ -7,6 +7,6 @@ sources:
     path: ../data/hpo/hp.obo.gz
     scopes: [EXACT, NARROW, BROAD, RELATED]
     under: ["HP:0000118"]  # Phenotypic abnormality, without modes of inheritance and modifiers
-  corpus: {format: text, path: ../data/tables/corpus.jsonl}
+  corpus: {format: table, path: ../data/tables/corpus.jsonl}
 adapters:
   mentions: {objective: mentions, steps: 500}

@@ -7,7 +7,7 @@ from tests.ontology import PARTS, QUALITIES
 
 MENTIONS = (
     "method=contrastive",
-    "sources.notes={format: text, path: notes.jsonl}",
+    "sources.notes={format: table, path: notes.jsonl}",
     "adapters={mentions: {objective: mentions, sources: [terms, notes]}}",
     *(f"adapters.mentions.{key}" for key in ("steps=150", "lr=2e-2", "batch_size=16")),
 )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from keblm_ray.sources.pubmed import Pubmed
 from keblm_ray.sources.reading.objects import read_json
-from keblm_ray.sources.text import Text
+from keblm_ray.sources.table import Table
 from keblm_ray.tasks.formats import SplitFiles
 from keblm_ray.tasks.formats.documents import DOCUMENTS
 
@@ -60,7 +60,7 @@ def write_corpus(data: Path) -> None:
     labelled, rows = list(_labelled(data)), []
     for source in (
         Pubmed(path=str(data / "pubmed/pubmed*.xml.gz")),
-        Text(path=str(data / "medquad/answers.jsonl.gz")),
+        Table(path=str(data / "medquad/answers.jsonl.gz")),
     ):
         table = source.read().tables["documents"].to_pydict()
         kept = list(without_labelled(zip(table["doc_id"], table["text"], strict=True), labelled))

@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 
 from keblm_ray.config.settings import Context, GivenKeys, read_yaml, with_key
-from keblm_ray.errors import GIVEN, InputError
+from keblm_ray.errors import GIVEN, InputError, without_secrets
 from keblm_ray.inference.model import Pathname
 from keblm_ray.sources.given_tables import (
     GivenTable,
@@ -24,7 +24,9 @@ from keblm_ray.sources.given_tables import (
     source_table,
     table_columns,
 )
+from keblm_ray.sources.reading.locating import pinned
 from keblm_ray.store import Location, fingerprint
+from keblm_ray.store.addresses import is_address
 from keblm_ray.store.permissions import GROUP_AND_OTHERS
 from keblm_ray.tasks.grid import load_task
 
@@ -133,6 +135,8 @@ def identity(keys: GivenKeys) -> str:
     def describe(value: object) -> object:
         if isinstance(value, _NamedTask):
             return [value.keys.name, identity(value.keys)]
+        if isinstance(value, str) and is_address(value):  # Signed anew, it is the same run.
+            return without_secrets(value)
         return value.table.digest if isinstance(value, _NamedTable) else repr(value)
 
     return fingerprint(_map_values(keys.fields, describe))[:8]
@@ -170,7 +174,7 @@ class Copies:
             return value
         with _blaming(value.keys.name):
             # Its paths become absolute, since they would otherwise start at the file's folder.
-            task = load_task(self.stored(value.keys)).model_dump(exclude_unset=True)
+            task = pinned(load_task(self.stored(value.keys))).model_dump(exclude_unset=True)
         content = yaml.safe_dump(task, sort_keys=False, allow_unicode=True).encode()
         file = self._folder / f"{GIVEN}/{fingerprint(task)}/{value.keys.name}.yaml"
         return self._write(file, lambda file: file.write_bytes(content))

@@ -29,6 +29,7 @@ from keblm_ray.config.settings import Context, GivenKeys
 from keblm_ray.errors import InputError
 from keblm_ray.inference.model import Model, Pathname, name_of
 from keblm_ray.inference.notebook import showing_status
+from keblm_ray.sources.reading.locating import forget_addresses
 from keblm_ray.store import Location
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def run(recipe: KeysOrFile, *, out: Pathname | None = None, overrides: Overrides
 
     Until it returns, whatever the process prints goes to the run's log.
     """
-    with _naming_arguments(), forking.fork_server():
+    with _as_a_command(), forking.fork_server():
         from keblm_ray.pretrain.driver import drive, load_run_recipe, run_folder
         from keblm_ray.pretrain.plan import make_plan
         from keblm_ray.runs.folder import RunFolder
@@ -86,7 +87,7 @@ def finetune(
         baseline: An earlier fine-tuning or its folder, to test the gain over it.
         overrides: Values by dotted key, such as {"epochs": 3} or the grid {"seed": [0, 1]}.
     """
-    with _naming_arguments(), _temporary_copies() as copies:
+    with _as_a_command(), _temporary_copies() as copies:
         from keblm_ray.finetuning import commands
 
         keys, name = task_with_tables(read_keys(task, overrides, "task")), _name(model)
@@ -109,7 +110,7 @@ def evaluate(
 
     The arguments are those of `finetune`. `tagger` finds the spans of an annotation task.
     """
-    with _naming_arguments(), _temporary_copies() as copies, showing_status():
+    with _as_a_command(), _temporary_copies() as copies, showing_status():
         from keblm_ray.evaluation import commands
 
         keys = copies.stored(task_with_tables(read_keys(task, overrides, "task")))
@@ -130,7 +131,7 @@ def compare(
     `tasks` is one task, a list, or a dict of them by name. Several models or baselines are taken
     as seeds, and the default baseline is the model's backbone.
     """
-    with _naming_arguments(), _temporary_copies() as copies:
+    with _as_a_command(), _temporary_copies() as copies:
         from keblm_ray.evaluation import commands
 
         paths = copies.with_paths(named_tasks(tasks, Context()))
@@ -171,8 +172,9 @@ def _temporary_copies() -> Iterator[Copies]:
 
 
 @contextmanager
-def _naming_arguments() -> Iterator[None]:
-    """Words a command's errors with the arguments of its function."""
+def _as_a_command() -> Iterator[None]:
+    """Looks at each address anew, and words errors with the arguments of the function."""
+    forget_addresses()
     try:
         yield
     except InputError as error:

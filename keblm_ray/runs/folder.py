@@ -9,6 +9,7 @@ from keblm_ray.errors import GIVEN_COPY
 from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.recipe import Recipe
 from keblm_ray.runs.stage import Stage, StageSummary
+from keblm_ray.sources.reading.locating import pinned
 from keblm_ray.store import Location, Record
 from keblm_ray.store.lease import reserve_folder
 
@@ -128,7 +129,7 @@ class RunFolder:
 
     def write_recipe(self, recipe: Recipe) -> None:
         """Writes no address's secrets. A checksum then finds its file in the cache."""
-        sources = {name: source.pinned() for name, source in recipe.sources.items()}
+        sources = {name: pinned(source) for name, source in recipe.sources.items()}
         recipe = recipe.model_copy(update={"sources": sources})
         fields = recipe.model_dump(mode="json", exclude=recipe.other_keys)
         text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)

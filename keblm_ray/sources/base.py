@@ -143,14 +143,6 @@ class Source(Versioned):
         location = copy_kept(self.location, shared) if shared else self.location
         return self.model_copy(update={"path": location.uri, "sha256": None})
 
-    def pinned(self) -> Self:
-        """Returns the source with the checksum by which to find its file without any secret."""
-        if not is_address(self.path) or self.path == without_secrets(self.path):
-            return self
-        kept = KEPT_FILE.search(self.location.path)
-        assert kept is not None
-        return self.model_copy(update={"sha256": kept[1]})
-
     @property
     def public_path(self) -> str:
         """Returns the last part of `path`, without a URI's credentials."""

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+import keblm_ray
 from keblm_ray.pretrain import pipeline
 from keblm_ray.pretrain.source_changes import source_changes
 from keblm_ray.sources.reading.locating import forget_addresses
@@ -67,6 +68,25 @@ def test_a_run_goes_by_the_bytes_and_keeps_no_secret(
     assert "sources.terms has changed terms.obo." in source_changes(plan)[0]
     run(changed)
     assert without_ray == ["synonyms", "consolidate"]
+
+
+def test_python_runs_a_dict_with_addresses(keblm, project, web, signed, without_ray, one_worker):
+    write_tasks(project.folder)
+
+    def recipe(token):
+        terms, dev = signed("terms.obo", token), {"path": signed("linking-dev.tsv", token)}
+        keys = yaml.safe_load(Path("recipe.yaml").read_text())
+        keys["adapters"] = {"synonyms": keys["adapters"]["synonyms"]}
+        keys["sources"] = {"terms": {"format": "obo", "path": terms}}
+        return keys | {"evaluate": {"task": "linking", "dev": dev, "dictionary": terms}}
+
+    first, same = keblm_ray.run(recipe("SECRET1")), recipe("SECRET2")
+    assert keblm_ray.run(same).model == first.model
+    assert without_ray == ["synonyms", "consolidate"]
+    web.pages["terms.obo"].body += b'\n[Term]\nid: X:1\nname: eye\nsynonym: "oculus" EXACT []\n'
+    keblm_ray.run(same)
+    assert without_ray == ["synonyms", "consolidate"] * 2
+    assert_no_secret(keblm("report", str(Path(first.model).parent)), "runs")
 
 
 def test_nodes_need_neither_the_drivers_disk_nor_the_address(

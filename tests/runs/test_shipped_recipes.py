@@ -47,6 +47,8 @@ def test_an_open_recipe_uses_each_of_its_sources(tmp_path, name):
     mondo = tmp_path / "data/mondo/mondo.json.gz"
     mondo.parent.mkdir(parents=True)
     mondo.write_bytes(gzip.compress(json.dumps([term]).encode()))
+    (corpus := tmp_path / "data/tables/corpus.jsonl").parent.mkdir()
+    corpus.write_text(json.dumps({"doc_id": "1", "text": "Flu.", "source": "pubmed"}))
     recipe = load_recipe(Location.of(jobs / f"{name}.yaml"))
     assert {name for stage in recipe.datasets for name in recipe.sources_of(stage)} == set(
         recipe.sources

@@ -100,6 +100,29 @@ def test_a_folder_has_a_document_in_each_file_and_one_file_on_each_line(tmp_path
     assert folder.model_dump(include=keys) != file.model_dump(include=keys)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "format"),
+    [
+        ("notes.csv", "note\nOne.\n", "table"),
+        ("notes.jsonl", '{"doc_id": "1", "text": "One."}\n', "table"),
+        ("notes.txt", '\ufeff[\n {"text": "One."}]\n', "table"),
+        ("notes.txt", '"ID"|"Text"\r\n1|One.\r\n', "table"),
+        ("notes.txt", '<?xml version="1.0"?>\n<PubmedArticleSet/>\n', "pubmed"),
+    ],
+)
+def test_a_table_is_text_only_on_request(tmp_path, name, content, format):
+    (file := tmp_path / name).write_bytes(content.encode())
+    with pytest.raises(InputError, match=f"not text. .* {format}. .* the key document"):
+        Text(path=str(file)).read()
+    assert len(Text(path=str(file), document="file").read().tables["documents"]) == 1
+
+
+@pytest.mark.parametrize("line", ["Text", "{name} has text, or not", "[**2101**], see text", "<5"])
+def test_a_text_that_begins_oddly_is_no_table(tmp_path, line):
+    (file := tmp_path / "a.txt").write_text(f"{line}\n")
+    assert Text(path=str(file)).read().tables["documents"]["text"].to_pylist() == [line]
+
+
 def test_a_file_without_empty_lines_is_not_one_endless_paragraph(tmp_path):
     (tmp_path / "a.txt").write_text(f"{'x' * 1000}\n" * 1200)
     with pytest.raises(InputError, match="line 1001: this paragraph has over"):
