@@ -12,17 +12,21 @@ from typing import Any
 
 import keblm_ray
 
+TORCH = f"torch=={version('torch').split('+')[0]}"
 PEERS = {
     "tf-idf": ["scikit-learn"],
     "scispacy": ["scispacy==0.6.2", "scipy==1.10.1", "numpy<2"],
     "sentence-transformers": [
         "sentence-transformers[train]",
-        f"torch=={version('torch').split('+')[0]}",
+        TORCH,
     ],
 }
+ONNX_PEER = {"sentence-transformers-onnx": ["sentence-transformers[onnx]", TORCH]}
+"""Its ONNX backend needs an earlier transformers, and so an environment of its own."""
 ENVIRONMENTS = Path(".venv/peers")
 Job = dict[str, Any]
-"""A job has the `model`, the `dictionary`'s keys, its `names` with their ids, and `mentions`."""
+"""A job has the `model`, the `dictionary`'s keys, its `names` with their ids, and `mentions`. It may
+have `options` for loading the model."""
 Found = dict[str, Any]
 """A result has the best concept's id for each mention in `ids`, and the two timings.
 
@@ -33,7 +37,8 @@ Those are `index_seconds` and `link_seconds`.
 def ours(job: Job) -> Found:
     """Times our linker. Indexing includes reading the dictionary's file and writing the cache."""
     with TemporaryDirectory() as os.environ["KEBLM_CACHE"]:
-        model, start = keblm_ray.load(job["model"], device="cpu"), time.perf_counter()
+        model = keblm_ray.load(job["model"], device="cpu", **job.get("options", {}))
+        start = time.perf_counter()
         model.link([], job["dictionary"])
         indexed = time.perf_counter()
         found = model.link(job["mentions"], job["dictionary"])
@@ -44,7 +49,7 @@ def ours(job: Job) -> Found:
 
 def python_of(name: str, environments: Path) -> Path:
     """Returns the Python of another linker's environment, which the first call installs."""
-    return python_with(PEERS[name], environments / name)
+    return python_with((PEERS | ONNX_PEER)[name], environments / name)
 
 
 def python_with(packages: list[str], environment: Path) -> Path:

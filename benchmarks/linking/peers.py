@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 Names = list[tuple[str, str]]
 Link = Callable[[list[str]], Sequence[str | None]]
@@ -57,11 +59,13 @@ def scispacy(model: str) -> Index:
     return index
 
 
-def sentence_transformers(model: str) -> Index:
+def sentence_transformers(model: str, precision: str = "fp32", batch_size: int = 32) -> Index:
     from sentence_transformers import SentenceTransformer, util
 
-    encoder = SentenceTransformer(model, device="cpu")
-    encode = partial(encoder.encode, convert_to_tensor=True)  # Larger batches are no faster.
+    encoder = _quantized(model) if precision == "int8" else SentenceTransformer(model, device="cpu")
+    if precision == "bf16":
+        encoder.bfloat16()
+    encode = partial(encoder.encode, convert_to_tensor=True, batch_size=batch_size)
 
     def index(names: Names) -> Link:
         id_of = {name: id for id, name in reversed(names)}
@@ -76,9 +80,29 @@ def sentence_transformers(model: str) -> Index:
     return index
 
 
+def _quantized(model: str) -> Any:
+    """Returns the encoder on ONNX Runtime, in int8 for this CPU."""
+    import onnxruntime
+    import torch
+    from sentence_transformers import SentenceTransformer, export_dynamic_quantized_onnx_model
+
+    load = partial(SentenceTransformer, backend="onnx", device="cpu")
+    kind = "avx512_vnni" if torch.cpu.get_capabilities().get("avx512_vnni") else "avx2"
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with TemporaryDirectory() as folder:
+        SentenceTransformer(model, device="cpu").save(folder)
+        export_dynamic_quantized_onnx_model(load(folder), kind, folder, file_suffix="int8")
+        return load(
+            folder, model_kwargs={"file_name": "onnx/model_int8.onnx", "session_options": options}
+        )
+
+
 def main(name: str, file: Path) -> None:
     job = json.loads(file.read_text())
-    index = globals()[name.replace("-", "_")](job["model"])
+    index = globals()[name.removesuffix("-onnx").replace("-", "_")](
+        job["model"], **job.get("options", {})
+    )
     start = time.perf_counter()
     link = index(job["names"])
     indexed = time.perf_counter()

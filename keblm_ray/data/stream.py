@@ -11,12 +11,15 @@ import pyarrow as pa
 import ray.data
 
 from keblm_ray.model.batch import Batch, MicroBatch, WorkerBatches, offsets_of
+from keblm_ray.runs.examples import ROW_GROUP
 
 if TYPE_CHECKING:
     from keblm_ray.runs.stage import Stage
 
 TOKENS_PER_TASK = 4_000_000
 """A task has this size if all texts have `max_length`. Ray Data spends 0.1 s on any task."""
+FEWEST_ROW_GROUPS = 8
+"""A task reads whole row groups, and shares its first and last with its neighbours."""
 MAX_STEPS_PER_TASK = 256
 BYTES_AHEAD_PER_WORKER = 128 << 20
 NUMBERS = ("step", "examples", "share", "teacher")
@@ -48,6 +51,9 @@ class Stream:
     ) -> "Stream":
         objective = stage.objective
         most = math.ceil(TOKENS_PER_TASK / (objective.batch_size * objective.max_length))
+        own = objective.draw_at(MAX_STEPS_PER_TASK, max(1, len(stage.adapters))).batch_index
+        examples_a_step = objective.examples_per_step * max(own, 1) / MAX_STEPS_PER_TASK
+        most = max(most, math.ceil(FEWEST_ROW_GROUPS * ROW_GROUP / examples_a_step))
         tasks = math.ceil((stop - start) / min(most, MAX_STEPS_PER_TASK))
         steps_per_task = math.ceil((stop - start) / tasks)
         at_once = objective.tasks_for(workers, use_gpu)

@@ -21,7 +21,7 @@ from keblm_ray.cluster.startup import cluster_address
 from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
 from keblm_ray.data.shards import run_builds
 from keblm_ray.errors import InputError, StageError, last_line, needs_gpu_memory
-from keblm_ray.inference.batch_inference import InferenceJob, Predictor
+from keblm_ray.inference.batch_inference import Annotate, InferenceJob, LinkMentions, Predictor
 from keblm_ray.inference.corpus import Corpus, CorpusPart, CorpusRecord, FileGroup, PredictionFolder
 from keblm_ray.inference.model import empty_folder
 from keblm_ray.inference.texts import TextReader
@@ -29,6 +29,7 @@ from keblm_ray.runs.status import duration
 from keblm_ray.sources.pubmed import Pubmed
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location, fingerprint, periodically, thread_map
+from keblm_ray.store.cache_files import fill_cache, sharing_cache
 from keblm_ray.store.lease import check_lease, hold_lease, reserve_folder
 from keblm_ray.store.transfers import LeaseLost
 
@@ -100,9 +101,31 @@ def _predict_missing(
         if not record.groups or work.unread:
             _read_corpus(corpus, record, out)
             work = out.work_left(len(record.groups))
+        if (
+            len(work.parts) > 1
+            and not cluster.is_private
+            and isinstance(job, Annotate | LinkMentions)
+        ):
+            _index_once(job, out, cluster, device)
         if work.parts:
             predict_parts(work.parts, job, fingerprint, out, cluster, device)
     return work.rows
+
+
+def _index_once(
+    job: InferenceJob, out: PredictionFolder, cluster: "Cluster", device: str | None
+) -> None:
+    """Has one node index the dictionary, where each would otherwise do so for its own cache."""
+    from keblm_ray.cluster.parallel import run_parallel
+
+    log.info("Indexing the dictionary on one node, for all.")
+    call = partial(_start_and_share, job, out.cache, "cpu" if device == "cpu" else None)
+    run_parallel([call], **cluster.model_task_options(1, use_gpu=device != "cpu"))
+
+
+def _start_and_share(job: InferenceJob, shared: Location, device: str | None) -> None:
+    with needs_gpu_memory("for this job"), sharing_cache(shared):
+        job.start(device)
 
 
 def _read_corpus(corpus: Corpus, record: CorpusRecord, out: PredictionFolder) -> None:
@@ -195,6 +218,7 @@ class PartWorker:
     @cached_property
     def _predictor(self) -> Predictor:
         os.environ["RAYON_NUM_THREADS"] = str(self.pool.threads)  # The tokenizer reads this.
+        fill_cache(self.out.cache)
         # A node may declare a GPU that it lacks, so each worker chooses its device.
         predictor = self.job.start(None if self.pool.use_gpu else "cpu")
         if self.job.fingerprints()[0] != self.fingerprint:

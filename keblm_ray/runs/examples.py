@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from operator import methodcaller
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pydantic import Field
 
 from keblm_ray.errors import DamageError
@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 TRAIN, HELD_OUT, LOOKUP = "train-{:05}.parquet", "held_out.parquet", "{}.arrow"
 ROW_GROUP = 4096
 """A Parquet row group has this many examples. It is the unit of reading and of reordering."""
+MOST_FOOTERS = 2000
+_footers: dict[object, pq.FileMetaData] = {}
+"""A process keeps the footers that it has read, as one may be half as large as a row group."""
 
 
 class ExampleCounts(SizedRecord):
@@ -91,12 +94,23 @@ class ExampleStore:
         def rows_in(index: int) -> pa.Table:
             offsets = rows[file_of == index] - starts[index]
             groups, place = np.unique(offsets // ROW_GROUP, return_inverse=True)
-            read = methodcaller("read_row_groups", groups.tolist(), use_threads=False)
-            table = self.train_file(index).from_table(read)
+            table = self._row_groups(index, groups.tolist())
             return table.take(place * ROW_GROUP + offsets % ROW_GROUP)
 
         parts = thread_map(rows_in, np.unique(file_of).tolist(), threads=8)
         return pa.concat_tables(parts).take(np.argsort(np.argsort(file_of, kind="stable")))
+
+    def _row_groups(self, index: int, groups: list[int]) -> pa.Table:
+        file = self.train_file(index)
+        size = self.counts().sizes.get(file.name)
+        key = file.uri, size, self.counts().files[index]
+
+        def read(opened: pq.ParquetFile) -> pa.Table:
+            if size and len(_footers) < MOST_FOOTERS:
+                _footers[key] = opened.metadata
+            return opened.read_row_groups(groups, use_threads=False)
+
+        return file.from_table(read, _footers.get(key))
 
     def held_out(self) -> pa.Table:
         return self.held_out_file.read_table()

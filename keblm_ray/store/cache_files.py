@@ -3,27 +3,56 @@
 Each file has a checksum beside it. CRC-32 finds any flipped bit, in a third of SHA-256's time.
 """
 
+import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-from keblm_ray.store.location import Location
+from keblm_ray.store.location import Location, cache_folder
 from keblm_ray.store.transfers import without_retries
 
 BYTES_AT_ONCE = 2**20
+_used: ContextVar[set[str] | None] = ContextVar("used", default=None)
 
 
 def write_checksum(file: Location) -> None:
     """Marks a file that has just been written as whole."""
+    _note_use(file)
     _checksum_file(file).write_bytes(_checksum(file))
 
 
 def is_whole(file: Location) -> bool:
     """Returns false if the file or its checksum is missing, unreadable or damaged."""
     try:
-        return _checksum_file(file).read_bytes() == _checksum(file)
+        is_right = _checksum_file(file).read_bytes() == _checksum(file)
     except OSError:
         return False
+    if is_right:
+        _note_use(file)
+    return is_right
+
+
+@contextmanager
+def sharing_cache(shared: Location) -> Iterator[None]:
+    """Afterwards copies to `shared` each file of the cache that was read or written meanwhile."""
+    token = _used.set(used := set[str]())
+    try:
+        yield
+    finally:
+        _used.reset(token)
+    for name in sorted(used):
+        for file in (cache_folder() / name, _checksum_file(cache_folder() / name)):
+            _copy(file, (shared / name).parent / file.name)
+
+
+def fill_cache(shared: Location) -> None:
+    """Copies into this machine's cache the files that it lacks of those from `sharing_cache`."""
+    for name in shared.files():
+        if (shared / f"{name}.crc32").exists() and not is_whole(file := cache_folder() / name):
+            with writing_cache():
+                _copy(shared / name, file)
+                _copy(_checksum_file(shared / name), _checksum_file(file))
 
 
 @contextmanager
@@ -35,6 +64,16 @@ def writing_cache() -> Iterator[None]:
     except OSError as error:
         problem = f"Cannot write the cache. Set KEBLM_CACHE to another folder. {error}"
         raise OSError(problem) from None
+
+
+def _note_use(file: Location) -> None:
+    if (used := _used.get()) is not None:
+        used.add(file.path.removeprefix(f"{cache_folder().path}/"))
+
+
+def _copy(file: Location, target: Location) -> None:
+    with file.open() as source, target.writing() as stream:
+        shutil.copyfileobj(source, stream, BYTES_AT_ONCE)
 
 
 def _checksum_file(file: Location) -> Location:

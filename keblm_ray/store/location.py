@@ -218,12 +218,14 @@ class Location:
             Path(self.path).mkdir(parents=True, exist_ok=True)
             withhold(Path(self.path), self.umask)
 
-    def from_table(self, read: Callable[[pq.ParquetFile], Result]) -> Result:
-        """Returns what `read` takes from this Parquet file."""
+    def from_table(
+        self, read: Callable[[pq.ParquetFile], Result], footer: pq.FileMetaData | None = None
+    ) -> Result:
+        """Returns what `read` takes from this Parquet file, whose `footer` may be known."""
 
         def attempt() -> Result:
             options = {"filesystem": self.filesystem, "page_checksum_verification": True}
-            with pq.ParquetFile(self.path, **options) as file:
+            with pq.ParquetFile(self.path, metadata=footer, **options) as file:
                 return read(file)
 
         try:

@@ -32,7 +32,7 @@ from keblm_ray.inference.batch_inference import InferenceJob
 from keblm_ray.inference.corpus import CorpusPart, PredictionFolder
 from keblm_ray.inference.ray_inference import Pool
 from keblm_ray.inference.texts import TEXTS_AT_ONCE
-from keblm_ray.linking import linker, matcher
+from keblm_ray.linking import linker, matcher, storage
 from keblm_ray.store import Location
 from keblm_ray.store.lease import hold_lease
 from tests.cluster.machines import kill, until
@@ -145,6 +145,7 @@ def pool_here(monkeypatch):
         ray_inference._follow(outcomes, rows)
 
     cluster = SimpleNamespace(is_private=False, require_shared=lambda files: None)
+    cluster.model_task_options = lambda models, use_gpu: {}
     monkeypatch.setattr("keblm_ray.cluster.connection.connected", lambda: nullcontext(cluster))
     monkeypatch.setattr(
         "keblm_ray.cluster.parallel.run_parallel", lambda calls: [x() for x in calls]
@@ -177,6 +178,31 @@ def test_a_corpus_gives_the_rows_that_the_folder_gives_here(keblm, pool_here):
     by_line = "--document", "line"
     assert "are for --document file" in keblm(*EMBED_NOTES, "notes/out", *by_line, status=2).err
     assert "answers for 4 rows" in keblm(*EMBED_NOTES, "lines", *by_line).err
+
+
+def test_a_cluster_embeds_the_dictionary_on_one_node(keblm, pool_here, monkeypatch):
+    write({"notes/a.txt": lines(TEXTS)})
+    command, predict = ("link", "backbone", "--dictionary", "terms.obo"), ray_inference._follow
+
+    def on_another_node(*arguments):
+        with (
+            patch.dict(os.environ, KEBLM_CACHE="other"),
+            patch.object(storage, "unit_vectors") as embed,
+        ):
+            predict(*arguments)
+        assert not embed.called
+
+    monkeypatch.setattr(ray_inference, "_follow", on_another_node)
+    monkeypatch.setattr(
+        "keblm_ray.inference.corpus.in_batches", lambda rows, size: ([x] for x in rows)
+    )
+    keblm(*command, "--decide", "--corpus", "notes", "--out", "out")
+    here = keblm(*command, "--decide", *TEXTS).out.splitlines()
+    for key in ("candidates", "confidence"):
+        found = pq.read_table("out")[key].to_pylist()
+        assert_near(found, [json.loads(line)[key] for line in here])
+    assert list(Path("other").rglob("*.arrow"))
+    assert not list(Path("out").rglob("*.arrow"))
 
 
 def test_workers_get_a_copy_of_a_downloaded_dictionary(keblm, pool_here, web, monkeypatch):
