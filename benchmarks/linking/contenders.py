@@ -25,8 +25,10 @@ ONNX_PEER = {"sentence-transformers-onnx": ["sentence-transformers[onnx]", TORCH
 """Its ONNX backend needs an earlier transformers, and so an environment of its own."""
 ENVIRONMENTS = Path(".venv/peers")
 Job = dict[str, Any]
-"""A job has the `model`, the `dictionary`'s keys, its `names` with their ids, and `mentions`. It may
-have `options` for loading the model."""
+"""A job has the `model`, the `dictionary`'s keys, its `names` with their ids, and `mentions`.
+
+It may have `options` for loading the model.
+"""
 Found = dict[str, Any]
 """A result has the best concept's id for each mention in `ids`, and the two timings.
 

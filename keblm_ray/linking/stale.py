@@ -11,21 +11,23 @@ from keblm_ray.linking.index import Vectors
 from keblm_ray.linking.linker import (
     Linker,
     LinkerSettings,
+    Match,
     MentionPart,
     Splitting,
     split_mentions,
     unit_vectors,
 )
+from keblm_ray.model.batch import Integers
 from keblm_ray.model.encoder import Encoder
 
-CONCEPTS_RENEWED = 24
-"""The nearest name of so many concepts is embedded again for each mention."""
+CONCEPTS_RENEWED, LEADERS = 16, 2
+"""For each mention, the nearest name of so many concepts is renewed, and all names of the first."""
 FEWEST_NAMES = 20_000
 """A smaller dictionary is quick to embed whole."""
 
 
 def is_worth_keeping(names: int, mentions: int) -> bool:
-    return names >= max(FEWEST_NAMES, CONCEPTS_RENEWED * mentions)
+    return names >= max(FEWEST_NAMES, 2 * CONCEPTS_RENEWED * mentions)
 
 
 class StaleLinker:
@@ -47,15 +49,21 @@ class StaleLinker:
         linker = self._linker = self._linker or self._embed_all(self.rough())
         linker.encoder = encoder
         parts = list(dict.fromkeys(chain(*split_mentions(mentions, self.dictionary, splitting))))
-        renewed, matches = set[int](), linker.match(parts, CONCEPTS_RENEWED)
+        near = self._rows_of(linker.match(parts, CONCEPTS_RENEWED))
+        renewed, stale = near[:0], near
         while True:
-            stale = {match.row for match in chain(*matches)} - renewed
-            self._renew(linker, encoder, np.array(sorted(stale), np.int64))
-            renewed |= stale
-            found = linker.link(mentions, top, splitting)
-            matches = [part.matches for part in chain(*found)]
-            if all(match.row in renewed for match in chain(*matches)):
+            self._renew(linker, encoder, stale)
+            renewed, found = np.union1d(renewed, stale), linker.link(mentions, top, splitting)
+            stale = np.setdiff1d(self._rows_of([part.matches for part in chain(*found)]), renewed)
+            if not len(stale):
                 return found
+
+    def _rows_of(self, rankings: Sequence[list[Match]]) -> Integers:
+        """Returns the matches' names, and all names of the concepts that lead a ranking."""
+        leaders = [match.name.concept for matches in rankings for match in matches[:LEADERS]]
+        is_wanted = np.isin(self.dictionary.names["concept"].to_numpy(), leaders)
+        is_wanted[[match.row for match in chain(*rankings)]] = True
+        return np.flatnonzero(is_wanted)
 
     def _embed_all(self, rough: Encoder) -> Linker:
         def embed(texts: list[str]) -> Vectors:
@@ -64,7 +72,7 @@ class StaleLinker:
 
         return Linker(self.dictionary, rough, self.settings, embed)
 
-    def _renew(self, linker: Linker, encoder: Encoder, rows: np.ndarray) -> None:
+    def _renew(self, linker: Linker, encoder: Encoder, rows: Integers) -> None:
         for block in linker.index.blocks:
             if block.vectors and len(places := np.flatnonzero(np.isin(block.rows, rows))):
                 texts = self.dictionary.names["text"].take(block.rows[places]).to_pylist()

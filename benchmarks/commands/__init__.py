@@ -1,0 +1,1 @@
+"""Times every command and Python call as a whole process."""
