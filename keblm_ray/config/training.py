@@ -28,6 +28,16 @@ def _count_or_range(workers: object) -> object:
 Workers = Annotated[int | tuple[int, int], BeforeValidator(_count_or_range)]
 
 
+def _distinct_list(names: object) -> object:
+    """Also takes one name, or null for none."""
+    if isinstance(names, list):
+        return [name for place, name in enumerate(names) if name not in names[:place]]
+    return [] if names is None else [names] if isinstance(names, str) else names
+
+
+Trackers = Annotated[list[Literal["mlflow", "wandb"]], BeforeValidator(_distinct_list)]
+
+
 class Execution(Settings):
     """These keys spread and watch the work. They change no result and no fingerprint."""
 

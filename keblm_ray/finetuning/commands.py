@@ -8,11 +8,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 from keblm_ray.config.settings import KeysFile
 from keblm_ray.errors import InputError
 from keblm_ray.finetuning.study import Baseline, Study, read_baseline, run_studies, task_kind
+from keblm_ray.finetuning.tracking import tracker_record
 from keblm_ray.linking.storage import LINKER_FILES, LINKER_FOLDER
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.sentence_files import with_published_modules
@@ -27,6 +29,7 @@ from keblm_ray.store import Location, fingerprint, without_retries
 from keblm_ray.store.lease import hold_lease, reserve_folder
 from keblm_ray.tasks.base import TaskData
 from keblm_ray.tasks.grid import Grid, load_grid
+from keblm_ray.trackers.processes import require_trackers, tracking
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ BASELINE, TEXT_ONLY = "backbone", "text-only"
 ENTRIES = (
     *("model", "model.next", "scores.json", "results.json", "predictions"),
     *(f"{LINKER_FOLDER}/{name}" for name in LINKER_FILES),
-    *("ablation.json", "rows", TEXT_ONLY, "trials", "backbones", "drivers", LOG),
+    *("ablation.json", "rows", TEXT_ONLY, "trials", "backbones", "trackers", "drivers", LOG),
 )
 MAX_ADAPTERS = 6
 """An ablation has at most this many adapters, since each one doubles the rows."""
@@ -68,9 +71,9 @@ def finetune(
     if is_frozen and not grid.task.has_head:
         raise InputError(f"tune: {model} has no fusion, and {grid.task.task} has no head to train.")
 
-    with _driving(out, metadata, data, terminal):
+    with _driving(out, metadata, data, terminal), _tracking({"full": study}) as tracked:
         run_studies([study], out / MARK)
-        results = study.results(earlier)
+        results = tracked["full"] = study.results(earlier)
         study.write(out, results)
         study.publish(results)
         _add_to_report(saved, file, out, {"full": results})
@@ -97,11 +100,13 @@ def ablate(
         for name, (row_grid, saved) in rows.items()
     ]
     *variants, control = studies
-    with _driving(out, metadata, data, terminal):
+    by_name = {study.name: study for study in studies}
+    with _driving(out, metadata, data, terminal), _tracking(by_name) as tracked:
         run_studies(studies, out / MARK)
         baseline = Baseline(control.name, control.predictions)
         table = Ablation(rows={study.name: study.results(baseline) for study in variants})
         table.rows[control.name] = control.results(None)
+        tracked.update(table.rows)
         (out / "rows").delete()
         for study in studies:
             study.write(out / "rows" / study.name, table.rows[study.name])
@@ -126,6 +131,7 @@ def _for_training(
     grid = load_grid(file, overrides)
     if grid.task.train is None:
         raise InputError("train: this key is required.")
+    require_trackers(grid.task.trackers)
     settings = metadata.kept(task_kind(grid.task), grid.task)
     points = [[metadata.fill_sources(settings.fill(t)) for t in point] for point in grid.points]
     grid = replace(grid, points=points)
@@ -154,6 +160,14 @@ def _driving(
         metadata.write(out / MARK)
         yield
         discard_report(out)
+
+
+@contextmanager
+def _tracking(studies: dict[str, Study]) -> Iterator[dict[str, Results]]:
+    """Yields a place for the studies' results, from which the task's trackers get them."""
+    first, results = next(iter(studies.values())), dict[str, Results]()
+    with tracking(first.grid.task.trackers, first.root, partial(tracker_record, studies, results)):
+        yield results
 
 
 def _add_to_report(

@@ -7,16 +7,19 @@ waiting for Ray, and whatever Ray prints as it is imported goes to the log.
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import PurePosixPath
 
 from keblm_ray.config.settings import KeysFile, override, read_yaml
 from keblm_ray.pretrain.plan import Plan
+from keblm_ray.pretrain.tracking import tracker_record
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.metadata import RunMetadata
 from keblm_ray.runs.recipe import DEFAULT_METHOD, JOINT, Recipe, load_recipe
 from keblm_ray.runs.status import Terminal, Watcher
 from keblm_ray.store import Location
 from keblm_ray.store.lease import hold_lease
+from keblm_ray.trackers.processes import tracking
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,10 @@ def drive(plan: Plan, terminal: Terminal) -> None:
     """Does what `keblm run` does, once there is a plan."""
     for name, tables in plan.tables.items():
         plan.metadata.inputs[name] = [input.folder.name for input in tables.inputs]
-    with driving(plan.recipe, plan.run, plan.metadata, terminal, trains=True) as watch:
+    with (
+        driving(plan.recipe, plan.run, plan.metadata, terminal, trains=True) as watch,
+        tracking(plan.recipe.trackers, plan.run.root, partial(tracker_record, plan)),
+    ):
         from keblm_ray.pretrain import pipeline
 
         pipeline.run(plan, watch)

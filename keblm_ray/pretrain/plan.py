@@ -45,6 +45,7 @@ from keblm_ray.sources.base import Input, Source
 from keblm_ray.store import fingerprint, thread_map
 from keblm_ray.tasks.evaluator import Evaluator, held_out_names
 from keblm_ray.tasks.grid import load_evaluators
+from keblm_ray.trackers.processes import require_trackers
 
 log = logging.getLogger(__name__)
 
@@ -329,6 +330,7 @@ class Plan:
 
 def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = None) -> Plan:
     """Plans by the run's metadata or the given, and adds to it what has not been used before."""
+    require_trackers(recipe.trackers)
     metadata = metadata or run.metadata()
     try:
         tasks = load_evaluators(recipe.evaluate, "dev")

@@ -21,7 +21,7 @@ from keblm_ray.model.manifest import (
 )
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.runs import migrate
-from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
+from keblm_ray.runs.recipe import CONSOLIDATE, EXECUTION_KEYS, JOINT
 from keblm_ray.runs.stage import Stage, score_changes
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.record import damaged_files, has_checksum
@@ -147,7 +147,7 @@ def _public_recipe(plan: Plan) -> dict[str, Any]:
     exclude: dict[str, Any] = dict.fromkeys([CONSOLIDATE, JOINT], execution)
     adapters = {name: execution | plan.unused_keys(name) for name in recipe.adapters}
     exclude |= {"adapters": adapters, "sources": {"__all__": {"licence", "sha256"}}}
-    exclude |= dict.fromkeys(["device", "cpus_per_worker", "evaluate", *recipe.other_keys], True)
+    exclude |= dict.fromkeys([*EXECUTION_KEYS, "evaluate", *recipe.other_keys], True)
     fields = recipe.model_dump(mode="json", exclude=exclude, exclude_none=True)
     paths = {name: recipe.sources[name].public_path for name in recipe.used_sources}
     sources = {name: fields["sources"][name] | {"path": path} for name, path in paths.items()}

@@ -4,6 +4,7 @@ import io
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from tempfile import NamedTemporaryFile
 
@@ -64,15 +65,22 @@ class Curves:
     """Where a restart did some steps again, only its values are here."""
 
 
-def read_curves(folder: Location) -> Curves:
-    files = [folder / name for name in folder.files() if name.startswith("events.")]
+def event_files(folder: Location) -> list[Location]:
+    """Lists a stage's files in the order of writing. None of them ever changes."""
+    return [folder / name for name in folder.files() if name.startswith("events.")]
+
+
+def read_events(files: Sequence[Location]) -> list[Event]:
     # There is a file for each minute, and the library reads only local ones.
     with NamedTemporaryFile(prefix="keblm-") as joined:
         joined.writelines(thread_map(Location.read_bytes, files))
         joined.flush()
-        events = list(LegacyEventFileLoader(joined.name).Load())
+        return list(LegacyEventFileLoader(joined.name).Load())
+
+
+def read_curves(folder: Location) -> Curves:
     curves = Curves()
-    for event in events:
+    for event in read_events(event_files(folder)):
         if event.HasField("session_log"):
             curves.attempts.append(Attempt(event.wall_time, event.wall_time))
             for tag, curve in curves.by_tag.items():

@@ -15,7 +15,7 @@ from keblm_ray.store.lease import reserve_folder
 
 FOLDERS = (
     *("model", "model.next", "earlier-models", "parsed", "tables", "examples"),
-    *("stages", "backbones", "starts", "drivers", ".check"),
+    *("stages", "backbones", "starts", "trackers", "drivers", ".check"),
 )
 FILES = ("recipe.yaml", "summary.json", "status.json", "overview.json", "report.html", "run.log")
 ENTRIES = (*FILES, *FOLDERS, "downstream", "task-scores", "marked.html")

@@ -28,7 +28,7 @@ from keblm_ray.config.settings import (
     read_yaml,
     validate,
 )
-from keblm_ray.config.training import Count
+from keblm_ray.config.training import Count, Trackers
 from keblm_ray.errors import InputError
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.joint import Joint
@@ -38,6 +38,8 @@ from keblm_ray.sources.base import Source
 
 CONSOLIDATE, JOINT = "consolidate", "joint"
 DEFAULT_METHOD: Method = "contrastive"
+EXECUTION_KEYS = ("device", "cpus_per_worker", "take_new_files", "trackers")
+"""These keys of a recipe say where and how it is run, and not what is learned."""
 
 
 def _free_name(name: str) -> str:
@@ -110,6 +112,10 @@ class Recipe(Settings):
     exclude_task_names: bool = False
     """Keep those tasks' dev and test mentions out of pretraining, if a source has them as names
     and their own dictionary does not."""
+
+    trackers: Trackers = Field([])
+    """The trackers that also get the curves, settings and final scores: `mlflow` and `wandb`. Each
+    needs the extra of its name."""
 
     reduction_factor: Count = 4
     """The factor by which an adapter is narrower than the backbone."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from keblm_ray.config.settings import PathOrUri, Settings, Sha256
-from keblm_ray.config.training import Count, Optimization, Precision
+from keblm_ray.config.training import Count, Optimization, Precision, Trackers
 from keblm_ray.errors import InputError
 from keblm_ray.linking.calibration import Calibration, Evidence
 from keblm_ray.linking.linker import LinkerSettings
@@ -275,6 +275,8 @@ class TrainableTask(Optimization, Task[E], Generic[E]):
     """The most trials at once. By default there is one for each GPU, or else for each core."""
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 5
     """An epoch that ends this long after the last checkpoint stores a new one."""
+    trackers: Trackers = Field([])
+    """The trackers that also get the settings and scores: `mlflow` and `wandb`."""
 
     @model_validator(mode="after")
     def _head_lr_has_a_head(self) -> Self:

@@ -14,8 +14,8 @@ from keblm_ray.tasks import TASKS
 from keblm_ray.tasks.base import SCORED, Task, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator
 
-EXECUTION = frozenset({"workers", "checkpoint_minutes"})
-"""These keys say how the work is spread, and do not change what is learned."""
+EXECUTION = frozenset({"workers", "checkpoint_minutes", "trackers"})
+"""These keys say how the work is spread and watched, and do not change what is learned."""
 MAX_TRIALS = 1000
 
 
