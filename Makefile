@@ -12,7 +12,7 @@ install: .venv/installed
 # torch ships a file that only Python 3.12 parses, hence `|| true`.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[demo,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[demo,dev,mlflow,wandb]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
