@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+import torch
+
 from keblm_ray.api.arguments import (
     Copies,
     KeysOrFile,
@@ -93,7 +95,9 @@ def finetune(
         keys, name = task_with_tables(read_keys(task, overrides, "task")), _name(model)
         folder = _folder(out, keys, model=name)
         other = Location.of(os.fspath(baseline)) if baseline else None
-        results = commands.finetune(copies.stored(keys), (), name, folder, other, showing_progress)
+        stored = copies.stored(keys)
+        with torch.random.fork_rng(devices=[]):  # A trial seeds the caller's random state.
+            results = commands.finetune(stored, (), name, folder, other, showing_progress)
     if results.failure:
         log.warning(results.failure)
     return FineTuning.of(results, folder)

@@ -4,6 +4,7 @@ Trials run one by one in this process, or in parallel on a Ray cluster's GPUs or
 """
 
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -284,7 +285,7 @@ def run_studies(studies: Sequence[Study], mark: Location) -> None:
         cluster = None
         for phase in (Study.training, Study.testing):
             calls = {label: call for study in studies for label, call in phase(study).items()}
-            wants_ray = cluster or cluster_address() or (len(calls) > 1 and max_workers != 1)
+            wants_ray = cluster or _has_other_nodes() or (len(calls) > 1 and max_workers != 1)
             if calls and wants_ray:
                 cluster = cluster or _connect(studies, mark, stack)
                 from keblm_ray.cluster.parallel import run_parallel
@@ -294,6 +295,12 @@ def run_studies(studies: Sequence[Study], mark: Location) -> None:
             else:
                 for call in calls.values():
                     call(data)
+
+
+def _has_other_nodes() -> bool:
+    """Says whether the command was given a cluster, or the calling program has joined one."""
+    ray = sys.modules.get("ray")
+    return bool(cluster_address() or (ray and ray.is_initialized() and len(ray.nodes()) > 1))
 
 
 def _connect(studies: Sequence[Study], mark: Location, stack: ExitStack) -> "Cluster":

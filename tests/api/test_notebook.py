@@ -43,7 +43,7 @@ def test_the_notebook_is_valid_and_has_no_outputs():
 def test_the_notebook_ends_in_a_tagger_and_its_kernel_can_run_again(cells, tmp_path):
     with started_in(tmp_path / "empty") as kernel:
         outputs = [kernel.run(cell) for cell in cells]
-        _, _, _, matched, _, trained, _, _, tuned, marked = outputs
+        _, _, _, matched, _, trained, _, _, tuned, tagged, marked = outputs
 
         [page] = drawn(matched)
         assert [mark.text for mark in page.iter("mark")][:3] == ["headache", "nausea", "fever"]
@@ -54,7 +54,9 @@ def test_the_notebook_ends_in_a_tagger_and_its_kernel_can_run_again(cells, tmp_p
         assert f"{kernel.value('run.after')['mention_f1']:.1%}" in summary
         assert "Reading vocabulary, notes." in printed(trained)
         assert len(printed(trained).splitlines()) < 10, "The libraries' output belongs in the log."
-        assert "step 100/100" in printed(tuned)
+        assert "dev f1" in printed(tuned)
+        found = {mark.text for mark in drawn(tagged)[0].iter("mark")}
+        assert found >= {"belly pain", "breathlessness", "poor sleep"}
 
         spans = kernel.value("[[(s.text, s.concept_id, s.negated) for s in one] for one in marked]")
         assert spans[0] == [["belly pain", "F09", False], ["fever", "F02", True]]
