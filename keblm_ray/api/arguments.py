@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import yaml
 
 from keblm_ray.config.settings import Context, GivenKeys, read_yaml, with_key
@@ -19,6 +18,7 @@ from keblm_ray.inference.model import Pathname
 from keblm_ray.sources.given_tables import (
     GivenTable,
     Keys,
+    as_plain,
     has_table,
     is_table,
     source_table,
@@ -59,7 +59,7 @@ class _NamedTask:
 def read_keys(given: KeysOrFile, overrides: Overrides, what: str) -> GivenKeys:
     """Reads a file's keys or takes a dict's, and applies the overrides. `what` names a dict."""
     if isinstance(given, Mapping):
-        keys = GivenKeys(what, _plain(given), Context())
+        keys = GivenKeys(what, as_plain(given), Context())
     elif isinstance(given, str | os.PathLike):
         file = Location.of(os.fspath(given))
         keys = GivenKeys(file.name, read_yaml(file), Context.of(file))
@@ -67,7 +67,7 @@ def read_keys(given: KeysOrFile, overrides: Overrides, what: str) -> GivenKeys:
         raise InputError(f"{what}: give a dict of its keys, or the path of a YAML file.")
     fields = keys.fields
     for key, value in (overrides or {}).items():
-        fields = with_key(fields, key.split("."), _plain(value), key)
+        fields = with_key(fields, key.split("."), as_plain(value), key)
     return replace(keys, fields=fields)
 
 
@@ -111,7 +111,7 @@ def task_with_tables(task: GivenKeys, whole: bool = True) -> GivenKeys:
 
 def named_tasks(tasks: object, context: Context) -> list[object]:
     """Takes one task, a list of them, or a dict of them by name. A path stays a path."""
-    tasks = _plain(tasks)
+    tasks = as_plain(tasks)
     if isinstance(tasks, dict) and "task" not in tasks:
         if not all(isinstance(task, dict) for task in tasks.values()):
             raise InputError("task: this key is required.")
@@ -218,23 +218,6 @@ def _split_table(table: object, task: Keys, whole: bool) -> GivenTable:
 
 def _file_name(name: str) -> str:
     return "".join(letter if letter.isalnum() or letter in "_-" else "_" for letter in name)[:64]
-
-
-def _plain(value: Any, key: str = "") -> Any:
-    """Returns a copy with only YAML's types, and with tables where a path may stand."""
-    if isinstance(value, Mapping):
-        is_filter = key in ("where", "unless")
-        return {
-            str(name): list(item) if is_filter and is_table(item) else _plain(item, str(name))
-            for name, item in value.items()
-        }
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, set | frozenset):
-        value = sorted(value, key=str)
-    if isinstance(value, list | tuple | range):
-        return list(map(_plain, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _map_values(value: Any, change: Callable[[object], object]) -> Any:

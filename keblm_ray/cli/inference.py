@@ -13,6 +13,7 @@ import typer
 
 from keblm_ray.cli.output import logging_to, print_candidates, print_explanation, print_note
 from keblm_ray.cli.parameters import Words, argument, location, option
+from keblm_ray.cluster.startup import keep_arrow_from_pandas
 from keblm_ray.errors import InputError
 from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP
 
@@ -107,6 +108,7 @@ def link(
         raise InputError("Give mentions, or else --csv with --column and perhaps --out.")
     if not corpus:
         _refuse_without_corpus(id_column=id_column)
+        keep_arrow_from_pandas()
     if not (corpus or csv or mentions) and sys.stdin.isatty():
         print_note("Type a mention on each line, and end with Ctrl-D.")
     wanted = _checked_accept_at(accept_at) if decide or accept_at is not None else None
@@ -169,6 +171,8 @@ def annotate(
     if corpus and suffix in _SPAN_SUFFIXES:
         raise InputError(f"--out: with --corpus it is a folder. For {suffix}, leave out --corpus.")
     wanted = _checked_accept_at(accept_at)
+    if not corpus:
+        keep_arrow_from_pandas()
     keys, _ = _dictionaries(dictionary, format, settings)
 
     from keblm_ray.inference.batch_inference import Annotate

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -30,6 +31,25 @@ def collect_garbage_rarely() -> None:
     That takes a sixth of the import's time, and later pauses one worker while all others wait.
     """
     gc.set_threshold(100_000)
+
+
+def keep_arrow_from_pandas() -> None:
+    """Saves a command that has no DataFrame the import of pandas, a sixth of a warm `link`.
+
+    pyarrow 27 tries that import once, with its first array, and again only where it needs pandas.
+    """
+    import pyarrow
+
+    class WithoutPandas:
+        def find_spec(self, name: str, *_: object) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, finder := WithoutPandas())  # type: ignore[arg-type]
+    try:
+        pyarrow.array([])
+    finally:
+        sys.meta_path.remove(finder)  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -7,6 +7,7 @@ difference. A copy's folder is named by a hash of those cells, and stands for it
 import hashlib
 import json
 import math
+import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -60,6 +61,23 @@ def is_missing(value: object) -> bool:
     pandas = sys.modules.get("pandas")
     is_of_pandas = pandas is not None and (value is pandas.NA or value is pandas.NaT)
     return value is None or value is np.ma.masked or is_of_pandas
+
+
+def as_plain(value: Any, key: str = "") -> Any:
+    """Returns a copy with only YAML's types, and with tables where a path may stand."""
+    if isinstance(value, Mapping):
+        is_filter = key in ("where", "unless")
+        return {
+            str(name): list(item) if is_filter and is_table(item) else as_plain(item, str(name))
+            for name, item in value.items()
+        }
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    if isinstance(value, list | tuple | range):
+        return list(map(as_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def named_columns(table: Any, alone: str = "text") -> list[tuple[str, Any]]:
@@ -156,7 +174,7 @@ def dictionary_source(dictionary: Any) -> Source:
 
 def source_table(source: object, is_dictionary: bool = False) -> tuple[GivenTable, Keys]:
     """Returns the table of a source or a dictionary, and its other keys."""
-    keys = dict(source) if isinstance(source, Mapping) else {"path": source}
+    keys = as_plain(source) if isinstance(source, Mapping) else {"path": source}
     if keys.get("format", "table") not in ("table", "two-column" if is_dictionary else "text"):
         raise InputError(
             f"a table is no file of {keys['format']}. Leave out format, and give the names of its "
@@ -279,9 +297,15 @@ def _as_text(column: Any, is_id: bool) -> pa.Array:
         except (pa.ArrowException, OverflowError, TypeError):  # As for numbers among strings.
             return _from_cells(column, is_id)
     if pa.types.is_dictionary(array.type):
-        array = array.cast(array.type.value_type)
+        chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+        decoded = [_as_text(chunk.dictionary, is_id).take(chunk.indices) for chunk in chunks]
+        return pa.chunked_array(decoded, decoded[0].type if decoded else _TEXT)
     if pa.types.is_floating(array.type):
-        return _from_cells(array.to_numpy(zero_copy_only=False), is_id)
+        numbers = array.to_numpy(zero_copy_only=False)
+        known = numbers[~np.isnan(numbers)]
+        if not np.all(_is_exact(known) & (known == np.floor(known))):
+            return _from_cells(numbers, is_id)
+        array = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers))
     if pa.types.is_nested(array.type) or isinstance(array.type, pa.BaseExtensionType):
         return _from_cells(array.to_pylist(), is_id)
     return array.cast(_TEXT)
@@ -316,12 +340,17 @@ def _as_cell(value: Any, is_id: bool) -> Any:
     return as_cell(bool(value) if isinstance(value, np.bool_) else value)
 
 
+def _is_exact(numbers: Any) -> Any:
+    """Says of floats whether their type still tells each whole number from the next."""
+    return np.spacing(abs(numbers)) <= 1
+
+
 def _spell_float(value: float | np.floating, is_id: bool) -> str:
     """Writes 12.0 as 12, since one missing value makes pandas turn whole numbers into floats."""
     if not float(value).is_integer():
         if is_id:
             raise _LostDigitsError("ids with decimals, where 250.1 may once have been 250.10")
         return str(value)
-    if is_id and np.spacing(abs(value)) > 1:
+    if is_id and not _is_exact(value):
         raise _LostDigitsError("ids that are too long for floats, so their last digits are lost")
     return str(int(value))

@@ -16,6 +16,7 @@ import yaml
 import keblm_ray
 from keblm_ray import InputError
 from keblm_ray.sources.dictionaries import name_source
+from keblm_ray.store import Location
 from tests.cli.test_private_copies import open_to_others
 
 pytestmark = pytest.mark.usefixtures("keblm", "usual_umask")
@@ -88,6 +89,23 @@ def test_a_run_keeps_only_what_it_reads_and_only_for_its_owner(names, trained):
     assert "big kidney" in parquet_cells("ours/tables/given")
     assert SECRET not in parquet_cells(".")
     assert open_to_others("ours") == []
+
+
+def test_a_run_in_a_store_has_its_tables_there_for_the_workers(keblm, names, trained, store):
+    run = keblm_ray.run(recipe_of(names), out="s3://bucket/my%20run")
+    stored = yaml.safe_load((Location.of(run.out) / "recipe.yaml").read_bytes())
+    copy = Location.of(stored["sources"]["terms"]["path"])
+    assert not copy.is_local
+    assert copy.read_table().to_pydict() == names.to_dict("list")
+    assert "Nothing to train" in keblm("run", f"{run.out}/recipe.yaml").err
+
+
+def test_checked_links_are_a_task_as_they_are(names):
+    model = keblm_ray.load("backbone")
+    links = model.decide(pd.Series(["big kidney", None, "sore eye"]), names).to_frame()
+    links.loc[2, "concept_id"] = "XP:0"
+    scores = keblm_ray.evaluate({"task": "linking", "dev": links, "dictionary": names}, model)
+    assert scores["dev"]["top1"] == 0.5
 
 
 def test_a_refused_recipe_leaves_no_text_and_names_the_table(names):

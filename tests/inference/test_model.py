@@ -137,6 +137,15 @@ print(json.dumps(list(sys.modules)))"""
     assert done.stderr == b""
 
 
+def test_a_warm_link_does_not_import_pandas(runs):
+    keblm_ray.load(runs()).link([], names := runs().parents[1] / "terms.obo")
+    command = [sys.executable, "-X", "importtime", "-m", "keblm_ray", "link", runs(), "big kidney"]
+    done = subprocess.run([*command, "--dictionary", names], capture_output=True, text=True)
+    assert json.loads(done.stdout)["candidates"]
+    assert "pyarrow.lib" in done.stderr
+    assert "pandas.core" not in done.stderr
+
+
 def test_the_manual_lists_the_whole_public_interface():
     page = (Path(__file__).parents[2] / "docs/python.md").read_text()
     assert dir(keblm_ray) == sorted(keblm_ray.__all__)

@@ -52,6 +52,14 @@ SAME_CELLS = {
     "arrow": lambda: pa.Table.from_pandas(read()),
     "chunks": lambda: pa.concat_tables(pa.table(part) for part in (read()[:1], read()[1:])),
     "batch": lambda: pa.table(pd.concat([read(), read()])).combine_chunks().to_batches()[0][6:],
+    "views": lambda: pa.table(
+        {
+            "concept_id": read()["concept_id"],
+            "name": pa.DictionaryArray.from_arrays(
+                [0, 1, 2, 3, 4, None], pa.array(list(read()["name"][:5]), pa.string_view())
+            ),
+        }
+    ),
     "bytes": lambda: read().assign(name=lambda table: table["name"].str.encode("utf-8")),
 }
 OTHER_LAYOUTS = {
@@ -83,7 +91,7 @@ OTHER_LAYOUTS = {
     },
     "filter": lambda: {
         "path": pd.concat([read().assign(ok=True), read().assign(name="old", ok=False)]),
-        "where": {"ok": True},
+        "where": {"ok": (True, "yes")},
     },
 }
 

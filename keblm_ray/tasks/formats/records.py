@@ -65,6 +65,9 @@ def _rows(
             if items is None:
                 files.tally.drop("where or unless leaves it out")
                 continue
+            if not any(items[theirs[name]] for name in ours):  # As for a Series' missing value.
+                files.tally.drop("empty row")
+                continue
             cells = {name: "|".join(items[column]) for name, column in present.items()}
             for name, column in present.items():
                 if problem := _cell_problem(name, items[column], is_needed=name in ours):
