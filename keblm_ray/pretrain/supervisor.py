@@ -16,6 +16,7 @@ from functools import partial
 
 from keblm_ray.cluster import cost
 from keblm_ray.cluster.capacity import Capacity, WorkerGroup, WorkerSlots
+from keblm_ray.cluster.connection import usable_cores
 from keblm_ray.cluster.cost import StageEstimate, StepCost, Work
 from keblm_ray.cluster.group import WorkerLostError, WorkersUnavailableError, run_group
 from keblm_ray.cluster.nodes import Cluster
@@ -38,6 +39,7 @@ BACKOFF_SECONDS = 15
 """Each repeat of the same fault delays the restart by this much more."""
 SECONDS_WORTH_A_RESTART = 60
 """More workers must save this much, for a running stage to stop and take them."""
+SECONDS_WORTH_MORE_THREADS = 10
 HIGH_DATA_WAIT, SECONDS_WORTH_A_WARNING = 0.1, 5
 """A stage warns once it has waited for data for this share of its time, and for this long."""
 
@@ -197,7 +199,8 @@ class Supervisor:
         scheduled.rewind()
         try:
             scheduled.group = replace(scheduled.group, workers=self._wait_for_slots(scheduled))
-            for leftover in (stage.progress_file, stage.pause_file, *stage.folder.drafts()):
+            signals = stage.progress_file, stage.pause_file, stage.threads_file
+            for leftover in (*signals, *stage.folder.drafts()):
                 leftover.delete()
             self._growing.discard(stage.name)
             scheduled.state = "starting"
@@ -269,6 +272,20 @@ class Supervisor:
         last = max(stages, key=lambda scheduled: scheduled.seconds_left or 0, default=None)
         for scheduled in stages:
             best_effort(partial(self._grow, scheduled, ends_last=scheduled is last))
+        if self.cluster.is_private and not self.capacity.use_gpu:
+            best_effort(partial(self._share_cores, stages))
+
+    def _share_cores(self, stages: list[ScheduledStage]) -> None:
+        """Gives the cores of the stages that have ended to those that go on, without a restart."""
+        left = [scheduled for scheduled in stages if scheduled.state not in (*DONE, "failed")]
+        workers = max(1, sum(scheduled.group.workers for scheduled in left))
+        threads = min(int(self.capacity.cpus), usable_cores()) // workers
+        for scheduled in left:
+            is_long = (scheduled.seconds_left or 0) > SECONDS_WORTH_MORE_THREADS
+            if is_long and threads > scheduled.group.threads:
+                scheduled.stage.threads_file.write_bytes(str(threads).encode())
+                scheduled.group = replace(scheduled.group, threads=threads)
+                log.debug("%s goes on with %d threads.", scheduled.name, threads)
 
     def _grow(self, scheduled: ScheduledStage, ends_last: bool) -> None:
         """Pauses a stage that can now get its planned share, or idle GPUs if it ends last."""

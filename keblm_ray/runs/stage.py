@@ -148,6 +148,8 @@ class Stage:
     checkpoint_file = in_folder("checkpoint.safetensors")
     progress_file = in_folder("progress.json")
     pause_file = in_folder("pause")
+    threads_file = in_folder("threads")
+    """The driver writes a number there, once other stages have left cores to each worker."""
     """With this file, the driver asks the workers to stop at a checkpoint."""
     timing_file = in_folder("timing.json")
     result_file = in_folder(RESULT)

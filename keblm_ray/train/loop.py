@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -32,6 +33,8 @@ from keblm_ray.train.divergence import divergence, require_finite
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import HeldOut, make_learner
 from keblm_ray.train.profiling import process_peak_bytes
+
+Decision = TypeVar("Decision", bool, int)
 
 CHECK_SECONDS = 8
 SECONDS_BETWEEN_REPORTS, SECONDS_BETWEEN_CURVES = 1, 60
@@ -117,6 +120,10 @@ class Trainer:
                     unsaved >= SECONDS_WORTH_A_CHECKPOINT,
                     self.meter.seconds_a_step * settings.log_every > SECONDS_TO_NOTICE_A_PAUSE,
                 )
+                if self.device.type == "cpu" and (
+                    threads := self._from_rank_0(reporter.threads)[0]
+                ):
+                    torch.set_num_threads(threads)
                 is_due = is_late or pause or progress.step % settings.checkpoint_every == 0
                 if (is_due or self._is_last_chance(progress.step)) and progress.step < self.steps:
                     self._checkpoint(writer)
@@ -218,12 +225,13 @@ class Trainer:
         learner.save()
         self.stage.finish(result)
         self.stage.checkpoint_file.discard()
+        self.stage.threads_file.discard()
 
-    def _from_rank_0(self, *decisions: bool) -> list[bool]:
+    def _from_rank_0(self, *decisions: Decision) -> list[Decision]:
         """Shares rank 0's decisions. By their own clocks, workers would not stop together."""
         shared = torch.tensor(decisions, dtype=torch.int32, device=self.device)
         dist.broadcast(shared, 0)
-        return shared.bool().tolist()
+        return [type(own)(value) for own, value in zip(decisions, shared.tolist(), strict=True)]
 
 
 class Meter:
@@ -284,14 +292,14 @@ class Meter:
 
 
 class Reporter:
-    """Writes rank 0's progress and curves to the stage's folder, and looks there for a pause.
+    """Writes rank 0's progress and curves to the stage's folder, and reads the driver's wishes.
 
     It works in threads. `ray.train.report` would make the workers wait for the controller's poll.
     """
 
     def __init__(self, stage: Stage, meter: Meter) -> None:
         self.stage, self.meter = stage, meter
-        self.is_asked_to_pause = False
+        self.is_asked_to_pause, self.threads = False, 0
         self._written: Progress | None = None
         self.curves = CurveWriter(stage.folder, first_step=meter.progress.step + 1)
 
@@ -303,6 +311,8 @@ class Reporter:
 
     def _exchange(self) -> None:
         self.is_asked_to_pause = self.stage.pause_file.exists()
+        if self.stage.threads_file.exists():
+            self.threads = int(self.stage.threads_file.read_bytes())
         progress = self.meter.progress  # The training thread may replace it meanwhile.
         if progress is not self._written:
             progress.write(self.stage.progress_file)

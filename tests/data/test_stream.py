@@ -1,11 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from keblm_ray.cluster.connection import connected
 from keblm_ray.data import stream as stream_module
-from keblm_ray.data.batches import make_steps
+from keblm_ray.data.batches import Order, make_steps
 from keblm_ray.data.stream import Stream
+from keblm_ray.runs.examples import ROW_GROUP
 from tests.project import JOINT
 
 pytestmark = pytest.mark.slow
@@ -58,3 +61,16 @@ def test_one_task_makes_the_blocks_that_workers_read(shared_project):
     [iterator] = stream.iterators()
     list(stream.read(iterator))
     assert "ReadRange->MapBatches(Stream.tokenize)->StreamingRepartition" in iterator.stats()
+
+
+@pytest.mark.parametrize("replay", [0, 0.5])
+def test_an_epoch_of_long_documents_reads_few_row_groups_twice(shared_project, replay):
+    stage = shared_project().stage("consolidate")
+    stage = stage.with_settings(batch_size=512, max_length=512, replay=replay)
+    groups, objective = 200, stage.objective
+    examples = groups * ROW_GROUP - 1000
+    steps, order = objective.total_steps(examples), Order(examples, ROW_GROUP, seed=0)
+    starts = [*range(0, steps, Stream.of(stage, 0, steps, workers=8).steps_per_task), steps]
+    places = [objective.draw_at(step, 3).batch_index * 512 for step in starts]
+    read = sum(len(np.unique(order.rows(*part) // ROW_GROUP)) for part in pairwise(places))
+    assert groups <= read < 1.15 * groups

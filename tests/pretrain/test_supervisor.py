@@ -382,3 +382,31 @@ def test_the_time_left_counts_the_stages_that_have_not_begun(project, gpus, expe
         describe_time_left(stage_statuses(jobs, capacity))
         == f"All training ends in about {expected}."
     )
+
+
+@pytest.mark.parametrize(("is_private", "expected"), [(True, 2), (False, 1)])
+def test_the_last_stage_gets_the_cores_that_others_have_left(
+    project, machines, monkeypatch, is_private, expected
+):
+    monkeypatch.setattr(supervisor, "usable_cores", lambda: 2)
+    monkeypatch.setattr(supervisor, "SECONDS_WORTH_MORE_THREADS", 0)
+    monkeypatch.setattr(torch, "set_num_threads", asked := Mock())
+    machines.is_private, group = is_private, WorkerGroup(1, {"CPU": 0.25}, threads=1)
+    last, other = (replace(job_of(project, n), group=group) for n in ("relations", "synonyms"))
+    watcher = supervisor.Supervisor(machines, Capacity([Node(2, 0)], "cpu", 0.25))
+    last.state, other.state = "starting", "starting"
+
+    def data():
+        for own in own_parts(last.stage, 0, STEPS):
+            if own.step in (4, 8):
+                until(lambda: last.stage.progress_file.exists())
+                other.state = "done" if own.step == 8 else "starting"
+                watcher._poll([last, other])
+                assert not asked.called
+                time.sleep(0.3)
+            yield own
+
+    train(last.stage, STEPS, data(), held_out_batches(last.stage), CPU)
+    assert last.group.threads == expected
+    assert {call.args for call in asked.call_args_list} == ({(2,)} if is_private else set())
+    assert not last.stage.threads_file.exists()

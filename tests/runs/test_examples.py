@@ -1,7 +1,9 @@
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from keblm_ray.data import shards
@@ -50,3 +52,11 @@ def test_annotations_beside_another_ontology_are_not_silently_dropped(project):
     other = "sources.other={format: obo, path: other.obo}"
     with pytest.raises(InputError, match=r"diseases\.hpoa: no triple has a name"):
         project.prepared(other, "adapters.relations.sources=[other, diseases]")
+
+
+def test_a_process_reads_each_files_footer_once(shared_project):
+    store = shared_project().stage("synonyms").store
+    first = store.train(np.arange(5))
+    with patch("pyarrow.parquet.ParquetFile", side_effect=pq.ParquetFile) as opened:
+        assert store.train(np.arange(5)) == first
+    assert opened.call_args.kwargs["metadata"] == pq.read_metadata(store.train_file(0).path)
