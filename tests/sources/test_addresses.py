@@ -176,6 +176,13 @@ def test_a_servers_compression_is_undone_unless_it_is_the_files_own(web, name):
     assert names(web.put(name, gzip.compress(NAMES), headers={"Content-Encoding": "gzip"}))
 
 
+def test_a_container_is_known_by_its_first_bytes(web):
+    assert names(web.put("files/1", zipped({"names.csv": NAMES})))
+    assert names(web.put("files/2", gzip.compress(NAMES)), format="table")
+    with pytest.raises(InputError, match=r"gives something else than a \.zip file"):
+        names(web.put("all.zip", '{"error": "Log in."}'))
+
+
 def test_an_address_may_lead_into_an_archive(web):
     archive = zipped({"a b/old.csv": NAMES, "a b/new.csv": LATER})
     address, sha256 = web.put("all.ZIP", archive, query="t=1"), hashlib.sha256(archive).hexdigest()

@@ -16,7 +16,7 @@ from email.message import EmailMessage
 from http.client import responses
 from itertools import chain
 from mimetypes import guess_extension
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 import requests
@@ -40,6 +40,9 @@ TIMEOUTS, TIMEOUTS_WITH_A_COPY = (15, 60), (2, 10)
 """These are the seconds to connect, and to wait for more bytes."""
 _LOGIN = "Give a user and a password in the address or in ~/.netrc, or sign the address anew"
 _ADVICE = {401: _LOGIN, 403: _LOGIN, 404: "An address names one file, and no folder or glob"}
+_CONTAINERS = {".gz": b"\x1f\x8b", ".zip": b"PK", ".parquet": b"PAR1"}
+_UNKNOWN = ".bin"
+"""`mimetypes` gives this ending to `application/octet-stream`."""
 _LIBRARY_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError, ValueError)
 
 
@@ -116,16 +119,17 @@ def _request(address: Address, sha256: str | None, last: LastDownload | None) ->
         if last and conditions and conditions == last.conditions:  # Not every server heeds them.
             return last
         name = address.name or _name_from_server(address, response)
-        return LastDownload(sha256=_save(response, name, sha256), name=name, conditions=conditions)
+        file = _save(response, name, sha256)
+        return LastDownload(sha256=file.parent.name, name=file.name, conditions=conditions)
 
 
-def _save(response: requests.Response, name: str, sha256: str | None) -> str:
-    """Keeps the file if it is whole and what was asked for, and returns its checksum."""
+def _save(response: requests.Response, name: str, sha256: str | None) -> Location:
+    """Keeps the file if it is whole, and what was asked for."""
     draft, digest = downloads_folder() / uuid.uuid4().hex, hashlib.sha256()
     with writing_cache(), closing(_blocks(response, name)) as blocks:
         with draft.writing() as stream:
             first = next(blocks, b"")
-            mistake = _why_not_data(first, response)
+            mistake = _why_not_data(first, name, response)
             for block in chain([first], blocks) if sha256 or not mistake else ():
                 digest.update(block)
                 stream.write(block)
@@ -137,8 +141,7 @@ def _save(response: requests.Response, name: str, sha256: str | None) -> str:
                     f"has the SHA-256 {found}, where sha256 says {sha256}. Nothing was kept. If "
                     "the file is meant to have changed, change that key"
                 )
-        keep(draft, found, name)
-    return found
+        return keep(draft, found, _with_true_ending(name, first))
 
 
 def _blocks(response: requests.Response, name: str) -> Generator[bytes, None, None]:
@@ -159,7 +162,7 @@ def _blocks(response: requests.Response, name: str) -> Generator[bytes, None, No
             raise _Failure(problem, is_cut=True) from None
 
 
-def _why_not_data(start: bytes, response: requests.Response) -> str | None:
+def _why_not_data(start: bytes, name: str, response: requests.Response) -> str | None:
     says_html = response.headers.get("Content-Type", "").lower().startswith("text/html")
     problem = other_content(start)
     if problem == WEB_PAGE or (says_html and re.match(rb"\s*<(?!\?xml|rdf:)", start)):
@@ -167,7 +170,12 @@ def _why_not_data(start: bytes, response: requests.Response) -> str | None:
             "gives a web page, such as a login or a list of files. Give the address that "
             "downloads the file itself"
         )
-    return problem if start.strip() else "gives an empty file"
+    ending = PurePosixPath(name).suffix.lower()
+    if not start.strip():
+        return "gives an empty file"
+    if not problem and not start.startswith(_CONTAINERS.get(ending, b"")):
+        return f"gives something else than a {ending} file, perhaps a message about a login"
+    return problem
 
 
 def _conditions(response: requests.Response) -> dict[str, str]:
@@ -188,9 +196,16 @@ def _name_from_server(address: Address, response: requests.Response) -> str:
     header["Content-Disposition"] = response.headers.get("Content-Disposition", "attachment")
     kind = response.headers.get("Content-Type", "").partition(";")[0].strip()
     last, first = (unquote(urlsplit(url).path) for url in (response.url, address.url))
-    ending = guess_extension(kind) or ""
+    ending = guess_extension(kind) or _UNKNOWN
     names = header.get_filename(""), last, first + ending
     return next(filter(None, map(file_name, names)), f"download{ending}")
+
+
+def _with_true_ending(name: str, start: bytes) -> str:
+    """Tells a container that has no name by its first bytes, since the user cannot rename it."""
+    endings = (ending for ending in _CONTAINERS if start.startswith(_CONTAINERS[ending]))
+    is_unknown = name.endswith(_UNKNOWN)
+    return name.removesuffix(_UNKNOWN) + next(endings, _UNKNOWN) if is_unknown else name
 
 
 def _cause(error: BaseException) -> str:
