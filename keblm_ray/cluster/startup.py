@@ -45,11 +45,11 @@ def keep_arrow_from_pandas() -> None:
             if name == "pandas":
                 raise ModuleNotFoundError(name)
 
-    sys.meta_path.insert(0, finder := WithoutPandas())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, finder := WithoutPandas())
     try:
         pyarrow.array([])
     finally:
-        sys.meta_path.remove(finder)  # type: ignore[arg-type]
+        sys.meta_path.remove(finder)
 
 
 @contextmanager

@@ -185,10 +185,10 @@ def source_table(source: object, is_dictionary: bool = False) -> tuple[GivenTabl
     if is_dictionary:
         if "columns" not in keys and len(columns) == 2:
             keys["columns"] = _id_and_name(columns)
-        elif isinstance(keys.get("columns"), Mapping):  # A recipe's source may have more fields.
+        elif isinstance(renamed := keys.get("columns"), Mapping):  # A source may have more fields.
             keys["columns"] = {
                 field: titles
-                for field, titles in keys["columns"].items()
+                for field, titles in renamed.items()
                 if field in DICTIONARY_FIELDS or field not in get_args(FieldName)
             }
         return GivenTable.of(columns, DICTIONARY_FIELDS, keys), keys

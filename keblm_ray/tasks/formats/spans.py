@@ -73,9 +73,9 @@ def has_lists_of_spans(file: InputFile) -> bool:
 def _objects(file: InputFile) -> Iterator[tuple[int, str, Any]]:
     """Yields each object with its number, and the word for what that counts."""
     if file.suffix == ".parquet":
-        for number, fields in ParquetTable(file).objects(["id", "text", "spans"]):
-            if fields["text"] or fields["spans"]:
-                yield number, "row", fields
+        for number, row in ParquetTable(file).objects(["id", "text", "spans"]):
+            if row["text"] or row["spans"]:
+                yield number, "row", row
     elif starts_with(file, r"\s*\{[^\S\n]*\S"):
         yield from ((number, "line", fields) for number, fields in json_lines(file))
     elif starts_with(file, r"\s*[\[{]"):
