@@ -103,8 +103,8 @@ def write_owl(folder: Path, classes: int) -> None:
     def entry(id: int) -> str:
         texts = [("obo:IAO_0000115", f"{OBO}IAO_0000115", name(25))]
         texts += [("in:hasExactSynonym", f"{OBO_IN_OWL}hasExactSynonym", name()) for _ in range(4)]
-        lines = [
-            f'<owl:Class rdf:about="{OBO}X_{id}"><rdfs:subClassOf {some_class()}/>',
+        described = [
+            f"<rdfs:subClassOf {some_class()}/>",
             f'<rdfs:subClassOf><owl:Restriction><owl:onProperty rdf:resource="{OBO}BFO_0000050"/>',
             f"<owl:someValuesFrom {some_class()}/></owl:Restriction></rdfs:subClassOf>",
             *(f"<{tag}>{text}</{tag}>" for tag, _, text in texts),
@@ -112,15 +112,17 @@ def write_owl(folder: Path, classes: int) -> None:
             "<owl:deprecated>true</owl:deprecated>" * (id % 10 == 0),
             f"<rdfs:label>{name()}</rdfs:label></owl:Class>",
         ]
+        elements = [[f'<owl:Class rdf:about="{OBO}X_{id}">', *described]]
         for _, property, text in texts:
-            lines += [
+            axiom = [
                 f'<owl:Axiom><owl:annotatedSource rdf:resource="{OBO}X_{id}"/>',
                 f'<owl:annotatedProperty rdf:resource="{property}"/>',
                 f"<owl:annotatedTarget>{text}</owl:annotatedTarget>",
                 f"<in:hasDbXref>PMID:{id}</in:hasDbXref>",
                 f'<in:hasSynonymType rdf:resource="{OBO}OMO_0003012"/></owl:Axiom>',
             ]
-        return "\n        ".join(lines)
+            elements.append(axiom)
+        return "".join("    " + "\n        ".join(lines) + "\n" for lines in elements)
 
     prefixes = {"rdf": RDF, "rdfs": RDFS, "owl": OWL, "obo": OBO, "in": OBO_IN_OWL}
     with (folder / "x.owl").open("w", encoding="utf-8") as file:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from keblm_ray.data.shards import KEY, KeyRange, SortedWriter, Spill, SpillIndex
 from keblm_ray.sources.base import ReadResult, Source
 from keblm_ray.sources.tables import Tally
-from keblm_ray.store import hashes
+from keblm_ray.store.hashing import quick_hashes
 
 HELD_BYTES = 16 << 20
 """About this much is in memory at a time, for a source of up to 256 times as much."""
@@ -32,7 +32,7 @@ class _BucketWriter(SortedWriter):
 
     def add_by_id(self, name: str, rows: pa.Table) -> None:
         self.total_bytes += rows.nbytes
-        self.add(name, rows, (hashes(rows.column(0)) % len(BUCKETS)).astype(np.uint8))
+        self.add(name, rows, (quick_hashes(rows.column(0)) % len(BUCKETS)).astype(np.uint8))
 
     def batches(self, buckets: list[KeyRange]) -> Iterator[tuple[str, pa.Table]]:
         """Yields the buckets' rows, or all rows in the file's order if none were spilled."""

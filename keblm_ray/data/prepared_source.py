@@ -1,11 +1,18 @@
-"""Builds a source's tables: each input is parsed once, and then each range of ids is settled."""
+"""Builds a source's tables: each input is parsed once, and then each range of ids is settled.
+
+A task parses a whole input, or one piece of a large release. Both give the same rows in the same
+folder, so how an input was parsed is no part of any name.
+"""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import compress
 from typing import Self
+
+import pyarrow as pa
 
 from keblm_ray.data.shards import (
     KEY,
@@ -17,18 +24,25 @@ from keblm_ray.data.shards import (
     ShardWriter,
     pending_groups,
     range_reader,
+    side_by_side,
 )
 from keblm_ray.errors import DamageError, InputError
 from keblm_ray.sources.base import Input, Sink, Source
+from keblm_ray.sources.pieces import NOTE_SCHEMA, Note, Notes, Piece, PiecewiseSource
 from keblm_ray.sources.reading.files import InputFile
-from keblm_ray.sources.tables import Tally
+from keblm_ray.sources.reading.slices import plain_size
+from keblm_ray.sources.tables import RawRows, Tally
 from keblm_ray.store import Location, Record, best_effort, fingerprint, thread_map
 from keblm_ray.store.downloads import copy_kept
+from keblm_ray.store.hashing import shared_hashes
 from keblm_ray.store.record import SizedRecord
 
 log = logging.getLogger(__name__)
 
 SHARDS, COUNTS, SKIPPED = "shards.json", "counts.json", "skipped.json"
+NOTES = "notes.parquet"
+PIECE_BYTES = 128 << 20
+"""A task parses about this much of a release, which takes it some seconds."""
 
 
 class SkippedInput(Record):
@@ -66,7 +80,9 @@ class PlannedInput:
             name = fingerprint(name, digests)
         return cls(files, signatures, parsed / name)
 
-    def parse(self, source: Source, sink: Sink) -> Tally:
+    def parse(
+        self, source: Source, sink: Sink, piece: Callable[[RawRows], None] | None = None
+    ) -> Tally:
         """Refuses other content than was planned, which would be stored under the wrong name."""
         changed, seen = _change_times(self.files), dict[str, str]()
         names = " or ".join(map(str, self.files))
@@ -76,16 +92,27 @@ class PlannedInput:
         hashed = [
             replace(file, on_digest=partial(seen.__setitem__, str(file))) for file in self.files
         ]
-        tally = source.stream(tuple(hashed), sink)
+        tally = source.stream(tuple(hashed), sink, piece=piece)
         if _change_times(self.files) != changed:
             raise error
+        if piece:
+            return tally
         if tally.skipped:
             SkippedInput(changed=changed).write(self.folder / SKIPPED)
-        elif gzips := _long_gzips(self.files):
+        else:
+            self.record_digests(seen)
+        return tally
+
+    def record_digests(self, seen: dict[str, str]) -> None:
+        """Stores the digests of the gzip files. It reads those that parsing has not `seen`."""
+        if gzips := _long_gzips(self.files):
             digests = [seen.get(str(file)) or file.location.digest() for file in gzips]
             record = GzipDigests(changed=_change_times(gzips), digests=digests)
             record.write(_digests_file(self.folder))
-        return tally
+
+    def pieces_folder(self) -> Location:
+        """Returns a folder of its own for each way in which the input may be divided."""
+        return self.folder / f"pieces-{fingerprint(PIECE_BYTES, _change_times(self.files))}"
 
 
 class ShardList(SizedRecord):
@@ -116,6 +143,13 @@ class ShardList(SizedRecord):
             shards = (record.shards.get(name, []) for record in records)
             tables[name] = Shards.of(zip(folders, shards, strict=True))
         return tables, sum((record.tally for record in records), Tally())
+
+
+class PieceShards(ShardList):
+    """Marks one piece of an input as parsed. Its notes lie beside its shards."""
+
+    def names(self) -> list[str]:
+        return [*super().names(), NOTES]
 
 
 class TableCounts(Record):
@@ -157,7 +191,7 @@ class PreparedSource:
         """Yields the tasks that parse the inputs, and then those that settle the tables."""
         distinct = {input.folder.name: input for input in self.inputs}.values()
         pending = compress(distinct, thread_map(self._needs_parsing, distinct))
-        yield [partial(_parse, self.source, input) for input in pending]
+        yield from side_by_side(_parsing(self.source, input) for input in pending)
 
         raw, parsed = ShardList.gather([input.folder for input in self.inputs])
         if len(parsed.skipped) == len(self.inputs):
@@ -204,6 +238,71 @@ def partition_folders(folder: Location, count: int) -> list[Location]:
     return [folder / f"{index:05}-of-{count:05}" for index in range(count)]
 
 
+def _parsing(source: Source, input: PlannedInput) -> Build:
+    """Parses a large release in pieces, and any other input whole.
+
+    So is one with a piece that is refused. Either the cut was in a wrong place, or the file has a
+    fault, whose line only the whole file tells.
+    """
+    if phases := _phases(source, input.files):
+        root, done = input.pieces_folder(), list[Location]()
+        for phase, pieces in enumerate(phases):
+            folders = [root / f"{phase}-{index:05}" for index in range(len(pieces))]
+            found = zip(pieces, folders, thread_map(PieceShards.find_in, folders), strict=True)
+            task = partial(_parse_piece, source, input, tuple(done))
+            yield [partial(task, piece, folder) for piece, folder, record in found if not record]
+            if not all(thread_map(PieceShards.find_in, folders)) or root != input.pieces_folder():
+                break
+            done += folders
+        else:
+            yield [partial(_join_pieces, input, done)]
+            return
+        log.info(f"{input.files[0]} could not be parsed in pieces, so one task parses it whole.")
+        root.discard()
+    yield [partial(_parse, source, input)]
+
+
+def _phases(source: Source, files: Input) -> list[list[Piece]]:
+    """Returns the pieces of an input, if several tasks would gain anything."""
+    with suppress(InputError):
+        if isinstance(source, PiecewiseSource) and sum(map(plain_size, files)) > PIECE_BYTES:
+            phases = source.pieces(files, PIECE_BYTES)
+            return phases if max(map(len, phases)) > 1 else []
+    return []
+
+
+def _parse_piece(
+    source: Source, input: PlannedInput, earlier: Sequence[Location], piece: Piece, folder: Location
+) -> None:
+    """Stores the piece's rows and notes, and then a record, unless the piece is refused."""
+    tables = thread_map(Location.read_table, [other / NOTES for other in earlier])
+    notes = Notes([Note(**row) for table in tables for row in table.to_pylist()])
+    writer, known = ShardWriter(folder), len(notes.items)
+    try:
+        tally = input.parse(source, writer.add, lambda rows: piece(rows, notes))
+    except InputError:
+        return
+    if not tally.skipped:
+        added = pa.Table.from_pylist([note._asdict() for note in notes.items[known:]], NOTE_SCHEMA)
+        (folder / NOTES).write_table(added, plain=True)
+        PieceShards(shards=writer.flush(), tally=tally).write(folder / SHARDS)
+
+
+def _join_pieces(input: PlannedInput, folders: list[Location]) -> None:
+    """Lists the pieces' shards, in their order, as those of the whole input."""
+    tables, tally = ShardList.gather(folders)
+    inside = f"{input.folder.path}/"
+    shards = {
+        name: [
+            shard.model_copy(update={"file": file.path.removeprefix(inside)})
+            for file, shard in table.files
+        ]
+        for name, table in tables.items()
+    }
+    input.record_digests({})
+    ShardList(shards=shards, tally=tally).write(input.folder / SHARDS)
+
+
 def _parse(source: Source, input: PlannedInput) -> None:
     writer = ShardWriter(input.folder)
     tally = input.parse(source, writer.add)
@@ -221,10 +320,11 @@ def _settle(source: Source, raw: dict[str, Shards], group: PartitionGroup) -> No
             rows = {name: read(keys).drop_columns(KEY) for name, read in readers.items()}
             tally, writer = Tally(), ShardWriter(folder)
             tables = source.settle(rows, tally)
-            for name in source.tables:
-                writer.add(name, tables[name])
+            ids = [tables[name].column(0) for name in source.tables]
+            for name, hashed in zip(source.tables, shared_hashes(ids), strict=True):
+                writer.add(name, tables[name], hashed)
             ShardList(shards=writer.flush(), tally=tally).write(folder / SHARDS)
-            del rows, tables  # Otherwise they would stay in memory while the next range is read.
+            del rows, tables, ids  # They would stay in memory while the next range is read.
 
 
 def _digests_file(raw_rows: Location) -> Location:

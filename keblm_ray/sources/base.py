@@ -2,8 +2,9 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 from typing import ClassVar, Self, final
 from urllib.parse import unquote
@@ -154,8 +155,17 @@ class Source(Versioned):
         return "concepts" in self.provides and not self.needs_names
 
     @final
-    def stream(self, input: Input, sink: Sink, names_only: bool = False) -> Tally:
-        """Parses into `sink`. If the tally says that the input is skipped, discard what it got."""
+    def stream(
+        self,
+        input: Input,
+        sink: Sink,
+        names_only: bool = False,
+        piece: Callable[[RawRows], None] | None = None,
+    ) -> Tally:
+        """Parses the input, or one piece of it, into `sink`.
+
+        If the tally says that the input is skipped, discard what the sink got.
+        """
 
         def checked_sink(name: str, table: pa.Table) -> None:
             for column in set(ID_COLUMNS).intersection(table.column_names):
@@ -167,7 +177,7 @@ class Source(Versioned):
 
         rows = RawRows(self.raw, checked_sink, names_only)
         try:
-            self.parse(input, rows)
+            (piece or partial(self.parse, input))(rows)
             rows.flush()
             is_suspect = not rows.tally.records and not self.allows_empty_files
             if is_suspect and (problem := input[0].diagnose()):

@@ -9,17 +9,28 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.base import Input
 from keblm_ray.sources.ontologies.obo_text import read_obo
-from keblm_ray.sources.ontologies.owl import read_obo_graph, read_rdf_xml
-from keblm_ray.sources.ontologies.terms import COMPLEX_LINK, IS_A, Entry, Header, Survey, Term
+from keblm_ray.sources.ontologies.owl import rdf_xml_cuts, read_obo_graph, read_rdf_xml
+from keblm_ray.sources.ontologies.terms import (
+    COMPLEX_LINK,
+    IS_A,
+    Entry,
+    Header,
+    Survey,
+    Term,
+    note_entries,
+)
+from keblm_ray.sources.pieces import Notes, Piece, PiecewiseSource
 from keblm_ray.sources.reading.files import CONVERT_ONTOLOGY, InputFile
+from keblm_ray.sources.reading.slices import portions
 from keblm_ray.sources.tables import (
     ALTERNATIVE,
     PREFERRED,
@@ -58,7 +69,7 @@ _GRAPH = re.compile(rb'\{\s*"graphs"\s*:')
 _CAMEL_CASE = re.compile(r"(?<=[a-z])[A-Z](?=[a-z])")
 
 
-class Obo(Source):
+class Obo(PiecewiseSource):
     tables = ("concepts", "names", "descriptions", "triples", "documents", "xrefs")
     file_names = (r".*\.obo", r".*\.(owl|rdf)", r".*\.json")
     version = 2
@@ -110,11 +121,18 @@ class Obo(Source):
                 found |= {term.id: term.iri for term in terms}
         return found
 
-    def parse(self, input: Input, rows: RawRows) -> None:
-        [file] = input
-        survey = Survey(self._entries(file))
-        outside = self._outside_of_branches(file)
-        for term in survey.whole_terms(self._entries(file)):
+    def pieces(self, input: Input, size: float) -> list[list[Piece]]:
+        parts = portions(input, size, rdf_xml_cuts)
+        reading: list[Piece] = [partial(self._note_entries, part) for [part] in parts]
+        return [reading, [partial(self._add_terms, *input)]]
+
+    def _note_entries(self, file: InputFile, rows: RawRows, notes: Notes) -> None:
+        note_entries(self._entries(file), notes)
+
+    def _add_terms(self, file: InputFile, rows: RawRows, notes: Notes) -> None:
+        survey = Survey(notes)
+        outside = self._outside_of_branches(file, survey)
+        for term in survey.whole_terms():
             if not (term.is_class and term.is_described):
                 continue
             rows.tally.records += 1
@@ -148,12 +166,12 @@ class Obo(Source):
             return read_obo_graph(file)
         return read_obo(file)
 
-    def _outside_of_branches(self, file: InputFile) -> set[str]:
+    def _outside_of_branches(self, file: InputFile, survey: Survey) -> set[str]:
         """Returns the ids of the terms that `under` leaves out."""
         if not self.under:
             return set()
         outside, children = set[str](), defaultdict[str, list[str]](list)
-        for term in (entry for entry in self._entries(file) if isinstance(entry, Term)):
+        for term in survey.terms():
             outside.add(term.id)
             for parent in (link.tail for link in term.links if link.relation == IS_A):
                 children[parent].append(term.id)

@@ -6,8 +6,8 @@ An id is a `concept_id`, its type is the domain, and its cross-reference is its 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -18,7 +18,8 @@ from pydantic import Field
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.base import Input
+from keblm_ray.sources.pieces import Notes, Piece, PiecewiseSource
 from keblm_ray.sources.reading.blocks import (
     Blocks,
     Integers,
@@ -27,9 +28,11 @@ from keblm_ray.sources.reading.blocks import (
     parse_integers,
     read_blocks,
     refuse_rows,
+    table_cuts,
 )
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.records import Records
+from keblm_ray.sources.reading.slices import portions
 from keblm_ray.sources.tables import PREFERRED, SYNONYM, XREF, RawRows
 
 COLUMNS = {
@@ -68,7 +71,7 @@ class DenseIds:
         return (self._bits[ids >> 3] >> (ids & 7) & 1).astype(bool)
 
 
-class Omop(Source):
+class Omop(PiecewiseSource):
     tables = ("concepts", "names", "triples", "xrefs")
     file_names = (r".*\.(csv|tsv|txt|parquet|xlsx)",)
     terms = "OHDSI's Standardized Vocabularies. Each vocabulary has its own terms."
@@ -105,25 +108,26 @@ class Omop(Source):
             raise InputError(f"{self.path} has no table CONCEPT. Give the folder that has it.")
         return [tuple(files)]
 
-    def parse(self, input: Input, rows: RawRows) -> None:
+    def pieces(self, input: Input, size: float) -> list[list[Piece]]:
         files = _by_table(input)
-        loinc = [np.empty(0, np.int64)]
-        kept = DenseIds(self._add_concepts(files, rows, loinc))
-        self._add_synonyms(files, kept, np.concatenate(loinc), rows)
-        if not rows.names_only:
-            self._add_relationships(files, kept, rows)
 
-    def _add_concepts(
-        self, files: Files, rows: RawRows, loinc: list[Integers]
-    ) -> Iterator[Integers]:
-        """Adds the concepts that pass the filters, and yields their ids. `loinc` gets LOINC's."""
-        filters = {"vocabulary_id": self.vocabularies, "domain_id": self.domains}
-        seen, tally = defaultdict[str, set[str]](set), rows.tally
+        def each(table: str, add: Callable[..., None], *more: object) -> list[Piece]:
+            found = portions(files[table], size, lambda file: table_cuts(self._open(file, table)))
+            return [partial(add, portion, *more) for portion in found]
+
+        synonyms = each("concept_synonym", self._add_synonyms)
+        relations = each("concept_relationship", self._add_relationships, files["relationship"])
+        return [each("concept", self._add_concepts), [self._check_filters, *synonyms, *relations]]
+
+    def _add_concepts(self, files: list[InputFile], rows: RawRows, notes: Notes) -> None:
+        """Adds the concepts that pass the filters. It notes their ids, and LOINC's apart."""
+        filters, tally = {"vocabulary_id": self.vocabularies, "domain_id": self.domains}, rows.tally
         needed = ["standard_concept"] * self.standard
         for records, block in self._blocks(files, "concept", needed, optional=["concept_code"]):
             tally.records += len(block)
             for column, wanted in filters.items():
-                seen[column].update(block[column].unique().to_pylist() if wanted else ())
+                if wanted:
+                    notes.add_values(column, block[column].unique().to_pylist())
             block = tally.keep(block, _is_valid(records, block), "invalid concept")
             for column, wanted in filters.items():
                 if wanted:
@@ -138,16 +142,20 @@ class Omop(Source):
             block = tally.keep(block, is_named, "concept without a name", suspicious=True)
             ids = _ids(records, block, "concept_id")
             block, ids = tally.keep(block, ids != 0, "concept 0, for no match"), ids[ids != 0]
-            loinc.append(ids[pc.equal(block["vocabulary_id"], "LOINC").to_numpy()])
-            yield ids
+            notes.add_ids("concepts", ids)
+            notes.add_ids("loinc", ids[pc.equal(block["vocabulary_id"], "LOINC").to_numpy()])
             _add_concept_rows(block, rows)
+
+    def _check_filters(self, rows: RawRows, notes: Notes) -> None:
         for key, column in ("vocabularies", "vocabulary_id"), ("domains", "domain_id"):
-            for value in filters[column] or ():
-                if value.upper() not in map(str.upper, seen[column]):
-                    known = ", ".join(sorted(seen[column])[:200])
+            seen = set(notes.values(column))
+            for value in getattr(self, key) or ():
+                if value.upper() not in map(str.upper, seen):
+                    known = ", ".join(sorted(seen)[:200])
                     raise InputError(f"{key}: no concept is of {value}. The files have {known}.")
 
-    def _add_synonyms(self, files: Files, kept: DenseIds, loinc: Integers, rows: RawRows) -> None:
+    def _add_synonyms(self, files: list[InputFile], rows: RawRows, notes: Notes) -> None:
+        kept, loinc = DenseIds(notes.ids("concepts")), DenseIds(notes.ids("loinc"))
         languages = [*map(str, self.languages), *(UNSTATED + NULLS) * (ENGLISH in self.languages)]
         for records, block in self._blocks(files, "concept_synonym"):
             rows.tally.records += len(block)
@@ -161,9 +169,13 @@ class Omop(Source):
             block = rows.tally.keep(block, is_name, "LOINC's list of keywords")
             rows.add_columns("names", block["concept_id"], block["concept_synonym_name"], SYNONYM)
 
-    def _add_relationships(self, files: Files, kept: DenseIds, rows: RawRows) -> None:
-        names: dict[str, str] = {}
-        for _, block in self._blocks(files, "relationship"):
+    def _add_relationships(
+        self, files: list[InputFile], kinds: list[InputFile], rows: RawRows, notes: Notes
+    ) -> None:
+        if rows.names_only:
+            return
+        kept, names = DenseIds(notes.ids("concepts")), dict[str, str]()
+        for _, block in self._blocks(kinds, "relationship"):
             names.update(zip(block[0].to_pylist(), block[1].to_pylist(), strict=True))
         for records, block in self._blocks(files, "concept_relationship"):
             rows.tally.records += len(block)
@@ -178,12 +190,20 @@ class Omop(Source):
             rows.add_columns("triples", block["concept_id_1"], words, block["concept_id_2"])
 
     def _blocks(
-        self, files: Files, table: str, needed: Sequence[str] = (), optional: Sequence[str] = ()
+        self,
+        files: list[InputFile],
+        table: str,
+        needed: Sequence[str] = (),
+        optional: Sequence[str] = (),
     ) -> Blocks:
-        for file in files.get(table, ()):
-            columns = [*COLUMNS[table], *needed]
-            records = open_release_table(file, columns, quoting=self.quoting)
-            yield from read_blocks(records, [*columns, *filter(records.has, optional)])
+        for file in files:
+            records = self._open(file, table, needed)
+            yield from read_blocks(
+                records, [*COLUMNS[table], *needed, *filter(records.has, optional)]
+            )
+
+    def _open(self, file: InputFile, table: str, needed: Sequence[str] = ()) -> Records:
+        return open_release_table(file, [*COLUMNS[table], *needed], quoting=self.quoting)
 
 
 def _add_concept_rows(block: pa.Table, rows: RawRows) -> None:
@@ -217,11 +237,11 @@ def _ids(records: Records, block: pa.Table, column: str) -> Integers:
     return parse_integers(records, block, column, DenseIds.LIMIT)
 
 
-def _is_keywords(records: Records, block: pa.Table, loinc: Integers) -> NDArray[np.bool_]:
+def _is_keywords(records: Records, block: pa.Table, loinc: DenseIds) -> NDArray[np.bool_]:
     """Finds LOINC's RELATEDNAMES2, which OHDSI loads as one synonym: "Bld; Blood; Chemistry"."""
     is_list = pc.count_substring(block["concept_synonym_name"], ";").to_numpy() > 1
     if is_list.any():
-        is_list &= np.isin(_ids(records, block, "concept_id"), loinc)
+        is_list &= loinc.has(_ids(records, block, "concept_id"))
     return is_list
 
 

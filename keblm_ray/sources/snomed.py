@@ -7,9 +7,8 @@ name. A retired concept that is replaced by an active one, or the same, is its a
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from itertools import chain
 from typing import Literal
 
@@ -21,7 +20,8 @@ from pydantic import Field
 
 from keblm_ray.config.settings import Name
 from keblm_ray.errors import InputError
-from keblm_ray.sources.base import Input, Source
+from keblm_ray.sources.base import Input
+from keblm_ray.sources.pieces import Notes, Piece, PiecewiseSource
 from keblm_ray.sources.reading.blocks import (
     Blocks,
     Integers,
@@ -30,9 +30,11 @@ from keblm_ray.sources.reading.blocks import (
     parse_integers,
     read_blocks,
     refuse_rows,
+    table_cuts,
 )
 from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.sources.reading.records import Records
+from keblm_ray.sources.reading.slices import portions
 from keblm_ray.sources.tables import ALTERNATIVE, RawRows, Tally
 from keblm_ray.store import hashes
 
@@ -49,6 +51,7 @@ COLUMNS = {
     "association": ("refsetId", "referencedComponentId", "targetComponentId"),
 }
 """With `id` and `active`, these tell a file's kind, even once it has been renamed."""
+_LAYOUTS = {kind: ("id", "active", *columns) for kind, columns in COLUMNS.items()}
 
 FULL_NAME, DEFINITION = "900000000000003001", "900000000000550004"
 PREFERRED, US_ENGLISH, IS_A = "900000000000548007", "900000000000509007", "116680003"
@@ -73,23 +76,33 @@ class SparseIds:
         return self._ids[np.searchsorted(self._ids, ids, "right") - 1] == ids
 
 
-class Release:
-    """Reads the files of a release, which say together what holds today."""
+class Components:
+    """Reads the files of one kind, or a slice of them, which say together what holds today."""
 
-    def __init__(self, files: Sequence[InputFile]) -> None:
-        self.tables: dict[str, list[Records]] = {kind: [] for kind in COLUMNS}
-        layouts = {kind: ("id", "active", *columns) for kind, columns in COLUMNS.items()}
-        for file in files:
-            records = open_release_table(file, *layouts.values())
-            kind = next(kind for kind, columns in layouts.items() if records.has(*columns))
-            self.tables[kind].append(records)
+    def __init__(self, kind: str, files: Sequence[InputFile]) -> None:
+        self.kind, self.files = kind, files
+
+    @classmethod
+    def of_release(cls, files: Sequence[InputFile]) -> dict[str, "Components"]:
+        kinds = [
+            next(k for k in _LAYOUTS if table.has(*_LAYOUTS[k])) for table in map(_open, files)
+        ]
         if all(file.is_named(".*Delta.*") for file in files):
             raise files[0].error("has only the changes since a release. Give the Snapshot folder")
+        pairs = list(zip(kinds, files, strict=True))
+        return {kind: cls(kind, [file for k, file in pairs if k == kind]) for kind in COLUMNS}
 
-    def active(self, kind: str, tally: Tally) -> Blocks:
+    def divided(self, size: float) -> list["Components"]:
+        """Keeps the rows together where a later one may replace an earlier one."""
+        if not self._is_snapshot:
+            return [self] if self.files else []
+        found = portions(self.files, size, lambda file: table_cuts(_open(file)))
+        return [Components(self.kind, portion) for portion in found]
+
+    def active(self, tally: Tally) -> Blocks:
         """Yields each component as it last stood, if it is active."""
-        is_latest, done = self._latest(kind), 0
-        for records, block in self._blocks(kind, ["id", "active", *COLUMNS[kind]]):
+        kind, is_latest, done = self.kind, self._latest(), 0
+        for records, block in self._blocks(_LAYOUTS[kind]):
             tally.records += len(block)
             is_flag = pc.is_in(block["active"], pa.array(["0", "1"]))
             refuse_rows(records, block, pc.invert(is_flag), "active is neither 1 nor 0")
@@ -98,14 +111,16 @@ class Release:
                 block = tally.keep(block, mask, f"earlier state of a {kind}")
             yield records, tally.keep(block, pc.equal(block["active"], "1"), f"inactive {kind}")
 
-    def _latest(self, kind: str) -> np.ndarray | None:
+    @property
+    def _is_snapshot(self) -> bool:
+        return len(self.files) == 1 and self.files[0].is_named(".*Snapshot.*")
+
+    def _latest(self) -> np.ndarray | None:
         """Marks each component's last row, where a Full file or an extension gives it several."""
-        tables = self.tables[kind]
-        is_snapshot = len(tables) == 1 and tables[0].file.is_named(".*Snapshot.*")
-        if is_snapshot or not all(records.has("effectiveTime") for records in tables):
+        if self._is_snapshot or not all(_open(file).has("effectiveTime") for file in self.files):
             return None
         ids, dates = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
-        for records, block in self._blocks(kind, ["id", "effectiveTime"]):
+        for records, block in self._blocks(["id", "effectiveTime"]):
             # A row that is not yet published has no date.
             dated = pc.if_else(pc.equal(block[1], ""), "99999999", block[1])
             block = block.set_column(1, "effectiveTime", dated)
@@ -117,12 +132,12 @@ class Release:
         is_latest[order[:-1][id[:-1] == id[1:]]] = False
         return is_latest
 
-    def _blocks(self, kind: str, columns: list[str]) -> Blocks:
-        for records in self.tables[kind]:
-            yield from read_blocks(records, columns)
+    def _blocks(self, columns: Sequence[str]) -> Blocks:
+        for file in self.files:
+            yield from read_blocks(_open(file), columns)
 
 
-class Snomed(Source):
+class Snomed(PiecewiseSource):
     tables = ("concepts", "names", "descriptions", "triples", "xrefs")
     file_names = (rf"{_FILES}\w*Snapshot{_ENDING}", rf"{_FILES}\w*(Full|Delta){_ENDING}")
     terms = "The SNOMED CT Affiliate License, of SNOMED International."
@@ -137,42 +152,42 @@ class Snomed(Source):
 
     @cached_property
     def provides(self) -> tuple[str, ...]:
-        has_triples = bool(Release(self.files()).tables["relationship"])
+        has_triples = bool(Components.of_release(self.files())["relationship"].files)
         return tuple(name for name in self.tables if has_triples or name != "triples")
 
     def inputs(self) -> list[Input]:
         """Returns one input, since each file says which rows of the next count."""
         return [tuple(self.files())]
 
-    def parse(self, input: Input, rows: RawRows) -> None:
-        release = Release(input)
-        if not release.tables["description"]:
+    def pieces(self, input: Input, size: float) -> list[list[Piece]]:
+        release = Components.of_release(input)
+        if not release["description"].files:
             raise input[0].error("comes without descriptions. Give the release's whole folder")
-        concepts = None
-        if release.tables["concept"]:
-            blocks = release.active("concept", rows.tally)
-            concepts = SparseIds(parse_integers(records, block, "id") for records, block in blocks)
-        else:
-            rows.tally.doubt("source without its file of concepts, so retired ones have names too")
-        attributes = self._add_descriptions(release, concepts, rows)
-        _add_retired_ids(release, concepts, rows)
-        if not rows.names_only:
-            _add_relationships(release, concepts, attributes, rows)
 
-    def _add_descriptions(
-        self, release: Release, concepts: SparseIds | None, rows: RawRows
-    ) -> dict[str, str]:
-        """Adds names and definitions, and returns the English name of each attribute by its id."""
-        (first, others), attributes = self._preferred(release), dict[str, str]()
-        languages, tally = set[str](), rows.tally
-        for records, block in release.active("description", tally):
+        def each(kind: str, add: Callable[..., None]) -> list[Piece]:
+            return [partial(add, part) for part in release[kind].divided(size)]
+
+        concepts = each("concept", _note_concepts) or [_doubt_concepts]
+        retired = each("association", _add_retired_ids)
+        return [
+            [*concepts, *each("language set's row", _note_preferred)],
+            each("description", self._add_descriptions),
+            [self._check_language, *retired, *each("relationship", _add_relationships)],
+        ]
+
+    def _add_descriptions(self, descriptions: Components, rows: RawRows, notes: Notes) -> None:
+        """Adds names and definitions. It notes their languages, and attributes' English names."""
+        (first, others), concepts, tally = self._preferred(notes), _concepts(notes), rows.tally
+        for records, block in descriptions.active(tally):
             is_active = _are_active(concepts, records, block, "conceptId")
             block = tally.keep(block, is_active, "description of an inactive concept")
             block = _with_tags(block, rows)
             is_attribute = pc.and_(_in_language(block, "en"), pc.equal(block["tag"], "attribute"))
-            found = block.select(["conceptId", "name"]).filter(is_attribute).to_pydict()
-            attributes.update(zip(found["conceptId"], found["name"], strict=True))
-            languages.update(pc.ascii_lower(block["languageCode"].unique()).to_pylist())
+            attributes = block.select(["conceptId", "name"]).filter(is_attribute)
+            notes.add_values("attributes", attributes.to_pylist())
+            notes.add_values(
+                "languages", pc.ascii_lower(block["languageCode"].unique()).to_pylist()
+            )
             is_wanted = _in_language(block, self.language)
             block = tally.keep(block, is_wanted, "description in another language")
             is_filled = pc.not_equal(block["name"], "")
@@ -185,23 +200,48 @@ class Snomed(Source):
             is_full = pc.equal(names["typeId"], FULL_NAME)
             rank = np.select([is_full.to_numpy(), first.has(ids), others.has(ids)], [2, 0, 1], 3)
             rows.add_columns("names", names["conceptId"], names["name"], rank)
+
+    def _check_language(self, rows: RawRows, notes: Notes) -> None:
+        languages = set(notes.values("languages"))
         if languages and self.language.lower() not in languages:
             raise InputError(f"language: the release has only {', '.join(sorted(languages))}.")
-        return attributes
 
-    def _preferred(self, release: Release) -> tuple[SparseIds, SparseIds]:
+    def _preferred(self, notes: Notes) -> tuple[SparseIds, SparseIds]:
         """Returns the descriptions that the chosen language set prefers, and that others do."""
-        by_set = defaultdict[str, list[Integers]](list)
-        for records, block in release.active("language set's row", Tally()):
-            block = block.filter(pc.equal(block["acceptabilityId"], PREFERRED))
-            for id in block["refsetId"].unique().to_pylist():
-                members = block.filter(pc.equal(block["refsetId"], id))
-                by_set[id].append(parse_integers(records, members, "referencedComponentId").copy())
+        by_set = {id: notes.ids(f"set {id}") for id in dict.fromkeys(notes.values("sets"))}
         if self.language_set and self.language_set not in by_set:
             raise InputError(f"language_set: the release has {', '.join(by_set) or 'none'}.")
         chosen = SparseIds(by_set.pop(self.language_set or US_ENGLISH, []))
         others = (ids[~chosen.has(ids)] for ids in chain(*by_set.values()))
         return chosen, SparseIds(others)
+
+
+def _open(file: InputFile) -> Records:
+    return open_release_table(file, *_LAYOUTS.values())
+
+
+def _note_concepts(concepts: Components, rows: RawRows, notes: Notes) -> None:
+    ids = [parse_integers(records, block, "id") for records, block in concepts.active(rows.tally)]
+    notes.add_ids("concepts", np.concatenate([np.empty(0, np.int64), *ids]))
+
+
+def _doubt_concepts(rows: RawRows, notes: Notes) -> None:
+    rows.tally.doubt("source without its file of concepts, so retired ones have names too")
+
+
+def _concepts(notes: Notes) -> SparseIds | None:
+    """Returns the active concepts, or None if the release has no file of them."""
+    parts = notes.ids("concepts")
+    return SparseIds(parts) if parts else None
+
+
+def _note_preferred(language_rows: Components, rows: RawRows, notes: Notes) -> None:
+    for records, block in language_rows.active(Tally()):
+        block = block.filter(pc.equal(block["acceptabilityId"], PREFERRED))
+        notes.add_values("sets", sets := block["refsetId"].unique().to_pylist())
+        for id in sets:
+            members = block.filter(pc.equal(block["refsetId"], id))
+            notes.add_ids(f"set {id}", parse_integers(records, members, "referencedComponentId"))
 
 
 def _with_tags(block: pa.Table, rows: RawRows) -> pa.Table:
@@ -214,19 +254,21 @@ def _with_tags(block: pa.Table, rows: RawRows) -> pa.Table:
     return block
 
 
-def _add_retired_ids(release: Release, concepts: SparseIds | None, rows: RawRows) -> None:
-    for records, block in release.active("association", Tally()):
+def _add_retired_ids(associations: Components, rows: RawRows, notes: Notes) -> None:
+    concepts = _concepts(notes)
+    for records, block in associations.active(Tally()):
         block = block.filter(pc.is_in(block["refsetId"], pa.array([REPLACED_BY, SAME_AS])))
         block = block.filter(_are_active(concepts, records, block, "targetComponentId"))
         old, new = block["referencedComponentId"], block["targetComponentId"]
         rows.add_columns("xrefs", new, ALTERNATIVE, old)
 
 
-def _add_relationships(
-    release: Release, concepts: SparseIds | None, attributes: dict[str, str], rows: RawRows
-) -> None:
-    words = {id: _in_words(name) for id, name in attributes.items()} | {IS_A: "is a"}
-    for records, block in release.active("relationship", rows.tally):
+def _add_relationships(relationships: Components, rows: RawRows, notes: Notes) -> None:
+    if rows.names_only:
+        return
+    words = {row["conceptId"]: _in_words(row["name"]) for row in notes.values("attributes")}
+    words[IS_A], concepts = "is a", _concepts(notes)
+    for records, block in relationships.active(rows.tally):
         head = _are_active(concepts, records, block, "sourceId")
         tail = _are_active(concepts, records, block, "destinationId")
         block = rows.tally.keep(block, head & tail, "relationship of an inactive concept")

@@ -4,10 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from keblm_ray.store.hashing import quick_hashes
 
 Tables = dict[str, pa.Table]
 Sink = Callable[[str, pa.Table], None]
@@ -134,17 +137,29 @@ class RawRows:
 
 
 def distinct_rows(table: pa.Table, tally: Tally, otherwise: str) -> pa.Table:
-    """Returns each row once, and counts the repeats as dropped for that reason."""
-    kept = drop_duplicates(table, table.column_names)
+    """Returns each row of texts once, and counts the repeats as dropped for that reason."""
+    # Grouping is slow, so only the rows that share a hash with another are compared.
+    mixed = reduce(lambda so_far, cells: 3 * so_far + cells, map(quick_hashes, table.columns))
+    ordered = np.sort(mixed)
+    may_repeat = pc.is_in(mixed, pa.array(ordered[1:][ordered[1:] == ordered[:-1]]))
+    suspects = np.flatnonzero(may_repeat)
+    is_kept = np.ones(len(table), bool)
+    is_kept[suspects] = False
+    is_kept[suspects[_first_rows(table.take(suspects))]] = True
+    kept = table if is_kept.all() else table.filter(is_kept)
     tally.drop(otherwise, len(table) - len(kept))
     return kept
 
 
 def drop_duplicates(table: pa.Table, columns: Sequence[str]) -> pa.Table:
     """Returns the first row for each value of `columns`, in the table's order."""
-    numbered = table.select(columns).append_column("row", pa.array(np.arange(len(table))))
-    first = numbered.group_by(columns, use_threads=False).aggregate([("row", "min")])
-    return table.take(np.sort(first["row_min"].to_numpy()))
+    return table.take(_first_rows(table.select(columns)))
+
+
+def _first_rows(table: pa.Table) -> np.ndarray:
+    numbered = table.append_column("row", pa.array(np.arange(len(table))))
+    first = numbered.group_by(table.column_names, use_threads=False).aggregate([("row", "min")])
+    return np.sort(first["row_min"].to_numpy())
 
 
 def settle_rows(raw: Tables, tally: Tally) -> Tables:

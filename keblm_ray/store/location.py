@@ -243,12 +243,19 @@ class Location:
         return self.from_table(lambda file: file.metadata.num_rows)
 
     def write_table(
-        self, table: pa.Table, row_group: int | None = None, statistics: Sequence[str] = ()
+        self,
+        table: pa.Table,
+        row_group: int | None = None,
+        statistics: Sequence[str] = (),
+        plain: bool = False,
     ) -> None:
-        """Writes Parquet, with each row group's range of values for the columns `statistics`."""
+        """Writes Parquet, with each row group's range of values for the columns `statistics`.
+
+        `plain` leaves out dictionaries, which make small row groups of ids slower and larger.
+        """
         options = {"row_group_size": row_group, "write_statistics": list(statistics)}
         write = partial(pq.write_table, table, compression="zstd", write_page_checksum=True)
-        self._write(partial(write, **options))
+        self._write(partial(write, use_dictionary=not plain, **options))
 
     def write_mappable(self, table: pa.Table) -> None:
         """Writes a table for `map_table`. It is compressed in a store, which cannot map it."""

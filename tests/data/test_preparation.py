@@ -246,7 +246,9 @@ def test_a_changed_bit_in_a_table_is_named_as_it_is_read(project):
     [(file, _)] = (names := project.prepared().tables["terms"].shards()["names"]).files
     content = bytearray(file.read_bytes())
     keys = file.from_table(lambda table: table.metadata.row_group(0).column(2))
-    content[keys.data_page_offset - 1] ^= 1  # Among the keys, which do not compress.
+    content[keys.data_page_offset + keys.total_compressed_size // 2] ^= (
+        1  # Among the keys, which do not compress.
+    )
     file.write_bytes(content)
     with pytest.raises(InputError, match=f"{file} is missing or damaged"):
         names.read(KeyRange())

@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
 from urllib.parse import urljoin
 
 from pydantic import BaseModel, Field, ValidationError
@@ -32,6 +31,7 @@ from keblm_ray.sources.ontologies.terms import (
 from keblm_ray.sources.reading.files import CONVERT_ONTOLOGY, InputFile
 from keblm_ray.sources.reading.markup import Element, stream_children
 from keblm_ray.sources.reading.objects import read_json
+from keblm_ray.sources.reading.slices import BLOCK_BYTES, Cuts
 
 OBO, OBO_IN_OWL = "http://purl.obolibrary.org/obo/", "http://www.geneontology.org/formats/oboInOwl#"
 RDF, RDFS = "http://www.w3.org/1999/02/22-rdf-syntax-ns#", "http://www.w3.org/2000/01/rdf-schema#"
@@ -69,8 +69,16 @@ _ABOUT, _ID, _NODE_ID, _RESOURCE, _PARSE_TYPE = (
 )
 _XML = "{http://www.w3.org/XML/1998/namespace}"
 _LANGUAGE, TYPE = f"{_XML}lang", f"{RDF}type"
+_SYNONYM_TYPES = (f"{{{OBO_IN_OWL}}}hasSynonymType", f"{{{OWL}}}deprecated")
+_AXIOM = f"{{{OWL}}}Axiom"
+_ROOT = re.compile(
+    rb"(?P<head>(?:\xef\xbb\xbf)?\s*+(?=<)(?>[^\0]*?<(?P<root>(?:\w+:)?RDF)\s[^<>]*>))"
+    rb"[^\0]*?\n(?P<indent>[ \t]*+)<\w"
+)
+"""This matches a file up to its root's first child."""
 
 
+@lru_cache(maxsize=4096)
 def short_id(iri: str) -> str:
     """Shortens `…/obo/DOID_162` to `DOID:162`, and likewise `…/EFO_0000001`. Other IRIs stay."""
     found = _OBO_IRI.fullmatch(iri) or _NUMBERED_IRI.fullmatch(iri)
@@ -185,7 +193,8 @@ def _graph_term(node: _GraphNode, links: list[Link]) -> Term:
 # RDF/XML
 
 
-class Literal(NamedTuple):
+@dataclass(slots=True)
+class Literal:
     text: str
     language: str
 
@@ -202,8 +211,11 @@ class Node:
 
     def all(self, property: str) -> list[str]:
         """Returns the ids or the texts of a property's values."""
-        values = (value for name, value in self.properties if name == property)
-        return [value.id if isinstance(value, Node) else value.text for value in values]
+        return [
+            value.id if isinstance(value, Node) else value.text
+            for name, value in self.properties
+            if name == property
+        ]
 
     def first(self, property: str) -> str:
         for name, value in self.properties:
@@ -230,6 +242,17 @@ def read_rdf_xml(file: InputFile, language: str) -> Iterator[Entry]:
             term.is_described, term.is_class = term != Term(term.id), bool(types)
             yield term
             yield from (Label(term.id, name) for name in term.names if not types)
+
+
+def rdf_xml_cuts(file: InputFile) -> Cuts | None:
+    """Allows a cut before a described node that is indented as the root's first child is.
+
+    Should such a node lie within another, the slice before it is malformed, and so this is noticed.
+    """
+    if not (found := _ROOT.match(file.start(BLOCK_BYTES))):
+        return None
+    boundary = found["indent"] + rb"<[\w:]+ \w+:about="
+    return Cuts(found["head"], boundary, b"</%b>" % found["root"])
 
 
 def _term(node: Node, language: str) -> Term:
@@ -289,12 +312,21 @@ def _read_nodes(file: InputFile) -> Iterator[Node]:
     """Yields each node that has properties, also one that is written within another."""
     roots, expected = [f"{{{RDF}}}RDF"], "an ontology in RDF/XML"
     for element in stream_children(file, roots, expected, CONVERT_ONTOLOGY, entities=True):
+        if _is_plain_axiom(element):
+            continue
         found: list[Node] = []
         try:
             _node(element, element.getparent().get(_LANGUAGE, ""), found)
         except ValueError:
             raise file.line_error(element.sourceline, "an IRI is malformed") from None
         yield from (node for node in found if node.properties)
+
+
+def _is_plain_axiom(element: Element) -> bool:
+    """Finds an axiom that only gives a statement's sources. Those are most of a large release."""
+    if element.tag != _AXIOM or element.keys():
+        return False
+    return next(element.iterchildren(*_SYNONYM_TYPES), None) is None and not any(map(len, element))
 
 
 def _node(element: Element, language: str, found: list[Node]) -> Node:
@@ -318,9 +350,12 @@ def _add_properties(node: Node, element: Element, language: str, found: list[Nod
 
 
 def _value(property: Element, language: str, found: list[Node]) -> Node | Literal:
-    attributes = dict(property.items())  # Asking lxml for each one takes twice as long.
+    items, is_leaf = property.items(), not len(property)
+    if is_leaf and not items:
+        return Literal(property.text or "", language)
+    attributes = dict(items)  # Asking lxml for each one takes twice as long.
     parse_type, language = attributes.get(_PARSE_TYPE), attributes.get(_LANGUAGE, language)
-    if parse_type is None and not len(property):
+    if parse_type is None and is_leaf:
         id = _id(property, attributes.get(_RESOURCE), attributes.get(_NODE_ID))
         return Node(id) if id else Literal(property.text or "", language)
     if parse_type == "Resource":

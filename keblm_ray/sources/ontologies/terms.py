@@ -3,12 +3,17 @@
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from keblm_ray.sources.pieces import Notes
+
+ENTRIES_IN_A_NOTE = 1000
 IS_A = "is_a"
 SYNONYM_SCOPES = ("EXACT", "NARROW", "BROAD", "RELATED")
 COMPLEX_LINK = "link that is conditional, negated or part of a longer expression"
@@ -87,39 +92,58 @@ class Header(NamedTuple):
 Entry = Term | Label | Restriction | TypedSynonym | Header
 
 
-class Survey:
-    """Makes a first pass over an ontology, since a term may refer to what the file says later.
+def note_entries(entries: Iterator[Entry], notes: Notes) -> None:
+    """Notes the entries by their kind, for `Survey`. That is quicker than parsing them twice."""
+    while batch := list(islice(entries, ENTRIES_IN_A_NOTE)):
+        by_kind = defaultdict[str, list[object]](list)
+        for entry in batch:
+            if isinstance(entry, Term):
+                by_kind["Term"].append(list(vars(entry).values()))
+                by_kind["ids"].append((entry.id, entry.is_obsolete))
+            else:
+                by_kind[type(entry).__name__].append(entry)
+        for kind, values in by_kind.items():
+            notes.add_values(kind, values)
 
-    It keeps eight bytes of an ordinary term, so that the second pass can take one at a time.
+
+class Survey:
+    """Looks over all noted entries first, since a term may refer to what the file says later.
+
+    It keeps eight bytes of an ordinary term, and then unpacks a few terms at a time.
     """
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        self.obsolete: set[str] = set()
+    def __init__(self, notes: Notes) -> None:
+        self._notes, self.obsolete, ids = notes, set[str](), array("q")
+        for id, is_obsolete in notes.values("ids"):
+            ids.append(hash(id))
+            if is_obsolete:
+                self.obsolete.add(id)
         self.labels: dict[str, str] = {}
-        self.restrictions: dict[str, Link] = {}
-        ids, typed = array("q"), defaultdict[str, "array[int]"](lambda: array("q"))
-        for entry in entries:
-            if isinstance(entry, Term):
-                ids.append(hash(entry.id))
-                self.obsolete.update([entry.id] * entry.is_obsolete)
-            elif isinstance(entry, Label):
-                self.labels.setdefault(entry.id, entry.name)
-            elif isinstance(entry, Restriction):
-                self.restrictions[entry.id] = entry.link
-            elif isinstance(entry, TypedSynonym):
-                typed[entry.type].append(hash((entry.term, entry.text)))
-        self._discarded = {key for type in filter(self._discards, typed) for key in typed[type]}
+        for id, name in notes.values("Label"):
+            self.labels.setdefault(id, name)
+        self.restrictions = {id: Link(*link) for id, link in notes.values("Restriction")}
+        self._discards = cache(self._is_discarding)
+        typed = notes.values("TypedSynonym")
+        self._discarded = {hash((id, text)) for id, text, type in typed if self._discards(type)}
         distinct, counts = np.unique(ids, return_counts=True)
         repeated = zip(distinct[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True)
         self._repeated = Counter(dict(repeated))
 
+    def terms(self) -> Iterator[Term]:
+        """Yields a term for each place where the file speaks of one."""
+        for values in self._notes.values("Term"):
+            term = Term(*values)
+            term.synonyms = list(map(Synonym._make, term.synonyms))
+            term.links = list(map(Link._make, term.links))
+            yield term
+
     def is_discarded(self, term: Term, synonym: Synonym) -> bool:
         return self._discards(synonym.type) or hash((term.id, synonym.text)) in self._discarded
 
-    def whole_terms(self, entries: Iterable[Entry]) -> Iterator[Term]:
+    def whole_terms(self) -> Iterator[Term]:
         """Yields each term once. One that is described in several places waits for the last."""
         waiting, left = dict[str, Term](), self._repeated.copy()
-        for term in (entry for entry in entries if isinstance(entry, Term)):
+        for term in self.terms():
             if hash(term.id) not in left:
                 yield term
                 continue
@@ -130,5 +154,5 @@ class Survey:
                 yield waiting.pop(term.id)
         yield from waiting.values()
 
-    def _discards(self, type: str) -> bool:
+    def _is_discarding(self, type: str) -> bool:
         return bool(type and _DISCARDED.search(f"{type} {self.labels.get(type, '')}"))

@@ -7,6 +7,7 @@ lone carriage return, which we take for text in UMLS's files.
 
 import codecs
 import io
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -26,6 +27,7 @@ from keblm_ray.sources.reading.sheets import (
     Sheet,
     normalize_title,
 )
+from keblm_ray.sources.reading.slices import Cuts, FileSlice
 
 Integers = NDArray[np.int64]
 Blocks = Iterator[tuple[Records, pa.Table]]
@@ -34,24 +36,34 @@ Blocks = Iterator[tuple[Records, pa.Table]]
 BLOCK_BYTES, BLOCK_ROWS = 1 << 20, 4096
 _LINE = "line"
 """This column of each block has its rows' line numbers."""
+_FIRST_LINE = re.compile(rb"[^\0\r\n]+\r?\n")
+"""In UTF-16, which has zeros, the byte of a line feed may be half of any character."""
 
 
 def open_release_table(file: InputFile, *layouts: Sequence[str], quoting: bool = False) -> Records:
     """Opens a table that is published with tabs and no quoting. A saved copy may have quoting."""
-    records = open_records(file, *layouts)
+    records = open_records(file.whole if isinstance(file, FileSlice) else file, *layouts)
     if not any(records.has(*layout) for layout in layouts):
         raise file.error(f"needs the columns {', '.join(layouts[0])}")
     if isinstance(records, Sheet) and isinstance(grid := records.grid, DelimitedText):
         is_published = grid.delimiter == "\t" and '"' not in grid.first_lines[records.line - 1]
-        return replace(records, grid=replace(grid, quoting=quoting or not is_published))
+        return replace(records, grid=replace(grid, file=file, quoting=quoting or not is_published))
     return records
+
+
+def table_cuts(records: Records) -> Cuts | None:
+    """Allows a cut before any line, if no cell can have several and the header is the first."""
+    if isinstance(records, Sheet) and _is_unquoted(records) and records.line == 1:
+        header = _FIRST_LINE.match(records.file.start(BLOCK_BYTES))
+        return Cuts(header[0]) if header else None
+    return None
 
 
 def read_blocks(records: Records, columns: Sequence[str]) -> Blocks:
     """Yields the columns, which the table must have, as trimmed text without nulls."""
     if isinstance(records, ParquetTable):
         return _parquet_blocks(records, columns)
-    if isinstance(records, Sheet) and not getattr(records.grid, "quoting", True):
+    if isinstance(records, Sheet) and _is_unquoted(records):
         return _unquoted_blocks(records, columns)
     return _row_blocks(records, columns)
 
@@ -126,6 +138,10 @@ class UnquotedText:
         if len(numbers):
             others = " and its further parts" if len(self.parts) > 1 else ""
             raise InputError(f"{self.parts[0]}{others}, line {numbers[0]}: {problem}.")
+
+
+def _is_unquoted(sheet: Sheet) -> bool:
+    return not getattr(sheet.grid, "quoting", True)
 
 
 def _unquoted_blocks(sheet: Sheet, columns: Sequence[str]) -> Blocks:
