@@ -8,6 +8,13 @@ from transformers import AutoConfig, AutoModelForMaskedLM, BertTokenizerFast
 
 SIZES: dict[str, dict[str, Any]] = {
     "base": {"model_type": "bert"},
+    "minilm": {
+        "model_type": "bert",
+        "hidden_size": 384,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 12,
+        "intermediate_size": 1536,
+    },
     "modernbert": {"model_type": "modernbert", "pad_token_id": 0, "reference_compile": False},
     "tiny": {
         "model_type": "bert",

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from keblm_ray.model.loader import find_backbone
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.consolidation import Consolidation
 from keblm_ray.objectives.joint import Joint
+from keblm_ray.objectives.mentions import Mentions
 from keblm_ray.objectives.presets import PRESETS
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.runs.recipe import CONSOLIDATE, JOINT
@@ -55,7 +57,8 @@ def random_stages(folder: Path, size: str, **settings: object) -> dict[str, Stag
     for adapter in adapters.values():
         make_learner(adapter, torch.device("cpu")).save()
     fused = replace(stage(CONSOLIDATE, Consolidation), adapters=tuple(adapters.values()))
-    return {CONSOLIDATE: fused, **adapters, JOINT: stage(JOINT, Joint)}
+    others = {"mentions": stage("mentions", Mentions), JOINT: stage(JOINT, Joint)}
+    return {CONSOLIDATE: fused, **adapters, **others}
 
 
 def whole(batch: Batch) -> MicroBatch:
@@ -84,14 +87,17 @@ def training(learner: Learner | Stock) -> Contender:
 
 
 def inference(learner: Learner | Stock) -> Contender:
-    """Returns a step that computes each text's vector through the fused adapters."""
+    """Returns a step that computes each text's vector through the fused adapters.
+
+    It is in 8 bits if the learner would train so.
+    """
     precision = autocast(learner.device, learner.stage.objective.precision)
     forward: Callable[[Batch], Tensor]
     if isinstance(learner, Stock):
         learner.fused.eval()
         forward = learner.first_tokens
     else:
-        forward = learner.fused.eval()
+        forward = partial(learner.fused.eval(), products=learner.fused.training_products)
 
     def held() -> int:
         tensors = list(cast(Any, learner.fused.model).base_model.state_dict().values())

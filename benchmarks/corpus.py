@@ -24,6 +24,7 @@ WITH_ADAPTERS = {
     "adapters": {name: {"objective": name} for name in ("descriptions", "relations", "synonyms")},
     "consolidate": {"sources": ["pubmed"], "replay": 0},
 }
+FOR_MENTIONS = {"adapters": {"mentions": {"objective": "mentions", "sources": ["obo", "pubmed"]}}}
 JOINTLY = {"joint": {"text": ["pubmed"]}}
 
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.pretended import run_with_shim
 
-STAGES = ("consolidate", "descriptions", "synonyms", "relations", "joint", "inference")
+STAGES = ("consolidate", "descriptions", "synonyms", "relations", "mentions", "joint", "inference")
 
 
 def main(options: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.corpus import JOINTLY, prepared_plan
+from benchmarks.corpus import FOR_MENTIONS, JOINTLY, prepared_plan
 from keblm_ray.data.batches import make_steps
 from keblm_ray.model.batch import Integers
 
@@ -33,6 +33,7 @@ def real_lengths(data: Path) -> Lengths:
     lengths = {}
     with TemporaryDirectory() as folder:
         stages = {stage.name: stage for stage in prepared_plan(data, Path(folder)).stages}
+        stages["mentions"] = prepared_plan(data, Path(folder), stages=FOR_MENTIONS).stages[0]
         joint = prepared_plan(data, Path(folder), stages=JOINTLY).final
         for name, dataset in zip(("pairs", "triples"), joint.datasets, strict=True):
             stages[name] = replace(joint, datasets=(dataset,))

@@ -23,14 +23,14 @@ from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.profiling import peak_bytes, seconds
 
-STAGES = ("consolidate", "descriptions", "synonyms", "relations", "joint", "inference")
+STAGES = ("consolidate", "descriptions", "synonyms", "relations", "mentions", "joint", "inference")
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def workload_of(name: str, stage: Stage, lengths: Lengths, device: str, steps: int) -> Workload:
     def of(kind: str, masked: bool) -> Workload:
-        size = BATCH_SIZES[device][kind]
-        return Workload.of(lengths[kind], size, steps, stage.backbone.tokenizer, masked)
+        size, tokenizer = BATCH_SIZES[device][kind], stage.backbone.tokenizer
+        return Workload.of(lengths[kind], size, steps, tokenizer, masked, kind == "mentions")
 
     if name == "joint":
         return joint_workload(stage, lengths, BATCH_SIZES[device][name], steps)
@@ -52,10 +52,14 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
         "stock": (stock, workload.drawn),
         "grouped": (grouped, workload.grouped),
     }
+    if options.int8 and name != "joint":
+        rounding = make_learner(stage.with_settings(int8=True), device)
+        if rounding.fused.training_products:  # Otherwise this machine would stay exact.
+            entries["int8"] = contender(rounding), workload.drawn
 
     memory = {}
     for key, (entrant, batches) in entries.items():
-        smallest, *_, largest = sorted(batches, key=tokens if key == "ours" else slots)
+        smallest, *_, largest = sorted(batches, key=tokens if key in ("ours", "int8") else slots)
         # Compiles, and makes the optimizer's state. A GPU also plans its kernels for each shape.
         entrant.run(batches if device.type == "cuda" else [smallest])
         memory[key] = entrant.bytes_held() + peak_bytes(partial(entrant.run, [largest]), device)
@@ -96,6 +100,9 @@ def compare(name: str, stage: Stage, workload: Workload, options: argparse.Names
             "grouped": round(tokens(*passes) / slots(*passes), 2),
         },
     }
+    if "int8" in rate:
+        ratios = {f"vs_{key}": rate["int8"] / rate[key] for key in ("stock", "grouped", "ours")}
+        line["int8"] = {key: round(ratio, 2) for key, ratio in ratios.items()}
     if options.hardware and name != "inference":
         line["predicted"] = predicted(stage, workload, options.hardware)
     if options.profile:
@@ -139,6 +146,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--compile", action="store_true", help="our layers, as the setting does")
     parser.add_argument("--activation-checkpointing", action="store_true", help="likewise")
+    parser.add_argument("--int8", action="store_true", help="time our step in 8 bits too")
     parser.add_argument("--profile", action="store_true", help="add our slowest operators")
     parser.add_argument(
         "--hardware",

@@ -21,7 +21,7 @@ from keblm_ray.runs.stage import Stage
 
 
 class Stock:
-    """Trains what the stage's `Learner` trains. The losses on first tokens are the same code."""
+    """Trains what the stage's `Learner` trains. Only its masked-LM loss is other code."""
 
     def __init__(self, stage: Stage, device: torch.device) -> None:
         self.stage, self.device = stage, device
@@ -53,7 +53,8 @@ class Stock:
         batch, objective = micro.batch, self.stage.objective
         with autocast(self.device, objective.precision):
             if not self.is_masked:
-                return objective.loss(self.first_tokens, self.head, batch)
+                forward = self.words if objective.finds_mentions else self.first_tokens
+                return objective.loss(forward, self.head, batch)
             labels = np.full(len(batch.ids), -100)
             labels[batch.rows] = batch.labels
             loss = self.run(self.model, batch, labels=self._padded(batch, labels, -100)).loss
@@ -63,6 +64,12 @@ class Stock:
 
     def first_tokens(self, batch: Batch) -> Tensor:
         return self.run(self.model.base_model, batch).last_hidden_state[:, 0]
+
+    def words(self, batch: Batch) -> Tensor:
+        real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
+        slots = to_device(np.flatnonzero(real)[batch.rows], self.device)
+        hidden = self.run(self.model.base_model, batch).last_hidden_state
+        return hidden.flatten(0, 1).index_select(0, slots)
 
     def run(self, model: nn.Module, batch: Batch, **inputs: Tensor) -> Any:
         """Returns the output of the model, or of its base, on the padded batch."""

@@ -20,7 +20,7 @@ from keblm_ray.train.learners import make_learner
 from keblm_ray.train.profiling import peak_bytes
 from tests.project import CPU, scramble, whole_batches
 
-TRAINING = ["consolidate", "descriptions", "synonyms", "relations"]
+TRAINING = ["consolidate", "descriptions", "synonyms", "relations", "mentions"]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,8 @@ def stages(tmp_path_factory):
 
 def workload(stage, batch_size, steps):
     lengths, masked = stored_lengths()[stage.name], isinstance(stage.objective, MaskedTextObjective)
-    return Workload.of(lengths, batch_size, steps, stage.backbone.tokenizer, masked)
+    tokenizer, tagged = stage.backbone.tokenizer, stage.objective.finds_mentions
+    return Workload.of(lengths, batch_size, steps, tokenizer, masked, tagged)
 
 
 @pytest.mark.parametrize("name", TRAINING)
