@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from keblm_ray.api.functions import compare, evaluate, finetune, run
     from keblm_ray.api.summaries import Comparison, FineTuning, Run, Scores
     from keblm_ray.errors import InputError, StageError
-    from keblm_ray.inference.model import Explanation, Label, LinkedSpan, Model, Span, load
+    from keblm_ray.inference.model import Explanation, LinkedSpan, Model, Span, load
+    from keblm_ray.inference.results import Label
     from keblm_ray.linking.candidate import Candidate, Link
 
 __all__ = ["Candidate", "Comparison", "Explanation", "FineTuning", "InputError", "Label", "Link"]
@@ -23,7 +24,8 @@ _HOMES = {
     "api.functions": ("compare", "evaluate", "finetune", "run"),
     "api.summaries": ("Comparison", "FineTuning", "Run", "Scores"),
     "errors": ("InputError", "StageError"),
-    "inference.model": ("Explanation", "Label", "LinkedSpan", "Model", "Span", "load"),
+    "inference.model": ("Explanation", "LinkedSpan", "Model", "Span", "load"),
+    "inference.results": ("Label",),
     "linking.candidate": ("Candidate", "Link"),
 }
 

@@ -27,6 +27,7 @@ from keblm_ray.sources.given_tables import (
 from keblm_ray.sources.reading.locating import pinned
 from keblm_ray.store import Location, fingerprint
 from keblm_ray.store.addresses import is_address
+from keblm_ray.store.cache_files import is_whole
 from keblm_ray.store.permissions import GROUP_AND_OTHERS
 from keblm_ray.tasks.grid import load_task
 
@@ -180,9 +181,9 @@ class Copies:
         return self._write(file, lambda file: file.write_bytes(content))
 
     def _write(self, file: Location, write: Callable[[Location], None]) -> str:
-        if not file.exists():
+        if not is_whole(file):  # A task's file has no checksum, and so is always written.
             self._prepare()
-            self._new.append(file)
+            self._new += [] if file.exists() else [file]
             write(file)
         return file.uri
 

@@ -19,7 +19,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
 from keblm_ray.inference.mentions import MentionFinder
 from keblm_ray.inference.notebook import counted, showing_status
-from keblm_ray.inference.results import Annotations, Candidates, Labels, Links, Spans
+from keblm_ray.inference.results import Annotations, Candidates, Label, Labels, Links, Spans
 from keblm_ray.inference.spans import (
     MATCHED_TYPE,
     LinkedSpan,
@@ -48,14 +48,6 @@ from keblm_ray.tasks.examples import Passage
 Pathname = str | os.PathLike[str]
 Texts = Iterable[str | None]
 """Any sequence, Series, or array of NumPy or Arrow will do. A missing value is an empty text."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Label:
-    """Gives the class of a pair of texts. A pair of two empty texts has none."""
-
-    label: str | None
-    probabilities: dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ pandas and the templates are imported only when they are used, so that `link` st
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 from keblm_ray.inference.span_files import sentences_of
@@ -69,7 +70,8 @@ class Candidates(Results[list[Candidate]]):
 
     def to_frame(self, all_candidates: bool = False) -> "pd.DataFrame":
         """Returns a row for each mention with its best candidate, or else for each candidate."""
-        rows = [_candidate_rows(*pair, all_candidates) for pair in zip(self._inputs, self)]  # noqa: B905
+        answers = zip(self._inputs, self, strict=False)
+        rows = [_candidate_rows(mention, found, all_candidates) for mention, found in answers]
         return self._frame(rows, _candidate_types(all_candidates))
 
 
@@ -85,7 +87,15 @@ class Links(Results[Link]):
         return self._frame(rows, _candidate_types(all_candidates) | _DECISION)
 
 
-class Labels(Results["Label"]):
+@dataclass(frozen=True, kw_only=True)
+class Label:
+    """Gives the class of a pair of texts. A pair of two empty texts has none."""
+
+    label: str | None
+    probabilities: dict[str, float]
+
+
+class Labels(Results[Label]):
     """Holds what `Model.predict` returns for pairs of texts."""
 
     def to_frame(self) -> "pd.DataFrame":

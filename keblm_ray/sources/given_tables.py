@@ -25,8 +25,9 @@ from keblm_ray.sources.dictionaries import COLUMNS, has_names_first, name_source
 from keblm_ray.sources.reading.objects import as_cell
 from keblm_ray.sources.reading.records import TableKeys
 from keblm_ray.sources.reading.sheets import normalize_title
-from keblm_ray.sources.table import FieldName
+from keblm_ray.sources.table import FIELDS, FieldName
 from keblm_ray.store import Location, hashes
+from keblm_ray.store.cache_files import is_whole, write_checksum
 from keblm_ray.store.location import cache_folder
 
 Keys = dict[str, Any]
@@ -34,8 +35,8 @@ Keys = dict[str, Any]
 ID_FIELDS = ("concept_id", "head_id", "tail_id", "doc_id")
 DICTIONARY_FIELDS = (*COLUMNS, "types")
 UNNAMED_INDEX = "index"
+_FILTERS = ("where", "unless")
 _TEXT = pa.large_string()
-_ID_ADVICE = "Load that column as text, as with dtype=str"
 
 
 class AnyTable(Protocol):
@@ -66,7 +67,7 @@ def is_missing(value: object) -> bool:
 def as_plain(value: Any, key: str = "") -> Any:
     """Returns a copy with only YAML's types, and with tables where a path may stand."""
     if isinstance(value, Mapping):
-        is_filter = key in ("where", "unless")
+        is_filter = key in _FILTERS
         return {
             str(name): list(item) if is_filter and is_table(item) else as_plain(item, str(name))
             for name, item in value.items()
@@ -107,10 +108,8 @@ class GivenTable:
         A reader takes the `usual` columns and those that its `keys` name, from the rows that its
         filters keep. The rest may be private, and is no reason to train again.
         """
-        filters = validate(
-            TableKeys, {key: keys[key] for key in ("where", "unless") if key in keys}
-        )
-        renamed = keys["columns"] if isinstance(keys.get("columns"), Mapping) else {}
+        filters = validate(TableKeys, {key: keys[key] for key in _FILTERS if key in keys})
+        renamed = _renamed(keys)
         wanted = _titles([*usual, *renamed], renamed) | _titles(filters.filter_columns, {})
         ids, cells = _titles(ID_FIELDS, renamed), dict[str, pa.Array]()
         for title, column in columns:
@@ -157,6 +156,7 @@ class GivenTable:
 
     def write(self, file: Location) -> None:
         file.write_table(self.cells)
+        write_checksum(file)
 
 
 def dictionary_source(dictionary: Any) -> Source:
@@ -167,7 +167,7 @@ def dictionary_source(dictionary: Any) -> Source:
         table, keys = source_table(dictionary, is_dictionary=True)
     except InputError as error:
         raise InputError(f"dictionary: {error}") from None
-    if not (file := table.file(cache_folder() / "dictionaries", "dictionary")).exists():
+    if not is_whole(file := table.file(cache_folder() / "dictionaries", "dictionary")):
         table.write(file)
     return name_source(keys | {"path": file.uri})
 
@@ -185,25 +185,41 @@ def source_table(source: object, is_dictionary: bool = False) -> tuple[GivenTabl
     if is_dictionary:
         if "columns" not in keys and len(columns) == 2:
             keys["columns"] = _id_and_name(columns)
-        elif isinstance(renamed := keys.get("columns"), Mapping):  # A source may have more fields.
+        elif renamed := _renamed(keys):  # A source may have more fields.
             keys["columns"] = {
                 field: titles
                 for field, titles in renamed.items()
                 if field in DICTIONARY_FIELDS or field not in get_args(FieldName)
             }
         return GivenTable.of(columns, DICTIONARY_FIELDS, keys), keys
-    return _with_document_ids(GivenTable.of(columns, get_args(FieldName), keys), keys), keys
+    table = GivenTable.of(columns, _fields_read([title for title, _ in columns], keys), keys)
+    return _with_document_ids(table, keys), keys
 
 
 def table_columns(table: Any, keys: Keys, alone: str = "text") -> list[tuple[str, Any]]:
     """Returns the columns and then the index. If `keys` give positions, those are the titles."""
-    columns, renamed = named_columns(table, alone), keys.get("columns")
-    given = list(_flat(renamed.values())) if isinstance(renamed, Mapping) else []
+    columns, given = named_columns(table, alone), list(_flat(_renamed(keys).values()))
     if given and all(type(title) is int for title in given):
         return [(str(place), column) for place, (_, column) in enumerate(columns, start=1)]
     if getattr(table, "ndim", 2) == 1 and table.name in given:
         columns = [(table.name, table)]
     return columns + _index_columns(table, taken=[title for title, _ in columns])
+
+
+def _fields_read(titles: list[str], keys: Keys) -> Sequence[str]:
+    """Returns the fields of the tables that the columns fill. Beside notes, `name` is none."""
+    present = set(map(normalize_title, titles))
+    filled = {field for field in get_args(FieldName) if _titles([field], _renamed(keys)) & present}
+    read = [
+        f for of_table in FIELDS.values() if {of_table[0], of_table[-1]} <= filled for f in of_table
+    ]
+    read += ["types"] * ("name" in read)
+    return read or (["text"] if "text" in filled else get_args(FieldName))
+
+
+def _renamed(keys: Keys) -> Mapping[str, Any]:
+    """Returns the key `columns`. If it is no mapping, its reader will say so."""
+    return keys["columns"] if isinstance(keys.get("columns"), Mapping) else {}
 
 
 def _index_columns(table: Any, taken: Sequence[str]) -> list[tuple[str, Any]]:
@@ -228,7 +244,7 @@ def _id_and_name(columns: list[tuple[str, Any]]) -> dict[str, str]:
 
 def _with_document_ids(table: GivenTable, keys: Keys) -> GivenTable:
     """Lets texts without any id be documents, each known by its hash as in a file of text."""
-    renamed = keys["columns"] if isinstance(keys.get("columns"), Mapping) else {}
+    renamed = _renamed(keys)
     has_id = any(field in renamed or table.has(field) for field in ID_FIELDS)
     wanted = _titles(["text"], renamed)
     texts = [table.cells[t] for t in table.cells.column_names if normalize_title(t) in wanted]
@@ -273,7 +289,8 @@ def _checked_text(title: str, column: Any, is_id: bool) -> pa.Array:
     try:
         return _as_text(column, is_id)
     except _LostDigitsError as error:
-        raise InputError(f"the table's column {title} has {error}. {_ID_ADVICE}.") from None
+        advice = "Load that column as text, as with dtype=str"
+        raise InputError(f"the table's column {title} has {error}. {advice}.") from None
     except (pa.ArrowException, UnicodeError, RecursionError):  # Their messages would quote a cell.
         problem = "has text that is not valid Unicode, or cells of unlike shapes"
         raise InputError(f"the table's column {title} {problem}.") from None
@@ -330,7 +347,7 @@ def _as_cell(value: Any, is_id: bool) -> Any:
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): _as_cell(item, is_id and "id" in str(key)) for key, item in value.items()}
+        return {str(key): _as_cell(item, is_id=key in ID_FIELDS) for key, item in value.items()}
     if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
     if isinstance(value, list | tuple | np.ndarray):

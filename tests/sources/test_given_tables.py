@@ -3,6 +3,7 @@
 import io
 import random
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -120,6 +121,11 @@ def test_a_hash_follows_the_cells_and_not_their_layout_in_memory():
     assert len(by_digest) == len(set(by_digest.values()))
 
 
+def test_a_damaged_copy_is_made_again():
+    Path(dictionary_source(read()).path).write_bytes(b"PAR1")
+    assert names_of(read()) == NAMES
+
+
 def test_long_whole_numbers_keep_their_digits():
     table = pd.DataFrame({"concept_id": [999000011000000103, None], "name": "a"}, dtype=object)
     assert names_of(table) == {("999000011000000103", "a")}
@@ -154,7 +160,7 @@ def test_what_is_ambiguous_is_refused_by_its_cause(table, message):
     [
         lambda texts: pd.Series(texts, name="note"),
         lambda texts: pa.array(texts),
-        lambda texts: pd.DataFrame({"text": texts, "patient": 1}),
+        lambda texts: pd.DataFrame({"text": texts, "name": "Jane Roe"}),
         lambda texts: {"format": "text", "path": pd.Series(texts)},
         lambda texts: {"path": pd.DataFrame({"note": texts}), "columns": {"text": "note"}},
         lambda texts: {"path": pd.DataFrame({"note": texts}), "columns": {"text": 1}},
@@ -162,6 +168,7 @@ def test_what_is_ambiguous_is_refused_by_its_cause(table, message):
 )
 def test_texts_without_ids_are_documents(make, tmp_path):
     documents = tables_of(make(["One note.", None, "Another.", "One note."]), tmp_path)["documents"]
+    assert b"Jane" not in b"".join(file.read_bytes() for file in tmp_path.rglob("*.parquet"))
     assert sorted(documents["text"].to_pylist()) == ["Another.", "One note."]
 
 
