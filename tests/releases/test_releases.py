@@ -67,9 +67,8 @@ def test_a_finished_run_is_shown_and_not_trained_again(keblm, without_ray, expec
     for _ in ("migrating", "migrated"):
         run = keblm_ray.run(f"runs/{name}/recipe.yaml", overrides={"seed": np.int64(0)})
         model, report = (str(Path("runs", name, x).resolve()) for x in ("model", "report.html"))
-        assert run == keblm_ray.Run(
-            model=model, report=report, before=final["before"], after=final["after"]
-        )
+        assert (run.model, run.report) == (model, report)
+        assert (run.before, run.after) == (final["before"], final["after"])
     assert without_ray == []
     np.testing.assert_allclose(keblm_ray.load(model).embed(TEXTS), expected[name], atol=1e-4)
     results = {x: y for x, y in stored.items() if x.parts[2] in ("stages", "examples", "tables")}
