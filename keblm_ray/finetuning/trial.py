@@ -29,6 +29,8 @@ from keblm_ray.train.engine import TrainStep
 
 log = logging.getLogger(__name__)
 
+SECONDS_BETWEEN_LINES = 30
+"""A long epoch says this often how far it is."""
 FEWEST_TO_SELECT = 50
 """On a small set, a dev of fewer examples would choose an epoch by chance, so the last is kept."""
 
@@ -171,11 +173,15 @@ class Tuner:
                 for _ in range(self.passes)
             ]
         encoder, total = self.fused.train().encoder(), torch.zeros((), device=device)
+        told_at = time.monotonic()
         for batch in islice(chain(*passes), self.steps - history.steps):
             check_lease()
             lr = task.lr_at(history.steps, self.steps)
             total += self.step.run([partial(task.loss, encoder, batch)], lr)
             history.steps += 1
+            if time.monotonic() - told_at >= SECONDS_BETWEEN_LINES:
+                log.info(f"{self.trial.label}: step {history.steps:,}/{self.steps:,}")
+                told_at = time.monotonic()
         finite(total)
 
     def _score(self, encoder: Encoder) -> None:
