@@ -122,7 +122,7 @@ def main() -> None:
     tasks, out = [str(folder / "tasks")], Location.of(folder / "scores")
     for other in ("whole", "earlier"):
         found = compare(tasks, models["continued"], models[other], "dev", out, nullcontext)  # type: ignore[arg-type]
-        for score in (score for score in found.scores if score.metric == "unseen_top1"):
+        for score in found.scores:
             gain = [f"{100 * x:+.1f}" for x in (score.gain.mean, score.gain.low, score.gain.high)]
             print(
                 f"{score.count:,} synonyms of {score.task} concepts: continued {score.model:.1%}, "

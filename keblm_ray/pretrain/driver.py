@@ -12,6 +12,7 @@ from pathlib import PurePosixPath
 
 from keblm_ray.config.settings import KeysFile, override, read_yaml
 from keblm_ray.pretrain.plan import Plan
+from keblm_ray.pretrain.start import require_other_folder
 from keblm_ray.pretrain.tracking import tracker_record
 from keblm_ray.runs.folder import RunFolder
 from keblm_ray.runs.metadata import RunMetadata
@@ -27,7 +28,9 @@ log = logging.getLogger(__name__)
 def open_run(path: str, overrides: Sequence[str], out: str | None) -> tuple[Recipe, RunFolder]:
     """Reads a recipe, and finds its run's folder."""
     run = run_folder(file := Location.of(path), out)
-    return load_run_recipe(file, overrides, run), run
+    recipe = load_run_recipe(file, overrides, run)
+    require_other_folder(recipe, run)
+    return recipe, run
 
 
 def run_folder(file: Location, out: str | None) -> RunFolder:

@@ -5,7 +5,8 @@ copy, so the earlier folder may be on another machine, and may later be moved or
 """
 
 import json
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -186,8 +187,32 @@ def find_start(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Start |
     """Returns the model of `start_from` as it is now, or else as the run has copied it."""
     if not recipe.start_from:
         return None
-    try:
+    require_other_folder(recipe, run)
+    with _blaming_the_key():
         return _find_start(Location.of(recipe.start_from), recipe, run, metadata)
+
+
+def require_other_folder(recipe: Recipe, run: RunFolder) -> None:
+    """Refuses an `--out` that would write into the run of `start_from`."""
+    if not recipe.start_from:
+        return
+    with _blaming_the_key():
+        earlier = Location.of(recipe.start_from)
+        is_beside = earlier.name == "model" and _is_within(run.root, earlier.parent)
+        if is_beside and RunFolder(earlier.parent).is_run:
+            earlier = earlier.parent
+        if _is_within(run.root, earlier):
+            raise InputError(f"{earlier} is never changed, so give an --out that lies outside it.")
+
+
+def _is_within(inner: Location, outer: Location) -> bool:
+    return f"{inner}/".startswith(f"{outer}/")
+
+
+@contextmanager
+def _blaming_the_key() -> Iterator[None]:
+    try:
+        yield
     except (InputError, OSError) as error:
         raise InputError(f"start_from: {error}") from None
 
@@ -207,10 +232,6 @@ def _find_start(given: Location, recipe: Recipe, run: RunFolder, metadata: RunMe
         note = f"start_from: {error} The run goes on from its own copy of {kept.name}'s weights."
         return Start(kept, run, None, note)
 
-    is_runs_model = folder.name == "model" and RunFolder(folder.parent).is_run
-    earlier = folder.parent if is_runs_model else folder
-    if f"{run.root}/".startswith(f"{earlier}/"):
-        raise InputError(f"{earlier} is never changed, so give an --out that lies outside it.")
     note = ""
     if kept and kept.checksums == model.checksums:
         model = kept
@@ -255,7 +276,7 @@ def _read_model(folder: Location, name: str) -> EarlierModel:
         raise DamageError(file, "Copy the model again, or run its recipe, which mends it.")
     files = [file for file in manifest.checksums or folder.files() if file.startswith(TRAINED)]
     config = folder / f"adapters/{next(iter(manifest.adapters))}/adapter_config.json"
-    rows = manifest.table_rows or migrate.table_rows_of_model(folder, manifest)
+    rows = migrate.table_rows_of_model(folder, manifest) | manifest.table_rows
     return EarlierModel(
         name=name,
         manifest=manifest.model_copy(update={"checksums": {}, "table_rows": rows}),

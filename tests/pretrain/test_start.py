@@ -138,10 +138,11 @@ def test_what_does_not_fit_is_refused(project, overrides, message):
         project.plan(START, *overrides)
 
 
-@pytest.mark.parametrize("command", ["run", "plan", "check"])
+@pytest.mark.parametrize("command", ["run", "plan", "check", "prepare"])
 def test_each_command_refuses_before_it_writes(keblm, project, command):
-    assert "has 4" in keblm(command, "recipe.yaml", START, "reduction_factor=2", status=2).err
     stored = files_in("runs")
+    if command != "prepare":  # It needs no backbone.
+        assert "has 4" in keblm(command, "recipe.yaml", START, "reduction_factor=2", status=2).err
     for start, out in [("", ""), ("", "/next"), ("/model", ""), ("/model", "/model/next")]:
         arguments = START + start, "--out", f"runs/earlier{out}"
         assert "is never changed" in keblm(command, "recipe.yaml", *arguments, status=2).err
