@@ -1,18 +1,23 @@
 """Counts the kernels and memory traffic of a layer and of the loss, eager and compiled.
 
 The compiled counts are Inductor's own. It needs a real device, so they are its plan for the CPU in
-bf16. For a GPU it fuses by the same rules, but not with the same limits.
+bf16. For a GPU it fuses by the same rules, but not with the same limits. Its kernels are
+never built, since only the plan is read.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch  # noqa: TID251
 
 import torch
 import torch._inductor.config
 from torch import Tensor
+from torch._inductor.async_compile import AsyncCompile
 
 from benchmarks.pretended.device import GPU, pretending
+from keblm_ray.model import products
+from keblm_ray.model.layer import Products
 from keblm_ray.objectives.losses import token_loss
 from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import Learner, make_learner
@@ -22,7 +27,7 @@ ROWS = 1024
 
 @dataclass
 class LayerCounts:
-    """Holds the counts of a forward and backward pass, of a layer after attention or of a loss."""
+    """Holds the counts of a forward and backward pass: a loss, or a layer without attention."""
 
     kernels: int = 0
     bytes_a_row: float = 0
@@ -33,13 +38,18 @@ def eager_layer(stage: Stage) -> LayerCounts:
     with pretending() as counting:
         one_pass = _OnePass(make_learner(stage, GPU))
         counts = counting.start()
-        one_pass.run(one_pass.layer.finish)
+        one_pass.run(one_pass.forward)
         return LayerCounts(counts.operators, counts.traffic / ROWS)
 
 
 def compiled_layer(stage: Stage) -> LayerCounts:
-    one_pass = _OnePass(make_learner(stage.with_settings(precision="bf16"), torch.device("cpu")))
-    return _compiling(lambda: one_pass.run(torch.compile(one_pass.layer.finish, fullgraph=True)))
+    with (
+        patch.object(products, "_CpuKernel", products._GpuKernel),
+        patch("keblm_ray.model.fused.int8_pays", return_value=True),
+    ):
+        learner = make_learner(stage.with_settings(precision="bf16"), torch.device("cpu"))
+    one_pass = _OnePass(learner)
+    return _compiling(lambda: one_pass.run(torch.compile(one_pass.forward, fullgraph=True)))
 
 
 def eager_loss(vocabulary: int) -> LayerCounts:
@@ -71,7 +81,15 @@ def _compiling(run: Callable[[], object]) -> LayerCounts:
         return nodes
 
     torch.compiler.reset()
-    with torch._inductor.config.patch(_post_fusion_custom_pass=count, force_disable_caches=True):
+    settings = {
+        "_post_fusion_custom_pass": count,
+        "force_disable_caches": True,
+        "cpp.vec_isa_ok": False,
+    }
+    with (
+        torch._inductor.config.patch(settings),
+        patch.object(AsyncCompile, "cpp_pybinding", return_value=lambda *_: None),
+    ):
         run()
     return counts
 
@@ -84,10 +102,19 @@ class _OnePass:
         with learner.arithmetic():
             half = torch.get_autocast_dtype(learner.device.type)
             self.context = torch.ones_like(self.hidden, dtype=half, requires_grad=True)
-            self.gradients = torch.ones_like(self.hidden), torch.ones_like(self.context)
+            self.rounded = torch.ones_like(self.context, requires_grad=True)
             self.knowledge = fused.knowledge(fused.route, is_learning=True).get(self.layer)
+        self.products = fused.training_products.get(self.layer) or Products(*self.layer.matrices())
+        projected = self.context.new_ones(ROWS, 3 * shape[1])
+        self.gradients = projected, torch.ones_like(self.hidden), torch.ones_like(self.context)
 
-    def run(self, finish: Any) -> None:
+    def forward(self, hidden: Tensor, context: Tensor, rounded: Tensor) -> tuple[Tensor, ...]:
+        dropout = self.learner.fused.dropout.p
+        output = self.layer.finish(hidden, context, self.products, self.knowledge, dropout)
+        return self.products.qkv(rounded), *output
+
+    def run(self, forward: Any) -> None:
+        inputs = self.hidden, self.context, self.rounded
         with self.learner.arithmetic():
-            output = finish(self.hidden, self.context, self.knowledge, self.learner.fused.dropout.p)
-        torch.autograd.grad(output, [self.hidden, self.context], self.gradients)
+            outputs = forward(*inputs)
+        torch.autograd.grad(outputs, inputs, self.gradients)

@@ -31,6 +31,7 @@ def counted_step(name: str, stage: Stage, is_compiled: bool = False) -> dict[str
             "operators": counts.operators,
             "waits": len(counts.waits),
             "tflop": round(counts.flop / 1e12, 2),
+            **({"int8_tflop": round(counts.int8_flop / 1e12, 2)} if counts.int8_flop else {}),
             "traffic_gb": round(counts.traffic / 1e9, 1),
             "peak_memory_gb": round(counts.peak_bytes / 1e9, 2),
         }
@@ -40,12 +41,25 @@ def counted_step(name: str, stage: Stage, is_compiled: bool = False) -> dict[str
     line = {"stage": name, "tokens": len(batch.ids), **ours, "stock": stock}
     if is_compiled and name != "inference":
         line["compiled"] = _when_compiled(stage, batch, ours)
+    if is_compiled and name not in ("inference", "joint"):
+        line["compiled_int8"] = _when_compiled(stage, batch, ours, int8=True)
+        line["int8_tflop"] = count(_rounding_learner)["int8_tflop"]
     return line
 
 
-def _when_compiled(stage: Stage, batch: Batch, eager: dict[str, float]) -> dict[str, float]:
+def _rounding_learner(stage: Stage, device: torch.device) -> Learner:
+    """Returns a learner in 8 bits that is not compiled, since the simulated GPU cannot be."""
+    learner = make_learner(stage.with_settings(int8=True, compile=True), device)
+    learner.set_compiling(False)
+    return learner
+
+
+def _when_compiled(
+    stage: Stage, batch: Batch, eager: dict[str, float], int8: bool = False
+) -> dict[str, float]:
     """Returns the eager step's counts, less what compiling saves in the layers and the loss."""
-    before, after, layers = eager_layer(stage), compiled_layer(stage), stage.backbone.shape.layers
+    before, after = eager_layer(stage), compiled_layer(stage.with_settings(int8=int8))
+    layers = stage.backbone.shape.layers
     rows = (layers - 1) * len(batch.ids) + len(batch.rows)
     saved_gb = rows * (before.bytes_a_row - after.bytes_a_row) / 1e9
     saved_kernels = layers * (before.kernels - after.kernels)

@@ -29,6 +29,6 @@ if __name__ == "__main__":
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--size", choices=["base", "tiny"], default="base", help="of the BERT")
     parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default="bf16")
-    parser.add_argument("--compile", action="store_true", help="add the compiled step, in minutes")
+    parser.add_argument("--compile", action="store_true", help="add it compiled, and in 8 bits")
     options = parser.parse_args()
     run_with_shim(lambda: main(options))

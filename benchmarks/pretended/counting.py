@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_int_mm"}
 LOOKUPS = ("embedding", "index_select", "nll_loss")
 """They read as much as they write, however large their table is."""
 WITHOUT_A_KERNEL = ("empty", "new_empty", "detach", "_unsafe_view")
@@ -27,6 +27,8 @@ class Counts:
     """Lists each file and line at which the host would have waited for the GPU."""
     flop: int = 0
     """This counts the operations of matrix products, without those of attention."""
+    int8_flop: int = 0
+    """So many of those are on 8-bit integers."""
     traffic: int = 0
     """All other operators read and wrote this many bytes."""
 
@@ -69,7 +71,9 @@ class Counting(TorchDispatchMode):
         if not operator.is_view and not name.startswith(WITHOUT_A_KERNEL):
             self.counts.operators += 1
             if name in PRODUCTS:
-                self.counts.flop += 2 * output.numel() * inputs[-1].shape[-2]
+                flop = 2 * output.numel() * inputs[-1].shape[-2]
+                self.counts.flop += flop
+                self.counts.int8_flop += flop if name == "_int_mm" else 0
             else:
                 moved = outputs * 2 if name.startswith(LOOKUPS) else inputs + outputs
                 self.counts.traffic += sum(map(_bytes, moved))

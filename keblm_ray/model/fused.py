@@ -120,12 +120,14 @@ class FusedModel(nn.Module):
         return self._through_layers(batch, products, knowledge, is_learning)
 
     @torch.no_grad()
-    def int8_products(self, dtype: torch.dtype | None = None) -> LayerProducts:
+    def int8_products(
+        self, dtype: torch.dtype | None = None, trains: bool = False
+    ) -> LayerProducts:
         """Rounds the backbone's matrices, as they now are, to 8 bits.
 
         It returns none where they would not be faster than exact products in `dtype`.
         """
-        if not (self.layers and int8_pays(self.device, dtype, self.backbone.shape.width)):
+        if not (self.layers and int8_pays(self.device, dtype, self.backbone.shape.width, trains)):
             return {}
         matrices = {layer: layer.matrices() for layer in dict.fromkeys(self.layers)}
         ranges: dict[Matrix, Tensor] = {}
@@ -142,7 +144,7 @@ class FusedModel(nn.Module):
         batch = tokenizer(TYPICAL_TEXTS, tokenizer.max_length)
         with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
             self._through_layers(batch, products(lambda m: partial(recording, m)), {}, False)
-        return products(lambda matrix: Int8Matrix(matrix, ranges[matrix]))
+        return products(lambda matrix: Int8Matrix(matrix, ranges[matrix], trains))
 
     def _through_layers(
         self,

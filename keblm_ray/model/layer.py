@@ -7,6 +7,7 @@ the papers, `x` holds the hidden states that each block adds to.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -82,7 +83,10 @@ class Layer(nn.Module, ABC):
     ) -> Hidden:
         """Returns the output at `rows`, or else at all tokens, as [R, d]."""
         x = below.exact if rows is None else below.exact.index_select(0, rows)
-        projected = self.project(below, rows, products.qkv)
+        qkv = products.qkv
+        if is_compiled and not isinstance(qkv, Matrix):  # This fuses the rounding to 8 bits.
+            qkv = partial(_compiled_product, qkv)
+        projected = self.project(below, rows, qkv)
         context = attention(*(part.unflatten(1, (self.heads, -1)) for part in projected)).flatten(1)
         if is_compiled:
             finish = compiled(type(self).finish)
@@ -117,6 +121,10 @@ class Layer(nn.Module, ABC):
         dropout: float,
     ) -> Hidden:
         """Computes all that follows attention, row by row, so that one graph serves any batch."""
+
+
+def _compiled_product(product: Product, x: Tensor) -> Tensor:
+    return compiled(type(product).__call__)(product, any_rows(x))
 
 
 def project_jointly(x: Tensor, rows: Tensor | None, qkv: Product) -> Sequence[Tensor]:

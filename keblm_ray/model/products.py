@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -28,8 +28,8 @@ LARGEST_WEIGHT = {"cpu": 63, "cuda": 127}
 """A CPU without VNNI adds pairs of products in 16 bits, which eight-bit weights would overflow."""
 NARROWEST_FOR_INT8 = 256
 """A narrower backbone spends too little of its time in products."""
-GPU_ROWS = 32
-"""cuBLAS multiplies integers only in more than 16 rows, so they are filled to a multiple."""
+FEWEST_GPU_ROWS = 17
+"""torch multiplies no fewer rows of integers on a GPU."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -71,9 +71,10 @@ class Int8Matrix:
     A few channels of a transformer's inputs are huge, and would leave the others no bits. So, as in
     SmoothQuant (Xiao et al. 2023), the square root of each channel's range over its weights' range
     is moved into the weights. `ranges` has the size of each input channel on typical text.
+    Only with `trains` is there a backward pass.
     """
 
-    def __init__(self, exact: Matrix, ranges: Tensor | None = None) -> None:
+    def __init__(self, exact: Matrix, ranges: Tensor | None = None, trains: bool = False) -> None:
         self.exact, self.smoothing, weight = exact, None, exact.weight.detach().float()
         if ranges is not None:
             ratios = _largest(weight, dim=0) / ranges.clamp(min=ranges.mean() / 100 + 1e-12)
@@ -82,11 +83,8 @@ class Int8Matrix:
         scales = _largest(weight, dim=1) / LARGEST_WEIGHT[weight.device.type]
         integers = (weight / scales).round_().to(torch.int8).contiguous()
         self.kernel = (_CpuKernel if weight.is_cpu else _GpuKernel)(integers, scales.flatten())
-
-    @cached_property
-    def transposed(self) -> "Int8Matrix":
-        """Returns the backward pass's product, which needs scales for the inputs instead."""
-        return Int8Matrix(Matrix(self.exact.weight.T, None))
+        # The backward pass needs scales for the inputs instead. A compiled one could not add them.
+        self.transposed = Int8Matrix(Matrix(exact.weight.T, None)) if trains else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return _Int8Linear.apply(x, self) if x.requires_grad else self.product(x)
@@ -101,10 +99,13 @@ class Int8Matrix:
 
 
 @cache
-def int8_pays(device: torch.device, dtype: torch.dtype | None, width: int) -> bool:
+def int8_pays(
+    device: torch.device, dtype: torch.dtype | None, width: int, trains: bool = False
+) -> bool:
     """Returns whether 8-bit products of that width are right here, and faster than exact ones.
 
-    `dtype` is the type of the exact products, or None for float32.
+    `dtype` is the type of the exact products, or None for float32. Where a GPU `trains`, the
+    rounding is fused with its neighbours, so `fit_to_device` times whole passes instead.
     """
     if device.type not in LARGEST_WEIGHT or width < NARROWEST_FOR_INT8 or width % 8:
         return False
@@ -118,7 +119,8 @@ def int8_pays(device: torch.device, dtype: torch.dtype | None, width: int) -> bo
             is_right = bool(((rounded(x).float() - width).abs() < width / 100).all())
         except (AttributeError, RuntimeError):  # This build of torch, or this card, has no kernel.
             return False
-        return is_right and _is_faster(partial(rounded, x), partial(exact, x))
+        is_timed_later = trains and device.type == "cuda"
+        return is_right and (is_timed_later or is_faster(partial(rounded, x), partial(exact, x)))
 
 
 class _CpuKernel:
@@ -144,8 +146,9 @@ class _GpuKernel:
         self.weight, self.scales = weight, scales
 
     def __call__(self, x: Tensor) -> Tensor:
-        filled = F.pad(x, (0, 0, 0, -len(x) % GPU_ROWS))
-        return torch._int_mm(filled, self.weight.T)[: len(x)] * self.scales
+        if len(x) < FEWEST_GPU_ROWS:
+            return self(F.pad(x, (0, 0, 0, FEWEST_GPU_ROWS - len(x))))[: len(x)]
+        return torch._int_mm(x.contiguous(), self.weight.T) * self.scales
 
 
 class _Int8Linear(torch.autograd.Function):
@@ -212,11 +215,11 @@ def _largest(values: Tensor, dim: int) -> Tensor:
     return largest.float().clamp_(min=1e-30)
 
 
-def _is_faster(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> bool:
+def is_faster(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> bool:
     """Compares their best times in turn, so that a busy machine slows both alike."""
     best = [math.inf, math.inf]
     for index, function in list(enumerate((first, second))) * 7:
         started = time.perf_counter()
-        function()[0, 0].item()  # It waits for a GPU.
+        function().flatten()[0].item()  # It waits for a GPU.
         best[index] = min(best[index], time.perf_counter() - started)
     return best[0] < best[1]

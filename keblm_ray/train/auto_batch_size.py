@@ -1,26 +1,37 @@
 """Fits a stage to its device before the first step."""
 
+import logging
+from functools import partial
+
 import torch
 import torch.distributed as dist
 
 from keblm_ray.errors import GpuMemoryError, on_out_of_memory
 from keblm_ray.model.batch import MicroBatch
 from keblm_ray.model.device import SHARE_OF_MEMORY
+from keblm_ray.model.fused import LayerProducts
+from keblm_ray.model.products import is_faster
 from keblm_ray.train.engine import COPIES_OF_THE_WEIGHTS
 from keblm_ray.train.learners import Learner
+
+log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 4096
 """The sample would have this many tokens if all its texts had `max_length`."""
 
 
 def fit_to_device(learner: Learner, first: MicroBatch) -> list[str]:
-    """Chooses `micro_batch_size` and tries `compile` on a few examples. Returns notes for the user.
+    """Chooses `micro_batch_size` and tries `compile` and `int8`. Returns notes for the user.
 
     All workers must call it, each with its part of one step.
     """
     settings, notes = learner.stage.objective, []
     examples = min(settings.micro_batch_size or first.examples, first.examples)
     sample = first.head(min(examples, max(2, SAMPLE_TOKENS // settings.max_length)))
+    tries_int8 = learner.device.type == "cuda" and settings.int8 is True
+    products = learner.fused.training_products
+    if tries_int8:
+        learner.fused.training_products = {}
     learner.set_compiling(False)  # The compiler's own trials would count as memory.
     with on_out_of_memory(GpuMemoryError(sample.examples)):
         if learner.device.type == "cuda" and not settings.micro_batch_size:
@@ -30,6 +41,8 @@ def fit_to_device(learner: Learner, first: MicroBatch) -> list[str]:
                 notes.append(f"takes at most {most:,} examples in a pass, to fit its GPUs.")
         if settings.compile and (problem := _try_compiling(learner, sample)):
             notes.append(f"runs without torch.compile, which failed: {problem}")
+    if tries_int8 and not _try_int8(learner, products, first):
+        notes.append("trains without 8 bits, which need `compile` and are kept only if faster.")
     return notes
 
 
@@ -53,15 +66,39 @@ def _try_compiling(learner: Learner, sample: MicroBatch) -> str | None:
     """Turns compiling on, or else returns why that failed."""
     learner.set_compiling(True)
     try:
-        if learner.stage.objective.accumulates:
-            total = learner.loss(sample)
-        else:  # A loss that compares the whole batch would wait for a worker that has failed.
-            with learner.arithmetic():
-                total = learner.fused(sample.batch).sum()
-        if total.requires_grad:
-            torch.autograd.grad(total, list(learner.weights.values()), allow_unused=True)
+        _trial_pass(learner, sample)
     except torch._dynamo.exc.TorchDynamoException as error:
         learner.set_compiling(False)
         cause = getattr(error, "inner_exception", error)
         return str(cause).strip().partition("\n")[0]
     return None
+
+
+def _try_int8(learner: Learner, products: LayerProducts, first: MicroBatch) -> bool:
+    """Keeps the 8-bit products if a compiled pass of the real size is faster with them."""
+    fused, most = learner.fused, learner.stage.objective.micro_batch_size or first.examples
+    part, is_kept = first.head(min(most, first.examples)), False
+
+    def run(chosen: LayerProducts) -> torch.Tensor:
+        fused.training_products = chosen
+        return _trial_pass(learner, part)
+
+    try:
+        if products and fused.compile_layers:
+            is_kept = is_faster(partial(run, products), partial(run, {}))
+    except RuntimeError as error:  # The compiler, the kernel or the GPU's memory has refused.
+        log.debug(error)
+    fused.training_products = products if is_kept else {}
+    return is_kept
+
+
+def _trial_pass(learner: Learner, sample: MicroBatch) -> torch.Tensor:
+    """Makes a forward and a backward pass that change nothing and involve no other worker."""
+    if learner.stage.objective.accumulates:
+        total = learner.loss(sample)
+    else:  # A loss that compares the whole batch would wait for a worker that has failed.
+        with learner.arithmetic():
+            total = learner.fused(sample.batch).sum()
+    if total.requires_grad:
+        torch.autograd.grad(total, list(learner.weights.values()), allow_unused=True)
+    return total

@@ -48,9 +48,10 @@ class Learner(ABC):
         self.fused.compile_layers = bool(settings.compile)
         self.fused.recompute_layers = settings.activation_checkpointing
         self.fused.set_dropout(settings.dropout)
-        if settings.int8 in (True, device.type):
+        # On a GPU, the passes that round would cost more than they save, unless they are fused.
+        if settings.int8 in (True, device.type) and (device.type == "cpu" or settings.compile):
             dtype = half_type(device, settings.precision)
-            self.fused.training_products = self.fused.int8_products(dtype)
+            self.fused.training_products = self.fused.int8_products(dtype, trains=True)
 
     @abstractmethod
     def _assemble(self) -> FusedModel:

@@ -54,12 +54,15 @@ def test_onednn_gives_torchs_outputs_and_gradients(monkeypatch, seed):
 
 
 @needs_onednn
+@pytest.mark.parametrize("kernel", [products._CpuKernel, products._GpuKernel])
 @pytest.mark.parametrize("seed", range(8))
-def test_each_row_is_near_the_exact_one_whatever_its_size_and_its_batch(seed):
+def test_each_row_is_near_the_exact_one_whatever_its_size_and_its_batch(monkeypatch, seed, kernel):
+    monkeypatch.setattr(products, "_CpuKernel", kernel)
     x, weight, bias, gradient = random_product(seed)
     sizes = 10 ** torch.linspace(-12, 6, len(x))[:, None]
     x, gradient = (x * sizes).requires_grad_(), gradient * sizes.flip(0)
-    matrix, before = Int8Matrix(Matrix(weight, bias), torch.ones(x.shape[1])), x.detach().clone()
+    matrix = Int8Matrix(Matrix(weight, bias), torch.ones(x.shape[1]), trains=True)
+    before = x.detach().clone()
     output = matrix(x)
     output.backward(given := gradient.clone())
     assert row_errors(output, F.linear(x, weight, bias)).max() < 0.03
@@ -94,7 +97,7 @@ def test_a_cpu_without_vnni_does_not_saturate_and_one_that_would_stays_exact():
     code = """
 import torch
 from keblm_ray.model import products
-products._is_faster = lambda *_: True
+products.is_faster = lambda *_: True
 for largest in (products.LARGEST_WEIGHT["cpu"], 127):
     products.LARGEST_WEIGHT["cpu"] = largest
     print(products.int8_pays.__wrapped__(torch.device("cpu"), None, 256))

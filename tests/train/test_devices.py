@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import keblm_ray
 from keblm_ray.linking.index import Index
-from keblm_ray.model import layer
+from keblm_ray.model import layer, products
 from keblm_ray.model.attention import (
     EfficientAttention,
     GroupedAttention,
@@ -27,7 +27,7 @@ from keblm_ray.model.attention import (
 from keblm_ray.model.device import autocast, half_type, is_ampere_or_newer
 from keblm_ray.objectives import losses as objective_losses
 from keblm_ray.pretrain.publish import publish_model
-from keblm_ray.train import learners
+from keblm_ray.train import auto_batch_size, learners
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.profiling import peak_bytes
 from tests.project import (
@@ -195,6 +195,46 @@ def test_three_graphs_serve_all_layers_and_batches(shared_project, device, backe
     outcomes = [losses_and_gradients(learner_on(device, stage), 8) for stage in (fast, plain)]
     assert max(map(error, *outcomes)) < (0.03 if "bf16" in setting else 1e-4)
     assert backend.frame_count == 3
+
+
+@pytest.fixture
+def gpu_integers(monkeypatch):
+    """Takes the GPU's kernel, which a CPU has too, however narrow the backbone is."""
+    monkeypatch.setattr(products, "_CpuKernel", products._GpuKernel)
+    monkeypatch.setattr("keblm_ray.model.fused.int8_pays", lambda *_: True)
+
+
+@pytest.mark.usefixtures("gpu_integers")
+def test_8_bits_compile_without_a_break_and_follow_the_exact_gradient(
+    shared_project, device, backend
+):
+    settings = "descriptions", "dropout=0", "precision=bf16"
+    exact, rounded = (
+        losses_and_gradients(learner_on(device, stage_with(shared_project(), *settings, *more)), 4)
+        for more in (["compile=false"], ["compile=true", "int8=true"])
+    )
+    assert 0.001 < error(rounded[1], exact[1]) < 0.1
+    assert backend.frame_count == 3 + 2  # The product of queries, keys and values has two.
+
+
+@pytest.mark.usefixtures("gpu_integers")
+@pytest.mark.parametrize("rounding", ["fast", "slow", "broken"])
+def test_8_bits_are_kept_only_if_a_whole_pass_gains(shared_project, device, monkeypatch, rounding):
+    learner = learner_on(
+        device, stage_with(shared_project(), "synonyms", "int8=true", "compile=true")
+    )
+    fused, [part], clock = learner.fused, whole_batches(learner.stage, 0, 1), Mock(now=0)
+
+    def timed_pass(*_):
+        if fused.training_products and rounding == "broken":
+            raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+        clock.now += {"fast": 1, "slow": 3}[rounding] if fused.training_products else 2
+        return torch.zeros(())
+
+    monkeypatch.setattr(auto_batch_size, "_trial_pass", timed_pass)
+    monkeypatch.setattr(products, "time", Mock(perf_counter=lambda: clock.now))
+    is_kept = auto_batch_size._try_int8(learner, fused.training_products, part)
+    assert is_kept == bool(fused.training_products) == (rounding == "fast")
 
 
 @pytest.mark.usefixtures("backend")
