@@ -18,6 +18,8 @@ class Page:
     headers: dict = field(default_factory=dict)
     has_etag: bool = True
     has_length: bool = True
+    is_chunked: bool = False
+    """Each byte is then a chunk."""
     cuts: int = 0
     """This many answers end half way."""
     seconds: float = 0
@@ -58,7 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
             status, body = 403, b""
         elif status == 200 and page.has_etag and self.headers["If-None-Match"] == headers["ETag"]:
             status, body = 304, b""
-        if page.has_length:
+        if page.is_chunked:
+            headers["Transfer-Encoding"] = "chunked"
+            body = b"".join(b"1\r\n%c\r\n" % byte for byte in body) + b"0\r\n\r\n"
+        elif page.has_length:
             headers["Content-Length"] = len(body)
         self.server.answers.append(status)
         self.send_response(status)

@@ -18,7 +18,7 @@ def is_address(path: str) -> bool:
 
 
 def escaped(address: str) -> str:
-    """Escapes spaces and quotation marks, at which `without_secrets` would stop.
+    """Escapes spaces and quotation marks, at which `without_secrets` would stop. Drops a `#` part.
 
     Raises a `ValueError` that does not repeat the address, whose password may be the mistake.
     """
@@ -28,7 +28,7 @@ def escaped(address: str) -> str:
         # A bare / in a password would make a host of its first part, and a path of the rest.
         is_unclear = re.search("@|:$", parts.netloc) and "@" in "".join(parts[2:])
         if parts.hostname and parts.port != 0 and not is_unclear:
-            return address
+            return address.partition("#")[0]
     raise ValueError(
         "this address has no valid host and port. In a password, write /, ? and # as %2F, %3F "
         "and %23, and after one, write @ as %40"
@@ -47,7 +47,7 @@ class Address:
     def of(cls, text: str) -> Self:
         parts = urlsplit(escaped(text))
         file, *inside = re.split(r"(?i)(?<=\.zip)/", parts.path, maxsplit=1)
-        url = parts._replace(path=file, fragment="").geturl()
+        url = parts._replace(path=file).geturl()
         return cls(url, unquote("".join(inside)).strip("/"))
 
     def __str__(self) -> str:

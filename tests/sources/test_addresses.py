@@ -108,6 +108,8 @@ def test_an_answer_that_cannot_be_confirmed_is_downloaded_again(web, lack):
     ("page", "keys", "message"),
     [
         ({"body": NAMES * 9999, "cuts": 9}, {}, r"was cut off after 224,977 of 449,955 bytes"),
+        ({"body": NAMES, "cuts": 9, "is_chunked": True}, {}, "was cut off"),
+        ({"body": LOGIN_PAGE, "is_chunked": True}, {}, "gives a web page"),
         ({"body": LATER}, {"sha256": SHA256}, f"has the SHA-256 .*, where sha256 says {SHA256}"),
         ({"body": NAMES, "cuts": 9, "has_length": False}, {"sha256": SHA256}, "has the SHA-256"),
         ({"status": 404}, {}, "the server answers 404 Not Found"),
@@ -176,10 +178,14 @@ def test_a_servers_compression_is_undone_unless_it_is_the_files_own(web, name):
     assert names(web.put(name, gzip.compress(NAMES), headers={"Content-Encoding": "gzip"}))
 
 
+def test_an_answer_may_come_in_small_chunks(web):
+    assert names(web.put("names.csv", b"\n" + NAMES, is_chunked=True) + "#top")
+
+
 def test_a_container_is_known_by_its_first_bytes(web):
     assert names(web.put("files/1", zipped({"names.csv": NAMES})))
     assert names(web.put("files/2", gzip.compress(NAMES)), format="table")
-    with pytest.raises(InputError, match=r"gives something else than a \.zip file"):
+    with pytest.raises(InputError, match=r"gives something other than a \.zip file"):
         names(web.put("all.zip", '{"error": "Log in."}'))
 
 

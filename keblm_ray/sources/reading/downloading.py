@@ -153,7 +153,8 @@ def _blocks(response: requests.Response, name: str) -> Generator[bytes, None, No
         desc=f"Downloading {name}", total=total, unit="B", unit_scale=True, mininterval=seconds
     ) as bar:
         try:
-            for block in response.raw.stream(BYTES_AT_ONCE, decode_content=decodes):
+            # Unlike `stream`, this joins small chunks, so that the first block is telling.
+            while block := response.raw.read(BYTES_AT_ONCE, decode_content=decodes):
                 bar.update(response.raw.tell() - bar.n if total else len(block))
                 yield block
         except urllib3.exceptions.HTTPError:
@@ -174,7 +175,7 @@ def _why_not_data(start: bytes, name: str, response: requests.Response) -> str |
     if not start.strip():
         return "gives an empty file"
     if not problem and not start.startswith(_CONTAINERS.get(ending, b"")):
-        return f"gives something else than a {ending} file, perhaps a message about a login"
+        return f"gives something other than a {ending} file, perhaps a message about a login"
     return problem
 
 
