@@ -144,8 +144,8 @@ def _source_entry(tables: PreparedSource) -> SourceEntry:
 def _public_recipe(plan: Plan) -> dict[str, Any]:
     """Returns all that decided the weights, and nothing about the machines."""
     recipe, execution = plan.recipe, set(Execution.model_fields)
-    exclude: dict[str, Any] = dict.fromkeys([CONSOLIDATE, JOINT], execution)
-    adapters = {name: execution | plan.unused_keys(name) for name in recipe.adapters}
+    exclude: dict[str, Any] = {name: execution | plan.unused_keys(name) for name in recipe.stages}
+    adapters = {name: exclude.pop(name) for name in recipe.adapters}
     exclude |= {"adapters": adapters, "sources": {"__all__": {"licence", "sha256"}}}
     exclude |= dict.fromkeys([*EXECUTION_KEYS, "evaluate", *recipe.other_keys], True)
     fields = recipe.model_dump(mode="json", exclude=exclude, exclude_none=True)
