@@ -4,6 +4,7 @@ The names are real, and the mentions are those of the linking tasks' dev or test
 """
 
 import argparse
+import gc
 import json
 import resource
 import time
@@ -45,11 +46,10 @@ def vocabularies(data: Path) -> list[dict[str, object]]:
 
 
 def mentions_for(linker: Linker, split: str, count: int) -> list[str]:
-    """Returns a sample of those that are no name, since an equal name is looked up."""
+    """Returns a sample of the distinct mentions."""
     queries = (query for name in SETS for query in read_task(name)[1].splits[split])
     texts = {linker.dictionary.normalize(part) for query in queries for part in query.parts}
-    unseen = sorted(texts - set(linker.dictionary.rows_with(texts)) - {""})
-    return np.random.default_rng(0).permutation(unseen)[:count].tolist()
+    return np.random.default_rng(0).permutation(sorted(texts - {""}))[:count].tolist()
 
 
 def timed(function: Callable[[], T]) -> tuple[T, float]:
@@ -94,8 +94,10 @@ def main() -> None:
         print(
             json.dumps({"mentions": len(texts), "encoded_a_second": round(len(texts) / encoding)})
         )
+        is_unseen = ~np.isin(texts, list(linker.dictionary.rows_with(texts)))
         kinds = [ApproximateIndex] if options.copies > 1 else [Index, ApproximateIndex]
         exact = None
+        gc.freeze()  # The tasks' objects would slow each collection down.
         for kind in kinds:
             names, concepts, embed = copies_of(linker, options.copies)
             rows = np.concatenate([block.rows for block in linker.index.blocks])
@@ -114,7 +116,9 @@ def main() -> None:
                 "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
             }
             if options.copies == 1:
-                line["same_first"] = round(float(np.mean(exact[0] - firsts < TIE)), 4)
+                is_same = exact[0] - firsts < TIE
+                line["same_first"] = round(float(is_same.mean()), 4)
+                line["same_first_of_unseen"] = round(float(is_same[is_unseen].mean()), 4)
                 line["times_exact"] = round(exact[1] / seconds, 1)
             print(json.dumps(line), flush=True)
 

@@ -168,7 +168,7 @@ def cached_linker(
         return lambda: held
 
     def keep(build: Callable[[], Tables]) -> Tables:
-        index = _cache() / "indexes" / fingerprint(name, dictionary.fingerprint)
+        index = _cache() / "indexes" / fingerprint(name, settings, dictionary.fingerprint)
         return Tables(*_cached_tables(index, Tables._fields, build))
 
     return Linker(dictionary, encoder, settings, embed, keep)

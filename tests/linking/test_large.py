@@ -84,7 +84,7 @@ def test_a_large_dictionarys_index_is_cached_and_mended(runs, tmp_path, monkeypa
     file, mentions = write_dictionary(tmp_path, 400), phrases(8, seed=1)
 
     def link():
-        with patch.object(approximate, "_codes", side_effect=approximate._codes) as build:
+        with patch.object(approximate, "_spellings", side_effect=approximate._spellings) as build:
             links = keblm_ray.load(runs()).decide(mentions, file, top=1)
         return [link.candidates[0].concept_id for link in links], build.call_count
 
