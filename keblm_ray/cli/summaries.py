@@ -80,12 +80,20 @@ def print_check(check: "Check") -> None:
     for checked in check.stages:
         name, timing = checked.name, checked.timing
         memory, rate = _gigabytes(timing.peak_bytes), f"{timing.tokens_per_second:,.0f}"
-        minutes = _minutes(checked.estimate.seconds)
+        minutes = _minutes(checked.estimate.seconds) if checked.estimate else "?"
         table.add_row(name, timing.device, str(checked.group), memory, rate, minutes)
         notes += [f"{name} {note}" for note in timing.notes]
     print_table(table)
-    total = f"Training is projected to take {_minutes(check.seconds)} minutes"
-    print("", *notes, f"{total}, without start-up and scoring.", sep="\n")
+    if check.samples:
+        notes.append(
+            f"This read only a sample of {' and '.join(check.samples)}. With all the data, the "
+            "workers, their memory and whether they compile may differ."
+        )
+    total = "Some stages' minutes depend on all the data. For those, run `keblm plan`, then this."
+    if check.seconds is not None:
+        minutes = _minutes(check.seconds)
+        total = f"Training is projected to take {minutes} minutes, without start-up and scoring."
+    print("", *notes, total, sep="\n")
 
 
 def print_plan(schedule: Schedule, capacity: "Capacity", is_real: bool = True) -> None:

@@ -110,6 +110,17 @@ class PlannedInput:
             record = GzipDigests(changed=_change_times(gzips), digests=digests)
             record.write(_digests_file(self.folder))
 
+    def phases(self, source: Source) -> list[list[Piece]]:
+        """Returns the input's pieces, if several tasks would gain anything."""
+        with suppress(InputError):  # The task that parses it whole tells the fault, or skips it.
+            if (
+                isinstance(source, PiecewiseSource)
+                and sum(map(plain_size, self.files)) > PIECE_BYTES
+            ):
+                phases = source.pieces(self.files, PIECE_BYTES)
+                return phases if max(map(len, phases)) > 1 else []
+        return []
+
     def pieces_folder(self) -> Location:
         """Returns a folder of its own for each way in which the input may be divided."""
         return self.folder / f"pieces-{fingerprint(PIECE_BYTES, _change_times(self.files))}"
@@ -244,7 +255,7 @@ def _parsing(source: Source, input: PlannedInput) -> Build:
     So is one with a piece that is refused. Either the cut was in a wrong place, or the file has a
     fault, whose line only the whole file tells.
     """
-    if phases := _phases(source, input.files):
+    if phases := input.phases(source):
         root, done = input.pieces_folder(), list[Location]()
         for phase, pieces in enumerate(phases):
             folders = [root / f"{phase}-{index:05}" for index in range(len(pieces))]
@@ -260,15 +271,6 @@ def _parsing(source: Source, input: PlannedInput) -> Build:
         log.info(f"{input.files[0]} could not be parsed in pieces, so one task parses it whole.")
         root.discard()
     yield [partial(_parse, source, input)]
-
-
-def _phases(source: Source, files: Input) -> list[list[Piece]]:
-    """Returns the pieces of an input, if several tasks would gain anything."""
-    with suppress(InputError):
-        if isinstance(source, PiecewiseSource) and sum(map(plain_size, files)) > PIECE_BYTES:
-            phases = source.pieces(files, PIECE_BYTES)
-            return phases if max(map(len, phases)) > 1 else []
-    return []
 
 
 def _parse_piece(

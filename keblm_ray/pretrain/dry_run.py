@@ -31,13 +31,14 @@ from keblm_ray.cluster.cost import (
 )
 from keblm_ray.cluster.nodes import Cluster, check_each_node, launch_node_types
 from keblm_ray.data.batches import held_out_batches, make_steps
-from keblm_ray.errors import StageError, on_out_of_memory, without_secrets
+from keblm_ray.errors import InputError, StageError, on_out_of_memory, without_secrets
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.batch import MicroBatch
 from keblm_ray.model.device import SHARE_OF_MEMORY, choose_device
 from keblm_ray.pretrain import pipeline
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.pretrain.publish import require_weights
+from keblm_ray.pretrain.sample_plan import SamplePlan
 from keblm_ray.pretrain.supervisor import (
     ScheduledStage,
     Supervisor,
@@ -194,19 +195,22 @@ class CheckedStage:
     name: str
     group: WorkerGroup
     timing: Timing
-    estimate: StageEstimate
+    estimate: StageEstimate | None
+    """There is none if the stage's steps depend on data of which only a sample was read."""
 
 
 @dataclass(frozen=True)
 class Check:
     nodes: int
     stages: list[CheckedStage]
-    seconds: float
-    """All the training that is left is estimated to take this long."""
+    seconds: float | None
+    """All the training that is left is estimated to take this long, if every stage's is."""
+    samples: tuple[str, ...]
+    """Only a sample of each of these sources was read."""
 
 
 def check(plan: Plan, watch: Watcher) -> Check:
-    """Tries each node, and runs each stage's first steps. It keeps only the prepared data."""
+    """Tries each node, and runs each stage's first steps. It keeps only fully prepared data."""
     scratch = plan.run.checks
     with pipeline.joined_cluster(plan) as (cluster, capacity), ExitStack() as stack:
         scratch.discard()  # A killed check may have left it.
@@ -215,9 +219,8 @@ def check(plan: Plan, watch: Watcher) -> Check:
         require_weights(plan)
         pipeline.share_backbone(plan, cluster)
         nodes = _check_nodes(plan, cluster, capacity, scratch)
-        schedule = [
-            entry for entry in pipeline.prepared_jobs(plan, cluster, capacity) if entry.work
-        ]
+        sample, jobs = _jobs_to_rehearse(plan, cluster, capacity)
+        schedule = [entry for entry in jobs if entry.work]
         short_runs = list(map(_shortened, schedule, relocate_stages(scratch / "stages", schedule)))
         supervisor = Supervisor(cluster, capacity)
         for phase in (short_runs[:-1], short_runs[-1:]):
@@ -227,7 +230,28 @@ def check(plan: Plan, watch: Watcher) -> Check:
             if causes := describe_failures(phase):
                 raise StageError(f"{causes}\nThe log is {plan.run.log}.")
         stages = list(map(_read_timing, schedule, short_runs))
-    return Check(nodes, stages, run_seconds([stage.estimate for stage in stages], capacity))
+        for index, entry in enumerate(schedule):
+            if sample and not sample.has_real_steps(entry.stage):
+                stages[index] = replace(stages[index], estimate=None)
+    estimates = [stage.estimate for stage in stages if stage.estimate]
+    seconds = run_seconds(estimates, capacity) if len(estimates) == len(stages) else None
+    return Check(nodes, stages, seconds, sample.samples if sample else ())
+
+
+def _jobs_to_rehearse(
+    plan: Plan, cluster: Cluster, capacity: Capacity
+) -> tuple[SamplePlan | None, list[ScheduledStage]]:
+    """Prepares a sample of large sources, or else all the data."""
+    if sample := SamplePlan.of(plan):
+        log.info(f"Of {' and '.join(sample.samples)}, only a sample is read and counted.")
+        try:
+            return sample, pipeline.prepared_jobs(sample, cluster, capacity)
+        except InputError as error:
+            if not all(tables.is_done for tables in sample.tables.values()):
+                raise
+            log.debug(error)
+            log.info("The sample gives too few examples, so all the data is prepared.")
+    return None, pipeline.prepared_jobs(plan, cluster, capacity)
 
 
 def _check_nodes(plan: Plan, cluster: Cluster, capacity: Capacity, scratch: Location) -> int:
