@@ -49,8 +49,8 @@ from keblm_ray.trackers.processes import require_trackers
 
 log = logging.getLogger(__name__)
 
-SHARE_OF_STEPS, FEWEST_STEPS = 0.25, 30
-"""These shorten a stage that starts from an earlier one's weights. Stored runs depend on them."""
+SHARE_OF_STEPS, FEWEST_STEPS, SHARE_OF_RATE = 1 / 4, 30, 1 / 3
+"""These are the defaults of a stage that continues an earlier one. Stored runs depend on them."""
 
 
 @dataclass(frozen=True)
@@ -346,9 +346,11 @@ def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = Non
     recipe = metadata.kept("recipe", recipe).fill(recipe).model_copy(update={"sources": sources})
     excluded = frozenset(held_out_names(tasks) if recipe.exclude_task_names else ())
     backbone = _find_backbone(recipe, run, metadata, start)
+    open_rates = {name for name, objective in recipe.stages.items() if not objective.lr}
     recipe = _resolve_stages(recipe, backbone, run, metadata)
     if start:
         start.check(recipe, backbone)
+        recipe = _with_lower_rates(recipe, open_rates.intersection(start.stages(recipe)))
     objectives = {}
     for name, objective in recipe.datasets.items():
         kept = metadata.kept(_objective_kind(recipe, name), objective)
@@ -545,6 +547,16 @@ def _resolve_stages(
     if len({adapter.vector_pooling for adapter in adapters.values()} - {None}) > 1:
         raise InputError("adapters: the model has one vector, so give all of them one pooling.")
     return recipe.model_copy(update={"revision": backbone.revision, "adapters": adapters, **stages})
+
+
+def _with_lower_rates(recipe: Recipe, names: set[str]) -> Recipe:
+    """Lowers these stages' rates. The usual peak undoes more than a short stage can make good."""
+    stages = recipe.stages
+    for name in names:
+        lr = float(f"{SHARE_OF_RATE * dict(stages[name])['lr']:.2g}")
+        stages[name] = stages[name].model_copy(update={"lr": lr})
+    adapters = {name: stages.pop(name) for name in recipe.adapters}
+    return recipe.model_copy(update={"adapters": adapters, **stages})
 
 
 def _with_shared_batch(

@@ -93,7 +93,7 @@ class Recipe(Settings):
     """The hub's branch, tag or commit. A run's own `recipe.yaml` has the commit that it used."""
     start_from: PathOrUri | None = None
     """An earlier run, or its model, on the same backbone. Adapters of the same name start from its
-    weights, and by default make a quarter of their usual steps."""
+    weights, and by default make a quarter of their usual steps, at a third of their usual rate."""
     sources: Annotated[dict[Name, AnySource], Field(min_length=1)]
     """The data, under names that you choose."""
     method: Method = DEFAULT_METHOD

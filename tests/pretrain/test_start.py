@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 
 from keblm_ray.errors import InputError
 from keblm_ray.model.manifest import Manifest
+from keblm_ray.pretrain.driver import open_run
+from keblm_ray.pretrain.plan import make_plan
 from keblm_ray.pretrain.publish import publish_model
 from keblm_ray.runs.status import StageStatus, Status
 from keblm_ray.store import Location
@@ -213,6 +215,17 @@ def test_a_stage_whose_length_is_open_makes_a_quarter_or_the_share_that_is_new(p
     twins = re.sub(r'(name: |synonym: ")', r"\1twin ", "\n\n".join(stanzas()).replace("XP:", "YP:"))
     terms.write_text(f"{terms.read_text()}\n{twins}")
     assert steps(START)["synonyms"] == pytest.approx(steps()["synonyms"] / 2, abs=1)
+
+
+def test_a_rate_that_is_left_open_is_a_third_and_stays_so_in_the_runs_recipe(project):
+    keys = "adapters.synonyms.lr=null", "adapters.more={objective: synonyms}"
+    plan = project.opened(START, *keys)
+    rates = {name: adapter.lr for name, adapter in plan.recipe.adapters.items()}
+    assert rates["synonyms"] == pytest.approx(rates["more"] / 3, rel=0.02)
+    assert rates["relations"] == 1e-2
+    plan.run.write_recipe(plan.recipe)
+    again = make_plan(*open_run(plan.run.recipe.uri, (), out=None))
+    assert fingerprints(again) == fingerprints(plan)
 
 
 @pytest.mark.usefixtures("one_worker")
