@@ -7,7 +7,7 @@ from keblm_ray.finetuning.study import Study
 from keblm_ray.runs.results import Results
 from keblm_ray.store import fingerprint
 from keblm_ray.tasks.grid import EXECUTION
-from keblm_ray.trackers.record import Point, TrackerRecord, plain_settings
+from keblm_ray.trackers.record import Point, TrackerRecord, metric_name, plain_settings
 
 
 def tracker_record(studies: Mapping[str, Study], results: Mapping[str, Results]) -> TrackerRecord:
@@ -20,17 +20,15 @@ def tracker_record(studies: Mapping[str, Study], results: Mapping[str, Results])
         settings={"task": first.grid.task.task, "model": first.saved.manifest.fingerprint},
     )
     for row, found in list(results.items()):  # Another thread adds to them.
-        study, prefix = studies[row], f"{row}/" if len(studies) > 1 else ""
-        metrics = study.grid.task.metrics
+        study, prefix = studies[row], f"{metric_name(row)}/" if len(studies) > 1 else ""
         record.settings |= plain_settings(study.selected[0].task, prefix, {"seed", *EXECUTION})
         for number, (trial, *_) in enumerate(study.trials, 1):
             fixed = type(trial.task).model_fields.keys() - study.grid.keys
             record.settings |= plain_settings(trial.task, f"{prefix}point-{number}.", fixed)
         record.points += _epochs(study, found, prefix)
         for split, scores in found.scores.items():
-            record.scores |= {
-                f"{prefix}{split}/{m}": scores[m].mean for m in metrics if m in scores
-            }
+            for metric in scores.keys() & study.grid.task.metrics:
+                record.scores[f"{prefix}{split}/{metric}"] = scores[metric].mean
     return record
 
 

@@ -2,17 +2,18 @@
 
 from keblm_ray.config.training import Execution
 from keblm_ray.pretrain.plan import Plan
-from keblm_ray.runs.recipe import EXECUTION_KEYS, key_of
+from keblm_ray.runs.recipe import CONSOLIDATE, EXECUTION_KEYS, JOINT, key_of
 from keblm_ray.runs.results import Comparison
 from keblm_ray.trackers.record import TrackerRecord, Value, plain_settings
 
 
 def tracker_record(plan: Plan) -> TrackerRecord:
+    root = f"{plan.run.root.path}/"
     return TrackerRecord(
         name=plan.run.root.name,
         model=plan.final.fingerprint,
         settings=_settings(plan),
-        curves={stage.name: f"stages/{stage.name}/{stage.fingerprint}" for stage in plan.stages},
+        curves={stage.name: stage.folder.path.removeprefix(root) for stage in plan.stages},
         scores=_scores(plan) if plan.is_done else {},
     )
 
@@ -20,7 +21,7 @@ def tracker_record(plan: Plan) -> TrackerRecord:
 def _settings(plan: Plan) -> dict[str, Value]:
     """Returns the keys that decide the model. Files and folders go by their fingerprints."""
     recipe, backbone, execution = plan.recipe, plan.backbone, Execution.model_fields
-    unused = {*recipe.other_keys, *recipe.stages, *EXECUTION_KEYS}
+    unused = {*recipe.other_keys, *EXECUTION_KEYS, CONSOLIDATE, JOINT}
     settings = plain_settings(recipe, without=unused)
     settings["backbone"] = backbone.name if backbone.revision else backbone.fingerprint
     if backbone.revision:
