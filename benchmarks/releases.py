@@ -17,11 +17,10 @@ from tempfile import TemporaryDirectory
 import yaml
 
 from benchmarks.generate_releases import write_omop, write_owl, write_rf2
-from benchmarks.measure import afresh
 from benchmarks.scaling import memory_of_children
 from keblm_ray.cluster.startup import collect_garbage_rarely
 from keblm_ray.data import prepared_source
-from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
+from keblm_ray.data.prepared_source import PIECE_BYTES, PlannedInput, PreparedSource
 from keblm_ray.sources.obo import Obo
 from keblm_ray.sources.omop import Omop
 from keblm_ray.sources.snomed import Snomed
@@ -45,7 +44,7 @@ def time_tasks(format: str, folder: Path, share: float) -> dict[str, float]:
     The pieces are that `share` of their size too, so that there are as many as of a real release.
     """
     collect_garbage_rarely()
-    prepared_source.PIECE_BYTES = round(share * prepared_source.PIECE_BYTES)
+    prepared_source.PIECE_BYTES = round(share * PIECE_BYTES)
     source, run = READERS[format](path=str(folder / "release")), Location.of(folder / "tasks")
     inputs = [PlannedInput.of(files, format, run / "parsed", False) for files in source.inputs()]
     phases = [
@@ -110,7 +109,7 @@ def main() -> None:
                 size = round(sum(file.stat().st_size for file in release.iterdir()) / 1e6)
                 for command, runs in results.items():
                     if command == "tasks":
-                        runs.append(afresh(time_tasks, format, Path(folder), share * options.scale))
+                        runs.append(time_tasks(format, Path(folder), share * options.scale))
                     else:
                         runs.append(measure(command, format, Path(folder)))
                     line = {"format": format, "command": command, "input_mb": size, **runs[-1]}

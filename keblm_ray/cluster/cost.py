@@ -55,6 +55,10 @@ CUDA_CONTEXT_BYTES = 0.7e9
 BYTES_MOVED, FUSION_BYTES_MOVED, LOGIT_BYTES_MOVED = 260, 50, 38
 BYTES_HELD, FUSION_BYTES_HELD, LOGIT_BYTES_HELD = 30, 5, 10
 SHARE_MOVED_WHEN_COMPILED = 0.6
+INT8_BYTES_MOVED = 64
+"""A compiled layer in 8 bits moves so many more, to round its inputs and read 32-bit sums."""
+INT8_SPEEDUP = 2
+"""Each card's data sheet gives this for products of integers."""
 OPERATORS_PER_LAYER, OPERATORS_OUTSIDE_LAYERS = 62, 130
 
 SAMPLED_STEPS = 24
@@ -251,8 +255,29 @@ def _gpu_and_host_seconds(card: Card, stage: Stage, work: Work, passes: int) -> 
     moved = work.tokens * bytes_per_token(stage)[0]
     moved *= SHARE_MOVED_WHEN_COMPILED if settings.compile else 1
     on_gpu = work.flop / card.tflops / 1e12 + moved / card.memory_gb_per_second / 1e9
+    if _has_int8(stage):  # A stage keeps them only if they are faster.
+        on_gpu -= work.tokens * max(0, _seconds_saved_by_int8(card, stage.backbone.shape))
     operators = repeats * passes * OPERATORS_PER_LAYER * stage.backbone.shape.layers
     return repeats * on_gpu, (operators + OPERATORS_OUTSIDE_LAYERS) * SECONDS_PER_OPERATOR
+
+
+def int8_work(shape: Shape) -> tuple[float, float]:
+    """Returns a token's FLOP that can be in 8 bits, and the further bytes that it then moves.
+
+    The first layer has no backward pass, and the last reads few rows, so they count as one.
+    """
+    d, layers = shape.width, shape.layers - 1
+    return layers * 4 * d * (4 * d + 2 * shape.inner), layers * d * INT8_BYTES_MOVED
+
+
+def _seconds_saved_by_int8(card: Card, shape: Shape) -> float:
+    flop, moved = int8_work(shape)
+    saved = flop / card.tflops / 1e12 * (1 - 1 / INT8_SPEEDUP)
+    return saved - moved / card.memory_gb_per_second / 1e9
+
+
+def _has_int8(stage: Stage) -> bool:
+    return stage.objective.int8 is True and bool(stage.objective.compile)
 
 
 def _activation_bytes(stage: Stage, tokens: float) -> float:
@@ -262,6 +287,7 @@ def _activation_bytes(stage: Stage, tokens: float) -> float:
 
 def _weight_bytes(stage: Stage) -> int:
     frozen, trained = _count_weights(stage)
+    frozen *= 1 + _has_int8(stage)  # Each direction has a copy of one byte.
     return 2 * frozen + 20 * trained  # In float32: weight, gradient, moments and a buffer.
 
 

@@ -47,12 +47,15 @@ def test_bytes_and_operators_are_those_that_are_counted(on_bert_base):
         "benchmarks.cuda_counts",
         "--stages",
         "consolidate",
-        "synonyms",
+        "mentions",
     ]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2]).splitlines()
     assert len(lines) == 2
-    for counted in map(json.loads, lines):
-        stage, tokens = on_bert_base(counted["stage"]), counted["tokens"]
+    for counted in map(json.loads, lines):  # The project has no mentions, but an adapter is one.
+        stage, tokens = (
+            on_bert_base(counted["stage"].replace("mentions", "synonyms")),
+            counted["tokens"],
+        )
         moved, _ = bytes_per_token(stage)
         assert moved * tokens / 1e9 == pytest.approx(counted["traffic_gb"], rel=0.1)
         peak = H100.step_cost(stage, steps_of(tokens), 1).peak_bytes
@@ -115,6 +118,20 @@ def test_a_replay_step_takes_the_passes_that_its_own_pairs_need(shared_project):
     a_pass = OPERATORS_PER_LAYER * stage.backbone.shape.layers
     assert beyond_one_pass(documents) == 0
     assert beyond_one_pass(replay) == pytest.approx((8 * 1.5 - 1) * a_pass)
+
+
+def test_8_bits_gain_where_products_are_slow_beside_memory_and_never_lose(on_bert_base):
+    def share(card, **settings):
+        exact, rounded = (
+            Hardware(1, card).step_cost(
+                on_bert_base("descriptions", int8=int8, **settings), steps_of(20_000), 1
+            )
+            for int8 in (False, True)
+        )
+        return rounded.seconds / exact.seconds
+
+    assert 0.7 < share("A10G", compile=True) < 0.9 < share("H100", compile=True) <= 1
+    assert share("A10G", compile=False) == 1
 
 
 def test_a_second_node_gains_less_than_the_first(on_bert_base):
