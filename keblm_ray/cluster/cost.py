@@ -261,19 +261,15 @@ def _gpu_and_host_seconds(card: Card, stage: Stage, work: Work, passes: int) -> 
     return repeats * on_gpu, (operators + OPERATORS_OUTSIDE_LAYERS) * SECONDS_PER_OPERATOR
 
 
-def int8_work(shape: Shape) -> tuple[float, float]:
-    """Returns a token's FLOP that can be in 8 bits, and the further bytes that it then moves.
+def _seconds_saved_by_int8(card: Card, shape: Shape) -> float:
+    """Returns what one token gains in its frozen products, less what it loses in memory traffic.
 
     The first layer has no backward pass, and the last reads few rows, so they count as one.
     """
     d, layers = shape.width, shape.layers - 1
-    return layers * 4 * d * (4 * d + 2 * shape.inner), layers * d * INT8_BYTES_MOVED
-
-
-def _seconds_saved_by_int8(card: Card, shape: Shape) -> float:
-    flop, moved = int8_work(shape)
-    saved = flop / card.tflops / 1e12 * (1 - 1 / INT8_SPEEDUP)
-    return saved - moved / card.memory_gb_per_second / 1e9
+    exact = layers * 4 * d * (4 * d + 2 * shape.inner) / card.tflops / 1e12
+    moving = layers * d * INT8_BYTES_MOVED / card.memory_gb_per_second / 1e9
+    return exact - exact / INT8_SPEEDUP - moving
 
 
 def _has_int8(stage: Stage) -> bool:

@@ -198,9 +198,8 @@ class Omop(PiecewiseSource):
     ) -> Blocks:
         for file in files:
             records = self._open(file, table, needed)
-            yield from read_blocks(
-                records, [*COLUMNS[table], *needed, *filter(records.has, optional)]
-            )
+            columns = [*COLUMNS[table], *needed, *filter(records.has, optional)]
+            yield from read_blocks(records, columns)
 
     def _open(self, file: InputFile, table: str, needed: Sequence[str] = ()) -> Records:
         return open_release_table(file, [*COLUMNS[table], *needed], quoting=self.quoting)

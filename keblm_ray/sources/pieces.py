@@ -6,7 +6,6 @@ pieces come in phases, and a piece leaves notes, such as the concepts' ids, for 
 
 import json
 import math
-import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -38,15 +37,16 @@ class Notes:
         self.items.append(Note(name, ids.astype("<i8").tobytes()))
 
     def add_values(self, name: str, values: list[Any]) -> None:
-        self.items.append(Note(name, zlib.compress(json.dumps(values).encode(), level=1)))
+        text = json.dumps(values, check_circular=False, separators=(",", ":"))
+        self.items.append(Note(name, pa.compress(text.encode(), "zstd", asbytes=True)))
 
     def ids(self, name: str) -> list[Integers]:
         return [np.frombuffer(note.content, "<i8") for note in self.items if note.name == name]
 
     def values(self, name: str) -> Iterator[Any]:
         """Unpacks one list at a time, so that many values take little memory."""
-        contents = (note.content for note in self.items if note.name == name)
-        return chain.from_iterable(json.loads(zlib.decompress(packed)) for packed in contents)
+        packed = (pa.py_buffer(note.content) for note in self.items if note.name == name)
+        return chain.from_iterable(json.load(pa.input_stream(each, "zstd")) for each in packed)
 
 
 Piece = Callable[[RawRows, Notes], None]

@@ -84,13 +84,14 @@ class Components:
 
     @classmethod
     def of_release(cls, files: Sequence[InputFile]) -> dict[str, "Components"]:
-        kinds = [
-            next(k for k in _LAYOUTS if table.has(*_LAYOUTS[k])) for table in map(_open, files)
-        ]
+        """Sorts a release's files by their kind, which their columns tell."""
+        by_kind = {kind: list[InputFile]() for kind in _LAYOUTS}
+        for file in files:
+            records = _open(file)
+            by_kind[next(kind for kind in _LAYOUTS if records.has(*_LAYOUTS[kind]))].append(file)
         if all(file.is_named(".*Delta.*") for file in files):
             raise files[0].error("has only the changes since a release. Give the Snapshot folder")
-        pairs = list(zip(kinds, files, strict=True))
-        return {kind: cls(kind, [file for k, file in pairs if k == kind]) for kind in COLUMNS}
+        return {kind: cls(kind, found) for kind, found in by_kind.items()}
 
     def divided(self, size: float) -> list["Components"]:
         """Keeps the rows together where a later one may replace an earlier one."""
