@@ -15,6 +15,7 @@ from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward
 from keblm_ray.model.device import to_device
 from keblm_ray.model.pooling import SentenceModules, modules_for
+from keblm_ray.model.products import Linear
 from keblm_ray.model.tokenizer import Tokenizer
 
 TOKENS_AT_ONCE = {"cuda": 16_384, "mps": 8192, "cpu": 2048}
@@ -99,6 +100,9 @@ def copy_masked_lm_head(model: Any, backbone: Backbone, trainable: bool) -> nn.M
     head = nn.Sequential(OrderedDict((name, getattr(model, name)) for name in names))
     decoder = model.get_output_embeddings().weight
     head = deepcopy(head, memo={id(decoder): decoder})
+    for name, module in list(head.named_modules()):
+        if type(module) is nn.Linear:
+            head.set_submodule(name, Linear(module))
     for parameter in head.parameters():
         parameter.requires_grad_(trainable and parameter is not decoder)
     return head

@@ -21,7 +21,7 @@ from keblm_ray.model.device import autocast_type, for_products
 Product = Callable[[Tensor], Tensor]
 """It takes rows [T, inputs] to [T, outputs]."""
 
-FEWEST_FOR_ONEDNN = 2**25
+FEWEST_FOR_ONEDNN = 2**23
 """A product of fewer multiply-adds is over before oneDNN has made a kernel for its shape."""
 LARGEST_INPUT = 127
 LARGEST_WEIGHT = {"cpu": 63, "cuda": 127}
