@@ -44,8 +44,8 @@ def use_prebuilt_kernels() -> None:
     torch 2.13 does that with each outer product in a batch, and has no fallback. The gradients of
     `adapters`' own fusion, and those of plain attention for one query, are such products.
     """
-    if hasattr(torch.backends, "python_native"):  # torch 2.11 has no such operators.
-        torch.backends.python_native.triton.disable()
+    if native := getattr(torch.backends, "python_native", None):  # torch 2.11 has none.
+        native.triton.disable()
 
 
 def has_usable_gpu() -> bool:

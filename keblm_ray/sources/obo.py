@@ -122,9 +122,9 @@ class Obo(PiecewiseSource):
         return found
 
     def pieces(self, input: Input, size: float) -> list[list[Piece]]:
-        parts = portions(input, size, rdf_xml_cuts)
+        [file], parts = input, portions(input, size, rdf_xml_cuts)
         reading: list[Piece] = [partial(self._note_entries, part) for [part] in parts]
-        return [reading, [partial(self._add_terms, *input)]]
+        return [reading, [partial(self._add_terms, file)]]
 
     def _note_entries(self, file: InputFile, rows: RawRows, notes: Notes) -> None:
         note_entries(self._entries(file), notes)
