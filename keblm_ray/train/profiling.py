@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
@@ -37,6 +38,7 @@ def peak_bytes(action: Action, device: torch.device) -> int:
         action()
         return torch.cuda.max_memory_allocated() - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print a line at each start and stop.
+    warnings.filterwarnings("ignore", "Warning: Profiler clears")  # torch 2.11 always says so.
     gc.disable()  # The profiler would warn if older tensors were collected while it runs.
     try:
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
