@@ -89,7 +89,9 @@ def print_check(check: "Check") -> None:
             f"This read only a sample of {' and '.join(check.samples)}. With all the data, the "
             "workers, their memory and whether they compile may differ."
         )
-    total = "Some stages' minutes depend on all the data. For those, run `keblm plan`, then this."
+    total = (
+        "The minutes marked ? need all the data. Run `keblm plan`, and then `keblm check` again."
+    )
     if check.seconds is not None:
         minutes = _minutes(check.seconds)
         total = f"Training is projected to take {minutes} minutes, without start-up and scoring."
