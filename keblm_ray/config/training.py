@@ -126,8 +126,8 @@ class Training(Optimization, Execution):
 
     int8: Int8 = False
     """Train with the frozen backbone's products in 8 bits: `false`, `cpu` for only on CPUs, or
-    `true` for GPUs too, where it needs `compile`. A machine on which that is no faster, or not
-    right, stays exact. Scores and the saved model are always exact."""
+    `true` for GPUs too. It needs `compile` on a GPU, and its absence on a CPU. A machine on which
+    it is no faster, or not right, stays exact. Scores and the saved model are always exact."""
 
     @property
     def accumulates(self) -> bool:

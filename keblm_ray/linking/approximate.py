@@ -159,10 +159,12 @@ class ApproximateIndex(Index):
         return pa.table({"bytes": _faiss().serialize_index(index)})
 
     def _joined(self, vectors: Tensor, trigrams: Trigrams, signs: Tensor) -> NDArray[np.float32]:
-        starts = offsets_of(trigrams.sizes)[:-1].astype(np.int32)
-        columns, starts, weights = map(
-            torch.from_numpy, (trigrams.columns, starts, trigrams.weights)
+        arrays = (
+            trigrams.columns,
+            offsets_of(trigrams.sizes)[:-1].astype(np.int32),
+            trigrams.weights,
         )
+        columns, starts, weights = map(torch.from_numpy, arrays)
         projected = embedding_bag(columns, signs, starts, mode="sum", per_sample_weights=weights)
         weight = self.ngram_weight
         parts = math.sqrt(1 - weight) * vectors, math.sqrt(weight) * normalize(projected)

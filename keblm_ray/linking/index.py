@@ -93,7 +93,7 @@ class TfIdf:
     """Weighs trigrams by how rare they are among a dictionary's names."""
 
     trigrams: Integers
-    frequencies: NDArray[np.floating]
+    frequencies: NDArray[np.number]
     """Counts the names that have each trigram."""
     names: int
 

@@ -141,7 +141,7 @@ class FusedModel(nn.Module):
             return {layer: Products(*map(make, exact)) for layer, exact in matrices.items()}
 
         tokenizer = self.backbone.tokenizer
-        batch = tokenizer(TYPICAL_TEXTS, tokenizer.max_length)
+        batch = tokenizer(list(TYPICAL_TEXTS), tokenizer.max_length)
         with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
             self._through_layers(batch, products(lambda m: partial(recording, m)), {}, False)
         return products(lambda matrix: Int8Matrix(matrix, ranges[matrix], trains))

@@ -135,8 +135,9 @@ class _CpuKernel:
 
     def __call__(self, x: Tensor) -> Tensor:
         unsigned = x.view(torch.uint8).bitwise_xor_(128)  # This adds 128, which is its zero point.
-        output = 1.0, 0, torch.float32, "none", [], ""
-        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 128, *self.weight, None, *output)
+        return torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 128, *self.weight, None, 1.0, 0, torch.float32, "none", [], ""
+        )
 
 
 class _GpuKernel:

@@ -3,7 +3,6 @@
 Each file has a checksum beside it. CRC-32 finds any flipped bit, in a third of SHA-256's time.
 """
 
-import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,16 +42,16 @@ def sharing_cache(shared: Location) -> Iterator[None]:
         _used.reset(token)
     for name in sorted(used):
         for file in (cache_folder() / name, _checksum_file(cache_folder() / name)):
-            _copy(file, (shared / name).parent / file.name)
+            file.copy_file_to((shared / name).parent / file.name)
 
 
 def fill_cache(shared: Location) -> None:
     """Copies into this machine's cache the files that it lacks of those from `sharing_cache`."""
     for name in shared.files():
-        if (shared / f"{name}.crc32").exists() and not is_whole(file := cache_folder() / name):
+        if _checksum_file(shared / name).exists() and not is_whole(file := cache_folder() / name):
             with writing_cache():
-                _copy(shared / name, file)
-                _copy(_checksum_file(shared / name), _checksum_file(file))
+                (shared / name).copy_file_to(file)
+                _checksum_file(shared / name).copy_file_to(_checksum_file(file))
 
 
 @contextmanager
@@ -69,11 +68,6 @@ def writing_cache() -> Iterator[None]:
 def _note_use(file: Location) -> None:
     if (used := _used.get()) is not None:
         used.add(file.path.removeprefix(f"{cache_folder().path}/"))
-
-
-def _copy(file: Location, target: Location) -> None:
-    with file.open() as source, target.writing() as stream:
-        shutil.copyfileobj(source, stream, BYTES_AT_ONCE)
 
 
 def _checksum_file(file: Location) -> Location:

@@ -5,7 +5,6 @@ So the same bytes are the same source, on any machine and from any address.
 """
 
 import logging
-import shutil
 from functools import partial
 
 from keblm_ray.store.hashing import fingerprint
@@ -29,7 +28,7 @@ def keep(file: Location, sha256: str, name: str) -> Location:
     if file.is_local:
         file.move_to(kept)
     else:
-        _copy(file, kept)
+        file.copy_file_to(kept)
         file.delete()
     _mark_as_checked(kept)
     return kept
@@ -64,13 +63,8 @@ def copy_kept(path: Location, folder: Location) -> Location:
     file, copy = Location.of(path.path[: found.end()]), folder / found[0]
     if not copy.is_file() or copy.stamp() != file.stamp():
         log.info(f"Copying {file.name} to where all nodes can read it.")
-        _copy(file, copy)
+        file.copy_file_to(copy)
     return folder / path.path[found.start() :]
-
-
-def _copy(file: Location, copy: Location) -> None:
-    with file.open() as source, copy.writing() as target:
-        shutil.copyfileobj(source, target)
 
 
 def _mark(file: Location) -> Location:

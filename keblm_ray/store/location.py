@@ -272,6 +272,11 @@ class Location:
         source = pa.memory_map(self.path) if self.is_local else pa.py_buffer(self.read_bytes())
         return pa.ipc.open_file(source).read_all()
 
+    def copy_file_to(self, target: "Location") -> None:
+        """Copies this file, which need not fit in memory, to any file system."""
+        with self.open() as source, target.writing() as stream:
+            shutil.copyfileobj(source, stream)
+
     def copy_to(self, target: "Location") -> None:
         """Copies the files below this folder into another, on any file system.
 

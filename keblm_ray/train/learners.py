@@ -49,7 +49,10 @@ class Learner(ABC):
         self.fused.recompute_layers = settings.activation_checkpointing
         self.fused.set_dropout(settings.dropout)
         # On a GPU, the passes that round would cost more than they save, unless they are fused.
-        if settings.int8 in (True, device.type) and (device.type == "cpu" or settings.compile):
+        # A CPU's packed weights cannot be compiled.
+        if settings.int8 in (True, device.type) and (device.type == "cpu") != bool(
+            settings.compile
+        ):
             dtype = half_type(device, settings.precision)
             self.fused.training_products = self.fused.int8_products(dtype, trains=True)
 
