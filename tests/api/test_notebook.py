@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nbformat
 import pytest
@@ -12,11 +13,12 @@ from tests.backbones import VOCABULARY, save_backbone
 
 NOTEBOOK = Path(__file__).parents[2] / "docs/notebook.ipynb"
 INTERRUPT = """
-import glob, os, signal, threading, time
+import os, pathlib, signal, threading, time
 
-def interrupt_once(pattern):
+def interrupt_at(state):
     def wait():
-        while not glob.glob(pattern):
+        status = pathlib.Path("runs/findings/status.json")
+        while not (status.exists() and f'"{state}"' in status.read_text()):
             time.sleep(0.1)
         os.killpg(os.getpgrp(), signal.SIGINT)  # As Jupyter's stop button does.
     threading.Thread(target=wait, daemon=True).start()
@@ -84,21 +86,25 @@ def test_an_interrupted_cell_resumes_and_the_users_ray_stays(cells, tmp_path, ha
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     confined = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     start_ray = "import ray; ray.init('local', num_cpus=2, include_dashboard=False);"
-    with started_in(tmp_path / "empty", HOME=str(tmp_path), **confined) as kernel:
-        recipe, call, _ = cells[5].replace("60", "600").rsplit("\n", 2)
+    with (
+        TemporaryDirectory(dir="/tmp") as short,  # Ray's sockets need a short path.
+        started_in(tmp_path / "empty", HOME=str(tmp_path), RAY_TMPDIR=short, **confined) as kernel,
+    ):
+        recipe, call, _ = cells[5].replace("60", "900").rsplit("\n", 2)
         kernel.run("\n".join([*cells[:3], recipe, INTERRUPT, start_ray * has_own_ray]))
-        stopped = kernel.run(
-            "interrupt_once('runs/findings/stages/mentions/*/progress.json')\n"
-            f"try:\n    {call}\nexcept KeyboardInterrupt:\n    print('interrupted')"
-        )
-        assert printed(stopped).endswith("interrupted\n")
         run = tmp_path / "empty/runs/findings"
-        assert json.loads((run / "status.json").read_text())["outcome"] == "stopped"
+        for state in ("starting", "training"):
+            stopped = kernel.run(
+                f"interrupt_at({state!r})\n"
+                f"try:\n    {call}\nexcept KeyboardInterrupt:\n    print('interrupted')"
+            )
+            assert printed(stopped).endswith("interrupted\n")
+            assert json.loads((run / "status.json").read_text())["outcome"] == "stopped"
         assert list(run.glob("stages/mentions/*/checkpoint*"))
 
         resumed = kernel.run(call)
         assert "Waiting" not in printed(resumed)
-        assert re.search(r"mentions +done .* 600/600", drawn(resumed)[0].text_content())
+        assert re.search(r"mentions +done .* 900/900", drawn(resumed)[0].text_content())
 
         kernel.run("import ray" if has_own_ray else start_ray)
         assert kernel.value("ray.get(ray.remote(num_cpus=2)(lambda: 7).remote(), timeout=120)") == 7
