@@ -30,7 +30,6 @@ MAX_TEMPORARY_PATH = 35
 """Ray adds up to 68 characters for its sockets, whose paths may have only 103."""
 LOG_LINES_KEPT = 30
 """After a failure, this many lines of each of Ray's error logs go into ours."""
-_AUTH_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process.
 
 
 @contextmanager
@@ -109,7 +108,7 @@ def _private_ray() -> Iterator[None]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_AUTH_TOKEN": _AUTH_TOKEN,
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
@@ -125,6 +124,7 @@ def _private_ray() -> Iterator[None]:
         process_group() as group,
         temporary_environment(variables | ray_internals.PRIVATE_RAY | {"RAY_TMPDIR": str(folder)}),
         ray_internals.without_outside_contact(home),
+        ray_internals.with_a_token_of_its_own(),
         ray_internals.with_processes_in(group),
         ray_internals.with_forked_workers(),
     ):

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import ray
 from ray._private import ray_constants, services
+from ray._raylet import AuthenticationTokenLoader
 from ray.experimental import internal_kv
 
 from keblm_ray.cluster import fork_request
@@ -68,6 +69,20 @@ def without_outside_contact(home: Path) -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = earlier
+
+
+@contextmanager
+def with_a_token_of_its_own() -> Iterator[None]:
+    """Makes a Ray that is started within read its token anew, and likewise the next one after it.
+
+    A process keeps the first token that it has read. A notebook's own `ray.init` would then start
+    a server without any, and a private Ray would start one that refuses its driver.
+    """
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
