@@ -15,8 +15,8 @@ runs = $(SEEDS:%=$(ROWS)/$(1)-%)
 .PHONY: $(addprefix reproduce-,annotator matcher medcat gilda fasthpocr tfidf minilm sentence-transformers linker)
 
 reproduce-annotator: data
-	$(call train,diseases,$(SEEDS),adapters.mentions.precision=bf16)
-	$(call train,phenotypes,$(SEEDS),adapters.mentions.precision=bf16)
+	$(call train,diseases,$(SEEDS))
+	$(call train,phenotypes,$(SEEDS))
 	$(ANNOTATORS) --diseases $(call runs,diseases) --phenotypes $(call runs,phenotypes) --peers
 
 reproduce-matcher: data
