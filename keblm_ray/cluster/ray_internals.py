@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import ray
 from ray._private import ray_constants, services
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.experimental import internal_kv
 
 from keblm_ray.cluster import fork_request
