@@ -37,6 +37,7 @@ _LINK = "link run --dictionary names.csv"
 _MENTIONS, _NOTES = (f"open('{name}.txt').read().splitlines()" for name in ("mentions", "notes"))
 CASES = {
     "--help": Case("--help", peers.start),
+    "tutorial": Case("tutorial", peers.start),
     "schema": Case("schema", peers.start),
     "inspect": Case("inspect table names.csv", peers.read),
     "prepare": Case("prepare recipe.yaml --out prepared", peers.read_on_ray),

@@ -20,6 +20,7 @@ from keblm_ray.errors import InputError, StageError, needs_gpu_memory
 
 COMMANDS: dict[Callable[..., None], list[str]] = {
     pretraining.demo: ["--out runs/demo"],
+    pretraining.tutorial: ["--out tutorial"],
     pretraining.run: ["recipe.yaml adapters.synonyms.steps=50"],
     pretraining.plan: ["recipe.yaml", "recipe.yaml --hardware 8xH100"],
     pretraining.check: ["recipe.yaml --out s3://bucket/run"],

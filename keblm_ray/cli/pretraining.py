@@ -2,6 +2,7 @@
 
 import json
 from contextlib import AbstractContextManager, closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from keblm_ray.cli.output import print_source_rows, print_source_summary, print_spans
@@ -31,6 +32,15 @@ def demo(
         _run(demo_recipe(folder, overrides or ()), folder)
     print(f"\nkeblm annotate marks a vocabulary's concepts in notes, such as this one:\n{NOTE}\n")
     print_spans(mark_note(folder))
+
+
+def tutorial(out: Annotated[str, option("DIR", "A new or empty folder.")] = "tutorial") -> None:
+    """Write the tutorial's small vocabulary, its recipe, and a notebook."""
+    folder = location(out)
+    if folder.is_file() or folder.files():
+        raise InputError(f"--out: {folder} is not empty. Choose a new folder.")
+    location(str(Path(__file__).parents[1] / "tutorial")).copy_to(folder)
+    print(f"The files are in {folder}. There, try `keblm run recipe.yaml`, or open notebook.ipynb.")
 
 
 def run(recipe: RecipeFile, overrides: Overrides = None, out: Out = None) -> None:

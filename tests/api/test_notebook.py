@@ -11,7 +11,7 @@ import pytest
 from tests.api.kernel import drawn, printed, started_in
 from tests.backbones import VOCABULARY, save_backbone
 
-NOTEBOOK = Path(__file__).parents[2] / "docs/notebook.ipynb"
+NOTEBOOK = Path(__file__).parents[2] / "keblm_ray/tutorial/notebook.ipynb"
 INTERRUPT = """
 import os, pathlib, signal, threading, time
 

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 RECIPES = [
     *ROOT.glob("jobs/*.yaml"),
     ROOT / "keblm_ray/pretrain/demo.yaml",
-    ROOT / "docs/tutorial/recipe.yaml",
+    ROOT / "keblm_ray/tutorial/recipe.yaml",
 ]
 
 

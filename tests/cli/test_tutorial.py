@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +19,11 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / "tutorial.md").read_text(), re.DOTALL)
 
 
+def shell(script, folder):
+    activated = f"source {sys.prefix}/bin/activate\n{script}"
+    return subprocess.run(["bash", "-ec", activated], cwd=folder, capture_output=True, text=True)
+
+
 def train_here(folder):
     """The same stages without Ray, most of whose minutes go into starting processes."""
     project = Project(folder)
@@ -33,27 +37,27 @@ def train_here(folder):
 )
 def test_the_tutorial_ends_in_a_linked_spreadsheet(tmp_path, request, on_ray):
     [recipe], [shown] = blocks("yaml"), blocks("csv")
-    assert recipe == (DOCS / "tutorial/recipe.yaml").read_text()
-    files = shutil.copytree(DOCS / "tutorial", tmp_path / "docs/tutorial")
-    text = "\n".join(file.read_text() for file in files.iterdir()).lower()
+    start, *commands = blocks("sh")
+    assert shell(start, tmp_path).returncode == 0
+    files = tmp_path / "tutorial"
+    assert recipe == (files / "recipe.yaml").read_text()
+    assert (files / "notebook.ipynb").exists()
+    text = "\n".join(file.read_text() for file in files.glob("*.[ct][sx][vt]")).lower()
     words = sorted(set(re.findall(r"[a-z]{2,}", text)) - set(VOCABULARY))
     save_backbone(files / "backbone", vocabulary=VOCABULARY + words)
     (files / "recipe.yaml").write_text(re.sub(r"backbone: .*", "backbone: backbone", recipe))
-    (tmp_path / ".venv").symlink_to(sys.prefix)
+    assert "is not empty" in shell(start, tmp_path).stderr
     if not on_ray:
         request.getfixturevalue("one_worker")
         train_here(files)
 
-    done = subprocess.run(
-        ["bash", "-ec", "".join(blocks("sh"))], cwd=tmp_path, capture_output=True, text=True
-    )
+    done = shell("".join(commands), files)
     assert done.returncode == 0, done.stderr
     assert ("Nothing to train" in done.stderr) != on_ray
-    folder = tmp_path / "runs/tutorial"
-    assert "corpus.txt" in (folder / "runs/recipe/report.html").read_text()
+    assert "corpus.txt" in (files / "runs/recipe/report.html").read_text()
     linked, expected, names = (
         list(csv.reader(text.splitlines()))
-        for text in ((folder / "linked.csv").read_text(), shown, (files / "names.csv").read_text())
+        for text in ((files / "linked.csv").read_text(), shown, (files / "names.csv").read_text())
     )
     assert linked[0] == expected[0]
     for row, printed in zip(linked[1:], expected[1:], strict=True):
