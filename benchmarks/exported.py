@@ -16,6 +16,7 @@ from torch import Tensor
 import keblm_ray
 from keblm_ray.export.onnx_graph import FLOAT32, INT8, open_graph
 from keblm_ray.model.batch import Batch, Forward
+from keblm_ray.model.products import centred_cosine
 from keblm_ray.tasks.grid import load_evaluators
 from keblm_ray.train.profiling import seconds
 
@@ -34,15 +35,6 @@ class Timed:
         self.tokens += len(batch.ids)
         self.kept.append(outputs[0][::ROWS_FOR_ONE_KEPT].clone())
         return outputs[0]
-
-
-def agreement(ours: Tensor, theirs: Tensor) -> float:
-    """Returns the mean cosine between the rows of two [rows, d] outputs, after centring them.
-
-    What all rows have in common is most of a plain encoder's output, and would hide any damage.
-    """
-    common = ours.mean(0)
-    return torch.cosine_similarity(ours - common, theirs - common).mean().item()
 
 
 def through_graph(file: Path) -> Forward:
@@ -81,7 +73,7 @@ def main() -> None:
             line = {
                 "runtime": name,
                 "tokens_per_second": round(timed.tokens / timed.seconds),
-                "cosine": round(agreement(outputs["keblm-ray"], outputs[name]), 3),
+                "cosine": round(centred_cosine(outputs["keblm-ray"], outputs[name]).item(), 3),
             }
             print(json.dumps(line | scores), flush=True)
 

@@ -10,7 +10,7 @@ from keblm_ray.config.settings import Settings
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 InferencePrecision = Literal[Precision, "int8"]
-Int8 = Literal[False, "cpu", True]
+Int8 = Literal[False, "auto", True]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Whole = Annotated[int, Field(ge=0, strict=True)]
 Length = Annotated[int, Field(ge=3, strict=True)]
@@ -125,9 +125,9 @@ class Training(Optimization, Execution):
     """Holds a pretraining stage's keys, and splits its batch among workers and passes."""
 
     int8: Int8 = False
-    """Train with the frozen backbone's products in 8 bits: `false`, `cpu` for only on CPUs, or
-    `true` for GPUs too. It needs `compile` on a GPU, and its absence on a CPU. A machine on which
-    it is no faster, or not right, stays exact. Scores and the saved model are always exact."""
+    """Train with the frozen backbone's products in 8 bits. `auto` does so on a CPU, if the backbone
+    is as little changed by it as MiniLM is. `true` admits other backbones, and GPUs that `compile`.
+    A machine on which it is no faster stays exact, as do all scores and the saved model."""
 
     @property
     def accumulates(self) -> bool:

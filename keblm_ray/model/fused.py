@@ -39,7 +39,7 @@ from keblm_ray.model.layer import (
     Products,
     hidden,
 )
-from keblm_ray.model.products import Int8Matrix, Matrix, Product, int8_pays
+from keblm_ray.model.products import Int8Matrix, Matrix, Product, centred_cosine, int8_pays
 
 BACKBONE, FUSION = "(backbone)", "(fusion)"
 """A route through the model is one of these, or else the name of one adapter."""
@@ -55,6 +55,9 @@ TYPICAL_TEXTS = (
     "A disorder of the kidney that is characterized by protein in the urine and by swelling.",
 )
 """They show which channels of a backbone are large, which depends little on the text."""
+
+USABLE_COSINE = 0.9
+"""A backbone that 8 bits change by more stays exact, whatever was asked. ALBERT has 0.96."""
 
 LayerProducts = Mapping[Layer, Products]
 """It replaces the exact products of these layers."""
@@ -121,11 +124,15 @@ class FusedModel(nn.Module):
 
     @torch.no_grad()
     def int8_products(
-        self, dtype: torch.dtype | None = None, trains: bool = False
+        self,
+        dtype: torch.dtype | None = None,
+        trains: bool = False,
+        least_cosine: float = USABLE_COSINE,
     ) -> LayerProducts:
         """Rounds the backbone's matrices, as they now are, to 8 bits.
 
-        It returns none where they would not be faster than exact products in `dtype`.
+        It returns none where they would not be faster than exact products in `dtype`, or where
+        the backbone's outputs would have under `least_cosine` to the exact ones.
         """
         if not (self.layers and int8_pays(self.device, dtype, self.backbone.shape.width, trains)):
             return {}
@@ -143,8 +150,12 @@ class FusedModel(nn.Module):
         tokenizer = self.backbone.tokenizer
         batch = tokenizer(list(TYPICAL_TEXTS), tokenizer.max_length)
         with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            self._through_layers(batch, products(lambda m: partial(recording, m)), {}, False)
-        return products(lambda matrix: Int8Matrix(matrix, ranges[matrix], trains))
+            exact = self._through_layers(
+                batch, products(lambda m: partial(recording, m)), {}, False
+            )
+            rounded = products(lambda matrix: Int8Matrix(matrix, ranges[matrix], trains))
+            found = self._through_layers(batch, rounded, {}, False)
+        return {} if centred_cosine(exact, found) < least_cosine else rounded
 
     def _through_layers(
         self,

@@ -123,6 +123,15 @@ def int8_pays(
         return is_right and (is_timed_later or is_faster(partial(rounded, x), partial(exact, x)))
 
 
+def centred_cosine(exact: Tensor, rounded: Tensor) -> Tensor:
+    """Returns the mean cosine between the rows of two [rows, d] outputs, after centring them.
+
+    What all rows have in common is most of a plain encoder's output, and would hide any damage.
+    """
+    common = exact.mean(0)
+    return torch.cosine_similarity(exact - common, rounded - common).mean()
+
+
 class _CpuKernel:
     """Runs oneDNN's product, which is quick only on unsigned inputs.
 

@@ -25,7 +25,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from keblm_ray.config.training import Count, Length, Share
+from keblm_ray.config.training import Count, Int8, Length, Share
 from keblm_ray.errors import InputError
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.matcher import Matcher
@@ -125,6 +125,7 @@ class Mentions(Objective):
     """The number of sentences in a step."""
     max_length: Length = 128
     dropout: Share | None = 0
+    int8: Int8 = "auto"
     swap: Share = 0.5
     """The share of matches that give their place to another name."""
 

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import nn
 
-from keblm_ray.config.training import Count, Length, Share
+from keblm_ray.config.training import Count, Int8, Length, Share
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Backbone, Pooling
 from keblm_ray.model.batch import Batch, Forward, Integers
@@ -57,6 +57,7 @@ class PairObjective(Objective):
     """The number of pairs of texts in a step."""
     max_length: Length = 32
     dropout: Share | None = 0
+    int8: Int8 = "auto"
     scale: PositiveFloat | None = None
     """The factor on cosines in the loss, which is one over its temperature. A higher one attends
     more to the hardest negatives, and less to how related distant terms are. By default 30, but for

@@ -136,7 +136,8 @@ _ADDED_IN_FORMAT_2: dict[str, Fields] = {
 }
 """A run may be older than these keys. Their values do what was done without them."""
 _ADDED_IN_FORMAT_3: dict[str, Fields] = {
-    f"contrastive.{name}": {"noise": 0} for name in ("descriptions", "relations", "synonyms")
+    f"contrastive.{name}": {"noise": 0, "int8": False}
+    for name in ("descriptions", "relations", "synonyms")
 }
 
 

@@ -17,7 +17,15 @@ from keblm_ray.data.batches import make_steps, new_tokens
 from keblm_ray.model.batch import Batch, Forward, MicroBatch
 from keblm_ray.model.device import autocast, half_type, hold_in_half
 from keblm_ray.model.encoder import NotFiniteError, hold_decoder_in_half
-from keblm_ray.model.fused import ADAPTER_WEIGHTS, BACKBONE, FUSION, FUSION_WEIGHTS, FusedModel
+from keblm_ray.model.fused import (
+    ADAPTER_WEIGHTS,
+    BACKBONE,
+    FUSION,
+    FUSION_WEIGHTS,
+    USABLE_COSINE,
+    FusedModel,
+    LayerProducts,
+)
 from keblm_ray.model.fusion import fusion_penalty, make_plain_mean
 from keblm_ray.model.huggingface import load_for_pretraining, load_masked_lm
 from keblm_ray.model.loader import build_model
@@ -34,6 +42,9 @@ HeldOut = dict[str, list[Batch]]
 """It has the held-out batches of each dataset, by name."""
 FUSION_SAMPLE_TOKENS = 2048
 """The fusion's weights are averaged over so many tokens of each kind of input."""
+PROVEN_COSINE = 0.996
+"""MiniLM's outputs in 8 bits have 0.998 to the exact ones, and its recipes score as well that way.
+BERT-base's have 0.991, and none of its recipes has been compared."""
 PROBE_SHARE, PROBE_TOKENS = 0.2, 500_000
 """A linear probe learns from that share of the stage's steps, or fewer if they have more tokens."""
 PROBE_EPOCHS, PROBE_LR = 10, 3e-3
@@ -48,13 +59,17 @@ class Learner(ABC):
         self.fused.compile_layers = bool(settings.compile)
         self.fused.recompute_layers = settings.activation_checkpointing
         self.fused.set_dropout(settings.dropout)
-        # On a GPU, the passes that round would cost more than they save, unless they are fused.
-        # A CPU's packed weights cannot be compiled.
-        if settings.int8 in (True, device.type) and (device.type == "cpu") != bool(
-            settings.compile
-        ):
-            dtype = half_type(device, settings.precision)
-            self.fused.training_products = self.fused.int8_products(dtype, trains=True)
+        self.fused.training_products = self._int8_products()
+
+    def _int8_products(self) -> LayerProducts:
+        settings, is_cpu = self.stage.objective, self.device.type == "cpu"
+        is_wanted = settings.int8 is True or (settings.int8 == "auto" and is_cpu)
+        # A GPU's rounding costs more than it saves unless it is compiled, and a CPU's cannot be.
+        if not is_wanted or is_cpu == bool(settings.compile):
+            return {}
+        least = PROVEN_COSINE if settings.int8 == "auto" else USABLE_COSINE
+        dtype = half_type(self.device, settings.precision)
+        return self.fused.int8_products(dtype, trains=True, least_cosine=least)
 
     @abstractmethod
     def _assemble(self) -> FusedModel:

@@ -14,7 +14,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.model import products
 from keblm_ray.model.products import Int8Matrix, Matrix, int8_pays, linear
 from keblm_ray.train.learners import make_learner
-from tests.project import CPU, JOINT, everywhere, scramble, whole_batches
+from tests.project import CONTRASTIVE, CPU, JOINT, everywhere, scramble, whole_batches
 
 needs_onednn = pytest.mark.skipif(
     torch.cpu.get_capabilities()["architecture"] != "x86_64", reason="the kernels are for x86"
@@ -138,7 +138,7 @@ def test_training_follows_the_exact_gradient_and_scoring_is_exact(
     shared_project, model_type, name, setting
 ):
     gradients, scored = [], []
-    for int8 in ("false", "cpu"):
+    for int8 in ("false", "true"):
         overrides = *everywhere("dropout=0"), *everywhere(setting), *everywhere(f"int8={int8}")
         stage = shared_project(model_type).stage(name, *overrides)
         learner, [part] = scramble(make_learner(stage, CPU)), whole_batches(stage, 0, 1)
@@ -151,9 +151,30 @@ def test_training_follows_the_exact_gradient_and_scoring_is_exact(
     assert torch.equal(*scored)
 
 
+@needs_onednn
+@pytest.mark.usefixtures("always_int8")
+@pytest.mark.parametrize(
+    ("overrides", "cosine", "rounds"),
+    [
+        (CONTRASTIVE, 0.998, True),
+        (CONTRASTIVE, 0.99, False),
+        ((*CONTRASTIVE, "adapters.relations.int8=true"), 0.99, True),
+        ((*CONTRASTIVE, "adapters.relations.int8=true"), 0.8, False),
+        ((*CONTRASTIVE, "adapters.relations.compile=true"), 0.998, False),
+        ((), 0.998, False),
+    ],
+)
+def test_by_default_only_a_faithful_backbone_of_a_contrastive_stage_is_rounded(
+    shared_project, monkeypatch, overrides, cosine, rounds
+):
+    monkeypatch.setattr("keblm_ray.model.fused.centred_cosine", lambda *outputs: cosine)
+    learner = make_learner(shared_project().stage("relations", *overrides), CPU)
+    assert bool(learner.fused.training_products) == rounds
+
+
 def test_joint_pretraining_has_nothing_to_round(shared_project):
     with pytest.raises(InputError, match="int8 is for a frozen backbone"):
-        shared_project().plan(JOINT, "joint.int8=cpu")
+        shared_project().plan(JOINT, "joint.int8=true")
 
 
 @needs_onednn
