@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -26,8 +27,8 @@ from keblm_ray.sources.given_tables import (
 )
 from keblm_ray.sources.reading.locating import pinned
 from keblm_ray.store import Location, fingerprint
-from keblm_ray.store.addresses import is_address
-from keblm_ray.store.cache_files import is_whole
+from keblm_ray.store.addresses import Address, is_address
+from keblm_ray.store.cache_files import discard_checksum, is_whole
 from keblm_ray.store.permissions import GROUP_AND_OTHERS
 from keblm_ray.tasks.grid import load_task
 
@@ -137,10 +138,11 @@ def identity(keys: GivenKeys) -> str:
         if isinstance(value, _NamedTask):
             return [value.keys.name, identity(value.keys)]
         if isinstance(value, str) and is_address(value):  # Signed anew, it is the same run.
-            return without_secrets(value)
+            address = Address.of(value)  # Without a file's name, the query says which is meant.
+            return without_secrets(value) if address.name else address.without_login
         return value.table.digest if isinstance(value, _NamedTable) else repr(value)
 
-    return fingerprint(_map_values(keys.fields, describe))[:8]
+    return fingerprint(_map_values(keys.fields, describe), _relative(keys.context.base))[:8]
 
 
 class Copies:
@@ -166,6 +168,7 @@ class Copies:
         except BaseException:
             for file in self._new:
                 file.discard()
+                discard_checksum(file)
             raise
 
     def _path(self, value: object) -> object:
@@ -186,6 +189,11 @@ class Copies:
             self._new += [] if file.exists() else [file]
             write(file)
         return file.uri
+
+
+def _relative(folder: Path) -> str:
+    """Starts at the working folder, so that a project may be moved with its runs."""
+    return os.path.relpath(folder)
 
 
 def _source(source: object, key: str, name: str, is_dictionary: bool = False) -> object:

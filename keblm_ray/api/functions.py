@@ -54,6 +54,7 @@ def run(recipe: KeysOrFile, *, out: Pathname | None = None, overrides: Overrides
     with _as_a_command(), forking.fork_server():
         from keblm_ray.pretrain.driver import drive, load_run_recipe, run_folder
         from keblm_ray.pretrain.plan import make_plan
+        from keblm_ray.pretrain.start import require_other_folder
         from keblm_ray.runs.folder import RunFolder
 
         keys = recipe_with_tables(read_keys(recipe, overrides, "recipe"))
@@ -61,6 +62,8 @@ def run(recipe: KeysOrFile, *, out: Pathname | None = None, overrides: Overrides
             folder = RunFolder(_folder(out, keys))
         else:
             folder = run_folder(Location.of(os.fspath(recipe)), os.fspath(out) if out else None)
+        if isinstance(earlier := keys.fields.get("start_from"), str):  # Before a table is copied.
+            require_other_folder(earlier, folder, keys.context.base)
         copies = Copies(folder.tables, prepare=lambda: folder.open(folder.metadata()))
         with copies.discarding_on_failure():
             plan = make_plan(load_run_recipe(copies.stored(keys), (), folder), folder)

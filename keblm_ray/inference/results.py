@@ -31,6 +31,7 @@ class Results(list[T]):
     """Has an answer for each input of a call, in order, and is a plain list in all else."""
 
     _inputs: Sequence[Any] = ()
+    _answers: Sequence[T] = ()
     _index: Any = ()
     """Holds the labels of the Series that the inputs came in, or else their positions."""
 
@@ -38,7 +39,7 @@ class Results(list[T]):
     def of(cls, answers: Iterable[T], inputs: Sequence[Any], given: object) -> Self:
         """`given` is what the caller passed, and `inputs` are the texts that it held."""
         results = cls(answers)
-        results._inputs = inputs
+        results._inputs, results._answers = inputs, tuple(results)
         results._index = given.index if hasattr(given, "iloc") else range(len(inputs))  # type: ignore[attr-defined]
         return results
 
@@ -48,13 +49,17 @@ class Results(list[T]):
             return item
         part = type(self)(item)  # type: ignore[arg-type]
         part._inputs, part._index = self._inputs[place], self._index[place]
+        part._answers = self._answers[place]
         return part
 
     def _frame(self, rows: Sequence[list[Row]], types: dict[str, str]) -> "pd.DataFrame":
         """Takes the rows of each input. One that has none gets an empty row, to keep its place."""
         import pandas as pd
 
-        if len(self) != len(self._inputs):
+        first = set(map(id, self._answers))
+        pairs = zip(self, self._answers, strict=False)
+        is_reordered = any(now is not then and id(now) in first for now, then in pairs)
+        if is_reordered or len(self) != len(self._inputs):
             raise ValueError("This list has been changed, so it no longer matches its inputs.")
         rows = [of_input or [{}] for of_input in rows]
         flat = [row for of_input in rows for row in of_input]

@@ -135,8 +135,9 @@ class ApproximateIndex(Index):
         is_excluded[columns, queries] = False
         sizes = self.sizes[concepts]
         places = np.repeat(self.starts[concepts], sizes) + places_in(sizes)
-        vectors, trigrams = self._vectors_at(places), self._trigrams_at(places)
-        excluded = is_excluded.repeat(sizes, 0)
+        vectors, excluded = self._vectors_at(places), is_excluded.repeat(sizes, 0)
+        # A weight of 0 would turn an excluded name's −∞ into NaN.
+        trigrams = self._trigrams_at(places) if self.ngram_weight else None
         return Block(self.rows[places], sizes, lambda: vectors, trigrams, excluded)
 
     def _codes(self) -> pa.Table:

@@ -29,7 +29,7 @@ def open_run(path: str, overrides: Sequence[str], out: str | None) -> tuple[Reci
     """Reads a recipe, and finds its run's folder."""
     run = run_folder(file := Location.of(path), out)
     recipe = load_run_recipe(file, overrides, run)
-    require_other_folder(recipe, run)
+    require_other_folder(recipe.start_from, run)
     return recipe, run
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from keblm_ray.errors import DamageError, InputError
@@ -187,17 +188,17 @@ def find_start(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Start |
     """Returns the model of `start_from` as it is now, or else as the run has copied it."""
     if not recipe.start_from:
         return None
-    require_other_folder(recipe, run)
+    require_other_folder(recipe.start_from, run)
     with _blaming_the_key():
         return _find_start(Location.of(recipe.start_from), recipe, run, metadata)
 
 
-def require_other_folder(recipe: Recipe, run: RunFolder) -> None:
+def require_other_folder(start_from: str | None, run: RunFolder, base: Path = Path()) -> None:
     """Refuses an `--out` that would write into the run of `start_from`."""
-    if not recipe.start_from:
+    if not start_from:
         return
     with _blaming_the_key():
-        earlier = Location.of(recipe.start_from)
+        earlier = Location.of(start_from, base)
         is_beside = earlier.name == "model" and _is_within(run.root, earlier.parent)
         if is_beside and RunFolder(earlier.parent).is_run:
             earlier = earlier.parent

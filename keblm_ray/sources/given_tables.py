@@ -67,11 +67,9 @@ def is_missing(value: object) -> bool:
 def as_plain(value: Any, key: str = "") -> Any:
     """Returns a copy with only YAML's types, and with tables where a path may stand."""
     if isinstance(value, Mapping):
-        is_filter = key in _FILTERS
-        return {
-            str(name): list(item) if is_filter and is_table(item) else as_plain(item, str(name))
-            for name, item in value.items()
-        }
+        if key in _FILTERS:
+            value = {name: _filter_values(item) for name, item in value.items()}
+        return {str(name): as_plain(item, str(name)) for name, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, set | frozenset):
@@ -79,6 +77,17 @@ def as_plain(value: Any, key: str = "") -> Any:
     if isinstance(value, list | tuple | range):
         return list(map(as_plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _filter_values(values: Any) -> Any:
+    """Lists any collection, such as a column's `unique()`, which would else count as one value."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values.to_pylist()
+    if isinstance(values, str | bytes | Mapping | set | frozenset) or not isinstance(
+        values, Iterable
+    ):
+        return values
+    return list(values)
 
 
 def named_columns(table: Any, alone: str = "text") -> list[tuple[str, Any]]:
@@ -325,7 +334,18 @@ def _as_text(column: Any, is_id: bool) -> pa.Array:
         array = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers))
     if pa.types.is_nested(array.type) or isinstance(array.type, pa.BaseExtensionType):
         return _from_cells(array.to_pylist(), is_id)
+    if pa.types.is_timestamp(array.type):
+        return _times_as_text(array)
     return array.cast(_TEXT)
+
+
+def _times_as_text(times: pa.Array) -> pa.Array:
+    """Writes times as pandas does in a CSV file: as dates if none has an hour."""
+    import pyarrow.compute as pc
+
+    text = pc.replace_substring_regex(times.cast(_TEXT), r"\.0+\b", "")
+    has_hour = pc.any(pc.invert(pc.ends_with(text, " 00:00:00"))).as_py()
+    return text if has_hour else pc.utf8_slice_codeunits(text, 0, len("2000-01-01"))
 
 
 def _from_cells(values: Iterable[object], is_id: bool) -> pa.Array:

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from keblm_ray.errors import printable, without_secrets
 
-_PAGE_ENDINGS = r"php\d?|aspx?|ashx|jsp|cgi|cfm|pl|do|action"
+_PAGE_ENDINGS = r"php\d?|aspx?|ashx|jsp|cgi|cfm|pl|py|rb|do|action|html?|v\d+"
 """A name with such an ending is the server's program, and not the file that it sends."""
 _LONGEST_NAME = 200
 

@@ -21,6 +21,10 @@ def write_checksum(file: Location) -> None:
     _checksum_file(file).write_bytes(_checksum(file))
 
 
+def discard_checksum(file: Location) -> None:
+    _checksum_file(file).discard()
+
+
 def is_whole(file: Location) -> bool:
     """Returns false if the file or its checksum is missing, unreadable or damaged."""
     try:

@@ -15,6 +15,7 @@ import yaml
 
 import keblm_ray
 from keblm_ray import InputError
+from keblm_ray.api.arguments import identity, read_keys
 from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.store import Location
 from tests.cli.test_private_copies import open_to_others
@@ -205,3 +206,22 @@ def test_annotations_are_a_task_as_they_are(names, change):
 def test_a_mistake_names_its_key(linking, change, message):
     with pytest.raises(InputError, match=message):
         keblm_ray.evaluate(linking | change, "backbone")
+
+
+def test_tasks_that_read_other_files_get_other_folders():
+    for folder in "ab":
+        Path(folder).mkdir()
+        Path(folder, "task.yaml").write_text("train: train.jsonl")
+    addresses = (f"https://example.org/{end}" for end in ("get?id=7", "get?id=8", "a.csv?key=1"))
+    tasks = ["a/task.yaml", "b/task.yaml", *({"train": address} for address in addresses)]
+    signed_anew = {"train": "https://example.org/a.csv?key=2"}
+    names = [identity(read_keys(task, None, "task")) for task in (*tasks, signed_anew)]
+    assert len(set(names)) == len(tasks)
+    assert names[-1] == names[-2]
+
+
+def test_no_table_is_copied_into_the_run_to_start_from(names):
+    Path("old").mkdir()
+    with pytest.raises(InputError, match="is never changed"):
+        keblm_ray.run(recipe_of(names) | {"start_from": "old"}, out="old/next")
+    assert not list(Path("old").iterdir())

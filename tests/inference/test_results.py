@@ -163,3 +163,12 @@ def test_a_notebook_sees_progress_that_goes_and_warnings_that_stay(ours, monkeyp
     assert shown == [*lines, {}]
     assert "1 of the inputs had over" in capsys.readouterr().err
     assert not logging.getLogger("keblm_ray").isEnabledFor(logging.INFO)
+
+
+def test_a_reordered_list_gives_no_frame_and_a_corrected_one_does(ours):
+    found = ours.model.annotate(pd.Series(TEXTS, INDEX), dictionary=ours.names)
+    found[0] = found[0][:1]
+    assert found.to_frame().index.tolist()[:2] == [40, 10]
+    found.reverse()
+    with pytest.raises(ValueError, match="no longer matches"):
+        found.to_frame()

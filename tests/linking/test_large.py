@@ -59,7 +59,10 @@ def test_it_finds_what_the_exact_search_does_whatever_else_is_asked(monkeypatch,
     exact, index = Index(*given), ApproximateIndex(*given)
     hidden = [hits[0].row for hits in exact.search(mentions[:9], vectors(mentions[:9]), 1)]
 
-    found = index.search(mentions, vectors(mentions), 5, hidden)
+    hidden += np.flatnonzero(np.isin(concepts, concepts[hidden]) & (concepts > 0)).tolist()
+    with patch.object(index, "_propose", side_effect=index._propose) as propose:
+        found = index.search(mentions, vectors(mentions), 5, hidden)
+    assert propose.call_count == 1
     everything = exact.search(mentions, vectors(mentions), 1000, hidden)
     for hits, ranking in zip(found, everything, strict=True):
         scores = {concepts[hit.row]: hit.rank_score for hit in ranking}

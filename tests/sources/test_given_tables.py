@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from keblm_ray.errors import InputError
-from keblm_ray.sources.given_tables import dictionary_source, source_table
+from keblm_ray.sources.given_tables import as_plain, dictionary_source, source_table
 from keblm_ray.sources.table import Table
 from keblm_ray.store import Location
 
@@ -180,3 +180,23 @@ def test_triples_and_names_share_ids_that_only_one_table_has_as_floats(tmp_path)
     }
     triples = tables_of({"path": table} | keys, tmp_path)["triples"]
     assert triples.to_pylist() == [{"head_id": "2", "relation": "is", "tail_id": "1"}]
+
+
+@pytest.mark.parametrize(
+    "unless",
+    [
+        lambda gone: {"patient": gone["patient"].unique()},
+        lambda gone: {"patient": gone.set_index("patient").index},
+        lambda gone: {"patient": dict.fromkeys(gone["patient"]).keys()},
+        lambda gone: {"patient": pa.array(gone["patient"])},
+        lambda gone: {"patient": gone["patient"]},
+        lambda gone: {"day": "2020-01-01"},
+        lambda gone: {"seen": "2020-01-01 00:00:00"},
+    ],
+)
+def test_a_filter_leaves_its_rows_out_however_its_values_are_held(tmp_path, unless):
+    notes = pd.DataFrame({"doc_id": [1, 2], "patient": ["A", "B"], "text": ["withdrawn", "kept"]})
+    notes["day"] = pd.to_datetime(["2020-01-01", "2020-01-02"])
+    notes["seen"] = notes["day"] + pd.to_timedelta([0, 9], "h")
+    source = as_plain({"path": notes, "unless": unless(notes[:1])})
+    assert tables_of(source, tmp_path)["documents"]["text"].to_pylist() == ["kept"]
