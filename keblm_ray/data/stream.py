@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from keblm_ray.runs.stage import Stage
 
 TOKENS_PER_TASK = 4_000_000
-"""A task has this size if all texts have `max_length`. Ray Data spends 0.1 s on any task."""
+"""A task has at least this size if all texts have `max_length`. Ray Data spends 0.1 s on any."""
 FEWEST_ROW_GROUPS = 8
 """A task reads whole row groups, and shares its first and last with its neighbours."""
 MAX_STEPS_PER_TASK = 256

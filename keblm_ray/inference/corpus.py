@@ -142,8 +142,9 @@ class PredictionFolder:
     log = in_folder("_corpus.log")
     state = in_folder("_state")
     texts = in_folder("_texts")
-    cache = in_folder("_texts/cache")
     """Holds a copy of the corpus in parts, while a command runs."""
+    cache = in_folder("_texts/cache")
+    """Holds the dictionary's index, for the nodes of a cluster to copy."""
     attempts = in_folder("_state/attempts")
     """Holds an empty file for each time that a worker of the present command began a part."""
 

@@ -110,14 +110,14 @@ class Linkers:
         saved: SavedModel,
         encoder: Encoder,
         tuned: LinkerSettings | None,
-        half: torch.dtype | None,
+        rounding: torch.dtype | None,
     ) -> None:
         self.saved, self.encoder, self.is_tuned = saved, encoder, tuned is not None
         # The links of stored models depend on these defaults.
         self.settings = tuned or LinkerSettings(True, 25, saved.pooling, NGRAM_WEIGHT)
         self.weights = saved.fingerprint  # Its folder may later hold another model.
-        if half:  # Vectors in half precision are cached apart.
-            self.weights += "-" + str(half).removeprefix("torch.")
+        if rounding:  # Vectors in another precision are cached apart.
+            self.weights += "-" + str(rounding).removeprefix("torch.")
         self._open: dict[object, OpenLinker] = {}
         self._matchers: dict[object, Matcher] = {}
 

@@ -117,7 +117,8 @@ class Model:
         self._precision = precision
         self._encoder = self._encoder_of(self._fused)
         linker_settings = self._task.linker_settings if self._task else None
-        rounding = torch.int8 if precision == "int8" else half_type(device, precision)
+        half = None if precision == "int8" else half_type(device, precision)
+        rounding = torch.int8 if self._encoder.is_int8 else half
         self._linkers = Linkers(saved, self._encoder, linker_settings, rounding)
         self.truncation = Truncation()
         """Its `rows` are the positions of the inputs that the latest call cut."""

@@ -149,7 +149,7 @@ class Linker:
     """Ranks a dictionary's concepts. Without an encoder it uses TF-IDF alone, as a baseline.
 
     `embed` decides where the names' vectors are kept. By default the encoder holds them. `keep`
-    does the same for the index of a large dictionary.
+    does the same for the index of a large dictionary, which `exact` rules out.
     """
 
     def __init__(
@@ -159,6 +159,7 @@ class Linker:
         settings: LinkerSettings,
         embed: EmbedBlock | None = None,
         keep: Keep | None = None,
+        exact: bool = False,
     ) -> None:
         self.dictionary, self.encoder, self.settings = dictionary, encoder, settings
         columns = "text", "concept", "quantities"
@@ -167,7 +168,7 @@ class Linker:
         names, weight = (texts, concepts.to_numpy()), settings.ngram_weight
         self.index: Index
         with torch.no_grad():
-            if encoder and embed and is_approximate(len(texts), encoder.device):
+            if encoder and embed and not exact and is_approximate(len(texts), encoder.device):
                 self.index = ApproximateIndex(*names, embed, weight, offered, keep)
             else:
                 self.index = Index(*names, embed, weight, offered)

@@ -70,7 +70,7 @@ class StaleLinker:
             vectors = self._vectors(rough, texts)
             return lambda: vectors
 
-        return Linker(self.dictionary, rough, self.settings, embed)
+        return Linker(self.dictionary, rough, self.settings, embed, exact=True)
 
     def _renew(self, linker: Linker, encoder: Encoder, rows: Integers) -> None:
         for block in linker.index.blocks:

@@ -38,6 +38,7 @@ class Encoder:
     modules: SentenceModules | None = None
     """A sentence encoder has these. They apply to its own pooling, and to no other."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    is_int8: bool = False
     _cache: dict[tuple[Pooling, int], dict[str, np.ndarray]] = field(default_factory=dict)
 
     def tokenizer_for(self, pooling: Pooling) -> Tokenizer:

@@ -242,8 +242,10 @@ class FusedModel(nn.Module):
         """Returns a new `Encoder`. One caches vectors, so it is stale once the weights change."""
         backbone, tokens = self.backbone, TOKENS_AT_ONCE[self.device.type]
         width, modules = backbone.shape.width, backbone.modules
-        forward = partial(self, products=self.int8_products()) if int8 else self
-        return Encoder(forward, self.head, backbone.tokenizer, tokens, width, modules, self.device)
+        products = self.int8_products() if int8 else {}
+        forward = partial(self, products=products) if products else self
+        parts = self.head, backbone.tokenizer, tokens, width, modules
+        return Encoder(forward, *parts, self.device, is_int8=bool(products))
 
 
 def padded_forward(model: Any, batch: Batch, setup: Any, dropout: bool) -> Tensor:

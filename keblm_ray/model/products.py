@@ -1,7 +1,7 @@
 """Multiplies rows by a layer's matrix, exactly or in 8 bits.
 
 The 8-bit product rounds each row of the input, and each output's weights, to integers with a scale
-of their own. So a text's result does not depend on the other texts of its batch. Its kernels take
+of their own. So no scale depends on the other texts of the batch. Its kernels take
 plain integer tensors, as torchao's do, and not the quantized tensors that torch has deprecated.
 """
 
