@@ -63,9 +63,9 @@ class Learner(ABC):
 
     def _int8_products(self) -> LayerProducts:
         settings, is_cpu = self.stage.objective, self.device.type == "cpu"
-        is_wanted = settings.int8 is True or (settings.int8 == "auto" and is_cpu)
         # A GPU's rounding costs more than it saves unless it is compiled, and a CPU's cannot be.
-        if not is_wanted or is_cpu == bool(settings.compile):
+        suits = {"auto": is_cpu and not settings.compile, True: is_cpu or settings.compile}
+        if not suits.get(settings.int8):
             return {}
         least = PROVEN_COSINE if settings.int8 == "auto" else USABLE_COSINE
         dtype = half_type(self.device, settings.precision)

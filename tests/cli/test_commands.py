@@ -137,7 +137,7 @@ def test_heavy_libraries_stay_out(module, unwanted):
 
 def test_every_command_has_an_example_that_it_takes(keblm):
     overview, commands = keblm("--help").out, get_command(_app()).commands
-    assert len(commands) == 20
+    assert len(commands) == 21
     for name, command in commands.items():
         assert f"  keblm {name} " in overview
         assert f"`keblm {name}" in (Path(__file__).parents[2] / "README.md").read_text()

@@ -1,5 +1,7 @@
 """Our arithmetic against torch's count of the products that really run."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -23,13 +25,15 @@ def stages(tmp_path_factory):
 def batch_for(stage):
     """Lengths for which attention pads next to nothing."""
     texts = {"synonyms": 2, "relations": 9}.get(stage.name, 1)
-    lengths = np.repeat([[16], [40], [200]], texts, axis=1)
+    lengths = np.repeat([[32], [48], [208]], texts, axis=1)
     masked = isinstance(stage.objective, MaskedTextObjective)
     return Workload.of(lengths, 12, 1, stage.backbone.tokenizer, masked).drawn[0]
 
 
 def counted(action):
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    """torch's counter knows neither oneDNN's products nor the CPU's fused attention."""
+    plain = patch("keblm_ray.model.products._onednn_is_faster", return_value=False)
+    with plain, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         action()
     return counter.get_total_flops()
 
@@ -59,7 +63,7 @@ def test_a_training_step(stages, name, teacher):
 
 
 def test_a_joint_step(stages):
-    stage, lengths = stages["joint"], {"pairs": np.array([[144]]), "triples": np.array([[16, 16]])}
+    stage, lengths = stages["joint"], {"pairs": np.array([[144]]), "triples": np.array([[32, 32]])}
     part = whole(joint_workload(stage, lengths, 14, 1).drawn[0])
     learner = make_learner(stage, CPU)
     real = counted(lambda: learner.loss(part).backward())

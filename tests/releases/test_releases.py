@@ -195,7 +195,7 @@ def test_every_kind_of_settings_is_migrated_with_its_own_defaults(project):
         if group in ("keblm", "contrastive") and name != "consolidate":
             assert kept.defaults["objective"] == name
             assert ("scale" in kept.defaults) == (group == "contrastive" and name != "triples")
-        assert kept.added == (["noise"] if "scale" in kept.defaults else [])
+        assert kept.added == (["noise", "int8"] if "scale" in kept.defaults else [])
 
 
 @archives("format-1")

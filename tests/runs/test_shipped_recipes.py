@@ -76,10 +76,11 @@ def test_a_task_file_has_its_papers_grid(file):
 def test_a_papers_recipe_spells_out_all_that_decides_what_is_learnt(tmp_path, name):
     write_umls(tmp_path, 50)
     recipe = load_recipe(Location.of(JOBS / f"{name}.yaml"), [f"sources.umls.path={tmp_path}"])
-    only_scoring = {"held_out", "candidates", "held_out_negatives", "precision"}
+    only_scoring = {"held_out", "candidates", "held_out_negatives", "precision", "int8"}
     for stage in recipe.stages.values():
         unused = {"replay_batch_size", "replay_examples", "replay_weight"}
         unused |= set() if getattr(stage, "sgd_steps", 0) else {"sgd_lr"}
+        assert stage.int8 is False
         assert not stage.fingerprint_extra, "it is a contrastive stage"
         assert stage.learning_keys() - only_scoring - unused <= stage.model_fields_set
     if not recipe.joint:
