@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from keblm_ray.config.settings import override, validate
-from keblm_ray.data.shards import Build, run_builds
+from keblm_ray.data.shards import Build, run_builds, run_here
 from keblm_ray.errors import InputError
 from keblm_ray.pretrain.plan import Plan, make_plan, table_builds
 from keblm_ray.runs.folder import RunFolder
@@ -30,7 +30,7 @@ JOINTLY = {"joint": {"text": ["pubmed"]}}
 
 def build_here(builds: Iterable[Build]) -> None:
     """Runs the builds in this process, without Ray."""
-    run_builds(builds, lambda jobs: [job() for job in jobs])
+    run_builds(builds, run_here)
 
 
 def prepared_plan(

@@ -25,6 +25,12 @@ def cluster_address() -> str | None:
     return None
 
 
+def has_ray() -> bool:
+    """Says whether this command was given a cluster, or its caller has started Ray."""
+    ray = sys.modules.get("ray")
+    return bool(cluster_address() or (ray and ray.is_initialized()))
+
+
 def collect_garbage_rarely() -> None:
     """Keeps Python from scanning, again and again, the objects that importing transformers makes.
 

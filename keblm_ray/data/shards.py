@@ -59,6 +59,12 @@ def run_builds(builds: Iterable[Build], run: Callable[[list[BuildTask]], object]
         run(tasks)
 
 
+def run_here(tasks: list[BuildTask]) -> None:
+    """Runs tasks in this process, which is quicker for little data than starting Ray."""
+    for task in tasks:
+        task()
+
+
 @dataclass(frozen=True)
 class KeyRange:
     """Covers the hashes from `low` to `high`, both included."""

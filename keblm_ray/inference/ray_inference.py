@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 import pyarrow as pa
 import torch
 
-from keblm_ray.cluster.startup import cluster_address
+from keblm_ray.cluster.startup import cluster_address, has_ray
 from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
-from keblm_ray.data.shards import run_builds
+from keblm_ray.data.shards import BuildTask, run_builds, run_here
 from keblm_ray.errors import InputError, StageError, last_line, needs_gpu_memory
 from keblm_ray.inference.batch_inference import Annotate, InferenceJob, LinkMentions, Predictor
 from keblm_ray.inference.corpus import Corpus, CorpusPart, CorpusRecord, FileGroup, PredictionFolder
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+BYTES_WORTH_RAY = 500_000
+"""Without a cluster, a smaller corpus is answered in this process, before Ray would have begun."""
 MAX_MODELS_ON_A_NODE = 8
 """This limit is for CPUs. Processes share cores better than threads do, but each holds a model."""
 BYTES_FOR_A_PART = 1e9
@@ -92,14 +95,21 @@ def _predict_missing(
     work = out.work_left(len(record.groups))
     if record.groups and not (work.unread or work.parts):
         return work.rows
+    sizes = accumulate(file.stored_size() for file in corpus.files.values())
+    if not has_ray() and all(size < BYTES_WORTH_RAY for size in sizes):
+        _read_corpus(corpus, record, out, run_here)
+        work = out.work_left(len(record.groups))
+        _predict_here(work.parts, job, fingerprint, out, device)
+        return work.rows
     from keblm_ray.cluster.connection import connected
+    from keblm_ray.cluster.parallel import run_parallel
 
     with connected() as cluster:
         first = next(iter(corpus.files.values())).location
         job = job if cluster.is_private else job.with_downloads_in(out.texts)
         cluster.require_shared({"--out": out.record, "--corpus": first, **job.files()})
         if not record.groups or work.unread:
-            _read_corpus(corpus, record, out)
+            _read_corpus(corpus, record, out, run_parallel)
             work = out.work_left(len(record.groups))
         if (
             len(work.parts) > 1
@@ -110,6 +120,21 @@ def _predict_missing(
         if work.parts:
             predict_parts(work.parts, job, fingerprint, out, cluster, device)
     return work.rows
+
+
+def _predict_here(
+    rows: dict[CorpusPart, int],
+    job: InferenceJob,
+    fingerprint: str,
+    out: PredictionFolder,
+    device: str | None,
+) -> None:
+    """Does what `predict_parts` does, with one worker in this process."""
+    out.attempts.delete()
+    pool = Pool(1, torch.get_num_threads(), use_gpu=device != "cpu")
+    worker = PartWorker(job, fingerprint, out, pool, out.columns())
+    parts = (pa.Table.from_pylist([vars(part)]) for part in sorted(rows))
+    _follow((worker(part).to_pylist()[0] for part in parts), rows)
 
 
 def _index_once(
@@ -128,10 +153,13 @@ def _start_and_share(job: InferenceJob, shared: Location, device: str | None) ->
         job.start(device)
 
 
-def _read_corpus(corpus: Corpus, record: CorpusRecord, out: PredictionFolder) -> None:
+def _read_corpus(
+    corpus: Corpus,
+    record: CorpusRecord,
+    out: PredictionFolder,
+    run: Callable[[list[BuildTask]], object],
+) -> None:
     """Stores the texts of the unread groups, and gives `record` its groups if they are PubMed's."""
-    from keblm_ray.cluster.parallel import run_parallel
-
     log.info("Reading the corpus.")
     groups: list[FileGroup]
     if corpus.is_pubmed:  # As for a recipe, so each citation comes once, in its latest version.
@@ -140,14 +168,14 @@ def _read_corpus(corpus: Corpus, record: CorpusRecord, out: PredictionFolder) ->
         parsed = out.texts / "parsed"
         inputs = thread_map(lambda file: PlannedInput.of((file,), None, parsed, False), files)
         abstracts = PreparedSource(source, inputs, out.texts / "abstracts")
-        run_builds([abstracts.build()], run_parallel)
+        run_builds([abstracts.build()], run)
         groups = [{None: InputFile(file)} for file, _ in abstracts.shards()["documents"].files]
         record.groups = [[] for _ in groups]
         record.write(out.record)
     else:
         groups = [{name: corpus.files[name] for name in names} for names in record.groups]
     unread = out.work_left(len(groups)).unread
-    run_parallel([partial(out.read_group, n, groups[n], corpus.reader) for n in unread])
+    run([partial(out.read_group, n, groups[n], corpus.reader) for n in unread])
 
 
 @dataclass(frozen=True)

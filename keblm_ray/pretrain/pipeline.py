@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,8 +11,10 @@ from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.cost import Hardware, resolve_compile, stage_work
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.cluster.parallel import run_parallel
+from keblm_ray.cluster.startup import has_ray
 from keblm_ray.data.prepared_source import PreparedSource
-from keblm_ray.data.shards import run_builds
+from keblm_ray.data.sampling import stored_bytes
+from keblm_ray.data.shards import run_builds, run_here
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.pretrain.marked import mark_documents
 from keblm_ray.pretrain.plan import DataVersion, Plan, table_builds
@@ -37,6 +39,9 @@ from keblm_ray.train.checkpoint import checkpoint_progress
 
 log = logging.getLogger(__name__)
 
+BYTES_WORTH_RAY = 16 << 20
+"""Smaller sources are read in about the time that Ray takes to start."""
+
 
 def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
     """Trains every stage that is not yet done, assembles the model, and writes the report."""
@@ -60,8 +65,11 @@ def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
     """Reads the sources that are new or have changed."""
     for source in tables.values():
         source.discard_if_damaged()
-    is_done = all(source.is_done for source in tables.values())
-    with nullcontext() if is_done else _connected(tables, folder) as cluster:
+    unread = [source for source in tables.values() if not source.is_done]
+    if not unread or (not has_ray() and sum(map(stored_bytes, unread)) < BYTES_WORTH_RAY):
+        _read_sources(tables, folder, None)
+        return
+    with _connected(tables, folder) as cluster:
         _read_sources(tables, folder, cluster)
 
 
@@ -181,7 +189,7 @@ def _read_sources(
     unread = {name: t.for_workers(shared) for name, t in tables.items() if not t.is_done}
     if builds := table_builds(unread):
         log.info("Reading %s.", ", ".join(builds))
-        run_builds(builds.values(), run_parallel)
+        run_builds(builds.values(), run_parallel if cluster else run_here)
     for name, source in tables.items():
         for problem in source.counts().tally.skipped:
             log.warning("%s skips a file. %s", name, problem)

@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-import ray
-
 from keblm_ray.cluster.connection import connected
 from keblm_ray.cluster.parallel import run_parallel
-from keblm_ray.cluster.startup import cluster_address
+from keblm_ray.cluster.startup import has_ray
 from keblm_ray.data.building import ExcludedNames
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
 from keblm_ray.model.loader import SavedModel
@@ -57,7 +55,7 @@ def run_near_models(plan: Plan, jobs: Mapping[str, Callable[..., None]], shared:
     A cluster's driver may be small. Each job is under its label.
     """
     device = None if plan.recipe.device == "auto" else plan.recipe.device
-    if not (jobs and _has_cluster()):
+    if not (jobs and has_ray()):
         for job in jobs.values():
             job(shared, device=device)
         return
@@ -70,7 +68,7 @@ def run_near_models(plan: Plan, jobs: Mapping[str, Callable[..., None]], shared:
 
 def for_models(plan: Plan, dictionary: Source) -> Source:
     """Returns a dictionary as the jobs of `run_near_models` can read it."""
-    return dictionary.for_workers(plan.run.parsed if _has_cluster() else None)
+    return dictionary.for_workers(plan.run.parsed if has_ray() else None)
 
 
 def _with_shared_dictionary(plan: Plan, evaluator: Evaluator) -> Evaluator:
@@ -82,17 +80,13 @@ def _with_shared_dictionary(plan: Plan, evaluator: Evaluator) -> Evaluator:
 
 
 def _predict(plan: Plan, models: list[EvalModel]) -> None:
-    if models and _has_cluster():
+    if models and has_ray():
         from keblm_ray.model.saving import stage_backbone
 
         for saved in filter(None, (model.saved for model in models)):
             stage_backbone(saved.backbone)
     tasks = [_with_shared_dictionary(plan, task) for task in plan.tasks] if models else []
     run_near_models(plan, {model.label: model.predict for model in models}, tasks)
-
-
-def _has_cluster() -> bool:
-    return bool(cluster_address()) or ray.is_initialized()
 
 
 def _known_names(plan: Plan) -> set[str] | None:

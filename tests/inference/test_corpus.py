@@ -139,10 +139,7 @@ def pool_here(monkeypatch):
     """Does Ray's work in this process."""
 
     def predict_here(rows, job, fingerprint, out, cluster, device):
-        pool = Pool(1, 1, use_gpu=False)
-        worker = ray_inference.PartWorker(job, fingerprint, out, pool, out.columns())
-        outcomes = (worker(pa.Table.from_pylist([vars(part)])).to_pylist()[0] for part in rows)
-        ray_inference._follow(outcomes, rows)
+        ray_inference._predict_here(rows, job, fingerprint, out, "cpu")
 
     cluster = SimpleNamespace(is_private=False, require_shared=lambda files: None)
     cluster.model_task_options = lambda models, use_gpu: {}
@@ -151,6 +148,7 @@ def pool_here(monkeypatch):
         "keblm_ray.cluster.parallel.run_parallel", lambda calls: [x() for x in calls]
     )
     monkeypatch.setattr(ray_inference, "predict_parts", predict_here)
+    monkeypatch.setattr(ray_inference, "BYTES_WORTH_RAY", 0)
 
 
 EMBED_NOTES = "embed", "backbone", "--corpus", "notes", "--out"
@@ -178,6 +176,16 @@ def test_a_corpus_gives_the_rows_that_the_folder_gives_here(keblm, pool_here):
     by_line = "--document", "line"
     assert "are for --document file" in keblm(*EMBED_NOTES, "notes/out", *by_line, status=2).err
     assert "answers for 4 rows" in keblm(*EMBED_NOTES, "lines", *by_line).err
+
+
+def test_a_small_corpus_starts_no_ray(keblm, monkeypatch):
+    monkeypatch.setattr("keblm_ray.cluster.connection.connected", Mock(side_effect=AssertionError))
+    write({"notes/a.txt": "big kidney", "notes/b.txt": "sore eye"})
+    keblm(*EMBED_NOTES, "out")
+    vectors = np.stack(pq.read_table("out")["vector"].to_numpy())
+    expected = keblm_ray.load("backbone").embed(["big kidney", "sore eye"])
+    np.testing.assert_allclose(vectors, expected, atol=1e-5)
+    assert not Path("out/_texts").exists()
 
 
 def test_a_cluster_embeds_the_dictionary_on_one_node(keblm, pool_here, monkeypatch):
