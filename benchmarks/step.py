@@ -42,7 +42,7 @@ def workload_of(name: str, stage: Stage, lengths: Lengths, device: str, steps: i
 def compare(name: str, stage: Stage, workload: Workload, options: argparse.Namespace) -> dict:
     device, repeats = options.device, options.repeats
     contender = contenders.inference if name == "inference" else contenders.training
-    ours = contender(make_learner(stage, device))
+    ours = contender(make_learner(stage.with_settings(int8=False), device))
     if name == "joint":
         stock, grouped = (contender(StockJoint(stage, device, apart)) for apart in (False, True))
     else:
