@@ -20,6 +20,7 @@ consolidate: {batch_size: 16, steps: 12}
 
 
 @pytest.mark.slow
+@pytest.mark.cluster
 def test_a_job_trains_two_adapters_at_once_consolidates_them_and_reports(by_hand):
     run, ledger = by_hand, by_hand.ledger
     run.cluster.add_node(cpus=2)

@@ -66,7 +66,7 @@ def test_one_task_makes_the_blocks_that_workers_read(shared_project):
 @pytest.mark.parametrize("replay", [0, 0.5])
 def test_an_epoch_of_long_documents_reads_few_row_groups_twice(shared_project, replay):
     stage = shared_project().stage("consolidate")
-    stage = stage.with_settings(batch_size=512, max_length=512, replay=replay)
+    stage = stage.with_settings(batch_size=512, max_length=512, replay=replay, steps=None, epochs=1)
     groups, objective = 200, stage.objective
     examples = groups * ROW_GROUP - 1000
     steps, order = objective.total_steps(examples), Order(examples, ROW_GROUP, seed=0)
