@@ -108,6 +108,7 @@ def test_nodes_need_neither_the_drivers_disk_nor_the_address(
 
     required = {}
     cluster = SimpleNamespace(is_private=False, require_shared=required.update)
+    monkeypatch.setattr("keblm_ray.pretrain.pipeline.has_ray", lambda: True)
     monkeypatch.setattr(pipeline, "connected", lambda: nullcontext(cluster))
     monkeypatch.setattr(pipeline, "run_parallel", on_another_node)
     pipeline.prepare(plan.tables, plan.run)
