@@ -70,8 +70,7 @@ gpu-check: install
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	$(BIN)/python -m pytest -m cuda tests/train/test_devices.py tests/pretrain/test_on_gpus.py
 	if $(BIN)/python -c 'import ray'; then $(BIN)/python -m keblm_ray demo device=cuda --out "$$(mktemp -d)/demo"; fi
-	$(BIN)/python -m benchmarks.step --profile
-	$(BIN)/python -m benchmarks.step --profile --compile
+	$(BIN)/python -m benchmarks.step --compile
 
 lint: install
 	$(BIN)/ruff check .

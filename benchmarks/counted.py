@@ -1,6 +1,7 @@
 """Counts what one step of the step benchmark asks of a simulated GPU."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -36,7 +37,7 @@ def counted_step(name: str, stage: Stage, is_compiled: bool = False) -> dict[str
             "peak_memory_gb": round(counts.peak_bytes / 1e9, 2),
         }
 
-    stock = count(StockJoint if name == "joint" else Stock)
+    stock = count(partial(StockJoint if name == "joint" else Stock, unpads=True))
     ours = count(make_learner)
     line = {"stage": name, "tokens": len(batch.ids), **ours, "stock": stock}
     if is_compiled and name != "inference":

@@ -2,7 +2,8 @@
 
 With transformers 4.57, `adapters` has only SDPA for BERT, and SDPA leaves FlashAttention for a
 slower kernel once a batch has a padding mask. So this does what transformers does for the models
-that have `flash_attention_2`: it takes the padding off for attention, and then puts it back.
+that have `flash_attention_2`: it takes the padding off for attention, and then puts it back. Where
+texts are too short for FlashAttention, it gets the faster kernel that our layers then use.
 """
 
 from contextlib import AbstractContextManager
@@ -17,11 +18,7 @@ from torch import Tensor, nn
 
 from keblm_ray.model.attention import AttentionConfig, attention_for_batch
 from keblm_ray.model.batch import Batch
-from keblm_ray.model.device import autocast_type, for_products, is_ampere_or_newer, to_device
-
-
-def has_flash_attention(device: torch.device) -> bool:
-    return is_ampere_or_newer(device) and autocast_type(device) is not None
+from keblm_ray.model.device import for_products, to_device
 
 
 def layer_windows(model: nn.Module) -> list[int | None]:

@@ -35,8 +35,10 @@ def joint_workload(stage: Stage, lengths: Lengths, batch_size: int, steps: int) 
 class StockJoint(Stock):
     """Trains the joint baseline. With `apart`, triples get a separate pass with less padding."""
 
-    def __init__(self, stage: Stage, device: torch.device, apart: bool = False) -> None:
-        self.stage, self.device, self.apart = stage, device, apart
+    def __init__(
+        self, stage: Stage, device: torch.device, apart: bool = False, unpads: bool = False
+    ) -> None:
+        self.stage, self.device, self.apart, self.unpads = stage, device, apart, unpads
         self.model = BertForPreTraining.from_pretrained(
             stage.backbone.name, attn_implementation="sdpa"
         )

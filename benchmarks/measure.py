@@ -3,7 +3,7 @@
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -57,6 +57,7 @@ def operator_shares(action: Action, device: torch.device) -> dict[str, float]:
     return {key: round(share, 3) for share, key in shares if share >= 0.01}
 
 
+@cache
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Returns the best FLOP/s of large matrix products, over several shapes, layouts and tries.
 

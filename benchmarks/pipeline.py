@@ -24,7 +24,7 @@ from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.profiling import seconds
 
-STEPS = {"cpu": (16, 6), "cuda": (1000, 500)}
+STEPS = {"cpu": (16, 6), "cuda": (600, 400)}
 """On each device, the adapter trains for the first number of steps, and the fusion the second."""
 
 
@@ -44,9 +44,11 @@ def real_job(plan: Plan) -> dict[str, dict[str, float]]:
 
 
 def bare_loop(stage: Stage, device: torch.device) -> float:
-    """Returns tokens a second without Ray and DeepSpeed. As in the job, the first step counts."""
+    """Returns tokens a second without Ray and DeepSpeed."""
     batches = [step.batch for step in make_steps(stage, 0, stage.result().steps)]
     loop = contenders.training(make_learner(stage, device))
+    if device.type == "cuda" or stage.objective.compile:  # The job then makes a trial pass too.
+        loop.run(batches[:2])
     return tokens(*batches) / seconds(partial(loop.run, batches), device)
 
 
@@ -56,11 +58,13 @@ def main() -> None:
     parser.add_argument("--backbone", default="google-bert/bert-base-uncased")
     parser.add_argument("--objective", choices=contenders.ADAPTERS, default="descriptions")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=3)
+    parser.add_argument("--compile", action="store_true", help="in the job and in the bare loop")
     options, device = parser.parse_args(), measure.best_device()
 
     def settings(name: str, steps: int) -> str:
         size = BATCH_SIZES[device.type][name]
-        return f"batch_size: {size}, steps: {steps}, workers: 1, held_out: {{limit: 4}}"
+        keys = f"batch_size: {size}, steps: {steps}, compile: {options.compile}"
+        return f"{keys}, workers: 1, held_out: {{limit: 4}}"
 
     name, (adapter_steps, fusion_steps) = options.objective, STEPS[device.type]
     candidates = ", candidates: 16" if name == "synonyms" else ""

@@ -1,6 +1,6 @@
 """Defines the baseline, which uses `adapters` as its examples do, on padded batches.
 
-Its attention is SDPA, or FlashAttention on a GPU that has it.
+Its attention is SDPA. If it `unpads`, it has the kernels that our layers use on a GPU.
 """
 
 from functools import cached_property
@@ -14,7 +14,7 @@ from adapters.composition import Fuse
 from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM
 
-from benchmarks.flash import has_flash_attention, layer_windows, unpadded_attention
+from benchmarks.flash import layer_windows, unpadded_attention
 from keblm_ray.model.batch import Batch, MicroBatch
 from keblm_ray.model.device import autocast, to_device
 from keblm_ray.runs.stage import Stage
@@ -23,8 +23,8 @@ from keblm_ray.runs.stage import Stage
 class Stock:
     """Trains what the stage's `Learner` trains. Only its masked-LM loss is other code."""
 
-    def __init__(self, stage: Stage, device: torch.device) -> None:
-        self.stage, self.device = stage, device
+    def __init__(self, stage: Stage, device: torch.device, unpads: bool = False) -> None:
+        self.stage, self.device, self.unpads = stage, device, unpads
         self.model = AutoModelForMaskedLM.from_pretrained(
             stage.backbone.name, attn_implementation="sdpa"
         )
@@ -75,7 +75,7 @@ class Stock:
         """Returns the output of the model, or of its base, on the padded batch."""
         inputs["input_ids"] = self._padded(batch, batch.ids, 0)
         inputs["attention_mask"] = self._padded(batch, np.ones_like(batch.ids), 0)
-        if not has_flash_attention(self.device):
+        if not self.unpads:
             return model(**inputs)
         with unpadded_attention(batch, self._windows, self.device):
             return model(**inputs)

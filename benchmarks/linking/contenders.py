@@ -39,7 +39,7 @@ Those are `index_seconds` and `link_seconds`.
 def ours(job: Job) -> Found:
     """Times our linker. Indexing includes reading the dictionary's file and writing the cache."""
     with TemporaryDirectory() as os.environ["KEBLM_CACHE"]:
-        model = keblm_ray.load(job["model"], device="cpu", **job.get("options", {}))
+        model = keblm_ray.load(job["model"], **{"device": "cpu"} | job.get("options", {}))
         start = time.perf_counter()
         model.link([], job["dictionary"])
         indexed = time.perf_counter()

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.linking.contenders import ENVIRONMENTS, ONNX_PEER, Found, ours, peer
 from benchmarks.linking.tasks import MINILM, read_task
+from benchmarks.measure import afresh
 
 PRECISIONS = ("fp32", "bf16", "int8")
 
@@ -23,6 +24,8 @@ def main() -> None:
     parser.add_argument("--names", type=int, default=10_000, help="a sample of MEDIC's")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 128], help="the peer's")
     parser.add_argument("--environments", type=Path, default=ENVIRONMENTS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     options = parser.parse_args()
     data = read_task("ncbi-disease")[1]
     texts = sorted(set(data.dictionaries["dev"].names["text"].to_pylist()))
@@ -33,7 +36,7 @@ def main() -> None:
 
     def report(linker: str, settings: dict, found: Found, exact: Found, fastest: float) -> None:
         same = sum(a == b for a, b in zip(found["ids"], exact["ids"], strict=True)) / len(mentions)
-        line = {"linker": linker, **settings, "same_as_its_fp32": round(same, 3)}
+        line = {"linker": linker, **settings, "same_as_its_first": round(same, 3)}
         line["names_a_second"] = round(len(names) / found["index_seconds"])
         line["vs_fastest_peer"] = round(fastest / found["index_seconds"], 2)
         print(json.dumps(line), flush=True)
@@ -48,16 +51,14 @@ def main() -> None:
             "mentions": mentions,
         }
         [name] = ONNX_PEER
-        ways = [
-            {"precision": p, "batch_size": n} for p, n in product(PRECISIONS, options.batch_sizes)
-        ]
+        our_ways = [{"precision": p, "device": options.device} for p in options.precisions]
+        ways = [way | {"batch_size": n} for way, n in product(our_ways, options.batch_sizes)]
         theirs = [peer(name, options.environments, job | {"options": w}) for w in ways]
         fastest = min(found["index_seconds"] for found in theirs)
         for way, found in zip(ways, theirs, strict=True):
             report("sentence-transformers", way, found, theirs[0], fastest)
-        ways = [{"precision": precision} for precision in PRECISIONS]
-        results = [ours(job | {"options": way}) for way in ways]
-        for way, found in zip(ways, results, strict=True):
+        results = [afresh(ours, job | {"options": way}) for way in our_ways]
+        for way, found in zip(our_ways, results, strict=True):
             report("keblm-ray", way, found, results[0], fastest)
 
 

@@ -59,10 +59,14 @@ def scispacy(model: str) -> Index:
     return index
 
 
-def sentence_transformers(model: str, precision: str = "fp32", batch_size: int = 32) -> Index:
+def sentence_transformers(
+    model: str, precision: str = "fp32", batch_size: int = 32, device: str = "cpu"
+) -> Index:
     from sentence_transformers import SentenceTransformer, util
 
-    encoder = _quantized(model) if precision == "int8" else SentenceTransformer(model, device="cpu")
+    encoder = (
+        _quantized(model) if precision == "int8" else SentenceTransformer(model, device=device)
+    )
     if precision == "bf16":
         encoder.bfloat16()
     encode = partial(encoder.encode, convert_to_tensor=True, batch_size=batch_size)
@@ -70,6 +74,7 @@ def sentence_transformers(model: str, precision: str = "fp32", batch_size: int =
     def index(names: Names) -> Link:
         id_of = {name: id for id, name in reversed(names)}
         ids, vectors = list(id_of.values()), encode(list(id_of))
+        vectors[-1, -1].item()  # It waits for a GPU.
 
         def link(mentions: list[str]) -> list[str]:
             found = util.semantic_search(encode(mentions), vectors, top_k=5)

@@ -1,12 +1,11 @@
 """Computes attention within each text of a batch that has no padding.
 
 All kinds take queries [R, heads, size] with keys and values [T, heads, size], and return
-[R, heads, size]. None drops attention weights: `varlen_attn` cannot, and a recipe should train
-the same way everywhere.
+[R, heads, size]. None drops attention weights: a CPU's fast kernel cannot, and a recipe should
+train the same way everywhere.
 """
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from keblm_ray.model.batch import Batch, Integers, offsets_of
+from keblm_ray.model.batch import Batch, Integers, blocks_of, offsets_of
 from keblm_ray.model.device import autocast_type, for_products, is_ampere_or_newer, to_device
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -26,6 +25,15 @@ GROUP_SPREAD = 16
 SHARED_BLOCK = 32
 """Short texts share a block of at most this many tokens."""
 MOST_TEXTS_IN_A_KERNEL = 65_535
+TILE = 64
+"""On a GPU, the memory-efficient kernel takes so many queries and keys at a time, and
+FlashAttention twice as many. A short text costs as much as a whole tile."""
+FLASH_TILE_COST = 3
+"""On an H100, a tile of FlashAttention takes as long as so many of the other kernel's."""
+FEWEST_TEXTS_TO_PACK = 1000
+"""A GPU has done fewer texts before its host has launched their kernels."""
+MOST_FILLERS_FOR_A_TEXT = 1
+"""In BERT-base, the tile that packing saves costs about as much as four more tokens."""
 
 
 class AttentionConfig(NamedTuple):
@@ -73,13 +81,39 @@ def plan_attention(
 ) -> Attention:
     """Returns the fastest kernel that suits. `queries` and `keys` are each text's counts."""
     dtype = autocast_type(device)
-    if device.type == "cuda" and head_size % 8 == 0 and len(keys) <= MOST_TEXTS_IN_A_KERNEL:
-        # FlashAttention takes a query's position from its place among the queries.
-        if dtype and is_ampere_or_newer(device) and (not window or (queries == keys).all()):
-            return VarlenAttention(queries, keys, device, window.size if window else -1)
-        if dtype != torch.bfloat16 and not window:
-            return EfficientAttention(queries, keys, device)
-    return GroupedAttention(queries, keys, device, window)
+    if device.type != "cuda" or head_size % 8 or len(keys) > MOST_TEXTS_IN_A_KERNEL:
+        return GroupedAttention(queries, keys, device, window)
+    is_new, asks_all = is_ampere_or_newer(device), bool((queries == keys).all())
+    if window and dtype and is_new and asks_all:  # It takes a query's position from its place.
+        return FlashAttention(queries, keys, device, window.size)
+    if window or (dtype == torch.bfloat16 and not is_new):
+        return GroupedAttention(queries, keys, device, window)
+    if asks_all and _fills_tiles(keys):
+        return PackedAttention(keys, device)
+    flash_cost = FLASH_TILE_COST * _tiles(queries, keys, 2 * TILE)
+    if dtype and is_new and flash_cost < _tiles(queries, keys, TILE):
+        return FlashAttention(queries, keys, device)
+    return EfficientAttention(queries, keys, device)
+
+
+def packed_for(batch: Batch, device: torch.device) -> tuple[Batch, Integers] | None:
+    """Returns the batch `in_blocks` for `PackedAttention`, if that would be faster."""
+    lengths = batch.lengths
+    if device.type != "cuda" or len(lengths) < FEWEST_TEXTS_TO_PACK or lengths.max() > TILE:
+        return None
+    packed, places = batch.in_blocks(TILE)
+    fillers = len(packed.ids) - len(batch.ids)
+    return (packed, places) if fillers <= MOST_FILLERS_FOR_A_TEXT * len(lengths) else None
+
+
+def _tiles(queries: Integers, keys: Integers, size: int) -> int:
+    return int(np.ceil(queries / size) @ np.ceil(keys / size))
+
+
+def _fills_tiles(lengths: Integers) -> bool:
+    """Returns whether a text ends at the end of each tile, and the last one does so too."""
+    ends = np.cumsum(lengths)
+    return bool(np.count_nonzero(ends % TILE == 0) * TILE == ends[-1])
 
 
 class RotaryEmbedding:
@@ -96,46 +130,77 @@ class RotaryEmbedding:
         return heads * self.cos + heads.roll(heads.shape[2] // 2, 2) * self.sin
 
 
-class VarlenAttention:
-    """Runs FlashAttention on the texts' offsets, in half precision on Ampere or newer GPUs."""
+class FlashAttention:
+    """Runs FlashAttention on the texts' offsets, in half precision on Ampere or newer GPUs.
+
+    Its public form, `varlen_attn`, costs the host far more, and imports the compiler.
+    """
 
     def __init__(
-        self, queries: Integers, keys: Integers, device: torch.device, window: int = -1
+        self, queries: Integers, keys: Integers, device: torch.device, window: int | None = None
     ) -> None:
-        # NVIDIA builds torch 2.11 from snapshots, of which the earliest may lack this argument.
-        self.options: dict[str, Any] = {"window_size": (window, window)} if window >= 0 else {}
-        self.query_offsets = to_device(offsets_of(queries), device, torch.int32)
-        self.key_offsets = to_device(offsets_of(keys), device, torch.int32)
-        self.most_queries, self.most_keys = int(queries.max()), int(keys.max())
+        self.offsets = _Offsets.of(queries, keys, device)
+        self.window = {"window_size_left": window, "window_size_right": window}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn  # Only now: it imports the compiler.
-
-        sizes = self.query_offsets, self.key_offsets, self.most_queries, self.most_keys
-        output = varlen_attn(query, key, value, *sizes, **self.options)
-        assert isinstance(output, Tensor)
+        plain = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False}
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            query, key, value, *self.offsets, **plain, **self.window
+        )
         return output
 
 
-class EfficientAttention(VarlenAttention):
-    """Runs torch's memory-efficient kernel, in float32, and in fp16 on older GPUs.
+class EfficientAttention:
+    """Runs torch's memory-efficient kernel on the texts' offsets, in any precision.
 
     Its public form takes nested tensors, which cost the host far more than this one call.
     """
 
+    def __init__(self, queries: Integers, keys: Integers, device: torch.device) -> None:
+        self.offsets = _Offsets.of(queries, keys, device)
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output, *_ = torch.ops.aten._efficient_attention_forward(
-            *(tensor[None] for tensor in (query, key, value)),
-            bias=None,
-            cu_seqlens_q=self.query_offsets,
-            cu_seqlens_k=self.key_offsets,
-            max_seqlen_q=self.most_queries,
-            max_seqlen_k=self.most_keys,
-            dropout_p=0.0,
-            custom_mask_type=0,
-            compute_log_sumexp=any(tensor.requires_grad for tensor in (query, key, value)),
-        )
-        return output.squeeze(0)
+        return _efficient([tensor[None] for tensor in (query, key, value)], None, self.offsets)
+
+
+class PackedAttention:
+    """Runs the memory-efficient kernel on whole tiles, whose texts are masked from each other.
+
+    The batch must be `in_blocks` of a tile, and every token must be a query.
+    """
+
+    def __init__(self, lengths: Integers, device: torch.device) -> None:
+        texts = to_device(np.repeat(np.arange(len(lengths)), lengths), device).view(-1, 1, TILE, 1)
+        self.bias = for_products(torch.where(texts == texts.mT, 0, -torch.inf))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        tiles = [tensor.unflatten(0, (-1, TILE)) for tensor in (query, key, value)]
+        return _efficient(tiles, self.bias.expand(-1, query.shape[1], -1, -1), [None] * 4)
+
+
+class _Offsets(NamedTuple):
+    queries: Tensor
+    keys: Tensor
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(cls, queries: Integers, keys: Integers, device: torch.device) -> "_Offsets":
+        starts = [to_device(offsets_of(counts), device, torch.int32) for counts in (queries, keys)]
+        return cls(starts[0], starts[1], int(queries.max()), int(keys.max()))
+
+
+def _efficient(inputs: Sequence[Tensor], bias: Tensor | None, offsets: Sequence[Any]) -> Tensor:
+    """Takes queries, keys and values as [blocks, tokens, heads, size], and joins the blocks."""
+    output, *_ = torch.ops.aten._efficient_attention_forward(
+        *inputs,
+        bias,
+        *offsets,
+        dropout_p=0.0,
+        custom_mask_type=0,
+        compute_log_sumexp=any(tensor.requires_grad for tensor in inputs),
+    )
+    return output.flatten(0, 1)
 
 
 class GroupedAttention:
@@ -148,7 +213,7 @@ class GroupedAttention:
     def __init__(
         self, queries: Integers, keys: Integers, device: torch.device, window: Window | None = None
     ) -> None:
-        blocks = _blocks(keys)
+        blocks = blocks_of(keys, SHARED_BLOCK)
         spread = (np.maximum(np.bincount(blocks, keys), SHARED_BLOCK) - 1) // GROUP_SPREAD
         groups = [np.flatnonzero(spread == value) for value in np.unique(spread)]
         self.queries = _Padding.of(queries, blocks, groups, device, multiple=1)
@@ -181,20 +246,6 @@ class GroupedAttention:
             for q, k, v, visible in zip(*padded, self.visible, strict=True)
         ]
         return self.queries.unpad(outputs)
-
-
-def _blocks(lengths: Integers) -> Integers:
-    """Returns each text's block. The longest text that is left is joined by the shortest ones."""
-    blocks, left = np.empty(len(lengths), np.int64), deque(np.argsort(lengths, stable=True))
-    for block in range(len(lengths)):
-        if not left:
-            break
-        blocks[longest := left.pop()] = block
-        room = SHARED_BLOCK - lengths[longest]
-        while left and lengths[left[0]] <= room:
-            room -= lengths[left[0]]
-            blocks[left.popleft()] = block
-    return blocks
 
 
 @dataclass(frozen=True)

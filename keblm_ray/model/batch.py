@@ -1,5 +1,6 @@
 """Packs a batch's texts end to end, without padding."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -82,6 +83,32 @@ class Batch:
         _, starts = np.unique(self.offsets[:-1] // tokens, return_index=True)
         return self.split(np.append(starts, len(self.lengths)))
 
+    def in_blocks(self, size: int) -> tuple["Batch", Integers]:
+        """Reorders the texts so that each `size` tokens hold whole ones. None may be longer.
+
+        Texts of one token fill the gaps. The new batch is only for a forward pass, and comes with
+        the places of this batch's `rows` among its own.
+        """
+        blocks = blocks_of(self.lengths, size)
+        gaps = size - np.bincount(blocks, self.lengths).astype(np.int64)
+        fillers = int(gaps.sum())
+        order = np.argsort(np.append(blocks, np.repeat(np.arange(len(gaps)), gaps)), stable=True)
+        lengths = np.pad(self.lengths, (0, fillers), constant_values=1)
+        tokens = np.repeat(offsets_of(lengths)[order], lengths[order]) + places_in(lengths[order])
+
+        def moved(values: Integers, filler: int = 0) -> Integers:
+            return np.pad(values, (0, fillers), constant_values=filler)[tokens]
+
+        numbers = np.full(len(self.ids), -1)
+        numbers[self.rows] = np.arange(len(self.rows))
+        numbers = moved(numbers, filler=len(self.rows))
+        rows = np.flatnonzero(numbers >= 0)
+        places = np.empty(len(self.rows) + 1, np.int64)
+        places[numbers[rows]] = np.arange(len(rows))
+        segments = None if self.segments is None else moved(self.segments)
+        batch = Batch(moved(self.ids), lengths[order], rows, np.zeros_like(rows), segments)
+        return batch, places[:-1]
+
 
 Forward = Callable[[Batch], "Tensor"]
 """It returns the last hidden states at a batch's `rows`, as [R, d]."""
@@ -126,3 +153,20 @@ def places_in(lengths: Integers) -> Integers:
     """Numbers the items within each run: [2, 3] gives [0, 1, 0, 1, 2]."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+
+
+def blocks_of(lengths: Integers, size: int) -> Integers:
+    """Returns each text's block. A block has at most `size` tokens, unless it is one longer text.
+
+    It takes the longest text that is left, and then the longest that still fits, until none does.
+    """
+    order = np.argsort(lengths, stable=True)
+    texts, ascending = order.tolist(), lengths[order].tolist()
+    blocks, block, room = [0] * len(texts), -1, 0
+    while texts:
+        place = bisect_right(ascending, room) - 1
+        if place == -1:
+            block, room = block + 1, size
+        room -= ascending.pop(place)
+        blocks[texts.pop(place)] = block
+    return np.array(blocks)

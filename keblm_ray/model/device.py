@@ -94,7 +94,10 @@ def half_type(device: torch.device, precision: Precision) -> torch.dtype | None:
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    dtype = half_type(device, precision)
+    return autocast_to(device, half_type(device, precision))
+
+
+def autocast_to(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 

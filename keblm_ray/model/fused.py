@@ -22,10 +22,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from keblm_ray.model.attention import attention_for_batch
+from keblm_ray.model.attention import attention_for_batch, packed_for
 from keblm_ray.model.backbone import Backbone, BertLayout, Layout
 from keblm_ray.model.batch import Batch, Integers
-from keblm_ray.model.device import full_precision, to_device
+from keblm_ray.model.device import autocast_to, full_precision, to_device
 from keblm_ray.model.encoder import TOKENS_AT_ONCE, Encoder
 from keblm_ray.model.fusion import FoldedFusion, Fusion
 from keblm_ray.model.layer import (
@@ -120,7 +120,9 @@ class FusedModel(nn.Module):
             return padded_forward(self.model, batch, self.library_setup(route), is_learning)
         products = products or (self.training_products if self.training else {})
         knowledge = self.knowledge(route, is_learning)
-        return self._through_layers(batch, products, knowledge, is_learning)
+        batch, places = packed_for(batch, self.device) or (batch, None)
+        states = self._through_layers(batch, products, knowledge, is_learning)
+        return states if places is None else states.index_select(0, to_device(places, self.device))
 
     @torch.no_grad()
     def int8_products(
@@ -128,13 +130,14 @@ class FusedModel(nn.Module):
         dtype: torch.dtype | None = None,
         trains: bool = False,
         least_cosine: float = USABLE_COSINE,
+        is_timed: bool = True,
     ) -> LayerProducts:
         """Rounds the backbone's matrices, as they now are, to 8 bits.
 
-        It returns none where they would not be faster than exact products in `dtype`, or where
-        the backbone's outputs would have under `least_cosine` to the exact ones.
+        It returns none where the backbone's outputs would have under `least_cosine` to the exact
+        ones. If `is_timed`, they must also be faster than exact products in `dtype`.
         """
-        if not (self.layers and int8_pays(self.device, dtype, self.backbone.shape.width, trains)):
+        if not (self.layers and int8_pays(self.device, dtype, self.backbone.shape.width, is_timed)):
             return {}
         matrices = {layer: layer.matrices() for layer in dict.fromkeys(self.layers)}
         ranges: dict[Matrix, Tensor] = {}
@@ -149,7 +152,7 @@ class FusedModel(nn.Module):
 
         tokenizer = self.backbone.tokenizer
         batch = tokenizer(list(TYPICAL_TEXTS), tokenizer.max_length)
-        with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+        with autocast_to(self.device, dtype):
             exact = self._through_layers(
                 batch, products(lambda m: partial(recording, m)), {}, False
             )

@@ -91,6 +91,7 @@ class Fusion(nn.Module):
         Q, q0, K, k0, V = (torch.stack([*map(attrgetter(name), self.sources)]) for name in names)
         D, c, U, is_constant = self._units()
         KU = torch.baddbmm(is_constant[:, :, None] * k0[:, None], U, K.mT)  # [L, Nm, d], as U is.
+        # As a product, the gradient of KU·q₀ is an outer one, which torch 2.13 sends to Triton.
         folded = D, c, KU @ Q, (KU * q0[:, None]).sum(2), V @ U.mT
         layers = zip(*(for_products(part).unbind() for part in folded), strict=True)
         count = len(self.adapters[0])

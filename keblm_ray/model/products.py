@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from keblm_ray.model.device import autocast_type, for_products
+from keblm_ray.model.device import autocast_to, autocast_type, for_products
 
 Product = Callable[[Tensor], Tensor]
 """It takes rows [T, inputs] to [T, outputs]."""
@@ -91,7 +91,7 @@ class Int8Matrix:
 
     def product(self, x: Tensor) -> Tensor:
         smoothed = x if self.smoothing is None else x * self.smoothing
-        scales = _largest(smoothed, dim=1).float() / LARGEST_INPUT
+        scales = _largest(smoothed, dim=1) / LARGEST_INPUT
         rounded = torch.div(smoothed, scales, out=None if smoothed is x else smoothed).round_()
         y, bias = self.kernel(rounded.to(torch.int8)), self.exact.bias
         y = y.mul_(scales) if bias is None else torch.addcmul(bias.detach(), y, scales, out=y)
@@ -100,12 +100,12 @@ class Int8Matrix:
 
 @cache
 def int8_pays(
-    device: torch.device, dtype: torch.dtype | None, width: int, trains: bool = False
+    device: torch.device, dtype: torch.dtype | None, width: int, is_timed: bool = True
 ) -> bool:
     """Returns whether 8-bit products of that width are right here, and faster than exact ones.
 
-    `dtype` is the type of the exact products, or None for float32. Where a GPU `trains`, the
-    rounding is fused with its neighbours, so `fit_to_device` times whole passes instead.
+    `dtype` is the type of the exact products, or None for float32. Unless `is_timed`, they need
+    only be right.
     """
     if device.type not in LARGEST_WEIGHT or width < NARROWEST_FOR_INT8 or width % 8:
         return False
@@ -113,14 +113,13 @@ def int8_pays(
     # Inputs and weights that are all at their largest show whether the kernel's sums saturate.
     x = torch.ones(rows, width, device=device)
     exact = Matrix(torch.ones(3 * width, width, device=device, dtype=dtype), None)
-    with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype is not None):
+    with torch.no_grad(), autocast_to(device, dtype):
         try:
             rounded = Int8Matrix(exact)
             is_right = bool(((rounded(x).float() - width).abs() < width / 100).all())
         except (AttributeError, RuntimeError):  # This build of torch, or this card, has no kernel.
             return False
-        is_timed_later = trains and device.type == "cuda"
-        return is_right and (is_timed_later or is_faster(partial(rounded, x), partial(exact, x)))
+        return is_right and (not is_timed or is_faster(partial(rounded, x), partial(exact, x)))
 
 
 def centred_cosine(exact: Tensor, rounded: Tensor) -> Tensor:

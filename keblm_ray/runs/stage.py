@@ -91,6 +91,8 @@ class Progress(Record):
     """The loss and the throughput are means since the last report."""
     tokens_per_second: float | None = None
     device: str | None = None
+    is_int8: bool | None = None
+    """The stage trains in 8 bits. It is None before the workers have decided."""
     notes: list[str] = Field([])
     """These sentences tell the user how the workers have fitted the stage to their devices."""
 

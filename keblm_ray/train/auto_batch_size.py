@@ -26,22 +26,25 @@ def fit_to_device(learner: Learner, first: MicroBatch) -> list[str]:
     All workers must call it, each with its part of one step.
     """
     settings, notes = learner.stage.objective, []
-    examples = min(settings.micro_batch_size or first.examples, first.examples)
-    sample = first.head(min(examples, max(2, SAMPLE_TOKENS // settings.max_length)))
-    tries_int8 = learner.device.type == "cuda" and settings.int8 is True
-    products = learner.fused.training_products
+    is_gpu, products = learner.device.type == "cuda", learner.fused.training_products
+    tries_int8 = is_gpu and settings.int8 is True and learner.was_int8 is None
     if tries_int8:
         learner.fused.training_products = {}
-    learner.set_compiling(False)  # The compiler's own trials would count as memory.
-    with on_out_of_memory(GpuMemoryError(sample.examples)):
-        if learner.device.type == "cuda" and not settings.micro_batch_size:
+    if is_gpu and not settings.micro_batch_size:
+        learner.set_compiling(False)  # The compiler's own trials would count as memory.
+        sample = first.head(min(first.examples, max(2, SAMPLE_TOKENS // settings.max_length)))
+        with on_out_of_memory(GpuMemoryError(sample.examples)):
             most = _examples_that_fit(learner, sample)
-            if most < settings.batch_size // dist.get_world_size():
-                learner.stage = learner.stage.with_settings(micro_batch_size=most)
-                notes.append(f"takes at most {most:,} examples in a pass, to fit its GPUs.")
-        if settings.compile and (problem := _try_compiling(learner, sample)):
+        if most < settings.batch_size // dist.get_world_size():
+            learner.stage = learner.stage.with_settings(micro_batch_size=most)
+            notes.append(f"takes at most {most:,} examples in a pass, to fit its GPUs.")
+    # The compiler tunes its kernels to the first pass that it sees, so this one has the real size.
+    most = learner.stage.objective.micro_batch_size or first.examples
+    part = first.head(min(most, first.examples))
+    with on_out_of_memory(GpuMemoryError(part.examples)):
+        if settings.compile and (problem := _try_compiling(learner, part)):
             notes.append(f"runs without torch.compile, which failed: {problem}")
-    if tries_int8 and not _try_int8(learner, products, first):
+    if tries_int8 and not _try_int8(learner, products, part):
         notes.append("trains without 8 bits, which need `compile` and are kept only if faster.")
     return notes
 
@@ -74,10 +77,9 @@ def _try_compiling(learner: Learner, sample: MicroBatch) -> str | None:
     return None
 
 
-def _try_int8(learner: Learner, products: LayerProducts, first: MicroBatch) -> bool:
-    """Keeps the 8-bit products if a compiled pass of the real size is faster with them."""
-    fused, most = learner.fused, learner.stage.objective.micro_batch_size or first.examples
-    part, is_kept = first.head(min(most, first.examples)), False
+def _try_int8(learner: Learner, products: LayerProducts, part: MicroBatch) -> bool:
+    """Keeps the 8-bit products if a compiled pass is faster with them."""
+    fused, is_kept = learner.fused, False
 
     def run(chosen: LayerProducts) -> torch.Tensor:
         fused.training_products = chosen

@@ -53,7 +53,9 @@ PROBE_EPOCHS, PROBE_LR = 10, 3e-3
 class Learner(ABC):
     """Holds a stage's fused model, and computes its loss and its scores."""
 
-    def __init__(self, stage: Stage, device: torch.device) -> None:
+    def __init__(self, stage: Stage, device: torch.device, was_int8: bool | None = None) -> None:
+        """A stage that resumes says whether it `was_int8`. A new timing might decide otherwise."""
+        self.was_int8 = was_int8
         self.stage, self.device, settings = stage, device, stage.objective
         self.fused = self._assemble().train()
         self.fused.compile_layers = bool(settings.compile)
@@ -65,11 +67,13 @@ class Learner(ABC):
         settings, is_cpu = self.stage.objective, self.device.type == "cpu"
         # A GPU's rounding costs more than it saves unless it is compiled, and a CPU's cannot be.
         suits = {"auto": is_cpu and not settings.compile, True: is_cpu or settings.compile}
-        if not suits.get(settings.int8):
+        if not suits.get(settings.int8) or self.was_int8 is False:
             return {}
         least = PROVEN_COSINE if settings.int8 == "auto" else USABLE_COSINE
         dtype = half_type(self.device, settings.precision)
-        return self.fused.int8_products(dtype, trains=True, least_cosine=least)
+        # A GPU fuses the rounding with its neighbours, so `fit_to_device` times whole passes.
+        is_timed = is_cpu and not self.was_int8
+        return self.fused.int8_products(dtype, trains=True, least_cosine=least, is_timed=is_timed)
 
     @abstractmethod
     def _assemble(self) -> FusedModel:
@@ -273,10 +277,10 @@ class BackboneLearner(Learner):
         return BackboneLearner(self.stage, self.device).task_scores(tasks) if tasks else {}
 
 
-def make_learner(stage: Stage, device: torch.device) -> Learner:
+def make_learner(stage: Stage, device: torch.device, was_int8: bool | None = None) -> Learner:
     if stage.objective.trains_backbone:
         return BackboneLearner(stage, device)
-    return FusionLearner(stage, device) if stage.adapters else AdapterLearner(stage, device)
+    return (FusionLearner if stage.adapters else AdapterLearner)(stage, device, was_int8)
 
 
 def _fit_probe(stage: Stage, done: Progress, backbone: Forward, head: nn.Module) -> None:

@@ -28,7 +28,7 @@ from keblm_ray.runs.stage import Progress, Stage, StageResult, Timing
 from keblm_ray.store import best_effort, periodically
 from keblm_ray.tasks.evaluator import Evaluator
 from keblm_ray.train.auto_batch_size import fit_to_device
-from keblm_ray.train.checkpoint import BackgroundWriter, Checkpoint
+from keblm_ray.train.checkpoint import BackgroundWriter, Checkpoint, checkpoint_progress
 from keblm_ray.train.divergence import divergence, require_finite
 from keblm_ray.train.engine import Engine
 from keblm_ray.train.learners import HeldOut, make_learner
@@ -73,12 +73,15 @@ class Trainer:
 
     def __init__(self, stage: Stage, steps: int, data: WorkerBatches, device: torch.device) -> None:
         self.stage, self.steps, self.device, self.rank = stage, steps, device, dist.get_rank()
-        self.learner, first = make_learner(stage, device), next(data)
+        earlier = checkpoint_progress(stage.checkpoint_file)
+        was_int8 = earlier.is_int8 if earlier.device == device.type else None
+        self.learner, first = make_learner(stage, device, was_int8), next(data)
         self.data = chain([first], data)
         notes = fit_to_device(self.learner, first)
         start = self._start_engine(first.step)
-        start = start.model_copy(update={"device": device.type, "notes": notes})
-        self.meter = Meter(start, stage)
+        is_int8 = bool(self.learner.fused.training_products)
+        fitted = {"device": device.type, "is_int8": is_int8, "notes": notes}
+        self.meter = Meter(start.model_copy(update=fitted), stage)
         self.reporter = Reporter(stage, self.meter)
         self._has_slow_steps = self._has_much_to_lose = False
 
@@ -114,15 +117,15 @@ class Trainer:
                     due = [task for task, timer in task_scoring if timer.take(progress)]
                     self._score_on_the_way(held_out if scoring.take(progress) else None, due)
                 unsaved = time.monotonic() - saved_at
-                pause, is_late, self._has_much_to_lose, self._has_slow_steps = self._from_rank_0(
+                threads, *decisions = self._from_rank_0(
+                    reporter.threads,
                     reporter.is_asked_to_pause,
                     unsaved >= 60 * settings.checkpoint_minutes,
                     unsaved >= SECONDS_WORTH_A_CHECKPOINT,
                     self.meter.seconds_a_step * settings.log_every > SECONDS_TO_NOTICE_A_PAUSE,
                 )
-                if self.device.type == "cpu" and (
-                    threads := self._from_rank_0(reporter.threads)[0]
-                ):
+                pause, is_late, self._has_much_to_lose, self._has_slow_steps = map(bool, decisions)
+                if threads and self.device.type == "cpu":
                     torch.set_num_threads(threads)
                 is_due = is_late or pause or progress.step % settings.checkpoint_every == 0
                 if (is_due or self._is_last_chance(progress.step)) and progress.step < self.steps:
@@ -273,7 +276,7 @@ class Meter:
         seconds = time.monotonic() - self._read_at
         self.seconds_a_step = seconds / len(losses)
         self.progress = Progress(
-            **last.model_dump(include={"started", "device", "notes"}),
+            **last.model_dump(include={"started", "device", "is_int8", "notes"}),
             step=last.step + len(losses),
             examples=last.examples + int(examples),
             tokens=last.tokens + int(tokens),

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -49,14 +48,11 @@ def test_the_baseline_trains_the_same_weights_on_the_same_loss(stages, name):
 
 
 @pytest.mark.parametrize("architecture", ["bert", "modernbert"])
-def test_flash_attention_leaves_the_baselines_gradient_as_it_is(
-    shared_project, monkeypatch, architecture
-):
+def test_flash_attention_leaves_the_baselines_gradient_as_it_is(shared_project, architecture):
     stage = shared_project(architecture).stage("descriptions")
     stock, [part], gradients = Stock(stage, CPU), whole_batches(stage, 0, 1), []
     weights = [weight for weight in stock.fused.eval().parameters() if weight.requires_grad]
-    for has_flash in (False, True):
-        monkeypatch.setattr("benchmarks.stock.has_flash_attention", Mock(return_value=has_flash))
+    for stock.unpads in (False, True):
         gradients.append(torch.autograd.grad(stock.loss(part), weights))
     torch.testing.assert_close(*gradients)
     assert any(stock._windows) == (architecture == "modernbert")

@@ -20,10 +20,12 @@ from keblm_ray.linking.index import Index
 from keblm_ray.model import layer, products
 from keblm_ray.model.attention import (
     EfficientAttention,
+    FlashAttention,
     GroupedAttention,
-    VarlenAttention,
+    PackedAttention,
     plan_attention,
 )
+from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import autocast, half_type, is_ampere_or_newer
 from keblm_ray.objectives import losses as objective_losses
 from keblm_ray.pretrain.publish import publish_model
@@ -83,22 +85,30 @@ def error(actual, expected):
 
 
 @pytest.mark.parametrize(
-    ("precision", "is_new", "on_a_gpu", "tolerance"),
+    ("precision", "is_new", "longest", "on_a_gpu", "tolerance"),
     [
-        ("bf16", True, VarlenAttention, 0.02),
-        ("fp16", True, VarlenAttention, 0.003),
-        ("fp32", True, EfficientAttention, 1e-5),
-        ("fp16", False, EfficientAttention, 0.003),
-        ("bf16", False, GroupedAttention, 0.02),
+        ("bf16", True, 128, FlashAttention, 0.02),
+        ("fp16", True, 512, FlashAttention, 0.003),
+        ("bf16", True, 40, EfficientAttention, 0.02),
+        ("fp32", True, 300, EfficientAttention, 1e-5),
+        ("fp16", False, 300, EfficientAttention, 0.003),
+        ("bf16", False, 300, GroupedAttention, 0.02),
+        ("bf16", True, 20, PackedAttention, 0.02),
+        ("fp16", False, 20, PackedAttention, 0.003),
+        ("fp32", True, 20, PackedAttention, 1e-5),
     ],
 )
-def test_attention(device, monkeypatch, precision, is_new, on_a_gpu, tolerance):
+def test_attention(device, monkeypatch, precision, is_new, longest, on_a_gpu, tolerance):
     if is_new and device.type == "cuda" and not is_ampere_or_newer(device):
         pytest.skip("This GPU is older than Ampere.")
     monkeypatch.setattr("keblm_ray.model.attention.is_ampere_or_newer", lambda _: is_new)
     rng = np.random.default_rng(0)
-    keys = rng.integers(1, 300, 20)
+    keys = rng.integers(longest - 19, longest + 1, 20)
     queries = rng.integers(1, keys + 1)
+    if on_a_gpu is FlashAttention:
+        queries = keys - rng.integers(0, 9, 20)
+    elif on_a_gpu is PackedAttention:
+        queries = keys = Batch.of_all_tokens(np.arange(keys.sum()), keys).in_blocks(64)[0].lengths
     with autocast(device, precision):
         attention = plan_attention(queries, keys, 64, device)
     assert type(attention) is (on_a_gpu if device.type == "cuda" else GroupedAttention)
@@ -127,6 +137,18 @@ def test_modernberts_windows_are_the_librarys(shared_project, device, precision,
     exact = on_the_librarys_path(stage_with(project, *settings, "precision=fp32"))
     outcomes = [losses_and_gradients(learner_on(device, stage)) for stage in (ours, exact)]
     assert max(map(error, *outcomes)) < tolerance
+
+
+@pytest.mark.parametrize("name", ["synonyms", "relations"])
+def test_packed_names_give_the_librarys_gradient(shared_project, device, monkeypatch, name):
+    monkeypatch.setattr("keblm_ray.model.attention.FEWEST_TEXTS_TO_PACK", 1)
+    monkeypatch.setattr("keblm_ray.model.attention.MOST_FILLERS_FOR_A_TEXT", 64)
+    ours = stage_with(shared_project(), name, "dropout=0", "precision=fp32")
+    stages = ours, on_the_librarys_path(ours)
+    with patch.object(Batch, "in_blocks", autospec=True, side_effect=Batch.in_blocks) as packing:
+        outcomes = [losses_and_gradients(learner_on(device, stage)) for stage in stages]
+    assert packing.called == (device.type == "cuda")
+    assert max(map(error, *outcomes)) < 1e-4
 
 
 @pytest.mark.parametrize("name", STAGES)

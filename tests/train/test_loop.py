@@ -46,6 +46,26 @@ def elsewhere(stage, folder):
     return replace(stage, folder=Location.of(folder))
 
 
+@pytest.mark.parametrize("was_faster", [False, True])
+def test_a_resumed_stage_keeps_its_choice_of_8_bits(
+    shared_project, tmp_path, monkeypatch, was_faster
+):
+    def machine(is_faster):
+        def pays(device, dtype, width, is_timed):
+            return is_faster or not is_timed
+
+        monkeypatch.setattr("keblm_ray.model.fused.int8_pays", pays)
+
+    stage = shared_project().stage("consolidate").with_settings(int8=True, checkpoint_every=2)
+    straight, stopped = elsewhere(stage, tmp_path / "a"), elsewhere(stage, tmp_path / "b")
+    machine(was_faster)
+    expected = finish(straight, 5)
+    interrupt(stopped, 5, at=3)
+    assert checkpoint_progress(stopped.checkpoint_file).is_int8 is was_faster
+    machine(not was_faster)
+    torch.testing.assert_close(finish(stopped, 5), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("zero", [0, 1, 2])
 def test_resuming_is_bit_exact_with_dropout_and_accumulation(shared_project, tmp_path, zero):
     settings = f"zero={zero}", "checkpoint_every=4", "micro_batch_size=8", "dropout=0.1"
