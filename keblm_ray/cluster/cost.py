@@ -32,18 +32,22 @@ class Card(NamedTuple):
     memory_gb_per_second: float
     memory_gb: float
     peer_gb_per_second: float
+    int8_speedup: float = 2
+    """Each data sheet gives 2 for products of integers. On Hopper, torch runs Ampere's kernel."""
 
 
-# These rates are assumed. None has been measured with this code.
+# Only the H100's rates for products and for memory are measured. The others are assumed.
 CARDS = {
-    "H200": Card(650, 4000, 141, 300),
-    "H100": Card(650, 2800, 80, 300),
+    "H200": Card(650, 4000, 141, 300, int8_speedup=0.9),
+    "H100": Card(650, 2800, 80, 300, int8_speedup=0.9),
     "A100": Card(230, 1350, 40, 200),
     "L40S": Card(200, 700, 48, 10),
     "A10G": Card(60, 500, 24, 10),
     "L4": Card(60, 250, 24, 10),
     "T4": Card(30, 250, 16, 5),
 }
+SLOWDOWN = 1.2
+"""An H100's step takes so many times as long as these rates give, mostly because of attention."""
 SECONDS_PER_OPERATOR = 20e-6
 GPUS_PER_NODE, NETWORK_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND = 8, 3e9, 5e9
 SECONDS_TO_START, SECONDS_TO_COMPILE = 40, 60
@@ -57,8 +61,6 @@ BYTES_HELD, FUSION_BYTES_HELD, LOGIT_BYTES_HELD = 30, 5, 10
 SHARE_MOVED_WHEN_COMPILED = 0.6
 INT8_BYTES_MOVED = 64
 """A compiled layer in 8 bits moves so many more, to round its inputs and read 32-bit sums."""
-INT8_SPEEDUP = 2
-"""Each card's data sheet gives this for products of integers."""
 OPERATORS_PER_LAYER, OPERATORS_OUTSIDE_LAYERS = 62, 130
 
 SAMPLED_STEPS = 24
@@ -258,7 +260,8 @@ def _gpu_and_host_seconds(card: Card, stage: Stage, work: Work, passes: int) -> 
     if _has_int8(stage):  # A stage keeps them only if they are faster.
         on_gpu -= work.tokens * max(0, _seconds_saved_by_int8(card, stage.backbone.shape))
     operators = repeats * passes * OPERATORS_PER_LAYER * stage.backbone.shape.layers
-    return repeats * on_gpu, (operators + OPERATORS_OUTSIDE_LAYERS) * SECONDS_PER_OPERATOR
+    on_host = (operators + OPERATORS_OUTSIDE_LAYERS) * SECONDS_PER_OPERATOR
+    return SLOWDOWN * repeats * on_gpu, on_host
 
 
 def _seconds_saved_by_int8(card: Card, shape: Shape) -> float:
@@ -269,7 +272,7 @@ def _seconds_saved_by_int8(card: Card, shape: Shape) -> float:
     d, layers = shape.width, shape.layers - 1
     exact = layers * 4 * d * (4 * d + 2 * shape.inner) / card.tflops / 1e12
     moving = layers * d * INT8_BYTES_MOVED / card.memory_gb_per_second / 1e9
-    return exact - exact / INT8_SPEEDUP - moving
+    return exact - exact / card.int8_speedup - moving
 
 
 def _has_int8(stage: Stage) -> bool:
