@@ -84,5 +84,5 @@ format: install
 	$(BIN)/ruff format .
 
 docs: install
-	$(BIN)/keblm schema > docs/recipe.schema.json
+	$(BIN)/python -m keblm_ray.runs.schema > keblm_ray/config/recipe.schema.json
 	$(BIN)/python docs/recipe_keys.py > docs/recipe-keys.md

@@ -75,6 +75,15 @@ class GpuMemoryError(StageError):
         )
 
 
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Turns a mistake, or a file that cannot be read, into an `InputError` that names the key."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise InputError(f"{key}: {error}") from None
+
+
 def is_out_of_gpu_memory(error: BaseException) -> bool:
     """Goes by the words, since torch, CUDA, cuBLAS and NCCL each raise an error of another type."""
     words = re.search("out of memory|_STATUS_ALLOC_FAILED", str(error))

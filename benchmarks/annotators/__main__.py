@@ -19,7 +19,7 @@ from benchmarks.linking.contenders import ENVIRONMENTS
 from benchmarks.linking.tasks import TASKS
 from keblm_ray.evaluation.bootstrap import Difference, Seeds, compare_predictions
 from keblm_ray.evaluation.comparison import EvalModel
-from keblm_ray.linking.storage import cached_matcher
+from keblm_ray.linking.dictionary_cache import cached_matcher
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.store import Location
 from keblm_ray.tasks.annotation import Annotation, AnnotationData

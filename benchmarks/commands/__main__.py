@@ -34,6 +34,7 @@ class Case(NamedTuple):
 
 
 _LINK = "link run --dictionary names.csv"
+_ANNOTATE = "annotate run notes.txt --document line --dictionary names.csv"
 _MENTIONS, _NOTES = (f"open('{name}.txt').read().splitlines()" for name in ("mentions", "notes"))
 CASES = {
     "--help": Case("--help", peers.start),
@@ -53,9 +54,8 @@ CASES = {
     "link": Case(_LINK, peers.link, "run"),
     "link again": Case(_LINK, peers.link, "link"),
     "map": Case("map run others.csv --dictionary names.csv --out map.sssom.tsv", peers.link, "run"),
-    "annotate": Case(
-        "annotate run notes.txt --document line --dictionary names.csv", peers.match, "run"
-    ),
+    "annotate": Case(_ANNOTATE, peers.match, "run"),
+    "annotate again": Case(_ANNOTATE, peers.match, "annotate"),
     "explain": Case("explain run 'renal cyst'", peers.load, "run"),
     "export": Case("export run --out exported", peers.load, "run"),
     "evaluate": Case("evaluate linking.yaml --model run", peers.score, "run"),

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from keblm_ray.config.settings import Context, GivenKeys, read_yaml, with_key
-from keblm_ray.errors import GIVEN, InputError, without_secrets
+from keblm_ray.errors import GIVEN, InputError, blaming, without_secrets
 from keblm_ray.inference.model import Pathname
 from keblm_ray.sources.given_tables import (
     GivenTable,
@@ -83,7 +83,7 @@ def recipe_with_tables(recipe: GivenKeys) -> GivenKeys:
     elif is_table(sources):
         raise InputError("sources: give each table a name, as in {'sources': {'names': table}}.")
     if isinstance(fields.get("evaluate"), dict | list):
-        with _blaming("evaluate"):
+        with blaming("evaluate"):
             fields["evaluate"] = named_tasks(fields["evaluate"], recipe.context)
     return replace(recipe, fields=fields)
 
@@ -98,7 +98,7 @@ def task_with_tables(task: GivenKeys, whole: bool = True) -> GivenKeys:
         split = fields.get(name)
         if has_table(split):
             split = split if isinstance(split, dict) else {"path": split}
-            with _blaming(name):
+            with blaming(name):
                 table = _split_table(split["path"], fields, whole)
             fields[name] = split = split | {"path": _NamedTable(name, table)}
             if fields.get("task") == "pairs":  # Only this task does not tell a format by itself.
@@ -176,7 +176,7 @@ class Copies:
             return self._write(value.table.file(self._folder, value.name), value.table.write)
         if not isinstance(value, _NamedTask):
             return value
-        with _blaming(value.keys.name):
+        with blaming(value.keys.name):
             # Its paths become absolute, since they would otherwise start at the file's folder.
             task = pinned(load_task(self.stored(value.keys))).model_dump(exclude_unset=True)
         content = yaml.safe_dump(task, sort_keys=False, allow_unicode=True).encode()
@@ -199,7 +199,7 @@ def _relative(folder: Path) -> str:
 def _source(source: object, key: str, name: str, is_dictionary: bool = False) -> object:
     if not has_table(source):
         return source
-    with _blaming(key):
+    with blaming(key):
         table, keys = source_table(source, is_dictionary)
     return keys | {"path": _NamedTable(_file_name(name), table)}
 
@@ -235,11 +235,3 @@ def _map_values(value: Any, change: Callable[[object], object]) -> Any:
     if isinstance(value, list):
         return [_map_values(item, change) for item in value]
     return change(value)
-
-
-@contextmanager
-def _blaming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None

@@ -289,9 +289,10 @@ def export(
     int8: Annotated[bool, typer.Option("--int8", help="Also write a quantized graph.")] = False,
 ) -> None:
     """Write a folder for transformers, sentence-transformers and ONNX Runtime."""
-    from keblm_ray.inference.model import empty_folder, load
+    from keblm_ray.inference.model import load
+    from keblm_ray.store.outputs import empty_folder
 
-    folder = empty_folder(location(out).uri)
+    folder = empty_folder(out)
     load(model, device="cpu").export(folder.uri, int8=int8)
     print_note(f"Wrote {folder}. Its README.md has the lines that load it.")
 

@@ -1,6 +1,5 @@
 """Defines the commands about a recipe, its sources and its run."""
 
-import json
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -36,9 +35,9 @@ def demo(
 
 def tutorial(out: Annotated[str, option("DIR", "A new or empty folder.")] = "tutorial") -> None:
     """Write the tutorial's small vocabulary, its recipe, and a notebook."""
-    folder = location(out)
-    if folder.is_file() or folder.files():
-        raise InputError(f"--out: {folder} is not empty. Choose a new folder.")
+    from keblm_ray.store.outputs import empty_folder
+
+    folder = empty_folder(out, "--out")
     location(str(Path(__file__).parents[1] / "tutorial")).copy_to(folder)
     print(f"The files are in {folder}. There, try `keblm run recipe.yaml`, or open notebook.ipynb.")
 
@@ -178,9 +177,14 @@ def report(
 
 def schema() -> None:
     """Print the JSON Schema of recipes, which gives an editor completion."""
-    from keblm_ray.runs.schema import recipe_schema
+    from keblm_ray.config.registry import STORED_SCHEMA, has_plugins
 
-    print(json.dumps(recipe_schema(), indent=2))
+    if has_plugins():
+        from keblm_ray.runs.schema import schema_text
+
+        print(schema_text(), end="")
+    else:
+        print(STORED_SCHEMA.read_text("utf-8"), end="")
 
 
 def _forking_workers() -> AbstractContextManager[None]:

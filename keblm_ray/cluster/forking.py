@@ -20,7 +20,12 @@ from tempfile import gettempdir
 from keblm_ray.cluster.cleanup import private_folder, process_group
 from keblm_ray.cluster.fork_request import SOCKET_VARIABLE
 from keblm_ray.cluster.signals import blocking_signals
-from keblm_ray.cluster.startup import cluster_address, collect_garbage_rarely, temporary_environment
+from keblm_ray.cluster.startup import (
+    cluster_address,
+    collect_garbage_rarely,
+    connected_nodes,
+    temporary_environment,
+)
 
 IMPORTS_WITHOUT_RAY = (
     "keblm_ray.data.building",
@@ -38,8 +43,11 @@ SECONDS_TO_EXIT = 10
 def fork_server() -> Iterator[None]:
     """Serves a private Ray that is started within. Enter it early, as it imports meanwhile."""
     with ExitStack() as stack:
-        has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        if sys.platform == "linux" and cluster_address() in (None, "local") and not has_ray:
+        if (
+            sys.platform == "linux"
+            and cluster_address() in (None, "local")
+            and not connected_nodes()
+        ):
             with suppress(OSError):
                 # A socket's path may have 107 characters.
                 parent = gettempdir() if len(os.fsencode(gettempdir())) < 80 else "/tmp"

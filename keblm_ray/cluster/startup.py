@@ -25,10 +25,15 @@ def cluster_address() -> str | None:
     return None
 
 
-def has_ray() -> bool:
-    """Says whether this command was given a cluster, or its caller has started Ray."""
+def connected_nodes() -> int:
+    """Counts the nodes of the Ray that this process is connected to, or returns 0 without one."""
     ray = sys.modules.get("ray")
-    return bool(cluster_address() or (ray and ray.is_initialized()))
+    return len(ray.nodes()) if ray and ray.is_initialized() else 0
+
+
+def has_ray(fewest_nodes: int = 1) -> bool:
+    """Says whether this command was given a cluster, or its caller has a Ray of so many nodes."""
+    return bool(cluster_address()) or connected_nodes() >= fewest_nodes
 
 
 def collect_garbage_rarely() -> None:

@@ -21,6 +21,8 @@ S = TypeVar("S", bound=Settings)
 PROJECT = "keblm-ray"
 PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 """This file exists only where the code runs from a checkout."""
+STORED_SCHEMA = Path(__file__).with_name("recipe.schema.json")
+"""This is the schema of recipes where no other package registers anything."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class Registry(Generic[S]):
             with suppress(InputError):
                 classes[name] = self[name]
         return classes
+
+
+def has_plugins() -> bool:
+    """Says whether another package registers an objective, a source or a task."""
+    return any(packages.keys() != {PROJECT} for packages in _all_registrations().values())
 
 
 @cache

@@ -17,7 +17,8 @@ from keblm_ray.errors import StageError
 from keblm_ray.evaluation.annotating import annotate_split
 from keblm_ray.evaluation.bootstrap import ONE_SEED, Difference, compare_predictions
 from keblm_ray.inference.mentions import VERSION as MENTIONS_VERSION
-from keblm_ray.inference.model import finds_spans, load
+from keblm_ray.inference.model import load
+from keblm_ray.inference.predicting_tasks import finds_spans
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
@@ -88,7 +89,7 @@ class EvalModel:
         self, evaluator: Evaluator, encoder: Encoder | None, device: str | None
     ) -> list[Prediction]:
         whole = None if self.adapter else self.saved
-        if isinstance(evaluator.task, Annotation) and whole and finds_spans(whole):
+        if isinstance(evaluator.task, Annotation) and whole and finds_spans(whole.manifest):
             return annotate_split(evaluator, load(whole.name, device=device))
         return evaluator.predict(encoder, self.pooling)
 
@@ -104,7 +105,9 @@ class EvalModel:
         if not self.saved:
             return "tfidf"
         parts: list[object] = [self.saved.fingerprint, self.adapter, self.pooling]
-        if finds_spans(self.saved):  # The weights that link do not say which spans it finds.
+        if finds_spans(
+            self.saved.manifest
+        ):  # The weights that link do not say which spans it finds.
             parts += [self.saved.manifest.model_dump(mode="json"), MENTIONS_VERSION]
         return fingerprint(*parts)
 

@@ -15,7 +15,7 @@ from keblm_ray.config.settings import KeysFile
 from keblm_ray.errors import InputError
 from keblm_ray.finetuning.study import Baseline, Study, read_baseline, run_studies, task_kind
 from keblm_ray.finetuning.tracking import tracker_record
-from keblm_ray.linking.storage import LINKER_FILES, LINKER_FOLDER
+from keblm_ray.linking.saved_linker import LINKER_FILES, LINKER_FOLDER
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.model.sentence_files import with_published_modules
 from keblm_ray.pretrain.driver import drive, open_run

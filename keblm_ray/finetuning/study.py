@@ -4,14 +4,13 @@ Trials run one by one in this process, or in parallel on a Ray cluster's GPUs or
 """
 
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from keblm_ray.cluster.startup import cluster_address
+from keblm_ray.cluster.startup import has_ray
 from keblm_ray.errors import InputError, StageError
 from keblm_ray.evaluation.bootstrap import ONE_SEED, Seeds, compare_predictions, resampling_units
 from keblm_ray.finetuning.trial import Trial
@@ -285,7 +284,7 @@ def run_studies(studies: Sequence[Study], mark: Location) -> None:
         cluster = None
         for phase in (Study.training, Study.testing):
             calls = {label: call for study in studies for label, call in phase(study).items()}
-            wants_ray = cluster or _has_other_nodes() or (len(calls) > 1 and max_workers != 1)
+            wants_ray = cluster or has_ray(fewest_nodes=2) or (len(calls) > 1 and max_workers != 1)
             if calls and wants_ray:
                 cluster = cluster or _connect(studies, mark, stack)
                 from keblm_ray.cluster.parallel import run_parallel
@@ -295,12 +294,6 @@ def run_studies(studies: Sequence[Study], mark: Location) -> None:
             else:
                 for call in calls.values():
                     call(data)
-
-
-def _has_other_nodes() -> bool:
-    """Says whether the command was given a cluster, or the calling program has joined one."""
-    ray = sys.modules.get("ray")
-    return bool(cluster_address() or (ray and ray.is_initialized() and len(ray.nodes()) > 1))
 
 
 def _connect(studies: Sequence[Study], mark: Location, stack: ExitStack) -> "Cluster":

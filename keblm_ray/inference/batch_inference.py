@@ -17,21 +17,14 @@ import pyarrow as pa
 
 from keblm_ray.config.training import InferencePrecision
 from keblm_ray.errors import InputError
-from keblm_ray.inference import mentions, spans
-from keblm_ray.inference.linkers import sources_of
-from keblm_ray.inference.model import Label, Model, PairTask, load, open_linker
+from keblm_ray.inference.dictionaries import sources_of
+from keblm_ray.inference.model import Label, Model, load, open_linker
+from keblm_ray.inference.predicting_tasks import labels_pairs
 from keblm_ray.inference.texts import Columns, Document, Row, TextReader, in_batches
-from keblm_ray.inference.truncation import cut_mentions
-from keblm_ray.linking import linker, matcher
 from keblm_ray.linking.candidate import Link
-from keblm_ray.linking.storage import SavedLinker, content_of
 from keblm_ray.model.backbone import Pooling
-from keblm_ray.model.loader import SavedModel
-from keblm_ray.model.pooling import BARE, modules_for
-from keblm_ray.runs import migrate
 from keblm_ray.sources.dictionaries import name_source
-from keblm_ray.store import Location, fingerprint
-from keblm_ray.tasks import TASKS
+from keblm_ray.store import Location
 
 Json = dict[str, Any]
 PredictBatch = Callable[[list[Any]], Any]
@@ -89,19 +82,6 @@ class InferenceJob(ABC):
         position = {"file": row.file, "line": row.line, "id": row.id}
         return {key: value for key, value in position.items() if value is not None}
 
-    def fingerprints(self) -> list[str]:
-        """Returns equivalent hashes of all that decides the predictions. The first is stored."""
-        models = [SavedModel.from_pretrained(name, key) for key, name in self._models().items()]
-        kind, settings = type(self).__name__, self._settings(models[0])
-        names = migrate.without_unused_keys(content_of(sources_of(self.dictionaries)))
-        inputs = list(map(_identity, models)), names
-        earlier = migrate.earlier_job_settings(kind, settings, models[0])
-        return [fingerprint(kind, variant, *inputs) for variant in (settings, *earlier)]
-
-    def version(self) -> str:
-        """Names the versions of our own rules that the predictions depend on."""
-        return ""
-
     def with_absolute_paths(self) -> Self:
         """Returns the job as another node can open it. A name on the hub stays as it is."""
         model, tagger = _absolute(self.model), self.tagger and _absolute(self.tagger)
@@ -117,7 +97,7 @@ class InferenceJob(ABC):
 
     def files(self) -> dict[str, Location]:
         """Returns the files that every node must see, by the names that errors give them."""
-        files = {key: Location.of(name) for key, name in self._models().items()}
+        files = {key: Location.of(name) for key, name in self.models().items()}
         for source in sources_of(self.dictionaries):
             files[f"--dictionary {source.public_path}"] = next(chain(*source.inputs())).location
         return {key: file for key, file in files.items() if file.exists()}
@@ -126,15 +106,12 @@ class InferenceJob(ABC):
         """Returns the dictionaries' files and the models' folders, which answers may quote."""
         inputs = (source.inputs() for source in sources_of(self.dictionaries))
         files = [file.location for file in chain(*chain(*inputs))]
-        folders = map(Location.of, self._models().values())
+        folders = map(Location.of, self.models().values())
         return files + [folder for folder in folders if folder.exists()]
 
-    def _models(self) -> dict[str, str]:
+    def models(self) -> dict[str, str]:
+        """Returns the names of the job's models, by the keys that errors give them."""
         return {"model": self.model} | ({"--tagger": self.tagger} if self.tagger else {})
-
-    def _settings(self, saved: SavedModel) -> Json:
-        paths = "model", "tagger", "dictionaries"
-        return {key: value for key, value in vars(self).items() if key not in paths}
 
 
 @dataclass(frozen=True)
@@ -147,14 +124,6 @@ class Embed(InferenceJob):
     def columns(self, texts: list[str], predictions: np.ndarray) -> dict[str, pa.Array]:
         width = predictions.shape[1]
         return {"vector": pa.FixedSizeListArray.from_arrays(predictions.ravel(), width)}
-
-    def _settings(self, saved: SavedModel) -> Json:
-        """Names the pooling and the modules that are used, so that one folder never mixes two."""
-        pooling = self.pooling or saved.pooling
-        modules = modules_for(pooling, saved.backbone.modules).fingerprint
-        is_bare = any(modules == bare.fingerprint for bare in BARE.values())
-        more = {} if is_bare else {"modules": modules}
-        return super()._settings(saved) | {"pooling": pooling} | more
 
 
 @dataclass(frozen=True)
@@ -169,18 +138,16 @@ class Predict(InferenceJob):
         return model.predict
 
     def reader(self, columns: Columns, document: Document | None) -> TextReader:
-        return TextReader(columns, document, self._labels_pairs())
-
-    def version(self) -> str:
-        return "" if self._labels_pairs() else f"spans {spans.VERSION}"
+        return TextReader(columns, document, self.labels_pairs())
 
     def fields(self, text: Any, prediction: Any) -> Json:
         is_label = isinstance(prediction, Label)
         return asdict(prediction) if is_label else super().fields(text, prediction)
 
-    def _labels_pairs(self) -> bool:
-        tuned = SavedModel.from_pretrained(self.model, "model").manifest.finetuned
-        return bool(tuned and issubclass(TASKS[tuned.task], PairTask))
+    def labels_pairs(self) -> bool:
+        from keblm_ray.model.loader import SavedModel  # It imports torch.
+
+        return labels_pairs(SavedModel.from_pretrained(self.model, "model").manifest)
 
 
 @dataclass(frozen=True)
@@ -203,15 +170,9 @@ class LinkMentions(InferenceJob):
     def reader(self, columns: Columns, document: Document | None) -> TextReader:
         return TextReader(columns, "line")  # No file is one mention.
 
-    def version(self) -> str:
-        return f"linker {linker.VERSION}"
-
     def cuts_any(self, model: Model, mentions: Iterable[str]) -> bool:
         with open_linker(model, self.dictionaries, self.pooling) as opened:
-            batches = in_batches(mentions)
-            return any(
-                any(cut_mentions(texts, opened.linker, opened.splitting)) for texts in batches
-            )
+            return any(any(opened.is_cut(texts)) for texts in in_batches(mentions))
 
     def fields(self, text: str, prediction: Any) -> Json:
         if isinstance(prediction, Link):
@@ -242,14 +203,6 @@ class Annotate(InferenceJob):
     def position(self, row: Row) -> Json:
         """Gives a document without an id the number of its line as one."""
         return {"id": str(row.line)} | super().position(row)
-
-    def version(self) -> str:
-        rules = {"linker": linker, "matcher": matcher, "spans": spans, "mentions": mentions}
-        return ", ".join(f"{name} {module.VERSION}" for name, module in rules.items())
-
-    def _settings(self, saved: SavedModel) -> Json:
-        """Leaves out the flags that are off, as the fingerprints of older corpora do."""
-        return {key: value for key, value in super()._settings(saved).items() if value is not False}
 
 
 @dataclass
@@ -289,13 +242,6 @@ class Predictor:
 
 def _inputs(rows: list[list[str]]) -> list[Any]:
     return [texts if len(texts) > 1 else texts[0] for texts in rows]
-
-
-def _identity(saved: SavedModel) -> object:
-    """Returns all that decides a model's predictions, for a fingerprint."""
-    linker = SavedLinker.beside(saved) if saved.manifest.finetuned else None
-    linkers = [linker.model_dump(mode="json")] if linker else []
-    return saved.fingerprint, saved.pooling, [migrate.manifest_in_corpus(saved), *linkers]
 
 
 def _absolute(model: str) -> str:

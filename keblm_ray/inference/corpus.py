@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 import pyarrow as pa
 from pydantic import Field
 
-from keblm_ray.errors import DamageError, InputError
+from keblm_ray.errors import DamageError, InputError, blaming
 from keblm_ray.inference.batch_inference import TRUNCATED
 from keblm_ray.inference.text_files import CORPUS_RECORD, TextFiles
 from keblm_ray.inference.texts import Document, TextReader, in_batches
@@ -88,11 +88,9 @@ class Corpus:
 
     @classmethod
     def find(cls, path: Location, out: Location, asked: TextReader) -> Self:
-        try:
+        with blaming("--corpus"):
             found = TextFiles.find(path, out)
             reader = found.reader(asked)
-        except (InputError, OSError) as error:
-            raise InputError(f"--corpus: {error}") from None
         signatures = thread_map(InputFile.signature, found.files.values())
         return cls(found, reader, dict(zip(found.files, signatures, strict=True)))
 

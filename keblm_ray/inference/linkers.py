@@ -1,49 +1,23 @@
 """Opens a model's linkers, and keeps each open while its dictionary's files stay the same."""
 
 import logging
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain
-from typing import Any, TypeVar
+from itertools import compress
 
-import torch
-
-from keblm_ray.errors import InputError
+from keblm_ray.inference.dictionaries import Dictionaries, ModelDictionaries, kept_open, sources_of
 from keblm_ray.linking.calibration import Calibration
 from keblm_ray.linking.candidate import Candidate, Link
-from keblm_ray.linking.dictionary import Dictionary
-from keblm_ray.linking.linker import (
-    NGRAM_WEIGHT,
-    VERSION,
-    Linker,
-    LinkerSettings,
-    MentionPart,
-    Splitting,
-    candidates_of,
-)
-from keblm_ray.linking.matcher import Matcher
-from keblm_ray.linking.storage import (
-    SavedLinker,
-    cached_calibration,
-    cached_dictionary,
-    cached_linker,
-    cached_matcher,
-)
+from keblm_ray.linking.linker import Linker, MentionPart, candidates_of, split_mentions
+from keblm_ray.linking.settings import NGRAM_WEIGHT, VERSION, LinkerSettings, Splitting
+from keblm_ray.linking.storage import cached_calibration, cached_linker
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.sources.base import Source
-from keblm_ray.sources.given_tables import AnyTable, dictionary_source
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-OneDictionary = str | os.PathLike[str] | Mapping[str, Any] | AnyTable
-Dictionaries = OneDictionary | Sequence[OneDictionary] | None
-"""A caller gives a path, a table, a source's keys, several of those, or None for the saved one."""
-MAX_OPEN = 4
 
 
 @dataclass
@@ -80,6 +54,20 @@ class OpenLinker:
             )
         self.checked_precisions.add(accept_at)
 
+    def is_cut(self, mentions: Sequence[str]) -> list[bool]:
+        """Says of each mention whether the encoder gets only the start of one of its parts."""
+        linker = self.linker
+        encoder, settings = linker.encoder, linker.settings
+        assert encoder is not None
+        # A token has at least a byte, so most mentions need no tokenizing. Half is a wide margin.
+        long = [text for text in set(mentions) if 2 * len(text.encode()) > settings.max_length]
+        parts = split_mentions(long, linker.dictionary, self.splitting)
+        texts = [linker.dictionary.normalize(part) for mention in parts for part in mention]
+        is_cut = encoder.is_cut(texts, settings.pooling, settings.max_length) if texts else []
+        owners = (mention for mention, split in zip(long, parts, strict=True) for _ in split)
+        cut = set(compress(owners, is_cut))
+        return [mention in cut for mention in mentions]
+
     def link(self, mentions: list[str], top: int) -> list[list[Candidate]]:
         found = self.linker.link(mentions, top, self.splitting)
         return [candidates_of(parts, top) for parts in found]
@@ -108,42 +96,26 @@ class Linkers:
     def __init__(
         self,
         saved: SavedModel,
+        dictionaries: ModelDictionaries,
         encoder: Encoder,
         tuned: LinkerSettings | None,
-        rounding: torch.dtype | None,
+        weights: str,
     ) -> None:
         self.saved, self.encoder, self.is_tuned = saved, encoder, tuned is not None
+        self.dictionaries, self.weights = dictionaries, weights
         # The links of stored models depend on these defaults.
         self.settings = tuned or LinkerSettings(True, 25, saved.pooling, NGRAM_WEIGHT)
-        self.weights = saved.fingerprint  # Its folder may later hold another model.
-        if rounding:  # Vectors in another precision are cached apart.
-            self.weights += "-" + str(rounding).removeprefix("torch.")
         self._open: dict[object, OpenLinker] = {}
-        self._matchers: dict[object, Matcher] = {}
-
-    @cached_property
-    def saved_linker(self) -> SavedLinker | None:
-        return SavedLinker.beside(self.saved) if self.is_tuned else None
 
     def get(self, dictionaries: Dictionaries, pooling: Pooling | None) -> OpenLinker:
         sources = sources_of(dictionaries)
         settings = self.settings._replace(pooling=pooling or self.settings.pooling)
-        return _kept_open(self._open, sources, settings, partial(self._load, sources, settings))
-
-    def matcher(self, dictionaries: Dictionaries) -> Matcher:
-        """Returns the dictionary's matcher, for which no name is embedded."""
-        sources = sources_of(dictionaries)
-
-        def load() -> Matcher:
-            names = cached_dictionary(sources, True) if sources else self._saved_dictionary()
-            return cached_matcher(names)
-
-        return _kept_open(self._matchers, sources, None, load)
+        return kept_open(self._open, sources, settings, partial(self._load, sources, settings))
 
     def _load(self, sources: list[Source], settings: LinkerSettings) -> OpenLinker:
-        record, strip = self.saved_linker, settings.strip_punctuation
-        dictionary = cached_dictionary(sources, strip) if sources else self._saved_dictionary()
-        is_scored = record and (not sources or record.was_scored_with(dictionary, self.saved))
+        record = self.dictionaries.saved_linker
+        dictionary = self.dictionaries.names(sources, settings.strip_punctuation)
+        is_scored = not sources or self.dictionaries.was_scored_with(dictionary)
         scored = record if is_scored else None
         for note in self._caveats(scored is not None, settings):
             log.warning(note)
@@ -155,17 +127,9 @@ class Linkers:
             dev_calibration=scored.calibration if scored and settings == self.settings else None,
         )
 
-    def _saved_dictionary(self) -> Dictionary:
-        if not self.saved_linker:
-            remedy = " Or run its finetune again, which keeps one." if self.is_tuned else ""
-            raise InputError(f"dictionary: {self.saved.name} has kept none, so give one.{remedy}")
-        if SavedLinker.beside(self.saved) != self.saved_linker:
-            raise InputError(f"{self.saved.name} has changed since it was loaded. Load it again.")
-        return self.saved_linker.load_dictionary(self.saved, self.settings.strip_punctuation)
-
     def _caveats(self, is_scored_dictionary: bool, settings: LinkerSettings) -> Iterable[str]:
         """Yields what a user who has seen the fine-tuning's score should know."""
-        name, record = self.saved.name, self.saved_linker
+        name, record = self.saved.name, self.dictionaries.saved_linker
         if not record:
             if self.is_tuned:
                 yield (
@@ -187,25 +151,3 @@ class Linkers:
                 "and the gold parts of composites. Only annotate expands abbreviations, and you "
                 "may give parts with bars between them."
             )
-
-
-def _kept_open(
-    opened: dict[object, T], sources: list[Source], settings: object, load: Callable[[], T]
-) -> T:
-    """Returns what is open for these files as they are now, or else loads it."""
-    files = (file for source in sources for file in chain(*source.inputs()))
-    key = repr(sources), tuple((str(file), file.location.stamp()) for file in files), settings
-    opened[key] = kept = opened.pop(key, None) or load()  # It is now the last to be closed.
-    if len(opened) > MAX_OPEN:
-        del opened[next(iter(opened))]
-    return kept
-
-
-def sources_of(dictionaries: Dictionaries) -> list[Source]:
-    if dictionaries is None:
-        return []
-    if not isinstance(dictionaries, list | tuple):
-        return [dictionary_source(dictionaries)]
-    if not dictionaries:
-        raise InputError("dictionary: the list is empty.")
-    return list(map(dictionary_source, dictionaries))

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import yaml
 
 from keblm_ray.inference.curies import Namespace, namespaces
-from keblm_ray.inference.linkers import Dictionaries, OneDictionary, sources_of
+from keblm_ray.inference.dictionaries import Dictionaries, OneDictionary, sources_of
 from keblm_ray.inference.model import Model, open_linker
 from keblm_ray.inference.spreadsheet import escape_formula
 from keblm_ray.inference.texts import in_batches

@@ -1,24 +1,27 @@
-"""Defines `load`, the `Model` that it returns, and the results of that model's methods."""
+"""Defines `load`, the `Model` that it returns, and the results of that model's methods.
+
+Matching a dictionary's names needs no weights, and importing torch takes longer than most matching.
+So this file does without torch, and all that needs it is in `network.py`.
+"""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from numbers import Real
-from typing import Any, Protocol, get_args, overload, runtime_checkable
+from typing import TYPE_CHECKING, Any, get_args, overload
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from keblm_ray.config.training import InferencePrecision
-from keblm_ray.errors import InputError
-from keblm_ray.inference.linkers import Dictionaries, Linkers, OpenLinker
-from keblm_ray.inference.mentions import MentionFinder
+from keblm_ray.errors import InputError, without_secrets
+from keblm_ray.inference.dictionaries import Dictionaries, ModelDictionaries
 from keblm_ray.inference.notebook import counted, showing_status
+from keblm_ray.inference.predicting_tasks import PairTask, SpanTask, finds_spans
 from keblm_ray.inference.results import Annotations, Candidates, Label, Labels, Links, Spans
 from keblm_ray.inference.spans import (
     MATCHED_TYPE,
@@ -29,21 +32,20 @@ from keblm_ray.inference.spans import (
     with_inner_spans,
 )
 from keblm_ray.inference.texts import checked_pairs, checked_texts, in_batches
-from keblm_ray.inference.truncation import Truncation, cut_mentions, cut_pairs
+from keblm_ray.inference.truncation import Truncation, cut_pairs
 from keblm_ray.linking.calibration import EQUAL_NAME_CONFIDENCE
 from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP
 from keblm_ray.model.backbone import Pooling
-from keblm_ray.model.device import autocast, choose_device, half_type
-from keblm_ray.model.encoder import Encoder, NotFiniteError
-from keblm_ray.model.fused import FusedModel
-from keblm_ray.model.loader import SavedModel
-from keblm_ray.model.manifest import TASK_HEAD, TaskEntry
-from keblm_ray.model.weights import load_trained
+from keblm_ray.model.finding import find_model
 from keblm_ray.sources.reading.folders import warn_once
-from keblm_ray.store import Location
-from keblm_ray.tasks import TASKS
-from keblm_ray.tasks.base import TrainableTask
-from keblm_ray.tasks.examples import Passage
+from keblm_ray.store.outputs import empty_folder
+
+if TYPE_CHECKING:
+    from keblm_ray.inference.linkers import Linkers, OpenLinker
+    from keblm_ray.inference.mentions import MentionFinder
+    from keblm_ray.inference.network import Network
+    from keblm_ray.model.encoder import Encoder
+    from keblm_ray.model.loader import SavedModel
 
 Pathname = str | os.PathLike[str]
 Texts = Iterable[str | None]
@@ -60,20 +62,6 @@ class Explanation:
     """The weights are by layer, token and adapter, and sum to 1 over the adapters."""
 
 
-@runtime_checkable
-class SpanTask(Protocol):
-    """The models of such a task find spans in a text."""
-
-    def spans_in(self, passages: list[Passage], encoder: Encoder, types: list[str]) -> list: ...
-
-
-@runtime_checkable
-class PairTask(Protocol):
-    """The models of such a task give a label to a pair of texts."""
-
-    def logits(self, pairs: Sequence[tuple[str, str]], encoder: Encoder) -> Tensor: ...
-
-
 def load(
     model: Pathname, *, device: str | None = None, precision: InferencePrecision = "fp32"
 ) -> "Model":
@@ -85,7 +73,7 @@ def load(
     """
     if precision not in get_args(InferencePrecision):
         raise InputError("precision: it should be fp32, bf16, fp16, int8 or auto.")
-    return Model(os.fspath(model), choose_device(device), precision)
+    return Model(os.fspath(model), device, precision)
 
 
 def name_of(model: "Model") -> str:
@@ -93,38 +81,21 @@ def name_of(model: "Model") -> str:
     return model._name
 
 
-def finds_spans(saved: SavedModel) -> bool:
-    """Says whether `annotate` uses this model's own spans, and not the matcher's."""
-    tuned = saved.manifest.finetuned
-    return issubclass(TASKS[tuned.task], SpanTask) if tuned else saved.finder is not None
-
-
 class Model:
     """Embeds, links and predicts with a loaded model. Only `load` makes one."""
 
-    def __init__(self, name: str, device: torch.device, precision: InferencePrecision) -> None:
-        self._name = name
-        self._saved = saved = SavedModel.from_pretrained(name, key="model")
-        tuned = saved.manifest.finetuned
-        self._labels = tuned.labels if tuned else []
-        self._task = _stored_task(tuned, saved.name) if tuned else None
-        with torch.random.fork_rng(devices=[]):  # New layers draw from the caller's random state.
-            width = saved.backbone.shape.width
-            head = self._task.head(width, self._labels) if self._task else nn.Identity()
-            self._fused = saved.load(head, device)
-        if head.state_dict():
-            load_trained(head, saved / TASK_HEAD)
-        self._precision = precision
-        self._encoder = self._encoder_of(self._fused)
-        linker_settings = self._task.linker_settings if self._task else None
-        half = None if precision == "int8" else half_type(device, precision)
-        rounding = torch.int8 if self._encoder.is_int8 else half
-        self._linkers = Linkers(saved, self._encoder, linker_settings, rounding)
+    def __init__(self, name: str, device: str | None, precision: InferencePrecision) -> None:
+        self._name, self._device, self._precision = name, device, precision
         self.truncation = Truncation()
         """Its `rows` are the positions of the inputs that the latest call cut."""
+        # Where torch is imported, reading the weights at once costs little and shows faults early.
+        can_wait = "torch" not in sys.modules and device in (None, "cpu")
+        self._found = find_model(name) if can_wait else None
+        self._folder = self._found.model_folder if self._found else self._saved.model_folder
+        self._dictionaries = ModelDictionaries(without_secrets(name), self._folder)
 
     def __repr__(self) -> str:
-        return f"keblm_ray.load({self._saved.name!r})"
+        return f"keblm_ray.load({without_secrets(self._name)!r})"
 
     @property
     def width(self) -> int:
@@ -134,7 +105,8 @@ class Model:
     @property
     def task(self) -> str | None:
         """Returns the task that the model was fine-tuned for, such as "linking" or "tagging"."""
-        return self._task.task if self._task else None
+        tuned = self._folder.manifest.finetuned if self._folder else None
+        return tuned.task if tuned else None
 
     @showing_status()
     def embed(self, texts: Texts, *, pooling: Pooling | None = None) -> NDArray[np.float32]:
@@ -205,7 +177,7 @@ class Model:
         The spans are those of `tagger`, or this model's own if it has learnt to find them.
         Otherwise the dictionary's names are matched. `nested` adds mentions within mentions.
         """
-        if tagger is not None and not (isinstance(tagger, Model) and finds_spans(tagger._saved)):
+        if tagger is not None and not (isinstance(tagger, Model) and tagger._finds_spans):
             hint = "" if isinstance(tagger, Model) else " A dictionary goes in dictionary=."
             raise InputError(
                 "tagger: give a model that was fine-tuned on a task of tagging, or that has an "
@@ -227,17 +199,18 @@ class Model:
 
         Pairs may also be the rows of a table with two columns.
         """
+        network = self._network
         with showing_status(), self._inference_mode():
-            if isinstance(task := self._task, SpanTask):
+            if isinstance(task := network.task, SpanTask):
                 self.truncation.note([], 0)
                 texts = checked_texts(inputs)
-                found = (self._find_spans(task, batch) for batch in _batches(texts))
+                found = (network.find_spans(batch) for batch in _batches(texts))
                 return Spans.of(chain.from_iterable(found), texts, inputs)
             if isinstance(task, PairTask):
                 pairs, tokenizer = checked_pairs(inputs), self._encoder.tokenizer
                 labels, is_cut = list[Label](), list[bool]()
                 for batch in _batches(pairs, size=lambda pair: sum(map(len, pair))):
-                    labels += self._label_pairs(task, batch)
+                    labels += network.label_pairs(batch)
                     is_cut += cut_pairs(batch, tokenizer, task.max_length)
                 self.truncation.note(is_cut, min(task.max_length, tokenizer.max_length))
                 return Labels.of(labels, pairs, inputs)
@@ -248,14 +221,14 @@ class Model:
 
     def explain(self, text: str) -> Explanation:
         """Returns the weight of each adapter in the fusion, for each token and layer."""
-        if not self._fused.adapters:
+        if not (fused := self._network.fused).adapters:
             raise InputError(
                 f"{self._saved.name} has no adapters that are fused, so no fusion to explain."
             )
         [text], tokenizer = checked_texts([text]), self._encoder.tokenizer
-        weights = self._fused.fusion_weights(tokenizer([text], tokenizer.max_length))
+        weights = fused.fusion_weights(tokenizer([text], tokenizer.max_length))
         self.truncation.note(tokenizer.is_cut([text], tokenizer.max_length), tokenizer.max_length)
-        tokens, adapters = tokenizer.spell(text), list(self._fused.adapters)
+        tokens, adapters = tokenizer.spell(text), list(fused.adapters)
         return Explanation(tokens=tokens, adapters=adapters, weights=weights.tolist())
 
     def export(self, out: Pathname, *, int8: bool = False) -> None:
@@ -270,35 +243,40 @@ class Model:
                 f"{self._saved.name} only finds mentions, which only annotate can do, so its "
                 "export would be its backbone. Fine-tune a tagger from it, and export that."
             )
-        head, task = None, self._task
+        head, task = None, self._network.task
         if task and isinstance(task, SpanTask | PairTask):
             kind = "tagging" if isinstance(task, SpanTask) else "pairs"
             corrects = getattr(task, "span_correction", False)
-            head = Head(kind, task.head_rows(self._labels), task.max_length, corrects)
-        export(self._saved, self._fused, head, empty_folder(out), int8)
+            head = Head(kind, task.head_rows(self._network.labels), task.max_length, corrects)
+        export(self._saved, self._network.fused, head, empty_folder(out), int8)
 
     @cached_property
-    def _mention_encoder(self) -> Encoder:
-        """Loads the adapter that finds mentions, unless the whole model is a tagger."""
-        if not (finder := self._saved.finder):
-            return self._encoder
-        from keblm_ray.objectives.mentions import mention_head  # No other command needs it.
+    def _network(self) -> "Network":
+        from keblm_ray.inference.network import Network
 
-        assert finder.finder_head is not None
-        with torch.random.fork_rng(devices=[]):
-            fused = finder.load(mention_head(finder.backbone), self._fused.device)
-        load_trained(fused.head, finder.finder_head)
-        return self._encoder_of(fused)
+        return Network.read(self._name, self._found, self._device, self._precision)
 
-    def _encoder_of(self, fused: FusedModel) -> Encoder:
-        """Gives only the layers the precision. Heads and searches stay in float32."""
-        if self._precision == "int8":
-            return fused.encoder(int8=True)
-        forward = autocast(fused.device, self._precision)(fused.forward)
-        return replace(fused.encoder(), forward=forward)
+    @cached_property
+    def _linkers(self) -> "Linkers":
+        return self._network.linkers(self._dictionaries)
 
-    def _note_cut_mentions(self, mentions: list[str], linker: OpenLinker) -> None:
-        is_cut = cut_mentions(mentions, linker.linker, linker.splitting)
+    @property
+    def _finds_spans(self) -> bool:
+        return self._folder is not None and finds_spans(self._folder.manifest)
+
+    @property
+    def _saved(self) -> "SavedModel":
+        return self._network.saved
+
+    @property
+    def _encoder(self) -> "Encoder":
+        return self._network.encoder
+
+    def _inference_mode(self) -> AbstractContextManager[None]:
+        return self._network.inference_mode()
+
+    def _note_cut_mentions(self, mentions: list[str], linker: "OpenLinker") -> None:
+        is_cut = linker.is_cut(mentions)
         self.truncation.note(is_cut, linker.linker.settings.max_length)
 
     def _annotate(
@@ -309,9 +287,9 @@ class Model:
         nested: bool,
         accept_at: float,
     ) -> list[list[LinkedSpan]]:
-        if not finds_spans(tagger._saved):
+        if not tagger._finds_spans:
             return self._match(texts, dictionary, nested, accept_at)
-        if tagger._saved.finder or getattr(tagger._task, "join_matches", False):
+        if tagger._saved.finder or getattr(tagger._network.task, "join_matches", False):
             return self._find_mentions(texts, tagger, dictionary, nested, accept_at)
         tagged = self._tag_and_link(texts, tagger, dictionary, accept_at)
         if not nested:
@@ -321,7 +299,7 @@ class Model:
     def _match(
         self, texts: list[str], dictionary: Dictionaries, nested: bool, accept_at: float
     ) -> list[list[LinkedSpan]]:
-        matcher = self._linkers.matcher(dictionary)
+        matcher = self._dictionaries.matcher(dictionary)
         _warn_if_no_match_is_accepted(accept_at)
         return [
             matched_spans(text, matcher.find(text, nested), accept_at)
@@ -338,7 +316,7 @@ class Model:
         accept_at: float,
     ) -> list[list[LinkedSpan]]:
         _warn_if_no_match_is_accepted(accept_at)
-        [type] = tagger._labels or [MATCHED_TYPE]
+        [type] = tagger._network.labels or [MATCHED_TYPE]
         with open_finder(self, tagger, dictionary) as finder:
             return [
                 matched_spans(text, found, accept_at, type)
@@ -349,45 +327,19 @@ class Model:
     def _tag_and_link(
         self, texts: list[str], tagger: "Model", dictionary: Dictionaries, accept_at: float
     ) -> list[list[LinkedSpan]]:
-        tokenize, task = tagger._encoder.tokenizer.pieces, tagger._task
-        assert isinstance(task, SpanTask)
-        linked = list[list[LinkedSpan]]()
+        tokenize, linked = tagger._encoder.tokenizer.pieces, list[list[LinkedSpan]]()
         with open_linker(self, dictionary, None, accept_at) as linker:
             for batch in _batches(texts):
                 with tagger._inference_mode():
-                    found = tagger._find_spans(task, batch)
+                    found = tagger._network.find_spans(batch)
                 linked += linked_spans(batch, found, tokenize, linker, accept_at)
         return linked
-
-    def _find_spans(self, task: SpanTask, texts: list[str]) -> list[list[Span]]:
-        passages = [Passage.of_text("", "", text, []) for text in texts]
-        found = task.spans_in(passages, self._encoder, self._labels)
-        return [
-            [Span(start=at, end=end, type=type, text=text[at:end]) for at, end, type in spans]
-            for text, spans in zip(texts, found, strict=True)
-        ]
-
-    def _label_pairs(self, task: PairTask, pairs: list[tuple[str, str]]) -> Iterator[Label]:
-        rows = task.logits(pairs, self._encoder).softmax(1).tolist()
-        for pair, row in zip(pairs, rows, strict=True):
-            by_label = dict(zip(self._labels, row, strict=True)) if "".join(pair).strip() else {}
-            best = max(by_label, key=by_label.__getitem__, default=None)
-            yield Label(label=best, probabilities=by_label)
-
-    @contextmanager
-    def _inference_mode(self) -> Iterator[None]:
-        """Turns off gradients and the caller's autocast, and names the model if it has diverged."""
-        try:
-            with torch.no_grad(), torch.autocast(self._fused.device.type, enabled=False):
-                yield
-        except NotFiniteError as error:
-            raise InputError(f"{self._saved.name}: {error}.") from None
 
 
 @contextmanager
 def open_linker(
     model: Model, dictionary: Dictionaries, pooling: Pooling | None, accept_at: float | None = None
-) -> Iterator[OpenLinker]:
+) -> Iterator["OpenLinker"]:
     """Yields the model's linker for a dictionary. With `accept_at`, it is calibrated first."""
     if accept_at is not None:
         _checked_accept_at(accept_at)
@@ -399,11 +351,11 @@ def open_linker(
 
 
 @contextmanager
-def open_finder(model: Model, tagger: Model, dictionary: Dictionaries) -> Iterator[MentionFinder]:
+def open_finder(model: Model, tagger: Model, dictionary: Dictionaries) -> Iterator["MentionFinder"]:
     """Yields the finder that has the mentions adapter of `tagger`, and the linker of `model`."""
-    encoder, matcher = tagger._mention_encoder, model._linkers.matcher(dictionary)
+    matcher = model._dictionaries.matcher(dictionary)
     with open_linker(model, dictionary, None) as linker:
-        yield MentionFinder(encoder, matcher, linker)
+        yield tagger._network.finder(matcher, linker)
 
 
 def _batches(items: list[Any], size: Callable[[Any], int] = len) -> Iterator[list[Any]]:
@@ -416,22 +368,6 @@ def _warn_if_no_match_is_accepted(accept_at: float) -> None:
             f"A matched name has a confidence of at most {EQUAL_NAME_CONFIDENCE:.0%}, so none is "
             "accepted. Ask for less."
         )
-
-
-def empty_folder(out: Pathname, key: str = "out") -> Location:
-    folder = Location.of(os.fspath(out))
-    if folder.is_file() or folder.files():
-        raise InputError(f"{key}: {folder} is not empty. Choose a new folder.")
-    return folder
-
-
-def _stored_task(entry: TaskEntry, model: str) -> TrainableTask:
-    """Returns a model's task, with only the keys that predictions depend on."""
-    kind = TASKS[entry.task]
-    if not issubclass(kind, TrainableTask):
-        raise InputError(f"model: {model} names the task {entry.task}, which trains no model.")
-    settings: dict[str, Any] = entry.full_settings
-    return kind.model_construct(**settings)
 
 
 def _checked_pooling(pooling: Pooling | None) -> Pooling | None:

@@ -24,7 +24,7 @@ from keblm_ray.data.shards import BuildTask, run_builds, run_here
 from keblm_ray.errors import InputError, StageError, last_line, needs_gpu_memory
 from keblm_ray.inference.batch_inference import Annotate, InferenceJob, LinkMentions, Predictor
 from keblm_ray.inference.corpus import Corpus, CorpusPart, CorpusRecord, FileGroup, PredictionFolder
-from keblm_ray.inference.model import empty_folder
+from keblm_ray.inference.job_identity import job_fingerprints, job_version
 from keblm_ray.inference.texts import TextReader
 from keblm_ray.runs.status import duration
 from keblm_ray.sources.pubmed import Pubmed
@@ -32,6 +32,7 @@ from keblm_ray.sources.reading.files import InputFile
 from keblm_ray.store import Location, fingerprint, periodically, thread_map
 from keblm_ray.store.cache_files import fill_cache, sharing_cache
 from keblm_ray.store.lease import check_lease, hold_lease, reserve_folder
+from keblm_ray.store.outputs import empty_folder
 from keblm_ray.store.transfers import LeaseLost
 
 if TYPE_CHECKING:
@@ -68,15 +69,18 @@ def predict_corpus(
     out = PredictionFolder(folder.as_private_as([*corpus.found.locations, *job.originals()]))
     if device not in (None, "cpu", "cuda"):
         raise InputError("--device: with --corpus it is cpu, or cuda for every GPU.")
-    if cluster_address() in (None, "local"):  # A cluster's driver may be too small for a model.
+    fingerprints, predictor = job_fingerprints(job), None
+    sizes = accumulate(file.stored_size() for file in corpus.files.values())
+    if not has_ray() and all(size < BYTES_WORTH_RAY for size in sizes):
+        predictor = job.start(device)
+    elif cluster_address() in (None, "local"):  # A cluster's driver may be too small for a model.
         job.start(device)  # Mistakes show at once, and workers find the names' vectors cached.
-    fingerprints = job.fingerprints()
     commands = [fingerprint(name, asked.columns) for name in fingerprints]
     reserve_folder(out.record, CorpusRecord(job=commands[0]), entries=(), owner="a corpus")
     with hold_lease(out.state), terminal(out.log):
-        record = out.resume(corpus, commands, job.version())
+        record = out.resume(corpus, commands, job_version(job))
         try:
-            rows = _predict_missing(job, fingerprints[0], corpus, record, out, device)
+            rows = _predict_missing(job, fingerprints[0], corpus, record, out, device, predictor)
         except BaseException:
             out.texts.discard()  # It is a copy of the user's texts, and is quick to make again.
             raise
@@ -91,15 +95,16 @@ def _predict_missing(
     record: CorpusRecord,
     out: PredictionFolder,
     device: str | None,
+    predictor: Predictor | None,
 ) -> int:
+    """Predicts with `predictor` in this process if there is one, and otherwise on Ray."""
     work = out.work_left(len(record.groups))
     if record.groups and not (work.unread or work.parts):
         return work.rows
-    sizes = accumulate(file.stored_size() for file in corpus.files.values())
-    if not has_ray() and all(size < BYTES_WORTH_RAY for size in sizes):
+    if predictor:
         _read_corpus(corpus, record, out, run_here)
         work = out.work_left(len(record.groups))
-        _predict_here(work.parts, job, fingerprint, out, device)
+        _predict_here(work.parts, job, fingerprint, out, predictor)
         return work.rows
     from keblm_ray.cluster.connection import connected
     from keblm_ray.cluster.parallel import run_parallel
@@ -127,12 +132,12 @@ def _predict_here(
     job: InferenceJob,
     fingerprint: str,
     out: PredictionFolder,
-    device: str | None,
+    predictor: Predictor | None = None,
 ) -> None:
     """Does what `predict_parts` does, with one worker in this process."""
     out.attempts.delete()
-    pool = Pool(1, torch.get_num_threads(), use_gpu=device != "cpu")
-    worker = PartWorker(job, fingerprint, out, pool, out.columns())
+    pool = Pool(1, torch.get_num_threads(), use_gpu=False)
+    worker = PartWorker(job, fingerprint, out, pool, out.columns(), predictor)
     parts = (pa.Table.from_pylist([vars(part)]) for part in sorted(rows))
     _follow((worker(part).to_pylist()[0] for part in parts), rows)
 
@@ -213,6 +218,8 @@ class PartWorker:
     pool: Pool
     columns: Sequence[str] = ()
     """Lists the columns of the parts that are already stored."""
+    started: Predictor | None = None
+    """A worker in the driver's process takes over the predictor that the driver has started."""
 
     def __call__(self, parts: pa.Table) -> pa.Table:
         [part] = parts.to_pylist()
@@ -248,8 +255,8 @@ class PartWorker:
         os.environ["RAYON_NUM_THREADS"] = str(self.pool.threads)  # The tokenizer reads this.
         fill_cache(self.out.cache)
         # A node may declare a GPU that it lacks, so each worker chooses its device.
-        predictor = self.job.start(None if self.pool.use_gpu else "cpu")
-        if self.job.fingerprints()[0] != self.fingerprint:
+        predictor = self.started or self.job.start(None if self.pool.use_gpu else "cpu")
+        if job_fingerprints(self.job)[0] != self.fingerprint:
             raise InputError("A model or a dictionary has changed since the command began.")
         return predictor
 

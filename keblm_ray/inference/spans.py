@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import TYPE_CHECKING
 
-from keblm_ray.inference.linkers import OpenLinker
 from keblm_ray.linking.abbreviations import Abbreviations, Resolved, resolve
 from keblm_ray.linking.candidate import Decision, Link
 from keblm_ray.linking.matcher import Found
 from keblm_ray.linking.negation import negated
 from keblm_ray.linking.segmentation import Offsets, Tokenize, unwrap
+
+if TYPE_CHECKING:
+    from keblm_ray.inference.linkers import OpenLinker
 
 VERSION = 1
 """Raise it with any change to where a stored tagger finds spans, or to which are negated."""
@@ -65,7 +68,7 @@ def link_places(
     texts: list[str],
     places: list[list[Offsets]],
     tokenize: Tokenize,
-    linker: OpenLinker,
+    linker: "OpenLinker",
     accept_at: float,
 ) -> list[list[Link]]:
     """Links some places of each text. An abbreviation means what its own text defines it as."""
@@ -83,7 +86,7 @@ def linked_spans(
     texts: list[str],
     found: list[list[Span]],
     tokenize: Tokenize,
-    linker: OpenLinker,
+    linker: "OpenLinker",
     accept_at: float,
 ) -> Iterator[list[LinkedSpan]]:
     places = [[(span.start, span.end) for span in spans] for spans in found]

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
 
-from keblm_ray.linking.linker import Linker, Splitting, split_mentions
 from keblm_ray.model.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -39,17 +38,3 @@ def cut_pairs(
     room = tokenizer.free_tokens(max_length, parts=2)
     firsts, seconds = (tokenizer.pieces([pair[side] for pair in pairs]) for side in (0, 1))
     return [len(first) + len(second) > room for first, second in zip(firsts, seconds, strict=True)]
-
-
-def cut_mentions(mentions: Sequence[str], linker: Linker, splitting: Splitting) -> list[bool]:
-    """Says of each mention whether the encoder gets only the start of one of its parts."""
-    encoder, settings = linker.encoder, linker.settings
-    assert encoder is not None
-    # A token has at least a byte, so most mentions need no tokenizing. Half leaves a wide margin.
-    long = [text for text in set(mentions) if 2 * len(text.encode()) > settings.max_length]
-    parts = split_mentions(long, linker.dictionary, splitting)
-    texts = [linker.dictionary.normalize(part) for mention in parts for part in mention]
-    is_cut = encoder.is_cut(texts, settings.pooling, settings.max_length) if texts else []
-    owners = (mention for mention, split in zip(long, parts, strict=True) for _ in split)
-    cut = set(compress(owners, is_cut))
-    return [mention in cut for mention in mentions]

@@ -27,7 +27,8 @@ from keblm_ray.linking.calibration import (
     near_features,
     upper_limit,
 )
-from keblm_ray.linking.linker import VERSION, Linker, Match, MentionPart
+from keblm_ray.linking.linker import Linker, Match, MentionPart
+from keblm_ray.linking.settings import VERSION
 
 FOLDS = 5
 DEPTH = 8

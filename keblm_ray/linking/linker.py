@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,33 +20,16 @@ from keblm_ray.linking.dictionary import Concept, Dictionary, Name
 from keblm_ray.linking.index import EmbedBlock, Hit, Index, Vectors
 from keblm_ray.linking.normalization import is_acronym, split_composite, visible
 from keblm_ray.linking.quantities import Agreement, agreement, quantities
+from keblm_ray.linking.settings import LinkerSettings, Splitting
 from keblm_ray.linking.wording import are_opposites, have_same_words
-from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.encoder import Encoder
 
-VERSION = 3
-"""Raise it with any change to what a dictionary gives, or to what the linker answers."""
-NGRAM_WEIGHT = 0.2
-"""This is MiniLM's best weight on the dev splits of five corpora, where it raised the mean
-`unseen_top1` by two points. Weaker encoders do better with more."""
 MIN_DEPTH, MAX_DEPTH = 10, 640
 """A search finds MIN_DEPTH concepts at first, and ties make it find up to MAX_DEPTH."""
 HITS_AT_ONCE = 2**19
 TIE = 2e-6
 """Scores that differ by less are equal, since a vector's last bits depend on its batch."""
 _WORD = re.compile(r"[^\W_]+")
-
-Splitting = Literal["none", "bars", "lists"]
-"""Says where a composite is split. `lists` is at bars, or else as in "skin and lung cancer"."""
-
-
-class LinkerSettings(NamedTuple):
-    """Says how a model links. A fine-tuned model keeps the settings of its task."""
-
-    strip_punctuation: bool
-    max_length: int
-    pooling: Pooling
-    ngram_weight: float
 
 
 @dataclass(frozen=True)

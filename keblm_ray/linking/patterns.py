@@ -110,12 +110,13 @@ def is_no_finding(name: str) -> bool:
 
 def _forms(name: str) -> set[Stems]:
     bases = bases_in(written := as_in_text(name))
-    if sum(base[0].isalnum() for base in bases) > MAX_WORDS or not any(map(str.isalpha, written)):
+    is_long = len(bases) > MAX_WORDS and sum(base[0].isalnum() for base in bases) > MAX_WORDS
+    if is_long or not any(map(str.isalpha, written)):
         return set()
     if len(bases) == 1 and is_no_finding(written):  # `Meanings` refuses the longer ones.
         return set()
     stems = tuple(map(stem_of, bases))
-    bare = tuple(stem for stem in stems if stem not in _BRACKETS)
+    bare = stems if _BRACKETS.isdisjoint(stems) else tuple(s for s in stems if s not in _BRACKETS)
     orders = list(_uninverted(bare)) if "," in bare else [bare]
     return {stems, *orders, *chain(*map(_with_or_without_of, orders[:2]))} - {()}
 

@@ -8,15 +8,8 @@ from torch import Tensor
 
 from keblm_ray.linking.dictionary import Dictionary
 from keblm_ray.linking.index import Vectors
-from keblm_ray.linking.linker import (
-    Linker,
-    LinkerSettings,
-    Match,
-    MentionPart,
-    Splitting,
-    split_mentions,
-    unit_vectors,
-)
+from keblm_ray.linking.linker import Linker, Match, MentionPart, split_mentions, unit_vectors
+from keblm_ray.linking.settings import LinkerSettings, Splitting
 from keblm_ray.model.batch import Integers
 from keblm_ray.model.encoder import Encoder
 

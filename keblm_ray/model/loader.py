@@ -33,6 +33,7 @@ from keblm_ray.model.backbone import (
     Shape,
     folder_fingerprint,
 )
+from keblm_ray.model.finding import ModelFolder
 from keblm_ray.model.fused import BACKBONE, FUSION, FusedModel
 from keblm_ray.model.manifest import MODULES, Manifest, weight_files
 from keblm_ray.model.sentence_files import (
@@ -97,6 +98,10 @@ class SavedModel:
     def __truediv__(self, name: str) -> Location:
         assert self.folder is not None
         return self.folder / name
+
+    @property
+    def model_folder(self) -> ModelFolder | None:
+        return ModelFolder(self.folder, self.manifest) if self.folder else None
 
     @property
     def is_trained(self) -> bool:
@@ -240,9 +245,8 @@ def find_backbone(name: str, revision: str | None = None, any_encoder: bool = Fa
 
 def _find_model(name: str, revision: str | None = None) -> SavedModel:
     root = Location.of(name)
-    for folder in (root, root / "model"):
-        if manifest := Manifest.find(folder / "manifest.json"):
-            return _open_model_folder(name, folder, manifest)
+    if found := ModelFolder.find(root):
+        return _open_model_folder(name, found.folder, found.manifest)
     if (root / "run.json").exists() or (root / "study.json").exists():
         file = root / "model/manifest.json"
         raise InputError(f"{file} is missing: its command has not finished, or was `ablate`.")

@@ -79,6 +79,11 @@ class TaskEntry(BaseModel):
         """Returns the settings to predict with, including those that are newer than the model."""
         return migrate.upgrade_task_settings(self.task, self.settings)
 
+    @property
+    def links(self) -> bool:
+        """Says whether the task taught the model to link. Only such a task spells a dictionary."""
+        return "strip_punctuation" in self.settings
+
 
 class Manifest(Record):
     """Holds a model's `manifest.json`."""

@@ -19,7 +19,6 @@ without those the stage trains again, since it may have learnt from misread rows
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
@@ -30,7 +29,7 @@ from keblm_ray.config.settings import Versioned
 from keblm_ray.data.building import build_examples
 from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
 from keblm_ray.data.shards import Build
-from keblm_ray.errors import InputError
+from keblm_ray.errors import InputError, blaming
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.manifest import MANIFEST
 from keblm_ray.objectives.base import Objective
@@ -367,7 +366,7 @@ def make_plan(recipe: Recipe, run: RunFolder, metadata: RunMetadata | None = Non
 def as_private_as_inputs(run: RunFolder, recipe: Recipe, tasks: Sequence[Evaluator]) -> RunFolder:
     """Returns the run, whose copies are no more readable than its sources and its tasks' files."""
     for name, source in recipe.sources.items():
-        with _blaming_source(name):
+        with blaming(f"sources.{name}.path"):
             run = run.as_private_as(source.locations())
     return run.as_private_as(file for task in tasks for file in task.data.input_files())
 
@@ -379,21 +378,13 @@ def plan_tables(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> dict[s
         kept = metadata.kept_source(given)
         kept.use_version(given.version)
         source = kept.fill(given)
-        with _blaming_source(name):
+        with blaming(f"sources.{name}.path"):
             inputs = source.inputs()
             if any(run.holds(file.location) for input in inputs for file in input):
                 raise InputError(f"it takes in files that the run stores in {run.root}. Narrow it.")
             settings = kept.identity(source, source.content_keys(), source.version)
             tables[name] = _plan_source(source, inputs, settings, run)
     return tables
-
-
-@contextmanager
-def _blaming_source(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, OSError) as error:
-        raise InputError(f"sources.{name}.path: {error}") from None
 
 
 def table_builds(tables: dict[str, PreparedSource]) -> dict[str, Build]:

@@ -5,14 +5,13 @@ copy, so the earlier folder may be on another machine, and may later be moved or
 """
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from keblm_ray.errors import DamageError, InputError
+from keblm_ray.errors import DamageError, InputError, blaming
 from keblm_ray.model.backbone import Backbone
 from keblm_ray.model.manifest import MANIFEST, Manifest, StartEntry
 from keblm_ray.objectives.base import Holdout, Objective
@@ -189,7 +188,7 @@ def find_start(recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Start |
     if not recipe.start_from:
         return None
     require_other_folder(recipe.start_from, run)
-    with _blaming_the_key():
+    with blaming("start_from"):
         return _find_start(Location.of(recipe.start_from), recipe, run, metadata)
 
 
@@ -197,7 +196,7 @@ def require_other_folder(start_from: str | None, run: RunFolder, base: Path = Pa
     """Refuses an `--out` that would write into the run of `start_from`."""
     if not start_from:
         return
-    with _blaming_the_key():
+    with blaming("start_from"):
         earlier = Location.of(start_from, base)
         is_beside = earlier.name == "model" and _is_within(run.root, earlier.parent)
         if is_beside and RunFolder(earlier.parent).is_run:
@@ -208,14 +207,6 @@ def require_other_folder(start_from: str | None, run: RunFolder, base: Path = Pa
 
 def _is_within(inner: Location, outer: Location) -> bool:
     return f"{inner}/".startswith(f"{outer}/")
-
-
-@contextmanager
-def _blaming_the_key() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, OSError) as error:
-        raise InputError(f"start_from: {error}") from None
 
 
 def _find_start(given: Location, recipe: Recipe, run: RunFolder, metadata: RunMetadata) -> Start:

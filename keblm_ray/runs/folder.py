@@ -1,17 +1,20 @@
 """Lays out a run's folder, and defines the records that describe the run as a whole."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import yaml
 from pydantic import BaseModel, Field
 
 from keblm_ray.errors import GIVEN_COPY
-from keblm_ray.runs.metadata import RunMetadata
-from keblm_ray.runs.recipe import Recipe
 from keblm_ray.runs.stage import Stage, StageSummary
 from keblm_ray.sources.reading.locating import pinned
 from keblm_ray.store import Location, Record
 from keblm_ray.store.lease import reserve_folder
+
+if TYPE_CHECKING:
+    from keblm_ray.runs.metadata import RunMetadata
+    from keblm_ray.runs.recipe import Recipe
 
 FOLDERS = (
     *("model", "model.next", "earlier-models", "parsed", "tables", "examples"),
@@ -120,14 +123,16 @@ class RunFolder:
     def excluded_names(self, model: str) -> Location:
         return self.root / f"task-scores/excluded/{model}.json"
 
-    def metadata(self) -> RunMetadata:
+    def metadata(self) -> "RunMetadata":
+        from keblm_ray.runs.metadata import RunMetadata  # It imports the objectives, and so torch.
+
         return RunMetadata.at(self.mark)
 
-    def open(self, metadata: RunMetadata) -> None:
+    def open(self, metadata: "RunMetadata") -> None:
         """Marks the folder as a run's, unless the run would overwrite a file of the user's."""
         reserve_folder(self.mark, metadata, ENTRIES, "a run")
 
-    def write_recipe(self, recipe: Recipe) -> None:
+    def write_recipe(self, recipe: "Recipe") -> None:
         """Writes no address's secrets. A checksum then finds its file in the cache."""
         sources = {name: pinned(source) for name, source in recipe.sources.items()}
         recipe = recipe.model_copy(update={"sources": sources})

@@ -29,7 +29,7 @@ from keblm_ray.config.settings import (
     validate,
 )
 from keblm_ray.config.training import Count, Trackers
-from keblm_ray.errors import InputError
+from keblm_ray.errors import blaming
 from keblm_ray.objectives.base import Objective
 from keblm_ray.objectives.joint import Joint
 from keblm_ray.objectives.presets import OBJECTIVES, PRESETS, Method, objective_class
@@ -210,10 +210,8 @@ class Recipe(Settings):
         if self.exclude_task_names and not self.evaluate:
             raise ValueError("exclude_task_names: it needs the tasks, under evaluate")
         for name, source in self.sources.items():
-            try:
+            with blaming(f"sources.{name}.path"):
                 _ = source.provides  # Some formats look at their files to know.
-            except (InputError, OSError) as error:
-                raise InputError(f"sources.{name}.path: {error}") from None
         return self
 
     @model_validator(mode="after")

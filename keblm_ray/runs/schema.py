@@ -1,5 +1,9 @@
-"""Builds the recipe's JSON Schema from the settings classes and their docstrings."""
+"""Builds the recipe's JSON Schema from the settings classes and their docstrings.
 
+`make docs` stores it in the package, since importing the objectives takes seconds.
+"""
+
+import json
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
@@ -42,3 +46,11 @@ def recipe_schema() -> Schema:
     keys[CONSOLIDATE] = any_of(consolidations) | {"description": keys[CONSOLIDATE]["description"]}
     del definitions["Source"], definitions["Objective"]  # No recipe can name a base class.
     return {"$schema": WithoutTitles.schema_dialect, "$defs": definitions, **recipe}
+
+
+def schema_text() -> str:
+    return f"{json.dumps(recipe_schema(), indent=2)}\n"
+
+
+if __name__ == "__main__":
+    print(schema_text(), end="")

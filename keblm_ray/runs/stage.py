@@ -2,16 +2,18 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, Field
 
 from keblm_ray.errors import DamageError
 from keblm_ray.model.backbone import Backbone, Pooling
-from keblm_ray.objectives.base import Objective
 from keblm_ray.runs.examples import ExampleStore
 from keblm_ray.store import Location, Record, in_folder
 from keblm_ray.store.record import Checksums, checksums_of
+
+if TYPE_CHECKING:
+    from keblm_ray.objectives.base import Objective
 
 Scores = dict[str, float]
 RESULT, MIXTURE = "result.json", "mixture.json"
@@ -105,7 +107,7 @@ class StageDataset:
 
     name: str
     """It is the stage's name, or a further dataset's recipe key, such as `joint.knowledge`."""
-    objective: Objective = field(hash=False)
+    objective: "Objective" = field(hash=False)
     store: ExampleStore
     earlier_rows: dict[str, int] = field(default_factory=dict, hash=False)
     """Holds the `table_rows` of the earlier stage whose weights this one starts from."""
@@ -148,14 +150,14 @@ class Stage:
     checkpoint_file = in_folder("checkpoint.safetensors")
     progress_file = in_folder("progress.json")
     pause_file = in_folder("pause")
+    """With this file, the driver asks the workers to stop at a checkpoint."""
     threads_file = in_folder("threads")
     """The driver writes a number there, once other stages have left cores to each worker."""
-    """With this file, the driver asks the workers to stop at a checkpoint."""
     timing_file = in_folder("timing.json")
     result_file = in_folder(RESULT)
 
     @property
-    def objective(self) -> Objective:
+    def objective(self) -> "Objective":
         return self.datasets[0].objective
 
     @property

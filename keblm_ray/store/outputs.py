@@ -1,4 +1,4 @@
-"""Writes the files that people go on to edit, such as a sheet to review, and keeps their edits."""
+"""Guards a command's outputs, so that it neither overwrites work nor exposes data."""
 
 import os
 import stat
@@ -46,6 +46,14 @@ class EditableOutput:
             f"--out: {self.location} is kept, because it may hold someone's work: it is not as "
             "keblm last wrote it. Choose another name, or replace it with --force."
         )
+
+
+def empty_folder(out: str | os.PathLike[str], key: str = "out") -> Location:
+    """Returns the folder, which must be new or empty. The refusal names `key`."""
+    folder = Location.of(os.fspath(out))
+    if folder.is_file() or folder.files():
+        raise InputError(f"{key}: {folder} is not empty. Choose a new folder.")
+    return folder
 
 
 def protect_standard_output(originals: Iterable[Location]) -> None:

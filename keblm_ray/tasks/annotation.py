@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from keblm_ray.errors import InputError
+from keblm_ray.errors import InputError, blaming
 from keblm_ray.linking.dictionary import Dictionary
+from keblm_ray.linking.dictionary_cache import cached_dictionary, cached_matcher
 from keblm_ray.linking.ids import concept_ids
-from keblm_ray.linking.linker import VERSION
 from keblm_ray.linking.matcher import VERSION as MATCHER_VERSION
-from keblm_ray.linking.storage import cached_dictionary, cached_matcher
+from keblm_ray.linking.settings import VERSION
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.dictionaries import NameSource
 from keblm_ray.store import fingerprint
@@ -82,10 +82,8 @@ class Annotation(Task[AnnotatedText]):
 
     def read(self, labels: list[str] | None = None) -> AnnotationData:
         raw = super().read()
-        try:
+        with blaming("dictionary"):
             dictionary = cached_dictionary([self.dictionary], strip_punctuation=True)
-        except (InputError, OSError) as error:
-            raise InputError(f"dictionary: {error}") from None
         data = AnnotationData(raw.splits, notes=raw.notes, dictionary=dictionary)
         data.split_files = raw.split_files
         data.sources = dict.fromkeys(data.scored, self.dictionary)

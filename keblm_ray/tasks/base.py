@@ -13,12 +13,13 @@ from pydantic import Field, JsonValue, PositiveFloat, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from keblm_ray.config.registry import Registry
 from keblm_ray.config.settings import PathOrUri, Settings, Sha256
 from keblm_ray.config.training import Count, Optimization, Precision, Trackers
-from keblm_ray.errors import InputError
+from keblm_ray.errors import InputError, blaming
 from keblm_ray.linking.calibration import Calibration, Evidence
-from keblm_ray.linking.linker import LinkerSettings
-from keblm_ray.linking.storage import discard_linker
+from keblm_ray.linking.saved_linker import discard_linker
+from keblm_ray.linking.settings import LinkerSettings
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import full_precision, to_device
@@ -236,14 +237,15 @@ class Task(Settings, Generic[E]):
 
     def _read_split(self, name: str, files: SplitFiles) -> tuple[list[E], list[str]]:
         """Returns the examples, and sentences on what the reader left out."""
-        try:
+        with blaming(f"{name}.path"):
             examples = list(self.read_examples(name, files))
-        except (InputError, OSError) as error:
-            raise InputError(f"{name}.path: {error}") from None
         left_out = [*files.tally.warnings(), *files.tally.expected()]
         if not examples:
             raise InputError(" ".join([f"{name}.path: {files.path} gives no examples.", *left_out]))
         return examples, left_out
+
+
+TASKS = Registry[Task]("keblm_ray.tasks", "task", Task)
 
 
 class TrainableTask(Optimization, Task[E], Generic[E]):

@@ -10,8 +10,7 @@ from typing import Any
 from keblm_ray.config.settings import Context, KeysFile, override, read_yaml, validate
 from keblm_ray.errors import InputError
 from keblm_ray.store import Location
-from keblm_ray.tasks import TASKS
-from keblm_ray.tasks.base import SCORED, Task, TrainableTask
+from keblm_ray.tasks.base import SCORED, TASKS, Task, TrainableTask
 from keblm_ray.tasks.evaluator import Evaluator
 
 EXECUTION = frozenset({"workers", "checkpoint_minutes", "trackers"})

@@ -13,15 +13,16 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from keblm_ray.config.training import Count, Length, Precision, Share, Whole
-from keblm_ray.errors import InputError
+from keblm_ray.errors import InputError, blaming
 from keblm_ray.linking.abbreviations import Resolved
 from keblm_ray.linking.calibration import Calibration, Evidence, coverage
 from keblm_ray.linking.calibration_fit import DEPTH, Example, calibrate
 from keblm_ray.linking.candidate import ACCEPT_AT, Link
 from keblm_ray.linking.dictionary import Dictionary
-from keblm_ray.linking.linker import NGRAM_WEIGHT, Linker, LinkerSettings, MentionPart
+from keblm_ray.linking.linker import Linker, MentionPart
+from keblm_ray.linking.saved_linker import SavedLinker
+from keblm_ray.linking.settings import NGRAM_WEIGHT, LinkerSettings
 from keblm_ray.linking.stale import StaleLinker, is_worth_keeping
-from keblm_ray.linking.storage import SavedLinker
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.batch import Batch
 from keblm_ray.model.device import to_device
@@ -140,10 +141,8 @@ class Linking(MultiSimilarity, TableKeys, TrainableTask[Any]):
         read = cache(lambda key: Dictionary.read([sources[key]], self.strip_punctuation))
         for split, mentions in raw.splits.items():
             source = self._source(split)
-            try:
+            with blaming(f"{split}.dictionary"):
                 dictionary = read(repr(source))
-            except (InputError, OSError) as error:
-                raise InputError(f"{split}.dictionary: {error}") from None
             data.add_split(split, mentions, source, dictionary)
         return data
 

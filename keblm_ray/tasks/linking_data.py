@@ -16,15 +16,9 @@ from keblm_ray.linking.abbreviations import Abbreviations, Reading, Resolved, re
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
 from keblm_ray.linking.ids import OMOP_NO_CONCEPT, concept_ids
 from keblm_ray.linking.index import Index
-from keblm_ray.linking.linker import (
-    VERSION,
-    LinkerSettings,
-    Splitting,
-    split_mentions,
-    unit_vectors,
-    vectors_in_memory,
-)
+from keblm_ray.linking.linker import split_mentions, unit_vectors, vectors_in_memory
 from keblm_ray.linking.normalization import normalize_name
+from keblm_ray.linking.settings import VERSION, LinkerSettings, Splitting
 from keblm_ray.model.encoder import Encoder
 from keblm_ray.sources.base import Source
 from keblm_ray.sources.tables import drop_duplicates

@@ -9,7 +9,8 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from docs.recipe_keys import reference_page
-from keblm_ray.runs.schema import recipe_schema
+from keblm_ray.config.registry import STORED_SCHEMA
+from keblm_ray.runs.schema import recipe_schema, schema_text
 
 ROOT = Path(__file__).parents[2]
 RECIPES = [
@@ -33,7 +34,7 @@ def validator():
 
 
 def test_what_is_generated_is_up_to_date(keblm):
-    assert (ROOT / "docs/recipe.schema.json").read_text() == keblm("schema").out, "run `make docs`"
+    assert schema_text() == STORED_SCHEMA.read_text() == keblm("schema").out, "run `make docs`"
     assert (ROOT / "docs/recipe-keys.md").read_text() == reference_page(), "run `make docs`"
 
 
@@ -66,6 +67,6 @@ def test_the_schema_finds_mistakes(validator, change):
 
 
 def test_every_key_is_described():
-    schema = json.loads((ROOT / "docs/recipe.schema.json").read_text())
+    schema = json.loads(STORED_SCHEMA.read_text())
     for kind in (schema, *schema["$defs"].values()):
         assert all(key.get("description") for key in kind["properties"].values()), kind["title"]

@@ -16,7 +16,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.objectives.presets import OBJECTIVES
 from keblm_ray.runs.schema import recipe_schema
 from keblm_ray.sources import FORMATS
-from keblm_ray.tasks import TASKS
+from keblm_ray.tasks.base import TASKS
 from keblm_ray.train.learners import make_learner
 from tests.ontology import PARTS, QUALITIES
 from tests.project import CONTRASTIVE, CPU, whole_batches

@@ -16,7 +16,7 @@ from keblm_ray.data import shards
 from keblm_ray.data.batches import Order
 from keblm_ray.data.shards import KeyRange, run_builds
 from keblm_ray.errors import InputError
-from keblm_ray.linking.storage import cached_dictionary
+from keblm_ray.linking.dictionary_cache import cached_dictionary
 from keblm_ray.pretrain.plan import table_builds
 from keblm_ray.runs import examples
 from keblm_ray.sources.reading.files import InputFile

@@ -32,7 +32,7 @@ from keblm_ray.inference.batch_inference import InferenceJob
 from keblm_ray.inference.corpus import CorpusPart, PredictionFolder
 from keblm_ray.inference.ray_inference import Pool
 from keblm_ray.inference.texts import TEXTS_AT_ONCE
-from keblm_ray.linking import linker, matcher, storage
+from keblm_ray.linking import matcher, settings, storage
 from keblm_ray.store import Location
 from keblm_ray.store.lease import hold_lease
 from tests.cluster.machines import kill, until
@@ -139,7 +139,7 @@ def pool_here(monkeypatch):
     """Does Ray's work in this process."""
 
     def predict_here(rows, job, fingerprint, out, cluster, device):
-        ray_inference._predict_here(rows, job, fingerprint, out, "cpu")
+        ray_inference._predict_here(rows, job, fingerprint, out)
 
     cluster = SimpleNamespace(is_private=False, require_shared=lambda files: None)
     cluster.model_task_options = lambda models, use_gpu: {}
@@ -314,7 +314,7 @@ def test_links_that_an_earlier_linker_began_are_answered_again(begun):
 
 
 @pytest.mark.parametrize(
-    ("command", "module"), [("link", linker), ("annotate", linker), ("annotate", matcher)]
+    ("command", "module"), [("link", settings), ("annotate", settings), ("annotate", matcher)]
 )
 def test_a_folder_never_mixes_two_versions(keblm, pool_here, monkeypatch, command, module):
     def run(status=0):

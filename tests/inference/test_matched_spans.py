@@ -12,8 +12,8 @@ from playwright.sync_api import sync_playwright
 
 import keblm_ray
 from keblm_ray.errors import InputError
-from keblm_ray.linking import storage
 from keblm_ray.linking.patterns import Patterns
+from keblm_ray.store.location import cache_folder
 from keblm_ray.tasks.formats import SplitFiles
 from keblm_ray.tasks.formats.spans import read_spans
 from tests.report.test_report import CHROMIUM
@@ -85,7 +85,7 @@ def test_names_are_found_and_negated_without_a_tagger_or_vectors(annotate):
         ("D2", True),
         ("D3", False),
     ]
-    assert not (storage.cache_folder() / "dictionaries/vectors").exists()
+    assert not (cache_folder() / "dictionaries/vectors").exists()
     python = keblm_ray.load("backbone").annotate(NOTES.values(), dictionary="names.csv")
     assert [list(map(vars, spans)) for spans in python] == [row["spans"] for row in found]
 
@@ -106,7 +106,7 @@ def test_the_patterns_are_built_once_and_again_if_damaged(annotate, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(Patterns, "of", None)
         assert annotate() == expected
-    for file in Path(storage.cache_folder().path).rglob("patterns.arrow"):
+    for file in Path(cache_folder().path).rglob("patterns.arrow"):
         file.write_bytes(file.read_bytes().replace(b"\0\0\1", b"\0\0\2"))
     assert annotate() == expected
 

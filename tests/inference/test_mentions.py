@@ -117,7 +117,7 @@ def test_it_learns_a_wording_that_neither_vocabulary_nor_corpus_has(runs):
     folder, plan = runs
     model = keblm_ray.load(folder / "runs/alone")
     with torch.no_grad():
-        [tagged] = tag_texts(TEXTS[:1], model._mention_encoder)
+        [tagged] = tag_texts(TEXTS[:1], model._network.mention_encoder)
     spans = {TEXTS[0][slice(*place)]: probability for place, probability in tagged.spans(0.001)}
     assert spans["sore eye"] > 0.5
     assert spans["big renal"] > 2 * max(spans.get(part, 0) for part in ("big", "renal"))
@@ -140,7 +140,7 @@ def test_its_tags_are_those_of_the_stock_libraries(runs):
     )
     with torch.no_grad():
         logits = stock.eval()(**tokens).last_hidden_state[0, 1:-1] @ head["weight"].T + head["bias"]
-        [tagged] = tag_texts([text], keblm_ray.load(saved)._mention_encoder)
+        [tagged] = tag_texts([text], keblm_ray.load(saved)._network.mention_encoder)
     assert tagged.tags == pytest.approx(logits.softmax(1).numpy(), abs=1e-5)
 
 
@@ -174,7 +174,7 @@ def test_annotate_uses_it_in_any_batch_and_as_another_models_tagger(runs):
 def test_acronyms_of_a_kind_that_it_never_learnt_all_stand(runs, tmp_path):
     (tmp_path / "drugs.csv").write_text("concept_id,name\nD1,methotrexate\nD1,MTX\n")
     model = keblm_ray.load(runs[0] / "runs/alone")
-    model._mention_encoder.head.bias.data[0] = 100  # It now takes nothing for a mention.
+    model._network.mention_encoder.head.bias.data[0] = 100  # It now takes nothing for a mention.
     [[span]] = model.annotate(["She takes MTX weekly."], dictionary=tmp_path / "drugs.csv")
     assert span.concept_id == "D1"
 

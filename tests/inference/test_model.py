@@ -77,7 +77,7 @@ def test_explain_gives_the_weights_that_the_library_reports(runs, model):
 
 def test_explain_has_each_of_alberts_depths(runs):
     model = keblm_ray.load(runs("albert"))
-    assert len(model._fused.distinct_layers) == 2
+    assert len(model._network.fused.distinct_layers) == 2
     weights = np.array(model.explain("liver " * 999).weights)
     assert weights.shape == (4, 48, 3)
     assert not np.allclose(weights[0], weights[1])
@@ -161,3 +161,45 @@ def test_a_table_is_not_taken_for_its_columns_names(project):
     with pytest.raises(keblm_ray.InputError, match="one column of texts"):
         model.embed(table)
     assert len(model.embed(table["text"])) == 2
+
+
+WITHOUT_TORCH = """
+import sys, keblm_ray
+from keblm_ray.cli import _app
+run, backbone, terms, notes = sys.argv[1:]
+for words in (["annotate", run, notes, "--dictionary", terms], ["schema"]):
+    _app()(words, standalone_mode=False)
+for name in (run, backbone):
+    [[span]] = keblm_ray.load(name).annotate(["No big kidney."], dictionary=terms)
+    assert (span.text, span.negated) == ("big kidney", True)
+assert not {"torch", "transformers", "ray"} & set(sys.modules)"""
+
+
+def test_matching_and_the_schema_need_no_torch(runs, keblm):
+    shutil.copytree(runs() / "model", "run")
+    Path("notes.txt").write_text("No big kidney.\nA small heart.\n")
+    commands = "annotate run notes.txt --dictionary terms.obo", "schema"
+    with_torch = "".join(keblm(*command.split()).out for command in commands)
+    arguments = "run", "backbone", "terms.obo", "notes.txt"
+    program = [sys.executable, "-c", WITHOUT_TORCH, *arguments]
+    assert subprocess.check_output(program, text=True) == with_torch
+
+
+READING_LATER = """
+import json, os, shutil, sys, keblm_ray
+kept, replaced = keblm_ray.load("kept"), keblm_ray.load("replaced")
+assert "torch" not in sys.modules
+shutil.rmtree("replaced"), shutil.copytree("backbone", "replaced"), os.chdir("/")
+print(json.dumps(kept.embed(["big kidney"]).tolist()))
+replaced.embed(["big kidney"])"""
+
+
+def test_weights_that_are_read_later_are_those_of_the_model_that_was_loaded(runs, model, tmp_path):
+    for name in ("kept", "replaced"):
+        shutil.copytree(runs() / "model", tmp_path / name)
+    shutil.copytree(runs().parents[1] / "backbone", tmp_path / "backbone")
+    keblm_ray.load(tmp_path / "kept"), keblm_ray.load(tmp_path / "backbone")  # It fills the cache.
+    program = [sys.executable, "-c", READING_LATER]
+    done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
+    np.testing.assert_allclose(json.loads(done.stdout), model.embed(["big kidney"]), atol=1e-6)
+    assert "replaced has changed since it was loaded. Load it again." in done.stderr

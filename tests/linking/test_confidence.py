@@ -17,7 +17,8 @@ from keblm_ray.linking.calibration_fit import (
     thresholds,
 )
 from keblm_ray.linking.dictionary import Dictionary
-from keblm_ray.linking.linker import Linker, LinkerSettings, MentionPart
+from keblm_ray.linking.linker import Linker, MentionPart
+from keblm_ray.linking.settings import LinkerSettings
 from keblm_ray.sources.dictionaries import name_source
 from tests.ontology import term_id
 

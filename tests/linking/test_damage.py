@@ -13,7 +13,7 @@ import keblm_ray
 from keblm_ray.errors import DamageError
 from keblm_ray.linking.calibration_fit import calibrate
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
-from keblm_ray.linking.storage import SavedLinker
+from keblm_ray.linking.saved_linker import SavedLinker
 from keblm_ray.sources.dictionaries import name_source
 from keblm_ray.store import Location
 from tests.linking.test_meaning import spelling_linker

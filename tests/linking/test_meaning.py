@@ -3,7 +3,8 @@
 import pytest
 
 from keblm_ray.linking.dictionary import Dictionary, LabelledText
-from keblm_ray.linking.linker import Linker, LinkerSettings
+from keblm_ray.linking.linker import Linker
+from keblm_ray.linking.settings import LinkerSettings
 from keblm_ray.sources.dictionaries import name_source
 
 STAGES = [f"S{n}\tchronic kidney disease stage {n}" for n in range(1, 6)]

@@ -210,7 +210,7 @@ def test_pretraining_starts_from_them_and_trains_what_the_model_then_gives(keblm
         vectors = torch.tensor(each.embed(texts))
         assert vectors.norm(dim=1) == pytest.approx([1] * 4)
         losses.append(info_nce(vectors, torch.tensor([0, 0, 1, 1]), stage.objective.scale).item())
-        optimized = stage.objective.loss(each._fused, torch.nn.Identity(), batch)
+        optimized = stage.objective.loss(each._network.fused, torch.nn.Identity(), batch)
         assert optimized.item() == pytest.approx(losses[-1], abs=1e-5)
     assert abs(losses[0] - losses[1]) > 1e-4
     assert model.width == 8

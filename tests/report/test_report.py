@@ -185,3 +185,12 @@ def test_downstream_results_show_while_the_run_has_that_model(keblm, project):
         assert f" {name} {100 * row['scores']['dev']['top1']['mean']:.1f} " in words(project)
     pipeline.run(project.finished(*SETTINGS, "consolidate.lr=1e-4"))
     assert "untrained-adapters" not in words(project)
+
+
+def test_the_command_writes_the_same_page_without_torch(project):
+    written_by_the_run = words(project)
+    (project.out / "report.html").unlink()
+    imports = project.keblm("report", str(project.out), PYTHONPROFILEIMPORTTIME="1").stderr
+    assert words(project) == written_by_the_run
+    assert " matplotlib\n" in imports
+    assert " torch\n" not in imports
