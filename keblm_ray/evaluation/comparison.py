@@ -68,6 +68,12 @@ class EvalModel:
         """Returns the evaluators for which no predictions are stored."""
         return [e for e in evaluators if not StoredPredictions.find_whole(self._file(e))]
 
+    def encodes(self, evaluator: Evaluator) -> bool:
+        """Says whether its encoder reads the task's texts. Most models only match documents."""
+        if self.saved and isinstance(evaluator.task, Annotation):
+            return not self.adapter and finds_spans(self.saved.manifest)
+        return self.saved is not None
+
     def predict(self, evaluators: Sequence[Evaluator], device: str | None = None) -> None:
         """Stores the predictions that are missing."""
         if not (pending := self.pending(evaluators)):
@@ -88,9 +94,8 @@ class EvalModel:
     def _predict(
         self, evaluator: Evaluator, encoder: Encoder | None, device: str | None
     ) -> list[Prediction]:
-        whole = None if self.adapter else self.saved
-        if isinstance(evaluator.task, Annotation) and whole and finds_spans(whole.manifest):
-            return annotate_split(evaluator, load(whole.name, device=device))
+        if self.saved and isinstance(evaluator.task, Annotation) and self.encodes(evaluator):
+            return annotate_split(evaluator, load(self.saved.name, device=device))
         return evaluator.predict(encoder, self.pooling)
 
     def _encoder(self, device: str | None) -> Encoder | None:

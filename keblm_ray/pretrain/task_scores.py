@@ -4,11 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from keblm_ray.cluster.connection import connected
+import torch
+
+from keblm_ray.cluster.connection import connected, usable_cores
+from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.cluster.startup import has_ray
 from keblm_ray.data.building import ExcludedNames
 from keblm_ray.evaluation.comparison import EvalGroup, EvalModel, names_in_tables
+from keblm_ray.evaluation.scoring_jobs import scoring_jobs
+from keblm_ray.inference.ray_inference import models_on_a_node
+from keblm_ray.model.device import has_usable_gpu
 from keblm_ray.model.loader import SavedModel
 from keblm_ray.pretrain.plan import Plan
 from keblm_ray.sources.base import Source
@@ -17,6 +23,14 @@ from keblm_ray.tasks.evaluator import Evaluator, held_out_names
 
 MOST_WORDS_DURING_TRAINING = 50_000
 """A larger task is scored only at the end."""
+SHORTEST_JOB_SECONDS = 10
+"""A job on Ray has to receive the tasks and load its model, which a shorter one would not repay."""
+JOBS_WORTH_RAY = 6
+"""Starting a private Ray pays if it can do the work of this many such jobs beside the longest."""
+CORES_AS_FAST_AS_A_GPU = 30
+
+Jobs = Mapping[str, Callable[..., None]]
+"""Jobs store their own results. The key of each is its label."""
 
 
 def score_tasks(plan: Plan) -> None:
@@ -28,7 +42,8 @@ def score_tasks(plan: Plan) -> None:
         run.task_scores.delete()
         return
     group = _group(plan)
-    _predict(plan, [member for member in group.members if member.pending(plan.tasks)])
+    if models := [member for member in group.members if member.pending(plan.tasks)]:
+        _predict(plan, models)
     group.compare(plan.tasks, _known_names(plan)).write(run.task_scores)
 
 
@@ -49,21 +64,42 @@ def _group(plan: Plan) -> EvalGroup:
     return EvalGroup([model], [backbone], {name: model.with_only(name) for name in saved.adapters})
 
 
-def run_near_models(plan: Plan, jobs: Mapping[str, Callable[..., None]], shared: object) -> None:
+def run_near_models(plan: Plan, jobs: Jobs, shared: object) -> None:
     """Calls each job with `shared` and a `device`, on a cluster's nodes or else right here.
 
-    A cluster's driver may be small. Each job is under its label.
+    A cluster's driver may be small.
     """
-    device = None if plan.recipe.device == "auto" else plan.recipe.device
-    if not (jobs and has_ray()):
+    if jobs and has_ray():
+        with connected() as cluster:
+            _run_on(cluster, plan, jobs, shared)
+    else:
         for job in jobs.values():
-            job(shared, device=device)
-        return
+            job(shared, device=_device(plan))
+
+
+def _run_on(cluster: Cluster, plan: Plan, jobs: Jobs, shared: object) -> None:
+    """Gives each job a GPU, or else runs as many as a node's cores and memory allow."""
+    at_once, is_on_cpu = len(jobs), _device(plan) == "cpu"
+    if not _gpus(plan, cluster):
+        nodes = sum(node.cpus > 0 for node in cluster.max_nodes())
+        at_once = min(at_once, max(1, nodes) * models_on_a_node(cluster))
     # A node may declare a GPU that it lacks, so each task chooses its device.
-    on_node = [partial(job, device="cpu" if device == "cpu" else None) for job in jobs.values()]
-    with connected() as cluster:
-        options = cluster.model_task_options(len(jobs), use_gpu=device != "cpu")
-        run_parallel(on_node, shared, labels=list(jobs), **options)
+    on_node = [partial(job, device="cpu" if is_on_cpu else None) for job in jobs.values()]
+    options = cluster.model_task_options(at_once, use_gpu=not is_on_cpu)
+    run_parallel(on_node, shared, labels=list(jobs), **options)
+
+
+def _device(plan: Plan) -> str | None:
+    return None if plan.recipe.device == "auto" else plan.recipe.device
+
+
+def _gpus(plan: Plan, cluster: Cluster | None) -> int:
+    """Counts the GPUs that the recipe lets models use, in the cluster or else on this machine."""
+    if _device(plan) == "cpu":
+        return 0
+    if cluster:
+        return sum(node.gpus for node in cluster.max_nodes())
+    return torch.cuda.device_count() if has_usable_gpu() else 0
 
 
 def for_models(plan: Plan, dictionary: Source) -> Source:
@@ -80,13 +116,34 @@ def _with_shared_dictionary(plan: Plan, evaluator: Evaluator) -> Evaluator:
 
 
 def _predict(plan: Plan, models: list[EvalModel]) -> None:
-    if models and has_ray():
+    """Stores the models' missing predictions, in parallel where that saves time."""
+    tasks = [_with_shared_dictionary(plan, task) for task in plan.tasks]
+    if has_ray():
         from keblm_ray.model.saving import stage_backbone
 
         for saved in filter(None, (model.saved for model in models)):
             stage_backbone(saved.backbone)
-    tasks = [_with_shared_dictionary(plan, task) for task in plan.tasks] if models else []
-    run_near_models(plan, {model.label: model.predict for model in models}, tasks)
+    elif not _is_worth_a_private_ray(plan, models):
+        for model in models:
+            model.predict(tasks, _device(plan))
+        return
+    with connected() as cluster:
+        jobs = scoring_jobs(models, tasks, _shortest_job(_gpus(plan, cluster)))
+        _run_on(cluster, plan, {job.label: job for job in jobs}, tasks)
+
+
+def _shortest_job(gpus: int) -> float:
+    """Returns the least work that is worth a job of its own, in the seconds of one core."""
+    return SHORTEST_JOB_SECONDS * (CORES_AS_FAST_AS_A_GPU if gpus else 1)
+
+
+def _is_worth_a_private_ray(plan: Plan, models: list[EvalModel]) -> bool:
+    """Says whether this machine has several GPUs or cores, and enough work for more than one."""
+    gpus = _gpus(plan, None)
+    if (gpus or usable_cores()) < 2:
+        return False
+    _, *others = scoring_jobs(models, plan.tasks, shortest := _shortest_job(gpus))
+    return sum(job.seconds for job in others) >= JOBS_WORTH_RAY * shortest
 
 
 def _known_names(plan: Plan) -> set[str] | None:

@@ -14,8 +14,13 @@ from scipy.stats import spearmanr
 from keblm_ray.cluster.connection import connected
 from keblm_ray.data.batches import held_out_batches
 from keblm_ray.evaluation.comparison import EvalModel
+from keblm_ray.evaluation.scoring_jobs import scoring_jobs
+from keblm_ray.model.loader import SavedModel
+from keblm_ray.pretrain import task_scores
 from keblm_ray.pretrain.task_scores import score_tasks, tasks_during_training
 from keblm_ray.runs.curves import read_curves
+from keblm_ray.store import Location
+from keblm_ray.tasks.grid import load_evaluators
 from keblm_ray.train.loop import train
 from tests.ontology import PARTS, QUALITIES, term_id
 from tests.project import CPU, JOINT, Project
@@ -184,6 +189,34 @@ def test_a_callers_cluster_gives_the_scores_of_one_process(keblm, project, monke
         score_tasks(project.plan(TASKS))
     for key, row in of_the_run(project).items():
         assert row["model"] == pytest.approx(alone[key]["model"], abs=0.01)
+
+
+def test_tasks_that_share_names_stay_in_one_job(project):
+    paths = [str(project.folder / f"{name}.yaml") for name in ("linking", "other", "plain")]
+    (project.folder / "other.csv").write_text("concept_id,name,mention\nX:1,one,un\nX:2,two,deux")
+    Path(paths[1]).write_text("task: linking\nformat: table\ndev: other.csv\ndictionary: other.csv")
+    tasks = load_evaluators(paths, "dev")
+    saved = SavedModel.from_pretrained(str(project.folder / "backbone"))
+    model = EvalModel("m", saved, "mean", Location.of(project.folder / "answers"))
+    shared, other = scoring_jobs([model], tasks, least_seconds=0)
+    assert (shared.tasks, other.tasks) == (("linking", "plain"), ("other",))
+    [whole] = scoring_jobs([model], tasks, least_seconds=60)
+    assert sorted(whole.tasks) == ["linking", "other", "plain"]
+    other(tasks, "cpu")
+    assert scoring_jobs([model], tasks, least_seconds=0) == [shared]
+
+
+@pytest.mark.slow
+def test_enough_work_starts_ray_and_gives_the_same_scores(keblm, project, monkeypatch):
+    run(keblm, project, TASKS)  # Here the work is small, and the fixture forbids Ray.
+    alone = of_the_run(project)
+    shutil.rmtree(project.out / "task-scores")
+    monkeypatch.setattr("ray.init", start_ray)
+    monkeypatch.setattr(task_scores, "SHORTEST_JOB_SECONDS", 0)
+    monkeypatch.setattr(task_scores, "usable_cores", lambda: 2)
+    monkeypatch.setattr(EvalModel, "_encoder", None)  # So this process cannot answer.
+    score_tasks(project.plan(TASKS))
+    assert of_the_run(project) == alone
 
 
 def test_a_small_task_is_scored_on_the_way_and_training_stays_the_same(keblm, project, one_worker):

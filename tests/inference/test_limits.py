@@ -33,6 +33,7 @@ def read(kind, path):
         (name_source(path) if kind == "names" else FORMATS[kind](path=path)).read()
 
 pyarrow.set_memory_pool(pyarrow.system_memory_pool())  # The others reserve gigabytes unused.
+pyarrow.array([])  # Its first array imports pandas.
 cap = psutil.Process().memory_info().vms + (1 << 30)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for kind, path in json.loads(sys.argv[1]):
