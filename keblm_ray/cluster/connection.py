@@ -13,10 +13,11 @@ from tempfile import gettempdir
 from typing import Self
 
 import ray
+import torch
 
 from keblm_ray.cluster import ray_internals
 from keblm_ray.cluster.cleanup import private_folder, process_group
-from keblm_ray.cluster.nodes import Cluster
+from keblm_ray.cluster.nodes import Cluster, Node
 from keblm_ray.cluster.signals import exiting_on_signals, keeping_handlers
 from keblm_ray.cluster.startup import cluster_address, temporary_environment
 from keblm_ray.errors import InputError
@@ -73,9 +74,15 @@ class LocalResources:
             log.warning("Slurm gave this job no GPU. If some are yours, set CUDA_VISIBLE_DEVICES.")
         return cls(min(cpus, job_cpus), megabytes << 20 or None, gpus)
 
-    def as_ray_options(self) -> dict[str, int | None]:
+    def as_node(self) -> Node:
+        """Returns the one node that a private Ray would have."""
         # One CPU is kept for Ray Data, so a single core must count as two.
-        options = {"num_cpus": max(2, self.cpus), "num_gpus": self.gpus}
+        return Node(
+            max(2, self.cpus), torch.cuda.device_count() if self.gpus is None else self.gpus
+        )
+
+    def as_ray_options(self) -> dict[str, int | None]:
+        options = {"num_cpus": int(self.as_node().cpus), "num_gpus": self.gpus}
         if self.memory:
             shared = shutil.disk_usage("/dev/shm").free  # Ray refuses a larger object store.
             objects = int(min(OBJECT_STORE_SHARE * self.memory, max(0.9 * shared, 2**30)))
@@ -128,7 +135,10 @@ def _private_ray() -> Iterator[None]:
         ray_internals.with_processes_in(group),
         ray_internals.with_forked_workers(),
     ):
-        with temporary_environment({"HOME": str(home), "TMPDIR": str(home)}):
+        with (
+            temporary_environment({"HOME": str(home), "TMPDIR": str(home)}),
+            ray_internals.without_dashboard_or_autoscaler(),
+        ):
             context = ray.init("local", include_dashboard=False, runtime_env=env, **options)
         with context:
             yield

@@ -11,11 +11,12 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from tempfile import gettempdir
+from typing import Any
 
 from keblm_ray.cluster.cleanup import private_folder, process_group
 from keblm_ray.cluster.fork_request import SOCKET_VARIABLE
@@ -35,7 +36,12 @@ IMPORTS_WITHOUT_RAY = (
     # DeepSpeed 0.20 imports this when it checks an optimizer, and with it all of torch's compiler.
     "deepspeed.runtime.zero.muon.muon_optimizer",
 )
-IMPORTS_WITH_RAY = ("keblm_ray.cluster.group", "keblm_ray.cluster.cost")
+UNUSED_PACKAGES = ("mlflow", "sklearn")
+"""DeepSpeed and transformers import these if they are installed, for features that we leave off."""
+IMPORTS_WITH_RAY = (
+    *("keblm_ray.cluster.group", "keblm_ray.cluster.cost"),
+    *("pydantic.v1", "ray.dag", "ray.tune"),  # Ray imports these with a worker's first task.
+)
 SECONDS_TO_EXIT = 10
 
 
@@ -60,6 +66,15 @@ def fork_server() -> Iterator[None]:
         yield
 
 
+def has_forked_workers() -> bool:
+    """Says whether a private Ray's workers begin with their imports made."""
+    return SOCKET_VARIABLE in os.environ and not _has_gpu()
+
+
+def _has_gpu() -> bool:
+    return bool(import_module("torch").cuda.device_count())
+
+
 def _start_server(path: str, temporary: Path, group: int) -> subprocess.Popen[bytes]:
     """Starts the server on a socket that is already open, where requests wait until it is ready."""
     # Ray gives a task one thread in the same way. A pool of threads would not survive a fork.
@@ -81,10 +96,11 @@ def _start_server(path: str, temporary: Path, group: int) -> subprocess.Popen[by
 def _serve(listener: socket.socket) -> list[str]:
     """Forks a worker for each request. Returns only in such a worker, with its command line."""
     collect_garbage_rarely()
-    if import_module("torch").cuda.device_count():
+    if _has_gpu():
         sys.exit()
-    for name in IMPORTS_WITHOUT_RAY:
-        import_module(name)
+    with _hiding(UNUSED_PACKAGES):
+        for name in IMPORTS_WITHOUT_RAY:
+            import_module(name)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that workers which end leave no zombies.
     while True:
         with listener.accept()[0] as client, client.makefile("rb") as stream:
@@ -106,6 +122,18 @@ def _serve(listener: socket.socket) -> list[str]:
                 return worker.argv
             for descriptor in outputs:
                 os.close(descriptor)
+
+
+@contextmanager
+def _hiding(packages: Iterable[str]) -> Iterator[None]:
+    """Makes the packages seem not to be installed. A plugin can still import them afterwards."""
+    hidden: dict[str, Any] = {name: None for name in packages if name not in sys.modules}
+    sys.modules.update(hidden)
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 def _become_a_worker(variables: dict[str, str], outputs: list[int]) -> None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import node, ray_constants, services, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.experimental import internal_kv
 
@@ -56,6 +56,16 @@ _PROBLEM = re.compile(r"(?!\[\S+ \S+ [ID] |:\w+:|\s*$)")
 
 
 @contextmanager
+def _replacing(owner: object, name: str, value: object) -> Iterator[None]:
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)
+
+
+@contextmanager
 def without_outside_contact(home: Path) -> Iterator[None]:
     """Confines a Ray that is started within, with `PRIVATE_RAY` set and `home` as its HOME.
 
@@ -64,11 +74,8 @@ def without_outside_contact(home: Path) -> Iterator[None]:
     folder has a `ray_bootstrap_config.yaml`. This process read the mode when it imported Ray.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    earlier, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
+    with _replacing(ray_constants, "ENABLE_RAY_CLUSTER", False):
         yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = earlier
 
 
 @contextmanager
@@ -101,11 +108,23 @@ def with_processes_in(group: int) -> Iterator[None]:
         def terminate(self) -> None:
             self.kill()
 
-    earlier, services.ConsolePopen = services.ConsolePopen, ProcessInGroup
-    try:
+    with _replacing(services, "ConsolePopen", ProcessInGroup):
         yield
-    finally:
-        services.ConsolePopen = earlier
+
+
+@contextmanager
+def without_dashboard_or_autoscaler() -> Iterator[None]:
+    """Keeps a Ray that is started within from starting what only a real cluster uses.
+
+    Even without a dashboard, Ray waits for that server, and starts an autoscaler's monitor and a
+    full agent. They take seconds to import. The agent becomes that of Ray's minimal installation.
+    """
+    with (
+        _replacing(node.Node, "start_monitor", lambda *_, **__: None),
+        _replacing(node.Node, "start_api_server", lambda *_, **__: None),
+        _replacing(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        yield
 
 
 def error_logs(folder: Path, most: int) -> dict[str, list[str]]:
@@ -157,7 +176,7 @@ def parse_worker_command(arguments: list[str]) -> WorkerCommand | None:
 
 def count_cpus() -> int:
     """Counts the CPUs as `ray.init` will, within a container's quota."""
-    return ray._private.utils.get_num_cpus()
+    return utils.get_num_cpus()
 
 
 def drop_helper_processes(trainer: Any, is_private: bool) -> None:

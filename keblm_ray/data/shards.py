@@ -44,6 +44,8 @@ TASKS = 16
 requests, a footer, and a row group that is also its neighbour's."""
 
 BuildTask = Callable[[], None]
+Runner = Callable[[list[BuildTask]], object]
+"""A runner calls some tasks, here or on Ray, and returns when all are done."""
 Build = Iterator[list[BuildTask]]
 """A build yields the tasks of each phase, and is resumed only when they have all ended."""
 
@@ -54,7 +56,7 @@ def side_by_side(builds: Iterable[Build]) -> Build:
         yield [task for tasks in phases for task in tasks or []]
 
 
-def run_builds(builds: Iterable[Build], run: Callable[[list[BuildTask]], object]) -> None:
+def run_builds(builds: Iterable[Build], run: Runner) -> None:
     for tasks in side_by_side(builds):
         run(tasks)
 

@@ -12,10 +12,10 @@ from keblm_ray.tasks.evaluator import Evaluator
 
 SHARED_TEXTS = 0.1
 """Two tasks stay together if the one with fewer texts has this share of them in the other."""
-SECONDS_A_WORD = 2e-5
-"""One core takes this long to index and search a word, with any model or none."""
-SECONDS_A_WORD_AND_WEIGHT = 3e-11
-"""An encoder adds this much for each weight of its layers."""
+SECONDS_A_WORD = 4e-6
+"""One core takes about this long to index and search a word, with any model or none."""
+SECONDS_A_WEIGHT, OVERHEAD_IN_WEIGHTS = 3e-11, 400_000
+"""An encoder adds this much for each word and weight of its layers, and for its overhead."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,8 @@ def _job(model: EvalModel, tasks: list[Evaluator], texts: dict[str, set[str]]) -
         shape = model.saved.backbone.shape
         weights = shape.layers * shape.width * (4 * shape.width + 2 * shape.inner)
         read = set[str]().union(*(texts[task.name] for task in tasks if model.encodes(task)))
-        seconds += SECONDS_A_WORD_AND_WEIGHT * weights * sum(len(text.split()) for text in read)
+        words = sum(len(text.split()) for text in read)
+        seconds += SECONDS_A_WEIGHT * (weights + OVERHEAD_IN_WEIGHTS) * words
     return ScoringJob(model, tuple(task.name for task in tasks), seconds)
 
 

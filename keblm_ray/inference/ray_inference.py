@@ -20,7 +20,7 @@ import torch
 
 from keblm_ray.cluster.startup import cluster_address, has_ray
 from keblm_ray.data.prepared_source import PlannedInput, PreparedSource
-from keblm_ray.data.shards import BuildTask, run_builds, run_here
+from keblm_ray.data.shards import Runner, run_builds, run_here
 from keblm_ray.errors import InputError, StageError, last_line, needs_gpu_memory
 from keblm_ray.inference.batch_inference import Annotate, InferenceJob, LinkMentions, Predictor
 from keblm_ray.inference.corpus import Corpus, CorpusPart, CorpusRecord, FileGroup, PredictionFolder
@@ -162,7 +162,7 @@ def _read_corpus(
     corpus: Corpus,
     record: CorpusRecord,
     out: PredictionFolder,
-    run: Callable[[list[BuildTask]], object],
+    run: Runner,
 ) -> None:
     """Stores the texts of the unread groups, and gives `record` its groups if they are PubMed's."""
     log.info("Reading the corpus.")

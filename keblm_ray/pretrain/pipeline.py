@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
 from keblm_ray.cluster.capacity import Capacity
-from keblm_ray.cluster.connection import connected
+from keblm_ray.cluster.connection import LocalResources, connected
 from keblm_ray.cluster.cost import Hardware, resolve_compile, stage_work
+from keblm_ray.cluster.forking import has_forked_workers
 from keblm_ray.cluster.nodes import Cluster
 from keblm_ray.cluster.parallel import run_parallel
 from keblm_ray.cluster.startup import has_ray
@@ -41,6 +42,8 @@ log = logging.getLogger(__name__)
 
 BYTES_WORTH_RAY = 16 << 20
 """Smaller sources are read in about the time that Ray takes to start."""
+EXAMPLE_BYTES_WORTH_RAY = 4 << 20
+"""The same holds for smaller sources whose examples have to be made too."""
 
 
 def run(plan: Plan, watch: Watcher = lambda stages: None) -> None:
@@ -75,10 +78,20 @@ def prepare(tables: dict[str, PreparedSource], folder: RunFolder) -> None:
 
 def preview(plan: Plan, hardware: Hardware | None = None) -> tuple[list[ScheduledStage], Capacity]:
     """Returns what `run` would do. It prepares the data, as only that gives the rows and steps."""
-    with joined_cluster(plan) as (cluster, capacity):
-        if hardware:
-            capacity = Capacity.of_gpus(hardware.gpus)
+    _begin(plan)
+    with _connected(plan.tables, plan.run) if _needs_ray(plan) else nullcontext() as cluster:
+        capacity = Capacity.of_gpus(hardware.gpus) if hardware else _capacity(plan, cluster)
         return prepared_jobs(plan, cluster, capacity), capacity
+
+
+def _needs_ray(plan: Plan) -> bool:
+    """Says whether a preview has a cluster to look at, or enough data left to prepare."""
+    if has_ray() or plan.uncompared:
+        return True
+    tables = plan.tables.values()
+    is_read = all(source.is_done for source in tables)
+    is_prepared = is_read and all(dataset.store.is_done for dataset in plan.datasets)
+    return not is_prepared and sum(map(stored_bytes, tables)) >= EXAMPLE_BYTES_WORTH_RAY
 
 
 @contextmanager
@@ -89,10 +102,11 @@ def joined_cluster(plan: Plan) -> Iterator[tuple[Cluster, Capacity]]:
         yield cluster, _capacity(plan, cluster)
 
 
-def prepared_jobs(plan: Plan, cluster: Cluster, capacity: Capacity) -> list[ScheduledStage]:
+def prepared_jobs(plan: Plan, cluster: Cluster | None, capacity: Capacity) -> list[ScheduledStage]:
+    """Prepares the data, on the cluster or else in this process, and sizes the stages."""
     _read_sources(plan.tables, plan.run, cluster)
-    _build_examples(plan)
-    return _jobs(plan, capacity)
+    _build_examples(plan, is_here=not cluster)
+    return _jobs(plan, capacity, is_here=not cluster)
 
 
 def check_fit(plan: Plan, capacity: Capacity) -> None:
@@ -152,6 +166,8 @@ def _train_and_publish(plan: Plan, watch: Watcher) -> None:
                 if has_trained := not plan.is_done:
                     back_up_model(plan)
                     _train(plan, cluster, status.stages, report)
+                    if has_forked_workers():  # This spares the driver the import of transformers.
+                        publish_model(plan, run_parallel)
         if not has_trained:
             log.info("Nothing to train: every stage is already done.")
             plan.run.write_recipe(plan.recipe)
@@ -177,8 +193,11 @@ def files_for_nodes(tables: dict[str, PreparedSource]) -> dict[str, Location]:
     return {key: file for key, file in files.items() if not is_kept_here(file)}
 
 
-def _capacity(plan: Plan, cluster: Cluster) -> Capacity:
+def _capacity(plan: Plan, cluster: Cluster | None) -> Capacity:
+    """Without a cluster, it is that of the private Ray which a run would start."""
     recipe = plan.recipe
+    if not cluster:
+        return Capacity([LocalResources.detect().as_node()], recipe.device, recipe.cpus_per_worker)
     return Capacity(cluster.max_nodes(), recipe.device, recipe.cpus_per_worker, cluster.autoscales)
 
 
@@ -195,10 +214,10 @@ def _read_sources(
             log.warning("%s skips a file. %s", name, problem)
 
 
-def _build_examples(plan: Plan) -> None:
+def _build_examples(plan: Plan, is_here: bool = False) -> None:
     if builds := plan.example_builds():
         log.info("Building examples for %s.", ", ".join(builds))
-        run_builds(builds.values(), run_parallel)
+        run_builds(builds.values(), run_here if is_here else run_parallel)
     _log_dropped_rows(overview_of(plan), plan.run.log.name, is_news=bool(builds))
     _compare_examples(plan)
 
@@ -302,12 +321,13 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
             raise StageError(f"{causes}\nFinished stages are kept. The log is {plan.run.log}.")
 
 
-def _jobs(plan: Plan, capacity: Capacity) -> list[ScheduledStage]:
+def _jobs(plan: Plan, capacity: Capacity, is_here: bool = False) -> list[ScheduledStage]:
     steps = {stage.name: plan.steps(stage) for stage in plan.stages}
     left = {stage.name: stage for stage in plan.stages if not stage.is_done}
     starts = {name: checkpoint_progress(stage.checkpoint_file).step for name, stage in left.items()}
     samplers = [partial(stage_work, left[name], starts[name], steps[name]) for name in left]
-    work = dict(zip(left, run_parallel(samplers), strict=True))
+    sampled = [sample() for sample in samplers] if is_here else run_parallel(samplers)
+    work = dict(zip(left, sampled, strict=True))
     unfinished = [stage for stage in plan.adapters if not stage.is_done]
     groups = capacity.groups(plan.adapters, work) | capacity.groups([plan.final], work)
     groups |= capacity.groups(unfinished, work)  # They take over the share of those that are done.

@@ -1,11 +1,14 @@
 """Assembles `model/` from the finished stages, and repairs a stage's weights from it."""
 
 import logging
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from keblm_ray.config.training import Execution
 from keblm_ray.data.batches import new_tokens
 from keblm_ray.data.prepared_source import PreparedSource
+from keblm_ray.data.shards import Runner, run_here
 from keblm_ray.errors import DamageError
 from keblm_ray.model.manifest import (
     CARD,
@@ -29,13 +32,16 @@ from keblm_ray.store.record import damaged_files, has_checksum
 log = logging.getLogger(__name__)
 
 
-def publish_model(plan: Plan) -> None:
-    """Writes `model/`, which loads with the stock libraries, unless it is there and whole."""
+def publish_model(plan: Plan, run: Runner = run_here) -> None:
+    """Writes `model/`, which loads with the stock libraries, unless it is there and whole.
+
+    `run` calls the part that imports transformers.
+    """
     manifest = _manifest(plan)
     if not manifest.is_in(plan.run.model):
         require_weights(plan)
         with replacing(plan.run.model, manifest) as draft:
-            _assemble(plan, draft)
+            run([partial(_assemble, plan.stages, bool(plan.recipe.joint), draft)])
             write_card(plan.run.model, _card(plan, manifest))
         return
     for stage in plan.stages:
@@ -89,15 +95,15 @@ def _repair(stage: Stage, model: Location) -> Location | None:
     return next(iter(lost), None)
 
 
-def _assemble(plan: Plan, folder: Location) -> None:
+def _assemble(stages: Sequence[Stage], is_joint: bool, folder: Location) -> None:
     # Imported only now: a run whose model is whole needs no transformers here.
     from keblm_ray.model.fused import BACKBONE, FUSION
     from keblm_ray.model.saving import save_pretrained
 
-    final, is_joint = plan.final, bool(plan.recipe.joint)
+    final = stages[-1]
     route_of = {JOINT: BACKBONE, CONSOLIDATE: FUSION}
-    routes = {route_of.get(stage.name, stage.name): stage.weights for stage in plan.stages}
-    heads = {"triples" if is_joint else stage.name: stage.head_file for stage in plan.stages}
+    routes = {route_of.get(stage.name, stage.name): stage.weights for stage in stages}
+    heads = {"triples" if is_joint else stage.name: stage.head_file for stage in stages}
     save_pretrained(final.backbone, routes, heads, list(new_tokens(final).values()), folder)
 
 

@@ -139,6 +139,12 @@ class TestOnRay:
         assert node["Resources"]["CPU"] == max(2, LocalResources.detect().cpus)
         assert ray_internals.HEAD_RESOURCE in node["Resources"]
 
+    def test_it_has_no_dashboard_no_autoscaler_and_a_minimal_agent(self):
+        processes = ray._private.worker.global_worker.node.all_processes
+        assert processes.keys() == {"gcs_server", "raylet", "log_monitor"}
+        [raylet] = processes["raylet"]
+        assert "--minimal" in " ".join(raylet.process.args)
+
     def test_it_keeps_idle_processes_and_collects_no_metrics(self, tmp_path):
         """By itself, Ray ends a process beyond one for each CPU after a second of idleness."""
 

@@ -79,3 +79,9 @@ def test_a_plan_stands_if_its_timing_fails(project, monkeypatch, capsys):
     plan = project.prepared()
     print_estimate(plan, jobs_of(plan), MACHINE)
     assert "That failed: descriptions ran out of memory on the GPU." in capsys.readouterr().out
+
+
+def test_a_small_plan_starts_no_ray(keblm, project):
+    """The fixture would fail if it did."""
+    assert "On this machine, that is about" in keblm("plan", "recipe.yaml").out
+    assert all(dataset.store.is_done for dataset in project.plan().datasets)
