@@ -17,7 +17,8 @@ from keblm_ray.errors import StageError
 from keblm_ray.evaluation.annotating import annotate_split
 from keblm_ray.evaluation.bootstrap import ONE_SEED, Difference, compare_predictions
 from keblm_ray.inference.mentions import VERSION as MENTIONS_VERSION
-from keblm_ray.inference.model import finds_spans, load
+from keblm_ray.inference.model import load
+from keblm_ray.inference.predicting_tasks import finds_spans
 from keblm_ray.linking.normalization import normalize_name
 from keblm_ray.model.backbone import Pooling
 from keblm_ray.model.device import choose_device
@@ -67,6 +68,12 @@ class EvalModel:
         """Returns the evaluators for which no predictions are stored."""
         return [e for e in evaluators if not StoredPredictions.find_whole(self._file(e))]
 
+    def encodes(self, evaluator: Evaluator) -> bool:
+        """Says whether its encoder reads the task's texts. Most models only match documents."""
+        if self.saved and isinstance(evaluator.task, Annotation):
+            return not self.adapter and finds_spans(self.saved.manifest)
+        return self.saved is not None
+
     def predict(self, evaluators: Sequence[Evaluator], device: str | None = None) -> None:
         """Stores the predictions that are missing."""
         if not (pending := self.pending(evaluators)):
@@ -87,9 +94,8 @@ class EvalModel:
     def _predict(
         self, evaluator: Evaluator, encoder: Encoder | None, device: str | None
     ) -> list[Prediction]:
-        whole = None if self.adapter else self.saved
-        if isinstance(evaluator.task, Annotation) and whole and finds_spans(whole):
-            return annotate_split(evaluator, load(whole.name, device=device))
+        if self.saved and isinstance(evaluator.task, Annotation) and self.encodes(evaluator):
+            return annotate_split(evaluator, load(self.saved.name, device=device))
         return evaluator.predict(encoder, self.pooling)
 
     def _encoder(self, device: str | None) -> Encoder | None:
@@ -104,7 +110,9 @@ class EvalModel:
         if not self.saved:
             return "tfidf"
         parts: list[object] = [self.saved.fingerprint, self.adapter, self.pooling]
-        if finds_spans(self.saved):  # The weights that link do not say which spans it finds.
+        if finds_spans(
+            self.saved.manifest
+        ):  # The weights that link do not say which spans it finds.
             parts += [self.saved.manifest.model_dump(mode="json"), MENTIONS_VERSION]
         return fingerprint(*parts)
 
