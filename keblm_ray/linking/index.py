@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from keblm_ray.linking.quantities import quantities
-from keblm_ray.model.batch import Integers, offsets_of
+from keblm_ray.model.batch import Integers, offsets_of, places_in
 from keblm_ray.model.device import to_device
 from keblm_ray.model.products import linear
 
@@ -39,10 +39,24 @@ MAX_CHARACTERS = 1000
 """Trigrams are counted in this many characters at the start of a text."""
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 """Multiplying by it spreads a trigram's 63 bits over the upper 32, which then stand for it."""
+CPU = torch.device("cpu")
 
+Scores = TypeVar("Scores", Tensor, NDArray[np.float32])
 Vectors = Callable[[], Tensor]
 """Returns a block's unit vectors, on the CPU. It may read them from a disk each time."""
 EmbedBlock = Callable[[list[str]], Vectors]
+
+
+class SparseMatrix(NamedTuple):
+    """Holds compressed sparse rows on a device."""
+
+    columns: Tensor
+    starts: Tensor
+    weights: Tensor
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        columns, starts, weights = self
+        return embedding_bag(columns, dense, starts, mode="sum", per_sample_weights=weights)
 
 
 @dataclass(frozen=True)
@@ -71,21 +85,53 @@ class Trigrams:
         sizes = np.bincount((entries >> 32).astype(np.int64), minlength=len(texts))
         return cls(trigrams, sizes, columns.astype(np.int32), counts.astype(np.float32))
 
+    def take(self, texts: Integers) -> Self:
+        """Returns the matrix of these texts."""
+        sizes = self.sizes[texts]
+        entries = np.repeat(offsets_of(self.sizes)[texts], sizes) + places_in(sizes)
+        columns, weights = self.columns[entries], self.weights[entries]
+        return replace(self, sizes=sizes, columns=columns, weights=weights)
+
     @property
     def rows(self) -> Integers:
         """Returns each entry's text, as [E]."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
-    def products(self, batches: Sequence["Trigrams"], device: torch.device) -> Iterator[Tensor]:
-        """Yields the dot products [N, Q] of these texts with each batch of Q queries."""
+    def to(self, device: torch.device) -> SparseMatrix:
         arrays = self.columns, offsets_of(self.sizes)[:-1].astype(np.int32), self.weights
-        columns, starts, weights = (torch.from_numpy(array).to(device) for array in arrays)
+        return SparseMatrix(*(torch.from_numpy(array).to(device) for array in arrays))
+
+    def dense(self, device: torch.device) -> Tensor:
+        """Returns the transposed matrix and a last row of zeros, as [G + 1, N]."""
+        dense = torch.zeros(len(self.trigrams) + 1, len(self.sizes), device=device)
+        cells = to_device(np.stack([self.columns, self.rows]), device)
+        dense[cells[0], cells[1]] = to_device(self.weights, device, dense.dtype)
+        return dense
+
+    def columns_among(self, other: "Trigrams", device: torch.device) -> Tensor:
+        """Returns each trigram's row in `other.dense`, as [G]. Those it lacks get the zeros."""
+        positions, is_shared = _find(self.trigrams, other.trigrams)
+        columns = np.full(len(self.trigrams), len(other.trigrams))
+        columns[positions[is_shared]] = np.flatnonzero(is_shared)
+        return to_device(columns, device, torch.int32)
+
+    def products(self, batches: Sequence["Trigrams"], device: torch.device) -> Iterator[Tensor]:
+        """Yields the dot products [N, Q] of these texts with each batch of Q queries.
+
+        The dense factor has only the queries' trigrams, so that it fits into a CPU's cache.
+        """
+        matrix = self.to(device)
         for queries in batches:
-            positions, is_shared = _find(self.trigrams, queries.trigrams[queries.columns])
-            cells = to_device(np.stack([positions, queries.rows])[:, is_shared], device)
-            dense = weights.new_zeros(len(self.trigrams) + 1, len(queries.sizes))
-            dense[cells[0], cells[1]] = to_device(queries.weights[is_shared], device, dense.dtype)
-            yield embedding_bag(columns, dense, starts, mode="sum", per_sample_weights=weights)
+            columns = self.columns_among(queries, device).index_select(0, matrix.columns)
+            yield matrix._replace(columns=columns) @ queries.dense(device)
+
+    def paired_products(self, queries: "Trigrams", partners: Integers) -> NDArray[np.float32]:
+        """Returns each text's dot product with the one query that `partners` gives it, as [N]."""
+        matrix = self.to(CPU)
+        cells = self.columns_among(queries, CPU).mul_(len(queries.sizes))
+        cells = cells.index_select(0, matrix.columns)
+        cells += torch.from_numpy(partners.astype(np.int32).repeat(self.sizes))
+        return (matrix._replace(columns=cells) @ queries.dense(CPU).view(-1, 1)).numpy().ravel()
 
 
 @dataclass(frozen=True)
@@ -133,8 +179,6 @@ class Block:
     """Counts each concept's names, which follow those of the concept before, as [C]."""
     vectors: Vectors | None
     trigrams: Trigrams | None
-    excluded: NDArray[np.bool_] | None = None
-    """If it is given, as [N, Q], each of the Q texts does not see the names that it marks."""
 
 
 class Index:
@@ -167,46 +211,33 @@ class Index:
         self, texts: list[str], vectors: Tensor | None, count: int, hidden: Sequence[int] = ()
     ) -> list[list[Hit]]:
         """Returns each text's `count` best concepts, as if the rows `hidden` were not there."""
-        return self.search_in(self.blocks, texts, vectors, count, hidden)
-
-    def search_in(
-        self,
-        blocks: Sequence[Block],
-        texts: list[str],
-        vectors: Tensor | None,
-        count: int,
-        hidden: Sequence[int],
-    ) -> list[list[Hit]]:
         # Under the autocast of training, bf16 would round all cosines from 0.979 to 0.982 to one.
         with torch.autocast("cpu" if vectors is None else vectors.device.type, enabled=False):
-            found = self.best_hits(blocks, texts, vectors, count, hidden)
+            found = self.best_hits(texts, vectors, count, hidden)
         fields = [field.tolist() for field in found]
         return [
             [hit for hit in map(Hit, rows, cosines, scores) if hit.rank_score > -np.inf]
             for rows, cosines, scores in zip(*fields, strict=True)
         ]
 
+    def sought_by(self, texts: list[str]) -> list[list[str]]:
+        """Returns the keys of the quantities that each text looks for among the names."""
+        return [[] if self.offered is None else quantities(text).sought for text in texts]
+
     def best_hits(
-        self,
-        blocks: Sequence[Block],
-        texts: list[str],
-        vectors: Tensor | None,
-        count: int,
-        hidden: Sequence[int],
+        self, texts: list[str], vectors: Tensor | None, count: int, hidden: Sequence[int]
     ) -> list[Tensor]:
         """Returns the three fields of `Hit`, each [Q, count]. It reads nothing back from a GPU."""
-        device = torch.device("cpu") if vectors is None else vectors.device
+        device = CPU if vectors is None else vectors.device
         at_once = SCORES_AT_ONCE * (TIMES_MORE_ON_A_GPU if device.type == "cuda" else 1)
-        size = 1 + at_once // max(NAMES_IN_A_BLOCK, *(len(block.rows) for block in blocks))
+        size = 1 + at_once // max(NAMES_IN_A_BLOCK, *(len(block.rows) for block in self.blocks))
         batches = [slice(start, start + size) for start in range(0, len(texts), size)]
         trigrams = [self.tf_idf(Trigrams.count(texts[b])) for b in batches] if self.tf_idf else []
-        sought = [[] if self.offered is None else quantities(text).sought for text in texts]
-        penalties = _Penalties([sought[batch] for batch in batches], device)
+        sought = self.sought_by(texts)
+        penalties = Penalties([sought[batch] for batch in batches], device)
         best: list[Tensor] = []
-        for block in blocks:
+        for block in self.blocks:
             scores: list[Iterator[Tensor | None]] = [penalties.of(self.offered, block.rows)]
-            if block.excluded is not None:
-                scores[0] = map(_excluding, scores[0], [block.excluded[:, b] for b in batches])
             if block.vectors and vectors is not None:
                 names = block.vectors().to(device)
                 scores.append(map(partial(linear, names), (vectors[batch] for batch in batches)))
@@ -221,7 +252,7 @@ class Index:
         return best
 
 
-class _Penalties:
+class Penalties:
     """Holds the quantities that batches of texts look for, each with its share of its text's."""
 
     def __init__(self, batches: Sequence[Sequence[list[str]]], device: torch.device) -> None:
@@ -274,7 +305,7 @@ class _ConceptSelector:
         if spellings is not None:
             spellings = spellings if penalties is None else spellings.sub_(penalties)
             spellings = self._best_of_each_concept(spellings)
-            scores = (1 - self.ngram_weight) * nearest + self.ngram_weight * spellings
+            scores = rank_scores(nearest, spellings, self.ngram_weight)
         scores, winners = scores.T.topk(self.count)
         names = self._nearest_names(lowered.T, winners, nearest.T.gather(1, winners))
         return [self.rows[names], cosines.T.gather(1, names), scores]
@@ -299,9 +330,8 @@ class _ConceptSelector:
         return torch.full_like(winners, len(self.rows)).scatter_reduce_(1, ranks, names, "amin")
 
 
-def _excluding(penalties: Tensor | None, excluded: NDArray[np.bool_]) -> Tensor:
-    penalties = torch.zeros(excluded.shape) if penalties is None else penalties
-    return penalties.masked_fill_(torch.from_numpy(excluded), torch.inf)
+def rank_scores(cosines: Scores, spellings: Scores, ngram_weight: float) -> Scores:
+    return (1 - ngram_weight) * cosines + ngram_weight * spellings
 
 
 def _rows_in_blocks(concepts: Integers) -> Iterator[Integers]:

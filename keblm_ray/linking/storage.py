@@ -18,6 +18,7 @@ from pydantic import Field
 from torch import Tensor
 
 from keblm_ray.errors import DamageError
+from keblm_ray.linking.approximate import VERSION as INDEX_VERSION
 from keblm_ray.linking.approximate import Tables
 from keblm_ray.linking.calibration import Calibration
 from keblm_ray.linking.calibration_fit import calibrate
@@ -168,8 +169,8 @@ def cached_linker(
         return lambda: held
 
     def keep(build: Callable[[], Tables]) -> Tables:
-        index = _cache() / "indexes" / fingerprint(name, settings, dictionary.fingerprint)
-        return Tables(*_cached_tables(index, Tables._fields, build))
+        key = fingerprint(INDEX_VERSION, name, settings, dictionary.fingerprint)
+        return Tables(*_cached_tables(_cache() / "indexes" / key, Tables._fields, build))
 
     return Linker(dictionary, encoder, settings, embed, keep)
 

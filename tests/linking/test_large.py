@@ -45,6 +45,8 @@ def test_it_finds_what_the_exact_search_does_whatever_else_is_asked(monkeypatch,
     """A text's vector is the sum of its words', and one concept has a tenth of the names."""
     monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 700)
     monkeypatch.setattr(approximate, "NAMES_IN_A_LIST", 30)
+    monkeypatch.setattr(approximate, "PROPOSED_AT_ONCE", 2000)
+    monkeypatch.setattr(approximate, "SCORED_AT_ONCE", 700)
     torch.manual_seed(seed)
     words = dict(zip([*WORDS, "1", "2"], torch.randn(len(WORDS) + 2, 24), strict=True))
 
@@ -60,14 +62,13 @@ def test_it_finds_what_the_exact_search_does_whatever_else_is_asked(monkeypatch,
     hidden = [hits[0].row for hits in exact.search(mentions[:9], vectors(mentions[:9]), 1)]
 
     hidden += np.flatnonzero(np.isin(concepts, concepts[hidden]) & (concepts > 0)).tolist()
-    with patch.object(index, "_propose", side_effect=index._propose) as propose:
-        found = index.search(mentions, vectors(mentions), 5, hidden)
-    assert propose.call_count == 1
+    found = index.search(mentions, vectors(mentions), 5, hidden)
     everything = exact.search(mentions, vectors(mentions), 1000, hidden)
     for hits, ranking in zip(found, everything, strict=True):
-        scores = {concepts[hit.row]: hit.rank_score for hit in ranking}
-        expected = [scores[concepts[hit.row]] for hit in hits]
-        assert [hit.rank_score for hit in hits] == pytest.approx(expected, abs=1e-5)
+        exact_hits = {concepts[hit.row]: hit for hit in ranking}
+        expected = [exact_hits[concepts[hit.row]] for hit in hits]
+        np.testing.assert_allclose(np.array(hits)[:, 1:], np.array(expected)[:, 1:], atol=1e-5)
+        assert hits == sorted(hits, key=lambda hit: -hit.rank_score)
         assert len({concepts[hit.row] for hit in hits}) == 5
         assert not {hit.row for hit in hits} & set(hidden)
     missed = [
@@ -78,6 +79,25 @@ def test_it_finds_what_the_exact_search_does_whatever_else_is_asked(monkeypatch,
         [alone] = index.search([mentions[place]], vectors([mentions[place]]), 5, hidden)
         expected = [hit.rank_score for hit in found[place]]
         assert [hit.rank_score for hit in alone] == pytest.approx(expected, abs=1e-5)
+
+
+@needs_faiss
+@pytest.mark.parametrize(
+    ("count", "hidden", "hits"), [(3, 0, 3), (9, 0, 5), (3, 302, 2), (3, 304, 0)]
+)
+def test_it_looks_past_a_concept_that_takes_all_proposals(count, hidden, hits):
+    """The first concept's 300 names are all nearer than the one name of each other concept."""
+    torch.manual_seed(0)
+    query = normalize(torch.ones(1, 8))
+    names = normalize(query + torch.randn(304, 8) * torch.tensor([0.01] * 300 + [1] * 4)[:, None])
+    concepts = np.arange(-299, 5).clip(min=0)
+    given = pa.array(["name"] * 304), concepts, lambda _: lambda: names, 0.2, None
+    [found], [expected] = (
+        kind(*given).search(["name"], query, count, range(hidden))
+        for kind in (ApproximateIndex, Index)
+    )
+    assert len(found) == hits
+    assert [hit.row for hit in found] == [hit.row for hit in expected]
 
 
 @needs_faiss
@@ -96,6 +116,8 @@ def test_a_large_dictionarys_index_is_cached_and_mended(runs, tmp_path, monkeypa
     assert [builds, link(), link()] == [0, (exact, 1), (exact, 0)]
     [codes] = tmp_path.rglob("codes.arrow")
     codes.write_bytes(codes.read_bytes()[:-200])
+    assert link() == (exact, 1)
+    monkeypatch.setattr("keblm_ray.linking.storage.INDEX_VERSION", approximate.VERSION + 1)
     assert link() == (exact, 1)
 
 

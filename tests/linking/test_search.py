@@ -103,9 +103,7 @@ def test_the_search_reads_nothing_back_from_a_device(monkeypatch):
     monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 7)
     monkeypatch.setattr("keblm_ray.linking.index.SCORES_AT_ONCE", 15)
     index = index_of(torch.randn(40, 4), np.arange(40) % 9)
-    fields = index.best_hits(
-        index.blocks, list("12345"), torch.empty(5, 4, device="meta"), 3, hidden=[2, 30]
-    )
+    fields = index.best_hits(list("12345"), torch.empty(5, 4, device="meta"), 3, hidden=[2, 30])
     assert [(field.shape, field.is_meta) for field in fields] == [((5, 3), True)] * 3
 
 
