@@ -29,6 +29,7 @@ from keblm_ray.model.device import to_device
 from keblm_ray.model.products import linear
 
 NAMES_IN_A_BLOCK = 16_384
+ROWS_IN_A_GROUP = 16
 SCORES_AT_ONCE = 2**21
 TIMES_MORE_ON_A_GPU = 32
 """A GPU then takes 4,096 texts at once, and is not kept waiting for the host's next kernel."""
@@ -306,7 +307,7 @@ class _ConceptSelector:
             spellings = spellings if penalties is None else spellings.sub_(penalties)
             spellings = self._best_of_each_concept(spellings)
             scores = rank_scores(nearest, spellings, self.ngram_weight)
-        scores, winners = scores.T.topk(self.count)
+        scores, winners = _top_rows(scores, self.count)
         names = self._nearest_names(lowered.T, winners, nearest.T.gather(1, winners))
         return [self.rows[names], cosines.T.gather(1, names), scores]
 
@@ -332,6 +333,20 @@ class _ConceptSelector:
 
 def rank_scores(cosines: Scores, spellings: Scores, ngram_weight: float) -> Scores:
     return (1 - ngram_weight) * cosines + ngram_weight * spellings
+
+
+def _top_rows(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Returns `scores.T.topk(count)`, which is slower. Only the best groups can have those rows."""
+    groups = len(scores) // ROWS_IN_A_GROUP
+    if groups <= count:
+        return scores.T.topk(count)
+    numbers = torch.arange(len(scores), device=scores.device)
+    grouped, others = numbers.tensor_split([groups * ROWS_IN_A_GROUP])
+    maxima = scores[: len(grouped)].unflatten(0, (groups, -1)).amax(1)
+    rows = grouped.view(groups, -1)[maxima.T.topk(count, sorted=False).indices].flatten(1)
+    rows = torch.cat([rows, others.expand(len(rows), -1)], 1)
+    best, places = scores.T.gather(1, rows).topk(count)
+    return best, rows.gather(1, places)
 
 
 def _rows_in_blocks(concepts: Integers) -> Iterator[Integers]:

@@ -98,13 +98,24 @@ def test_the_autocast_of_training_does_not_round_the_cosines():
     assert [hit.cosine for hit in hits] == pytest.approx(cosines[[7, 5, 3, 1]].tolist(), abs=1e-6)
 
 
-def test_the_search_reads_nothing_back_from_a_device(monkeypatch):
+@pytest.mark.parametrize("is_coarse", [True, False])
+def test_the_search_reads_nothing_back_from_a_device(monkeypatch, is_coarse):
     """A meta tensor has no values, so each operation that would wait for a GPU fails on it."""
     monkeypatch.setattr("keblm_ray.linking.index.NAMES_IN_A_BLOCK", 7)
     monkeypatch.setattr("keblm_ray.linking.index.SCORES_AT_ONCE", 15)
-    index = index_of(torch.randn(40, 4), np.arange(40) % 9)
+    monkeypatch.setattr("keblm_ray.linking.index.ROWS_IN_A_GROUP", 1)
+    index = index_of(torch.randn(40, 4), np.arange(40) // 4 if is_coarse else np.arange(40))
     fields = index.best_hits(list("12345"), torch.empty(5, 4, device="meta"), 3, hidden=[2, 30])
     assert [(field.shape, field.is_meta) for field in fields] == [((5, 3), True)] * 3
+
+
+@pytest.mark.parametrize("concepts", [60, 320, 335])
+def test_the_best_of_many_concepts_are_those_of_a_full_sort(concepts):
+    torch.manual_seed(0)
+    names, queries = torch.randn(concepts, 8), torch.randn(50, 8)
+    found = index_of(names, np.arange(concepts)).search(["query"] * 50, queries, 5)
+    expected = np.argsort(-(queries @ names.T).numpy())[:, :5]
+    assert [[hit.row for hit in hits] for hits in found] == expected.tolist()
 
 
 def test_a_gpus_spare_slots_change_no_hit(monkeypatch):
