@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from keblm_ray.linking.approximate import VERSION as INDEX_VERSION
 from keblm_ray.linking.approximate import Tables
 from keblm_ray.linking.calibration import Calibration
 from keblm_ray.linking.calibration_fit import calibrate
@@ -50,9 +51,8 @@ def cached_linker(
         return lambda: held
 
     def keep(build: Callable[[], Tables]) -> Tables:
-        index = (
-            dictionaries_folder() / "indexes" / fingerprint(name, settings, dictionary.fingerprint)
-        )
+        key = fingerprint(INDEX_VERSION, name, settings, dictionary.fingerprint)
+        index = dictionaries_folder() / "indexes" / key
         return Tables(*cached_tables(index, Tables._fields, build))
 
     return Linker(dictionary, encoder, settings, embed, keep)
