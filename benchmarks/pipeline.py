@@ -24,7 +24,7 @@ from keblm_ray.runs.stage import Stage
 from keblm_ray.train.learners import make_learner
 from keblm_ray.train.profiling import seconds
 
-STEPS = {"cpu": (16, 6), "cuda": (600, 400)}
+STEPS = {"cpu": (16, 6), "cuda": (500, 350)}
 """On each device, the adapter trains for the first number of steps, and the fusion the second."""
 
 

@@ -64,13 +64,17 @@ class Entry:
         return (np.ptp(rates) / np.median(rates)).item()
 
 
-def workload_of(name: str, stage: Stage, lengths: Lengths, device: str, steps: int) -> Workload:
+def workload_of(
+    name: str, stage: Stage, lengths: Lengths, device: str, steps: int, scale: int = 1
+) -> Workload:
+    sizes = {kind: scale * size for kind, size in BATCH_SIZES[device].items()}
+
     def of(kind: str, masked: bool) -> Workload:
-        size, tokenizer = BATCH_SIZES[device][kind], stage.backbone.tokenizer
+        size, tokenizer = sizes[kind], stage.backbone.tokenizer
         return Workload.of(lengths[kind], size, steps, tokenizer, masked, kind == "mentions")
 
     if name == "joint":
-        return joint_workload(stage, lengths, BATCH_SIZES[device][name], steps)
+        return joint_workload(stage, lengths, sizes[name], steps)
     if name == "inference":
         return of("synonyms", masked=False) + of("consolidate", masked=False)
     return of(name, masked=stage.objective.loss.masked_share > 0)
@@ -190,6 +194,9 @@ def parse_options() -> argparse.Namespace:
         default=3 if device.type == "cpu" else 4,
         help="in each repeat",
     )
+    parser.add_argument(
+        "--scale", type=int, choices=range(1, 100), metavar="N", default=1, help="of the batches"
+    )
     parser.add_argument("--compile", action="store_true", help="time our step compiled too")
     parser.add_argument("--activation-checkpointing", action="store_true", help="as the key does")
     parser.add_argument("--int8", action="store_true", help="time our step in 8 bits too")
@@ -216,7 +223,7 @@ def main() -> None:
         for name in options.stages:
             stage = stages["consolidate" if name == "inference" else name]
             steps = options.repeats * options.steps
-            workload = workload_of(name, stage, lengths, options.device.type, steps)
+            workload = workload_of(name, stage, lengths, options.device.type, steps, options.scale)
             torch.compiler.reset()  # It keeps only eight graphs of a function.
             line = compare(name, stage, workload, options)
             print(json.dumps(line | machine), flush=True)

@@ -36,9 +36,9 @@ class Card(NamedTuple):
     """Each data sheet gives 2 for products of integers. On Hopper, torch runs Ampere's kernel."""
 
 
-# Only the H100's rates for products and for memory are measured. The others are assumed.
+# The first two cards' rates for products and memory are fitted to timed steps. The rest is assumed.
 CARDS = {
-    "H200": Card(650, 4000, 141, 300, int8_speedup=0.9),
+    "H200": Card(650, 3300, 141, 300, int8_speedup=0.9),
     "H100": Card(650, 2800, 80, 300, int8_speedup=0.9),
     "A100": Card(230, 1350, 40, 200),
     "L40S": Card(200, 700, 48, 10),

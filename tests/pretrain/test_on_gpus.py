@@ -18,6 +18,8 @@ def test_every_stage_learns(project, precision, workers):
         pytest.skip(f"needs {workers} GPUs")
     settings = f"precision={precision}", f"workers={workers}", "dropout=0", "steps=400"
     overrides = [each for setting in settings for each in everywhere(setting)]
+    # On a random backbone, in any precision, relations stay at chance for some 600 steps.
+    overrides.append("adapters.relations.steps=2000")
     done = project.keblm("run", "recipe.yaml", "device=cuda", *overrides)
     assert "cannot see" not in done.stderr
     for stage in project.summary().values():
