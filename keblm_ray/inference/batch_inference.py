@@ -18,7 +18,7 @@ import pyarrow as pa
 from keblm_ray.config.training import InferencePrecision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.dictionaries import sources_of
-from keblm_ray.inference.model import Label, Model, load, open_linker
+from keblm_ray.inference.model import Label, Model, load, open_linker, with_weights
 from keblm_ray.inference.predicting_tasks import labels_pairs
 from keblm_ray.inference.texts import Columns, Document, Row, TextReader, in_batches
 from keblm_ray.linking.candidate import Link
@@ -189,12 +189,13 @@ class Annotate(InferenceJob):
     with_text: bool = False
 
     def bind(self, model: Model, device: str | None) -> PredictBatch:
+        read = partial(load, device=device, precision=self.precision)
         try:
-            tagger = self.tagger and load(self.tagger, device=device, precision=self.precision)
+            tagger = with_weights(read(self.tagger)) if self.tagger else None
         except InputError as error:
             raise InputError(str(error).replace("model: ", "--tagger: ", 1)) from None
         return lambda texts: model.annotate(
-            texts, tagger or None, self.dictionaries, accept_at=self.accept_at, nested=self.nested
+            texts, tagger, self.dictionaries, accept_at=self.accept_at, nested=self.nested
         )
 
     def fields(self, text: str, prediction: Any) -> Json:

@@ -76,6 +76,12 @@ def load(
     return Model(os.fspath(model), device, precision)
 
 
+def with_weights(model: "Model") -> "Model":
+    """Returns the model once its weights are read, so that any damage shows now."""
+    _ = model._network
+    return model
+
+
 def name_of(model: "Model") -> str:
     """Returns what `load` was given."""
     return model._name

@@ -16,9 +16,7 @@ from keblm_ray.inference.linkers import Linkers, OpenLinker
 from keblm_ray.inference.mentions import MentionFinder
 from keblm_ray.inference.predicting_tasks import PairTask, SpanTask
 from keblm_ray.inference.results import Label
-from keblm_ray.inference.spans import (
-    Span,
-)
+from keblm_ray.inference.spans import Span
 from keblm_ray.linking.matcher import Matcher
 from keblm_ray.model.device import autocast, choose_device, half_type
 from keblm_ray.model.encoder import Encoder, NotFiniteError
