@@ -62,10 +62,11 @@ class Round(NamedTuple):
 
 
 ROUNDS = (
-    Round(np.inf, 1 / 20, 6),
-    Round(0.9, 1 / 3, 15),
-    Round(0.8, 1 / 2, 30),
-    Round(0.7, 1, 30),
+    Round(np.inf, 1 / 32, 5),
+    Round(0.97, 1 / 16, 6),
+    Round(0.9, 1 / 3, 12),
+    Round(0.8, 1 / 2, 25),
+    Round(0.5, 1, 25),
     Round(-np.inf, 1, 120),
 )
 """Every text has the first. One with too few concepts goes on to the next, whatever its score,
