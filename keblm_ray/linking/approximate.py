@@ -20,7 +20,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -274,6 +273,8 @@ class ApproximateIndex(Index):
         return torch.from_numpy(bits[:, :width].astype(np.float32)) * 2 - 1
 
     def _use_spellings(self, trigrams: pa.Table, names: pa.Table) -> None:
+        from scipy.sparse import csr_array  # Only a large dictionary waits for this import.
+
         distinct, frequencies = (column.to_numpy() for column in trigrams.columns)
         self.tf_idf = TfIdf(distinct, frequencies, len(self.rows))
         columns, weights = _array(names, "columns"), _array(names, "weights")
@@ -303,7 +304,7 @@ def _parts(encoder_width: int) -> int:
 def _trained(sample: Floats, lists: int, encoder_width: int) -> Any:
     """Returns an empty index. Its centroids are directions from the mean of the encoder's vectors.
 
-    With the trigrams in the centroids, a search would have to read more lists for the same answers.
+    With the trigrams in the centroids, a small encoder would miss twice as many best concepts.
     """
     faiss, width = _faiss(), sample.shape[1]
     centred = sample[:, :encoder_width] - sample[:, :encoder_width].mean(0)
