@@ -18,7 +18,7 @@ import pyarrow as pa
 from keblm_ray.config.training import InferencePrecision
 from keblm_ray.errors import InputError
 from keblm_ray.inference.dictionaries import sources_of
-from keblm_ray.inference.model import Label, Model, load, open_linker, with_weights
+from keblm_ray.inference.model import Label, Model, load, load_for_command, open_linker
 from keblm_ray.inference.predicting_tasks import labels_pairs
 from keblm_ray.inference.texts import Columns, Document, Row, TextReader, in_batches
 from keblm_ray.linking.candidate import Link
@@ -58,7 +58,7 @@ class InferenceJob(ABC):
 
     def start(self, device: str | None) -> "Predictor":
         """Loads all that the job needs, and refuses what cannot work."""
-        model = load(self.model, device=device, precision=self.precision)
+        model = load_for_command(self.model, device, self.precision)
         predict = self.bind(model, device)
         predict([])
         model.truncation.warns = False  # The output marks those rows.
@@ -191,7 +191,7 @@ class Annotate(InferenceJob):
     def bind(self, model: Model, device: str | None) -> PredictBatch:
         read = partial(load, device=device, precision=self.precision)
         try:
-            tagger = with_weights(read(self.tagger)) if self.tagger else None
+            tagger = read(self.tagger) if self.tagger else None
         except InputError as error:
             raise InputError(str(error).replace("model: ", "--tagger: ", 1)) from None
         return lambda texts: model.annotate(

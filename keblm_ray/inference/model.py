@@ -36,7 +36,7 @@ from keblm_ray.inference.truncation import Truncation, cut_pairs
 from keblm_ray.linking.calibration import EQUAL_NAME_CONFIDENCE
 from keblm_ray.linking.candidate import ACCEPT_AT, MAX_TOP
 from keblm_ray.model.backbone import Pooling
-from keblm_ray.model.finding import find_model
+from keblm_ray.model.finding import FoundModel, find_model
 from keblm_ray.sources.reading.folders import warn_once
 from keblm_ray.store.outputs import empty_folder
 
@@ -73,13 +73,16 @@ def load(
     """
     if precision not in get_args(InferencePrecision):
         raise InputError("precision: it should be fp32, bf16, fp16, int8 or auto.")
-    return Model(os.fspath(model), device, precision)
+    return Model(os.fspath(model), device, precision, found=None)
 
 
-def with_weights(model: "Model") -> "Model":
-    """Returns the model once its weights are read, so that any damage shows now."""
-    _ = model._network
-    return model
+def load_for_command(name: str, device: str | None, precision: InferencePrecision) -> "Model":
+    """Does what `load` does, but leaves torch and the weights to the first call that needs them.
+
+    `load` may not, since a program can delete or train the folder again while it uses the model.
+    """
+    can_wait = "torch" not in sys.modules and device in (None, "cpu")
+    return Model(name, device, precision, find_model(name) if can_wait else None)
 
 
 def name_of(model: "Model") -> str:
@@ -90,14 +93,14 @@ def name_of(model: "Model") -> str:
 class Model:
     """Embeds, links and predicts with a loaded model. Only `load` makes one."""
 
-    def __init__(self, name: str, device: str | None, precision: InferencePrecision) -> None:
-        self._name, self._device, self._precision = name, device, precision
+    def __init__(
+        self, name: str, device: str | None, precision: InferencePrecision, found: FoundModel | None
+    ) -> None:
+        """Reads the weights at once, unless the model has been `found` without them."""
+        self._name, self._device, self._precision, self._found = name, device, precision, found
         self.truncation = Truncation()
         """Its `rows` are the positions of the inputs that the latest call cut."""
-        # Where torch is imported, reading the weights at once costs little and shows faults early.
-        can_wait = "torch" not in sys.modules and device in (None, "cpu")
-        self._found = find_model(name) if can_wait else None
-        self._folder = self._found.model_folder if self._found else self._saved.model_folder
+        self._folder = found.model_folder if found else self._saved.model_folder
         self._dictionaries = ModelDictionaries(without_secrets(name), self._folder)
 
     def __repr__(self) -> str:

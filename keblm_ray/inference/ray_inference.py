@@ -70,8 +70,7 @@ def predict_corpus(
     if device not in (None, "cpu", "cuda"):
         raise InputError("--device: with --corpus it is cpu, or cuda for every GPU.")
     fingerprints, predictor = job_fingerprints(job), None
-    sizes = accumulate(file.stored_size() for file in corpus.files.values())
-    if not has_ray() and all(size < BYTES_WORTH_RAY for size in sizes):
+    if not (has_ray() or _is_worth_a_private_ray(corpus)):
         predictor = job.start(device)
     elif cluster_address() in (None, "local"):  # A cluster's driver may be too small for a model.
         job.start(device)  # Mistakes show at once, and workers find the names' vectors cached.
@@ -86,6 +85,15 @@ def predict_corpus(
             raise
         out.clean_up()
         return rows, out.count_truncated()
+
+
+def _is_worth_a_private_ray(corpus: Corpus) -> bool:
+    sizes = accumulate(file.stored_size() for file in corpus.files.values())
+    if all(size < BYTES_WORTH_RAY for size in sizes):
+        return False
+    from keblm_ray.cluster.connection import usable_cores
+
+    return max(usable_cores(), torch.cuda.device_count()) > 1
 
 
 def _predict_missing(

@@ -148,7 +148,7 @@ def pool_here(monkeypatch):
         "keblm_ray.cluster.parallel.run_parallel", lambda calls: [x() for x in calls]
     )
     monkeypatch.setattr(ray_inference, "predict_parts", predict_here)
-    monkeypatch.setattr(ray_inference, "BYTES_WORTH_RAY", 0)
+    monkeypatch.setattr(ray_inference, "_is_worth_a_private_ray", lambda _: True)
 
 
 EMBED_NOTES = "embed", "backbone", "--corpus", "notes", "--out"
@@ -178,7 +178,10 @@ def test_a_corpus_gives_the_rows_that_the_folder_gives_here(keblm, pool_here):
     assert "answers for 4 rows" in keblm(*EMBED_NOTES, "lines", *by_line).err
 
 
-def test_a_small_corpus_starts_no_ray(keblm, monkeypatch):
+@pytest.mark.parametrize(("threshold", "cores"), [(500, 8), (0, 1)])
+def test_a_small_corpus_or_a_single_core_starts_no_ray(keblm, monkeypatch, threshold, cores):
+    monkeypatch.setattr(ray_inference, "BYTES_WORTH_RAY", threshold)
+    monkeypatch.setattr("keblm_ray.cluster.connection.usable_cores", lambda: cores)
     monkeypatch.setattr("keblm_ray.cluster.connection.connected", Mock(side_effect=AssertionError))
     write({"notes/a.txt": "big kidney", "notes/b.txt": "sore eye"})
     keblm(*EMBED_NOTES, "out")

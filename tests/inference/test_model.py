@@ -164,13 +164,14 @@ def test_a_table_is_not_taken_for_its_columns_names(project):
 
 
 WITHOUT_TORCH = """
-import sys, keblm_ray
+import sys
 from keblm_ray.cli import _app
+from keblm_ray.inference.model import load_for_command
 run, backbone, terms, notes = sys.argv[1:]
 for words in (["annotate", run, notes, "--dictionary", terms], ["schema"]):
     _app()(words, standalone_mode=False)
 for name in (run, backbone):
-    [[span]] = keblm_ray.load(name).annotate(["No big kidney."], dictionary=terms)
+    [[span]] = load_for_command(name, None, "fp32").annotate(["No big kidney."], dictionary=terms)
     assert (span.text, span.negated) == ("big kidney", True)
 assert not {"torch", "transformers", "ray"} & set(sys.modules)"""
 
@@ -187,9 +188,12 @@ def test_matching_and_the_schema_need_no_torch(runs, keblm):
 
 READING_LATER = """
 import json, os, shutil, sys, keblm_ray
-kept, replaced = keblm_ray.load("kept"), keblm_ray.load("replaced")
+from keblm_ray.inference.model import load_for_command
+kept, replaced = (load_for_command(name, None, "fp32") for name in ("kept", "replaced"))
 assert "torch" not in sys.modules
+loaded = keblm_ray.load("replaced")
 shutil.rmtree("replaced"), shutil.copytree("backbone", "replaced"), os.chdir("/")
+assert (loaded.embed(["big kidney"]) == kept.embed(["big kidney"])).all()
 print(json.dumps(kept.embed(["big kidney"]).tolist()))
 replaced.embed(["big kidney"])"""
 
