@@ -19,7 +19,7 @@ from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Shape
 from keblm_ray.model.batch import Batch, Integers, MicroBatch
 from keblm_ray.model.device import SHARE_OF_MEMORY
-from keblm_ray.runs.stage import Stage
+from keblm_ray.runs.stage import Progress, Stage
 
 if TYPE_CHECKING:
     from keblm_ray.cluster.capacity import Capacity
@@ -48,7 +48,8 @@ CARDS = {
 }
 SLOWDOWN = 1.2
 """An H100's step takes so many times as long as these rates give, mostly because of attention."""
-SECONDS_PER_OPERATOR = 20e-6
+SECONDS_PER_OPERATOR = 28e-6
+"""A virtual Xeon takes this long, with or without `compile`."""
 GPUS_PER_NODE, NETWORK_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND = 8, 3e9, 5e9
 SECONDS_TO_START, SECONDS_TO_COMPILE = 40, 60
 CUDA_CONTEXT_BYTES = 0.7e9
@@ -67,7 +68,7 @@ SAMPLED_STEPS = 24
 """By default, this is a whole number of rounds of replay for up to four adapters."""
 UNITS_WORTH_COMPILING = 1e12
 """Compiling pays from this many tokens × layers × width on each worker. For BERT-base that is 110
-million tokens, or about three minutes on an H100."""
+million tokens, or three to four minutes on an H100, of which it saves about a fifth."""
 TOKENS_WORTH_A_GPU = 8000
 """With fewer tokens in a step, a GPU waits for its host, and a further one gains nothing."""
 
@@ -113,10 +114,12 @@ def compile_seconds(stage: Stage) -> float:
     return SECONDS_TO_COMPILE if stage.objective.compile else 0
 
 
-def resolve_compile(stage: Stage, work: Work, gpus: int) -> Stage:
+def resolve_compile(stage: Stage, work: Work, gpus: int, earlier: Progress | None = None) -> Stage:
     """Turns `compile` on, if the recipe leaves it open and the stage is long enough to repay it."""
     if stage.objective.compile is not None:
         return stage
+    if earlier and earlier.is_int8 and earlier.device == "cuda":  # It can round only if compiled.
+        return stage.with_settings(compile=True)
     shape, is_possible = stage.backbone.shape, stage.backbone.architecture.layout is not None
     units = work.tokens / gpus * shape.layers * shape.width
     return stage.with_settings(compile=is_possible and units >= UNITS_WORTH_COMPILING)

@@ -110,9 +110,8 @@ class EvalModel:
         if not self.saved:
             return "tfidf"
         parts: list[object] = [self.saved.fingerprint, self.adapter, self.pooling]
-        if finds_spans(
-            self.saved.manifest
-        ):  # The weights that link do not say which spans it finds.
+        # The weights that link do not say which spans it finds.
+        if finds_spans(self.saved.manifest):
             parts += [self.saved.manifest.model_dump(mode="json"), MENTIONS_VERSION]
         return fingerprint(*parts)
 

@@ -26,6 +26,8 @@ class ScoringJob:
     tasks: tuple[str, ...]
     seconds: float
     """One core would take about this long."""
+    memory: int
+    """Its weights and vectors take about this many bytes."""
 
     @property
     def label(self) -> str:
@@ -67,21 +69,25 @@ def _sharing_texts(texts: dict[str, set[str]]) -> list[list[str]]:
 
 
 def _job(model: EvalModel, tasks: list[Evaluator], texts: dict[str, set[str]]) -> ScoringJob:
-    seconds = SECONDS_A_WORD * sum(task.words for task in tasks)
+    seconds, memory = SECONDS_A_WORD * sum(task.words for task in tasks), 0
     if model.saved:
         shape = model.saved.backbone.shape
         weights = shape.layers * shape.width * (4 * shape.width + 2 * shape.inner)
         read = set[str]().union(*(texts[task.name] for task in tasks if model.encodes(task)))
         words = sum(len(text.split()) for text in read)
         seconds += SECONDS_A_WEIGHT * (weights + OVERHEAD_IN_WEIGHTS) * words
-    return ScoringJob(model, tuple(task.name for task in tasks), seconds)
+        # The encoder caches each vector, and the index has a copy.
+        memory = 4 * (weights + shape.width * (shape.vocabulary + 2 * len(read)))
+    return ScoringJob(model, tuple(task.name for task in tasks), seconds, memory)
 
 
 def _joined(jobs: list[ScoringJob], least_seconds: float) -> Iterator[ScoringJob]:
     """Joins each short job of one model with the next longer ones."""
-    jobs, tasks, seconds = sorted(jobs, key=lambda job: job.seconds), tuple[str, ...](), 0.0
+    jobs, joined = sorted(jobs, key=lambda job: job.seconds), list[ScoringJob]()
     for job in jobs:
-        tasks, seconds = tasks + job.tasks, seconds + job.seconds
+        joined.append(job)
+        seconds = sum(part.seconds for part in joined)
         if seconds >= least_seconds or job is jobs[-1]:
-            yield ScoringJob(job.model, tasks, seconds)
-            tasks, seconds = (), 0.0
+            tasks = tuple(name for part in joined for name in part.tasks)
+            yield ScoringJob(job.model, tasks, seconds, sum(part.memory for part in joined))
+            joined = []

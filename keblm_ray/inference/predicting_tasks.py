@@ -36,7 +36,7 @@ def labels_pairs(manifest: Manifest) -> bool:
 
 
 def _was_tuned_on(manifest: Manifest, kind: type) -> bool:
-    if not manifest.finetuned or manifest.finetuned.links:
+    if not manifest.finetuned or manifest.finetuned.task == "linking":
         return False
     from keblm_ray.tasks.base import TASKS
 

@@ -346,10 +346,10 @@ def _follow(outcomes: Iterable[dict[str, Any]], rows: dict[CorpusPart, int]) -> 
             logged = now
 
 
-def models_on_a_node(cluster: "Cluster") -> int:
+def models_on_a_node(cluster: "Cluster", further_bytes: int = 0) -> int:
     """Counts the workers that the node with the most CPUs has memory for."""
-    # This process has loaded all that a worker will, or on a cluster at least the libraries.
+    # A worker needs `further_bytes` beyond what this process has loaded.
     size, free = psutil.Process().memory_info().rss, cluster.memory_of_largest_node()
     if cluster.is_private:  # psutil sees the whole host, but also what other programs hold.
         free = min(psutil.virtual_memory().available, free - size)
-    return int(max(1, min(MAX_MODELS_ON_A_NODE, free / (size + BYTES_FOR_A_PART))))
+    return int(max(1, min(MAX_MODELS_ON_A_NODE, free / (size + further_bytes + BYTES_FOR_A_PART))))

@@ -47,6 +47,8 @@ FEWEST_PARTS, WIDEST_PART = 96, 4
 """A code has at least so many parts of four bits, each for at most so many dimensions."""
 PROPOSED_AT_ONCE, SCORED_AT_ONCE = 2**19, 2**14
 """Both count proposed names. FAISS gains from large batches, and the scoring from small ones."""
+MOST_PAIRS = 2**17
+"""A concept brings all its names. A batch has fewer pairs than this before its last query."""
 
 Floats = NDArray[np.float32]
 
@@ -176,8 +178,8 @@ class ApproximateIndex(Index):
         rounds = np.zeros(len(texts), np.int64)
         for number, (_, share, names) in enumerate(ROUNDS):
             due = np.flatnonzero(rounds == number)
-            for batch, proposed in self._propose(joined, due, share, names * count):
-                pairs = self._names_of_owners(proposed, hidden_rows)
+            for batch, owners in self._propose(joined, due, share, names * count):
+                pairs = self._names_of(owners, hidden_rows)
                 found.put(batch, self._best_concepts(queries.take(batch), pairs, count))
             best, last = found.rank_scores[due, 0], found.rank_scores[due, -1]
             by_score = sum(best < later.below for later in ROUNDS[1:])
@@ -187,21 +189,26 @@ class ApproximateIndex(Index):
     def _propose(
         self, joined: Floats, due: Integers, share: float, names: int
     ) -> Iterator[tuple[Integers, Integers]]:
-        """Yields batches of the due queries, and their places as [Q, names], where −1 is none."""
+        """Yields batches of the due queries, and their concepts [Q, names], where −1 is none."""
         lists = _faiss().extract_index_ivf(self.codes).nlist
         options = _faiss().SearchParametersIVF(nprobe=math.ceil(share * lists))
         for many in _slices(len(due), PROPOSED_AT_ONCE // names):
             _, places = self.codes.search(joined[due[many]], names, params=options)
             for few in _slices(len(places), SCORED_AT_ONCE // names):
-                yield due[many][few], places[few]
+                owners = np.sort(np.where(places[few] < 0, -1, self.concepts[places[few]]))
+                owners[np.diff(owners, prepend=-1) == 0] = -1
+                pairs = (self.starts[owners + 1] - self.starts[owners]).sum(1, where=owners >= 0)
+                cuts = 1 + np.flatnonzero(np.diff(offsets_of(pairs)[:-1] // MOST_PAIRS))
+                yield from zip(np.split(due[many][few], cuts), np.split(owners, cuts), strict=True)
 
-    def _names_of_owners(self, proposed: Integers, hidden: Integers) -> _Pairs:
-        """Pairs each query with the visible names of the concepts that own its proposed places."""
-        owners = np.sort(np.where(proposed < 0, -1, self.concepts[proposed]))
-        is_new = np.diff(owners, prepend=-1) > 0
-        starts = self.starts[owners[is_new]]
-        sizes = self.starts[owners[is_new] + 1] - starts
-        pairs = _Pairs(np.nonzero(is_new)[0].repeat(sizes), starts.repeat(sizes) + places_in(sizes))
+    def _names_of(self, owners: Integers, hidden: Integers) -> _Pairs:
+        """Pairs each query with the visible names of its concepts."""
+        is_real = owners >= 0
+        starts = self.starts[owners[is_real]]
+        sizes = self.starts[owners[is_real] + 1] - starts
+        pairs = _Pairs(
+            np.nonzero(is_real)[0].repeat(sizes), starts.repeat(sizes) + places_in(sizes)
+        )
         return pairs.take(~np.isin(self.rows[pairs.places], hidden)) if len(hidden) else pairs
 
     def _best_concepts(self, queries: _Queries, pairs: _Pairs, count: int) -> _Hits:

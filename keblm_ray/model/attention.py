@@ -31,9 +31,9 @@ FlashAttention twice as many. A short text costs as much as a whole tile."""
 FLASH_TILE_COST = 3
 """On an H100, a tile of FlashAttention takes as long as so many of the other kernel's."""
 FEWEST_TEXTS_TO_PACK = 1000
-"""A GPU has done fewer texts before its host has launched their kernels."""
+"""With fewer texts a GPU waits for its host, so packing them would only add work."""
 MOST_FILLERS_FOR_A_TEXT = 1
-"""In BERT-base, the tile that packing saves costs about as much as four more tokens."""
+"""Packing saves each text about the cost of four tokens, and fillers may use a quarter of that."""
 
 
 class AttentionConfig(NamedTuple):

@@ -81,7 +81,7 @@ class TaskEntry(BaseModel):
 
     @property
     def links(self) -> bool:
-        """Says whether the task taught the model to link. Only such a task spells a dictionary."""
+        """Says whether the task spells a dictionary, and so may have saved one."""
         return "strip_punctuation" in self.settings
 
 

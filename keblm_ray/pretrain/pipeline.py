@@ -324,7 +324,8 @@ def _train(plan: Plan, cluster: Cluster, earlier: dict[str, StageStatus], watch:
 def _jobs(plan: Plan, capacity: Capacity, is_here: bool = False) -> list[ScheduledStage]:
     steps = {stage.name: plan.steps(stage) for stage in plan.stages}
     left = {stage.name: stage for stage in plan.stages if not stage.is_done}
-    starts = {name: checkpoint_progress(stage.checkpoint_file).step for name, stage in left.items()}
+    earlier = {name: checkpoint_progress(stage.checkpoint_file) for name, stage in left.items()}
+    starts = {name: progress.step for name, progress in earlier.items()}
     samplers = [partial(stage_work, left[name], starts[name], steps[name]) for name in left]
     sampled = [sample() for sample in samplers] if is_here else run_parallel(samplers)
     work = dict(zip(left, sampled, strict=True))
@@ -336,7 +337,7 @@ def _jobs(plan: Plan, capacity: Capacity, is_here: bool = False) -> list[Schedul
         name = stage.name
         state: State = "reused" if stage.is_done else "waiting"
         if capacity.use_gpu and name in work:
-            stage = resolve_compile(stage, work[name], groups[name].workers)
+            stage = resolve_compile(stage, work[name], groups[name].workers, earlier[name])
         start = starts.get(name, 0)
         jobs.append(ScheduledStage(stage, steps[name], groups[name], state, work.get(name), start))
     return jobs

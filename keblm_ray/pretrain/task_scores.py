@@ -77,12 +77,12 @@ def run_near_models(plan: Plan, jobs: Jobs, shared: object) -> None:
             job(shared, device=_device(plan))
 
 
-def _run_on(cluster: Cluster, plan: Plan, jobs: Jobs, shared: object) -> None:
-    """Gives each job a GPU, or else runs as many as a node's cores and memory allow."""
+def _run_on(cluster: Cluster, plan: Plan, jobs: Jobs, shared: object, memory: int = 0) -> None:
+    """Gives each job a GPU, or else runs as many as a node has room for, at `memory` bytes each."""
     at_once, is_on_cpu = len(jobs), _device(plan) == "cpu"
     if not _gpus(plan, cluster):
         nodes = sum(node.cpus > 0 for node in cluster.max_nodes())
-        at_once = min(at_once, max(1, nodes) * models_on_a_node(cluster))
+        at_once = min(at_once, max(1, nodes) * models_on_a_node(cluster, memory))
     # A node may declare a GPU that it lacks, so each task chooses its device.
     on_node = [partial(job, device="cpu" if is_on_cpu else None) for job in jobs.values()]
     options = cluster.model_task_options(at_once, use_gpu=not is_on_cpu)
@@ -129,7 +129,8 @@ def _predict(plan: Plan, models: list[EvalModel]) -> None:
         return
     with connected() as cluster:
         jobs = scoring_jobs(models, tasks, _shortest_job(_gpus(plan, cluster)))
-        _run_on(cluster, plan, {job.label: job for job in jobs}, tasks)
+        memory = max(job.memory for job in jobs)
+        _run_on(cluster, plan, {job.label: job for job in jobs}, tasks, memory)
 
 
 def _shortest_job(gpus: int) -> float:

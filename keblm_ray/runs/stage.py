@@ -94,7 +94,7 @@ class Progress(Record):
     tokens_per_second: float | None = None
     device: str | None = None
     is_int8: bool | None = None
-    """The stage trains in 8 bits. It is None before the workers have decided."""
+    """The stage trains in 8 bits. It is None unless its keys have left that to the workers."""
     notes: list[str] = Field([])
     """These sentences tell the user how the workers have fitted the stage to their devices."""
 

@@ -63,11 +63,17 @@ class Learner(ABC):
         self.fused.set_dropout(settings.dropout)
         self.fused.training_products = self._int8_products()
 
-    def _int8_products(self) -> LayerProducts:
+    @property
+    def may_round(self) -> bool:
+        """Says whether the stage's keys allow 8 bits on this device."""
         settings, is_cpu = self.stage.objective, self.device.type == "cpu"
         # A GPU's rounding costs more than it saves unless it is compiled, and a CPU's cannot be.
         suits = {"auto": is_cpu and not settings.compile, True: is_cpu or settings.compile}
-        if not suits.get(settings.int8) or self.was_int8 is False:
+        return bool(suits.get(settings.int8))
+
+    def _int8_products(self) -> LayerProducts:
+        settings, is_cpu = self.stage.objective, self.device.type == "cpu"
+        if not self.may_round or self.was_int8 is False:
             return {}
         least = PROVEN_COSINE if settings.int8 == "auto" else USABLE_COSINE
         dtype = half_type(self.device, settings.precision)

@@ -79,7 +79,7 @@ class Trainer:
         self.data = chain([first], data)
         notes = fit_to_device(self.learner, first)
         start = self._start_engine(first.step)
-        is_int8 = bool(self.learner.fused.training_products)
+        is_int8 = bool(self.learner.fused.training_products) if self.learner.may_round else None
         fitted = {"device": device.type, "is_int8": is_int8, "notes": notes}
         self.meter = Meter(start.model_copy(update=fitted), stage)
         self.reporter = Reporter(stage, self.meter)

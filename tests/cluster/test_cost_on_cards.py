@@ -24,6 +24,7 @@ from keblm_ray.cluster.cost import (
 )
 from keblm_ray.errors import InputError
 from keblm_ray.model.backbone import Shape
+from keblm_ray.runs.stage import Progress
 from tests.project import CONTRASTIVE, PRETENDED, padded
 
 H100, T4 = Hardware(1, "H100"), Hardware(1, "T4")
@@ -151,6 +152,13 @@ def test_a_second_node_gains_less_than_the_first(on_bert_base):
 def test_only_a_long_stage_compiles_unasked(on_bert_base, asked, tokens, gpus, expected):
     stage = on_bert_base("descriptions", compile=asked)
     assert resolve_compile(stage, Work(tokens, 0), gpus).objective.compile is expected
+
+
+@pytest.mark.parametrize(("device", "compiles"), [("cuda", True), ("cpu", False)])
+def test_a_gpu_that_has_rounded_compiles_its_last_steps_too(on_bert_base, device, compiles):
+    earlier = Progress(started=0, device=device, is_int8=True)
+    stage = resolve_compile(on_bert_base("descriptions", int8=True), Work(1, 0), 1, earlier)
+    assert stage.objective.compile is compiles
 
 
 def test_the_padded_path_never_compiles(on_bert_base):

@@ -202,6 +202,7 @@ def test_tasks_that_share_names_stay_in_one_job(project):
     assert (shared.tasks, other.tasks) == (("linking", "plain"), ("other",))
     [whole] = scoring_jobs([model], tasks, least_seconds=60)
     assert sorted(whole.tasks) == ["linking", "other", "plain"]
+    assert whole.memory > shared.memory > other.memory > 0
     other(tasks, "cpu")
     assert scoring_jobs([model], tasks, least_seconds=0) == [shared]
 

@@ -127,6 +127,7 @@ def test_the_pool_fits_both_the_jobs_share_and_the_hosts_free_memory(
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free * 1e9))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=1e9))
     assert ray_inference.models_on_a_node(Cluster(is_private)) == models
+    assert ray_inference.models_on_a_node(Cluster(is_private), further_bytes=10**12) == 1
 
 
 def test_a_gpu_that_is_not_there_is_not_waited_for():

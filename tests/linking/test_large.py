@@ -40,6 +40,24 @@ def write_dictionary(folder, count):
 
 
 @needs_faiss
+def test_concepts_with_many_names_make_no_larger_batches(monkeypatch):
+    monkeypatch.setattr(approximate, "MOST_PAIRS", 3000)
+    torch.manual_seed(0)
+    names, mentions = phrases(1000), phrases(50, seed=1)
+
+    def vectors(texts):
+        return normalize(torch.randn(len(texts), 8))
+
+    concepts = np.arange(len(names)) % 10
+    index = ApproximateIndex(pa.array(names), concepts, lambda own: lambda: vectors(own), 0.2, None)
+    with patch.object(index, "_best_concepts", wraps=index._best_concepts) as scoring:
+        found = index.search(mentions, vectors(mentions), 3)
+    assert {len(hits) for hits in found} == {3}
+    sizes = [len(call.args[1].places) for call in scoring.call_args_list]
+    assert max(sizes) < 3000 + len(names) < sum(sizes) / 5
+
+
+@needs_faiss
 @pytest.mark.parametrize(("seed", "weight"), [(0, 0.2), (1, 0.0)])
 def test_it_finds_what_the_exact_search_does_whatever_else_is_asked(monkeypatch, seed, weight):
     """A text's vector is the sum of its words', and one concept has a tenth of the names."""
@@ -47,6 +65,7 @@ def test_it_finds_what_the_exact_search_does_whatever_else_is_asked(monkeypatch,
     monkeypatch.setattr(approximate, "NAMES_IN_A_LIST", 30)
     monkeypatch.setattr(approximate, "PROPOSED_AT_ONCE", 2000)
     monkeypatch.setattr(approximate, "SCORED_AT_ONCE", 700)
+    monkeypatch.setattr(approximate, "MOST_PAIRS", 1000)
     torch.manual_seed(seed)
     words = dict(zip([*WORDS, "1", "2"], torch.randn(len(WORDS) + 2, 24), strict=True))
 
