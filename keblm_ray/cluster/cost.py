@@ -69,8 +69,9 @@ SAMPLED_STEPS = 24
 UNITS_WORTH_COMPILING = 1e12
 """Compiling pays from this many tokens × layers × width on each worker. For BERT-base that is 110
 million tokens, or three to four minutes on an H100, of which it saves about a fifth."""
-TOKENS_WORTH_A_GPU = 8000
-"""With fewer tokens in a step, a GPU waits for its host, and a further one gains nothing."""
+TOKENS_WORTH_A_GPU = 12_000
+"""With fewer tokens in a step, even an eager BERT-base waits for its host on an H100, and a further
+GPU gains nothing."""
 
 
 class Work(NamedTuple):
