@@ -224,6 +224,32 @@ def cause_of_death(failure: BaseException) -> Exception | None:
     return cause if isinstance(cause, ray.exceptions.RayError) else None
 
 
+class _Reservations:
+    """Notes the placement groups that the Ray Train controller in this process makes.
+
+    Those of a killed controller would keep their CPUs and GPUs until the driver leaves, and the
+    driver may be a notebook that goes on using its Ray.
+    """
+
+    def __init__(self) -> None:
+        from ray.train.v2._internal.execution.worker_group import worker_group
+
+        self._groups: list[Any] = []
+        self._lock = threading.Lock()
+        worker_group.placement_group = self._reserve
+
+    def _reserve(self, **options: Any) -> Any:
+        with self._lock:
+            self._groups.append(ray.util.placement_group(**options))
+            return self._groups[-1]
+
+    def release(self) -> None:
+        """Removes them, and keeps the lock, so that the controller can make no more."""
+        self._lock.acquire()
+        for group in self._groups:
+            ray.util.remove_placement_group(group)
+
+
 class AbortSignal:
     """Lets the driver end the Ray Train groups that watch this flag in the GCS.
 
@@ -242,19 +268,21 @@ class AbortSignal:
         """Returns the callback for the `RunConfig` of a group that is to watch this signal."""
         from ray.train.v2._internal.execution.callback import ControllerCallback
 
-        def watch(controller: ray.actor.ActorHandle, has_finished: threading.Event) -> None:
+        def watch(
+            controller: ray.actor.ActorHandle, has_finished: threading.Event, held: _Reservations
+        ) -> None:
             while not internal_kv._internal_kv_exists(self._key):
                 if has_finished.wait(SECONDS_BETWEEN_ABORT_POLLS):
                     return
-            # Its workers end with it. Ray drops a pending placement group when the driver leaves.
-            ray.kill(controller)
+            held.release()
+            ray.kill(controller)  # Its workers end with it.
 
         class WatchForAbort(ControllerCallback):
             def after_controller_start(self, train_run_context: object) -> None:
                 # The controller's own loop blocks while it waits for workers, hence the thread.
                 controller = ray.get_runtime_context().current_actor
                 self.has_finished = threading.Event()
-                arguments = controller, self.has_finished
+                arguments = controller, self.has_finished, _Reservations()
                 self.thread = threading.Thread(target=watch, args=arguments, daemon=True)
                 self.thread.start()
 

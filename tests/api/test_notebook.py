@@ -15,10 +15,10 @@ NOTEBOOK = Path(__file__).parents[2] / "keblm_ray/tutorial/notebook.ipynb"
 INTERRUPT = """
 import os, pathlib, signal, threading, time
 
-def interrupt_at(state):
+def interrupt_at(file, text):
     def wait():
-        status = pathlib.Path("runs/findings/status.json")
-        while not (status.exists() and f'"{state}"' in status.read_text()):
+        path = pathlib.Path("runs/findings", file)
+        while not (path.exists() and text in path.read_text()):
             time.sleep(0.1)
         os.killpg(os.getpgrp(), signal.SIGINT)  # As Jupyter's stop button does.
     threading.Thread(target=wait, daemon=True).start()
@@ -93,9 +93,10 @@ def test_an_interrupted_cell_resumes_and_the_users_ray_stays(cells, tmp_path, ha
         recipe, call, _ = cells[5].replace("60", "900").rsplit("\n", 2)
         kernel.run("\n".join([*cells[:3], recipe, INTERRUPT, start_ray * has_own_ray]))
         run = tmp_path / "empty/runs/findings"
-        for state in ("starting", "training"):
+        # A stage may start between two renewals of the status, so only the log shows that.
+        for sign in (("run.log", "Attempting to start training"), ("status.json", '"training"')):
             stopped = kernel.run(
-                f"interrupt_at({state!r})\n"
+                f"interrupt_at{sign!r}\n"
                 f"try:\n    {call}\nexcept KeyboardInterrupt:\n    print('interrupted')"
             )
             assert printed(stopped).endswith("interrupted\n")

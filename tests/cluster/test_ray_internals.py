@@ -217,6 +217,7 @@ class TestOnRay:
             until(pending, 120)
             abort.set()
             assert isinstance(group.exception(60), ray.exceptions.RayActorError)
+        assert not pending()
 
     def test_tasks_keep_to_their_limit(self):
         def job(number, shared):
