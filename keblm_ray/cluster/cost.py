@@ -298,7 +298,7 @@ def _count_weights(stage: Stage) -> tuple[int, int]:
     """Returns how many weights are frozen, and how many train."""
     shape = stage.backbone.shape
     d, layers = shape.width, shape.layers
-    backbone = layers * d * (4 * d + 2 * shape.inner) + 2 * shape.vocabulary * d
+    backbone = shape.layer_weights + 2 * shape.vocabulary * d
     if stage.objective.trains_backbone:
         return 0, backbone
     return backbone, layers * (3 * d * d if stage.adapters else 2 * d * d // stage.reduction_factor)

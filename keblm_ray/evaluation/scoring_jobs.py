@@ -72,7 +72,7 @@ def _job(model: EvalModel, tasks: list[Evaluator], texts: dict[str, set[str]]) -
     seconds, memory = SECONDS_A_WORD * sum(task.words for task in tasks), 0
     if model.saved:
         shape = model.saved.backbone.shape
-        weights = shape.layers * shape.width * (4 * shape.width + 2 * shape.inner)
+        weights = shape.layer_weights
         read = set[str]().union(*(texts[task.name] for task in tasks if model.encodes(task)))
         words = sum(len(text.split()) for text in read)
         seconds += SECONDS_A_WEIGHT * (weights + OVERHEAD_IN_WEIGHTS) * words

@@ -189,9 +189,10 @@ class Annotate(InferenceJob):
     with_text: bool = False
 
     def bind(self, model: Model, device: str | None) -> PredictBatch:
-        read = partial(load, device=device, precision=self.precision)
         try:
-            tagger = read(self.tagger) if self.tagger else None
+            tagger = (
+                load(self.tagger, device=device, precision=self.precision) if self.tagger else None
+            )
         except InputError as error:
             raise InputError(str(error).replace("model: ", "--tagger: ", 1)) from None
         return lambda texts: model.annotate(

@@ -32,7 +32,7 @@ from keblm_ray.linking.index import (
     Trigrams,
     rank_scores,
 )
-from keblm_ray.model.batch import Integers, offsets_of, places_in
+from keblm_ray.model.batch import Integers, offsets_of, places_in, runs_from
 
 log = logging.getLogger(__name__)
 
@@ -206,9 +206,7 @@ class ApproximateIndex(Index):
         is_real = owners >= 0
         starts = self.starts[owners[is_real]]
         sizes = self.starts[owners[is_real] + 1] - starts
-        pairs = _Pairs(
-            np.nonzero(is_real)[0].repeat(sizes), starts.repeat(sizes) + places_in(sizes)
-        )
+        pairs = _Pairs(np.nonzero(is_real)[0].repeat(sizes), runs_from(starts, sizes))
         return pairs.take(~np.isin(self.rows[pairs.places], hidden)) if len(hidden) else pairs
 
     def _best_concepts(self, queries: _Queries, pairs: _Pairs, count: int) -> _Hits:

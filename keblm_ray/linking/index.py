@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from keblm_ray.linking.quantities import quantities
-from keblm_ray.model.batch import Integers, offsets_of, places_in
+from keblm_ray.model.batch import Integers, offsets_of, runs_from
 from keblm_ray.model.device import to_device
 from keblm_ray.model.products import linear
 
@@ -89,7 +89,7 @@ class Trigrams:
     def take(self, texts: Integers) -> Self:
         """Returns the matrix of these texts."""
         sizes = self.sizes[texts]
-        entries = np.repeat(offsets_of(self.sizes)[texts], sizes) + places_in(sizes)
+        entries = runs_from(offsets_of(self.sizes)[texts], sizes)
         columns, weights = self.columns[entries], self.weights[entries]
         return replace(self, sizes=sizes, columns=columns, weights=weights)
 

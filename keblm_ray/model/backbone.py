@@ -166,6 +166,11 @@ class Shape:
     """A feed-forward block is this wide inside. A gate counts as half as much again."""
     vocabulary: int
 
+    @property
+    def layer_weights(self) -> int:
+        """Counts the weights of the layers' matrices, at every depth."""
+        return self.layers * self.width * (4 * self.width + 2 * self.inner)
+
 
 @dataclass(frozen=True)
 class ModelConfig:

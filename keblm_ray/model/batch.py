@@ -94,7 +94,7 @@ class Batch:
         fillers = int(gaps.sum())
         order = np.argsort(np.append(blocks, np.repeat(np.arange(len(gaps)), gaps)), stable=True)
         lengths = np.pad(self.lengths, (0, fillers), constant_values=1)
-        tokens = np.repeat(offsets_of(lengths)[order], lengths[order]) + places_in(lengths[order])
+        tokens = runs_from(offsets_of(lengths)[order], lengths[order])
 
         def moved(values: Integers, filler: int = 0) -> Integers:
             return np.pad(values, (0, fillers), constant_values=filler)[tokens]
@@ -153,6 +153,11 @@ def places_in(lengths: Integers) -> Integers:
     """Numbers the items within each run: [2, 3] gives [0, 1, 0, 1, 2]."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+
+
+def runs_from(starts: Integers, lengths: Integers) -> Integers:
+    """Lists each run's indices: starts [7, 1] and lengths [2, 3] give [7, 8, 1, 2, 3]."""
+    return np.repeat(starts, lengths) + places_in(lengths)
 
 
 def blocks_of(lengths: Integers, size: int) -> Integers:

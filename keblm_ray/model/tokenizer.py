@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from keblm_ray.model.batch import Batch, Integers, offsets_of, places_in
+from keblm_ray.model.batch import Batch, Integers, offsets_of, runs_from
 
 LONG_TEXT = 32_768
 """A text of more characters is cut first, since the library would tokenize all of it."""
@@ -216,7 +216,7 @@ class WordCache:
         lengths = np.minimum(np.diff(bounds) + 2, max_length)
 
         # These find each token in `pieces`. The special tokens then overwrite the two ends.
-        places = np.repeat(bounds[:-1], lengths) + places_in(lengths)
+        places = runs_from(bounds[:-1], lengths)
         ids, offsets = np.pad(pieces.values.to_numpy(), 1)[places], offsets_of(lengths)
         ids[offsets[:-1]], ids[offsets[1:] - 1] = self.first, self.last
         return ids, lengths
